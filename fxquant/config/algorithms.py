@@ -1,0 +1,285 @@
+"""Options of the rewrites and weight solvers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fxquant.config.fields import Record, read_json
+from fxquant.errors import ConfigError, suggest
+
+_SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgoConfig(Record):
+    """An algorithm, with Quark's optional hints. Hints only narrow what the graph analysis finds."""
+
+    name: str = ""
+    model_decoder_layers: str | None = None
+    embedding_layers: list[str] = field(default_factory=list)
+    inside_layer_modules: list[str] = field(default_factory=list)
+    scaling_layers: Any = None
+
+    def __post_init__(self) -> None:
+        names = [alias for alias, kind in ALGORITHMS.items() if kind is type(self)]
+        self._choice("name", names)
+        self._set("name", names[0])
+        self._strings("embedding_layers")
+        self._strings("inside_layer_modules")
+        if not isinstance(self.model_decoder_layers, str | None):
+            raise self._refuse("model_decoder_layers", "it must be a module path, or None.")
+        self._check()
+
+    def _check(self) -> None:
+        """Checks the fields that a subclass adds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingConfig(AlgoConfig):
+    """A rewrite that moves per-channel scales between layers."""
+
+    # Where a scale cannot be folded into its source, multiply by it just before the layer.
+    # None allows that for layers with quantized inputs, where the target can run it.
+    online_scales: bool | None = None
+
+    def _check(self) -> None:
+        self._choice("online_scales", [None, True, False])
+        entries = self.scaling_layers or []
+        if not isinstance(entries, (list, tuple)) or not all(isinstance(e, Mapping) for e in entries):
+            raise self._refuse("scaling_layers", "it must be a list of objects with prev_op and layers.")
+        for entry in entries:
+            unknown = [key for key in entry if key not in _SCALING_KEYS]
+            if unknown:
+                raise ConfigError(
+                    f"scaling_layers has the unknown key {unknown[0]!r}; allowed: {', '.join(_SCALING_KEYS)}."
+                )
+            layers = entry.get("layers")
+            named = isinstance(layers, (list, tuple)) and all(isinstance(name, str) for name in layers)
+            if not (isinstance(entry.get("prev_op"), str) and layers and named):
+                raise ConfigError(f"The scaling_layers entry {entry} needs prev_op and a list of layers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothQuantConfig(ScalingConfig):
+    name: str = "smoothquant"
+    alpha: float = 1.0
+    scale_clamp_min: float = 1e-3
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("alpha", 0, 1)
+        self._number("scale_clamp_min", 1e-12)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoSmoothQuantConfig(ScalingConfig):
+    name: str = "autosmoothquant"
+    compute_scale_loss: str = "MSE"
+
+    def _check(self) -> None:
+        super()._check()
+        self._choice("compute_scale_loss", ["MSE", "MAE", "RMSE"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AWQConfig(ScalingConfig):
+    name: str = "awq"
+    search_clipping: bool = True
+
+    def _check(self) -> None:
+        super()._check()
+        self._flags("search_clipping")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EqualizationConfig(ScalingConfig):
+    name: str = "cle"
+    iterations: int = 20
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("iterations", 1, whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotationConfig(AlgoConfig):
+    name: str = "rotation"
+    r1: bool = True  # the residual stream, folded into the weights
+    r2: bool = False  # attention's values to its output projection, folded
+    r3: bool = False  # queries and keys, online
+    r4: bool = False  # layer inputs that no folded rotation reaches, online
+    rotation_size: int | None = None  # rotate in blocks of this width
+    random_r1: bool = False
+    random_r2: bool = False
+    online_r1_rotation: bool | None = None  # rotate the stream's readers online in place of folding
+    trainable: bool = False
+    online_config: Any = None
+    backbone: str | None = None
+    self_attn: str | None = None
+    mlp: str | None = None
+    v_proj: str | None = None
+    o_proj: str | None = None
+
+    def _check(self) -> None:
+        self._flags("r1", "r2", "r3", "r4", "random_r1", "random_r2")
+        self._choice("online_r1_rotation", [None, True, False])
+        if self.trainable:
+            raise self._refuse("trainable", "rotations are fixed Hadamard matrices; only False is allowed.")
+        if self.rotation_size is not None:
+            self._number("rotation_size", 2, whole=True)
+        if self.scaling_layers and not isinstance(self.scaling_layers, Mapping):
+            raise self._refuse("scaling_layers", "it must map first_layer, middle_layers and last_layer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangeSearchConfig(AlgoConfig):
+    """Clip each range where the error is least: the output's given data, the weights' own without."""
+
+    name: str = "range_search"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasCorrectionConfig(AlgoConfig):
+    name: str = "bias_correction"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolverConfig(AlgoConfig):
+    """An algorithm that chooses the codes. Each layer is solved by at most one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ColumnSolverConfig(SolverConfig):
+    block_size: int = 128
+    desc_act: bool = True
+    static_groups: bool = True
+
+    def _check(self) -> None:
+        self._flags("desc_act", "static_groups")
+        self._number("block_size", 1, whole=True)
+        if self.desc_act and not self.static_groups:
+            raise self._refuse("static_groups", "desc_act=True needs True, or groups would be scattered.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTQConfig(_ColumnSolverConfig):
+    name: str = "gptq"
+    damp_percent: float = 0.01
+    true_sequential: bool = True
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("damp_percent", 0, 1)
+        self._flags("true_sequential")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QronosConfig(_ColumnSolverConfig):
+    name: str = "qronos"
+    alpha: float = 1e-3
+    beta: float = 1e4  # a numerical rescaling in Quark; it has no effect on the result
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("alpha", 0, 1)
+        self._number("beta", 1e-12)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitConfig(SolverConfig):
+    """The presets' solver: refit each layer to the float model's values, then round with feedback."""
+
+    name: str = "refit"
+    strength: float = 0.6  # the share of the way to the least-squares fit
+    ridge: float = 0.05
+    damp_percent: float = 0.01
+    sweeps: int = 2  # rounds of coordinate descent after the first rounding
+    weigh_tokens: bool = True  # by how much the model's output depends on each
+
+    def _check(self) -> None:
+        self._number("strength", 0, 1)
+        self._number("ridge", 0)
+        self._number("damp_percent", 0, 1)
+        self._number("sweeps", 0, whole=True)
+        self._flags("weigh_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LearnedSolverConfig(SolverConfig):
+    iterations: int = 500
+    learning_rate: float = 0.1
+    granularity: str = "layer"
+
+    def _check(self) -> None:
+        self._number("iterations", 1, whole=True)
+        self._number("learning_rate", 1e-12)
+        self._choice("granularity", ["layer", "block"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaRoundConfig(_LearnedSolverConfig):
+    name: str = "adaround"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaQuantConfig(_LearnedSolverConfig):
+    name: str = "adaquant"
+    learning_rate: float = 0.02
+
+
+# The first name of each class is its own; later ones are Quark's spellings.
+ALGORITHMS: dict[str, type[AlgoConfig]] = {
+    "smoothquant": SmoothQuantConfig,
+    "autosmoothquant": AutoSmoothQuantConfig,
+    "awq": AWQConfig,
+    "rotation": RotationConfig,
+    "cle": EqualizationConfig,
+    "bias_correction": BiasCorrectionConfig,
+    "range_search": RangeSearchConfig,
+    "gptq": GPTQConfig,
+    "qronos": QronosConfig,
+    "refit": RefitConfig,
+    "adaround": AdaRoundConfig,
+    "adaquant": AdaQuantConfig,
+    "smooth": SmoothQuantConfig,
+    "quarot": RotationConfig,
+}
+
+# Given by name alone, these take the settings that serve best, not Quark's class defaults.
+_BY_NAME: dict[str, dict[str, Any]] = {
+    "smoothquant": {"alpha": 0.5},
+    "smooth": {"alpha": 0.5},
+    "rotation": {"r2": True},
+}
+
+
+def algorithm(value: AlgoConfig | str | Mapping[str, Any]) -> AlgoConfig:
+    """An algorithm's config from its name, or from the fields of ours or Quark's JSON."""
+    if isinstance(value, AlgoConfig):
+        return value
+    if not isinstance(value, (str, Mapping)):
+        raise ConfigError(f"An algorithm must be a name or a config such as GPTQConfig(), not {value!r}.")
+    fields = {"name": value, **_BY_NAME.get(value, {})} if isinstance(value, str) else dict(value)
+    name = fields.get("name")
+    if not isinstance(name, str) or name not in ALGORITHMS:
+        raise ConfigError(
+            f"Unknown algorithm name {name!r}.{suggest(str(name), ALGORITHMS)} "
+            f"Allowed values are {', '.join(ALGORITHMS)}."
+        )
+    for retired in ("num_attention_heads", "num_key_value_heads"):
+        fields.pop(retired, None)
+    if name == "quarot":
+        fields = {"r1": True, "r2": True, "r3": True, "r4": True, **fields}
+    if ALGORITHMS[name] is RotationConfig and "random" in fields:
+        fields["random_r1"] = fields["random_r2"] = fields.pop("random")
+    return ALGORITHMS[name].from_dict(fields)
+
+
+def load_quant_algo_config_from_file(path: str | Path) -> AlgoConfig:
+    fields = read_json(path)
+    if not isinstance(fields, Mapping):
+        raise ConfigError(f"{path} must hold one JSON object with a 'name', such as \"gptq\".")
+    return algorithm(fields)

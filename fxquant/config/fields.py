@@ -1,0 +1,130 @@
+"""Checks and conversions that the configuration classes share."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any, Self
+
+from fxquant.errors import ConfigError, suggest
+
+
+class Record:
+    """Base of the frozen configuration dataclasses: field checks and a JSON form."""
+
+    def _set(self, field: str, value: object) -> None:
+        object.__setattr__(self, field, value)
+
+    def _refuse(self, field: str, why: str) -> ConfigError:
+        return ConfigError(f"{type(self).__name__}.{field} is {getattr(self, field)!r}: {why}")
+
+    def _enum(self, field: str, kind: type[Enum], *, required: bool = False) -> None:
+        value = getattr(self, field)
+        if isinstance(value, kind) or (value is None and not required):
+            return
+        if not isinstance(value, str) or value not in kind.__members__:
+            raise self._refuse(field, f"allowed values are {', '.join(kind.__members__)}.")
+        self._set(field, kind[value])
+
+    def _choice(self, field: str, choices: Iterable[object]) -> None:
+        choices = list(choices)
+        if getattr(self, field) not in choices:
+            raise self._refuse(field, f"allowed values are {', '.join(map(repr, choices))}.")
+
+    def _flags(self, *fields: str) -> None:
+        for field in fields:
+            if not isinstance(getattr(self, field), bool):
+                raise self._refuse(field, "allowed values are True and False.")
+
+    def _number(self, field: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+        value = getattr(self, field)
+        kinds = int if whole else (int, float)
+        if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+            span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+            raise self._refuse(field, f"it must be a {'whole ' if whole else ''}number {span}.")
+
+    def _strings(self, field: str) -> None:
+        value = getattr(self, field)
+        value = [value] if isinstance(value, str) else [] if value is None else value
+        if not isinstance(value, (list, tuple)) or not all(isinstance(v, str) and v for v in value):
+            raise self._refuse(field, "it must be a list of non-empty strings.")
+        self._set(field, list(value))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        if not isinstance(fields, Mapping):
+            raise ConfigError(f"A {cls.__name__} must be a JSON object, not {type(fields).__name__}.")
+        known = {f.name: f for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        for key in fields:
+            if key not in known:
+                raise ConfigError(
+                    f"{cls.__name__} has no field {key!r}.{suggest(str(key), known)} "
+                    f"Its fields are {', '.join(known)}."
+                )
+        for name, field in known.items():
+            if field.default is field.default_factory is dataclasses.MISSING and name not in fields:
+                raise ConfigError(f"{cls.__name__} needs the field {name!r}.")
+        return cls(**fields)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return cls.from_dict(parse_json(text, "The text"))
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        return cls.from_dict(read_json(path))
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def find_subclass(base: type, name: str) -> type | None:
+    """An already imported subclass by its full or short name. A file never causes an import."""
+    pending, by_short_name = [base], None
+    while pending:
+        cls = pending.pop(0)
+        if class_name(cls) == name:
+            return cls
+        if by_short_name is None and cls.__name__ == name:
+            by_short_name = cls
+        pending.extend(type.__subclasses__(cls))
+    return by_short_name
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_dict()
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, type):
+        return value.__name__ if value.__module__.startswith("fxquant.") else class_name(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    try:
+        return json.loads(text)  # from bytes it detects a BOM, UTF-16 and UTF-32
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{what} is not valid JSON: {error}.") from error
+
+
+def read_json(path: str | Path) -> Any:
+    try:
+        return parse_json(Path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,116 @@
+"""How a whole model is quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fxquant.config.algorithms import AlgoConfig, RangeSearchConfig, SolverConfig, algorithm
+from fxquant.config.dtypes import QuantizationMode, Role
+from fxquant.config.fields import Record, find_subclass
+from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+from fxquant.errors import ConfigError
+
+TARGETS = ("cpu", "onnx", "gguf", "compressed-tensors", "quark")
+
+
+@dataclass(frozen=True)
+class Config(Record):
+    """Rules for a model's layers. Exclude beats name, which beats role, then type, then global."""
+
+    global_quant_config: QuantizationConfig = field(default_factory=QuantizationConfig)
+    layer_type_quant_config: dict[type | str, QuantizationConfig] = field(default_factory=dict)
+    layer_quant_config: dict[str, QuantizationConfig] = field(default_factory=dict)
+    # One spec for every cache, or Quark's rules: output_tensors of the layers that produce K and V.
+    kv_cache_quant_config: QuantizationSpec | dict[str, QuantizationConfig] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    # None is plain rounding, "auto" the best known recipe; otherwise one algorithm or a list.
+    algo_config: Any = None
+    quant_mode: QuantizationMode = QuantizationMode.fx_graph_mode
+    role_quant_config: dict[Role, QuantizationConfig] = field(default_factory=dict)
+    target: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._set("global_quant_config", _layer_config(self.global_quant_config, "global_quant_config"))
+        self._rules("layer_type_quant_config", _layer_type)
+        self._rules("layer_quant_config", _pattern)
+        self._rules("role_quant_config", _role)
+        self._check_kv_cache()
+        self._strings("exclude")
+        self._check_algorithms()
+        self._enum("quant_mode", QuantizationMode, required=True)
+        self._choice("target", [None, *TARGETS])
+        self._number("seed", 0, 2**63 - 1, whole=True)
+
+    @property
+    def algorithms(self) -> list[AlgoConfig]:
+        """The algorithms that were named; empty for plain rounding and for "auto"."""
+        if isinstance(self.algo_config, AlgoConfig):
+            return [self.algo_config]
+        return self.algo_config if isinstance(self.algo_config, list) else []
+
+    def _rules(self, name: str, key: Callable[[Any], object]) -> None:
+        rules = getattr(self, name) or {}
+        if not isinstance(rules, Mapping):
+            raise self._refuse(name, "it must be a mapping to QuantizationConfig objects.")
+        self._set(name, {key(k): _layer_config(rule, f"{name}[{k!r}]") for k, rule in rules.items()})
+
+    def _check_kv_cache(self) -> None:
+        rules = self.kv_cache_quant_config
+        if isinstance(rules, Mapping) and "dtype" in rules:
+            self._set("kv_cache_quant_config", QuantizationSpec.from_dict(rules))
+        elif not isinstance(rules, QuantizationSpec):
+            self._rules("kv_cache_quant_config", _pattern)
+            for pattern, rule in self.kv_cache_quant_config.items():  # type: ignore[union-attr]
+                if rule.output_tensors is None:
+                    raise ConfigError(f"kv_cache_quant_config[{pattern!r}] needs an output_tensors spec.")
+
+    def _check_algorithms(self) -> None:
+        if isinstance(self.algo_config, (list, tuple)):
+            self._set("algo_config", [algorithm(item) for item in self.algo_config])
+        elif self.algo_config is not None and self.algo_config != "auto":
+            self._set("algo_config", algorithm(self.algo_config))
+        solvers = [a.name for a in self.algorithms if isinstance(a, SolverConfig)]
+        if len(solvers) > 1:
+            raise ConfigError(f"algo_config has the solvers {' and '.join(solvers)}; keep only one.")
+        if sum(isinstance(a, RangeSearchConfig) for a in self.algorithms) > 1:
+            raise ConfigError("algo_config lists range_search twice; keep only one.")
+
+
+def _layer_config(value: object, where: str) -> QuantizationConfig:
+    if value is None:
+        return QuantizationConfig()
+    if isinstance(value, Mapping):
+        return QuantizationConfig.from_dict(value)
+    if not isinstance(value, QuantizationConfig):
+        raise ConfigError(
+            f"Config.{where} must be a QuantizationConfig, such as QuantizationConfig(weight=spec), "
+            f"not {type(value).__name__}."
+        )
+    return value
+
+
+def _layer_type(key: object) -> type | str:
+    if isinstance(key, str):
+        return vars(nn).get(key) or find_subclass(nn.Module, key) or key
+    if not (isinstance(key, type) and issubclass(key, nn.Module)):
+        raise ConfigError(f"layer_type_quant_config has the key {key!r}; use a class such as nn.Linear.")
+    return key
+
+
+def _pattern(key: object) -> str:
+    if not isinstance(key, str):
+        raise ConfigError(f"The rule key {key!r} must be a pattern on module paths, such as '*.mlp.*'.")
+    return key
+
+
+def _role(key: object) -> Role:
+    try:
+        return Role(key)
+    except ValueError:
+        allowed = ", ".join(Role.__members__)
+        raise ConfigError(f"role_quant_config has the key {key!r}; allowed values are {allowed}.") from None

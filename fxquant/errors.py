@@ -1,0 +1,58 @@
+"""The errors that fxquant raises for a fault in what the user gave, and its warning."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class FxQuantError(Exception):
+    """Base of every error that names a cause and a way out."""
+
+
+class ConfigError(FxQuantError, ValueError):
+    """A spec, rule or option that makes no sense, alone or for this model."""
+
+
+class CaptureError(FxQuantError):
+    """A model that cannot be turned into a faithful graph."""
+
+
+class DataError(FxQuantError, ValueError):
+    """Calibration or evaluation data that cannot be used."""
+
+
+class InputError(FxQuantError, ValueError):
+    """A call that a captured model cannot honour."""
+
+
+class PassError(FxQuantError):
+    """A pass that left the graph broken or changed what it computes."""
+
+
+class ExportError(FxQuantError):
+    """A model that the chosen format cannot hold, or a destination that cannot be written."""
+
+
+class LoadError(FxQuantError):
+    """A model or saved file that cannot be read."""
+
+
+class FxQuantWarning(UserWarning):
+    """Something happened that the user did not ask for, such as a fallback."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FxQuantWarning, stacklevel=3)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the choices nearest to a misspelt word, or nothing."""
+    near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

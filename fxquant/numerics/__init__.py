@@ -1,0 +1,1 @@
+"""Tensors only, no graphs: formats, grids, packing, observers and solvers."""

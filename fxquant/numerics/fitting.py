@@ -1,0 +1,146 @@
+"""From ranges to stored parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fxquant.config.dtypes import Dtype, ScaleRule, ScaleType
+from fxquant.numerics import formats
+from fxquant.numerics.grid import E8M0_BIAS, Grid, QParams, fake_quantize, repeat_along
+
+# Low enough to lose nothing real, high enough that a product of two scales is a normal float32.
+LEAST_SCALE = 2.0**-60
+_FLOAT_SCALES = {
+    ScaleType.float32: torch.float32,
+    ScaleType.float16: torch.float16,
+    ScaleType.bfloat16: torch.bfloat16,
+}
+_FP8 = Dtype.fp8_e4m3.format
+
+
+def value_range(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The least and greatest value under each set of parameters, shaped as the parameters are."""
+    rows, shape = grid.rows(x), grid.param_shape(x.shape)
+    return rows.amin(dim=1).float().reshape(shape), rows.amax(dim=1).float().reshape(shape)
+
+
+def fit(x: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:
+    """Parameters that cover all of `x`."""
+    return fit_range(*value_range(x, grid), grid, outer_scale)
+
+
+def fake_quantize_dynamic(x: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> Tensor:
+    return fake_quantize(x, grid, fit(x, grid, outer_scale)) if x.numel() else x.clone()
+
+
+def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:
+    """Parameters that cover [low, high]. Scales come out finite and non-zero in their stored type.
+
+    `outer_scale` fixes the tensor-wide scale above FP8 block scales; by default it is fitted too.
+    """
+    if not grid.format.is_scaled:
+        return QParams()
+    if not grid.float_offset or grid.outer_group_size:
+        low = low.clamp(max=0)
+    if not grid.float_offset:
+        high = high.clamp(min=0)
+    scale = _ideal_scale(low, high, grid)
+    if grid.outer_group_size:
+        return _two_level_integers(scale, low, grid)
+    if grid.scale_type is ScaleType.fp8_e4m3:
+        if outer_scale is None:
+            outer_scale = (scale.max() / _FP8.highest).clamp(min=LEAST_SCALE)
+        least = formats.float_values(_FP8)[1]
+        inner = formats.round_to_float((scale / outer_scale).clamp(min=least), _FP8)
+        return QParams(formats.encode(inner, _FP8), outer_scale=outer_scale)
+    if grid.scale_type is ScaleType.pof2:
+        params = QParams(_power_of_two(scale, torch.maximum(-low, high), grid))
+    else:
+        params = QParams(_store_scale(scale, _FLOAT_SCALES[grid.scale_type]))
+    if grid.float_offset:
+        limit = torch.finfo(_FLOAT_SCALES[grid.scale_type])
+        return params._replace(offset=low.clamp(limit.min, limit.max).to(_FLOAT_SCALES[grid.scale_type]))
+    if grid.has_zero_point:
+        return params._replace(zero_point=_zero_point(low, params.affine(grid).scale, grid))
+    return params
+
+
+def outer_scale_for(largest: Tensor, grid: Grid) -> Tensor:
+    """The tensor-wide scale under which FP8 block scales reach the magnitude `largest`."""
+    return (largest.float() / (grid.highest * _FP8.highest)).clamp(min=LEAST_SCALE)
+
+
+def single_level(grid: Grid) -> Grid:
+    """The grid with its two-level integer scales replaced by exact ones."""
+    return dataclasses.replace(grid, scale_type=ScaleType.float32, outer_group_size=0)
+
+
+def _ideal_scale(low: Tensor, high: Tensor, grid: Grid) -> Tensor:
+    if not grid.symmetric:
+        steps = grid.highest - grid.lowest
+        span = high - low
+        return torch.where(span.isfinite(), span / steps, high / steps - low / steps)
+    middle = 0 if grid.format.is_signed else (grid.highest + 1) // 2
+    up, down = grid.highest - middle, middle - grid.lowest
+    if grid.signed_scale:
+        return torch.where(high > -low, high, low) / -down
+    if grid.format.bits >= 8 and grid.scale_type is not ScaleType.pof2:
+        down = up  # runtimes that take a scale themselves divide by 127, so the lowest code stays unused
+    return torch.maximum(high / up, -low / down)
+
+
+def _store_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts away from zero, since a scale that shrank would clip."""
+    limit = torch.finfo(dtype)
+    magnitude = scale.abs().clamp(max(LEAST_SCALE, limit.smallest_normal * limit.eps), limit.max)
+    stored = magnitude.to(dtype)
+    if dtype is not torch.float32:
+        stored = (stored.view(torch.int16) + (stored.float() < magnitude)).view(dtype)
+    return torch.where(scale < 0, -stored, stored)
+
+
+def _power_of_two(ideal: Tensor, largest: Tensor, grid: Grid) -> Tensor:
+    rule, format = grid.scale_rule, grid.format
+    source = (ideal if rule is ScaleRule.rceil else largest).contiguous().view(torch.int32)
+    carry = {
+        ScaleRule.floor: 0,
+        ScaleRule.even: 1 << max(22 - format.mantissa_bits, 0),
+        ScaleRule.ceil: (1 << 23) - 1,
+        ScaleRule.rceil: (1 << 23) - 1,
+    }[rule]
+    exponent = ((source & 0x7FFFFFFF) + carry) >> 23
+    if rule is not ScaleRule.rceil:
+        reach = grid.highest if format.is_signed else grid.highest // 2
+        exponent = exponent - (int(reach).bit_length() - 1)
+    return exponent.clamp(0, 2 * E8M0_BIAS).to(torch.uint8)
+
+
+def _zero_point(low: Tensor, scale: Tensor, grid: Grid) -> Tensor:
+    low = low.to(formats.arithmetic_dtype(grid.format))
+    if grid.symmetric:
+        zero_point = torch.full_like(low, (grid.highest + 1) // 2)
+    else:
+        zero_point = (grid.lowest - low / scale).round().clamp(grid.lowest, grid.highest)
+    return formats.encode(zero_point, grid.format)
+
+
+def _two_level_integers(scale: Tensor, low: Tensor, grid: Grid) -> QParams:
+    """Small integer scales (and offsets) under one float16 for each outer group."""
+    inner = Dtype[grid.scale_type.name].format
+    ratio = grid.outer_group_size // grid.group_size
+    outer_grid = Grid(grid.element, "group", grid.axes, ratio)
+
+    def split(values: Tensor) -> tuple[Tensor, Tensor]:
+        outer = _store_scale(value_range(values.abs(), outer_grid)[1] / inner.highest, torch.float16)
+        wide = repeat_along(outer.float(), grid.axes[0], ratio, values.shape[grid.axes[0]])
+        return (values / wide).round().clamp(-inner.highest, inner.highest), outer
+
+    steps, outer_scale = split(scale)
+    params = QParams(formats.encode(torch.where(steps == 0, 1, steps), inner), outer_scale=outer_scale)
+    if not grid.float_offset:
+        return params
+    depths, outer_offset = split(-low)
+    return params._replace(offset=formats.encode(depths, inner), outer_offset=-outer_offset)

@@ -1,0 +1,154 @@
+"""Observers: they watch a stream of tensors in constant memory, and choose the range to cover."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fxquant.config.dtypes import QSchemeType, ScaleRule
+from fxquant.config.spec import ObserverTraits
+from fxquant.numerics.fitting import fit_range
+from fxquant.numerics.grid import Grid
+from fxquant.numerics.histogram import Histogram, least_divergence_limit
+
+
+class Observer(ObserverTraits):
+    """Subclass this and pass the class as a spec's `observer_cls`.
+
+    Set `schemes` to the schemes that it suits. Both methods work on rows: one row for each scale.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+
+    def observe(self, rows: Tensor) -> None:
+        """Takes in finite float32 values of shape (scales, values)."""
+        raise NotImplementedError
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value to cover, each of shape (scales,)."""
+        raise NotImplementedError
+
+
+class MinMaxObserver(Observer):
+    suits_dynamic = True
+    extremes: tuple[Tensor, Tensor] | None = None
+
+    def observe(self, rows: Tensor) -> None:
+        low, high = rows.amin(dim=1), rows.amax(dim=1)
+        if self.extremes is not None:
+            low, high = torch.minimum(low, self.extremes[0]), torch.maximum(high, self.extremes[1])
+        self.extremes = low, high
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        assert self.extremes is not None, "range() before observe()"
+        return self.extremes
+
+
+class PlaceholderObserver(MinMaxObserver):
+    """For float16 and bfloat16, which have no scale."""
+
+    needs_scale = False
+
+
+class PerTensorMinMaxObserver(MinMaxObserver):
+    schemes = (QSchemeType.per_tensor,)
+
+
+class PerChannelMinMaxObserver(MinMaxObserver):
+    schemes = (QSchemeType.per_channel,)
+
+
+class PerGroupMinMaxObserver(MinMaxObserver):
+    schemes = (QSchemeType.per_group,)
+
+
+class PerBlockMXObserver(PerGroupMinMaxObserver):
+    scale_rule = ScaleRule.even
+
+
+class NonOverflowObserver(MinMaxObserver):
+    """The least power-of-two scale that clips nothing."""
+
+    scale_rule = ScaleRule.rceil
+
+
+class PerTensorNonOverflowObserver(NonOverflowObserver):
+    schemes = (QSchemeType.per_tensor,)
+
+
+class HistogramObserver(MinMaxObserver):
+    """Base of the observers that clip: it keeps a histogram for each scale beside the exact extremes."""
+
+    schemes = (QSchemeType.per_tensor,)
+    suits_dynamic = False
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__(grid)
+        self.histograms: list[Histogram] = []
+
+    def observe(self, rows: Tensor) -> None:
+        super().observe(rows)
+        self.histograms = self.histograms or [Histogram() for _ in rows]
+        for histogram, row in zip(self.histograms, rows, strict=True):
+            histogram.add(row)
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        lows, highs = super().range()
+        rows = zip(self.histograms, lows.tolist(), highs.tolist(), strict=True)
+        chosen = lows.new_tensor([self.clip(*row) for row in rows])
+        return chosen[:, 0].clamp(lows, highs), chosen[:, 1].clamp(lows, highs)
+
+    def clip(self, histogram: Histogram, low: float, high: float) -> tuple[float, float]:
+        raise NotImplementedError
+
+
+class PerTensorPercentileObserver(HistogramObserver):
+    """Covers `percentile` per cent of the values. Subclass it to change the figure."""
+
+    percentile: ClassVar[float] = 99.999
+
+    def clip(self, histogram: Histogram, low: float, high: float) -> tuple[float, float]:
+        share = self.percentile / 100
+        if self.grid.symmetric:
+            limit = histogram.magnitudes().quantile(share)
+            return -limit, limit
+        return histogram.quantile((1 - share) / 2), histogram.quantile((1 + share) / 2)
+
+
+class PerTensorMSEObserver(HistogramObserver):
+    """The range with the least squared error."""
+
+    def clip(self, histogram: Histogram, low: float, high: float) -> tuple[float, float]:
+        values, counts = histogram.points()
+        values = values.clamp(low, high)
+        grid = dataclasses.replace(self.grid, scope="channel", axes=(0,))
+        shrink = torch.logspace(0, -8, 129, base=2)
+
+        def best(lows: Tensor, highs: Tensor) -> tuple[float, float]:
+            lows, highs = torch.broadcast_tensors(lows, highs)
+            affine = fit_range(lows[:, None], highs[:, None], grid).affine(grid)
+            errors = (grid.nearest(values, affine) - values).double().square() @ counts
+            return float(lows[errors.argmin()]), float(highs[errors.argmin()])
+
+        if grid.symmetric:
+            limits = max(-low, high) * shrink
+            return best((-limits).clamp(min=low), limits.clamp(max=high))
+        chosen = best(low * shrink, high * shrink)
+        for _ in range(2):
+            chosen = best(torch.tensor(chosen[:1]), high * shrink)
+            chosen = best(low * shrink, torch.tensor(chosen[1:]))
+        return chosen
+
+
+class PerTensorEntropyObserver(HistogramObserver):
+    """The range whose quantized distribution has the least KL divergence from the observed one."""
+
+    def clip(self, histogram: Histogram, low: float, high: float) -> tuple[float, float]:
+        one_sided = not self.grid.symmetric and (low >= 0 or high <= 0)
+        levels = 1 << (self.grid.format.bits - self.grid.reduce_range - (not one_sided))
+        limit = least_divergence_limit(histogram.magnitudes(), max(-low, high), levels)
+        return -limit, limit

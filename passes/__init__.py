@@ -1,0 +1,1 @@
+"""Graph transformations, one a file. No pass imports another."""
