@@ -1,0 +1,1 @@
+"""The program, our operators, pattern matching and the pass runner."""

@@ -1,0 +1,75 @@
+"""Runs a program node by node, without generating code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.ir.ops import REFERENCE
+from fxquant.ir.program import Program
+
+
+def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device: torch.device) -> Any:
+    """The value of one call, given the values of its inputs. Weights that `values` lacks are the program's."""
+
+    def load(item: Any) -> Any:
+        if isinstance(item, fx.Node):
+            if item in values:
+                return values[item]
+            weight = program.constant(item)
+            return program.modules[item.target] if weight is None else weight.to(device)  # type: ignore[index]
+        return device if isinstance(item, torch.device) else item
+
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), load)  # type: ignore[misc]
+    if node.op == "call_module":
+        return program.modules[node.target](*args)  # type: ignore[index]
+    return REFERENCE.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+
+
+def last_uses(nodes: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """For each of `nodes`, the values that none of the later ones reads."""
+    last = {source: node for node in nodes for source in node.all_input_nodes}
+    dying: dict[fx.Node, list[fx.Node]] = {node: [] for node in nodes}
+    for source, node in last.items():
+        dying[node].append(source)
+    return dying
+
+
+def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device | None = None) -> list[Any]:
+    device = device or program.device
+    values: dict[fx.Node, Any] = {n: x.to(device) for n, x in zip(program.placeholders, inputs, strict=True)}
+    calls = [node for node in program.graph.nodes if node.op.startswith("call_")]
+    dying = last_uses([*calls, program.output_node])
+    for node in calls:
+        values[node] = evaluate(program, node, values, device)
+        for source in dying[node]:
+            values.pop(source, None)
+    return list(fx.node.map_arg(program.outputs, lambda n: values[n] if n in values else program.weight(n)))
+
+
+def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest relative L2 distance between paired outputs; infinite where they are not comparable."""
+    if len(actual) != len(expected):
+        return float("inf")
+    worst = 0.0
+    for got, want in zip(actual, expected, strict=True):
+        if not isinstance(want, Tensor):
+            worst = max(worst, 0.0 if got == want else float("inf"))
+            continue
+        if not isinstance(got, Tensor) or got.shape != want.shape:
+            return float("inf")
+        got, want = got.detach().cpu().double(), want.detach().cpu().double()
+        finite = want.isfinite()
+        if not torch.equal(got.isfinite(), finite):
+            return float("inf")
+        worst = max(worst, float((got - want)[finite].norm() / want[finite].norm().clamp(min=1e-30)))
+    return worst
+
+
+def rounding_tolerance(program: Program) -> float:
+    """How far, by `relative_error`, two correct computations in the program's precision may drift."""
+    dtypes = {weight.dtype for weight in program.weights.values()}
+    return 0.1 if torch.bfloat16 in dtypes else 0.02 if torch.float16 in dtypes else 1e-3

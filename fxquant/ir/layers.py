@@ -1,0 +1,125 @@
+"""Layers (the operators that have weights to quantize) and what is planned for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import fx
+
+from fxquant.config.dtypes import Role
+from fxquant.ir import ops
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument
+from fxquant.numerics.grid import Grid, QParams
+from fxquant.numerics.observers import MinMaxObserver, Observer
+from fxquant.numerics.tensor import QuantizedTensor
+
+Kind = Literal["linear", "conv", "conv_transpose", "embedding", "experts", "matmul"]
+
+# Each layer operator's kind, and the torch.nn class under which type rules know it.
+LAYER_OPS: dict[Any, tuple[Kind, str]] = {
+    aten.linear.default: ("linear", "Linear"),
+    aten.conv1d.default: ("conv", "Conv1d"),
+    aten.conv2d.default: ("conv", "Conv2d"),
+    aten.conv3d.default: ("conv", "Conv3d"),
+    aten.conv1d.padding: ("conv", "Conv1d"),
+    aten.conv2d.padding: ("conv", "Conv2d"),
+    aten.conv3d.padding: ("conv", "Conv3d"),
+    aten.conv_transpose1d.default: ("conv_transpose", "ConvTranspose1d"),
+    aten.conv_transpose2d.input: ("conv_transpose", "ConvTranspose2d"),
+    aten.conv_transpose3d.input: ("conv_transpose", "ConvTranspose3d"),
+    aten.embedding.default: ("embedding", "Embedding"),
+    aten.embedding_bag.default: ("embedding", "EmbeddingBag"),
+    aten.embedding_bag.padding_idx: ("embedding", "EmbeddingBag"),
+    ops.expert_linear: ("experts", "Linear"),
+    ops.expert_weights: ("experts", "Linear"),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`node.meta["layer"]`. A module that is called twice gives two nodes with equal layers."""
+
+    name: str
+    kind: Kind
+    role: Role | None = None
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    grid: Grid
+    observer_cls: type[Observer] = MinMaxObserver
+    is_dynamic: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`node.meta["plan"]`, from annotation until freezing. A cache's append has only `output`."""
+
+    weight: Quantizer | None = None
+    bias: Quantizer | None = None
+    inputs: tuple[Quantizer | None, ...] = ()  # for the node's first arguments
+    output: Quantizer | None = None
+
+    @property
+    def input(self) -> Quantizer | None:
+        return self.inputs[0] if self.inputs else None
+
+
+def layer_nodes(program: Program) -> Iterator[fx.Node]:
+    return (node for node in list(program.graph.nodes) if "layer" in node.meta)
+
+
+def plan_of(node: fx.Node) -> Plan:
+    return node.meta.get("plan") or Plan()
+
+
+def kind_of(node: fx.Node) -> Kind | None:
+    return LAYER_OPS[node.target][0] if node.op == "call_function" and node.target in LAYER_OPS else None
+
+
+def weight_of(node: fx.Node) -> Any:
+    return argument(node, "weight")
+
+
+def takes_bias(node: fx.Node) -> bool:
+    return kind_of(node) in ("linear", "conv", "conv_transpose")
+
+
+def bias_of(node: fx.Node) -> Any:
+    return argument(node, "bias") if takes_bias(node) else None
+
+
+def takes_activations(node: fx.Node) -> bool:
+    """Whether the layer's first argument is a float input."""
+    return takes_bias(node) or node.target is ops.expert_linear
+
+
+def params_of(program: Program, node: fx.Node) -> QParams:
+    """The constant parameters of a quantize, dequantize or dequantize_weight node."""
+    return QParams(*(program.constant(argument(node, name)) for name in QParams._fields))
+
+
+def grid_of(node: fx.Node) -> Grid:
+    return Grid.parse(argument(node, "grid"))
+
+
+def quantized_weight(program: Program, node: Any) -> QuantizedTensor | None:
+    """What a dequantize_weight node decodes; None for any other node."""
+    if not (isinstance(node, fx.Node) and node.target is ops.dequantize_weight):
+        return None
+    shape, packed = tuple(argument(node, "shape")), program.weight(node.args[0])
+    return QuantizedTensor(grid_of(node), shape, packed, params_of(program, node))
+
+
+def add_params(program: Program, name: str, params: QParams) -> list[fx.Node | None]:
+    """Parameters as weights, ready to be the last arguments of our operators."""
+    nodes = [
+        None if part is None else program.add_weight(f"{name}_{field}", part.to(program.device))
+        for field, part in zip(QParams._fields, params, strict=True)
+    ]
+    while nodes and nodes[-1] is None:
+        nodes.pop()
+    return nodes

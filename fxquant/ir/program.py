@@ -1,0 +1,220 @@
+"""The program: a graph of functional ATen operators, its weights, and how it is called."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.ir.signature import Signature
+
+Outcome = Literal["changed", "skipped", "fallback", "note", "kernel", "simulation"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of a program's history: what a step did to `subject` (usually a layer), or why it did not."""
+
+    step: str
+    outcome: Outcome
+    subject: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.step}: {self.outcome} {self.subject}" + (f" ({self.detail})" if self.detail else "")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a weight sits in the original model: weight = (original transposed, if so) + offset."""
+
+    names: tuple[str, ...]  # its state_dict keys; several when tied
+    is_parameter: bool = True
+    transposed: bool = False  # over the last two axes
+    offset: float = 0.0
+    part: str | None = None  # set when it is only a piece or a function of the original
+
+
+@dataclass(eq=False)
+class Program:
+    """Each weight has one `get_attr` node. Tensors may be shared with other programs and with the user's
+    model, so they are replaced, never written to.
+
+    Keys of `node.meta`: "module" (the path of the module that made the node), "samples" (see `ir.types`),
+    "layer" and "plan" (see `ir.layers`).
+    """
+
+    graph: fx.Graph
+    weights: dict[str, Tensor]
+    signature: Signature
+    origins: dict[str, Origin] = field(default_factory=dict)
+    # Targets of `call_module` nodes (observers), and the subgraphs of control flow.
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    # For each module path of the original model, the full names of its class and that class's bases.
+    module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # JSON facts that travel with the program: "config" (ours), and a Hugging Face model's "hf_config",
+    # "generation_config" and "hf_class".
+    metadata: dict[str, Any] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    # Real inputs on which rewrites are checked. They are the user's data, so they are never saved.
+    example: list[Tensor] | None = None
+
+    def copy(self) -> Program:
+        """A program that can be changed freely. Tensors are shared."""
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in self.graph.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        return dataclasses.replace(
+            self,
+            graph=graph,
+            weights=dict(self.weights),
+            origins=dict(self.origins),
+            modules=copy.deepcopy(self.modules),
+            metadata=dict(self.metadata),
+            events=list(self.events),
+        )
+
+    def become(self, other: Program) -> None:
+        vars(self).update(vars(other))
+
+    def to_graph_module(self) -> fx.GraphModule:
+        """A module that runs this very graph on these very weights."""
+        self.weights = {
+            name: nn.Parameter(w.detach(), requires_grad=False) for name, w in self.weights.items()
+        }
+        return fx.GraphModule({**self.weights, **self.modules}, self.graph)
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def output_node(self) -> fx.Node:
+        return next(iter(self.graph.find_nodes(op="output")))
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(self.output_node.args[0])  # type: ignore[arg-type]
+
+    @property
+    def results(self) -> list[Any]:
+        """The outputs that are not KV-cache tensors."""
+        return self.outputs[: len(self.outputs) - self.signature.cache_size]
+
+    @property
+    def cache_pairs(self) -> list[tuple[fx.Node, fx.Node]]:
+        """(past placeholder, present output) for each cached tensor."""
+        size = self.signature.cache_size
+        return list(zip(self.placeholders[-size:], self.outputs[-size:], strict=True)) if size else []
+
+    @property
+    def device(self) -> torch.device:
+        return next((weight.device for weight in self.weights.values()), torch.device("cpu"))
+
+    def calls(self, *targets: Any) -> Iterator[fx.Node]:
+        """The nodes that call any of `targets`, in order. The graph may be edited meanwhile."""
+        found = [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
+        return (node for node in found if not node._erased)
+
+    def constant(self, argument: Any) -> Tensor | None:
+        """The tensor that an argument stands for, if it is a weight."""
+        is_attribute = isinstance(argument, fx.Node) and argument.op == "get_attr"
+        return self.weights.get(argument.target) if is_attribute else None
+
+    def weight(self, node: Any) -> Tensor:
+        return self.weights[node.target]
+
+    def origin(self, node: Any) -> Origin | None:
+        return self.origins.get(node.target)
+
+    def set_weight(self, node: Any, value: Tensor) -> None:
+        """Replaces a weight for all its users, keeping its dtype and device."""
+        self.weights[node.target] = value.detach().to(self.weight(node)).contiguous()
+
+    def add_weight(self, name: str, value: Tensor, origin: Origin | None = None) -> fx.Node:
+        target = stem = attribute_name(name)
+        count = 0
+        while target in self.weights or target in self.modules or hasattr(fx.GraphModule, target):
+            count += 1
+            target = f"{stem}_{count}"
+        self.weights[target] = value.detach()
+        if origin is not None:
+            self.origins[target] = origin
+        with self.graph.inserting_before(next(n for n in self.graph.nodes if n.op != "placeholder")):
+            return self.graph.create_node("get_attr", target)
+
+    def own_weight(self, user: fx.Node, weight: Any) -> fx.Node:
+        """A node for the same tensor that only `user` reads, so that it can be replaced for `user` alone."""
+        if len(weight.users) == 1:
+            return weight
+        private = self.add_weight(weight.target, self.weight(weight), self.origin(weight))
+        user.replace_input_with(weight, private)
+        return private
+
+    def insert_before(self, place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """A new call just before `place`, attributed to the same module."""
+        with self.graph.inserting_before(place):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta["module"] = place.meta.get("module", "")
+        return node
+
+    def insert_after(self, place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        following = place.next
+        while following.op in ("placeholder", "get_attr"):
+            following = following.next
+        node = self.insert_before(following, target, *args, **kwargs)
+        node.meta["module"] = place.meta.get("module", "")
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+        if not old.users and old.op != "placeholder":
+            self.graph.erase_node(old)
+
+    def prune(self) -> None:
+        """Drops the nodes, weights and modules that no output depends on."""
+        for node in reversed(self.graph.nodes):
+            if not node.users and node.op not in ("placeholder", "output") and not node.meta.get("keep"):
+                self.graph.erase_node(node)
+        used = {node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
+        self.weights = {name: weight for name, weight in self.weights.items() if name in used}
+        self.origins = {name: origin for name, origin in self.origins.items() if name in used}
+        self.modules = {name: module for name, module in self.modules.items() if name in used}
+
+    def __str__(self) -> str:
+        return self.graph.python_code("self").src.strip()
+
+
+def attribute_name(name: str) -> str:
+    """A name that is safe in generated code, whatever the user's module was called."""
+    name = re.sub(r"[^0-9A-Za-z_]", "_", name)
+    return name if re.match(r"[A-Za-z]\w*_\w", name) else f"w_{name}"
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An operator's argument by its name in the schema, wherever the call put it."""
+    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if parameter.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, parameter.default_value)
+    raise KeyError(f"{node.target} has no argument {name!r}")
+
+
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    names = [parameter.name for parameter in node.target._schema.arguments]  # type: ignore[union-attr]
+    position = names.index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    elif position == len(node.args):
+        node.args = (*node.args, value)
+        node.kwargs = {key: item for key, item in node.kwargs.items() if key != name}
+    else:
+        node.update_kwarg(name, value)

@@ -1,0 +1,52 @@
+"""How a call maps onto a graph's placeholders, and its results back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Input:
+    """One placeholder. Each of `dims` is a fixed size, or the name of a size that may vary."""
+
+    name: str
+    dtype: torch.dtype
+    dims: tuple[int | str, ...]
+    # For an input that a call may leave out: the value to fill it with, and the input whose shape it has.
+    default: tuple[int, str] | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs of a graph, in the order of its placeholders, and the structure of calls and results.
+
+    `arguments` and `output` are the JSON-like trees of `capture.trees`. A causal language model has
+    neither: its graph is (input_ids, attention_mask, position_ids, logits_to_keep, *past) -> (logits,
+    *present), where `past` and `present` pair up in order, each layer's keys before its values.
+    """
+
+    inputs: tuple[Input, ...]
+    # Two assignments of sizes to the named dimensions, at which the graph is known to run. Every dimension
+    # differs between the two, and no two dimensions agree in both.
+    probes: tuple[dict[str, int], ...]
+    positional: tuple[str, ...] = ()  # the names that positional arguments take
+    arguments: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # what arguments mean when they are left out
+    output: Any = None
+    limits: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # inclusive bounds of dimensions
+    is_causal_lm: bool = False
+    cache_size: int = 0  # how many of the last inputs and outputs are KV-cache tensors
+
+    def input_types(self, probe: dict[str, int]) -> list[TensorType]:
+        return [
+            TensorType(tuple(probe[dim] if isinstance(dim, str) else dim for dim in entry.dims), entry.dtype)
+            for entry in self.inputs
+        ]

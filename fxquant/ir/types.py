@@ -1,0 +1,121 @@
+"""The shape and dtype of every node.
+
+`node.meta["samples"]` holds the node's value at each of the signature's two probes, with tensors reduced to
+a `TensorType`. A dimension is fixed when it is the same at both, and two dimensions are the same when they
+agree at both, so no symbolic arithmetic is needed and a loaded program is as well typed as a fresh one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.ir.program import Program
+from fxquant.ir.signature import TensorType
+
+_results: dict[Any, Any] = {}
+_MOST_RESULTS = 50_000
+
+
+def infer_types(program: Program) -> None:
+    """Types every node afresh. Raises, with a note that names the node, where its arguments do not fit."""
+    signature = program.signature
+    inputs = zip(*(signature.input_types(probe) for probe in signature.probes), strict=True)
+    for node, samples in zip(program.placeholders, inputs, strict=True):
+        node.meta["samples"] = samples
+    for node in program.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            infer_node(program, node)
+
+
+def infer_node(program: Program, node: fx.Node) -> fx.Node:
+    """Types one node, and any of its inputs that are new."""
+    for source in node.all_input_nodes:
+        if "samples" not in source.meta:
+            infer_node(program, source)
+    probes = range(len(program.signature.probes))
+    if node.op == "get_attr":
+        value = program.weights.get(node.target, program.modules.get(node.target))  # type: ignore[arg-type]
+        node.meta["samples"] = tuple(_abstract(value) for _ in probes)
+    elif node.op == "call_module":  # observers return what they are given
+        node.meta["samples"] = node.all_input_nodes[0].meta["samples"]
+    else:
+        try:
+            node.meta["samples"] = tuple(_result(node, probe) for probe in probes)
+        except Exception as error:
+            error.add_note(f"in {node.format_node()}")
+            raise
+    return node
+
+
+def _result(node: fx.Node, probe: int) -> Any:
+    args, kwargs = sample_arguments(node, probe)
+    key = (node.target, repr(args), repr(kwargs))
+    is_operator = not isinstance(node.target, torch._ops.HigherOrderOperator)
+    if is_operator and key in _results:
+        return _results[key]
+    try:
+        result = _run(node.target, args, kwargs, "meta")
+    except Exception:  # no meta kernel, or a shape that depends on values; a real fault raises again
+        result = _run(node.target, args, kwargs, "cpu")
+    if len(_results) > _MOST_RESULTS:
+        _results.clear()
+    _results[key] = result
+    return result
+
+
+def sample_arguments(node: fx.Node, probe: int = 0) -> tuple[Any, Any]:
+    return fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["samples"][probe])
+
+
+def _run(target: Any, args: Any, kwargs: Any, device: str) -> Any:
+    def concrete(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            fill = value.dtype.is_floating_point or value.dtype is torch.bool  # zero is always a valid index
+            return torch.full(value.shape, fill, dtype=value.dtype, device=device)
+        if isinstance(value, (list, tuple)):
+            return (list if isinstance(value, list) else tuple)(concrete(item) for item in value)
+        return torch.device(device) if isinstance(value, torch.device) else value
+
+    if target is torch.ops.higher_order.cond:  # both arms have one type
+        return _abstract(args[1](*concrete(args[3])))
+    with torch.no_grad():
+        return _abstract(target(*concrete(args), **{name: concrete(v) for name, v in kwargs.items()}))
+
+
+def _abstract(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return TensorType(tuple(value.shape), value.dtype)
+    return [_abstract(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta["samples"][0], TensorType)
+
+
+def is_float(node: Any) -> bool:
+    return is_tensor(node) and dtype_of(node).is_floating_point
+
+
+def dtype_of(node: Any) -> torch.dtype:
+    return node.meta["samples"][0].dtype
+
+
+def sample_shape(node: Any, probe: int = 0) -> tuple[int, ...]:
+    return node.meta["samples"][probe].shape
+
+
+def rank_of(node: Any) -> int:
+    return len(sample_shape(node))
+
+
+def shape_of(node: Any) -> tuple[int | None, ...]:
+    """The node's shape, with None for each size that varies."""
+    sizes = zip(*(sample.shape for sample in node.meta["samples"]), strict=True)
+    return tuple(size[0] if len(set(size)) == 1 else None for size in sizes)
+
+
+def same_type(a: Any, b: Any) -> bool:
+    return bool(a.meta["samples"] == b.meta["samples"])
