@@ -1,0 +1,157 @@
+"""A KV cache that grows in place."""
+
+from __future__ import annotations
+
+import weakref
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import InputError
+from fxquant.kernels.elementwise import ELEMENT_TYPES
+from fxquant.kernels.layout import Fields
+from fxquant.kernels.memory import ALIGNMENT, allocate, round_up
+from fxquant.kernels.plan import Builder
+from fxquant.kernels.rounding import Rounder, code_type
+from fxquant.numerics.cache_rows import trailer_bytes
+
+_SPARE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The keys or the values of one layer, as [batch, heads, tokens, row]."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    rounder: Rounder | None = None  # for an 8-bit cache
+
+    @property
+    def row(self) -> int:
+        if self.rounder is None or self.rounder.coding is not None:
+            return self.width
+        return self.width + trailer_bytes(self.rounder.grid, self.width)
+
+    def fields(self) -> Fields:
+        """The parts of the C struct `cache` that never change."""
+        if self.rounder is None:
+            return {"rows": {"type": ELEMENT_TYPES[self.dtype]}}
+        round = self.rounder.fields(self.width)
+        return {"rows": {"type": code_type(self.rounder.grid), "grid": round["grid"]}, "round": round}
+
+
+@dataclass(frozen=True, eq=False)
+class CacheLayout:
+    entries: tuple[Entry, ...]
+
+
+class CacheView(NamedTuple):
+    """A cache as a plan sees it: its addresses and its length are slots."""
+
+    layout: CacheLayout
+    batch: int
+    fresh: int
+    length: object
+    sides: list[Fields]
+
+
+class KVCache:
+    """Every layer's keys and values in one block with room to spare. A call appends `fresh` tokens, between
+    `open` and `close`."""
+
+    def __init__(self, layout: CacheLayout, batch: int) -> None:
+        self.layout = layout
+        self.batch = batch
+        self.length = self.fresh = self.capacity = 0
+        self._buffers: list[Tensor] = []
+        self._slots = array("q", [0] * 3 * len(layout.entries))
+        self._handed_out: list[weakref.ref[Tensor]] = []
+
+    def open(self, fresh: int, expected: int = 0) -> None:
+        """Makes room for `fresh` more tokens. `expected` is a guess at the final length."""
+        needed = self.length + fresh
+        if needed > self.capacity or not self._buffers:
+            self._grow(max(expected, needed + needed // 2 + _SPARE_TOKENS if expected < needed else 0))
+        self.fresh = fresh
+
+    def close(self) -> None:
+        self.length += self.fresh
+        self.fresh = 0
+
+    def _grow(self, capacity: int) -> None:
+        entries, old = self.layout.entries, self._buffers
+        shapes = [(self.batch, entry.heads, capacity, entry.row) for entry in entries]
+        sizes = [self.batch * entry.heads * capacity * entry.row * entry.dtype.itemsize for entry in entries]
+        block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes)), 0
+        self._buffers, self._slots, self.capacity = [], array("q"), capacity
+        for entry, shape, size in zip(entries, shapes, sizes, strict=True):
+            buffer = block[start : start + size].view(entry.dtype).view(shape)
+            self._buffers.append(buffer)
+            self._slots.extend((buffer.data_ptr(), *buffer.stride()[:2]))
+            start += round_up(size, ALIGNMENT)
+        if old and self.length:
+            self._copy([buffer[:, :, : self.length] for buffer in old])
+
+    def _copy(self, tensors: Sequence[Tensor]) -> None:
+        for buffer, tensor in zip(self._buffers, tensors, strict=True):
+            buffer[:, :, : tensor.shape[2]] = tensor.detach()
+
+    def slot_values(self) -> array[int]:
+        if self.length + self.fresh > self.capacity:
+            raise InputError("The KV cache has no room for this call: open it first.")
+        return array("q", (self.length,)) + self._slots
+
+    def view(self, builder: Builder) -> CacheView:
+        length, sides = builder.slot(), []
+        for entry in self.layout.entries:
+            fields, data, strides = (
+                entry.fields(),
+                builder.slot(),
+                (builder.slot(), builder.slot(), entry.row),
+            )
+            sides.append({**fields, "rows": {**fields["rows"], "data": data, "strides": strides}})
+        return CacheView(self.layout, self.batch, self.fresh, length, sides)
+
+    def tensors(self) -> list[Tensor]:
+        """Views of what the cache holds. Given back to `resume`, they are extended with no copy."""
+        views = [buffer.narrow(2, 0, self.length) for buffer in self._buffers]
+        if views:
+            self._handed_out = [weakref.ref(view) for view in views]
+            _owners[id(views[0])] = self
+            weakref.finalize(views[0], _owners.pop, id(views[0]), None)
+        return views
+
+    @staticmethod
+    def resume(layout: CacheLayout, past: Sequence[Tensor], fresh: int) -> KVCache:
+        """An open cache that starts with `past`, whose tensors keep their values whatever is appended."""
+        # Only the first call to extend some tensors may do it in place: a second would overwrite its tokens.
+        owner = _owners.pop(id(past[0]), None)
+        if (
+            owner
+            and owner.layout is layout
+            and all(a() is b for a, b in zip(owner._handed_out, past, strict=True))
+        ):
+            owner.open(fresh)
+            return owner
+        cache, length = KVCache(layout, past[0].shape[0]), past[0].shape[-2]
+        for entry, tensor in zip(layout.entries, past, strict=True):
+            wanted = (cache.batch, entry.heads, length, entry.row)
+            if tensor.shape != wanted or tensor.dtype.is_floating_point != entry.dtype.is_floating_point:
+                raise InputError(
+                    f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this model "
+                    f"keeps {entry.dtype} ones of shape {wanted}. Pass only a cache that this model returned."
+                )
+        cache.open(length + fresh)
+        if length:
+            cache._copy(past)
+        cache.length, cache.fresh = length, fresh
+        return cache
+
+
+# The cache behind each live first tensor that `tensors` handed out.
+_owners: dict[int, KVCache] = {}

@@ -1,0 +1,61 @@
+/* What the executor needs from a kernel, and the pieces that kernels share. */
+#pragma once
+#include "elements.h"
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+/* How far ahead of a sequential read to prefetch. */
+#define PREFETCH_BYTES 4096
+
+typedef struct {
+    char *scratch;
+    int threads;
+    int64_t loaded; /* which inputs the scratch holds; -1 at the start of each phase */
+    bool bad_index;
+} worker;
+
+/* A step runs as phases of independent tasks; a phase ends before the next one starts. */
+typedef struct {
+    size_t step_bytes;
+    int phases;
+    int64_t (*tasks)(const void *step, int phase, int threads);
+    void (*run)(const void *step, int phase, int64_t task, worker *self);
+    int64_t (*scratch_bytes)(const void *step);
+} kernel;
+
+extern const kernel LINEAR_KERNEL, LOOKUP_KERNEL, NORMALIZE_KERNEL, MAP_KERNEL, POOL_KERNEL, ATTEND_KERNEL;
+
+/* What the integer kernel needs to know about one block of one input row. */
+typedef struct {
+    float scale;
+    int32_t start; /* the integer sum starts here, which takes the weights' center off */
+    float total;   /* scale * sum of the codes, which the weights' shifts multiply */
+} block_info;
+
+/* Input rows as int8 codes: value = code * block scale + row offset. */
+typedef struct {
+    int8_t *codes;
+    int64_t stride;
+    block_info *blocks;
+    int64_t blocks_per_row;
+    float *offsets;
+} coded_rows;
+
+/* rows.c */
+void transform_row(const prologue *p, const float *in, float *out, int64_t width);
+void simulate_rounding(const rounder *round, float *row, int64_t width);
+void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row);
+
+/* matmul.c: both write sums as [row][PANEL]. */
+void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_rows *inputs, int64_t first,
+                    int64_t count, float *sums);
+void multiply_floats(const float *left, int64_t row_stride, int64_t depth_stride, int64_t rows,
+                     const float *right, int64_t depth, float *sums, bool accumulate);
+
+/* epilogue.c: finishes `rows` rows of a panel of sums that starts at `column` of `columns`. */
+void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, int64_t column,
+                  int64_t columns, const float *row_offsets, const float *column_sums);

@@ -1,0 +1,147 @@
+/* Linear layers and convolutions: cutting the work into tasks, and running one.
+ *
+ * A task is a block of input rows times a run of weight panels. Each thread prepares the rows
+ * that it needs in its own scratch, so a layer is a single phase and its codes stay in one core. */
+#include "kernels.h"
+#include "weights.h"
+
+/* Budgets in bytes: a block of rows should stay in L2 beside the weights that stream through. */
+#define ROW_BLOCK_BYTES (448 << 10)
+#define RESIDENT_WEIGHT_BYTES (320 << 10)
+#define MAX_BLOCK_ROWS 256
+/* Rows whose sums are finished together. */
+#define STRIP_ROWS 32
+/* Rows times weight bytes in a task: enough to dwarf the cost of claiming it. */
+#define TASK_WORK (32 << 10)
+
+typedef struct {
+    int64_t block_rows, row_blocks, panels, task_panels, panel_runs;
+} division;
+
+static int64_t row_bytes(const linear_step *s) {
+    int64_t bytes = padded_depth(&s->weight) * (s->block ? 1 : sizeof(float));
+    return round_up(bytes, 64) | 64; /* an odd number of cache lines spreads rows over the sets */
+}
+
+static int64_t most_block_rows(const linear_step *s) {
+    int64_t panels = ceil_div(s->weight.columns, PANEL);
+    if (panels * panel_bytes(&s->weight) <= RESIDENT_WEIGHT_BYTES)
+        return STRIP_ROWS;
+    int64_t fitting = ROW_BLOCK_BYTES / row_bytes(s) / TILE_ROWS * TILE_ROWS;
+    return MIN(MAX(fitting, TILE_ROWS), MAX_BLOCK_ROWS);
+}
+
+static division divide(const linear_step *s, int threads) {
+    division d = {.block_rows = s->rows, .row_blocks = 1};
+    if (s->rows > TILE_ROWS) {
+        int64_t blocks = ceil_div(s->rows, most_block_rows(s));
+        /* Threads that share a block each prepare it; with rows to spare, give each its own. */
+        if (s->rows >= 2 * STRIP_ROWS * threads)
+            blocks = round_up(blocks, threads);
+        d.block_rows = round_up(ceil_div(s->rows, blocks), TILE_ROWS);
+        d.row_blocks = ceil_div(s->rows, d.block_rows);
+    }
+    d.panels = ceil_div(s->weight.columns, PANEL);
+    int64_t work = panel_bytes(&s->weight) * ceil_div(d.block_rows, TILE_ROWS);
+    d.task_panels = d.row_blocks >= 8 * threads ? d.panels : MAX(TASK_WORK / work, 1);
+    d.panel_runs = ceil_div(d.panels, d.task_panels);
+    return d;
+}
+
+typedef struct {
+    float *sums, *slab, *row;
+    coded_rows inputs;
+    int64_t bytes;
+} workspace;
+
+static void *carve(char *base, int64_t *used, int64_t bytes) {
+    void *start = base ? base + *used : NULL;
+    *used += round_up(bytes, 64);
+    return start;
+}
+
+INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
+    workspace w = {.bytes = 0};
+    int64_t depth = padded_depth(&s->weight), blocks = s->block ? ceil_div(depth, s->block) : 0;
+    w.sums = carve(base, &w.bytes, MAX(rows, STRIP_ROWS) * PANEL * sizeof(float));
+    w.slab = carve(base, &w.bytes, SLAB * PANEL * sizeof(float));
+    w.row = carve(base, &w.bytes, depth * sizeof(float));
+    w.inputs.stride = row_bytes(s);
+    w.inputs.codes = carve(base, &w.bytes, rows * w.inputs.stride);
+    w.inputs.blocks_per_row = blocks;
+    w.inputs.blocks = carve(base, &w.bytes, rows * blocks * sizeof(block_info));
+    w.inputs.offsets = carve(base, &w.bytes, rows * sizeof(float));
+    return w;
+}
+
+static void load_rows(const linear_step *s, const workspace *w, int64_t first, int64_t rows) {
+    if (s->block)
+        return code_rows(s, first, rows, &w->inputs, w->row);
+    for (int64_t r = 0; r < rows; r++) {
+        const float *in = (const float *)s->input.data + (first + r) * s->input.strides[0];
+        float *out = (float *)(w->inputs.codes + r * w->inputs.stride);
+        transform_row(&s->before, in, out, s->weight.depth);
+        if (s->round.kind != ROUND_NONE)
+            simulate_rounding(&s->round, out, s->weight.depth);
+    }
+}
+
+static void float_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
+                        int64_t rows) {
+    const float *inputs = (const float *)w->inputs.codes;
+    for (int64_t k = 0; k < s->weight.depth; k += SLAB) {
+        decode_slab(&s->weight, panel, k, w->slab);
+        multiply_floats(inputs + k, w->inputs.stride / sizeof(float), 1, rows, w->slab,
+                        MIN(SLAB, s->weight.depth - k), w->sums, k > 0);
+    }
+    finish_panel(&s->after, w->sums, first, rows, panel * PANEL, s->weight.columns, NULL, NULL);
+}
+
+static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
+                          int64_t rows) {
+    for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
+        int64_t count = MIN(STRIP_ROWS, rows - r);
+        multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
+        finish_panel(&s->after, w->sums, first + r, count, panel * PANEL, s->weight.columns,
+                     w->inputs.offsets + r, s->weight.sums);
+    }
+}
+
+static int64_t linear_tasks(const void *step, int phase, int threads) {
+    (void)phase;
+    if (((const linear_step *)step)->rows == 0)
+        return 0;
+    division d = divide(step, threads);
+    return d.row_blocks * d.panel_runs;
+}
+
+static void linear_task(const void *step, int phase, int64_t task, worker *self) {
+    (void)phase;
+    const linear_step *s = step;
+    division d = divide(s, self->threads);
+    workspace w = lay_out(s, d.block_rows, self->scratch);
+    int64_t block = task / d.panel_runs, run = task % d.panel_runs;
+    int64_t first = block * d.block_rows, rows = MIN(d.block_rows, s->rows - first);
+    int64_t start = run * d.panels / d.panel_runs, stop = (run + 1) * d.panels / d.panel_runs;
+    if (self->loaded != block) {
+        /* Start the weights on their way while the rows are prepared. */
+        const char *stream = s->weight.data + start * panel_bytes(&s->weight);
+        for (int line = 0; self->loaded < 0 && line < PREFETCH_BYTES; line += 64)
+            __builtin_prefetch(stream + line);
+        load_rows(s, &w, first, rows);
+        self->loaded = block;
+    }
+    for (int64_t panel = start; panel < stop; panel++) {
+        if (!s->block)
+            float_panel(s, &w, panel, first, rows);
+        else
+            integer_panel(s, &w, panel, first, rows);
+    }
+}
+
+static int64_t linear_scratch(const void *step) {
+    const linear_step *s = step;
+    return lay_out(s, MIN(most_block_rows(s), round_up(s->rows, TILE_ROWS)), NULL).bytes;
+}
+
+const kernel LINEAR_KERNEL = {sizeof(linear_step), 1, linear_tasks, linear_task, linear_scratch};

@@ -1,0 +1,174 @@
+/* Register tiles: rows of inputs times one panel of weights. */
+#include "kernels.h"
+#include "weights.h"
+
+/* The width of the unsigned values that unpack_quad yields. */
+INLINE int level_bits(int64_t codes) {
+    return codes == CODES_FP4 ? 5 : codes == CODES_7 ? 7 : stored_bits(codes);
+}
+
+/* A single row alternates between two sets of sums, to hide the multiplier's latency. */
+INLINE int sum_sets(int rows) { return rows == 1 ? 2 : rows; }
+
+INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
+                           const int rows, const int64_t codes) {
+    const int bits = level_bits(codes);
+    const bool narrow = NARROW_SUMS && bits <= 4;
+    vi partial[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < sum_sets(rows); r++) {
+        UNROLL for (int h = 0; h < 2; h++) partial[r][h] = narrow ? splat_int(0) : sums[r][h];
+    }
+    UNROLL for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
+        vu low = unpack_quad(chunk, quad, 0, codes), high = unpack_quad(chunk, quad, 1, codes);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vi x = splat_quad(inputs + r * stride + 4 * quad);
+            int set = rows == 1 ? quad % 2 : r;
+            partial[set][0] = dot_add(partial[set][0], low, x, bits);
+            partial[set][1] = dot_add(partial[set][1], high, x, bits);
+        }
+    }
+    UNROLL for (int r = 0; r < sum_sets(rows); r++) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            sums[r][h] = narrow ? sums[r][h] + widen_sums(partial[r][h]) : partial[r][h];
+        }
+    }
+}
+
+INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
+                      int64_t info_stride, float *out, const int rows, const bool shifted) {
+    UNROLL for (int h = 0; h < 2; h++) {
+        vf scales = load_scales(w, header, h);
+        vf shifts = shifted ? load_shifts(w, header, h, scales) : splat(0);
+        UNROLL for (int r = 0; r < rows; r++) {
+            const block_info *row = info + r * info_stride;
+            float *to = out + r * PANEL + h * LANES;
+            vf total = shifted ? load(to) + shifts * row->total : load(to);
+            vi sum = rows == 1 ? sums[0][h] + sums[1][h] : sums[r][h];
+            store(to, total + to_float(sum) * (scales * row->scale));
+        }
+    }
+}
+
+/* A short tile is alone on its panel, and prefetches its own stream. Full tiles follow each other,
+ * and take turns at prefetching the next panel so that the memory bus is never idle or flooded. */
+INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, const coded_rows *in,
+                          int64_t first, float *out, int64_t ahead, const int rows, const int64_t codes) {
+    const int8_t *inputs = in->codes + first * in->stride;
+    const int64_t stride = in->stride, info_stride = in->blocks_per_row, depth = padded_depth(w);
+    const block_info *info = in->blocks + first * info_stride;
+    const char *header = stream;
+    UNROLL for (int i = 0; i < 2 * rows; i++) store(out + i * LANES, splat(0));
+    for (int64_t k = 0, group_end = 0; k < depth; info++) {
+        if (k == group_end) {
+            __builtin_prefetch(stream + ahead);
+            __builtin_prefetch(stream + ahead + 64);
+            header = stream;
+            stream += header_bytes(w);
+            group_end += w->group;
+        }
+        vi sums[TILE_ROWS][2];
+        UNROLL for (int r = 0; r < sum_sets(rows); r++) {
+            sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r * info_stride].start : 0);
+        }
+        const int64_t stop = MIN(k + block, depth);
+        do {
+            UNROLL for (int line = 0; line < chunk_bytes(codes); line += 64) {
+                if (rows < TILE_ROWS)
+                    __builtin_prefetch(stream + ahead + line);
+                else if (4 * line < chunk_bytes(codes))
+                    __builtin_prefetch(stream + ahead + line, 0, 2);
+            }
+            multiply_chunk(sums, stream, inputs + k, stride, rows, codes);
+            stream += chunk_bytes(codes);
+            k += chunk_depth(codes);
+        } while (k < stop);
+        if (w->shift == SHIFT_NONE)
+            add_block(w, header, sums, info, info_stride, out, rows, false);
+        else
+            add_block(w, header, sums, info, info_stride, out, rows, true);
+    }
+}
+
+INLINE void multiply_tiles(const weights *shared, int64_t panel, int64_t block, const coded_rows *in,
+                           int64_t first, int64_t count, float *out, const int64_t codes) {
+    const weights w = *shared; /* a private copy cannot alias the output */
+    const int64_t size = panel_bytes(&w);
+    const char *stream = w.data + panel * size;
+    for (int64_t row = first, stop = first + count; row < stop;) {
+        float *to = out + (row - first) * PANEL;
+        if (stop - row >= TILE_ROWS) {
+            int64_t turn = row / TILE_ROWS % 4 * chunk_bytes(codes) / 4;
+            multiply_tile(&w, stream, block, in, row, to, size + turn, TILE_ROWS, codes);
+            row += TILE_ROWS;
+        } else if (stop - row >= TILE_ROWS / 2) {
+            multiply_tile(&w, stream, block, in, row, to, PREFETCH_BYTES, TILE_ROWS / 2, codes);
+            row += TILE_ROWS / 2;
+        } else {
+            multiply_tile(&w, stream, block, in, row, to, PREFETCH_BYTES, 1, codes);
+            row += 1;
+        }
+    }
+}
+
+/* One function for each kind of code, so that each gets its own register allocation. */
+#define MULTIPLIER(name, codes)                                                                              \
+    static void name(const weights *w, int64_t panel, int64_t block, const coded_rows *in, int64_t first,    \
+                     int64_t count, float *out) {                                                            \
+        multiply_tiles(w, panel, block, in, first, count, out, codes);                                       \
+    }
+
+MULTIPLIER(multiply_2, CODES_2)
+MULTIPLIER(multiply_3, CODES_3)
+MULTIPLIER(multiply_4, CODES_4)
+MULTIPLIER(multiply_fp4, CODES_FP4)
+MULTIPLIER(multiply_7, CODES_7)
+MULTIPLIER(multiply_8, CODES_8)
+
+void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_rows *inputs, int64_t first,
+                    int64_t count, float *sums) {
+    static __typeof__(multiply_codes) *const by_codes[] = {
+        [CODES_2] = multiply_2,     [CODES_3] = multiply_3, [CODES_4] = multiply_4,
+        [CODES_FP4] = multiply_fp4, [CODES_7] = multiply_7, [CODES_8] = multiply_8,
+    };
+    by_codes[w->codes](w, panel, block, inputs, first, count, sums);
+}
+
+INLINE void float_tile(const float *left, int64_t row_stride, int64_t depth_stride, const float *right,
+                       int64_t depth, float *out, bool accumulate, const int rows) {
+    const int ways = rows == 1 ? 4 : 1; /* independent sums for each row, to hide latency */
+    vf sums[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows * ways; r++) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            sums[r][h] = accumulate && r < rows ? load(out + r * PANEL + h * LANES) : splat(0);
+        }
+    }
+    int64_t k = 0;
+    for (; k + ways <= depth; k += ways) {
+        UNROLL for (int r = 0; r < rows * ways; r++) {
+            int64_t at = k + r / rows;
+            float x = left[r % rows * row_stride + at * depth_stride];
+            sums[r][0] += load(right + at * PANEL) * x;
+            sums[r][1] += load(right + at * PANEL + LANES) * x;
+        }
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (rows == 1) {
+            sums[0][h] += sums[1][h] + (sums[2][h] + sums[3][h]);
+            for (int64_t at = k; at < depth; at++)
+                sums[0][h] += load(right + at * PANEL + h * LANES) * left[at * depth_stride];
+        }
+        UNROLL for (int r = 0; r < rows; r++) store(out + r * PANEL + h * LANES, sums[r][h]);
+    }
+}
+
+/* sums[row] (+)= sum over k of left[row * row_stride + k * depth_stride] * right[k]. */
+void multiply_floats(const float *left, int64_t row_stride, int64_t depth_stride, int64_t rows,
+                     const float *right, int64_t depth, float *sums, bool accumulate) {
+    int64_t row = 0;
+    for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
+        float_tile(left + row * row_stride, row_stride, depth_stride, right, depth, sums + row * PANEL,
+                   accumulate, TILE_ROWS);
+    for (; row < rows; row++)
+        float_tile(left + row * row_stride, row_stride, depth_stride, right, depth, sums + row * PANEL,
+                   accumulate, 1);
+}

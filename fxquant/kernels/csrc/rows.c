@@ -1,0 +1,260 @@
+/* Getting input rows ready for a matrix product: norms, Hadamard, rounding and image patches. */
+#include "kernels.h"
+#include "rounding.h"
+#include "weights.h"
+
+static float row_mean(const float *in, int64_t width) {
+    vf sum = splat(0);
+    for (int64_t k = 0; k < width; k += LANES)
+        sum += load_floats(in + k, width - k);
+    return sum_lanes(sum) / width;
+}
+
+static float row_variance(const float *in, int64_t width, float mean) {
+    vf sum = splat(0);
+    int64_t k = 0;
+    for (; k + LANES <= width; k += LANES)
+        sum += (load(in + k) - mean) * (load(in + k) - mean);
+    float total = sum_lanes(sum);
+    for (; k < width; k++)
+        total += (in[k] - mean) * (in[k] - mean);
+    return total / width;
+}
+
+/* The orthonormal Walsh-Hadamard transform of each run of `size` values, a power of two. */
+static void hadamard(float *row, int64_t width, int64_t size) {
+    /* Within a vector the transform is a small matrix product. */
+    int64_t inner = size >= LANES ? LANES : 1;
+    float scale = 1.0f / sqrtf(size);
+    vf basis[LANES];
+    vi lane;
+    for (int i = 0; i < LANES; i++)
+        lane[i] = i;
+    basis[0] = splat(scale);
+    for (int bit = 1; bit < LANES; bit *= 2)
+        for (int i = 0; i < bit; i++)
+            basis[bit + i] = choose((lane & bit) != 0, -basis[i], basis[i]);
+    for (int64_t k = 0; k < width; k += inner) {
+        if (inner == 1) {
+            row[k] *= scale;
+            continue;
+        }
+        vf sum = splat(0);
+        UNROLL for (int i = 0; i < LANES; i++) sum += basis[i] * row[k + i];
+        store(row + k, sum);
+    }
+    for (int64_t gap = inner; gap < size; gap *= 2) {
+        for (int64_t base = 0; base < width; base += 2 * gap) {
+            for (int64_t k = base; k < base + gap; k += LANES) {
+                vf a = load_floats(row + k, gap), b = load_floats(row + k + gap, gap);
+                store_floats(row + k, a + b, gap);
+                store_floats(row + k + gap, a - b, gap);
+            }
+        }
+    }
+}
+
+void transform_row(const prologue *p, const float *in, float *out, int64_t width) {
+    const float *gain = p->gain, *bias = p->bias;
+    float mean = p->norm == NORM_LAYER ? row_mean(in, width) : 0, scale = 1;
+    if (p->norm != NORM_NONE)
+        scale = 1.0f / sqrtf(row_variance(in, width, mean) + (float)p->epsilon);
+    for (int64_t k = 0; k < width; k += LANES) {
+        vf x = (load_floats(in + k, width - k) - mean) * scale;
+        if (gain)
+            x *= load_floats(gain + k, width - k);
+        if (bias)
+            x += load_floats(bias + k, width - k);
+        store_floats(out + k, x, width - k);
+    }
+    if (p->hadamard)
+        hadamard(out, width, p->hadamard);
+    for (int64_t k = 0; p->late_gain && k < width; k += LANES) {
+        vf x = load_floats(out + k, width - k) * load_floats(p->late_gain + k, width - k);
+        store_floats(out + k, x, width - k);
+    }
+}
+
+INLINE block_info describe_block(const weights *w, float scale, int32_t sum) {
+    int64_t center = w->center - (w->codes == CODES_8 ? WIDE_BIAS : 0);
+    return (block_info){scale, (int32_t)(-center * sum), scale * sum};
+}
+
+/* Unsigned codes are held less 128, as the kernels take signed inputs. */
+INLINE int32_t signed_shift(const coding *grid) { return grid->high > 127 ? 128 : 0; }
+
+static void round_row(const linear_step *s, const float *values, const coded_rows *to, int64_t r) {
+    const rounder round = s->round;
+    const int64_t depth = padded_depth(&s->weight), block = s->block;
+    /* The levels of a small float are whole multiples of its least step. */
+    const float unit = round.relative_step ? round.least_binade * round.relative_step : 1;
+    int8_t *codes = to->codes + r * to->stride;
+    block_info *info = to->blocks + r * to->blocks_per_row;
+    codec grid = make_codec(&round.grid);
+    int32_t zero = 0;
+    for (int64_t k = 0, span_end = 0; k < depth; info++) {
+        if (k == span_end) {
+            if (round.kind != ROUND_STATIC)
+                grid = fit_span(&round, values + k, MIN(round.span, depth - k));
+            zero = (int32_t)grid.zero - signed_shift(&round.grid);
+            span_end += round.span;
+        }
+        vi sum = splat_int(0);
+        for (int64_t stop = MIN(k + block, depth); k < stop; k += LANES) {
+            vf x = clamp(load(values + k) / grid.scale, grid.low, grid.high);
+            vi code = nearest_int(round.relative_step ? nearest_level(&round, x) / unit : x) + zero;
+            store_bytes(codes + k, code);
+            sum += code;
+        }
+        /* Padding meets no real weight, and must not count. */
+        int32_t total = sum_ints(sum);
+        for (int64_t pad = s->weight.depth; k == depth && pad < depth; pad++) {
+            total -= codes[pad];
+            codes[pad] = 0;
+        }
+        *info = describe_block(&s->weight, grid.scale * unit, total);
+    }
+    to->offsets[r] = -zero * grid.scale;
+}
+
+void simulate_rounding(const rounder *shared, float *row, int64_t width) {
+    const rounder round = *shared; /* a private copy cannot alias the row */
+    codec grid = make_codec(&round.grid);
+    for (int64_t start = 0; start < width; start += round.span) {
+        int64_t stop = MIN(start + round.span, width);
+        if (round.kind != ROUND_STATIC)
+            grid = fit_span(&round, row + start, stop - start);
+        for (int64_t k = start; k < stop; k += LANES) {
+            vf x = clamp(load_floats(row + k, stop - k) / grid.scale, grid.low, grid.high);
+            store_floats(row + k, nearest_level(&round, x) * grid.scale, stop - k);
+        }
+    }
+}
+
+/* Copies bytes in whole vectors where it can, flipping unsigned codes to signed ones. */
+INLINE void copy_codes(int8_t *to, const char *from, int64_t count, uint8_t flip) {
+    typedef uint8_t run __attribute__((vector_size(16)));
+    if (count >= (int64_t)sizeof(vu)) {
+        for (int64_t k = 0; k < count; k += sizeof(vu)) {
+            int64_t at = MIN(k, count - (int64_t)sizeof(vu));
+            store(to + at, (vf)((vu)load(from + at) ^ flip * 0x01010101u));
+        }
+    } else if (count >= (int64_t)sizeof(run)) {
+        for (int64_t k = 0; k < count; k += sizeof(run)) {
+            int64_t at = MIN(k, count - (int64_t)sizeof(run));
+            run bytes;
+            memcpy(&bytes, from + at, sizeof bytes);
+            bytes ^= flip;
+            memcpy(to + at, &bytes, sizeof bytes);
+        }
+    } else {
+        for (int64_t k = 0; k < count; k++)
+            to[k] = from[k] ^ flip;
+    }
+}
+
+INLINE void gather_patch(const window *p, const char *image, int64_t y, int64_t x, int8_t *to, uint8_t flip,
+                         int zero) {
+    const int64_t channels = p->channels, line = p->kernel[1] * channels;
+    y = y * p->stride[0] - p->padding[0];
+    x = x * p->stride[1] - p->padding[1];
+    bool one_run = p->dilation[1] == 1 && x >= 0 && x + p->kernel[1] <= p->input[1];
+    for (int64_t i = 0; i < p->kernel[0]; i++, y += p->dilation[0], to += line) {
+        if (y < 0 || y >= p->input[0]) {
+            memset(to, zero, line);
+        } else if (one_run) {
+            copy_codes(to, image + (y * p->input[1] + x) * channels, line, flip);
+        } else {
+            for (int64_t j = 0, at = x; j < p->kernel[1]; j++, at += p->dilation[1]) {
+                if (at < 0 || at >= p->input[1])
+                    memset(to + j * channels, zero, channels);
+                else
+                    copy_codes(to + j * channels, image + (y * p->input[1] + at) * channels, channels, flip);
+            }
+        }
+    }
+}
+
+INLINE int32_t sum_codes(const int8_t *codes, int64_t count) {
+    vi sum = splat_int(0);
+    int64_t k = 0;
+    for (; k + (int64_t)sizeof(vi) <= count; k += sizeof(vi))
+        sum = dot_add(sum, (vu)splat_int(0x01010101), (vi)load(codes + k), 7);
+    for (; k < count; k += LANES)
+        sum += load_signed_bytes(codes + k);
+    return sum_ints(sum);
+}
+
+/* Rows that arrive as codes: straight copies, or patches of an image. */
+static void gather_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to) {
+    const window patch = s->patch;
+    const weights w = s->weight;
+    const int64_t depth = padded_depth(&w), block = s->block;
+    const uint8_t flip = signed_shift(&s->input.grid);
+    const int zero = (int)s->input.grid.zero - flip;
+    const float scale = s->input.grid.scale;
+    int64_t x = 0, y = 0, image = 0;
+    if (patch.channels) {
+        x = first % patch.output[1];
+        y = first / patch.output[1] % patch.output[0];
+        image = first / patch.output[1] / patch.output[0];
+    }
+    for (int64_t r = 0; r < count; r++) {
+        int8_t *codes = to->codes + r * to->stride;
+        memset(codes + depth - 16, 0, 16);
+        if (depth - w.depth > 16)
+            memset(codes + depth - 32, 0, 16);
+        if (!patch.channels) {
+            copy_codes(codes, s->input.data + (first + r) * s->input.strides[0], w.depth, flip);
+            continue;
+        }
+        gather_patch(&patch, s->input.data + image * s->input.strides[0], y, x, codes, flip, zero);
+        if (++x == patch.output[1]) {
+            x = 0;
+            y = y + 1 == patch.output[0] ? 0 : y + 1;
+            image += y == 0;
+        }
+    }
+    /* A second loop, as reading a row straight after its piecemeal stores would stall. */
+    for (int64_t r = 0; r < count; r++) {
+        block_info *info = to->blocks + r * to->blocks_per_row;
+        for (int64_t k = 0; k < depth; k += block) {
+            int32_t sum = sum_codes(to->codes + r * to->stride + k, MIN(block, depth - k));
+            *info++ = describe_block(&w, scale, sum);
+        }
+        to->offsets[r] = -zero * scale;
+    }
+}
+
+void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
+    if (s->input.type != TYPE_F32)
+        return gather_rows(s, first, count, to);
+    const prologue *p = &s->before;
+    int64_t depth = s->weight.depth, padding = padded_depth(&s->weight) - depth;
+    bool as_it_is = !(padding || p->norm || p->gain || p->bias || p->hadamard || p->late_gain);
+    memset(row + depth, 0, padding * sizeof(float));
+    for (int64_t r = 0; r < count; r++) {
+        const float *in = (const float *)s->input.data + (first + r) * s->input.strides[0];
+        if (!as_it_is)
+            transform_row(p, in, row, depth);
+        round_row(s, as_it_is ? in : row, to, r);
+    }
+}
+
+#define ROWS_PER_TASK 8
+
+static int64_t normalize_tasks(const void *step, int phase, int threads) {
+    (void)phase, (void)threads;
+    return ceil_div(((const normalize_step *)step)->rows, ROWS_PER_TASK);
+}
+
+static void normalize_task(const void *step, int phase, int64_t task, worker *self) {
+    (void)phase, (void)self;
+    const normalize_step *s = step;
+    for (int64_t r = task * ROWS_PER_TASK; r < MIN((task + 1) * ROWS_PER_TASK, s->rows); r++) {
+        const float *in = (const float *)s->input.data + r * s->input.strides[0];
+        transform_row(&s->before, in, s->output + r * s->width, s->width);
+    }
+}
+
+const kernel NORMALIZE_KERNEL = {sizeof(normalize_step), 1, normalize_tasks, normalize_task, NULL};

@@ -1,0 +1,79 @@
+/* Vectors of the chosen instruction set's width, and the few operations that differ between sets.
+ *
+ * Each set defines:
+ *   LANES, TILE_ROWS        floats in a vector; input rows that one register tile holds
+ *   load_half, store_half   float16 <-> float
+ *   load_bytes, load_signed_bytes, store_bytes   one byte <-> one lane
+ *   minimum, maximum        these return the second argument when either is NaN
+ *   sum_lanes, sum_lanes4   horizontal sums of one vector and of four
+ *   sum_ints, max_lanes     the other horizontal reductions
+ *   look_up                 each byte replaced by an entry of a 16-byte table
+ *   dot_add                 sums += four unsigned weight bytes . four signed input bytes, exactly
+ * An instruction set whose dot_add keeps 16-bit sums for small weights defines NARROW_SUMS and
+ * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. */
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if defined(FXQ_AVX512)
+#define LANES 16
+#elif defined(FXQ_AVX2) || defined(FXQ_AVX_VNNI)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+/* Output columns that are packed and computed together. */
+#define PANEL (2 * LANES)
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+INLINE vf load(const void *p) {
+    vf x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void store(void *p, vf x) { memcpy(p, &x, sizeof x); }
+
+INLINE vi splat_quad(const int8_t *p) {
+    int32_t quad;
+    memcpy(&quad, p, sizeof quad);
+    return splat_int(quad);
+}
+
+#if defined(FXQ_AVX512)
+#include "simd_avx512.h"
+#elif defined(FXQ_AVX2) || defined(FXQ_AVX_VNNI)
+#include "simd_avx2.h"
+#elif defined(FXQ_NEON)
+#include "simd_neon.h"
+#else
+#include "simd_portable.h"
+#endif
+
+#ifndef WIDE_BIAS
+#define WIDE_BIAS 0
+#endif
+#ifndef NARROW_SUMS
+#define NARROW_SUMS 0
+INLINE vi widen_sums(vi sums) { return sums; }
+#endif

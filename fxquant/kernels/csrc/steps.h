@@ -1,0 +1,186 @@
+/* The steps that the executor runs.
+ *
+ * Python reads its field offsets and constants from this file (see layout.py), so keep it to
+ * plain enums and to structs with one field a line, each eight bytes wide or another struct.
+ * Strides count elements. Every pointer and extent has been checked by the time it gets here. */
+#pragma once
+#include <stdint.h>
+
+enum step_kind { STEP_LINEAR, STEP_LOOKUP, STEP_NORMALIZE, STEP_MAP, STEP_POOL, STEP_ATTEND };
+enum element { TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_U8, TYPE_I8, TYPE_E4M3, TYPE_E5M2 };
+/* How weight codes are stored. CODES_7 takes a byte, but cannot saturate AVX2's byte products. */
+enum codes { CODES_2, CODES_3, CODES_4, CODES_FP4, CODES_7, CODES_8, CODES_E4M3, CODES_E5M2 };
+enum shift { SHIFT_NONE, SHIFT_ZERO_POINT, SHIFT_F16, SHIFT_F32 };
+enum norm { NORM_NONE, NORM_RMS, NORM_LAYER };
+enum rounding { ROUND_NONE, ROUND_STATIC, ROUND_SYMMETRIC, ROUND_ASYMMETRIC };
+enum curve { CURVE_NONE, CURVE_CLAMP, CURVE_SILU, CURVE_GELU, CURVE_GELU_TANH, CURVE_SIGMOID };
+enum combine { COMBINE_NONE, COMBINE_ADD, COMBINE_MUL };
+enum pooling { POOL_MAX, POOL_MEAN, POOL_DEPTHWISE };
+enum mask { MASK_NONE, MASK_BOOL, MASK_FLOAT };
+enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128 };
+
+/* A static grid: value = (code - zero) * scale, with codes in [low, high]. Scale 0 is no grid. */
+typedef struct {
+    double scale;
+    double zero;
+    double low;
+    double high;
+} coding;
+
+/* How activations are rounded. A dynamic scale is max(highest / up, -lowest / down), or
+ * (highest - lowest) / up with a zero point, and is then raised to what its type can store. */
+typedef struct {
+    int64_t kind;
+    coding grid;
+    int64_t span; /* values that share one dynamic scale */
+    double up;
+    double down;
+    double least_scale;
+    double scale_quantum;
+    int64_t scale_carry; /* the scale's bits become (bits + carry) & mask */
+    int64_t scale_mask;
+    double least_binade; /* these two describe a small float's levels, and are zero for integers */
+    double relative_step;
+} rounder;
+
+typedef struct {
+    char *data;
+    int64_t type;
+    int64_t strides[4];
+    coding grid;
+} operand;
+
+/* value = (code - center) * scale + shift; weights.h describes the layout. */
+typedef struct {
+    char *data;
+    int64_t codes;
+    int64_t columns;
+    int64_t depth;
+    int64_t group;
+    int64_t center;
+    int64_t half_scales;
+    int64_t shift;
+    const float *sums; /* of each column's values; only activations with a zero point need them */
+} weights;
+
+typedef struct {
+    int64_t curve;
+    double low;
+    double high;
+} activation;
+
+/* What happens to a row on its way in: norm, gain, bias, Hadamard, then a second gain. */
+typedef struct {
+    int64_t norm;
+    double epsilon;
+    const float *gain;
+    const float *bias;
+    int64_t hadamard;
+    const float *late_gain;
+} prologue;
+
+/* What happens to a sum on its way out, in the order of the fields. */
+typedef struct {
+    const float *bias;
+    activation first;
+    int64_t gated;
+    coding regrid;
+    operand residual;
+    activation last;
+    operand output;
+} epilogue;
+
+/* A sliding window over a dense channels-last image. Pairs are (vertical, horizontal). */
+typedef struct {
+    int64_t channels;
+    int64_t input[2];
+    int64_t output[2];
+    int64_t kernel[2];
+    int64_t stride[2];
+    int64_t padding[2];
+    int64_t dilation[2];
+} window;
+
+/* A linear layer; a convolution when the window has channels. */
+typedef struct {
+    weights weight;
+    operand input;
+    int64_t rows;
+    window patch;
+    prologue before;
+    rounder round;
+    /* Inputs that share one integer sum; this divides the weights' group and the rounder's span.
+     * Zero chooses the float kernel. */
+    int64_t block;
+    epilogue after;
+} linear_step;
+
+/* Rows of packed weights, or of a float table when there are none. */
+typedef struct {
+    weights weight;
+    const float *table;
+    const int64_t *indices;
+    int64_t rows;
+    float *output;
+} lookup_step;
+
+typedef struct {
+    operand input;
+    int64_t rows;
+    int64_t width;
+    prologue before;
+    float *output;
+} normalize_step;
+
+/* output = last(combine(left * multiplier + addend, right)) over four strided dimensions. */
+typedef struct {
+    int64_t shape[4];
+    operand left;
+    double multiplier;
+    double addend;
+    int64_t combine;
+    operand right;
+    activation last;
+    operand output;
+} map_step;
+
+typedef struct {
+    int64_t pooling;
+    operand input;
+    int64_t rows;
+    window patch;
+    const float *taps; /* depthwise only: [kernel height][kernel width][channels] */
+    epilogue after;
+} pool_step;
+
+/* One side of a KV cache. A dynamic scale, then any zero point, follows each row as a float. */
+typedef struct {
+    operand rows;
+    rounder round;
+} cache;
+
+/* Tensors are [batch][head][token][channel] with dense channels; the mask's last axis is keys. */
+typedef struct {
+    int64_t batch;
+    int64_t kv_heads;
+    int64_t group; /* query heads for each KV head */
+    int64_t queries;
+    int64_t fresh; /* keys that this step brings */
+    int64_t past;
+    int64_t width;
+    double scale;
+    int64_t causal;
+    operand query;
+    operand key;
+    operand value;
+    operand cos;
+    operand sin;
+    int64_t rotary; /* leading channels that RoPE turns */
+    int64_t mask_kind;
+    operand mask;
+    int64_t append; /* zero when the caches are simply the key and value tensors */
+    cache keys;
+    cache values;
+    float *partials;
+    operand output;
+} attend_step;

@@ -1,0 +1,90 @@
+"""Calling native operators on tensors."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import InputError
+from fxquant.kernels.attention import GrowingMask
+from fxquant.kernels.build import Library
+from fxquant.kernels.cache import KVCache
+from fxquant.kernels.elementwise import copy
+from fxquant.kernels.plan import Builder, Plan, View
+
+_MOST_PLANS = 32
+
+
+class NativeFunction:
+    """Runs `describe(builder, *inputs)` natively; it is asked again only for shapes that are new.
+
+    Arguments are CPU tensors, numbers and at most one `KVCache`. Those at the positions `growing_masks` are
+    attention masks as long as that cache will be, so that one plan serves every length.
+    """
+
+    def __init__(
+        self, library: Library, describe: Callable[..., Sequence[Any]], growing_masks: Collection[int] = ()
+    ) -> None:
+        self.library = library
+        self.describe = describe
+        self.growing_masks = frozenset(growing_masks)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeFunction, (self.library, self.describe, self.growing_masks)  # plans hold addresses
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        key: list[Any] = []
+        slots = array("q")
+        held = []  # temporaries must outlive the call
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                if not argument.is_cpu or argument.layout is not torch.strided or argument.is_neg():
+                    raise InputError(
+                        f"This model was lowered for dense CPU tensors, but got a {argument.layout} one on "
+                        f"{argument.device}. Move the inputs, or lower the model on their device."
+                    )
+                if position in self.growing_masks:
+                    held.append(mask := GrowingMask.fit(argument, arguments))
+                    key.append((mask.shape[:-1], mask.dtype))
+                    slots.extend(GrowingMask.slot_values(mask))
+                else:
+                    key.append((argument.shape, argument.stride(), argument.dtype))
+                    slots.append(argument.data_ptr())
+            elif isinstance(argument, KVCache):
+                key.append((argument.layout, argument.batch, argument.fresh))
+                slots += argument.slot_values()
+            else:
+                key.append(argument)
+        plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
+        return plan.run(slots)
+
+    def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan:
+        builder = Builder(self.library)
+        inputs: list[Any] = []
+        for position, (argument, traits) in enumerate(zip(arguments, key, strict=True)):
+            if position in self.growing_masks:
+                inputs.append(GrowingMask(builder, *traits))
+            elif isinstance(argument, Tensor):
+                inputs.append(builder.input(*traits))
+            else:
+                inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
+        plan = Plan(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
+        with self._lock:
+            if len(self._plans) >= _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+
+def _owned(builder: Builder, output: Any) -> Any:
+    borrowed = isinstance(output, View) and (
+        output.buffer.slot is not None or output.buffer.tensor is not None
+    )
+    return copy(builder, output) if borrowed else output

@@ -1,0 +1,104 @@
+"""Convolution and pooling. Images are NCHW to the caller, and channels-last in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import InputError
+from fxquant.kernels.elementwise import as_rows, copy, operand
+from fxquant.kernels.layout import C, Fields
+from fxquant.kernels.linear import Epilogue, integer_block, weight_fields
+from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.rounding import Coding, Rounder
+from fxquant.kernels.weights import Matrix
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Window:
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+    def plan(
+        self, builder: Builder, x: View, channels: int, coding: Coding | None
+    ) -> tuple[tuple[int, ...], Fields]:
+        """The output's (batch, height, width), and the fields that say what a step reads."""
+        pixels, stride = as_rows(builder, _channels_last(x), channels, coding)
+        if stride != channels:
+            pixels = copy(builder, pixels)
+        sizes = [
+            (size + 2 * padding - dilation * (kernel - 1) - 1) // step + 1
+            for size, kernel, step, padding, dilation in zip(
+                x.shape[2:], self.kernel, self.stride, self.padding, self.dilation, strict=True
+            )
+        ]
+        if min(*sizes, *x.shape[1:]) < 1:
+            raise InputError(f"An image of shape {x.shape} is too small for a window of {self.kernel}.")
+        return (x.shape[0], *sizes), {
+            "input": operand(pixels, coding, [math.prod(x.shape[1:])]),
+            "rows": x.shape[0] * math.prod(sizes),
+            "patch": {**vars(self), "channels": channels, "input": x.shape[2:], "output": sizes},
+        }
+
+
+def _channels_last(x: View) -> View:
+    if len(x.shape) != 4:
+        raise InputError(f"Images must have four dimensions, but these have the shape {x.shape}.")
+    return x.permute(0, 2, 3, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Integer codes times integer weights."""
+
+    matrix: Matrix
+    window: Window
+    input_coding: Coding
+    after: Epilogue = Epilogue()
+
+    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+        matrix, coding, block = self.matrix, self.input_coding, integer_block(self.matrix)
+        channels, spare = divmod(matrix.storage.depth, math.prod(self.window.kernel))
+        if spare or not block or not coding.grid.format.is_integer:
+            raise InputError("A convolution takes integer codes, and integer weights that fill its window.")
+        pixels, source = self.window.plan(builder, x, channels, coding)
+        shape = (*pixels, matrix.columns)
+        output, after = self.after.plan(builder, shape, residual and _channels_last(residual), matrix)
+        weight = weight_fields(builder, matrix, Rounder.static(coding, channels).has_zero_point)
+        builder.emit("linear", {**source, "weight": weight, "block": block, "after": after})
+        return output.permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Max or mean pooling, or with `taps` of [height, width, channels] a depthwise convolution.
+
+    No window means the whole image. A mean counts padding as zeros.
+    """
+
+    pooling: int
+    window: Window | None
+    taps: Tensor | None = None
+    input_coding: Coding | None = None
+    after: Epilogue = Epilogue()
+
+    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+        _, height, width, channels = _channels_last(x).shape
+        window, taps = self.window or Window((height, width)), None
+        if self.pooling == C.POOL_DEPTHWISE:
+            if self.taps is None or self.taps.shape != (*window.kernel, channels):
+                raise InputError(f"A depthwise convolution's weights do not fit an image of shape {x.shape}.")
+            taps = self.taps.to("cpu", torch.float32).contiguous()
+        if self.input_coding and not self.input_coding.grid.format.is_integer:
+            raise InputError("Pooling takes floats or integer codes.")
+        pixels, source = window.plan(builder, x, channels, self.input_coding)
+        output, after = self.after.plan(builder, (*pixels, channels), residual and _channels_last(residual))
+        builder.emit("pool", {**source, "pooling": self.pooling, "taps": taps, "after": after})
+        return output.permute(0, 3, 1, 2)

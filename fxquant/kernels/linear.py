@@ -1,0 +1,204 @@
+"""Linear layers, lookups and norms, with what can be fused before and after a matrix product."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxquant.config.dtypes import Dtype
+from fxquant.errors import InputError
+from fxquant.kernels.elementwise import Curve, as_rows, operand
+from fxquant.kernels.layout import C, Fields
+from fxquant.kernels.memory import round_up
+from fxquant.kernels.plan import Builder, Plan, View, dense_strides
+from fxquant.kernels.rounding import Coding, Rounder
+from fxquant.kernels.weights import Matrix, pack
+from fxquant.numerics.grid import Grid
+
+# Inputs that share a scale where a weight-only layer rounds its activations to int8.
+INTERNAL_SPAN = 64
+# So many products of two bytes cannot overflow an int32.
+_LONGEST_BLOCK = 1 << 15
+
+
+def _vector(values: Tensor | None, width: int) -> Tensor | None:
+    if values is not None and values.shape != (width,):
+        raise InputError(f"A layer of width {width} has a gain or bias of shape {tuple(values.shape)}.")
+    return None if values is None else values.detach().to("cpu", torch.float32).contiguous()
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    """Along the last axis: a norm, a gain, a bias, a block Hadamard transform and a second gain."""
+
+    norm: int = C.NORM_NONE
+    epsilon: float = 0.0
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+    hadamard: int = 0
+    late_gain: Tensor | None = None
+
+    def fields(self, width: int) -> Fields:
+        if self.hadamard and (width % self.hadamard or self.hadamard & (self.hadamard - 1)):
+            raise InputError(f"A Hadamard block of {self.hadamard} does not suit rows of {width}.")
+        vectors = {name: _vector(getattr(self, name), width) for name in ("gain", "bias", "late_gain")}
+        return {"norm": self.norm, "epsilon": self.epsilon, "hadamard": self.hadamard, **vectors}
+
+    def plan(self, builder: Builder, x: View) -> View:
+        width, output = x.shape[-1], builder.empty(x.shape)
+        x, stride = as_rows(builder, x, width)
+        builder.emit(
+            "normalize",
+            {
+                "input": operand(x, strides=[stride]),
+                "rows": math.prod(x.shape[:-1]),
+                "width": width,
+                "before": self.fields(width),
+                "output": output,
+            },
+        )
+        return output
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """What follows a layer's sums, in the order of the fields. A gate comes after `first`."""
+
+    bias: Tensor | None = None
+    first: Curve | None = None
+    regrid: Coding | None = None  # quantizes and dequantizes
+    residual_coding: Coding | None = None
+    last: Curve | None = None  # only a clamp
+    output_coding: Coding | None = None
+
+    def plan(
+        self, builder: Builder, shape: tuple[int, ...], residual: View | None, matrix: Matrix | None = None
+    ) -> tuple[View, Fields]:
+        """The output, and the C struct `epilogue`."""
+        width, panel = shape[-1], builder.library.panel
+        output = builder.empty(
+            shape, torch.float32 if self.output_coding is None else self.output_coding.dtype
+        )
+        bias = _vector(self.bias, width if matrix is None else matrix.columns)
+        if bias is not None:
+            bias = torch.cat([bias, bias.new_zeros(panel)]) if matrix is None else matrix.arrange(bias, panel)
+        fields = {
+            "bias": bias,
+            "first": self.first and self.first.fields(),
+            "gated": matrix is not None and matrix.gated,
+            "regrid": self.regrid and self.regrid.fields(),
+            "last": self.last and self.last.fields(),
+            "output": operand(output, self.output_coding, [width]),
+        }
+        if residual is not None:
+            residual, stride = as_rows(builder, residual.expand(shape), width, self.residual_coding)
+            fields["residual"] = operand(residual, self.residual_coding, [stride])
+        return output, fields
+
+
+def internal_rounder(matrix: Matrix) -> Rounder:
+    """The int8 rounding that lets a weight-only layer use integer products."""
+    storage = matrix.storage
+    span = INTERNAL_SPAN if storage.group >= storage.depth else math.gcd(storage.group, INTERNAL_SPAN)
+    return Rounder(Grid(Dtype.int8, "group", (-1,), span), min(span, storage.depth))
+
+
+def weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
+    if matrix.data is None:
+        pack(builder.library, [matrix])
+    if matrix.panel != builder.library.panel:
+        raise InputError("These weights were packed for another instruction set. Lower the model again.")
+    if with_sums and matrix.sums is None:
+        matrix.sums = _column_sums(builder, matrix)
+    return {**matrix.fields(), "sums": matrix.sums if with_sums else None}
+
+
+def _column_sums(outer: Builder, matrix: Matrix) -> Tensor:
+    """The product with a row of ones, in packed order and padded to whole panels."""
+    builder, depth = Builder(outer.library), matrix.storage.depth
+    columns = round_up(matrix.columns, matrix.panel)
+    ones = builder.constant(torch.ones(depth, dtype=torch.int8, device="cpu"))
+    sums = builder.empty([columns])
+    step = {
+        "weight": {**matrix.fields(), "columns": columns},
+        "input": operand(ones),
+        "rows": 1,
+        "block": integer_block(matrix),
+        "after": {"output": operand(sums)},
+    }
+    builder.emit("linear", step)
+    return Plan(builder, [sums]).run()[0]
+
+
+def integer_block(matrix: Matrix, rounder: Rounder | None = None) -> int:
+    """How many inputs share one integer sum; zero if the product cannot be taken in integers."""
+    storage = matrix.storage
+    spans = [span for span in (storage.group, rounder and rounder.span) if span and span < storage.depth]
+    block = math.gcd(*spans) or min(round_up(storage.depth, storage.chunk), _LONGEST_BLOCK)
+    if not storage.is_integer or block % storage.chunk or block > _LONGEST_BLOCK:
+        return 0
+    if rounder is not None and (
+        not rounder.fits_a_byte or (rounder.has_zero_point and rounder.span < storage.depth)
+    ):
+        return 0
+    return block
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Takes floats, which `rounder` may round, or integer codes on `input_coding`."""
+
+    matrix: Matrix
+    before: Normalize | None = None
+    rounder: Rounder | None = None
+    input_coding: Coding | None = None
+    after: Epilogue = Epilogue()
+
+    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+        matrix, rounder, depth = self.matrix, self.rounder, self.matrix.storage.depth
+        x, stride = as_rows(builder, x, depth, self.input_coding)
+        block = integer_block(matrix, rounder) if rounder or self.input_coding else 0
+        if self.input_coding and not (block and self.input_coding.grid.format.is_integer):
+            raise InputError("Only integer weights can multiply codes, and only integer codes.")
+        source = Rounder.static(self.input_coding, depth) if self.input_coding else rounder
+        shape = (*x.shape[:-1], matrix.columns // (2 if matrix.gated else 1))
+        output, after = self.after.plan(builder, shape, residual, matrix)
+        builder.emit(
+            "linear",
+            {
+                "weight": weight_fields(builder, matrix, bool(block and source and source.has_zero_point)),
+                "input": operand(x, self.input_coding, [stride]),
+                "rows": math.prod(shape[:-1]),
+                "before": self.before and self.before.fields(depth),
+                "round": rounder and rounder.fields(rounder.span if rounder.span < depth else 1 << 40),
+                "block": block,
+                "after": after,
+            },
+        )
+        return output
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """An embedding: rows of a packed matrix, or of a float32 table."""
+
+    table: Matrix | Tensor
+
+    def plan(self, builder: Builder, indices: View) -> View:
+        strides = zip(indices.shape, indices.strides, dense_strides(indices.shape), strict=True)
+        if indices.dtype is not torch.int64 or any(size > 1 and got != dense for size, got, dense in strides):
+            raise InputError(f"An embedding takes contiguous int64 indices, but got {indices.dtype} ones.")
+        if isinstance(self.table, Matrix):
+            weight, table = weight_fields(builder, self.table, with_sums=False), None
+        else:
+            table = self.table.detach().to("cpu", torch.float32).contiguous()
+            weight = dict(zip(("columns", "depth"), table.shape, strict=True))
+        output = builder.empty((*indices.shape, weight["depth"]))
+        rows = math.prod(indices.shape)
+        builder.emit(
+            "lookup", {"weight": weight, "table": table, "indices": indices, "rows": rows, "output": output}
+        )
+        return output

@@ -1,0 +1,208 @@
+"""Plans: lists of native steps for one set of input shapes, with every buffer placed in advance.
+
+Operators describe their work to a `Builder` in terms of `View`s, checking shapes as they go. A call then only
+fills in a few addresses, so all the checking is paid for once for each shape.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import InputError
+from fxquant.kernels import layout
+from fxquant.kernels.build import Library
+from fxquant.kernels.layout import C, Fields
+from fxquant.kernels.memory import ALIGNMENT, round_up, workspace
+
+
+class Slot(NamedTuple):
+    """A word that is filled in on each call."""
+
+    number: int
+
+
+_WORKSPACE = 1  # slot 0 always holds zero
+
+
+@dataclass(eq=False)
+class Buffer:
+    nbytes: int
+    slot: int | None = None  # for an input or an output
+    tensor: Tensor | None = None  # for a constant
+    first_step: int = -1
+    last_step: int = -1
+    start: int = 0  # in the workspace
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def through(self, function: Callable[[Tensor], Any]) -> Any:
+        """The result of one of PyTorch's view operators, which also checks its arguments."""
+        extent = (
+            self.offset
+            + 1
+            + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.strides, strict=True))
+        )
+        result = function(
+            torch.empty(extent, device="meta").as_strided(self.shape, self.strides, self.offset)
+        )
+
+        def wrap(x: Tensor) -> View:
+            return View(self.buffer, self.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+
+        return wrap(result) if isinstance(result, Tensor) else [wrap(part) for part in result]
+
+    def permute(self, *order: int) -> View:
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return View(self.buffer, self.dtype, shape, strides, self.offset)
+
+    def expand(self, shape: Sequence[int]) -> View:
+        return self if self.shape == tuple(shape) else self.through(lambda x: x.expand(shape))
+
+    def row_stride(self) -> int | None:
+        """The distance between rows, if this is a matrix with dense rows once leading axes are merged."""
+        if self.shape[-1] > 1 and self.strides[-1] != 1:
+            return None
+        outer = [(n, step) for n, step in zip(self.shape[:-1], self.strides, strict=False) if n != 1]
+        if any(far != n * near for (_, far), (n, near) in zip(outer, outer[1:], strict=False)):
+            return None
+        return outer[-1][1] if outer else self.shape[-1]
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+class Builder:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.words: list[int] = []
+        self.deferred: list[tuple[int, Any]] = []
+        self.slots = _WORKSPACE + 1
+        self.steps = 0
+
+    def slot(self) -> Slot:
+        self.slots += 1
+        return Slot(self.slots - 1)
+
+    def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> View:
+        return View(Buffer(0, slot=self.slot().number), dtype, tuple(shape), tuple(strides))
+
+    def constant(self, x: Tensor) -> View:
+        return View(Buffer(0, tensor=x), x.dtype, tuple(x.shape), x.stride())
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> View:
+        return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), dense_strides(shape))
+
+    def emit(self, kind: str, fields: Fields) -> None:
+        """Adds a step. A pointer is given as a `View` or a constant tensor."""
+        words, deferred = layout.encode(f"{kind}_step", fields)
+        self.words.append(getattr(C, f"STEP_{kind.upper()}"))
+        for index, value in deferred:
+            self.deferred.append((len(self.words) + index, value))
+            if isinstance(value, View):
+                value.buffer.last_step = self.steps
+                if value.buffer.first_step < 0:
+                    value.buffer.first_step = self.steps
+        self.words += words
+        self.steps += 1
+
+
+def _place(buffers: list[Buffer]) -> int:
+    """Gives each temporary the first gap that is free for its lifetime, and returns the bytes used."""
+    live: list[Buffer] = []
+    total = 0
+    for buffer in buffers:
+        live = sorted((b for b in live if b.last_step >= buffer.first_step), key=lambda b: b.start)
+        for other in live:
+            if buffer.start + buffer.nbytes <= other.start:
+                break
+            buffer.start = round_up(other.start + other.nbytes, ALIGNMENT)
+        live.append(buffer)
+        total = max(total, round_up(buffer.start + buffer.nbytes, ALIGNMENT))
+    return total
+
+
+class Plan:
+    """Finished steps. A plan holds no state between calls, so any number of threads may run it at once."""
+
+    def __init__(self, builder: Builder, outputs: Sequence[View | int]) -> None:
+        """Each output is a number, or a view of a buffer that `builder.empty` made."""
+        self.library = builder.library
+        views = [output for output in outputs if isinstance(output, View)]
+        owners = {view.buffer: view for view in views}
+        for buffer in owners:
+            buffer.slot = builder.slot().number
+        self.allocations = [
+            (buffer.nbytes // view.dtype.itemsize, view.dtype) for buffer, view in owners.items()
+        ]
+        order = {buffer: index for index, buffer in enumerate(owners)}
+        self.outputs = [
+            (order[out.buffer], out.shape, out.strides, out.offset) if isinstance(out, View) else out
+            for out in outputs
+        ]
+        used = {value.buffer: None for _, value in builder.deferred if isinstance(value, View)}
+        self.temporary_bytes = _place([b for b in used if b.slot is None and b.tensor is None])
+        self.constants: list[Tensor] = []  # kept alive, as the steps hold their addresses
+        self.words = array("q", builder.words)
+        self.sources = array("h", bytes(2 * len(self.words)))
+        for index, value in builder.deferred:
+            self.sources[index], self.words[index] = self._resolve(value)
+        self.scratch_bytes = self.library.native.fxq_scratch_bytes(*self.words.buffer_info())
+
+    def _resolve(self, value: Slot | View | Tensor) -> tuple[int, int]:
+        if isinstance(value, Slot):
+            return value.number, 0
+        if isinstance(value, Tensor):
+            self.constants.append(value)
+            return 0, value.data_ptr()
+        buffer, offset = value.buffer, value.offset * value.dtype.itemsize
+        if buffer.tensor is not None:
+            return 0, self._resolve(buffer.tensor)[1] + offset
+        return (_WORKSPACE, buffer.start + offset) if buffer.slot is None else (buffer.slot, offset)
+
+    def run(self, inputs: array[int] | None = None) -> list[Any]:
+        """`inputs` holds the value of each slot that the builder gave out, in order."""
+        threads = min(torch.get_num_threads(), C.MAX_THREADS)
+        memory = workspace(self.temporary_bytes + threads * self.scratch_bytes)
+        results = [torch.empty(count, dtype=dtype, device="cpu") for count, dtype in self.allocations]
+        slots = array("q", (0, memory.data_ptr()))
+        slots.extend(inputs or ())
+        slots.extend([result.data_ptr() for result in results])
+        status = self.library.native.fxq_run(
+            self.words.buffer_info()[0],
+            *self.sources.buffer_info(),
+            slots.buffer_info()[0],
+            slots[_WORKSPACE] + self.temporary_bytes,
+            self.scratch_bytes,
+            threads,
+            self.library.thread_pool,
+        )
+        if status == 1:
+            raise OutOfRangeError(
+                "An index is out of range for an embedding: check the token ids and positions."
+            )
+        if status:
+            raise RuntimeError("PyTorch's thread pool could not run fxquant's kernels.")
+        return [
+            results[out[0]].as_strided(*out[1:]) if isinstance(out, tuple) else out for out in self.outputs
+        ]
+
+
+class OutOfRangeError(InputError, IndexError):
+    """What PyTorch's embedding reports as an IndexError."""

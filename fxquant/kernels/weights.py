@@ -1,0 +1,229 @@
+"""Repacks quantized weights into the layout of csrc/weights.h, changing no value."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fxquant.config.dtypes import Dtype, Format
+from fxquant.kernels import layout
+from fxquant.kernels.build import Library
+from fxquant.kernels.layout import C, Fields
+from fxquant.kernels.memory import ALIGNMENT, allocate, round_up
+from fxquant.numerics import formats, packing
+from fxquant.numerics.grid import Affine, Grid, QParams
+from fxquant.numerics.tensor import QuantizedTensor
+
+# Codes that are unpacked at a time, which bounds what packing needs beside its result.
+_PIECE_CODES = 1 << 19
+_FP8_CODES = {Dtype.fp8_e4m3: C.CODES_E4M3, Dtype.fp8_e5m2: C.CODES_E5M2, Dtype.fp6_e3m2: C.CODES_E4M3}
+_SHIFT_DTYPES = {C.SHIFT_ZERO_POINT: torch.uint8, C.SHIFT_F16: torch.float16, C.SHIFT_F32: torch.float32}
+
+
+class UnsupportedError(Exception):
+    """No kernel fits; the message says why."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a matrix is stored. These are the fields of the C struct `weights`."""
+
+    codes: int
+    depth: int
+    group: int
+    center: int
+    half_scales: bool
+    shift: int
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.codes <= C.CODES_8)
+
+    @property
+    def chunk(self) -> int:
+        return 32 if self.codes == C.CODES_3 else 16
+
+
+def choose_storage(weight: QuantizedTensor) -> Storage:
+    """For a [columns, depth] matrix, or a convolution's [columns, channels, height, width] kernel."""
+    grid, rank, depth = weight.grid, len(weight.shape), math.prod(weight.shape[1:])
+    axes = sorted(axis % rank for axis in grid.axes)
+    if grid.format.bits > 8:
+        raise UnsupportedError(f"no kernel takes {grid.element.name} weights")
+    if not depth or not weight.shape[0]:
+        raise UnsupportedError("the weight is empty")
+    by_row = {
+        "tensor": [],
+        "channel": [0],
+        "token": list(range(1, rank)),
+        "group": [1] if rank == 2 else None,
+    }
+    if grid.scope != "tensor" and axes != by_row[grid.scope]:
+        raise UnsupportedError(f"its scales run along axis {axes[0]}, and not along each output's inputs")
+    group = grid.group_size if 0 < grid.group_size < depth else round_up(depth, 32)
+    if group % 16:
+        raise UnsupportedError(f"the group size {group} is no multiple of 16")
+    scale, zero, offset = _affine(grid, weight.params)
+    center, shift = int(zero.flatten()[0]) if zero is not None else 0, C.SHIFT_NONE
+    if zero is not None and bool((zero != center).any()):
+        center, shift = int(grid.highest - grid.lowest + 1) // 2, C.SHIFT_ZERO_POINT
+    if offset is not None:
+        shift = C.SHIFT_F16 if _fits_half(offset) else C.SHIFT_F32
+    return Storage(_code_kind(grid, group), depth, group, center, _fits_half(scale), shift)
+
+
+def _fits_half(values: Tensor) -> bool:
+    return torch.equal(values.half().float(), values)
+
+
+def _code_kind(grid: Grid, group: int) -> int:
+    if not grid.format.is_integer:
+        return int(_FP8_CODES.get(grid.element, C.CODES_FP4 if grid.element is Dtype.fp4 else C.CODES_7))
+    levels = grid.highest - grid.lowest + 1
+    kinds = {4: C.CODES_2, 8: C.CODES_4 if group % 32 else C.CODES_3, 16: C.CODES_4, 128: C.CODES_7}
+    return int(next((kind for most, kind in kinds.items() if levels <= most), C.CODES_8))
+
+
+def _least_step(format: Format) -> float:
+    return formats.float_values(format)[1]
+
+
+def _affine(grid: Grid, params: QParams) -> Affine:
+    """The parameters that go with `_stored_codes`."""
+    scale, zero, offset = params.affine(grid)
+    if grid.element in _FP8_CODES:
+        return Affine(scale, None, offset)
+    # FP4 and E2M3 values are small whole multiples of their least step, so they run as integers.
+    step = 1 if grid.format.is_integer else _least_step(grid.format)
+    return Affine(scale * step, (torch.zeros(()) if zero is None else zero) - grid.lowest / step, offset)
+
+
+def _stored_codes(codes: Tensor, grid: Grid) -> Tensor:
+    if grid.format.is_integer:
+        return codes.view(torch.uint8) + int(-grid.lowest)
+    if grid.format.bits != 6:
+        return codes
+    values = torch.tensor(formats.float_values(grid.format))
+    if grid.element in _FP8_CODES:
+        return formats.encode(values, Dtype.fp8_e4m3.format)[codes.int()]
+    return ((values - grid.lowest) / _least_step(grid.format)).to(torch.uint8)[codes.int()]
+
+
+class Matrix:
+    """The rows of one or more weights as a single matrix; `pack` gives it its data.
+
+    A `gated` matrix has two parts, which alternate every half panel so that a gate meets its value.
+    """
+
+    def __init__(self, parts: Sequence[QuantizedTensor], storage: Storage, gated: bool = False) -> None:
+        self.parts = list(parts)
+        self.storage = storage
+        self.gated = gated
+        self.sizes = [part.shape[0] for part in parts]
+        self.data: Tensor | None = None
+        self.sums: Tensor | None = None
+        self.panel = 0
+
+    @staticmethod
+    def of(weight: QuantizedTensor) -> Matrix:
+        return Matrix([weight], choose_storage(weight))
+
+    @property
+    def columns(self) -> int:
+        return sum(self.sizes)
+
+    def fields(self) -> Fields:
+        return {**asdict(self.storage), "data": self.data, "columns": self.columns}
+
+    def arrange(self, rows: Tensor, panel: int) -> Tensor:
+        """Puts something that has a row for each column into packed order, padded to whole panels."""
+        if not self.gated:
+            return _pad_rows(rows, panel)
+        halves = [_pad_rows(half, panel // 2).unflatten(0, (-1, panel // 2)) for half in rows.chunk(2)]
+        return torch.stack(halves, dim=1).flatten(0, 2)
+
+    def _nbytes(self, library: Library) -> int:
+        words = self._words(0)
+        return -(-self.columns // library.panel) * library.native.fxq_panel_bytes(words.buffer_info()[0])
+
+    def _words(self, address: int) -> array[int]:
+        return array("q", layout.encode("weights", {**self.fields(), "data": address})[0])
+
+    def _codes(self, start: int, stop: int) -> Tensor:
+        """The stored codes of rows [start, stop) of the stacked parts."""
+        pieces = []
+        for part in self.parts:
+            if stop > 0 and len(packed := part.packed[max(start, 0) : stop]):
+                codes = packing.unpack(packed, part.grid.format, (len(packed), *part.shape[1:]))
+                pieces.append(_stored_codes(codes, part.grid).movedim(1, -1).flatten(1))
+            start, stop = start - part.shape[0], stop - part.shape[0]
+        return torch.cat(pieces)
+
+    def _headers(self, panel: int) -> Tensor:
+        """Bytes as [panel, group, byte]."""
+        storage = self.storage
+        groups = -(-storage.depth // storage.group)
+        affines = [_affine(part.grid, part.params) for part in self.parts]
+        wanted = [(0, torch.float16 if storage.half_scales else torch.float32)]
+        if storage.shift != C.SHIFT_NONE:
+            wanted.append((1 if storage.shift == C.SHIFT_ZERO_POINT else 2, _SHIFT_DTYPES[storage.shift]))
+        fields = []
+        for index, dtype in wanted:
+            rows = [
+                torch.atleast_2d(torch.as_tensor(affine[index])).flatten(1).to(dtype).expand(size, groups)
+                for affine, size in zip(affines, self.sizes, strict=True)
+            ]
+            by_panel = self.arrange(torch.cat(rows), panel).unflatten(0, (-1, panel))
+            fields.append(by_panel.mT.contiguous().view(torch.uint8))
+        return torch.cat(fields, dim=-1)
+
+    def _fill(self, library: Library, data: Tensor) -> None:
+        panel, headers = library.panel, self._headers(library.panel)
+        panel_bytes, step = len(data) // len(headers), max(_PIECE_CODES // (panel * self.storage.depth), 1)
+        for first in range(0, len(headers), step):
+            count = min(step, len(headers) - first)
+            if self.gated:
+                start, stop = first * panel // 2, min((first + count) * panel // 2, self.sizes[0])
+                codes = torch.cat([self._codes(base + start, base + stop) for base in (0, self.sizes[0])])
+            else:
+                codes = self._codes(first * panel, (first + count) * panel)
+            codes = self.arrange(codes, panel).contiguous()
+            if codes.shape != (count * panel, self.storage.depth) or codes.dtype is not torch.uint8:
+                raise ValueError(f"Packed codes of shape {tuple(codes.shape)} do not fit their weight.")
+            words = self._words(data.data_ptr() + first * panel_bytes)
+            library.native.fxq_pack(
+                words.buffer_info()[0], count, codes.data_ptr(), headers[first].data_ptr()
+            )
+        self.data, self.panel, self.parts = data, panel, []
+
+
+def _pad_rows(rows: Tensor, multiple: int) -> Tensor:
+    missing = -len(rows) % multiple
+    return functional.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
+
+
+def pack(library: Library, matrices: Iterable[Matrix]) -> None:
+    """Packs matrices back to back, in the order of their use, so that a prefetch runs on into the next."""
+    sizes = {matrix: matrix._nbytes(library) for matrix in matrices if matrix.data is None}
+    block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes.values())), 0
+    for matrix, size in sizes.items():
+        matrix._fill(library, block[start : start + size])
+        start += round_up(size, ALIGNMENT)
+    if len(block) > 16 << 20:
+        _trim_heap()
+
+
+def _trim_heap() -> None:
+    """glibc would keep the pages of the many temporaries that packing has freed."""
+    try:
+        trim = ctypes.CDLL("libc.so.6").malloc_trim
+    except (OSError, AttributeError):
+        return
+    trim(0)
