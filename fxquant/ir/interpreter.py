@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.ir.dataflow import reach
 from fxquant.ir.ops import REFERENCE
 from fxquant.ir.program import Program
 
@@ -38,15 +39,38 @@ def last_uses(nodes: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     return dying
 
 
-def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device | None = None) -> list[Any]:
-    device = device or program.device
-    values: dict[fx.Node, Any] = {n: x.to(device) for n, x in zip(program.placeholders, inputs, strict=True)}
-    calls = [node for node in program.graph.nodes if node.op.startswith("call_")]
-    dying = last_uses([*calls, program.output_node])
+def calls_needed_for(program: Program, wanted: Iterable[fx.Node]) -> list[fx.Node]:
+    wanted = list(wanted)
+    needed = {*wanted, *reach(wanted, lambda node: node.all_input_nodes)}
+    return [node for node in program.graph.nodes if node in needed and node.op.startswith("call_")]
+
+
+def run_nodes(
+    program: Program,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[fx.Node],
+    device: torch.device,
+    *,
+    keep: bool = True,
+    visit: Callable[[fx.Node, Any], Any] | None = None,
+) -> dict[fx.Node, Any]:
+    """Runs what `wanted` depends on. `visit` sees each value, and returns the value to go on with."""
+    values: dict[fx.Node, Any] = {}
+    for node, tensor in zip(program.placeholders, inputs, strict=True):
+        values[node] = tensor.to(device) if visit is None else visit(node, tensor.to(device))
+    calls = calls_needed_for(program, wanted)
+    dying, kept = last_uses(calls), set(wanted if keep else ())
     for node in calls:
-        values[node] = evaluate(program, node, values, device)
+        value = evaluate(program, node, values, device)
+        values[node] = value if visit is None else visit(node, value)
         for source in dying[node]:
-            values.pop(source, None)
+            if source not in kept:
+                values.pop(source, None)
+    return values
+
+
+def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device | None = None) -> list[Any]:
+    values = run_nodes(program, inputs, program.output_node.all_input_nodes, device or program.device)
     return list(fx.node.map_arg(program.outputs, lambda n: values[n] if n in values else program.weight(n)))
 
 

@@ -47,7 +47,7 @@ class Program:
     model, so they are replaced, never written to.
 
     Keys of `node.meta`: "module" (the path of the module that made the node), "samples" (see `ir.types`),
-    "layer" and "plan" (see `ir.layers`).
+    "layer" and "plan" (see `ir.layers`), and "cache" (the name of a quantized cache, on its append).
     """
 
     graph: fx.Graph
@@ -181,7 +181,7 @@ class Program:
     def prune(self) -> None:
         """Drops the nodes, weights and modules that no output depends on."""
         for node in reversed(self.graph.nodes):
-            if not node.users and node.op not in ("placeholder", "output") and not node.meta.get("keep"):
+            if not node.users and node.op not in ("placeholder", "output"):
                 self.graph.erase_node(node)
         used = {node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
         self.weights = {name: weight for name, weight in self.weights.items() if name in used}

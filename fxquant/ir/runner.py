@@ -26,6 +26,9 @@ class Context:
     batches: Sequence[list[Tensor]] = ()
     # Batches that nothing is fitted on, for judging whether a step helped.
     held_out: Sequence[list[Tensor]] = ()
+    # What the float model would have fed this program for each of `batches` and `held_out`, where the program
+    # is only a part of a model whose earlier parts are quantized.
+    float_batches: Sequence[list[Tensor]] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)

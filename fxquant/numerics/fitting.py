@@ -33,7 +33,12 @@ def fit(x: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:
 
 
 def fake_quantize_dynamic(x: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> Tensor:
-    return fake_quantize(x, grid, fit(x, grid, outer_scale)) if x.numel() else x.clone()
+    if not x.numel():
+        return x.clone()
+    if outer_scale is None and grid.scale_type is ScaleType.fp8_e4m3:
+        # Uncalibrated, the outer scale is each token's own, so that no token depends on its neighbours.
+        outer_scale = outer_scale_for(x.abs().amax(dim=grid.axes[0], keepdim=True), grid)
+    return fake_quantize(x, grid, fit(x, grid, outer_scale))
 
 
 def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:

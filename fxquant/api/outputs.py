@@ -1,0 +1,62 @@
+"""lower, export, save and load."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fxquant.api.frozen import frozen_module
+from fxquant.backends import saved
+from fxquant.capture import as_module
+from fxquant.errors import ExportError
+
+# Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
+_EXPORTERS = {"onnx": "fxquant.backends.onnx"}
+_SUFFIXES = {".onnx": "onnx"}
+FORMATS = tuple(_EXPORTERS)
+
+
+def lower(quantized: Any, **options: Any) -> Any:
+    """The model on real kernels, with the same call signature. `quantized` stays usable.
+
+    `round_activations=False` keeps weight-only kernels from rounding their inputs to 8 bits.
+    """
+    from fxquant.backends import cpu
+
+    return cpu.lower(frozen_module(quantized, "lower"), **options)
+
+
+def format_of(path: str | os.PathLike[str], format: str | None) -> str:
+    format = format or _SUFFIXES.get(Path(path).suffix.lower())
+    if format not in _EXPORTERS:
+        problem = (
+            f"Unknown format {format!r}"
+            if format
+            else f"The format of {path} does not follow from its suffix"
+        )
+        raise ExportError(
+            f"{problem}; allowed values are {', '.join(FORMATS)}. For fxquant's own, use fq.save."
+        )
+    return format
+
+
+def export(quantized: Any, path: str | os.PathLike[str], format: str | None = None, **options: Any) -> Any:
+    """Writes the model for another runtime. The format follows from the suffix unless it is given."""
+    exporter = importlib.import_module(_EXPORTERS[format_of(path, format)])
+    return exporter.export(frozen_module(quantized, "export"), Path(path), **options)
+
+
+def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+    """Writes fxquant's own format into the folder `path`, whole or not at all. Other files there stay."""
+    module = frozen_module(quantized, "save")
+    if hasattr(module, "generation_config"):  # users set their defaults on it
+        module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())  # type: ignore[operator,union-attr]
+    saved.save_program(module.program, Path(path), None if tokenizer is None else tokenizer.save_pretrained)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Reads what `save` wrote. It needs neither the model's class nor its data, and runs no code from the folder."""
+    return as_module(saved.load_program(Path(path)))

@@ -1,0 +1,126 @@
+"""prepare, calibrate, convert and quantize."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from fxquant.api.pipeline import Pipeline
+from fxquant.api.pipeline import pipeline as default_pipeline
+from fxquant.api.prepared import Prepared
+from fxquant.calibration.progress import progress
+from fxquant.capture import as_module, capture
+from fxquant.capture.calls import split_batch
+from fxquant.config.model import Config
+from fxquant.config.presets import as_config
+from fxquant.errors import ConfigError, DataError, InputError, first_line
+from fxquant.ir.runner import AfterPass, Context, run_passes
+
+Device = torch.device | str | None
+
+
+def prepare(
+    model: nn.Module | ExportedProgram,
+    config: Config | str,
+    example_inputs: Any = None,
+    *,
+    pipeline: Pipeline | None = None,
+    after_pass: AfterPass | None = None,
+) -> Any:
+    """Traces the model, makes the data-free rewrites, resolves the config and inserts observers.
+
+    `example_inputs` is one batch; Hugging Face language models need none. `after_pass` is called with
+    each pass's name and the program that it left.
+    """
+    config = as_config(config)
+    pipeline = pipeline or default_pipeline(config)
+    program = capture(model, example_inputs)
+    run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
+    return Prepared(program, config, pipeline)
+
+
+def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> Any:
+    """Shows the batches to a prepared model, and returns it. `data` is read once."""
+    learner = _learner(prepared, "calibrate")
+    where = _device(device, learner.device)
+    batches = _batches(data)
+    count = 0
+    for count, batch in enumerate(
+        progress(batches, "Calibrating", len(data) if isinstance(data, Sized) else None), 1
+    ):
+        try:
+            learner.learn(*split_batch(batch), where)
+        except InputError as error:
+            raise DataError(f"Calibration batch {count - 1}: {error}") from error
+    if not count:
+        raise _empty_data_error()
+    return prepared
+
+
+def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
+    """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable."""
+    learner = _learner(prepared, "convert")
+    return as_module(learner.finish(_device(device, learner.device), after_pass))
+
+
+def quantize(
+    model: nn.Module | ExportedProgram,
+    config: Config | str,
+    data: Iterable[Any] | None = None,
+    *,
+    example_inputs: Any = None,
+    device: Device = None,
+    pipeline: Pipeline | None = None,
+    after_pass: AfterPass | None = None,
+) -> Any:
+    """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
+    config = as_config(config)
+    _device(device, torch.device("cpu"))
+    if data is not None:
+        batches = _batches(data)
+        first = next(batches, None)
+        if first is None:
+            raise _empty_data_error()
+        example_inputs = first if example_inputs is None else example_inputs
+        data = data if isinstance(data, (list, tuple)) else itertools.chain([first], batches)
+    prepared = prepare(model, config, example_inputs, pipeline=pipeline, after_pass=after_pass)
+    if data is not None:
+        calibrate(prepared, data, device=device)
+    return convert(prepared, device=device, after_pass=after_pass)
+
+
+def _learner(prepared: Any, step: str) -> Any:
+    if not isinstance(prepared, Prepared):
+        raise InputError(f"fq.{step} takes the result of fq.prepare, not a {type(prepared).__name__}.")
+    return prepared
+
+
+def _batches(data: Any) -> Iterator[Any]:
+    if isinstance(data, (Tensor, np.ndarray, Mapping, str)) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        raise DataError(
+            f"data must be an iterable of batches, not a {type(data).__name__}. For one batch, pass [batch]."
+        )
+    return iter(data)
+
+
+def _empty_data_error() -> DataError:
+    return DataError(
+        "The calibration data is empty. Pass at least one batch; a generator can be read only once."
+    )
+
+
+def _device(device: Device, default: torch.device) -> torch.device:
+    try:
+        return default if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ConfigError(
+            f"Cannot use the device {device!r} ({first_line(error)}). Leave it unset for the CPU."
+        ) from error

@@ -1,0 +1,56 @@
+"""Writing files so that a failure or Ctrl-C leaves what was there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from fxquant.errors import ExportError
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses, before any long work, a folder that cannot be written."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise ExportError(f"Cannot write to {folder}: {existing} is a file. Choose another path.")
+    if not os.access(existing, os.W_OK):
+        raise ExportError(f"Cannot write to {folder}: no permission for {existing}. Choose another path.")
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path, last: str) -> Iterator[Path]:
+    """Yields an empty folder, whose files move into `folder` once all are written.
+
+    A new folder appears in one step. In an existing one, other files stay, and the file named `last`, which
+    should be the one that refers to the rest, is replaced last.
+    """
+    folder = folder.absolute()
+    check_folder(folder)
+    is_new = not folder.exists()
+    stage = (folder.parent if is_new else folder) / f".fxquant-{uuid.uuid4().hex[:12]}"
+    try:
+        stage.mkdir(parents=True)
+        yield stage
+        files = sorted(
+            (path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name == last
+        )
+        for path in files:
+            path.chmod(stage.stat().st_mode & 0o666)  # some writers leave their files private
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        if is_new:
+            stage.rename(folder)
+        for path in () if is_new else files:
+            destination = folder / path.relative_to(stage)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(destination)
+    except (OSError, SafetensorError) as error:
+        raise ExportError(f"Cannot write to {folder}: {error}. Check the path and the free space.") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Feeding data through a program."""

@@ -1,0 +1,87 @@
+"""Finding the module and source line that keep a model from being captured."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+_NOT_THE_MODEL = tuple(
+    str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, linecache.__file__)
+)
+
+WAY_OUT = (
+    "Rewrite that line with torch.where or torch.cond, or quantize without tracing: "
+    "dataclasses.replace(config, quant_mode=QuantizationMode.eager_mode), or --eager on the command line."
+)
+
+
+def is_model_code(filename: str) -> bool:
+    torch_folder, our_folder, standard_library = _NOT_THE_MODEL
+    in_standard_library = filename.startswith(standard_library) and "site-packages" not in filename
+    ours = filename.startswith((torch_folder + "/", torch_folder + "\\", our_folder))
+    return not (in_standard_library or ours or filename.startswith("<frozen") or "eval_with_key" in filename)
+
+
+def _owner(frame: FrameType | None) -> nn.Module | None:
+    while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def _describe(model: nn.Module, owner: nn.Module | None, filename: str, line: int) -> str:
+    path = next((name for name, module in model.named_modules() if module is owner), "")
+    module = f"module {path!r} ({type(owner).__name__})" if path else type(owner or model).__name__
+    source = linecache.getline(filename, line).strip()
+    return f"{module}, at {filename}, line {line}" + (f" (`{source}`)" if source else "")
+
+
+def failing_line(model: nn.Module, error: BaseException) -> str:
+    frames = [
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if is_model_code(f.f_code.co_filename)
+    ]
+    if not frames:
+        return type(model).__name__
+    owners = [f.f_locals["self"] for f, _ in frames if isinstance(f.f_locals.get("self"), nn.Module)]
+    return _describe(model, owners[-1] if owners else None, frames[-1][0].f_code.co_filename, frames[-1][1])
+
+
+def branching_line(model: nn.Module, first: Callable[[], Any], second: Callable[[], Any]) -> str | None:
+    """Where two calls of the model first take different paths through its Python code."""
+    last = None
+    for step, other in zip(_steps(first), _steps(second), strict=False):
+        if step[:3] != other[:3]:
+            return None if last is None else _describe(model, last[3], last[0], last[1])
+        last = step
+    return None
+
+
+def _steps(call: Callable[[], Any]) -> list[tuple[str, int, int, nn.Module | None]]:
+    steps = []
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        filename = frame.f_code.co_filename
+        if event == "call":
+            # A library's helpers branch on sizes to pick faster paths; the model's own code is what counts.
+            is_helper = "site-packages" in filename and not isinstance(frame.f_locals.get("self"), nn.Module)
+            if is_helper or not is_model_code(filename):
+                return None
+            frame.f_trace_opcodes = True  # both arms of a conditional expression share one line
+        elif event == "opcode":
+            steps.append((filename, frame.f_lineno, frame.f_lasti, _owner(frame)))
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(previous)
+    return steps

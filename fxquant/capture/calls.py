@@ -1,0 +1,105 @@
+"""From a user's call or batch to a graph's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxquant.capture import trees
+from fxquant.errors import DataError, InputError, suggest
+from fxquant.ir.signature import Input, Signature
+
+
+def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A batch as (args, kwargs). It is a tensor, a tuple of arguments, or a mapping of keywords."""
+
+    def tensor(value: Any) -> Any:
+        return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+
+    if isinstance(batch, (Tensor, np.ndarray)):
+        return (tensor(batch),), {}
+    if isinstance(batch, (tuple, list)):
+        return tuple(map(tensor, batch)), {}
+    if isinstance(batch, Mapping):
+        return (), {name: tensor(value) for name, value in batch.items()}
+    hint = " Tokenize text first." if isinstance(batch, str) else ""
+    raise DataError(
+        f"A batch must be a tensor, a tuple of arguments or a mapping of keywords, not {type(batch).__name__}.{hint}"
+    )
+
+
+def name_arguments(
+    positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    if len(args) > len(positional):
+        raise InputError(
+            f"Got {len(args)} positional arguments, but the model takes {len(positional)}. "
+            "If a batch holds labels too, pass only its inputs."
+        )
+    named = dict(zip(positional, args, strict=False))
+    if repeated := named.keys() & kwargs.keys():
+        raise InputError(f"Got {repeated.pop()!r} both by position and by keyword.")
+    return {**named, **kwargs}
+
+
+def refuse_extras(extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str]) -> None:
+    """Arguments that the graph does not take are fine only where they ask for nothing."""
+    for name, value in extras.items():
+        if value is not None and not (
+            trees.is_constant(value) and name in defaults and defaults[name] == value
+        ):
+            raise InputError(
+                f"The graph cannot honour the argument {name!r}; it takes {', '.join(known)}.{suggest(name, known)} "
+                "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
+            )
+
+
+def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    named = name_arguments(signature.positional, args, kwargs)
+    extras = {name: value for name, value in named.items() if name not in signature.arguments}
+    refuse_extras(extras, signature.defaults, list(signature.arguments))
+    for entry in signature.inputs:
+        if (
+            entry.default
+            and named.get(entry.name) is None
+            and isinstance(named.get(entry.default[1]), Tensor)
+        ):
+            named[entry.name] = torch.full_like(named[entry.default[1]], entry.default[0], dtype=entry.dtype)
+    leaves: list[Any] = [None] * len(signature.inputs)
+    for name, tree in signature.arguments.items():
+        if name not in named and ("value" not in tree or name not in signature.defaults):
+            raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
+        trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
+    return [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, leaves, strict=True)]
+
+
+def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
+    """The tensor as the graph takes it. Integer and boolean types are converted where nothing is lost."""
+    fits = tensor.dim() == len(entry.dims)
+    if not fits or any(
+        isinstance(dim, int) and dim != size for dim, size in zip(entry.dims, tensor.shape, strict=True)
+    ):
+        raise InputError(
+            f"{entry.name} has the shape {tuple(tensor.shape)}, but the graph takes "
+            f"({', '.join(map(str, entry.dims))}). Capture the model with an example of the shape that you need."
+        )
+    for dim, size in zip(entry.dims, tensor.shape, strict=True) if signature.limits else ():
+        low, high = signature.limits.get(dim, (0, None))  # type: ignore[arg-type]
+        if size < low or (high is not None and size > high):
+            span = f"at least {low}" if size < low else f"at most {high}"
+            raise InputError(f"{entry.name} has a {dim} of {size}, but the graph holds only for {span}.")
+    if tensor.dtype is entry.dtype:
+        return tensor
+    converted = tensor.to(entry.dtype)
+    is_exact = torch.equal(converted.to(tensor.dtype), tensor)
+    if (entry.dtype.is_floating_point or not is_exact) and not (
+        "mask" in entry.name and entry.default and is_exact
+    ):
+        raise InputError(
+            f"{entry.name} is {tensor.dtype}, but the graph takes {entry.dtype}. Convert it first."
+        )
+    return converted

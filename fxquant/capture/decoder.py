@@ -1,0 +1,146 @@
+"""Capture of a Hugging Face causal language model, as one graph for prefill and decode."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from fxquant.capture import blame, hugging_face, sizes, tracing
+from fxquant.capture.positions import POSITION_RULES, default_positions
+from fxquant.errors import CaptureError, first_line
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.program import Event, Program
+from fxquant.ir.signature import Input, Signature
+
+# (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
+_TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
+_CHECKED = [(1, 1, 0), (1, 1, 5), (3, 9, 0), _SECOND]
+
+
+def capture_decoder(model: Any) -> Program:
+    rule = _position_rule(model)
+    try:
+        past = _cache_tensors(model)
+    except Exception as error:
+        program = _Decoder(model, rule, []).capture()
+        detail = f"it is no plain key/value cache ({first_line(error)}), so generate() recomputes every step"
+        program.events.append(Event("capture", "fallback", "the cache", detail))
+        return program
+    return _Decoder(model, rule, past).capture()
+
+
+def _position_rule(model: Any) -> str | None:
+    """How the model numbers tokens when it is given no positions; None if it must be left to do that."""
+    if not hugging_face.accepts(model, "position_ids"):
+        return None
+    if hugging_face.device_of(model).type == "meta":
+        return POSITION_RULES[0]
+    ids = hugging_face.sample_tokens(model, 2, 6)
+    mask = torch.ones_like(ids)
+    mask[0, :3] = 0
+
+    def logits(**positions: Tensor) -> list[Tensor]:
+        return [model(input_ids=ids, attention_mask=mask, use_cache=False, **positions).logits[:, 3:]]
+
+    try:
+        own = logits()
+    except Exception as error:
+        where = blame.failing_line(model, error)
+        raise CaptureError(
+            f"The model itself fails on token ids, in {where}: {first_line(error)}."
+        ) from error
+    for rule in POSITION_RULES:
+        with contextlib.suppress(IndexError):  # padding gets position -1 under one rule
+            if relative_error(logits(position_ids=default_positions(rule, mask, 6)), own) < 1e-6:
+                return rule
+    return None
+
+
+def _cache_tensors(model: Any) -> list[Tensor]:
+    """One call's cache, for its shapes. Raises where the model keeps anything else between steps."""
+    if not model._supports_default_dynamic_cache() or not hugging_face.accepts(model, "cache"):
+        raise TypeError("the model takes no DynamicCache")
+    cache = DynamicCache()  # with no config every layer is a plain one, sliding windows included
+    model(input_ids=hugging_face.sample_tokens(model, 2, 5), cache=cache, use_cache=True)
+    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    if not tensors or any(t is None or t.dim() != 4 or (t.shape[0], t.shape[2]) != (2, 5) for t in tensors):
+        raise TypeError("its layers do not all hold [batch, heads, tokens, size] tensors")
+    return tensors
+
+
+class _Decoder:
+    def __init__(self, model: Any, position_rule: str | None, past: list[Tensor]) -> None:
+        self.model, self.position_rule, self.past = model, position_rule, past
+        self.flat = tracing.FlatModel(model, self._call)
+
+    def _call(self, model: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+        ids, mask, positions, keep, *past = tensors
+        options: dict[str, Any] = {"use_cache": bool(past)}
+        if self.position_rule:
+            options["position_ids"] = positions
+        if hugging_face.accepts(model, "logits_to_keep"):
+            options["logits_to_keep"] = keep
+        cache = DynamicCache()
+        for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            options["cache"] = cache
+            cache.update(keys, values, index)
+        logits = model(input_ids=ids, attention_mask=mask, return_dict=True, **options).logits
+        logits = logits if "logits_to_keep" in options else logits[:, keep]
+        return [logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
+
+    def _inputs(self, batch: int, length: int, cached: int, *, padded: bool = False) -> list[Tensor]:
+        cached = cached if self.past else 0
+        ids = hugging_face.sample_tokens(self.model, batch, length)
+        mask = ids.new_ones(batch, cached + length)
+        mask[1:, :2] = not padded
+        generator = torch.Generator().manual_seed(0)
+        past = [
+            torch.randn(batch, t.shape[1], cached, t.shape[3], generator=generator).to(t) for t in self.past
+        ]
+        keep = torch.arange(min(length - 1, 1), length, device=ids.device)
+        return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
+
+    def _signature(self) -> Signature:
+        total = "total" if self.past else "length"
+        inputs = [
+            Input("input_ids", torch.int64, ("batch", "length")),
+            Input("attention_mask", torch.int64, ("batch", total)),
+            Input("position_ids", torch.int64, ("batch", "length")),
+            Input("logits_to_keep", torch.int64, ("kept",)),
+        ]
+        for index, tensor in enumerate(self.past):
+            name = f"past_{index // 2}_{'value' if index % 2 else 'key'}"
+            inputs.append(Input(name, tensor.dtype, ("batch", tensor.shape[1], "past", tensor.shape[3])))
+        probes = tuple(
+            {"batch": batch, "length": length, "kept": length - 1, "past": cached, "total": cached + length}
+            for batch, length, cached in (_TRACED, _SECOND)
+        )
+        return Signature(tuple(inputs), probes, is_causal_lm=True, cache_size=len(self.past))
+
+    def capture(self) -> Program:
+        traced, signature = self._inputs(*_TRACED), self._signature()
+        dynamic = [
+            [axis for axis, dim in enumerate(e.dims) if isinstance(dim, str)] for e in signature.inputs
+        ]
+        exported = tracing.export(self.flat, traced, dynamic)
+        program = tracing.to_program(exported, self.model, signature)
+        program.metadata["position_rule"] = self.position_rule
+        program.example = self._inputs(2, 9, 0)
+        guards = sizes.model_guards(exported)
+        sizes.report_untried_guards(program, guards)
+        edges = [shape for size in sizes.guard_sizes(guards) for shape in ((1, size, 0), (1, 1, size))]
+        for shape in itertools.chain(_CHECKED, edges) if program.device.type != "meta" else ():
+            tensors = self._inputs(*shape, padded=True)
+            expected = self.flat.run(tensors) if shape in _CHECKED else sizes.try_model(self.flat, tensors)
+            if expected is not None and not sizes.agrees(program, tensors, expected):
+                raise sizes.branch_error(self.flat, traced, tensors) or CaptureError(
+                    f"The traced graph of {type(self.model).__name__} differs from the model at batch {shape[0]} "
+                    f"with {shape[1]} new and {shape[2]} cached tokens. Use QuantizationMode.eager_mode."
+                )
+        return program

@@ -1,0 +1,117 @@
+"""The structure around the tensors of a call or a result, as plain JSON data.
+
+A tree is {"leaf": index}, {"value": constant}, {"list": [...]}, {"tuple": [...]}, {"dict": [[key, tree]]}
+or {"record": class name, "fields": {...}}, for named tuples, dataclasses and Hugging Face outputs.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.config.fields import class_name
+from fxquant.errors import CaptureError, InputError
+
+_record_classes: dict[str, type] = {}
+
+
+def is_constant(value: object) -> bool:
+    return value is None or isinstance(value, (bool, int, float, str))
+
+
+def _record_fields(value: Any) -> dict[str, Any] | None:
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
+def flatten(value: Any, leaves: list[Any], where: str) -> Any:
+    """Appends the tensors in `value` to `leaves`, and returns the tree around them."""
+    if isinstance(value, (Tensor, torch.SymInt)):
+        leaves.append(value)
+        return {"leaf": len(leaves) - 1}
+    if is_constant(value):
+        return {"value": value}
+    if (fields := _record_fields(value)) is not None:
+        _record_classes[class_name(type(value))] = type(value)
+        children = {name: flatten(item, leaves, f"{where}.{name}") for name, item in fields.items()}
+        return {"record": class_name(type(value)), "fields": children}
+    if isinstance(value, Mapping) and all(map(is_constant, value)):
+        return {"dict": [[key, flatten(item, leaves, f"{where}[{key!r}]")] for key, item in value.items()]}
+    if isinstance(value, (list, tuple)):
+        items = [flatten(item, leaves, f"{where}[{index}]") for index, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    raise CaptureError(
+        f"{where} is a {type(value).__name__}, which a graph cannot carry. Use tensors, numbers and strings "
+        "in tuples, lists, dicts or dataclasses, or use QuantizationMode.eager_mode."
+    )
+
+
+def rebuild(tree: Any, leaves: Sequence[Any]) -> Any:
+    if "leaf" in tree:
+        return leaves[tree["leaf"]]
+    if "value" in tree:
+        return tree["value"]
+    if "record" in tree:
+        fields = {name: rebuild(child, leaves) for name, child in tree["fields"].items()}
+        return _record_class(tree["record"], tuple(fields))(**fields)
+    if "dict" in tree:
+        return {key: rebuild(child, leaves) for key, child in tree["dict"]}
+    items = [rebuild(child, leaves) for child in tree.get("list", tree.get("tuple"))]
+    return items if "list" in tree else tuple(items)
+
+
+def collect(tree: Any, value: Any, leaves: list[Any], where: str) -> None:
+    """Puts the tensors of `value` into `leaves`, if `value` has the structure and constants of `tree`."""
+    if "leaf" in tree:
+        if not isinstance(value, Tensor):
+            raise InputError(f"{where} must be a tensor, not {type(value).__name__}.")
+        leaves[tree["leaf"]] = value
+    elif "value" in tree:
+        if not is_constant(value) or value != tree["value"]:
+            raise InputError(
+                f"{where} was {tree['value']!r} in the example, and is fixed in the graph. "
+                "To use another value, capture the model with an example that has it."
+            )
+    else:
+        expected = tree.get("fields") or dict(
+            tree.get("dict") or enumerate(tree.get("list") or tree.get("tuple", ()))
+        )
+        given = _record_fields(value) or (
+            dict(enumerate(value)) if isinstance(value, (list, tuple)) else value
+        )
+        if not isinstance(given, Mapping) or set(given) != set(expected):
+            raise InputError(f"{where} must have the entries {list(expected)}, as it had in the example.")
+        for key, child in expected.items():
+            collect(child, given[key], leaves, f"{where}[{key!r}]")
+
+
+def _record_class(name: str, fields: tuple[str, ...]) -> Any:
+    return _record_classes.get(name) or _stored_record_class(name, fields)
+
+
+@functools.cache
+def _stored_record_class(name: str, fields: tuple[str, ...]) -> Any:
+    """The class that a saved model names, if it is at hand; otherwise a named tuple with its fields."""
+    module_name, _, short_name = name.rpartition(".")
+    if re.fullmatch(r"transformers\.(modeling_outputs|models\.\w+\.modeling_\w+)", module_name):
+        try:
+            importlib.import_module(module_name)
+        except ImportError:
+            module_name = ""
+    found: Any = getattr(sys.modules.get(module_name), short_name, None)
+    # A file chooses the class, so it must be one that only holds values.
+    is_output = any(base.__name__ == "ModelOutput" for base in getattr(found, "__mro__", ()))
+    is_plain = dataclasses.is_dataclass(found) and not hasattr(found, "__post_init__")
+    if isinstance(found, type) and (is_output or is_plain or hasattr(found, "_asdict")):
+        return found
+    return collections.namedtuple("Output", fields)  # type: ignore[misc]

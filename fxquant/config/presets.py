@@ -1,0 +1,181 @@
+"""The presets: for each format, the best recipe that we know."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from fxquant.config import quark_names, specs
+from fxquant.config.dtypes import Dtype, QSchemeType, Role, ScaleType
+from fxquant.config.model import Config
+from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+from fxquant.errors import ConfigError, suggest
+
+_INT8_ROWS = specs.per_channel(Dtype.int8)
+_UINT8 = QuantizationSpec(Dtype.uint8)
+_Q8_0 = specs.per_group(Dtype.int8, 32, scale_type=ScaleType.float16)
+
+
+def _grouped(dtype: Dtype) -> QuantizationSpec:
+    return specs.per_group(dtype, "auto", scale_type=ScaleType.float16)
+
+
+def _k_quant(dtype: Dtype) -> QuantizationSpec:
+    return specs.per_group(dtype, 32, scale_type=ScaleType.uint6, outer_group_size=256, float_offset=True)
+
+
+def _block(element: Dtype) -> tuple[QuantizationSpec, QuantizationSpec]:
+    return specs.mx(element), specs.mx(element, is_dynamic=True)
+
+
+# (weights, inputs)
+_FORMATS: dict[str, tuple[QuantizationSpec, QuantizationSpec | None]] = {
+    "w8a8": (_INT8_ROWS, _UINT8),
+    "w8a8-dynamic": (_INT8_ROWS, specs.per_token(Dtype.int8)),
+    "w8a16": (_INT8_ROWS, None),
+    "w4a16": (_grouped(Dtype.uint4), None),
+    "w3a16": (_grouped(Dtype.uint3), None),
+    "w2a16": (_grouped(Dtype.uint2), None),
+    "w4a8": (_grouped(Dtype.uint4), specs.per_token(Dtype.int8)),
+    "w4a4": (_grouped(Dtype.uint4), specs.per_token(Dtype.int4, symmetric=False)),
+    "fp8": (QuantizationSpec(Dtype.fp8_e4m3), QuantizationSpec(Dtype.fp8_e4m3)),
+    "fp8-dynamic": (specs.per_channel(Dtype.fp8_e4m3), specs.per_token(Dtype.fp8_e4m3)),
+    "mxfp8": _block(Dtype.fp8_e4m3),
+    "mxfp6": _block(Dtype.fp6_e2m3),
+    "mxfp4": _block(Dtype.fp4),
+    "mxint8": _block(Dtype.int8),
+    "nvfp4": (specs.nvfp4(), specs.nvfp4(is_dynamic=True)),
+    "gguf-q4_0": (specs.per_group(Dtype.int4, 32, scale_type=ScaleType.float16, signed_scale=True), None),
+    "gguf-q4_1": (specs.per_group(Dtype.uint4, 32, scale_type=ScaleType.float16, float_offset=True), None),
+    "gguf-q8_0": (_Q8_0, None),
+    "gguf-mxfp4": (specs.mx(Dtype.fp4), None),
+    "gguf-q4_k": (_k_quant(Dtype.uint4), None),
+    "gguf-q5_k": (_k_quant(Dtype.uint5), None),
+    "gguf-q6_k": (
+        specs.per_group(Dtype.int6, 16, scale_type=ScaleType.int8, outer_group_size=256, signed_scale=True),
+        None,
+    ),
+}
+PRESETS = tuple(_FORMATS)
+
+# Integer convolutions write integers. Without VNNI they sum pairs of products in 16 bits, which only
+# 7-bit weights cannot overflow.
+_INTEGER_CONVOLUTION = QuantizationConfig(
+    input_tensors=_UINT8,
+    output_tensors=_UINT8,
+    weight=specs.per_channel(Dtype.int8, reduce_range=True),
+    bias=specs.per_channel(Dtype.int32),
+)
+
+
+def preset(
+    name: str,
+    *,
+    group_size: int | str | None = None,
+    algorithms: Any = None,
+    exclude: Sequence[str] | str = (),
+    kv_cache: str | QuantizationSpec | None = None,
+    target: str | None = None,
+) -> Config:
+    """The config of a preset, or of one of Quark's scheme names.
+
+    `algorithms` is None for the best known recipe, [] for plain rounding, or a list of names and configs.
+    """
+    config = _base(name)
+    if target is not None and config.target not in (None, target):
+        raise ConfigError(f"The preset {name!r} is for the target {config.target!r}, not {target!r}.")
+    if (
+        group_size is not None
+        and config.target == "gguf"
+        and group_size != config.global_quant_config.weight.group_size
+    ):  # type: ignore[union-attr]
+        raise ConfigError(f"The preset {name!r} has a fixed block size. Leave group_size unset.")
+    return adjusted(
+        config,
+        group_size=group_size,
+        algorithms=algorithms,
+        exclude=exclude,
+        kv_cache=kv_cache,
+        target=target,
+    )
+
+
+def adjusted(
+    config: Config,
+    *,
+    group_size: int | str | None = None,
+    algorithms: Any = None,
+    exclude: Sequence[str] | str = (),
+    kv_cache: str | QuantizationSpec | None = None,
+    target: str | None = None,
+) -> Config:
+    """The config with those of the options that are given."""
+    changes: dict[str, Any] = {
+        "exclude": [*config.exclude, *([exclude] if isinstance(exclude, str) else exclude or ())]
+    }
+    if group_size is not None:
+        changes["global_quant_config"] = _regrouped(config.global_quant_config, group_size)
+    if algorithms is not None:
+        changes["algo_config"] = algorithms or None
+    if kv_cache is not None:
+        changes["kv_cache_quant_config"] = _cache_spec(kv_cache)
+    if target is not None:
+        changes["target"] = target
+    return dataclasses.replace(config, **changes)
+
+
+def as_config(config: Config | str) -> Config:
+    if not isinstance(config, (Config, str)):
+        hint = " Wrap it: Config(global_quant_config=...)." if isinstance(config, QuantizationConfig) else ""
+        raise ConfigError(
+            f"config must be an fq.Config or a preset's name, not {type(config).__name__}.{hint}"
+        )
+    return preset(config) if isinstance(config, str) else config
+
+
+def _base(name: str) -> Config:
+    floats = {Role.router: QuantizationConfig()}
+    if name not in _FORMATS:
+        rule = quark_names.scheme(name) if isinstance(name, str) else None
+        if rule is None:
+            raise ConfigError(
+                f"Unknown preset {name!r}.{suggest(str(name), PRESETS)} Allowed values are {', '.join(PRESETS)}, "
+                "and Quark's scheme names, such as w_fp8_a_fp8."
+            )
+        # As in Quark's script: plain rounding, with the head and the embedding in float.
+        return Config(rule, role_quant_config={**floats, Role.head: QuantizationConfig()})
+    weight, inputs = _FORMATS[name]
+    is_gguf = name.startswith("gguf-")
+    tables = QuantizationConfig(weight=_Q8_0 if is_gguf else _INT8_ROWS)
+    convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d) if name == "w8a8" else ()
+    return Config(
+        QuantizationConfig(input_tensors=inputs, weight=weight),
+        layer_type_quant_config=dict.fromkeys(convolutions, _INTEGER_CONVOLUTION),
+        role_quant_config={**floats, Role.embedding: tables, Role.head: tables},
+        algo_config="auto",
+        target="gguf" if is_gguf else None,
+    )
+
+
+def _regrouped(rule: QuantizationConfig, group_size: Any) -> QuantizationConfig:
+    if rule.weight is None or not rule.weight.element.format.is_scaled:
+        raise ConfigError("group_size needs a scheme with scaled weights. Leave it unset.")
+    weight = dataclasses.replace(
+        rule.weight, qscheme=QSchemeType.per_group, ch_axis=-1, group_size=group_size, observer_cls=None
+    )
+    inputs = rule.input_tensors
+    if inputs is not None and inputs.group_size is not None:
+        inputs = dataclasses.replace(inputs, group_size=group_size)
+    return dataclasses.replace(rule, weight=weight, input_tensors=inputs)
+
+
+def _cache_spec(kv_cache: str | QuantizationSpec) -> QuantizationSpec:
+    if isinstance(kv_cache, QuantizationSpec):
+        return kv_cache
+    if not isinstance(kv_cache, str) or kv_cache not in quark_names.KV_CACHES:
+        allowed = ", ".join(quark_names.KV_CACHES)
+        raise ConfigError(f"kv_cache is {kv_cache!r}; allowed values are a QuantizationSpec, {allowed}.")
+    return quark_names.KV_CACHES[kv_cache]

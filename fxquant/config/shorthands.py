@@ -1,0 +1,98 @@
+"""AMD Quark's ready-made specs and layer configs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from fxquant.config import specs
+from fxquant.config.dtypes import Dtype, QSchemeType, ScaleType
+from fxquant.config.fields import Record
+from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+
+_OBSERVERS = {
+    "min_max": "PerTensorMinMaxObserver",
+    "percentile": "PerTensorPercentileObserver",
+    "histogram": "PerTensorEntropyObserver",
+    "entropy": "PerTensorEntropyObserver",
+    "MSE": "PerTensorMSEObserver",
+    "mse": "PerTensorMSEObserver",
+}
+
+
+@dataclass(frozen=True)
+class _Shorthand(Record):
+    dtype: ClassVar[Dtype]
+    qscheme: ClassVar[QSchemeType] = QSchemeType.per_tensor
+
+    observer_method: str | None = None
+    symmetric: bool | None = None
+    scale_type: Any = None
+    round_method: Any = None
+    is_dynamic: bool = False
+    ch_axis: int | None = None
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        self._choice(
+            "observer_method",
+            [None, *(_OBSERVERS if self.qscheme is QSchemeType.per_tensor else ["min_max"])],
+        )
+        self.to_quantization_spec()
+
+    def to_quantization_spec(self) -> QuantizationSpec:
+        fields = self.to_dict()
+        method = fields.pop("observer_method")
+        observer: Any = _OBSERVERS[method] if method and self.qscheme is QSchemeType.per_tensor else None
+        return QuantizationSpec(self.dtype, observer, qscheme=self.qscheme, **fields)
+
+
+class FP8E4M3PerTensorSpec(_Shorthand):
+    dtype = Dtype.fp8_e4m3
+
+
+class FP8E5M2PerTensorSpec(_Shorthand):
+    dtype = Dtype.fp8_e5m2
+
+
+class Int8PerTensorSpec(_Shorthand):
+    dtype = Dtype.int8
+
+
+class Uint8PerTensorSpec(_Shorthand):
+    dtype = Dtype.uint8
+
+
+class FP8E4M3PerChannelSpec(_Shorthand):
+    dtype, qscheme = Dtype.fp8_e4m3, QSchemeType.per_channel
+
+
+class Int8PerChannelSpec(_Shorthand):
+    dtype, qscheme = Dtype.int8, QSchemeType.per_channel
+
+
+class Int4PerChannelSpec(_Shorthand):
+    dtype, qscheme = Dtype.int4, QSchemeType.per_channel
+
+
+class Int4PerGroupSpec(_Shorthand):
+    dtype, qscheme = Dtype.int4, QSchemeType.per_group
+
+
+class Uint4PerGroupSpec(_Shorthand):
+    dtype, qscheme = Dtype.uint4, QSchemeType.per_group
+
+
+_DYNAMIC_INT8 = QuantizationSpec(Dtype.int8, scale_type=ScaleType.float, is_dynamic=True)
+_STATIC_INT8 = QuantizationSpec(Dtype.int8, scale_type=ScaleType.float)
+_FP8 = QuantizationSpec(Dtype.fp8_e4m3)
+
+DEFAULT_W_UINT4_PER_GROUP_CONFIG = QuantizationConfig(
+    weight=specs.per_group(Dtype.uint4, 128, scale_type=ScaleType.float)
+)
+DEFAULT_W_INT8_PER_TENSOR_CONFIG = QuantizationConfig(weight=_STATIC_INT8)
+DEFAULT_W_INT8_A_INT8_PER_TENSOR_CONFIG = QuantizationConfig(input_tensors=_STATIC_INT8, weight=_STATIC_INT8)
+DEFAULT_W_INT8_A_INT8_PER_TENSOR_DYNAMIC_CONFIG = QuantizationConfig(
+    input_tensors=_DYNAMIC_INT8, weight=_DYNAMIC_INT8
+)
+DEFAULT_W_FP8_A_FP8_PER_TENSOR_CONFIG = QuantizationConfig(input_tensors=_FP8, weight=_FP8)

@@ -1,0 +1,1 @@
+"""What was quantized, how, and at what cost."""

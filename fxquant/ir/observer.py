@@ -1,0 +1,127 @@
+"""The modules that stand in a prepared graph where activations will be quantized."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.config.dtypes import ScaleType
+from fxquant.errors import ConfigError, DataError
+from fxquant.ir.layers import Quantizer
+from fxquant.ir.program import Program
+from fxquant.numerics.fitting import fake_quantize_dynamic, fit_range, outer_scale_for
+from fxquant.numerics.grid import Grid, QParams, fake_quantize
+from fxquant.numerics.observers import Observer
+
+
+class Watcher(nn.Module):
+    """Returns its input, and gathers statistics from it while `is_on`."""
+
+    is_on = False
+
+    def __init__(self, subject: str) -> None:
+        super().__init__()
+        self.subject = subject
+
+    def forward(self, x: Tensor, is_repeat: bool = False) -> Tensor:
+        if self.is_on and not is_repeat and x.numel():
+            self.observe(x)
+        return x
+
+    def observe(self, x: Tensor) -> None:
+        raise NotImplementedError
+
+
+class ActivationObserver(Watcher):
+    """One set of activation parameters. It is called with `is_repeat` where its values come by again."""
+
+    def __init__(self, subject: str, quantizer: Quantizer) -> None:
+        super().__init__(subject)
+        self.quantizer = quantizer
+        grid = quantizer.grid
+        # Of a dynamic two-level scale only the outer one is calibrated, over the whole tensor.
+        self.has_outer_scale = quantizer.is_dynamic and grid.scale_type is ScaleType.fp8_e4m3
+        self.needs_data = grid.format.is_scaled and not quantizer.is_dynamic
+        self.watched = Grid(grid.element) if self.has_outer_scale else grid
+        self.observer = quantizer.observer_cls(self.watched)
+        self.param_shape: tuple[int, ...] | None = None
+        self.count = 0  # of values seen
+        self._params: QParams | None = None
+
+    def observe(self, x: Tensor) -> None:
+        if self.needs_data or self.has_outer_scale:
+            check_finite(x, self.subject)
+            self.observer.observe(self.watched.rows(x.detach().float()))
+            self.param_shape, self._params = self.watched.param_shape(x.shape), None
+            self.count += x.numel()
+
+    def params(self) -> QParams:
+        if self._params is None:
+            self._params = self._fit()
+        return self._params
+
+    def _fit(self) -> QParams:
+        if self.param_shape is None:
+            if self.needs_data:
+                raise DataError(f"No calibration data reached {self.subject}, whose range is static.")
+            return QParams()
+        low, high = checked_range(self.observer, self.param_shape)
+        if self.has_outer_scale:
+            return QParams(outer_scale=outer_scale_for(torch.maximum(-low, high), self.quantizer.grid))
+        return fit_range(low, high, self.quantizer.grid)
+
+    def simulate(self, x: Tensor) -> Tensor:
+        params = self.params().map(lambda part: part.to(x.device))
+        if self.quantizer.is_dynamic:
+            return fake_quantize_dynamic(x, self.quantizer.grid, params.outer_scale)
+        return fake_quantize(x, self.quantizer.grid, params)
+
+    def make_dynamic(self) -> None:
+        self.quantizer, self.needs_data = dataclasses.replace(self.quantizer, is_dynamic=True), False
+
+
+class ExpertCounter(Watcher):
+    """Watches the `ends` of an expert layer, to report how many tokens each expert saw."""
+
+    def __init__(self, subject: str) -> None:
+        super().__init__(subject)
+        self.tokens: list[int] = []
+
+    def observe(self, x: Tensor) -> None:
+        counts = torch.diff(x, prepend=x.new_zeros(1)).tolist()
+        self.tokens = [a + b for a, b in zip(counts, self.tokens or [0] * len(counts), strict=True)]
+
+
+def checked_range(observer: Observer, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """An observer's range in the shape of the parameters. Users write observers, so it is checked."""
+    low, high = (torch.as_tensor(bound).float() for bound in observer.range())
+    count = torch.Size(shape).numel()
+    if (
+        low.numel() != count
+        or high.numel() != count
+        or not bool(((low <= high) & (low + high).isfinite()).all())
+    ):
+        raise ConfigError(
+            f"{type(observer).__name__}.range() must return {count} finite pairs with low <= high."
+        )
+    return low.reshape(shape), high.reshape(shape)
+
+
+def check_finite(x: Tensor, subject: str) -> None:
+    if x.numel() and not all(bound.isfinite() for bound in torch.aminmax(x)):
+        raise DataError(
+            f"NaN or infinity reached {subject}. Remove that batch; if the data is sound, the model overflows "
+            "in its own precision, so load it in float32 or bfloat16."
+        )
+
+
+def observer_at(program: Program, node: object) -> ActivationObserver | None:
+    is_call = isinstance(node, fx.Node) and node.op == "call_module"
+    module = program.modules.get(node.target) if is_call else None  # type: ignore[attr-defined]
+    return module if isinstance(module, ActivationObserver) else None
+
+
+def watchers(program: Program) -> list[Watcher]:
+    return [module for module in program.modules.values() if isinstance(module, Watcher)]

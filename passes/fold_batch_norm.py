@@ -1,0 +1,76 @@
+"""Folds each BatchNorm into the layer before it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.ir.dataflow import sole_user
+from fxquant.ir.layers import bias_of, kind_of, takes_bias, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Origin, Program, argument, set_argument
+from fxquant.ir.runner import Context, Pass
+from fxquant.ir.types import rank_of
+
+_STATISTICS = ("weight", "bias", "running_mean", "running_var")
+
+
+class FoldBatchNorm(Pass):
+    name = "fold_batch_norm"
+    preserves_outputs = True
+
+    def run(self, program: Program, context: Context) -> None:
+        # A layer and norm that are called twice are folded once, and go on sharing their weight.
+        folded: dict[tuple[object, ...], tuple[fx.Node, fx.Node]] = {}
+        for norm in program.calls(aten.batch_norm.default):
+            layer, subject = argument(norm, "input"), norm.meta.get("module") or norm.name
+            if reason := _obstacle(program, layer, norm):
+                self.record(program, "skipped", subject, reason)
+                continue
+            key = (weight_of(layer), bias_of(layer), *norm.args[1:])
+            if key not in folded:
+                folded[key] = _fold(program, layer, norm)
+            set_argument(layer, "weight", folded[key][0])
+            set_argument(layer, "bias", folded[key][1])
+            program.replace(norm, layer)
+            self.record(program, "changed", subject, f"folded into {layer.meta.get('module') or layer.name}")
+
+
+def _obstacle(program: Program, layer: fx.Node, norm: fx.Node) -> str | None:
+    if argument(norm, "training") or argument(norm, "running_mean") is None:
+        return "it uses each batch's own statistics"
+    if not takes_bias(layer):
+        return "it does not follow a convolution or a linear layer"
+    if rank_of(layer) != rank_of(weight_of(layer)):
+        return "it normalizes another axis than the layer's output channels"
+    if sole_user(layer) is not norm:
+        return "the layer's output has other users"
+    tensors = [weight_of(layer), bias_of(layer), *(argument(norm, name) for name in _STATISTICS)]
+    if any(tensor is not None and program.constant(tensor) is None for tensor in tensors):
+        return "its weights are computed at run time"
+    return None
+
+
+def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.Node]:
+    def value(node: object, default: float) -> Tensor:
+        return torch.tensor(default) if node is None else program.weight(node).float()
+
+    weight_node, weight = weight_of(layer), program.weight(weight_of(layer))
+    gain, shift, mean, variance = (argument(norm, name) for name in _STATISTICS)
+    scale = value(gain, 1.0) * (value(variance, 1.0) + argument(norm, "eps")).rsqrt()
+    bias = (value(bias_of(layer), 0.0) - value(mean, 0.0)) * scale + value(shift, 0.0)
+    spatial = [1] * (weight.dim() - 2)
+    if kind_of(layer) == "conv_transpose":  # [in, out / groups, ...]
+        groups = argument(layer, "groups")
+        scaled = (weight.unflatten(0, (groups, -1)) * scale.view(groups, 1, -1, *spatial)).flatten(0, 1)
+    else:
+        scaled = weight * scale.view(-1, 1, *spatial)
+    origin = program.origin(weight_node)
+    origin = origin and dataclasses.replace(origin, part=origin.part or "")
+    bias_name = f"{layer.meta.get('module') or layer.name}.bias"
+    return (
+        program.add_weight(weight_node.target, scaled.to(weight.dtype), origin),
+        program.add_weight(bias_name, bias.to(weight.dtype), Origin((bias_name,), part="")),
+    )

@@ -1,0 +1,106 @@
+"""Replaces each planned weight by its packed codes, leaving no float copy."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.calibration.rounding import observed_params
+from fxquant.config.dtypes import Dtype
+from fxquant.ir import ops
+from fxquant.ir.layers import (
+    Quantizer,
+    add_params,
+    bias_of,
+    grid_of,
+    layer_nodes,
+    params_of,
+    plan_of,
+    weight_of,
+)
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, Pass
+from fxquant.numerics.grid import Grid, QParams
+from fxquant.numerics.tensor import QuantizedTensor
+
+# Leaves an int32 accumulator room for the sum of products.
+_LARGEST_BIAS_CODE = 2**30
+
+
+class Freeze(Pass):
+    name = "freeze"
+
+    def run(self, program: Program, context: Context) -> None:
+        for node in layer_nodes(program):
+            plan, name = plan_of(node), node.meta["layer"].name
+            if plan.weight and program.constant(weight := weight_of(node)) is not None:
+                codes = context.solved.get(weight.target) or _rounded(
+                    program, weight, plan.weight, name, context
+                )
+                _install(program, weight, codes)
+                self.record(program, "changed", name, codes.grid.describe())
+            if plan.bias:
+                self._freeze_bias(program, node, plan.bias, context)
+        for node in program.graph.nodes:
+            node.meta.pop("plan", None)
+        program.prune()
+        _release_model(program)
+
+    def _freeze_bias(self, program: Program, node: fx.Node, quantizer: Quantizer, context: Context) -> None:
+        name, bias = node.meta["layer"].name, program.own_weight(node, bias_of(node))
+        scale = _accumulator_scale(program, node) if quantizer.grid.element is Dtype.int32 else None
+        if scale is None:
+            _install(program, bias, _rounded(program, bias, quantizer, name, context))
+        elif bool((program.weight(bias).abs() / scale).max() > _LARGEST_BIAS_CODE):
+            self.record(
+                program, "skipped", name, "its bias stays float: it would overflow the int32 accumulator"
+            )
+        else:
+            grid = Grid(Dtype.int32, "channel", (0,)) if scale.dim() else Grid(Dtype.int32)
+            _install(program, bias, QuantizedTensor.from_float(program.weight(bias), grid, QParams(scale)))
+
+
+def _rounded(
+    program: Program, node: fx.Node, quantizer: Quantizer, name: str, context: Context
+) -> QuantizedTensor:
+    value = program.weight(node)
+    value = value if value.is_meta else value.to(context.device)
+    return QuantizedTensor.from_float(value, quantizer.grid, observed_params(value, quantizer, name))
+
+
+def _accumulator_scale(program: Program, node: fx.Node) -> Tensor | None:
+    """Input scale times weight scale: the one bias scale at which integer kernels can add the bias."""
+    x, weight = node.all_input_nodes[0], weight_of(node)
+    if x.target is not ops.dequantize or weight.target is not ops.dequantize_weight:
+        return None
+    grids = grid_of(x), grid_of(weight)
+    per_output = (
+        grids[1].scope == "channel" and grids[1].axes == (0,) and node.meta["layer"].kind != "conv_transpose"
+    )
+    if grids[0].scope != "tensor" or not (per_output or grids[1].scope == "tensor"):
+        return None
+    scales = [params_of(program, n).affine(grid).scale for n, grid in zip((x, weight), grids, strict=True)]
+    return scales[0] * (scales[1].flatten() if per_output else scales[1])
+
+
+def _install(program: Program, weight: fx.Node, codes: QuantizedTensor) -> None:
+    """The weight keeps its name and origin, and now holds the packed codes."""
+    target, users = str(weight.target), list(weight.users)
+    dtype, device = program.weight(weight).dtype, program.weight(weight).device
+    program.weights[target] = codes.packed.to(device)
+    params = add_params(program, target, codes.params)
+    decoded = program.insert_before(
+        min(users), ops.dequantize_weight, weight, str(codes.grid), list(codes.shape), dtype, *params
+    )
+    for user in users:
+        user.replace_input_with(weight, decoded)
+
+
+def _release_model(program: Program) -> None:
+    """Copies what is still shared with the user's model, which may be trained or freed afterwards."""
+    copies: dict[int, Tensor] = {}
+    for name, weight in program.weights.items():
+        if name in program.origins and (weight.is_floating_point() or not program.origins[name].is_parameter):
+            program.weights[name] = copies.setdefault(
+                id(weight), weight.clone(memory_format=torch.contiguous_format)
+            )

@@ -1,0 +1,141 @@
+"""Puts an observer wherever an activation will be quantized."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch import fx
+
+from fxquant.config.algorithms import RangeSearchConfig
+from fxquant.ir import ops
+from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, sole_user, value_users
+from fxquant.ir.layers import Quantizer, plan_of
+from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument, set_argument
+from fxquant.ir.runner import Context, Pass
+from fxquant.ir.types import infer_node, is_tensor
+from fxquant.numerics.observers import MinMaxObserver, PerTensorMSEObserver
+
+# Integer runtimes have kernels for these, given quantized inputs and a range for the result.
+_REQUANTIZING = {aten.add.Tensor, aten.cat.default, aten.mean.dim, *AVERAGE_POOLS}
+_GRID_PRESERVING = {aten.relu.default, *LAYOUT_OPS, *MAX_POOLS}
+
+
+class InsertObservers(Pass):
+    name = "insert_observers"
+
+    def run(self, program: Program, context: Context) -> None:
+        searches = any(isinstance(algorithm, RangeSearchConfig) for algorithm in context.config.algorithms)
+        placement = _Placement(program, searches)
+        for node in list(program.graph.nodes):
+            placement.visit(node)
+        for subject in placement.joined:
+            self.record(program, "changed", subject, "joins the integer graph")
+
+
+class _Placement:
+    def __init__(self, program: Program, searches_ranges: bool) -> None:
+        self.program, self.searches_ranges = program, searches_ranges
+        self.on_grid: dict[fx.Node, fx.Node] = {}  # a value that is already quantized, and its observer
+        self.observed_inputs: dict[fx.Node, dict[Quantizer, fx.Node]] = {}
+        self.joined: list[str] = []
+
+    def visit(self, node: fx.Node) -> None:
+        plan = plan_of(node)
+        if "cache" in node.meta and plan.output:
+            past, new = argument(node, "tensors")
+            node.update_arg(0, [past, self._call(node, self._observer(node.meta["cache"], plan.output), new)])
+        elif "layer" in node.meta:
+            name = node.meta["layer"].name
+            for index, quantizer in enumerate(plan.inputs):
+                if quantizer is not None:
+                    node.update_arg(
+                        index, self._input(node, node.args[index], quantizer, f"the input of {name}")
+                    )
+            if node.target is ops.expert_linear and argument(node, "ends") is not None:
+                counter = self._register(ExpertCounter(name))
+                set_argument(node, "ends", self._call(node, counter, argument(node, "ends")))
+            if plan.output is not None:
+                self._output(node, plan.output, f"the output of {name}")
+        elif node.target in _GRID_PRESERVING and node.args[0] in self.on_grid:
+            self.on_grid[node] = self.on_grid[node.args[0]]  # type: ignore[index]
+        elif node.target in _REQUANTIZING:
+            self._join(node)
+
+    def _register(self, watcher: Watcher) -> str:
+        target = f"observer_{len(self.program.modules)}"
+        self.program.modules[target] = watcher
+        return target
+
+    def _observer(self, subject: str, quantizer: Quantizer) -> str:
+        if self.searches_ranges and quantizer.observer_cls is MinMaxObserver and _is_shareable(quantizer):
+            quantizer = dataclasses.replace(quantizer, observer_cls=PerTensorMSEObserver)
+        return self._register(ActivationObserver(subject, quantizer))
+
+    def _call(self, place: fx.Node, target: Any, *args: Any) -> fx.Node:
+        with self.program.graph.inserting_before(place):
+            node = self.program.graph.call_module(target, args)
+        node.meta["module"] = place.meta.get("module", "")
+        return infer_node(self.program, node)
+
+    def _quantizer_at(self, observer: fx.Node) -> Quantizer:
+        module = observer_at(self.program, observer)
+        assert module is not None
+        return module.quantizer
+
+    def _input(self, layer: fx.Node, source: Any, quantizer: Quantizer, subject: str) -> fx.Node:
+        known = self.observed_inputs.setdefault(source, {})
+        if quantizer not in known:
+            earlier = self.on_grid.get(source)
+            if (
+                earlier is not None
+                and self._quantizer_at(earlier).grid == quantizer.grid
+                and not quantizer.is_dynamic
+            ):
+                known[quantizer] = (
+                    source if source is earlier else self._call(layer, earlier.target, source, True)
+                )
+            else:
+                known[quantizer] = self._call(layer, self._observer(subject, quantizer), source)
+        return known[quantizer]
+
+    def _output(self, node: fx.Node, quantizer: Quantizer, subject: str) -> None:
+        # After a ReLU the whole range serves the values that survive it.
+        user = sole_user(node)
+        last = user if user is not None and user.target in CLAMPS else node
+        users = value_users(last)
+        observer = self._call(last.next, self._observer(subject, quantizer), last)
+        for user in users:
+            user.replace_input_with(last, observer)
+        if _is_shareable(quantizer):
+            self.on_grid[observer] = observer
+
+    def _join(self, node: fx.Node) -> None:
+        """Keeps a residual add, a pooling or a concatenation between quantized values in integers."""
+        operands = [source for source in node.all_input_nodes if is_tensor(source)]
+        quantized = [self.on_grid[source] for source in operands if source in self.on_grid]
+        if not quantized or (node.target is aten.add.Tensor and not all(map(is_tensor, node.args))):
+            return
+        quantizer = self._quantizer_at(quantized[0])
+        # A skip connection can read the copy that was quantized for the block's first layer.
+        copies = {
+            source: next(
+                (n for q, n in self.observed_inputs.get(source, {}).items() if _is_shareable(q)), None
+            )
+            for source in operands
+            if source not in self.on_grid
+        }
+        if None in copies.values() or not quantizer.grid.format.is_integer:
+            return
+        for source, copy in copies.items():
+            node.replace_input_with(source, copy)  # type: ignore[arg-type]
+        subject = f"{node.name} in {node.meta.get('module') or 'the model'}"
+        self._output(node, quantizer, subject)
+        self.joined.append(subject)
+
+
+def _is_shareable(quantizer: Quantizer) -> bool:
+    """One fixed scale stays valid wherever layout operators move the values."""
+    return quantizer.grid.scope == "tensor" and quantizer.grid.format.is_scaled and not quantizer.is_dynamic
