@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from array import array
 from collections.abc import Callable, Collection, Sequence
@@ -35,6 +36,11 @@ class NativeFunction:
         self.growing_masks = frozenset(growing_masks)
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._lock = threading.Lock()
+
+    @staticmethod
+    def of(library: Library, operator: Any) -> NativeFunction:
+        """A function that runs one operator, and so returns a list of one tensor."""
+        return NativeFunction(library, functools.partial(_alone, operator))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeFunction, (self.library, self.describe, self.growing_masks)  # plans hold addresses
@@ -81,6 +87,10 @@ class NativeFunction:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return plan
+
+
+def _alone(operator: Any, builder: Builder, *inputs: Any) -> list[Any]:
+    return [operator.plan(builder, *inputs)]
 
 
 def _owned(builder: Builder, output: Any) -> Any:

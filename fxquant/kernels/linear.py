@@ -181,24 +181,44 @@ class Linear:
         return output
 
 
+def _emit_lookup(builder: Builder, indices: View, source: Fields, shape: tuple[int, ...]) -> View:
+    strides = zip(indices.shape, indices.strides, dense_strides(indices.shape), strict=True)
+    rows = math.prod(indices.shape)
+    if indices.dtype is not torch.int64 or (
+        rows and any(n > 1 and got != dense for n, got, dense in strides)
+    ):
+        raise InputError(f"A lookup takes contiguous int64 indices, but got {indices.dtype} ones.")
+    output = builder.empty(shape)
+    builder.emit("lookup", {**source, "indices": indices, "rows": rows, "output": output})
+    return output
+
+
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """An embedding: rows of a packed matrix, or of a float32 table."""
+    """An embedding: rows of a packed matrix."""
 
-    table: Matrix | Tensor
+    matrix: Matrix
 
     def plan(self, builder: Builder, indices: View) -> View:
-        strides = zip(indices.shape, indices.strides, dense_strides(indices.shape), strict=True)
-        if indices.dtype is not torch.int64 or any(size > 1 and got != dense for size, got, dense in strides):
-            raise InputError(f"An embedding takes contiguous int64 indices, but got {indices.dtype} ones.")
-        if isinstance(self.table, Matrix):
-            weight, table = weight_fields(builder, self.table, with_sums=False), None
-        else:
-            table = self.table.detach().to("cpu", torch.float32).contiguous()
-            weight = dict(zip(("columns", "depth"), table.shape, strict=True))
-        output = builder.empty((*indices.shape, weight["depth"]))
-        rows = math.prod(indices.shape)
-        builder.emit(
-            "lookup", {"weight": weight, "table": table, "indices": indices, "rows": rows, "output": output}
-        )
-        return output
+        source = {"weight": weight_fields(builder, self.matrix, with_sums=False), "table_count": 1}
+        return _emit_lookup(builder, indices, source, (*indices.shape, self.matrix.storage.depth))
+
+
+@dataclass(frozen=True)
+class Gather:
+    """`table[indices]` for a float matrix, or `table[:, indices]` for a stack of them."""
+
+    wrap: bool = False
+
+    def plan(self, builder: Builder, table: View, indices: View) -> View:
+        if len(table.shape) not in (2, 3):
+            raise InputError(f"Rows cannot be gathered from a tensor of shape {table.shape}.")
+        *stack, rows, width = table.shape
+        table, stride = as_rows(builder, table, width)
+        source = {
+            "weight": {"columns": rows, "depth": width},
+            "tables": operand(table, strides=(rows * stride, stride)),
+            "table_count": math.prod(stack),
+            "wrap": self.wrap,
+        }
+        return _emit_lookup(builder, indices, source, (*stack, *indices.shape, width))

@@ -21,7 +21,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def allocate(size: int) -> Tensor:
-    """Uninitialized bytes. Large blocks ask for huge pages, as streaming them is otherwise bound by the TLB."""
+    """Uninitialized bytes. Large blocks ask for huge pages, or streaming them is bound by the TLB."""
     if size < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

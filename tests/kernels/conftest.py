@@ -21,6 +21,6 @@ def run(library):
     """Runs one operator on tensors."""
 
     def call(operator, *inputs):
-        return NativeFunction(library, lambda builder, *views: [operator.plan(builder, *views)])(*inputs)[0]
+        return NativeFunction.of(library, operator)(*inputs)[0]
 
     return call

@@ -9,7 +9,15 @@ from torch.nn import functional
 from fxquant.errors import InputError
 from fxquant.kernels.elementwise import Curve
 from fxquant.kernels.layout import C
-from fxquant.kernels.linear import Epilogue, Linear, Lookup, Normalize, integer_block, internal_rounder
+from fxquant.kernels.linear import (
+    Epilogue,
+    Gather,
+    Linear,
+    Lookup,
+    Normalize,
+    integer_block,
+    internal_rounder,
+)
 from fxquant.kernels.rounding import Coding, Rounder
 from fxquant.kernels.weights import Matrix, UnsupportedError, choose_storage
 from fxquant.numerics.fitting import fake_quantize_dynamic, fit
@@ -190,6 +198,13 @@ def test_norms_gains_and_hadamard(run, width, block):
         expected = hadamard_transform(reference(x, [width], eps=1e-3) * gain + bias, block or 1) * late
         assert_close(run(before, x), expected)
         assert_close(run(Linear(Matrix.of(weight), before), x), product(expected, weight))
+
+
+def test_gathering_rows(run):
+    tables, indices = torch.randn(3, 5, 40)[..., :21], torch.tensor([4, -5, 1, 1])
+    assert torch.equal(run(Gather(wrap=True), tables, indices), tables[:, indices])
+    with pytest.raises(IndexError):
+        run(Gather(), tables[0], indices)
 
 
 def test_half_precision_inputs(run):

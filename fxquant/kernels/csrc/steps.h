@@ -115,12 +115,14 @@ typedef struct {
     epilogue after;
 } linear_step;
 
-/* Rows of packed weights, or of a float table when there are none. */
+/* Rows of packed weights, or the same rows from each of some float tables. */
 typedef struct {
     weights weight;
-    const float *table;
+    operand tables;
+    int64_t table_count;
     const int64_t *indices;
     int64_t rows;
+    int64_t wrap; /* whether negative indices count from the end */
     float *output;
 } lookup_step;
 

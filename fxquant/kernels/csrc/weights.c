@@ -95,19 +95,22 @@ void decode_slab(const weights *shared, int64_t panel, int64_t start, float *out
 
 static int64_t lookup_tasks(const void *step, int phase, int threads) {
     (void)phase, (void)threads;
-    return ((const lookup_step *)step)->rows;
+    const lookup_step *s = step;
+    return s->table_count * s->rows;
 }
 
 static void lookup_task(const void *step, int phase, int64_t row, worker *self) {
     (void)phase;
     const lookup_step *s = step;
-    int64_t index = s->indices[row], depth = s->weight.depth;
+    int64_t index = s->indices[row % s->rows], depth = s->weight.depth;
+    index += s->wrap && index < 0 ? s->weight.columns : 0;
     float *out = s->output + row * depth, *slab = (float *)self->scratch;
     if (index < 0 || index >= s->weight.columns) {
         memset(out, 0, depth * sizeof(float));
         self->bad_index = true;
-    } else if (s->table) {
-        memcpy(out, s->table + index * depth, depth * sizeof(float));
+    } else if (!s->weight.data) {
+        int64_t offset = row / s->rows * s->tables.strides[0] + index * s->tables.strides[1];
+        memcpy(out, (const float *)s->tables.data + offset, depth * sizeof(float));
     } else {
         for (int64_t start = 0; start < depth; start += SLAB) {
             decode_slab(&s->weight, index / PANEL, start, slab);

@@ -1,0 +1,272 @@
+"""Finds attention with its RoPE, its repeated KV heads and its cache append, and makes them one node."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native, sizes, uncast
+from fxquant.backends.lowering import STEP
+from fxquant.ir import ops
+from fxquant.ir.layers import grid_of
+from fxquant.ir.ops import aten
+from fxquant.ir.pattern import Op, match
+from fxquant.ir.program import Event, Program, argument
+from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
+from fxquant.kernels.attention import Attention
+from fxquant.kernels.cache import CacheLayout, Entry, KVCache
+from fxquant.kernels.rounding import Rounder, code_type
+
+_MUL, _SLICE, _CAT = aten.mul.Tensor, aten.slice.Tensor, aten.cat.default
+_ROPE = Op(
+    aten.add.Tensor,
+    Op(_MUL, "x", "cos", commutes=True),
+    Op(_MUL, Op(_CAT, name="swapped"), "sin", commutes=True),
+    commutes=True,
+)
+_REPEAT = Op(aten.reshape.default, Op(aten.expand.default, Op(aten.unsqueeze.default, "x", 2), name="wide"))
+
+
+class OpenCache(nn.Module):
+    """Turns the graph's past tensors into a cache with room for this call's tokens."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        super().__init__()
+        self.layout = layout
+
+    def forward(self, ids: Tensor, past: Sequence[Tensor]) -> KVCache:
+        return KVCache.resume(self.layout, past, ids.shape[1])
+
+
+def close_cache(cache: KVCache, after: Any) -> list[Tensor]:
+    """The present tensors. `after` only orders this call behind the appends."""
+    cache.close()
+    return cache.tensors()
+
+
+class Turned(NamedTuple):
+    x: fx.Node
+    cos: fx.Node
+    sin: fx.Node
+
+
+def _is_part(node: Any, x: fx.Node, start: int, stop: int | None) -> bool:
+    """Whether `node` is `x[..., start:stop]`."""
+    if not (isinstance(node, fx.Node) and node.target is _SLICE and node.args[0] is x) or stop is None:
+        return False
+    axis, first, step = (argument(node, name) for name in ("dim", "start", "step"))
+    return bool(axis % 4 == 3 and (first or 0) == start and step == 1 and shape_of(node)[3] == stop - start)
+
+
+def _last_axis_pair(node: Any) -> Any:
+    is_pair = node.target is _CAT and len(node.args[0]) == 2 and argument(node, "dim") % 4 == 3
+    return node.args[0] if is_pair else None
+
+
+def _find_rope(node: Any) -> Turned | None:
+    """`x * cos + cat([-x[..., half:], x[..., :half]]) * sin`, on all the channels or on the leading ones."""
+    node = uncast(node)
+    if parts := _last_axis_pair(node):
+        turned = _find_rope(parts[0])
+        whole: Any = parts[1].args[0] if parts[1].target is _SLICE else None
+        width = turned and shape_of(turned.x)[3]
+        if (
+            turned
+            and width
+            and _is_part(turned.x, whole, 0, width)
+            and _is_part(parts[1], whole, width, shape_of(whole)[3])
+        ):
+            return turned._replace(x=whole)
+        return None
+    found = match(_ROPE, node)
+    halves = found and not node.kwargs and _last_axis_pair(found["swapped"])
+    if not found or not halves or halves[0].target is not aten.neg.default or halves[1].target is not _SLICE:
+        return None
+    x, sin = halves[1].args[0], found["sin"]
+    if x not in (found["x"], found["cos"]) or rank_of(x) != 4 or not (width := shape_of(x)[3]) or width % 2:
+        return None
+    cos = found["cos"] if found["x"] is x else found["x"]
+    if not (_is_part(halves[1], x, 0, width // 2) and _is_part(halves[0].args[0], x, width // 2, width)):
+        return None
+    for angles in (cos, sin):
+        if (
+            not holds_floats(angles)
+            or shape_of(angles)[-1:] != (width,)
+            or shape_of(angles)[-3:-2] not in ((), (1,))
+        ):
+            return None
+    return Turned(x, cos, sin) if shape_of(x) == shape_of(node) else None
+
+
+def _unrepeated(node: Any) -> Any:
+    found = match(_REPEAT, node)
+    if found is None or rank_of(found["x"]) != 4 or rank_of(found["wide"]) != 5:
+        return node
+    return found["x"] if all(sizes(found["x"], axis) == sizes(node, axis) for axis in (0, 2, 3)) else node
+
+
+class Append(NamedTuple):
+    index: int  # type: ignore[assignment]
+    fresh: fx.Node
+    entry: Entry
+
+
+def _find_append(program: Program, node: Any, cache_dtype: torch.dtype | None) -> Append | None:
+    """`cat([past, fresh])`, with any encoding before it and decoding after it."""
+    joined = node.args[0] if node.target in (ops.dequantize, ops.cache_decode) else node
+    index = next((i for i, (_, present) in enumerate(program.cache_pairs) if present is joined), None)
+    if (
+        index is None
+        or joined.target is not _CAT
+        or argument(joined, "dim") % 4 != 2
+        or len(joined.args[0]) != 2
+    ):
+        return None
+    (past, fresh), (_, heads, _, width) = joined.args[0], shape_of(node)
+    if (
+        past is not program.cache_pairs[index][0]
+        or not heads
+        or not width
+        or sizes(fresh, 2) != sizes(program.placeholders[0], 1)
+    ):
+        return None
+    if joined is node:
+        return Append(index, fresh, Entry(heads, width, cache_dtype or dtype_of(node)))
+    rounder = None
+    if (fresh.target, node.target) == (ops.quantize, ops.dequantize):
+        coding = coding_of(program, node)
+        rounder = Rounder.static(coding, width) if coding and coding == coding_of(program, fresh) else None
+    elif (fresh.target, node.target) == (ops.cache_encode, ops.cache_decode):
+        grid = grid_of(node)
+        is_known = code_type(grid) is not None and grid.has_zero_point != grid.symmetric
+        rounder = Rounder.dynamic(grid, 4, width) if is_known else None
+    if rounder is None or rounder.span < width:
+        return None
+    return Append(index, fresh.args[0], Entry(heads, width, dtype_of(joined), rounder))
+
+
+class Site(NamedTuple):
+    node: fx.Node
+    key: Any
+    value: Any
+    appends: tuple[Append | None, ...]
+
+
+def _find_site(program: Program, node: fx.Node, cache_dtype: torch.dtype | None) -> Site | None:
+    query, key, value, mask = (argument(node, name) for name in ("query", "key", "value", "attn_mask"))
+    if not all(holds_floats(x) and rank_of(x) == 4 for x in (query, key, value)) or argument(
+        node, "dropout_p"
+    ):
+        return None
+    if any(isinstance(argument(node, name), fx.Node) for name in ("scale", "is_causal")):
+        return None
+    if mask is not None and not (rank_of(mask) and (holds_floats(mask) or dtype_of(mask) is torch.bool)):
+        return None
+    if shape_of(_unrepeated(key)) == shape_of(_unrepeated(value)):
+        key, value = _unrepeated(key), _unrepeated(value)
+    fits = all(sizes(key, axis) == sizes(value, axis) for axis in range(4))
+    if not fits or any(sizes(query, axis) != sizes(key, axis) for axis in (0, 3)):
+        return None
+    if any(heads % kv_heads for heads, kv_heads in zip(sizes(query, 1), sizes(key, 1), strict=True)):
+        return None
+    return Site(node, key, value, tuple(_find_append(program, x, cache_dtype) for x in (key, value)))
+
+
+def _replace(site: Site, cache: fx.Node | None) -> None:
+    node, query, key, value, entries = site.node, site.node.args[0], site.key, site.value, None
+    if cache is not None and site.appends[0] and site.appends[1]:
+        key, value = site.appends[0].fresh, site.appends[1].fresh
+        entries = (site.appends[0].index, site.appends[1].index)
+    turned_query, turned_key, angles = _find_rope(query), _find_rope(key), (None, None)
+    if (
+        turned_query
+        and turned_key
+        and turned_query[1:] == turned_key[1:]
+        and sizes(query, 2) == sizes(key, 2)
+    ):
+        query, key, angles = turned_query.x, turned_key.x, turned_key[1:]  # type: ignore[assignment]
+    kernel = Attention(argument(node, "scale"), argument(node, "is_causal"), entries)
+    make_native(node, kernel, query, key, value, argument(node, "attn_mask"), *angles, cache)
+
+
+def select(program: Program, cache_dtype: torch.dtype | None) -> None:
+    nodes = program.calls(aten.scaled_dot_product_attention.default)
+    sites = [site for node in nodes if (site := _find_site(program, node, cache_dtype))]
+    cached = [site for site in sites if all(site.appends) and _has_growing_mask(site.node)]
+    appends = sorted(append for site in cached for append in site.appends if append)
+    if program.cache_pairs and _covers_cache(program, cached, appends):
+        _own_cache(program, cached, CacheLayout(tuple(append.entry for append in appends)))
+    elif program.cache_pairs:
+        detail = "not every layer's attention is a plain scaled dot product, so PyTorch keeps the cache"
+        program.events.append(Event(STEP, "skipped", "the KV cache", detail))
+    for site in sites:
+        # Keys of another length than the queries may grow with every call, and each length needs a plan.
+        is_steady = sizes(site.key, 2) == sizes(site.node, 2) or shape_of(site.key)[2]
+        if is_steady and "operator" not in site.node.meta:
+            _replace(site, None)
+    program.prune()
+
+
+def _has_growing_mask(node: fx.Node) -> bool:
+    mask = argument(node, "attn_mask")
+    return mask is None or (rank_of(mask) == 4 and uncast(mask) is mask)
+
+
+def _covers_cache(program: Program, sites: list[Site], appends: list[Append]) -> bool:
+    """Whether each cached tensor is appended to by one of `sites`, and read by nothing else."""
+    if [append.index for append in appends] != list(range(len(program.cache_pairs))):
+        return False
+    ends = {program.output_node, *(site.node for site in sites)}
+    between = (
+        ops.dequantize,
+        ops.cache_decode,
+        aten.unsqueeze.default,
+        aten.expand.default,
+        aten.reshape.default,
+    )
+
+    def reaches_only_ends(node: fx.Node) -> bool:
+        return all(
+            user in ends or (user.target in between and reaches_only_ends(user)) for user in node.users
+        )
+
+    return all(
+        all(user is present or user.target is aten.sym_size.int for user in past.users)
+        and reaches_only_ends(present)
+        for past, present in program.cache_pairs
+    )
+
+
+def _own_cache(program: Program, sites: list[Site], layout: CacheLayout) -> None:
+    ids, mask = program.placeholders[:2]
+    pasts = [past for past, _ in program.cache_pairs]
+    first = next(node for node in program.graph.nodes if node.op.startswith("call_"))
+    batch, fresh, total = (
+        program.insert_before(first, aten.sym_size.int, *where) for where in ((ids, 0), (ids, 1), (mask, 1))
+    )
+    length = infer_node(program, program.insert_before(first, operator.sub, total, fresh))
+    for size in [user for past in pasts for user in past.users if user.target is aten.sym_size.int]:
+        program.replace(size, length if size.args[1] == 2 else infer_node(program, batch))
+    program.modules["open_cache"] = OpenCache(layout)
+    with program.graph.inserting_after(length):
+        cache = program.graph.call_module("open_cache", (ids, pasts))
+    cache.meta["samples"] = (None, None)
+    for site in sites:
+        _replace(site, cache)
+    output, results = program.output_node, program.results
+    closed = program.insert_before(output, close_cache, cache, results)
+    present = [program.insert_before(output, operator.getitem, closed, index) for index in range(len(pasts))]
+    for node in (closed, *present):
+        node.meta["samples"] = (None, None)
+    output.args = ([*results, *present],)
+    inputs, kept = program.signature.inputs, len(program.placeholders) - len(pasts)
+    retyped = [
+        dataclasses.replace(old, dtype=new.dtype)
+        for old, new in zip(inputs[kept:], layout.entries, strict=True)
+    ]
+    program.signature = dataclasses.replace(program.signature, inputs=(*inputs[:kept], *retyped))

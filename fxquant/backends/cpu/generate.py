@@ -1,0 +1,145 @@
+"""A lowered causal language model, with its own loop for greedy and sampled decoding.
+
+transformers still reads generate()'s arguments and builds the processors and criteria. Only its loop, which
+costs about as much a token as a small model does, is replaced.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.generation import EosTokenCriteria, GenerateDecoderOnlyOutput, MaxLengthCriteria
+
+from fxquant.backends.cpu.lookahead import SplitDecoder
+from fxquant.capture.causal_lm import CausalLMModule
+from fxquant.kernels.cache import KVCache
+
+_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+# Room is made for at most this many new tokens at first, as max_length is often far beyond the real end.
+_FIRST_ROOM = 256
+
+
+class LoweredCausalLM(CausalLMModule):
+    @functools.cached_property
+    def _split(self) -> SplitDecoder:
+        return SplitDecoder(self.program, self.graph_module)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        if synced_gpus or not self._loop_suits(input_ids, stopping_criteria, generation_config, model_kwargs):
+            arguments = (
+                input_ids,
+                logits_processor,
+                stopping_criteria,
+                generation_config,
+                synced_gpus,
+                streamer,
+            )
+            return super()._sample(*arguments, **model_kwargs)
+        config, user_cache = generation_config, model_kwargs["cache"]
+        steps = max(stopping_criteria.max_length - input_ids.shape[1], 1)
+        cache, logits, contexts = self._read_prompt(input_ids, model_kwargs, steps)
+        chooser = _Chooser(input_ids, logits_processor, stopping_criteria, config)
+        while True:
+            tokens = chooser.choose(logits[:, -1])
+            if streamer is not None:
+                streamer.put(tokens[:, 0])
+            if chooser.is_done or (context := next(contexts, None)) is None:
+                break
+            cache.open(1)
+            (logits,) = self._split.body(tokens, cache, *context)
+            cache.close()
+        if streamer is not None:
+            streamer.end()
+        if config.return_dict_in_generate or getattr(user_cache, "_is_user_defined", False):
+            self.store_cache(user_cache, cache.tensors())
+        sequences = chooser.sequences().contiguous()
+        if not config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(sequences, chooser.scores, chooser.logits, cache=user_cache)
+
+    def _loop_suits(self, ids: Tensor, criteria: Any, config: Any, arguments: dict[str, Any]) -> bool:
+        """Anything unusual is left to the library's loop, which calls `forward`."""
+        given = {name for name, value in arguments.items() if value is not None}
+        if "open_cache" not in self.program.modules or "cache" not in given or given - _KNOWN_ARGUMENTS:
+            return False
+        mask, cached = arguments.get("attention_mask"), arguments["cache"].get_seq_length()
+        is_whole = (mask.shape == ids.shape if mask is not None else not cached) and cached < ids.shape[1]
+        is_hooked = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
+        is_unusual = config.prefill_chunk_size or config.output_attentions or config.output_hidden_states
+        is_bounded = criteria.max_length is not None and arguments.get("use_cache", True)
+        return bool(is_whole and is_bounded and "position_ids" in given and not is_hooked and not is_unusual)
+
+    def _read_prompt(
+        self, prompt: Tensor, arguments: dict[str, Any], steps: int
+    ) -> tuple[KVCache, Tensor, Any]:
+        """The filled cache, the last token's logits, and the contexts of the steps to come."""
+        cached, layout = arguments["cache"].get_seq_length(), self.program.modules["open_cache"].layout
+        fresh = prompt[:, cached:]
+        positions = arguments["position_ids"][:, -fresh.shape[1] :]
+        ids, mask, positions, keep, *past = self.bind(
+            fresh, arguments.get("attention_mask"), positions, arguments["cache"], 1
+        )
+        if cached:
+            cache = KVCache.resume(layout, past, ids.shape[1])  # type: ignore[arg-type]
+        else:
+            cache = KVCache(layout, len(ids))  # type: ignore[arg-type]
+            cache.open(ids.shape[1], expected=ids.shape[1] + min(steps - 1, _FIRST_ROOM))
+        (logits,) = self._split.body(ids, cache, *self._split.context(ids, mask, positions, keep))
+        cache.close()
+        return cache, logits, self._split.contexts(mask, positions[:, -1:], steps - 1)
+
+
+class _Chooser:
+    """Picks each next token and decides when to stop, exactly as transformers does. It keeps its books in
+    NumPy, whose calls cost a fraction of PyTorch's."""
+
+    def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
+        self.processors, self.samples = processors, config.do_sample
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self.tokens, self.length = prompt.numpy().astype(np.int64), prompt.shape[1]
+        self.finished = np.zeros(len(prompt), dtype=bool)
+        self.is_done = False
+        plain = [rule for rule in criteria if type(rule) is EosTokenCriteria]
+        self.ends = {token for rule in plain for token in rule.eos_token_id.flatten().tolist()}
+        self.criteria = [rule for rule in criteria if type(rule) not in (EosTokenCriteria, MaxLengthCriteria)]
+        pads = any(hasattr(rule, "eos_token_id") for rule in criteria)
+        self.pad = int(config._pad_token_tensor) if pads else None
+
+    def sequences(self) -> Tensor:
+        return torch.from_numpy(self.tokens[:, : self.length])
+
+    def choose(self, logits: Tensor) -> Tensor:
+        """The next tokens, as [batch, 1]."""
+        logits = logits.float()
+        scores = self.processors(self.sequences(), logits) if self.processors else logits
+        self.scores = None if self.scores is None else (*self.scores, scores)
+        self.logits = None if self.logits is None else (*self.logits, logits)
+        if self.samples:
+            chosen = torch.multinomial(scores.softmax(-1), 1).numpy()[:, 0]
+        else:
+            chosen = scores.numpy().argmax(-1)
+        if self.pad is not None:
+            chosen[self.finished] = self.pad
+        if self.length == self.tokens.shape[1]:
+            self.tokens = np.concatenate([self.tokens, np.zeros_like(self.tokens)], axis=1)
+        self.tokens[:, self.length] = chosen
+        self.length += 1
+        self.finished |= [token in self.ends for token in chosen.tolist()]
+        for rule in self.criteria:
+            self.finished |= np.asarray(rule(self.sequences(), self.scores), dtype=bool)
+        self.is_done = all(self.finished.tolist())
+        return torch.from_numpy(chosen.reshape(-1, 1))

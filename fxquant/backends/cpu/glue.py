@@ -1,0 +1,270 @@
+"""Makes the operators between layers native too: norms, elementwise arithmetic, pooling and views.
+
+Most are taken only downstream of a native node, where they keep a stretch from being cut.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.backends.cpu.layers import dense_indices
+from fxquant.backends.cpu.nodes import (
+    coding_of,
+    holds_floats,
+    make_native,
+    named_sizes,
+    operator_of,
+    pair,
+    sizes,
+    uncast,
+)
+from fxquant.config.dtypes import Dtype
+from fxquant.ir import ops
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import dtype_of, is_tensor, rank_of, shape_of
+from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
+from fxquant.kernels.image import Pool, Window
+from fxquant.kernels.layout import C
+from fxquant.kernels.linear import Epilogue, Gather, Normalize
+from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.rounding import Coding
+from fxquant.numerics.grid import Grid
+
+# An operator and its arguments, or None to leave the node to PyTorch.
+Choice = tuple[Any, ...] | None
+
+_VIEWS = (
+    *(aten.transpose.int, aten.permute.default, aten.t.default, aten.expand.default, aten.movedim.int),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unflatten.int),
+    *(aten.slice.Tensor, aten.select.int, aten.narrow.default, aten.unbind.int),
+    *(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default),
+)
+_RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
+_ON_NUMBERS = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
+_BYTES = {torch.uint8: Dtype.uint8, torch.int8: Dtype.int8}
+_CURVES = {
+    aten.relu.default: Curve(C.CURVE_CLAMP, 0),
+    aten.relu6.default: Curve(C.CURVE_CLAMP, 0, 6),
+    aten.silu.default: Curve(C.CURVE_SILU),
+    aten.sigmoid.default: Curve(C.CURVE_SIGMOID),
+}
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """A view operator of PyTorch, by name. It costs no step, unless it is a reshape that has to copy."""
+
+    name: str
+
+    def plan(self, builder: Builder, x: View, *arguments: Any) -> Any:
+        packet, overload = self.name.split(".")
+        target = getattr(getattr(aten, packet), overload)
+        if target not in _RESHAPES:
+            return x.through(lambda tensor: target(tensor, *arguments))
+        try:
+            return x.through(lambda tensor: tensor.view(target(tensor, *arguments).shape))
+        except RuntimeError:
+            return copy(builder, x).through(lambda tensor: target(tensor, *arguments))
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Arithmetic on sizes, or picking from a list. It happens while planning."""
+
+    function: Callable[..., Any]
+
+    def plan(self, builder: Builder, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def _size(x: View, axis: int) -> int:
+    return x.shape[axis]
+
+
+def select(program: Program) -> None:
+    growing = {named_sizes(program, name) for name in ("past", "total") if program.signature.cache_size}
+    for node in program.calls(*_ANYWHERE, *_DOWNSTREAM):
+        is_downstream = any(operator_of(uncast(source)) for source in node.all_input_nodes)
+        choose = _ANYWHERE.get(node.target) or (_DOWNSTREAM[node.target] if is_downstream else None)
+        # A size that grows with the cache would need a new plan for every token.
+        tensors = filter(is_tensor, [node, *node.all_input_nodes])
+        if choose is None or any(sizes(x, axis) in growing for x in tensors for axis in range(rank_of(x))):
+            continue
+        if (choice := choose(program, node)) is not None:
+            make_native(node, *choice)
+    program.prune()
+
+
+def _view(program: Program, node: fx.Node) -> Choice:
+    is_plain = not node.kwargs and operator_of(uncast(node.args[0])) is not None
+    return (Relabel(node.target.__name__), *node.args) if is_plain else None  # type: ignore[union-attr]
+
+
+def _on_numbers(program: Program, node: fx.Node) -> Choice:
+    picks = node.target is operator.getitem and isinstance(operator_of(node.args[0]), Relabel)
+    return (Evaluate(node.target), *node.args) if picks or type(node.meta["samples"][0]) is int else None  # type: ignore[arg-type]
+
+
+def _byte_coding(node: Any) -> Coding | None:
+    """Codes that an operator takes as plain integers."""
+    return Coding(Grid(_BYTES[dtype_of(node)]), 1.0, 0.0) if dtype_of(node) in _BYTES else None
+
+
+def _curve(program: Program, node: fx.Node) -> Choice:
+    x = node.args[0]
+    if node.target in _CURVES:
+        curve = _CURVES[node.target]
+    elif node.target is aten.gelu.default:
+        curve = Curve(C.CURVE_GELU_TANH if argument(node, "approximate") == "tanh" else C.CURVE_GELU)
+    else:
+        names = [parameter.name for parameter in node.target._schema.arguments[1:]]  # type: ignore[union-attr]
+        low, high = [*(argument(node, name) for name in names), None][:2]
+        if isinstance(low, fx.Node) or isinstance(high, fx.Node):
+            return None
+        curve = Curve(C.CURVE_CLAMP, -math.inf if low is None else low, math.inf if high is None else high)
+    if holds_floats(x):
+        return Map(curve=curve), x
+    coding = _byte_coding(x) if dtype_of(x) is dtype_of(node) else None
+    return coding and (Map(curve=curve, left_coding=coding, output_coding=coding), x)
+
+
+def _row_vector(program: Program, node: fx.Node, x: Any, other: Any) -> Tensor | None:
+    """`other`, if it is a constant with one value for each column of `x`."""
+    vector = program.constant(uncast(other))
+    fits = vector is not None and vector.dim() and rank_of(x) and shape_of(x) == shape_of(node)
+    return (
+        vector.flatten()
+        if fits and vector is not None and vector.numel() == vector.shape[-1] == shape_of(x)[-1]
+        else None
+    )
+
+
+def _arithmetic(program: Program, node: fx.Node) -> Choice:
+    left, right = node.args[:2]
+    if not (holds_floats(node) and holds_floats(left)) or node.kwargs or len(node.args) > 2:
+        return None
+    if isinstance(right, (int, float)):
+        if node.target is aten.div.Tensor:
+            return (Map(multiplier=1 / right), left) if right else None
+        sign = -1 if node.target is aten.sub.Tensor else 1
+        return Map(multiplier=right) if node.target is aten.mul.Tensor else Map(addend=sign * right), left
+    if not holds_floats(right) or node.target is aten.div.Tensor:
+        return None
+    if node.target is aten.sub.Tensor:
+        return Map(multiplier=-1, combine=C.COMBINE_ADD), right, left
+    is_product = node.target is aten.mul.Tensor
+    for x, other in ((left, right), (right, left)):
+        if (vector := _row_vector(program, node, x, other)) is not None:
+            return Normalize(gain=vector) if is_product else Normalize(bias=vector), x
+    return Map(combine=C.COMBINE_MUL if is_product else C.COMBINE_ADD), left, right
+
+
+def _scaling(program: Program, node: fx.Node) -> Choice:
+    """A smoothing scale is worth taking even on a graph's input, as it fuses into the layer after it."""
+    choice = _arithmetic(program, node)
+    is_downstream = any(operator_of(uncast(source)) for source in node.all_input_nodes)
+    feeds_layers = choice and isinstance(choice[0], Normalize) and all(map(operator_of, node.users))
+    return choice if is_downstream or feeds_layers else None
+
+
+def _norm(program: Program, node: fx.Node) -> Choice:
+    x, is_rms = node.args[0], node.target is aten.rms_norm.default
+    vectors = [argument(node, name) for name in (("weight",) if is_rms else ("weight", "bias"))]
+    constants = [program.constant(uncast(vector)) for vector in vectors]
+    is_constant = all((a is None) == (b is None) for a, b in zip(vectors, constants, strict=True))
+    if not (holds_floats(x) and is_constant and len(argument(node, "normalized_shape")) == 1):
+        return None
+    epsilon = argument(node, "eps")
+    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
+    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, *constants), x
+
+
+def _hadamard(program: Program, node: fx.Node) -> Choice:
+    block = argument(node, "block")
+    return (
+        (Normalize(hadamard=block), node.args[0]) if holds_floats(node) and not block & (block - 1) else None
+    )
+
+
+def _quantize(program: Program, node: fx.Node) -> Choice:
+    coding = coding_of(program, node) if holds_floats(node.args[0]) else None
+    return coding and (Map(output_coding=coding), node.args[0])
+
+
+def _dequantize(program: Program, node: fx.Node) -> Choice:
+    coding = coding_of(program, node) if holds_floats(node) else None
+    return coding and (Map(left_coding=coding), node.args[0])
+
+
+def _concatenate(program: Program, node: fx.Node) -> Choice:
+    parts = argument(node, "tensors")
+    fits = all(holds_floats(part) and rank_of(part) == rank_of(node) for part in parts)
+    return (Concatenate(argument(node, "dim")), *parts) if fits else None
+
+
+def _gather(program: Program, node: fx.Node) -> Choice:
+    x, picks = node.args[0], argument(node, "indices")
+    if not holds_floats(x) or rank_of(x) not in (2, 3) or list(picks[:-1]) != [None] * (rank_of(x) - 2):
+        return None
+    is_index = is_tensor(picks[-1]) and dtype_of(picks[-1]) in (torch.int64, torch.int32)
+    return (Gather(wrap=True), x, dense_indices(program, node, picks[-1])) if is_index else None
+
+
+def _window(node: fx.Node) -> Window | None:
+    is_max = node.target is aten.max_pool2d.default
+    kernel, padding = pair(argument(node, "kernel_size")), pair(argument(node, "padding"))
+    geometry = (kernel, pair(argument(node, "stride") or kernel), padding)
+    if argument(node, "ceil_mode") or not all(isinstance(size, int) for sizes in geometry for size in sizes):
+        return None
+    if is_max:
+        return Window(*geometry, pair(argument(node, "dilation")))
+    counts_padding = argument(node, "count_include_pad") or padding == (0, 0)
+    return Window(*geometry) if counts_padding and argument(node, "divisor_override") is None else None
+
+
+def _pool(program: Program, node: fx.Node) -> Choice:
+    x = node.args[0]
+    if rank_of(x) != 4 or rank_of(node) != 4:
+        return None
+    if node.target in (aten.adaptive_avg_pool2d.default, aten.mean.dim):
+        is_global = shape_of(node) == (*shape_of(x)[:2], 1, 1) and not node.kwargs
+        return (Pool(C.POOL_MEAN, None), x) if is_global and holds_floats(x) else None
+    window, is_max = _window(node), node.target is aten.max_pool2d.default
+    coding = _byte_coding(x) if is_max else None
+    if window is None or not (holds_floats(x) or coding):
+        return None
+    return Pool(
+        C.POOL_MAX if is_max else C.POOL_MEAN, window, None, coding, Epilogue(output_coding=coding)
+    ), x
+
+
+Chooser = Callable[[Program, fx.Node], Choice]
+_ANYWHERE: dict[Any, Chooser] = {
+    aten.rms_norm.default: _norm,
+    aten.layer_norm.default: _norm,
+    aten.mul.Tensor: _scaling,
+    ops.hadamard: _hadamard,
+    ops.quantize: _quantize,
+    ops.dequantize: _dequantize,
+}
+_DOWNSTREAM: dict[Any, Chooser] = {
+    **dict.fromkeys((*_VIEWS, *_RESHAPES), _view),
+    **dict.fromkeys(_ON_NUMBERS, _on_numbers),
+    **dict.fromkeys((*_CURVES, aten.gelu.default, aten.hardtanh.default), _curve),
+    **dict.fromkeys((aten.clamp.default, aten.clamp_min.default), _curve),
+    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.div.Tensor), _arithmetic),
+    **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
+    **dict.fromkeys((aten.adaptive_avg_pool2d.default, aten.mean.dim), _pool),
+    aten.neg.default: lambda _, node: (Map(multiplier=-1), node.args[0]) if holds_floats(node) else None,
+    aten.sym_size.int: lambda _, node: (Evaluate(_size), *node.args),
+    aten.cat.default: _concatenate,
+    aten.index.Tensor: _gather,
+}

@@ -1,0 +1,168 @@
+"""Chooses a kernel for each quantized layer, or records why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxquant.backends.cpu.experts import Experts
+from fxquant.backends.cpu.nodes import holds_floats, make_native, pair
+from fxquant.backends.lowering import constant_of, record, rounded_input
+from fxquant.ir import ops
+from fxquant.ir.layers import bias_of, quantized_weight, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
+from fxquant.kernels.build import Library
+from fxquant.kernels.image import Convolution, Pool, Window
+from fxquant.kernels.layout import C
+from fxquant.kernels.linear import Epilogue, Gather, Linear, Lookup, integer_block, internal_rounder
+from fxquant.kernels.rounding import Coding, Rounder
+from fxquant.kernels.weights import Matrix, UnsupportedError
+from fxquant.numerics.tensor import QuantizedTensor
+
+_LAYOUT_OPS = (aten.reshape.default, aten.flatten.using_ints, aten.transpose.int, aten.permute.default)
+
+
+def select(program: Program, library: Library, *, round_activations: bool) -> None:
+    chooser = _Chooser(program, library, round_activations)
+    kernels: dict[Any, Callable[[fx.Node, QuantizedTensor], str]] = {
+        aten.linear.default: chooser.linear,
+        aten.conv2d.default: chooser.convolution,
+        aten.embedding.default: chooser.embedding,
+        ops.expert_linear: chooser.experts,
+    }
+    for node in program.calls(*kernels):
+        weight = quantized_weight(program, weight_of(node))
+        if weight is None:
+            _select_float_embedding(program, node)
+            continue
+        try:
+            if not holds_floats(node):
+                raise UnsupportedError(f"no kernel computes in {dtype_of(node)}")
+            detail = kernels[node.target](node, weight)
+        except UnsupportedError as reason:
+            record(program, node, "simulation", str(reason))
+        else:
+            record(program, node, "kernel", f"{library.name}: {weight.grid.describe()}{detail}")
+    program.prune()
+
+
+def dense_indices(program: Program, place: fx.Node, indices: fx.Node) -> fx.Node:
+    if dtype_of(indices) is not torch.int64:
+        indices = program.insert_before(place, aten.to.dtype, indices, torch.int64)
+    return infer_node(program, program.insert_before(place, aten.contiguous.default, indices))
+
+
+def _select_float_embedding(program: Program, node: fx.Node) -> None:
+    """It needs no kernel, but left to PyTorch it would cost a call of its own."""
+    if node.target is aten.embedding.default:
+        table, indices = weight_of(node), argument(node, "indices")
+        if dtype_of(table) is torch.float32 and program.constant(table) is not None:
+            make_native(node, Gather(), table, dense_indices(program, node, indices))
+
+
+class _Chooser:
+    """Each method makes a layer native and returns a note on its activations, or raises UnsupportedError."""
+
+    def __init__(self, program: Program, library: Library, round_activations: bool) -> None:
+        self.program = program
+        self.library = library
+        self.round_activations = round_activations
+        self.matrices: dict[tuple[Any, ...], Matrix] = {}
+
+    def matrix(self, node: fx.Node, weight: QuantizedTensor) -> Matrix:
+        """Layers that share a weight, as a tied head and embedding do, share its packed form."""
+        key = (weight.grid, weight.shape, *weight_of(node).all_input_nodes)
+        if key not in self.matrices:
+            self.matrices[key] = Matrix.of(weight)
+        return self.matrices[key]
+
+    def epilogue(self, node: fx.Node, columns: int) -> Epilogue:
+        bias = constant_of(self.program, bias_of(node))
+        if bias_of(node) is not None and (bias is None or bias.shape != (columns,)):
+            raise UnsupportedError("its bias is not a constant vector")
+        return Epilogue(bias)
+
+    def activations(self, x: Any, matrix: Matrix) -> tuple[fx.Node, dict[str, Any], str]:
+        """What the kernel reads, how it rounds that, and a note for the report."""
+        rounded, depth = rounded_input(self.program, x), matrix.storage.depth
+        if rounded is not None:
+            note = f" x {rounded.grid.describe()}"
+            coding = None if rounded.params is None else Coding.of(rounded.grid, rounded.params)
+            if rounded.params is None:
+                rounder = Rounder.dynamic(rounded.grid, rank_of(x), depth)
+            else:
+                rounder = coding and Rounder.static(coding, depth)
+            if rounder and rounded.floats is not None and holds_floats(rounded.floats):
+                return rounded.floats, {"rounder": rounder}, note
+            if (
+                coding
+                and rounded.codes is not None
+                and coding.grid.format.is_integer
+                and integer_block(matrix)
+            ):
+                return rounded.codes, {"input_coding": coding}, note
+            return x, {}, f"{note}, rounded before the kernel"
+        source = x
+        while source.target in _LAYOUT_OPS:
+            source = source.args[0]
+        rounder = internal_rounder(matrix)
+        if (
+            self.round_activations
+            and integer_block(matrix, rounder)
+            and not rounded_input(self.program, source)
+        ):
+            return x, {"rounder": rounder}, f", rounding its input to {rounder.grid.describe()}"
+        return x, {}, ""
+
+    def linear(self, node: fx.Node, weight: QuantizedTensor) -> str:
+        if len(weight.shape) != 2:
+            raise UnsupportedError("its weight is not a matrix")
+        matrix, after = self.matrix(node, weight), self.epilogue(node, weight.shape[0])
+        source, rounding, note = self.activations(node.args[0], matrix)
+        make_native(node, Linear(matrix, after=after, **rounding), source)
+        return note
+
+    def embedding(self, node: fx.Node, weight: QuantizedTensor) -> str:
+        lookup = Lookup(self.matrix(node, weight))
+        make_native(node, lookup, dense_indices(self.program, node, argument(node, "indices")))
+        return ""
+
+    def convolution(self, node: fx.Node, weight: QuantizedTensor) -> str:
+        x, groups = node.args[0], argument(node, "groups")
+        geometry = [pair(argument(node, name)) for name in ("stride", "padding", "dilation")]
+        if rank_of(x) != 4 or not all(isinstance(size, int) for sizes in geometry for size in sizes):
+            raise UnsupportedError("its input has no batch axis, or its window varies")
+        window, after = Window(pair(weight.shape[2:]), *geometry), self.epilogue(node, weight.shape[0])
+        rounded = rounded_input(self.program, x)
+        coding = Coding.of(rounded.grid, rounded.params) if rounded and rounded.params else None
+        if rounded is None or coding is None or not coding.grid.format.is_integer:
+            coding = None
+        source = rounded.codes if rounded and coding else x
+        if groups > 1 and groups == weight.shape[0] == shape_of(x)[1]:
+            taps = weight.dequantize()[:, 0].permute(1, 2, 0).contiguous()
+            make_native(node, Pool(C.POOL_DEPTHWISE, window, taps, coding, after), source)
+            return ", depthwise in float32"
+        if groups > 1:
+            raise UnsupportedError("no kernel runs a grouped convolution that is not depthwise")
+        matrix = self.matrix(node, weight)
+        if coding is None or not integer_block(matrix):
+            raise UnsupportedError("the convolution kernel needs integer weights and a static integer input")
+        make_native(node, Convolution(matrix, window, coding, after), source)
+        return f" x {coding.grid.describe()}"
+
+    def experts(self, node: fx.Node, weight: QuantizedTensor) -> str:
+        matrices = [Matrix.of(expert) for expert in Experts.split(weight)]
+        source, rounding, note = self.activations(node.args[0], matrices[0])
+        name = f"experts_{len(self.program.modules)}"
+        layers = [Linear(matrix, **rounding) for matrix in matrices]
+        self.program.modules[name] = Experts(self.library, layers, dtype_of(node))
+        with self.program.graph.inserting_before(node):
+            call = self.program.graph.call_module(name, (source, argument(node, "ends")))
+        call.meta["samples"] = node.meta["samples"]
+        self.program.replace(node, call)
+        return note

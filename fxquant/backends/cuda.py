@@ -1,0 +1,20 @@
+"""Lowers a frozen program on a CUDA or ROCm device onto PyTorch's own matrix kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.backends import lowering, torch_kernels
+from fxquant.capture import as_module
+
+
+@torch.no_grad()
+def lower(module: Any, *, round_activations: bool = True) -> nn.Module:
+    """`round_activations` allows the 4-bit kernel, which computes in bfloat16 whatever the model's type."""
+    program = lowering.working_copy(module.program)
+    torch_kernels.replace_layers(program, round_activations=round_activations)
+    lowering.report_simulations(program)
+    return lowering.inherit(as_module(program), module)

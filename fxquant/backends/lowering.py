@@ -1,0 +1,84 @@
+"""What the CPU and GPU lowerings share: reading a frozen layer, and reporting how it runs."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+
+from fxquant.errors import InputError, warn
+from fxquant.ir import ops
+from fxquant.ir.layers import grid_of, kind_of, params_of, quantized_weight, weight_of
+from fxquant.ir.program import Event, Outcome, Program
+from fxquant.ir.types import infer_types
+from fxquant.numerics.grid import Grid, QParams
+
+STEP = "lower"
+
+
+def working_copy(frozen: Program) -> Program:
+    """A typed copy to lower. `metadata["lowered"]` tells it from a program that can be saved or exported."""
+    if frozen.metadata.get("lowered"):
+        raise InputError("This model is lowered already. Lower the converted model that it came from.")
+    program = frozen.copy()
+    program.metadata["lowered"] = True
+    program.example = None
+    if any("samples" not in node.meta for node in program.graph.nodes if node.op != "output"):
+        infer_types(program)
+    return program
+
+
+def constant_of(program: Program, argument: Any) -> Tensor | None:
+    """The value of a weight, whether it is stored as floats or packed."""
+    packed = quantized_weight(program, argument)
+    return program.constant(argument) if packed is None else packed.dequantize()
+
+
+class Rounded(NamedTuple):
+    """A layer's input that is quantized. `params` is None when it is dynamic."""
+
+    grid: Grid
+    params: QParams | None
+    floats: fx.Node | None  # what is rounded, if the graph rounds it right here
+    codes: fx.Node | None
+
+
+def rounded_input(program: Program, x: Any) -> Rounded | None:
+    if x.target is ops.fake_quantize:
+        is_plain = all(item is None for item in (*x.args[2:], *x.kwargs.values()))
+        return Rounded(grid_of(x), None, x.args[0] if is_plain else None, None)
+    if x.target is not ops.dequantize:
+        return None
+    codes = x.args[0]
+    is_pair = codes.target is ops.quantize and codes.args[1:] == (x.args[1], *x.args[3:])
+    return Rounded(grid_of(x), params_of(program, x), codes.args[0] if is_pair else None, codes)
+
+
+def record(program: Program, layer: fx.Node, outcome: Outcome, detail: str) -> None:
+    name = layer.meta["layer"].name if "layer" in layer.meta else layer.meta.get("module", layer.name)
+    event = Event(STEP, outcome, name, detail)
+    layer.meta["reported"] = True
+    program.events.append(event)
+
+
+def report_simulations(program: Program) -> None:
+    """Records each quantized layer that no kernel took, and announces them all in one warning."""
+    for node in program.graph.nodes:
+        if kind_of(node) and not node.meta.get("reported") and quantized_weight(program, weight_of(node)):
+            record(
+                program, node, "simulation", f"no kernel runs {node.target.__name__.partition('.')[0]} here"
+            )
+    simulated = list(dict.fromkeys(e for e in program.events if (e.step, e.outcome) == (STEP, "simulation")))
+    if simulated:
+        names = "; ".join(f"{event.subject or 'the model'} ({event.detail})" for event in simulated[:3])
+        rest = f"; and {len(simulated) - 3} more (see fq.inspect)" if len(simulated) > 3 else ""
+        warn(f"Some layers are simulated, unpacking their weights on every call: {names}{rest}.")
+
+
+def inherit(lowered: nn.Module, frozen: nn.Module) -> nn.Module:
+    """Carries over what the user may have changed on the frozen module since it was made."""
+    for name in ("config", "generation_config"):
+        if hasattr(frozen, name):
+            setattr(lowered, name, copy.deepcopy(getattr(frozen, name)))
+    return lowered

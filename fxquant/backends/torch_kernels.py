@@ -1,0 +1,224 @@
+"""Linear layers on PyTorch's own int8, int4 and FP8 matrix kernels.
+
+This is the whole lowering on a GPU, and the fallback on a CPU for which our kernels cannot be built.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from fxquant.backends.lowering import Rounded, record, rounded_input
+from fxquant.config.dtypes import Dtype
+from fxquant.ir.layers import bias_of, quantized_weight, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import dtype_of, rank_of
+from fxquant.numerics import packing
+from fxquant.numerics.fitting import fit
+from fxquant.numerics.grid import Grid, QParams, dequantize, quantize
+from fxquant.numerics.tensor import QuantizedTensor
+
+# Up to here a weight-only kernel beats unpacking the weights for a float product.
+_FEW_ROWS = 16
+_INT4_GROUPS = (32, 64, 128, 256)
+_INT4_INNER_TILES = 2
+
+
+def _row_scales(weight: QuantizedTensor) -> Tensor | None:
+    """One scale for each output, if that is all the parameters there are."""
+    scale, zero, offset = weight.affine()
+    fits = zero is None and offset is None and (scale.numel() == 1 or scale.shape == (weight.shape[0], 1))
+    return scale.flatten().expand(weight.shape[0]).contiguous() if fits else None
+
+
+class _Kernel(nn.Module):
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.columns, self.depth = weight.shape
+        self.dtype = dtype
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        rows = x.reshape(-1, self.depth)
+        y = self.product(rows.contiguous()) if len(rows) else rows.new_empty(0, self.columns)
+        return (y if bias is None else y + bias).to(self.dtype).reshape(*x.shape[:-1], self.columns)
+
+    def product(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class _Rounding(_Kernel):
+    """Quantizes its input for each token, or statically for the whole tensor."""
+
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: Rounded) -> None:
+        super().__init__(weight, dtype)
+        self.codes, self.scales = nn.Buffer(weight.codes()), nn.Buffer(_row_scales(weight))
+        self.params = rounded.params
+        self.grid = rounded.grid if rounded.params else Grid(**{**vars(rounded.grid), "axes": (-1,)})
+
+    def round(self, rows: Tensor) -> tuple[Tensor, QParams]:
+        params = self.params.map(lambda part: part.to(rows.device)) if self.params else fit(rows, self.grid)
+        return quantize(rows, self.grid, params), params
+
+
+class Int8Product(_Rounding):
+    kernel = "torch._int_mm"
+
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: Rounded) -> None:
+        super().__init__(weight, dtype, rounded)
+        self.sums = nn.Buffer(self.codes.sum(1, dtype=torch.float32))
+
+    def product(self, rows: Tensor) -> Tensor:
+        codes, params = self.round(rows)
+        scale, zero, _ = params.affine(self.grid)
+        if codes.dtype is torch.uint8 and zero is not None:
+            codes, zero = (codes ^ 128).view(torch.int8), zero - 128
+        # cuBLASLt needs more than 16 rows.
+        padded = functional.pad(codes, (0, 0, 0, max(32 - len(rows), 0))) if rows.is_cuda else codes
+        sums = torch._int_mm(padded, self.codes.T)[: len(rows)].float()
+        return (sums if zero is None else sums - zero * self.sums) * scale * self.scales
+
+
+class Float8Product(_Rounding):
+    kernel = "torch._scaled_mm"
+
+    def product(self, rows: Tensor) -> Tensor:
+        codes, params = self.round(rows)
+        # ROCm's FP8 has no negative zero and half the value for the same bits.
+        kind, unit = (torch.float8_e4m3fnuz, 2.0) if _uses_fnuz(rows.device) else (torch.float8_e4m3fn, 1.0)
+        left, right = (part if unit == 1 else part * (part != 128) for part in (codes, self.codes))
+        one = torch.full((), unit, device=rows.device)
+        sums = torch._scaled_mm(left.view(kind), right.view(kind).T, one, one, out_dtype=torch.float32)
+        return sums * params.affine(self.grid).scale * self.scales
+
+
+def _uses_fnuz(device: torch.device) -> bool:
+    return device.type == "cuda" and "gfx94" in getattr(
+        torch.cuda.get_device_properties(device), "gcnArchName", ""
+    )
+
+
+class Int8Weights(_Kernel):
+    kernel = "torch._weight_int8pack_mm"
+
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
+        super().__init__(weight, dtype)
+        self.codes, self.scales = nn.Buffer(weight.codes()), nn.Buffer(_row_scales(weight))
+
+    def product(self, rows: Tensor) -> Tensor:
+        if len(rows) > _FEW_ROWS:
+            return functional.linear(rows, (self.codes * self.scales[:, None]).to(rows.dtype))
+        return torch._weight_int8pack_mm(rows.float(), self.codes, self.scales)
+
+
+class Int4Weights(_Kernel):
+    """Computes in `precision`, to which the scales are rounded too. A GPU's kernel has only bfloat16."""
+
+    kernel = "torch._weight_int4pack_mm"
+
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, precision: torch.dtype) -> None:
+        super().__init__(weight, dtype)
+        self.group = weight.grid.group_size
+        codes = weight.codes().int() - int(weight.grid.lowest)
+        scale, zero, offset = weight.affine()
+        # The kernel's formula is (code - 8) * scale + shift.
+        shift = (8 + weight.grid.lowest - (0 if zero is None else zero)) * scale + (
+            0 if offset is None else offset
+        )
+        self.params = nn.Buffer(torch.stack([scale.T, shift.T], dim=-1).to(precision).contiguous())
+        if codes.is_cuda:
+            pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+            self.codes = nn.Buffer(torch._convert_weight_to_int4pack(pairs, _INT4_INNER_TILES))
+        else:
+            self.codes = nn.Buffer(torch._convert_weight_to_int4pack_for_cpu(codes, 1))
+
+    def product(self, rows: Tensor) -> Tensor:
+        kernel = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
+        return kernel(rows.to(self.params.dtype), self.codes, self.group, self.params)
+
+
+class PackedRows(nn.Module):
+    """An embedding that unpacks only the rows that are asked for."""
+
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.dtype = weight, dtype
+
+    def forward(self, indices: Tensor) -> Tensor:
+        weight, flat = self.weight, indices.flatten()
+        params = weight.params.map(
+            lambda part: part.index_select(0, flat) if part.dim() and len(part) > 1 else part
+        )
+        codes = packing.unpack(
+            weight.packed.index_select(0, flat), weight.grid.format, (len(flat), weight.shape[1])
+        )
+        return dequantize(codes, weight.grid, params, self.dtype).reshape(*indices.shape, weight.shape[1])
+
+
+def _multiplies_int8(device: torch.device) -> bool:
+    return device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
+def _multiplies_fp8(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return torch.cuda.get_device_capability(device) >= ((9, 4) if torch.version.hip else (8, 9))
+
+
+def _choose(
+    program: Program, node: fx.Node, weight: QuantizedTensor, may_round: bool
+) -> tuple[_Kernel, Any] | None:
+    """A kernel, and the node that it reads."""
+    x, grid, dtype, device = node.args[0], weight.grid, dtype_of(node), program.device
+    if len(weight.shape) != 2 or any(size % 16 for size in weight.shape) or dtype is torch.float64:
+        return None
+    by_row, rounded = _row_scales(weight) is not None, rounded_input(program, x)
+    if by_row and rounded and rounded.floats is not None and not rounded.grid.float_offset:
+        inputs = rounded.grid
+        by_token = inputs.scope == "token" and [axis % rank_of(x) for axis in inputs.axes] == [rank_of(x) - 1]
+        if (inputs.scope == "tensor") if rounded.params else by_token:
+            is_integer = inputs.format.is_integer and inputs.format.bits <= 8
+            if grid.element is Dtype.int8 and is_integer and _multiplies_int8(device):
+                return Int8Product(weight, dtype, rounded), rounded.floats
+            if grid.element is inputs.element is Dtype.fp8_e4m3 and _multiplies_fp8(device):
+                return Float8Product(weight, dtype, rounded), rounded.floats
+    if by_row and grid.element is Dtype.int8:
+        return Int8Weights(weight, dtype), x
+    is_int4 = grid.element in (Dtype.int4, Dtype.uint4) and grid.scope == "group" and grid.axes[0] % 2 == 1
+    if not is_int4 or grid.group_size not in _INT4_GROUPS or weight.shape[1] % grid.group_size:
+        return None
+    if device.type == "cuda" and not (may_round and torch.cuda.get_device_capability(device) >= (8, 0)):
+        return None
+    return Int4Weights(weight, dtype, torch.bfloat16 if may_round else torch.float32), x
+
+
+def _install(
+    program: Program, node: fx.Node, module: nn.Module, arguments: tuple[Any, ...], detail: str
+) -> None:
+    name = f"kernel_{len(program.modules)}"
+    program.modules[name] = module
+    record(program, node, "kernel", detail)
+    with program.graph.inserting_before(node):
+        call = program.graph.call_module(name, arguments)
+    call.meta["samples"] = node.meta["samples"]
+    program.replace(node, call)
+
+
+def replace_layers(program: Program, *, round_activations: bool) -> None:
+    for node in program.calls(aten.linear.default, aten.embedding.default):
+        weight = quantized_weight(program, weight_of(node))
+        if weight is None:
+            continue
+        label = weight.grid.describe()
+        if node.target is aten.embedding.default:
+            if weight.grid.scope != "group" or weight.grid.axes[0] % 2 == 1:
+                rows = PackedRows(weight, dtype_of(node))
+                _install(program, node, rows, (argument(node, "indices"),), f"torch.index_select: {label}")
+        elif choice := _choose(program, node, weight, round_activations):
+            _install(program, node, choice[0], (choice[1], bias_of(node)), f"{choice[0].kernel}: {label}")
+        else:
+            record(program, node, "simulation", f"PyTorch has no kernel for {label} at {weight.shape} here")
+    program.prune()
