@@ -81,6 +81,7 @@ class Attention:
 
     scale: float | None = None
     causal: bool = False
+    softcap: float = 0.0  # if set, scaled scores become softcap * tanh(score / softcap)
     entries: tuple[int, int] | None = None
 
     def plan(
@@ -109,6 +110,7 @@ class Attention:
             "width": width,
             "scale": max(width, 1) ** -0.5 if self.scale is None else self.scale,
             "causal": self.causal,
+            "softcap": self.softcap,
             "query": operand(_dense_floats(builder, query, query.shape)),
             "key": operand(_dense_floats(builder, key, kv_shape)),
             "value": operand(_dense_floats(builder, value, kv_shape)),

@@ -144,7 +144,7 @@ class KVCache:
             if tensor.shape != wanted or tensor.dtype.is_floating_point != entry.dtype.is_floating_point:
                 raise InputError(
                     f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this model "
-                    f"keeps {entry.dtype} ones of shape {wanted}. Pass one that this model returned."
+                    f"keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
                 )
         cache.open(length + fresh)
         if length:

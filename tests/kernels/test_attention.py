@@ -75,6 +75,13 @@ def test_rope(run, tokens, width, rotary):
     assert_close(run(Attention(), query, key, value, None, cos, sin), expected, **TOLERANCE)
 
 
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_softcap(run, tokens):
+    query, key, value = heads(1, 2, tokens, 16), heads(1, 2, 70, 16), heads(1, 2, 70, 16)
+    expected = (5 * torch.tanh(query @ key.mT / 5)).softmax(-1) @ value
+    assert_close(run(Attention(1.0, softcap=5), query, key, value), expected, **TOLERANCE)
+
+
 def cache_format(name, width):
     """An entry, and the numerics' way to encode and decode its rows."""
     if isinstance(name, torch.dtype):

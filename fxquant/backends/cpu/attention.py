@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native, sizes, uncast
+from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native, sizes
+from fxquant.backends.cpu.spellings import Product, find_products, find_rope
 from fxquant.backends.lowering import STEP
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of
@@ -22,13 +23,7 @@ from fxquant.kernels.attention import Attention
 from fxquant.kernels.cache import CacheLayout, Entry, KVCache
 from fxquant.kernels.rounding import Rounder, code_type
 
-_MUL, _SLICE, _CAT = aten.mul.Tensor, aten.slice.Tensor, aten.cat.default
-_ROPE = Op(
-    aten.add.Tensor,
-    Op(_MUL, "x", "cos", commutes=True),
-    Op(_MUL, Op(_CAT, name="swapped"), "sin", commutes=True),
-    commutes=True,
-)
+_CAT = aten.cat.default
 _REPEAT = Op(aten.reshape.default, Op(aten.expand.default, Op(aten.unsqueeze.default, "x", 2), name="wide"))
 
 
@@ -49,60 +44,6 @@ def close_cache(cache: KVCache, after: Any) -> list[Tensor]:
     return cache.tensors()
 
 
-class Turned(NamedTuple):
-    x: fx.Node
-    cos: fx.Node
-    sin: fx.Node
-
-
-def _is_part(node: Any, x: fx.Node, start: int, stop: int | None) -> bool:
-    """Whether `node` is `x[..., start:stop]`."""
-    if not (isinstance(node, fx.Node) and node.target is _SLICE and node.args[0] is x) or stop is None:
-        return False
-    axis, first, step = (argument(node, name) for name in ("dim", "start", "step"))
-    return bool(axis % 4 == 3 and (first or 0) == start and step == 1 and shape_of(node)[3] == stop - start)
-
-
-def _last_axis_pair(node: Any) -> Any:
-    is_pair = node.target is _CAT and len(node.args[0]) == 2 and argument(node, "dim") % 4 == 3
-    return node.args[0] if is_pair else None
-
-
-def _find_rope(node: Any) -> Turned | None:
-    """`x * cos + cat([-x[..., half:], x[..., :half]]) * sin`, on all the channels or on the leading ones."""
-    node = uncast(node)
-    if parts := _last_axis_pair(node):
-        turned = _find_rope(parts[0])
-        whole: Any = parts[1].args[0] if parts[1].target is _SLICE else None
-        width = turned and shape_of(turned.x)[3]
-        if (
-            turned
-            and width
-            and _is_part(turned.x, whole, 0, width)
-            and _is_part(parts[1], whole, width, shape_of(whole)[3])
-        ):
-            return turned._replace(x=whole)
-        return None
-    found = match(_ROPE, node)
-    halves = found and not node.kwargs and _last_axis_pair(found["swapped"])
-    if not found or not halves or halves[0].target is not aten.neg.default or halves[1].target is not _SLICE:
-        return None
-    x, sin = halves[1].args[0], found["sin"]
-    if x not in (found["x"], found["cos"]) or rank_of(x) != 4 or not (width := shape_of(x)[3]) or width % 2:
-        return None
-    cos = found["cos"] if found["x"] is x else found["x"]
-    if not (_is_part(halves[1], x, 0, width // 2) and _is_part(halves[0].args[0], x, width // 2, width)):
-        return None
-    for angles in (cos, sin):
-        if (
-            not holds_floats(angles)
-            or shape_of(angles)[-1:] != (width,)
-            or shape_of(angles)[-3:-2] not in ((), (1,))
-        ):
-            return None
-    return Turned(x, cos, sin) if shape_of(x) == shape_of(node) else None
-
-
 def _unrepeated(node: Any) -> Any:
     found = match(_REPEAT, node)
     if found is None or rank_of(found["x"]) != 4 or rank_of(found["wide"]) != 5:
@@ -111,7 +52,7 @@ def _unrepeated(node: Any) -> Any:
 
 
 class Append(NamedTuple):
-    index: int  # type: ignore[assignment]
+    place: int  # among the cached tensors
     fresh: fx.Node
     entry: Entry
 
@@ -151,77 +92,76 @@ def _find_append(program: Program, node: Any, cache_dtype: torch.dtype | None) -
 
 
 class Site(NamedTuple):
-    node: fx.Node
-    key: Any
-    value: Any
+    call: Product
     appends: tuple[Append | None, ...]
 
 
-def _find_site(program: Program, node: fx.Node, cache_dtype: torch.dtype | None) -> Site | None:
-    query, key, value, mask = (argument(node, name) for name in ("query", "key", "value", "attn_mask"))
-    if not all(holds_floats(x) and rank_of(x) == 4 for x in (query, key, value)) or argument(
-        node, "dropout_p"
+def _find_site(program: Program, call: Product, cache_dtype: torch.dtype | None) -> Site | None:
+    query, key, value, mask = call.query, call.key, call.value, call.mask
+    if not all(holds_floats(x) and rank_of(x) == 4 for x in (query, key, value)):
+        return None
+    if mask is not None and not (
+        0 < rank_of(mask) <= 4 and (holds_floats(mask) or dtype_of(mask) is torch.bool)
     ):
-        return None
-    if any(isinstance(argument(node, name), fx.Node) for name in ("scale", "is_causal")):
-        return None
-    if mask is not None and not (rank_of(mask) and (holds_floats(mask) or dtype_of(mask) is torch.bool)):
         return None
     if shape_of(_unrepeated(key)) == shape_of(_unrepeated(value)):
         key, value = _unrepeated(key), _unrepeated(value)
-    fits = all(sizes(key, axis) == sizes(value, axis) for axis in range(4))
-    if not fits or any(sizes(query, axis) != sizes(key, axis) for axis in (0, 3)):
+    fits = all(sizes(key, axis) == sizes(value, axis) == sizes(query, axis) for axis in (0, 3))
+    if not fits or any(sizes(key, axis) != sizes(value, axis) for axis in (1, 2)):
         return None
     if any(heads % kv_heads for heads, kv_heads in zip(sizes(query, 1), sizes(key, 1), strict=True)):
         return None
-    return Site(node, key, value, tuple(_find_append(program, x, cache_dtype) for x in (key, value)))
+    if any(sizes(query, axis) != sizes(call.node, axis) for axis in range(4)):
+        return None
+    appends = tuple(_find_append(program, x, cache_dtype) for x in (key, value))
+    return Site(call._replace(key=key, value=value), appends)
 
 
 def _replace(site: Site, cache: fx.Node | None) -> None:
-    node, query, key, value, entries = site.node, site.node.args[0], site.key, site.value, None
+    call, entries = site.call, None
+    query, key, value = call.query, call.key, call.value
     if cache is not None and site.appends[0] and site.appends[1]:
         key, value = site.appends[0].fresh, site.appends[1].fresh
-        entries = (site.appends[0].index, site.appends[1].index)
-    turned_query, turned_key, angles = _find_rope(query), _find_rope(key), (None, None)
+        entries = (site.appends[0].place, site.appends[1].place)
+    turned_query, turned_key = find_rope(query), find_rope(key)
+    angles: tuple[Any, ...] = (None, None)
     if (
         turned_query
         and turned_key
         and turned_query[1:] == turned_key[1:]
         and sizes(query, 2) == sizes(key, 2)
     ):
-        query, key, angles = turned_query.x, turned_key.x, turned_key[1:]  # type: ignore[assignment]
-    kernel = Attention(argument(node, "scale"), argument(node, "is_causal"), entries)
-    make_native(node, kernel, query, key, value, argument(node, "attn_mask"), *angles, cache)
+        query, key, angles = turned_query.x, turned_key.x, turned_key[1:]
+    kernel = Attention(call.scale, call.causal, call.softcap, entries)
+    make_native(call.node, kernel, query, key, value, call.mask, *angles, cache)
 
 
 def select(program: Program, cache_dtype: torch.dtype | None) -> None:
-    nodes = program.calls(aten.scaled_dot_product_attention.default)
-    sites = [site for node in nodes if (site := _find_site(program, node, cache_dtype))]
-    cached = [site for site in sites if all(site.appends) and _has_growing_mask(site.node)]
-    appends = sorted(append for site in cached for append in site.appends if append)
+    sites = [site for call in find_products(program) if (site := _find_site(program, call, cache_dtype))]
+    cached = [
+        site
+        for site in sites
+        if all(site.appends) and (site.call.mask is None or rank_of(site.call.mask) == 4)
+    ]
+    appends = sorted((append for site in cached for append in site.appends if append), key=lambda a: a.place)
     if program.cache_pairs and _covers_cache(program, cached, appends):
         _own_cache(program, cached, CacheLayout(tuple(append.entry for append in appends)))
     elif program.cache_pairs:
-        detail = "not every layer's attention is a plain scaled dot product, so PyTorch keeps the cache"
+        detail = "not every layer's attention is one that a kernel knows, so PyTorch keeps the cache"
         program.events.append(Event(STEP, "skipped", "the KV cache", detail))
     for site in sites:
         # Keys of another length than the queries may grow with every call, and each length needs a plan.
-        is_steady = sizes(site.key, 2) == sizes(site.node, 2) or shape_of(site.key)[2]
-        if is_steady and "operator" not in site.node.meta:
+        is_steady = sizes(site.call.key, 2) == sizes(site.call.query, 2) or shape_of(site.call.key)[2]
+        if is_steady and "operator" not in site.call.node.meta:
             _replace(site, None)
     program.prune()
 
 
-def _has_growing_mask(node: fx.Node) -> bool:
-    mask = argument(node, "attn_mask")
-    return mask is None or (rank_of(mask) == 4 and uncast(mask) is mask)
-
-
 def _covers_cache(program: Program, sites: list[Site], appends: list[Append]) -> bool:
     """Whether each cached tensor is appended to by one of `sites`, and read by nothing else."""
-    if [append.index for append in appends] != list(range(len(program.cache_pairs))):
+    if [append.place for append in appends] != list(range(len(program.cache_pairs))):
         return False
-    ends = {program.output_node, *(site.node for site in sites)}
+    ends = {program.output_node, *(node for site in sites for node in (site.call.node, *site.call.steps))}
     between = (
         ops.dequantize,
         ops.cache_decode,

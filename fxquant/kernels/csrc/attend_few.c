@@ -79,6 +79,7 @@ INLINE void weigh_values(const key_block b, const float *scores, float *results,
 /* Turns one row's scores into weights, and rescales what the row has gathered so far. */
 static void update_softmax(const attend_step *s, const sight *seen, int64_t first, int64_t count,
                            float *scores, float *result) {
+    cap_scores(s, scores, count);
     for (int64_t i = count; i < KEY_BLOCK; i++)
         scores[i] = -INFINITY;
     if (!seen->plain || first < seen->first || first + count > seen->stop)

@@ -106,6 +106,7 @@ void attend_many(const attend_step *s, int64_t batch, int64_t head, int64_t firs
         int64_t count = MIN(KEY_BLOCK, seen.any.stop - key);
         float_rows keys = as_floats(&s->keys, batch, head, key, count, width, widened);
         multiply_floats(keys.rows, keys.stride, 1, count, queries, width, scores, false);
+        cap_scores(s, scores, count * PANEL);
         mask_block(s, &seen, key, count, scores);
         for (int h = 0; h < 2; h++)
             update_softmax(scores + h * LANES, count, sums + h * LANES, width, tops + h, totals + h);

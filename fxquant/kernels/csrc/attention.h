@@ -51,6 +51,12 @@ INLINE float mask_score(const attend_step *s, const sight *seen, int64_t key, fl
     return score + ((const float *)seen->mask)[key];
 }
 
+INLINE void cap_scores(const attend_step *s, float *scores, int64_t count) {
+    const float cap = s->softcap;
+    for (int64_t i = 0; cap && i < count; i += LANES)
+        store(scores + i, hyperbolic_tangent(load(scores + i) / cap) * cap);
+}
+
 /* attend_many.c: up to PANEL query rows, one to a lane. */
 void attend_many(const attend_step *s, int64_t batch, int64_t head, int64_t first, char *scratch);
 int64_t attend_many_scratch(const attend_step *s);

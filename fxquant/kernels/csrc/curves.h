@@ -29,6 +29,12 @@ INLINE vf gelu(vf x) {
     return x * choose(x < 0.0f, tail, 1.0f - tail);
 }
 
+INLINE vf hyperbolic_tangent(vf x) {
+    vf square = x * x, series = ((square * (-17 / 315.0f) + 2 / 15.0f) * square - 1 / 3.0f) * square * x + x;
+    /* Near zero the closed form would cancel. */
+    return choose(square < 0.04f, series, 1.0f - 2.0f / (exponential(x * 2.0f) + 1.0f));
+}
+
 INLINE vf apply_curve(vf x, int64_t curve, float low, float high) {
     switch (curve) {
     case CURVE_CLAMP:

@@ -171,6 +171,7 @@ typedef struct {
     int64_t past;
     int64_t width;
     double scale;
+    double softcap;
     int64_t causal;
     operand query;
     operand key;
