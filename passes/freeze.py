@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.rounding import observed_params
+from fxquant.calibration.rounding import observed_params, round_to_nearest, unsolved_layers
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.layers import (
@@ -31,12 +31,12 @@ class Freeze(Pass):
     name = "freeze"
 
     def run(self, program: Program, context: Context) -> None:
+        rest = unsolved_layers(program, context.solved)
+        solved = context.solved | round_to_nearest(program, rest, context.device, search=False)
         for node in layer_nodes(program):
             plan, name = plan_of(node), node.meta["layer"].name
             if plan.weight and program.constant(weight := weight_of(node)) is not None:
-                codes = context.solved.get(weight.target) or _rounded(
-                    program, weight, plan.weight, name, context
-                )
+                codes = solved[weight.target]
                 _install(program, weight, codes)
                 self.record(program, "changed", name, codes.grid.describe())
             if plan.bias:

@@ -62,7 +62,9 @@ def _role(program: Program, node: fx.Node, layers: list[fx.Node], tables: set[in
         return None
     nearby = reach([node], value_users, _is_layer)
     if not any(map(_is_layer, nearby)):
-        is_vocabulary = program.signature.is_causal_lm or (shape[0] in tables and shape[0] >= _LEAST_VOCABULARY)
+        is_vocabulary = program.signature.is_causal_lm or (
+            shape[0] in tables and shape[0] >= _LEAST_VOCABULARY
+        )
         return Role.head if is_vocabulary and program.output_node in nearby else None
     # A router's scores reach a choice before they are mixed with any other activation.
     scores = reach([node], value_users, lambda user: _is_layer(user) or sample_width(user) != shape[0])

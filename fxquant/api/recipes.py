@@ -9,10 +9,11 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass, run_passes
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.insert_observers import InsertObservers
+from fxquant.passes.solve_weights import SolveWeights
 
 
 def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]]:
-    return [InsertObservers()], []
+    return ([], [InsertObservers(), SolveWeights()]) if algorithms else ([InsertObservers()], [])
 
 
 class BestRecipe(Pass):

@@ -20,9 +20,7 @@ def needs_data(program: Program) -> list[ActivationObserver]:
 
 
 def wants_data(program: Program) -> bool:
-    return any(
-        w.needs_data or w.has_outer_scale for w in watchers(program) if isinstance(w, ActivationObserver)
-    )
+    return any(w.wants_data for w in watchers(program) if isinstance(w, ActivationObserver))
 
 
 def observe(program: Program, inputs: Sequence[Tensor], device: torch.device) -> None:

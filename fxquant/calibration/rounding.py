@@ -1,24 +1,107 @@
-"""The parameters of plain rounding for a weight."""
+"""A weight's parameters, before any solver chooses its codes."""
 
 from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor, fx
+
+from fxquant.config.dtypes import ScaleRule
 from fxquant.errors import ConfigError
-from fxquant.ir.layers import Quantizer
+from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, plan_of, weight_of
 from fxquant.ir.observer import checked_range
+from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fit, fit_range
 from fxquant.numerics.grid import QParams
+from fxquant.numerics.observers import MinMaxObserver
+from fxquant.numerics.range_search import search_params
+from fxquant.numerics.tensor import QuantizedTensor
+
+# With nothing known of the inputs, large errors must count for more: large weights tend to be the ones that matter.
+_DATA_FREE_POWER = 3.0
 
 
 def observed_params(weight: Tensor, quantizer: Quantizer, name: str) -> QParams:
     grid = quantizer.grid
     if weight.is_meta:
         return fit(weight, grid)
-    if not bool(weight.isfinite().all()):
-        raise ConfigError(
-            f"The weights of {name} hold NaN or infinity. Repair the model, or exclude that layer."
-        )
+    check_weight(weight, name)
     observer = quantizer.observer_cls(grid)
     observer.observe(grid.rows(weight.float()))
     return fit_range(*checked_range(observer, grid.param_shape(weight.shape)), grid)
+
+
+def check_weight(weight: Tensor, name: str) -> None:
+    if not all(bound.isfinite() for bound in torch.aminmax(weight)):
+        raise ConfigError(
+            f"The weights of {name} hold NaN or infinity. Repair the model, or exclude that layer."
+        )
+
+
+def weight_quantizer(node: fx.Node) -> Quantizer:
+    quantizer = plan_of(node).weight
+    assert quantizer is not None
+    return quantizer
+
+
+def scale_groups(layers: Sequence[fx.Node]) -> list[list[fx.Node]]:
+    """The layers, with those together that a server fuses and that must therefore share a tensor-wide scale."""
+    groups: dict[object, list[fx.Node]] = {}
+    for node in layers:
+        name = node.meta.get("scale_group") if kind_of(node) == "linear" else None
+        groups.setdefault(node if name is None else (name, weight_quantizer(node)), []).append(node)
+    return list(groups.values())
+
+
+def choose_params(
+    layers: Sequence[fx.Node], weights: Sequence[Tensor], *, search: bool, costs: Tensor | None = None
+) -> list[QParams]:
+    """Parameters for one of `scale_groups`. An observer that the user chose wins over the search."""
+    quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
+    joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
+    is_plain = issubclass(quantizer.observer_cls, MinMaxObserver) and quantizer.observer_cls.suits_dynamic
+    if (
+        search
+        and is_plain
+        and quantizer.observer_cls.scale_rule is not ScaleRule.rceil
+        and not joined.is_meta
+    ):
+        check_weight(joined, name)
+        params = search_params(joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2.0)
+    else:
+        params = observed_params(joined, quantizer, name)
+    if len(weights) == 1:
+        return [params]
+    sizes = [len(weight) for weight in weights]
+    parts = [
+        p.split(sizes) if p is not None and p.shape[:1] == joined.shape[:1] else [p] * len(sizes)
+        for p in params
+    ]
+    return [QParams(*own).map(Tensor.clone) for own in zip(*parts, strict=True)]
+
+
+def unsolved_layers(program: Program, solved: dict[str, QuantizedTensor]) -> list[fx.Node]:
+    """One layer for each weight that is planned but has no codes yet."""
+    layers: dict[object, fx.Node] = {}
+    for node in layer_nodes(program):
+        if plan_of(node).weight and program.constant(weight_of(node)) is not None:
+            layers.setdefault(weight_of(node).target, node)
+    return [node for target, node in layers.items() if target not in solved]
+
+
+def round_to_nearest(
+    program: Program, layers: Sequence[fx.Node], device: torch.device, *, search: bool
+) -> dict[str, QuantizedTensor]:
+    """Codes by weight. Rounding 8-bit rows loses too little for a search to pay."""
+    solved = {}
+    for group in scale_groups(layers):
+        grid = weight_quantizer(group[0]).grid
+        weights = [program.weight(weight_of(node)) for node in group]
+        weights = [weight if weight.is_meta else weight.to(device) for weight in weights]
+        chosen = choose_params(group, weights, search=search and grid.format.bits < 8)
+        for node, weight, params in zip(group, weights, chosen, strict=True):
+            solved[weight_of(node).target] = QuantizedTensor.from_float(weight, grid, params).to(
+                program.device
+            )
+    return solved

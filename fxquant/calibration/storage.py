@@ -104,3 +104,7 @@ class Batches(Sequence[list[Tensor]]):
 
     def __deepcopy__(self, memo: object) -> Batches:
         return self[:]
+
+
+def batch_numbers(batches: Sequence[list[Tensor]]) -> list[int]:
+    return [batches.number(index) if isinstance(batches, Batches) else index for index in range(len(batches))]

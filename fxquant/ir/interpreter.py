@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.ir.dataflow import reach
-from fxquant.ir.ops import REFERENCE
+from fxquant.ir.ops import REFERENCE, aten
 from fxquant.ir.program import Program
+from fxquant.numerics import products
 
 
 def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device: torch.device) -> Any:
@@ -27,6 +28,8 @@ def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device
     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), load)  # type: ignore[misc]
     if node.op == "call_module":
         return program.modules[node.target](*args)  # type: ignore[index]
+    if node.target is aten.linear.default:
+        return products.linear(*args, **kwargs)
     return REFERENCE.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
 
 

@@ -11,7 +11,8 @@ from torch import fx
 from fxquant.config.dtypes import Role
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Program, argument
+from fxquant.ir.program import Program, argument, set_argument
+from fxquant.ir.types import infer_node
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import MinMaxObserver, Observer
 from fxquant.numerics.tensor import QuantizedTensor
@@ -90,6 +91,18 @@ def takes_bias(node: fx.Node) -> bool:
 
 def bias_of(node: fx.Node) -> Any:
     return argument(node, "bias") if takes_bias(node) else None
+
+
+def ensure_bias(program: Program, node: fx.Node) -> fx.Node:
+    """The layer's bias, which is a new one of zeros if it had none."""
+    if bias_of(node) is None:
+        weight = program.weight(weight_of(node))
+        size = (
+            weight.shape[1] * argument(node, "groups") if kind_of(node) == "conv_transpose" else len(weight)
+        )
+        bias = program.add_weight(f"{node.meta['layer'].name}.bias", weight.new_zeros(size))
+        set_argument(node, "bias", infer_node(program, bias))
+    return bias_of(node)
 
 
 def takes_activations(node: fx.Node) -> bool:

@@ -20,6 +20,7 @@ class Watcher(nn.Module):
     """Returns its input, and gathers statistics from it while `is_on`."""
 
     is_on = False
+    wants_data = True
 
     def __init__(self, subject: str) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class ActivationObserver(Watcher):
         # Of a dynamic two-level scale only the outer one is calibrated, over the whole tensor.
         self.has_outer_scale = quantizer.is_dynamic and grid.scale_type is ScaleType.fp8_e4m3
         self.needs_data = grid.format.is_scaled and not quantizer.is_dynamic
+        self.wants_data = self.needs_data or self.has_outer_scale
         self.watched = Grid(grid.element) if self.has_outer_scale else grid
         self.observer = quantizer.observer_cls(self.watched)
         self.param_shape: tuple[int, ...] | None = None
@@ -51,7 +53,7 @@ class ActivationObserver(Watcher):
         self._params: QParams | None = None
 
     def observe(self, x: Tensor) -> None:
-        if self.needs_data or self.has_outer_scale:
+        if self.wants_data:
             check_finite(x, self.subject)
             self.observer.observe(self.watched.rows(x.detach().float()))
             self.param_shape, self._params = self.watched.param_shape(x.shape), None

@@ -1,0 +1,78 @@
+"""Learning the rounding of all layers of a block together, against the float block's output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.calibration.solving import learner_for
+from fxquant.calibration.streams import Stream, run_stretch
+from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig
+from fxquant.ir.dataflow import reach, value_users
+from fxquant.ir.layers import weight_of
+from fxquant.ir.types import is_float
+from fxquant.numerics.learned import learn
+from fxquant.numerics.tensor import QuantizedTensor
+
+
+def learn_block(
+    block: Sequence[fx.Node],
+    layers: Sequence[fx.Node],
+    streams: tuple[Stream, Stream],
+    batches: Sequence[int],
+    config: AdaRoundConfig | AdaQuantConfig,
+    generator: torch.Generator,
+) -> dict[str, QuantizedTensor] | None:
+    """Codes by weight, or None if they are no better than those which the simulation has for `layers`.
+
+    The quantized and the float stream must stand at the start of the block.
+    """
+    stream, reference = streams
+    program, device, simulation = stream.program, stream.device, stream.simulation
+    assert simulation is not None
+    inside = set(block)
+    moved = {*layers, *reach(layers, value_users, lambda node: node not in inside)} & inside
+    later = {node for node in stream.calls if node not in inside}
+    ends = [
+        n
+        for n in block
+        if n in moved and is_float(n) and (later & n.users.keys() or not inside & n.users.keys())
+    ]
+    dying = {node: [source for source in stream.dying[node] if source not in ends] for node in block}
+
+    def outputs(source: Stream, batch: int, weights: dict[fx.Node, Tensor]) -> list[Tensor]:
+        values = source.inputs_of(block, batch) | weights
+        run_stretch(program, block, values, device, quantized=source is stream, dying=dying)
+        return [values[node].float() for node in ends]
+
+    targets = {batch: stream.store.hold(outputs(reference, batch, {})) for batch in batches}
+    fixed = simulation.weights(program, block, device)
+    nodes = [weight_of(node) for node in layers]
+
+    def error(weights: Sequence[Tensor], batch: int) -> Tensor:
+        changed = {node: weight.to(fixed[node].dtype) for node, weight in zip(nodes, weights, strict=True)}
+        pairs = zip(outputs(stream, batch, fixed | changed), targets[batch].get(), strict=True)
+        return torch.stack([(got - want).square().sum() for got, want in pairs]).sum()
+
+    def mean_error(weights: Sequence[Tensor]) -> float:
+        return sum(float(error(weights, batch)) for batch in batches) / len(batches)
+
+    unit = mean_error([fixed[node] for node in nodes])
+    if not unit > 0:
+        return None
+    learners = [
+        learner_for(
+            config, layer, stream.value(node, 0).float(), simulation.solved[node.target].to(device).params
+        )
+        for layer, node in zip(layers, nodes, strict=True)
+    ]
+
+    def loss(weights: list[Tensor]) -> Tensor:
+        return error(weights, batches[int(torch.randint(len(batches), (), generator=generator))]) / unit
+
+    learned = learn(learners, loss, config.iterations, config.learning_rate)
+    if not mean_error([codes.dequantize() for codes in learned]) < unit:
+        return None
+    return {node.target: codes.to(program.device) for node, codes in zip(nodes, learned, strict=True)}

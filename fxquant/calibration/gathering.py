@@ -1,0 +1,111 @@
+"""The moments of layers that share an input, from the values in the streams."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.analysis.blocks import residual_add
+from fxquant.calibration import patches
+from fxquant.calibration.streams import Stream
+from fxquant.ir.layers import kind_of, weight_of
+from fxquant.ir.observer import check_finite
+from fxquant.ir.program import argument
+from fxquant.numerics.moments import Moments
+from fxquant.numerics.products import matmul
+
+# A token whose squared norm is above this many times the median counts only as that much.
+_HEAVIEST_TOKEN = float(os.environ.get("X_CAP", 4.0))
+_SENSITIVITY_POWER = float(os.environ.get("X_POW", 0.5))
+
+
+@dataclass
+class Sources:
+    """Where inputs come from, and what the layers should aim at."""
+
+    quantized: Stream
+    reference: Stream | None = (
+        None  # aim at the float model's outputs, not at this layer's on the same inputs
+    )
+    heals_stream: bool = False  # a layer that writes to a residual stream aims at the float stream
+    balances_tokens: bool = False
+    sensitivities: Sequence[dict[fx.Node, Tensor]] = ()
+    numbers: Sequence[int] = ()  # of the user's batches, for messages
+
+
+def stacked_weights(layers: Sequence[fx.Node], stream: Stream) -> Tensor:
+    stacks = [patches.as_stack(node, stream.value(weight_of(node), 0).float()) for node in layers]
+    return torch.cat(stacks, dim=1)
+
+
+def gather(
+    layers: Sequence[fx.Node], sources: Sources, batches: Iterable[int], into: Moments | None = None
+) -> Moments:
+    """The streams must stand at the first of `layers`. The layers' output rows are stacked in order."""
+    node, stream = layers[0], sources.quantized
+    weight = stacked_weights(layers, stream)
+    moments = into or Moments.zeros(weight)
+    # Where the outputs outnumber the inputs, it is cheaper to sum the inputs' drift and apply the weights once.
+    residual = residual_add(node) if sources.heals_stream and len(layers) == 1 else None
+    is_wide = 2 * weight.shape[1] > weight.shape[2] and residual is None and into is None
+    is_routed = kind_of(node) == "experts"  # the two streams route their tokens differently
+    reference = None if is_routed else sources.reference
+    if reference is not None and is_wide:
+        moments = Moments.zeros(weight.new_empty(len(weight), weight.shape[2], weight.shape[2]))
+    typical = _typical_sensitivities(layers, sources)
+    for batch in batches:
+        x = stream.value(node.all_input_nodes[0], batch)
+        check_finite(x, f"{node.meta['layer'].name} in calibration batch {sources.numbers[batch]}")
+        if is_routed and (ends := argument(node, "ends")) is not None:
+            for group, run in patches.expert_runs(x, stream.value(ends, batch)):
+                moments.add(run, group=group)
+            continue
+        clean = None if reference is None else reference.value(node.all_input_nodes[0], batch)
+        for piece in patches.pieces(node, x) if x.numel() else ():
+            rows, miss = patches.input_rows(node, x[piece]), None
+            if reference is not None and clean is not None and clean.shape == x.shape:
+                miss = patches.input_rows(node, clean[piece].float() - x[piece].float())
+                miss = miss if is_wide else matmul(miss, weight.mT)
+                if residual is not None:
+                    drift = (
+                        reference.value(residual[1], batch)[piece].float()
+                        - stream.value(residual[1], batch)[piece]
+                    )
+                    miss += patches.output_rows(node, drift)
+            importance = None
+            if sources.balances_tokens:
+                importance = _importance(
+                    rows, [sources.sensitivities[batch][n][piece] / t for n, t in typical.items()]
+                )
+            moments.add(rows, miss, importance)
+    if reference is not None and is_wide:
+        moments.cross, moments.miss_sum = matmul(weight, moments.cross), weight @ moments.miss_sum
+    return moments
+
+
+def _typical_sensitivities(layers: Sequence[fx.Node], sources: Sources) -> dict[fx.Node, Tensor]:
+    found = sources.sensitivities
+    means = {
+        node: torch.cat([batch[node].flatten() for batch in found]).mean()
+        for node in layers
+        if found and all(node in batch for batch in found)
+    }
+    return {node: mean for node, mean in means.items() if mean.isfinite() and mean > 0}
+
+
+def _importance(rows: Tensor, sensitivities: list[Tensor]) -> Tensor:
+    """Each token's weight in the error, [groups, tokens, 1].
+
+    A few tokens with huge norms, or with one sample's large gradient, would otherwise decide everything.
+    """
+    energy = torch.linalg.vector_norm(rows, dim=(0, 2)).square()
+    limit = _HEAVIEST_TOKEN * energy.median()
+    importance = torch.where((energy > limit) & (limit > 0), limit / energy, 1)
+    if sensitivities:
+        mean = torch.stack(sensitivities).mean(dim=0).flatten()
+        importance = importance * (mean + 0.01).pow(_SENSITIVITY_POWER)
+    return importance[None, :, None].expand(len(rows), -1, -1)

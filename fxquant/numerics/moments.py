@@ -1,0 +1,79 @@
+"""A layer's output error as a quadratic form in its weights.
+
+Weights are stacks [groups, out, in] and inputs [groups, tokens, in]. A plain layer has one group; a grouped
+convolution or a set of experts has several, which are solved side by side.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxquant.numerics.products import matmul
+
+
+@dataclass
+class Moments:
+    """Sums over tokens of the inputs x that a layer really gets, and of e, by how much the float weights
+    then miss their target. For a change D to the weights the error is the sum of |D x - e|^2.
+    """
+
+    hessian: Tensor  # x^T x, [groups, in, in]
+    input_sum: Tensor  # [groups, 1, in]
+    mass: Tensor  # the sum of the tokens' weights, [groups, 1, 1]
+    tokens: Tensor  # [groups]
+    cross: Tensor  # e^T x, [groups, out, in]
+    miss_sum: Tensor  # [groups, out, 1]
+
+    @staticmethod
+    def zeros(weight: Tensor) -> Moments:
+        groups, outputs, inputs = weight.shape
+        shapes = [(inputs, inputs), (1, inputs), (1, 1), (), (outputs, inputs), (outputs, 1)]
+        return Moments(*(weight.new_zeros(groups, *shape) for shape in shapes))
+
+    def add(
+        self,
+        x: Tensor,
+        miss: Tensor | None = None,
+        importance: Tensor | None = None,
+        group: slice = slice(None),
+    ) -> None:
+        """`miss` is [groups, tokens, out], and `importance` [groups, tokens, 1]."""
+        weighted = x if importance is None else x * importance
+        self.hessian[group] += matmul(weighted.mT, x)
+        self.input_sum[group] += weighted.sum(dim=1, keepdim=True)
+        self.mass[group] += x.shape[1] if importance is None else importance.sum(dim=1, keepdim=True)
+        self.tokens[group] += x.shape[1]
+        if miss is not None:
+            self.cross[group] += matmul(miss.mT, weighted)
+            self.miss_sum[group] += (miss if importance is None else miss * importance).sum(dim=1)[..., None]
+
+    def rows(self, rows: slice) -> Moments:
+        return Moments(
+            self.hessian, self.input_sum, self.mass, self.tokens, self.cross[:, rows], self.miss_sum[:, rows]
+        )
+
+    @property
+    def input_mean(self) -> Tensor:
+        return self.input_sum / self.mass.clamp(min=1e-30)
+
+    def centred(self) -> Moments:
+        """The error that remains when a bias takes up the mean."""
+        hessian = self.hessian - self.input_sum.mT * self.input_mean
+        hessian.diagonal(dim1=1, dim2=2).clamp_(min=0)
+        cross = self.cross - self.miss_sum * self.input_mean
+        return Moments(hessian, self.input_sum * 0, self.mass, self.tokens, cross, self.miss_sum * 0)
+
+    def best_bias_change(self, change: Tensor) -> Tensor:
+        """[groups, out, 1]"""
+        return self.miss_sum / self.mass.clamp(min=1e-30) - change @ self.input_mean.mT
+
+    def error(self, change: Tensor, bias_change: Tensor | None = None) -> float:
+        """The summed squared error, less that of the unchanged weights."""
+        error = ((matmul(change, self.hessian) - 2 * self.cross) * change).sum(dtype=torch.float64)
+        if bias_change is not None:
+            slope = 2 * (change @ self.input_sum.mT - self.miss_sum) + self.mass * bias_change
+            error += (slope * bias_change).sum(dtype=torch.float64)
+        return float(error)

@@ -1,0 +1,45 @@
+"""Large float32 matrix products, where calibration spends its time.
+
+On CPUs they go to oneDNN. PyTorch's default library leaves AVX-512 unused on AMD processors, where oneDNN
+is over twice as fast; elsewhere the two are alike.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_LEAST_WORK = 1 << 24  # multiplications; below it, setting oneDNN up costs more than it saves
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class _Product(torch.autograd.Function):
+    """x @ weight.T, differentiable in x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        is_dense = weight.is_contiguous() or weight.T.is_contiguous()
+        weight = weight if is_dense else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return linear(gradient, ctx.weight.T), None, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_plain = x.is_cpu and x.dtype is weight.dtype is torch.float32 and weight.dim() == 2 and x.dim() >= 2
+    is_learned = weight.requires_grad or (bias is not None and (bias.requires_grad or bias.dim() != 1))
+    if _HAS_ONEDNN and is_plain and not is_learned and math.prod(x.shape) * len(weight) >= _LEAST_WORK:
+        return _Product.apply(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for stacks of matrices."""
+    return linear(a[0], b[0].T)[None] if len(a) == len(b) == 1 else a @ b

@@ -1,0 +1,90 @@
+"""Choosing each range where the rounding error, weighted by what it costs, is least."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxquant.config.dtypes import ScaleType
+from fxquant.numerics.fitting import fit, fit_range, single_level
+from fxquant.numerics.grid import Grid, QParams
+
+_CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
+
+
+def search_params(x: Tensor, grid: Grid, costs: Tensor | None = None, power: float = 2.0) -> QParams:
+    """`costs` broadcasts against `x`. The full range is always a candidate."""
+    if not grid.format.is_scaled or grid.format.bits > 8:
+        return fit(x, grid)
+    outer_scale = None
+    if grid.scale_type is ScaleType.fp8_e4m3:
+        outer_scale = fit(x * max(_factors(grid)), grid).outer_scale  # room for the widest candidate
+    searched = single_level(grid) if grid.outer_group_size else grid
+    searched = dataclasses.replace(searched, scope="channel", axes=(0,), group_size=0)
+    rows = grid.rows(x.float())
+    weights = grid.rows((torch.ones(()).to(x) if costs is None else costs).expand(x.shape), fill=0)
+    step = max(_CHUNK // rows.shape[1], 1)
+    chunks = zip(rows.split(step), weights.split(step), strict=True)
+    bounds = torch.cat([_Search(chunk, cost, searched, outer_scale, power).run() for chunk, cost in chunks])
+    low, high = (bound.reshape(grid.param_shape(x.shape)) for bound in bounds.unbind(1))
+    return fit_range(low, high, grid, outer_scale)
+
+
+def _factors(grid: Grid) -> Sequence[float]:
+    """Multiples of the full range to try. Coarser grids gain from clipping more."""
+    if grid.scale_type is ScaleType.pof2:
+        return (2.0, 0.5)
+    if not grid.format.is_integer:  # a float's steps are uneven, so a wider range can fit better
+        return (0.85, 0.92, 1.08, 1.17, 1.27, 1.38, 1.5)
+    least = {2: 0.35, 3: 0.55, 4: 0.7}.get(grid.format.bits, 0.85)
+    least = least**2 if grid.scope != "group" else least  # long rows have longer tails
+    count = 16 if grid.symmetric else 7
+    return (
+        *torch.linspace(least, 1, count + 1)[:-1].tolist(),
+        *((1.04, 1.09, 1.14) if grid.signed_scale else ()),
+    )
+
+
+class _Search:
+    def __init__(
+        self, rows: Tensor, costs: Tensor, grid: Grid, outer_scale: Tensor | None, power: float
+    ) -> None:
+        self.rows, self.costs, self.grid, self.outer_scale, self.power = rows, costs, grid, outer_scale, power
+        self.full = torch.stack([rows.amin(dim=1), rows.amax(dim=1)], dim=1)
+        # Ranges shrink towards zero, or towards their nearer end where they do not hold zero.
+        self.centre = torch.zeros_like(self.full[:, :1]).clamp(self.full[:, :1], self.full[:, 1:])
+        self.centre *= grid.float_offset
+        self.best = torch.ones_like(self.full)
+        self.unit = (
+            self.full.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+        )  # keeps powers of errors finite
+        self.least = self._error(self.best)
+
+    def _bounds(self, factors: Tensor) -> Tensor:
+        return self.centre + (self.full - self.centre) * factors
+
+    def _error(self, factors: Tensor) -> Tensor:
+        bounds = self._bounds(factors)
+        affine = fit_range(bounds[:, :1], bounds[:, 1:], self.grid, self.outer_scale).affine(self.grid)
+        error = self.grid.nearest(self.rows, affine).sub_(self.rows).div_(self.unit)
+        error = error.square_() if self.power == 2 else error.abs_().pow_(self.power)
+        return error.mul_(self.costs).sum(dim=1, keepdim=True)
+
+    def _try(self, factors: Tensor) -> None:
+        error = self._error(factors)
+        self.best = torch.where(error < self.least, factors, self.best)
+        self.least = torch.where(error < self.least, error, self.least)
+
+    def run(self) -> Tensor:
+        factors = _factors(self.grid)
+        for factor in factors:
+            self._try(torch.full_like(self.best, factor))
+        if not self.grid.symmetric and self.grid.scale_type is not ScaleType.pof2:
+            stride = factors[1] - factors[0]
+            for size in (2 * stride, stride, stride / 2):  # then each end alone, in ever finer steps
+                for move in ((size, 0), (-size, 0), (0, size), (0, -size)):
+                    self._try((self.best + self.best.new_tensor(move)).clamp(0.05, 1.1))
+        return self._bounds(self.best)
