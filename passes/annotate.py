@@ -30,6 +30,10 @@ from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, is_tensor, rank_of, sample_shape, shape_of
 
 
+class NothingToQuantizeError(ConfigError):
+    """A fault for a whole model, but not for one of the pieces into which torch.compile cuts it."""
+
+
 class Annotate(Pass):
     name = "annotate"
 
@@ -61,7 +65,7 @@ class Annotate(Pass):
                 if layers
                 else "its graph has no layer with weights"
             )
-            raise ConfigError(
+            raise NothingToQuantizeError(
                 f"Nothing in this model would be quantized: {found}. fxquant quantizes linear layers, "
                 "convolutions, embeddings and experts; check exclude and the rules."
             )

@@ -24,9 +24,10 @@ def lower(quantized: Any, **options: Any) -> Any:
 
     `round_activations=False` keeps weight-only kernels from rounding their inputs to 8 bits.
     """
-    from fxquant.backends import cpu
+    from fxquant.backends import cpu, cuda
 
-    return cpu.lower(frozen_module(quantized, "lower"), **options)
+    module = frozen_module(quantized, "lower")
+    return (cuda if module.device.type == "cuda" else cpu).lower(module, **options)
 
 
 def format_of(path: str | os.PathLike[str], format: str | None) -> str:
