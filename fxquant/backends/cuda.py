@@ -9,12 +9,18 @@ from torch import nn
 
 from fxquant.backends import lowering, torch_kernels
 from fxquant.capture import as_module
+from fxquant.ir.program import Program
+
+
+def lower(module: Any, *, round_activations: bool = True) -> nn.Module:
+    """`round_activations` allows the 4-bit kernel, which computes in bfloat16 whatever the model's type."""
+    program = lower_program(module.program, round_activations=round_activations)
+    return lowering.inherit(as_module(program), module)
 
 
 @torch.no_grad()
-def lower(module: Any, *, round_activations: bool = True) -> nn.Module:
-    """`round_activations` allows the 4-bit kernel, which computes in bfloat16 whatever the model's type."""
-    program = lowering.working_copy(module.program)
+def lower_program(frozen: Program, *, round_activations: bool = True) -> Program:
+    program = lowering.working_copy(frozen)
     torch_kernels.replace_layers(program, round_activations=round_activations)
     lowering.report_simulations(program)
-    return lowering.inherit(as_module(program), module)
+    return program

@@ -26,7 +26,20 @@ def working_copy(frozen: Program) -> Program:
     program.example = None
     if any("samples" not in node.meta for node in program.graph.nodes if node.op != "output"):
         infer_types(program)
+    release_files(program, but=ops.dequantize_weight)
     return program
+
+
+def release_files(program: Program, but: Any = None) -> None:
+    """Copies the weights that are views of a mapped file, as any one would keep all of it in memory.
+
+    Those that only the operator `but` reads are left, since they are about to be repacked.
+    """
+    for node in program.graph.find_nodes(op="get_attr"):
+        weight = program.constant(node)
+        is_kept = weight is not None and any(user.target is not but for user in node.users)
+        if weight is not None and is_kept and not weight.untyped_storage().resizable():
+            program.weights[node.target] = weight.clone()
 
 
 def constant_of(program: Program, argument: Any) -> Tensor | None:

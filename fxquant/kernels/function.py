@@ -46,6 +46,11 @@ class NativeFunction:
         return NativeFunction, (self.library, self.describe, self.growing_masks)  # plans hold addresses
 
     def __call__(self, *arguments: Any) -> list[Any]:
+        if torch.compiler.is_compiling():  # Dynamo cannot trace addresses, so it must call this as it is
+            return torch.compiler.disable(self._call)(arguments)
+        return self._call(arguments)
+
+    def _call(self, arguments: Sequence[Any]) -> list[Any]:
         key: list[Any] = []
         slots = array("q")
         held = []  # temporaries must outlive the call

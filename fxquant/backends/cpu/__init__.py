@@ -60,4 +60,5 @@ def lower_program(
     lowering.report_simulations(program)
     if library is not None:
         stretch.partition(program, library)
+    lowering.release_files(program)
     return program

@@ -1,0 +1,131 @@
+"""torch.compile(backend="fxquant") against fq.quantize on the same model."""
+
+import copy
+
+import pytest
+import torch
+import zoo
+from torch import nn
+
+import fxquant as fq
+from fxquant.api import compiling
+
+EXACT = {"config": fq.preset("w4a16", algorithms=[]), "round_activations": False}
+
+
+@pytest.fixture(autouse=True)
+def compilations(monkeypatch):
+    """The programs that the backend is asked to compile."""
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    seen, original = [], compiling._compile
+    monkeypatch.setattr(
+        compiling, "_compile", lambda options, program: seen.append(program) or original(options, program)
+    )
+    return seen
+
+
+class Net(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Linear(64, 96), nn.LayerNorm(96), nn.Linear(96, 16)
+        self.breaks = breaks
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        if self.breaks:
+            torch._dynamo.graph_break()
+            x = x * 1.0
+            torch._dynamo.graph_break()
+        return self.second(self.norm(x))
+
+
+def reference(model, config=EXACT["config"]):
+    return fq.quantize(model, config, example_inputs=torch.randn(2, 64))
+
+
+def compiled(model, options=EXACT, **keywords):
+    return torch.compile(model, backend="fxquant", options=options, **keywords)
+
+
+@pytest.mark.parametrize("dynamic, most", [(None, 3), (True, 2)])
+def test_dynamic_shapes(compilations, dynamic, most):
+    model = Net()
+    fast, expected = compiled(model, dynamic=dynamic), reference(model)
+    for rows in (3, 1, 7, 20, 5):
+        assert zoo.error(fast, expected, torch.randn(rows, 64)) < 1e-5
+    assert len(compilations) <= most
+    assert zoo.error(fast, model, torch.randn(5, 64)) > 1e-3, "it really is quantized"
+
+
+def test_graph_breaks():
+    model = Net(breaks=True)
+    assert zoo.error(compiled(model), reference(model), torch.randn(3, 64)) < 1e-5
+
+
+def test_changed_weights_and_second_instances(compilations):
+    one, two, x = Net(), Net(), torch.randn(3, 64)
+    fast = {model: compiled(model) for model in (one, two)}
+    for model in (one, two, one):
+        assert zoo.error(fast[model], reference(model), x) < 1e-5
+    assert len(compilations) == 2
+    with torch.no_grad():
+        one.first.weight.mul_(-2)
+        two.second.weight.data = torch.randn(16, 96)
+    for model in (one, two):
+        assert zoo.error(fast[model], reference(model), x) < 1e-5
+
+
+def test_writes_to_inputs_and_buffers_are_kept():
+    class Counting(Net):
+        def __init__(self):
+            super().__init__()
+            self.calls = nn.Buffer(torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x.add_(self.calls))
+
+    model, x = Counting(), torch.zeros(2, 64)
+    fast = compiled(model)
+    with torch.no_grad():
+        fast(x), fast(x)
+    assert model.calls == 2 and bool((x == 3).all())
+
+
+def test_generate_with_an_excluded_tied_head():
+    model, prompt = zoo.build("llama"), zoo.tokens(1, 5)
+    config = fq.preset("w4a16", algorithms=[], exclude=["lm_head", "*.layers.1.mlp"])
+    expected = fq.quantize(copy.deepcopy(model), config)
+    model.forward = compiled(model.forward, {**EXACT, "config": config})
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    torch.testing.assert_close(
+        model.generate(prompt, **options).logits, expected.generate(prompt, **options).logits
+    )
+
+
+def test_a_converted_model_is_lowered(compilations):
+    x = torch.randn(3, 64)
+    quantized = fq.quantize(Net(), fq.preset("w8a8", algorithms=[]), [x])
+    assert zoo.error(compiled(quantized, None), quantized, x) < 1e-3
+    assert any(any(program.calls(torch.ops.fxquant.dequantize_weight.default)) for program in compilations)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"config": "w8a8"}, "Calibrate first"),
+        (None, "needs a config"),
+        ({"confg": "w8a16"}, "mean 'config'"),
+    ],
+)
+def test_errors_name_the_way_out(options, message):
+    with pytest.raises(fq.FxQuantError, match=message):
+        compiled(Net(), options)(torch.randn(2, 64))
+
+
+@pytest.mark.parametrize("lowers", [False, True])
+def test_inside_inductor(lowers):
+    quantized, x = reference(Net(), fq.preset("w8a8-dynamic", algorithms=[])), torch.randn(3, 64)
+    model = fq.lower(quantized) if lowers else quantized
+    assert zoo.error(torch.compile(lambda x: model(x) * 2), lambda x: quantized(x) * 2, x) < 1e-3
