@@ -1,0 +1,229 @@
+"""Operators that make, move or pick values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from fxquant.backends.onnx.builder import BOOL, INT64, LAST_INDEX, UINT8, Value
+from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.ir.ops import aten
+from fxquant.ir.types import dtype_of
+
+
+@rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
+@rule(aten.lift_fresh_copy.default, aten.dropout.default, aten.feature_dropout.default)
+def _identity(call: Call, x: Value, *_: Any) -> Value:
+    return x
+
+
+@rule(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
+@rule(aten.type_as.default, aten._to_copy.default)
+def _cast(call: Call, x: Value, *_: Any) -> Value:
+    return x if dtype_of(call.node) is dtype_of(call.node.args[0]) else call.cast(x)
+
+
+@rule(operator.getitem)
+def _part(call: Call, parts: Any, index: int) -> Value:
+    return parts[index]
+
+
+@rule(aten.sym_size.int)
+def _size(call: Call, x: Value, axis: int) -> Value:
+    return x.size(axis)
+
+
+def _fill(call: Call, sizes: Any, fill: Any) -> Value:
+    return call.cast(fill).then("Expand", sizes if isinstance(sizes, Value) else list(sizes))
+
+
+for _name, _number in [("zeros", 0), ("ones", 1), ("empty", 0)]:
+    _maker = getattr(getattr(aten, _name), "memory_format" if _name == "empty" else "default")
+    RULES[_maker] = lambda call, sizes, *_, fill=_number: _fill(call, sizes, fill)
+    RULES[getattr(aten, f"new_{_name}").default] = lambda call, x, sizes, *_, fill=_number: _fill(
+        call, sizes, fill
+    )
+    RULES[getattr(aten, f"{_name}_like").default] = lambda call, x, *_, fill=_number: _fill(
+        call, x.sizes(), fill
+    )
+RULES[aten.full.default] = lambda call, sizes, fill, *_: _fill(call, sizes, fill)
+RULES[aten.new_full.default] = lambda call, x, sizes, fill, *_: _fill(call, sizes, fill)
+RULES[aten.full_like.default] = lambda call, x, fill, *_: _fill(call, x.sizes(), fill)
+RULES[aten.scalar_tensor.default] = lambda call, number, *_: call.cast(number)
+
+
+@rule(aten.arange.start_step)
+def _range(call: Call, start: Any, end: Any, step: Any, *_: Any) -> Value:
+    return call.graph.op("Range", call.cast(start), call.cast(end), call.cast(step))
+
+
+RULES[aten.arange.default] = lambda call, end, *_: _range(call, 0, end, 1)
+RULES[aten.arange.start] = lambda call, start, end, *_: _range(call, start, end, 1)
+
+
+@rule(aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+def _reshape(call: Call, x: Value, sizes: list[Any]) -> Value:
+    return x.reshape(*sizes)
+
+
+@rule(aten.flatten.using_ints)
+def _flatten(call: Call, x: Value, start: int, end: int) -> Value:
+    start, end = start % max(x.rank, 1), end % max(x.rank, 1)
+    merged = call.shape[start]
+    if end == x.rank - 1:  # a zero copies the input's size, which keeps the shape a constant
+        return x.then("Reshape", [0] * start + [-1 if merged is None else merged])
+    return x.reshape(x.sizes(0, start), -1, x.sizes(end + 1))
+
+
+@rule(aten.unflatten.int)
+def _unflatten(call: Call, x: Value, axis: int, sizes: list[Any]) -> Value:
+    return x.reshape(x.sizes(0, axis % x.rank), *sizes, x.sizes(axis % x.rank + 1))
+
+
+@rule(aten.permute.default)
+def _permute(call: Call, x: Value, order: list[int]) -> Value:
+    return x.permute([axis % x.rank for axis in order])
+
+
+@rule(aten.transpose.int, aten.swapaxes.default, aten.t.default, aten.mT.default)
+def _transpose(call: Call, x: Value, first: int = -2, second: int = -1) -> Value:
+    return x.swap(first, second, x.rank) if x.rank > 1 else x
+
+
+@rule(aten.movedim.int, aten.movedim.intlist)
+def _move(call: Call, x: Value, sources: Any, destinations: Any) -> Value:
+    pairs = [(destinations, sources)] if isinstance(sources, int) else zip(destinations, sources, strict=True)
+    moved = {destination % x.rank: source % x.rank for destination, source in pairs}
+    rest = (axis for axis in range(x.rank) if axis not in moved.values())
+    return x.permute([moved[axis] if axis in moved else next(rest) for axis in range(x.rank)])
+
+
+@rule(aten.unsqueeze.default)
+def _unsqueeze(call: Call, x: Value, axis: int) -> Value:
+    return x.then("Unsqueeze", [axis])
+
+
+@rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
+    axes = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    ones = [axis for axis in axes if x.rank and x.shape[axis] == 1]
+    return x.then("Squeeze", ones) if ones else x
+
+
+@rule(aten.expand.default)
+def _expand(call: Call, x: Value, sizes: list[Any], *_: Any) -> Value:
+    return x.then("Expand", [1 if size == -1 else size for size in sizes])
+
+
+@rule(aten.expand_as.default)
+def _expand_as(call: Call, x: Value, other: Value) -> Value:
+    return x.then("Expand", other.sizes())
+
+
+@rule(aten.repeat.default)
+def _repeat(call: Call, x: Value, times: list[Any]) -> Value:
+    added = list(range(len(times) - x.rank))
+    return (x.then("Unsqueeze", added) if added else x).then("Tile", times)
+
+
+@rule(aten.repeat_interleave.self_int)
+def _repeat_each(call: Call, x: Value, times: Any, axis: int | None, *_: Any) -> Value:
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    return x.then("Gather", call.graph.range(x.size(axis) * times) / times, axis=axis)
+
+
+@rule(aten.slice.Tensor)
+def _slice(call: Call, x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
+    return x.then(
+        "Slice", [0 if start is None else start], [LAST_INDEX if end is None else end], [axis], [step]
+    )
+
+
+@rule(aten.narrow.default)
+def _narrow(call: Call, x: Value, axis: int, start: Any, length: Any) -> Value:
+    return x.slice(axis, start).slice(axis, 0, length)
+
+
+@rule(aten.select.int, aten.index_select.default)
+def _select(call: Call, x: Value, axis: int, index: Any) -> Value:
+    index = call.cast(index, INT64)
+    return x.then("Gather", index.reshape(-1) if len(call.shape) == x.rank else index, axis=axis)
+
+
+@rule(aten.cat.default, aten.concat.default)
+def _concatenate(call: Call, parts: list[Value], axis: int) -> Value:
+    parts = [part for part in parts if part.shape != (0,)] or parts
+    if len({part.dtype for part in parts}) > 1:  # codes keep the type that carries them
+        parts = [call.cast(part) for part in parts]
+    return call.graph.op("Concat", *parts, axis=axis)
+
+
+@rule(aten.stack.default)
+def _stack(call: Call, parts: list[Value], axis: int) -> Value:
+    return call.graph.op("Concat", *(call.cast(part).then("Unsqueeze", [axis]) for part in parts), axis=axis)
+
+
+@rule(aten.split_with_sizes.default, aten.split.sizes)
+def _split(call: Call, x: Value, sizes: list[Any], axis: int) -> list[Value]:
+    return call.graph.ops("Split", x, list(sizes), dtypes=[x.dtype] * len(sizes), axis=axis)
+
+
+@rule(aten.split.Tensor, aten.chunk.default)
+def _split_evenly(call: Call, x: Value, size: Any, axis: int) -> Any:
+    if x.shape[axis] is None:
+        return NotImplemented
+    return _split(call, x, [part.shape[axis] for part in call.node.meta["samples"][0]], axis)
+
+
+@rule(aten.unbind.int)
+def _unbind(call: Call, x: Value, axis: int) -> list[Value]:
+    count = len(call.node.meta["samples"][0])
+    return [x.then("Gather", call.cast(index, INT64), axis=axis) for index in range(count)]
+
+
+@rule(aten.index.Tensor)
+def _index(call: Call, x: Value, indices: list[Value | None]) -> Any:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (BOOL, UINT8) for index in given.values()):
+        return NotImplemented
+    axes, picks = list(given), [index.to(INT64) for index in given.values()]
+    if len(axes) == 1:
+        return x.then("Gather", picks[0], axis=axes[0])
+    common = functools.reduce(operator.add, picks).sizes()
+    stacked = call.graph.op(
+        "Concat", *(p.then("Expand", common).then("Unsqueeze", [-1]) for p in picks), axis=-1
+    )
+    picked = x.permute([*axes, *(axis for axis in range(x.rank) if axis not in given)]).then(
+        "GatherND", stacked
+    )
+    # The picked axes come first, unless the indexed ones were neighbours: then they take their place.
+    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    depth = max(index.rank for index in given.values())
+    return picked.permute(
+        [*range(depth, depth + before), *range(depth), *range(depth + before, len(call.shape))]
+    )
+
+
+@rule(aten.gather.default)
+def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
+    return x.then("GatherElements", index, axis=axis)
+
+
+@rule(aten.index_copy.default)
+def _index_copy(call: Call, x: Value, axis: int, index: Value, source: Value) -> Value:
+    copied = x.swap(0, axis, x.rank).then("ScatterND", index.reshape(-1, 1), source.swap(0, axis, x.rank))
+    return copied.swap(0, axis, x.rank)
+
+
+@rule(aten.constant_pad_nd.default)
+def _pad_with(call: Call, x: Value, widths: list[Any], fill: Any) -> Value:
+    return _pad(call, x, widths, "constant", fill)
+
+
+@rule(aten.pad.default)
+def _pad(call: Call, x: Value, widths: list[Any], mode: str, fill: Any) -> Value:
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    axes = [-1 - index for index in range(len(widths) // 2)]
+    return x.then("Pad", [*widths[::2], *widths[1::2]], call.cast(fill or 0), axes, mode=mode)

@@ -1,0 +1,209 @@
+"""Element-wise operators, reductions and arithmetic on sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from onnx import TensorProto
+
+from fxquant.backends.onnx.builder import BOOL, DOUBLE, FLOAT, INT8, INT32, INT64, UINT8, Value
+from fxquant.backends.onnx.fusions import add_apart, is_integer_product
+from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.ir.ops import aten
+
+_WIDENING = (BOOL, UINT8, INT8, TensorProto.INT16, INT32, INT64, FLOAT, DOUBLE)
+
+
+def promote(call: Call, *items: Any) -> list[Value]:
+    """The items in their widest type. A number widens only a tensor of a lower kind."""
+    types = [item.dtype for item in items if isinstance(item, Value)]
+    if any(isinstance(item, float) for item in items):
+        types.append(FLOAT)
+    elif set(types) <= {BOOL} and any(type(item) is int for item in items):
+        types.append(INT64)
+    return [call.cast(item, max(types, key=_WIDENING.index)) for item in items]
+
+
+def _unary(op_type: str, call: Call, x: Value) -> Value:
+    return call.cast(x).then(op_type)
+
+
+def _binary(op_type: str, on_booleans: str, call: Call, a: Any, b: Any) -> Value:
+    return call.cast(a).then(on_booleans if call.dtype == BOOL else op_type, call.cast(b))
+
+
+def _compare(op_type: str, call: Call, a: Any, b: Any) -> Value:
+    a, b = promote(call, a, b)
+    return a.to(INT32).then(op_type, b.to(INT32)) if a.dtype == BOOL else a.then(op_type, b)
+
+
+for _name in (
+    "abs",
+    "neg",
+    "sqrt",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "reciprocal",
+    "sign",
+):
+    RULES[getattr(aten, _name).default] = functools.partial(_unary, _name.capitalize())
+RULES[operator.neg] = RULES[aten.neg.default]
+RULES[aten.logical_not.default] = functools.partial(_unary, "Not")
+RULES[aten.hardswish.default] = functools.partial(_unary, "HardSwish")
+
+for _op_type, _on_booleans, _targets in [
+    ("Mul", "And", (aten.mul.Tensor, aten.mul.Scalar, operator.mul)),
+    ("Div", "", (aten.div.Tensor, aten.div.Scalar, operator.truediv)),
+    ("Max", "Or", (aten.maximum.default, aten.max.other, torch.sym_max)),
+    ("Min", "And", (aten.minimum.default, aten.min.other, torch.sym_min)),
+    (
+        "BitwiseAnd",
+        "And",
+        (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default, operator.and_),
+    ),
+    ("BitwiseOr", "Or", (aten.__or__.Tensor, aten.bitwise_or.Tensor, aten.logical_or.default, operator.or_)),
+    ("Pow", "", (aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)),
+    ("MatMul", "", (aten.matmul.default, aten.mm.default, aten.bmm.default)),
+]:
+    rule(*_targets)(functools.partial(_binary, _op_type, _on_booleans))
+
+_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+for _name, _op_type in _COMPARISONS.items():
+    _packet = getattr(aten, _name)
+    rule(_packet.Tensor, _packet.Scalar, getattr(operator, _name))(functools.partial(_compare, _op_type))
+
+
+@rule(aten.ne.Tensor, aten.ne.Scalar, operator.ne)
+def _not_equal(call: Call, a: Any, b: Any) -> Value:
+    return _compare("Equal", call, a, b).then("Not")
+
+
+@rule(aten.bitwise_not.default)
+def _invert(call: Call, x: Value) -> Value:
+    return x.then("Not" if x.dtype == BOOL else "BitwiseNot")
+
+
+@rule(aten.add.Tensor, aten.add.Scalar, operator.add)
+def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+    a, b = call.cast(a), call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha)
+    if is_integer_product(a) or is_integer_product(b):
+        return add_apart(a, b)
+    return a | b if call.dtype == BOOL else a + b
+
+
+@rule(aten.sub.Tensor, aten.sub.Scalar, operator.sub)
+def _subtract(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+    return call.cast(a) - (call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha))
+
+
+@rule(aten.rsub.Scalar, aten.rsub.Tensor)
+def _subtract_from(call: Call, a: Any, b: Any, alpha: Any) -> Value:
+    return _subtract(call, b, a, alpha)
+
+
+@rule(aten.floor_divide.default, operator.floordiv)
+def _floor_divide(call: Call, a: Any, b: Any) -> Value:
+    a, b = call.cast(a), call.cast(b)
+    return (a / b).then("Floor") if a.is_float else (a - a % b) / b  # ONNX's integer division truncates
+
+
+@rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
+def _remainder(call: Call, a: Any, b: Any) -> Value:
+    a, b = call.cast(a), call.cast(b)
+    return a - _floor_divide(call, a, b) * b if a.is_float else a % b
+
+
+@rule(aten.rsqrt.default)
+def _rsqrt(call: Call, x: Value) -> Value:
+    return call.cast(x).then("Sqrt").then("Reciprocal")
+
+
+@rule(torch.sym_float, torch.sym_int, math.trunc)
+def _convert_number(call: Call, x: Value) -> Value:
+    return call.cast(x)
+
+
+for _target, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
+    RULES[_target] = lambda call, x, op_type=_op_type: call.cast(x.to(DOUBLE).then(op_type))
+
+
+@rule(aten.clamp.default, aten.hardtanh.default)
+def clamp(call: Call, x: Value, low: Any, high: Any = None) -> Value:
+    return call.cast(x).then("Clip", *(None if bound is None else call.cast(bound) for bound in (low, high)))
+
+
+RULES[aten.clamp_min.default] = clamp
+RULES[aten.clamp_max.default] = lambda call, x, high: clamp(call, x, None, high)
+RULES[aten.relu6.default] = lambda call, x: clamp(call, x, 0, 6)
+
+
+@rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
+def _where(call: Call, condition: Value, chosen: Any, other: Any) -> Value:
+    dtype = UINT8 if call.dtype == BOOL else call.dtype  # ONNX Runtime cannot choose between booleans
+    return call.cast(condition.where(*(call.cast(call.cast(item), dtype) for item in (chosen, other))))
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(call: Call, x: Value, mask: Value, fill: Any) -> Value:
+    return _where(call, mask, fill, x)
+
+
+def _reduce(op_type: str, call: Call, x: Value, axes: Any = None, keep: bool = False, *_: Any) -> Value:
+    axes = [axes] if isinstance(axes, int) else list(axes or ()) or None
+    x = call.cast(x).to(INT32) if call.dtype == BOOL else call.cast(x)
+    return call.cast(x.then(op_type, axes, keepdims=int(keep)))
+
+
+for _op_type, _targets in [
+    ("ReduceSum", (aten.sum.dim_IntList,)),
+    ("ReduceMax", (aten.amax.default, aten.max.default, aten.any.default, aten.any.dim)),
+    ("ReduceMin", (aten.amin.default, aten.min.default, aten.all.default, aten.all.dim)),
+]:
+    rule(*_targets)(functools.partial(_reduce, _op_type))
+RULES[aten.sum.default] = lambda call, x, dtype: _reduce("ReduceSum", call, x)
+RULES[aten.mean.default] = lambda call, x, dtype: _reduce("ReduceMean", call, x)
+
+
+@rule(aten.mean.dim)
+def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
+    if x.rank == 4 and sorted(axis % 4 for axis in axes or ()) == [
+        2,
+        3,
+    ]:  # this spelling has an integer kernel
+        pooled = call.cast(x).then("GlobalAveragePool")
+        return pooled if keep else pooled.then("Squeeze", [2, 3])
+    return _reduce("ReduceMean", call, x, axes, keep)
+
+
+@rule(aten.cumsum.default)
+def _cumulative_sum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
+    return call.cast(x).then("CumSum", call.cast(axis, INT64))
+
+
+@rule(aten.topk.default)
+def _top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> list[Value]:
+    return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
+
+
+@rule(aten.sort.default)
+def _sort(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
+    return _top(call, x, x.size(axis), axis, descending)
+
+
+@rule(aten.histc.default)
+def _histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Any:
+    if low == high:
+        return NotImplemented
+    x = x.to(DOUBLE).reshape(-1, 1)
+    position = ((x - low) * bins / (high - low)).then("Floor").then("Min", bins - 1).to(INT64)
+    hits = position.then("Equal", list(range(bins))) & (x <= high)
+    return call.cast(hits.to(INT64).then("ReduceSum", [0], keepdims=0))

@@ -1,0 +1,140 @@
+"""Activation functions, norms, pooling, attention and the Hadamard transform."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxquant.backends.onnx.builder import BOOL, FLOAT, Value
+from fxquant.backends.onnx.fusions import may_lose_relu
+from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.ir import ops
+from fxquant.ir.dataflow import ATTENTION, SOFTMAXES
+from fxquant.ir.ops import aten
+from fxquant.numerics.hadamard import hadamard_matrix
+
+# Below any real score, yet far from overflowing when one is added to it.
+_MASKED = -1e30
+_WIDEST_DENSE_HADAMARD = 128
+
+
+@rule(aten.relu.default)
+def _relu(call: Call, x: Value) -> Value:
+    return x.then("Max", 0) if not x.is_float or may_lose_relu(call.node) else x.then("Relu")
+
+
+RULES[aten.silu.default] = lambda call, x: x * x.then("Sigmoid")
+RULES[aten.gelu.default] = lambda call, x, approximate: x.then("Gelu", approximate=approximate)
+RULES[aten.leaky_relu.default] = lambda call, x, slope: x.then("LeakyRelu", alpha=float(slope))
+RULES[aten.hardsigmoid.default] = lambda call, x: x.then("HardSigmoid", alpha=1 / 6)
+RULES[aten.log_softmax.int] = lambda call, x, axis, _: call.cast(x).then("LogSoftmax", axis=axis)
+rule(*SOFTMAXES)(lambda call, x, axis, _: call.cast(x).then("Softmax", axis=axis))
+
+
+@rule(aten.layer_norm.default)
+def _layer_norm(call: Call, x: Value, shape: list[Any], gain: Any, bias: Any, eps: float, *_: Any) -> Value:
+    gain = call.cast(1).then("Expand", shape) if gain is None else gain
+    return x.then("LayerNormalization", gain, bias, axis=-len(shape), epsilon=float(eps))
+
+
+@rule(aten.rms_norm.default)
+def _rms_norm(call: Call, x: Value, shape: list[Any], gain: Any, eps: float | None) -> Value:
+    if eps is None:
+        eps = torch.finfo(torch.float32 if x.dtype == FLOAT else torch.float64).eps
+    mean_square = x.then("Pow", 2).then("ReduceMean", list(range(-len(shape), 0)))
+    normed = x / (mean_square + eps).then("Sqrt")
+    return normed if gain is None else normed * gain
+
+
+@rule(aten.batch_norm.default)
+def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
+    if call["training"]:
+        return NotImplemented
+    gain = call.cast(1).then("Expand", mean.sizes()) if gain is None else gain
+    bias = call.cast(0).then("Expand", mean.sizes()) if bias is None else bias
+    return x.then("BatchNormalization", gain, bias, mean, variance, epsilon=float(call["eps"]))
+
+
+def per_axis(sizes: int | Sequence[int], count: int) -> list[int]:
+    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
+    return sizes * count if len(sizes) == 1 else sizes
+
+
+def _pool(op_type: str, spatial: int, call: Call, x: Value, *_: Any) -> Any:
+    is_average = op_type == "AveragePool"
+    if x.rank != spatial + 2 or (is_average and spatial > 1 and call["divisor_override"]):
+        return NotImplemented
+    pads = per_axis(call["padding"], spatial)
+    return x.then(
+        op_type,
+        kernel_shape=per_axis(call["kernel_size"], spatial),
+        strides=per_axis(call["stride"] or call["kernel_size"], spatial),
+        pads=pads * 2,
+        ceil_mode=int(call["ceil_mode"]),
+        count_include_pad=int(call["count_include_pad"] and any(pads)) if is_average else None,
+        dilations=None if is_average else per_axis(call["dilation"], spatial),
+    )
+
+
+def _adaptive_pool(spatial: int, call: Call, x: Value, sizes: Any) -> Any:
+    sizes = per_axis(sizes, spatial)
+    if x.rank == spatial + 2 and all(size == 1 for size in sizes):
+        return x.then("GlobalAveragePool")
+    # Windows vary with the input's size, so each axis is averaged by a matrix that is made at run time.
+    for axis, size in enumerate(sizes, -spatial):
+        length = x.size(axis)
+        place, window = call.graph.range(length).reshape(-1, 1), call.graph.range(size)
+        inside = (place >= window * length / size) & (place * size < (window + 1) * length)
+        means = call.cast(inside) / call.cast(inside).then("ReduceSum", [0])
+        x = (x.swap(axis, -1, len(call.shape)) @ means).swap(axis, -1, len(call.shape))
+    return x
+
+
+for _spatial in (1, 2, 3):
+    RULES[getattr(aten, f"max_pool{_spatial}d").default] = functools.partial(_pool, "MaxPool", _spatial)
+    RULES[getattr(aten, f"avg_pool{_spatial}d").default] = functools.partial(_pool, "AveragePool", _spatial)
+    RULES[getattr(aten, f"adaptive_avg_pool{_spatial}d").default] = functools.partial(
+        _adaptive_pool, _spatial
+    )
+
+
+@rule(ATTENTION)
+def _attention(call: Call, query: Value, key: Value, value: Value, mask: Value | None, *_: Any) -> Value:
+    rank, graph, scale = query.rank, call.graph, call["scale"]
+    if scale is None:
+        scale = (
+            1 / call.cast(query.size(-1)).then("Sqrt") if query.shape[-1] is None else query.shape[-1] ** -0.5
+        )
+    if call["enable_gqa"]:
+        heads = graph.range(query.size(-3))
+        key, value = (
+            part.then("Gather", heads * part.size(-3) / query.size(-3), axis=-3) for part in (key, value)
+        )
+    if call["is_causal"]:
+        mask = graph.range(key.size(-2)) <= graph.range(query.size(-2)).reshape(-1, 1)
+    scores = (query @ key.swap(-2, -1, rank)) * call.cast(scale)
+    if mask is None:
+        return scores.then("Softmax", axis=-1) @ value
+    if mask.dtype == BOOL:
+        seen, added = mask, call.cast(mask.where(0.0, _MASKED))
+    else:
+        seen, added = mask > -math.inf, mask.then("Max", _MASKED)
+    # As in PyTorch, a query that may see nothing gives zeros, where a plain softmax would give NaN.
+    sees_any = call.cast(seen).then("ReduceMax", [-1])
+    return ((scores + added).then("Softmax", axis=-1) @ value) * sees_any
+
+
+@rule(ops.hadamard)
+def _hadamard(call: Call, x: Value, block: int) -> Value:
+    """A wide transform is the Kronecker product of two small ones, which are all that the file holds."""
+    inner = block if block <= _WIDEST_DENSE_HADAMARD else min(block & -block, 64)
+    y = x.reshape(-1, inner) @ call.graph.constant(hadamard_matrix(inner), x.dtype)
+    if inner < block:
+        y = call.graph.constant(hadamard_matrix(block // inner), x.dtype) @ y.reshape(
+            -1, block // inner, inner
+        )
+    return y.reshape(x.sizes())

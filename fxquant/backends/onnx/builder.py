@@ -1,0 +1,236 @@
+"""An ONNX graph under construction, with values that compose like arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+BOOL, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE
+INT8, UINT8, INT32, INT64 = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64
+LAST_INDEX = 2**63 - 1
+
+STORED_TYPES = {
+    torch.bool: BOOL,
+    torch.uint8: UINT8,
+    torch.int8: INT8,
+    torch.int16: TensorProto.INT16,
+    torch.int32: INT32,
+    torch.int64: INT64,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float32: FLOAT,
+    torch.float64: DOUBLE,
+}
+# Half precision is computed in float32: ONNX Runtime's integer kernels, and most of its others, take no less.
+COMPUTED_TYPES = {**STORED_TYPES, torch.float16: FLOAT, torch.bfloat16: FLOAT}
+
+# Blocked scales and 4-bit integers came with opset 21. A file asks for more only if its types do.
+BASE_OPSET = 21
+_FIRST_OPSETS = {
+    TensorProto.FLOAT4E2M1: 23,
+    TensorProto.FLOAT8E8M0: 24,
+    TensorProto.INT2: 25,
+    TensorProto.UINT2: 25,
+}
+_SUB_BYTE_BITS = {
+    TensorProto.INT2: 2,
+    TensorProto.UINT2: 2,
+    TensorProto.INT4: 4,
+    TensorProto.UINT4: 4,
+    TensorProto.FLOAT4E2M1: 4,
+}
+_PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
+_RESULT_TYPES = {**dict.fromkeys(_PREDICATES, BOOL), **dict.fromkeys(("Shape", "Size", "ArgMax"), INT64)}
+
+
+def _operator(op_type: str, *, swapped: bool = False) -> Any:
+    return lambda a, b: a.graph.op(op_type, *((b, a) if swapped else (a, b)))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    graph: Graph = field(repr=False)
+    name: str
+    dtype: int
+    op_type: str = ""
+    inputs: tuple[Value | None, ...] = field(default=(), repr=False)
+    # Known for the values of the program's own nodes, with None for each size that varies.
+    shape: tuple[int | None, ...] = ()
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", swapped=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", swapped=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", swapped=True)
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__, __mod__ = _operator("And"), _operator("Or"), _operator("Mod")
+    __matmul__ = _operator("MatMul")
+
+    def __neg__(self) -> Value:
+        return self.then("Neg")
+
+    def __abs__(self) -> Value:
+        return self.then("Abs")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in (FLOAT, DOUBLE)
+
+    def then(self, op_type: str, *others: Any, **attributes: Any) -> Value:
+        return self.graph.op(op_type, self, *others, **attributes)
+
+    def to(self, dtype: int) -> Value:
+        return self if dtype == self.dtype else self.then("Cast", dtype=dtype, to=dtype)
+
+    def where(self, chosen: Any, other: Any) -> Value:
+        dtype = next((item.dtype for item in (chosen, other) if isinstance(item, Value)), FLOAT)
+        return self.then(
+            "Where", self.graph.value(chosen, dtype), self.graph.value(other, dtype), dtype=dtype
+        )
+
+    def sizes(self, start: int = 0, end: int | None = None) -> Value:
+        return self.then("Shape", start=start, end=end)
+
+    def size(self, axis: int) -> Value:
+        return self.sizes(axis, axis + 1 or None).then("Squeeze")
+
+    def reshape(self, *sizes: Any) -> Value:
+        return self.then("Reshape", list(sizes), allowzero=1)
+
+    def slice(self, axis: int, start: Any, end: Any = LAST_INDEX) -> Value:
+        return self.then("Slice", [start], [end], [axis])
+
+    def swap(self, first: int, second: int, rank: int) -> Value:
+        order = list(range(rank))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(order)
+
+    def permute(self, order: Sequence[int]) -> Value:
+        return self if list(order) == sorted(order) else self.then("Transpose", perm=list(order))
+
+
+class Initializer(NamedTuple):
+    dtype: int
+    shape: tuple[int, ...]
+    data: np.ndarray  # the bytes, as the file holds them
+
+
+class Graph:
+    """Equal calls and equal small constants are made once, so translations need not share anything by hand."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: dict[str, Initializer] = {}
+        self.scope = ""  # starts the names of new values
+        self._known: dict[Any, Any] = {}
+        self._uses: dict[str, int] = {}
+        self._vectors: set[str] = set()
+
+    def name(self, wish: str) -> str:
+        """`wish`, numbered if it is taken."""
+        name = wish
+        while name in self._uses:
+            self._uses[wish] += 1
+            name = f"{wish}_{self._uses[wish]}"
+        self._uses[name] = 0
+        return name
+
+    def op(self, op_type: str, *inputs: Any, dtype: int | None = None, **attributes: Any) -> Value:
+        """One call. A list stands for an int64 vector, and a number for a scalar of the first value's type."""
+        return self.ops(op_type, *inputs, dtypes=[dtype], **attributes)[0]
+
+    def ops(self, op_type: str, *inputs: Any, dtypes: Sequence[int | None], **attributes: Any) -> list[Value]:
+        usual = next((item.dtype for item in inputs if isinstance(item, Value)), FLOAT)
+        values = tuple(None if item is None else self.value(item, usual) for item in inputs)
+        names = ["" if value is None else value.name for value in values]
+        while not names[-1]:
+            names.pop()
+        attributes = {name: item for name, item in attributes.items() if item is not None}
+        key = (op_type, *names, repr(attributes))
+        if key not in self._known:
+            outputs = [self.name(f"{self.scope}/{op_type}") for _ in dtypes]
+            self.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
+            self._known[key] = [
+                Value(self, name, dtype or _RESULT_TYPES.get(op_type, usual), op_type, values)
+                for name, dtype in zip(outputs, dtypes, strict=True)
+            ]
+            if op_type == "Shape":
+                self._vectors.update(outputs)
+        return self._known[key]
+
+    def value(self, item: Any, dtype: int) -> Value:
+        if isinstance(item, Value):
+            return item
+        return self._vector(item) if isinstance(item, (list, tuple)) else self.constant(item, dtype)
+
+    def _vector(self, items: Sequence[Any]) -> Value:
+        """Joins numbers, scalar values and the results of `Value.sizes`."""
+        if not any(isinstance(item, Value) for item in items):
+            return self.constant(items, INT64)
+        parts = []
+        for item in items:
+            if not isinstance(item, Value):
+                parts.append(self.constant([item], INT64))
+            else:
+                parts.append(item if item.name in self._vectors else item.to(INT64).then("Unsqueeze", [0]))
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def constant(self, content: Any, dtype: int) -> Value:
+        """Numbers, an array or a tensor, converted to a type that numpy has."""
+        if isinstance(content, Tensor):
+            content = content.detach().cpu().numpy()
+        with np.errstate(over="ignore"):
+            array = np.asarray(content).astype(helper.tensor_dtype_to_np_dtype(dtype))
+        key = (dtype, array.shape, array.tobytes())
+        if key not in self._known:
+            self._known[key] = self.raw("constant", dtype, array.shape, array)
+        return self._known[key]
+
+    def store(self, name: str, tensor: Tensor, dtype: int | None = None) -> Value:
+        """An initializer with the tensor's own bits, read as `dtype`. Types under a byte come one to a byte."""
+        dtype = dtype or STORED_TYPES[tensor.dtype]
+        flat = tensor.detach().cpu().flatten().contiguous()
+        data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
+        if bits := _SUB_BYTE_BITS.get(dtype):
+            fields = np.pad(data & (2**bits - 1), (0, -len(data) % (8 // bits))).reshape(-1, 8 // bits)
+            data = fields[:, 0].copy()
+            for index in range(1, 8 // bits):
+                data |= fields[:, index] << (index * bits)
+        return self.raw(name, dtype, tuple(tensor.shape), data)
+
+    def raw(self, name: str, dtype: int, shape: tuple[int, ...], data: np.ndarray) -> Value:
+        name = self.name(name)
+        self.initializers[name] = Initializer(dtype, shape, np.ascontiguousarray(data).ravel().view(np.uint8))
+        return Value(self, name, dtype)
+
+    def range(self, end: Any) -> Value:
+        return self.op("Range", self.constant(0, INT64), end, 1)
+
+    def prune(self, outputs: Sequence[str]) -> None:
+        needed, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                kept.append(node)
+                needed.update(_reads(node))
+        self.nodes = kept[::-1]
+        self.initializers = {name: item for name, item in self.initializers.items() if name in needed}
+
+    @property
+    def opset(self) -> int:
+        return max([BASE_OPSET, *(_FIRST_OPSETS.get(item.dtype, 0) for item in self.initializers.values())])
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    inner = [name for attribute in node.attribute for child in attribute.g.node for name in _reads(child)]
+    return [*node.input, *inner]

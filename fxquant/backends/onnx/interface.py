@@ -1,0 +1,122 @@
+"""The names, types and shapes of the file's inputs and outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import torch
+from onnx import helper
+from torch import fx
+
+from fxquant.backends.onnx.builder import FLOAT, STORED_TYPES, UINT8, Value
+from fxquant.backends.onnx.translation import Translation, computed_type
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program
+from fxquant.ir.signature import Signature
+from fxquant.ir.types import dtype_of, infer_types, is_tensor
+
+KEPT_INPUT = 3  # a decoder's logits_to_keep, which the file does without
+_DECODER_DIMS = {
+    "batch": "batch_size",
+    "length": "sequence_length",
+    "kept": "sequence_length",
+    "past": "past_sequence_length",
+    "total": "total_sequence_length",
+}
+
+
+def exportable(program: Program) -> Program:
+    """A typed copy in which a decoder returns the logits of every token."""
+    program = program.copy()
+    if program.signature.is_causal_lm:
+        keep = program.placeholders[KEPT_INPUT]
+        for user in list(keep.users):
+            indices: Any = user.args[1] if user.target is aten.index.Tensor else ()
+            if [index for index in indices if index is not None] == [keep]:
+                program.replace(user, user.args[0])  # type: ignore[arg-type]
+        probes = tuple({**probe, "kept": probe["length"]} for probe in program.signature.probes)
+        program.signature = dataclasses.replace(program.signature, probes=probes)
+    program.prune()
+    infer_types(program)
+    return program
+
+
+def _cache_names(signature: Signature, prefix: str) -> list[str]:
+    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(signature.cache_size)]
+
+
+def input_names(signature: Signature) -> list[str | None]:
+    """For each placeholder; None for one that is no input of the file."""
+    names: list[str | None] = [entry.name for entry in signature.inputs]
+    if signature.is_causal_lm:
+        names[KEPT_INPUT:] = [None, *_cache_names(signature, "past_key_values")]
+    return names
+
+
+def output_names(program: Program) -> list[str]:
+    signature = program.signature
+    if signature.is_causal_lm:
+        return ["logits", *_cache_names(signature, "present")]
+    paths = dict(_leaf_paths(signature.output or {}, ()))
+    names = []
+    for index in range(len(program.outputs)):
+        path = paths.get(index, (index,))
+        is_named = path and isinstance(path[0], str)
+        names.append("_".join(map(str, path if is_named else ("output", *path))))
+    return names
+
+
+def _leaf_paths(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    if "leaf" in tree:
+        yield tree["leaf"], path
+    items = enumerate(tree.get("list") or tree.get("tuple") or ())
+    for key, child in (tree.get("fields") or dict(tree.get("dict") or items)).items():
+        yield from _leaf_paths(child, (*path, key))
+
+
+def _dims(signature: Signature, node: fx.Node) -> list[int | str | None]:
+    renamed = _DECODER_DIMS if signature.is_causal_lm else {}
+    named = {
+        tuple(p[name] for p in signature.probes): renamed.get(name, name) for name in signature.probes[0]
+    }
+    shapes = [sample.shape for sample in node.meta["samples"]] if is_tensor(node) else []
+    return [sizes[0] if len(set(sizes)) == 1 else named.get(sizes) for sizes in zip(*shapes, strict=True)]
+
+
+def _edge_type(node: fx.Node, inner: int) -> int:
+    """float16 is kept at the edges. bfloat16 is not, as ONNX Runtime's callers have no arrays for it."""
+    is_half = is_tensor(node) and dtype_of(node) is torch.float16 and inner == FLOAT
+    return STORED_TYPES[torch.float16] if is_half else inner
+
+
+def declare_inputs(translation: Translation) -> list[onnx.ValueInfoProto]:
+    program, graph, inputs = translation.program, translation.graph, []
+    caches = {past for past, _ in program.cache_pairs}
+    names = [name and graph.name(name) for name in input_names(program.signature)]
+    for node, name in zip(program.placeholders, names, strict=True):
+        if name is None:
+            translation.bind(node, graph.range(translation.values[program.placeholders[0]].size(1)))
+            continue
+        inner = computed_type(node.meta["samples"][0])
+        if node in caches and dtype_of(node) is torch.int8 and not translation.options.keep_int8:
+            inner = UINT8
+        edge = _edge_type(node, inner)
+        translation.bind(node, Value(graph, name, edge).to(inner))
+        inputs.append(helper.make_tensor_value_info(name, edge, _dims(program.signature, node)))
+    return inputs
+
+
+def declare_outputs(translation: Translation, names: list[str]) -> list[onnx.ValueInfoProto]:
+    program, outputs = translation.program, []
+    for node, name in zip(program.outputs, names, strict=True):
+        if isinstance(node, fx.Node):
+            value = translation.read(node)
+            value, dims = value.to(_edge_type(node, value.dtype)), _dims(program.signature, node)
+        else:
+            value, dims = translation.graph.constant(node, computed_type(node)), []
+        translation.graph.nodes.append(helper.make_node("Identity", [value.name], [name], name))
+        outputs.append(helper.make_tensor_value_info(name, value.dtype, dims))
+    return outputs

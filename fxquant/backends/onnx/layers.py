@@ -1,0 +1,225 @@
+"""Layers, in the forms that ONNX Runtime fuses into its integer kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxquant.backends.onnx import activations, rounding
+from fxquant.backends.onnx.aten_nn import per_axis
+from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
+from fxquant.backends.onnx.fusions import add_apart, fence, is_quantized
+from fxquant.backends.onnx.translation import Call, node_rule, rule
+from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
+from fxquant.config.dtypes import Dtype
+from fxquant.ir import ops
+from fxquant.ir.layers import LAYER_OPS, bias_of, grid_of, kind_of, params_of, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.types import rank_of, shape_of
+
+Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is applied to
+_CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
+_LARGEST_BIAS_CODE = 2**30
+
+
+def _stored(call: Call, node: Any) -> StoredWeight | None:
+    packed = packed_node(node)
+    return stored_weight(call.translation, packed) if packed else None
+
+
+def _input(call: Call, weight: StoredWeight | None) -> Value:
+    source = call.node.args[0]
+    x = call.translation.read(source)
+    return fence(x) if is_quantized(source) and not (weight and weight.is_standard) else x
+
+
+def _has_row_scales(source: Any) -> bool:
+    """Whether a quantized input is bytes whose scale can be applied after the product."""
+    if source.target not in (ops.dequantize, ops.fake_quantize):
+        return False
+    grid, rank = grid_of(source), rank_of(source)
+    is_byte = grid.format.is_integer and grid.format.bits <= 8 and not grid.float_offset
+    per_token = grid.scope == "token" and [axis % rank for axis in grid.axes] == [rank - 1]
+    return is_byte and (grid.scope == "tensor" or per_token)
+
+
+def _product(call: Call, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
+    source: Any = call.node.args[0]
+    if weight.suits_integer_product and _has_row_scales(source) and call.dtype == FLOAT:
+        if source.target is ops.fake_quantize:
+            return _dynamic_product(call, source, weight, rows)
+        codes = rows(call.translation.read(source.args[0]))
+        return activations.dequantize(Call(call.translation, source), codes) @ weight.values()
+    x = rows(_input(call, weight))
+    if weight.offset is None or weight.grid.scope != "group" or weight.axes != [0]:
+        return x @ call.cast(weight.values())
+    # An offset multiplies the sum of its group's inputs. Kept apart, it leaves a product that has a kernel.
+    groups = rounding.split_groups(x, weight.shape[0], weight.grid.group_size, "constant")
+    sums = groups.then("ReduceSum", [-1], keepdims=0)
+    return add_apart(x @ call.cast(weight.values(with_offset=False)), sums @ call.cast(weight.offset))
+
+
+def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Rows) -> Value:
+    """Integer kernels take one activation scale, so they get the bare codes, and each row is scaled after."""
+    grid, graph = grid_of(source), call.graph
+    elements, (scale, zero_point, _) = activations.round_dynamically(call.translation, source)
+    carrier = INT8 if grid.format.is_signed and call.translation.options.keep_int8 else UINT8
+    shift = activations.UNSIGNED_SHIFT if grid.format.is_signed and carrier == UINT8 else 0
+    unit = graph.constant(1, FLOAT), graph.constant(shift, carrier)
+    codes = rows(elements.then("QuantizeLinear", *unit, dtype=carrier))
+    product = codes.then("DequantizeLinear", *unit, dtype=FLOAT) @ weight.values()
+    if grid.scope == "token":
+        scale, zero_point = rows(scale), zero_point and rows(zero_point)
+    return (product if zero_point is None else product - zero_point * weight.row_sums()) * scale
+
+
+@node_rule(aten.linear.default)
+def _linear(call: Call) -> Value:
+    weight, bias = _stored(call, weight_of(call.node)), call["bias"]
+    if weight is not None and weight.rank == 2:
+        product = _product(call, weight)
+    else:
+        product = _input(call, None) @ call["weight"].then("Transpose")
+    if bias is None:
+        return product
+    return add_apart(product, bias) if is_quantized(call.node.args[0]) else product + bias
+
+
+@rule(aten.addmm.default)
+def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Any:
+    return add_apart(a @ b, bias) if beta == alpha == 1 and a.is_float else NotImplemented
+
+
+@node_rule(ops.expert_linear)
+def _expert_linear(call: Call) -> Value:
+    ends, stack, translation = call["ends"], weight_of(call.node), call.translation
+    if ends is None:
+        weight = _stored(call, stack)
+        return _input(call, None) @ (call.cast(weight.values()) if weight else call["weight"].swap(-2, -1, 3))
+    packed = packed_node(stack)
+    is_divisible = packed is not None and not (
+        grid_of(packed).scope == "group" and grid_of(packed).axes == (0,)
+    )
+    count, width, _ = stack.meta["samples"][0].shape
+    bounds = [0, *(ends.then("Gather", call.cast(expert, INT64)).to(INT64) for expert in range(count))]
+    parts = []
+    for expert in range(count):
+
+        def rows(x: Value, expert: int = expert) -> Value:
+            return x.slice(0, bounds[expert], bounds[expert + 1])
+
+        if packed and is_divisible:
+            parts.append(_product(call, stored_experts(translation, packed)[expert], rows))
+        else:
+            matrix = call["weight"].then("Gather", call.cast(expert, INT64)).then("Transpose")
+            parts.append(rows(_input(call, None)) @ matrix)
+    source: Any = call.node.args[0]
+    if source.target in (ops.dequantize, ops.fake_quantize):  # its float values need never be formed
+        source = source.args[0]
+    unrouted = call.cast(0).then("Expand", [translation.read(source).size(0) - bounds[-1], width])
+    return call.graph.op("Concat", *parts, unrouted, axis=0)
+
+
+def _takes_bias(call: Call, weight: StoredWeight | None) -> bool:
+    """An integer convolution adds its bias as an int32 at the scale of its products, whatever the file says."""
+    program, source, bias = call.translation.program, call.node.args[0], bias_of(call.node)
+    if weight is None or not is_quantized(source):
+        return True
+    if not (weight.suits_integer_product and _has_row_scales(source)) or source.target is ops.fake_quantize:  # type: ignore[union-attr]
+        return False
+    scales = (params_of(program, source).affine(grid_of(source)), weight.source[1].affine(weight.grid))  # type: ignore[arg-type]
+    unit = scales[0].scale.cpu() * scales[1].scale.flatten()
+    if kind_of(call.node) == "conv_transpose" and len(unit) > 1:
+        return False
+    if stored := _stored(call, bias):
+        own = stored.source[1].affine(stored.grid).scale.flatten()
+        is_int32 = stored.grid.element is Dtype.int32 and stored.is_standard
+        return is_int32 and len(own) == len(unit) and torch.allclose(own, unit, rtol=1e-6, atol=0)
+    values = program.constant(bias)
+    return values is not None and bool((values.cpu().abs() / unit.abs()).max() <= _LARGEST_BIAS_CODE)
+
+
+@node_rule(*_CONVOLUTIONS)
+def _convolution(call: Call) -> Value:
+    stored, bias, is_transposed = (
+        _stored(call, weight_of(call.node)),
+        call["bias"],
+        kind_of(call.node) != "conv",
+    )
+    x, weight = _input(call, stored), call["weight"]
+    spatial = weight.rank - 2
+    is_batched = len(call.shape) == weight.rank
+    dilations, padding = per_axis(call["dilation"], spatial), call["padding"]
+    if padding == "same":
+        totals = [dilation * (size - 1) for dilation, size in zip(dilations, weight.shape[2:], strict=True)]
+        pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    else:
+        pads = per_axis(0 if padding == "valid" else padding, spatial) * 2
+    is_inside = bias is None or _takes_bias(call, stored)
+    y = (x if is_batched else x.then("Unsqueeze", [0])).then(
+        "ConvTranspose" if is_transposed else "Conv",
+        weight,
+        bias if is_inside else None,
+        kernel_shape=None if None in weight.shape else list(weight.shape[2:]),
+        strides=per_axis(call["stride"], spatial),
+        pads=pads,
+        dilations=dilations,
+        group=call["groups"],
+        output_padding=per_axis(call["output_padding"], spatial) if is_transposed else None,
+    )
+    y = y if is_inside else add_apart(y, bias.reshape(-1, *[1] * spatial))
+    return y if is_batched else y.then("Squeeze", [0])
+
+
+def _rows(call: Call, table: Any, ids: Value) -> Value:
+    stored = _stored(call, table)
+    return stored.rows(ids) if stored else call.translation.read(table).then("Gather", ids)
+
+
+@node_rule(aten.embedding.default)
+def _embedding(call: Call) -> Value:
+    return call.cast(_rows(call, weight_of(call.node), call["indices"]))
+
+
+@node_rule(aten.index.Tensor, aten.index_select.default, aten.select.int)
+def _gathered_experts(call: Call) -> Any:
+    table = call.node.args[0]
+    if packed_node(table) is None:
+        return NotImplemented
+    if call.node.target is aten.index.Tensor:
+        ids, *others = call["indices"]
+    else:
+        ids, others = call.graph.value(call["index"], INT64), call["dim"]
+    if others or ids is None or ids.dtype in (BOOL, UINT8):
+        return NotImplemented
+    return call.cast(_rows(call, table, ids))
+
+
+@node_rule(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+def _embedding_bag(call: Call) -> list[Value]:
+    """Only the first result: the others serve the backward pass."""
+    graph, table = call.graph, weight_of(call.node)
+    ids, offsets, factors = call["indices"].to(INT64), call["offsets"].to(INT64), call["per_sample_weights"]
+    rows, count = _rows(call, table, ids), offsets.size(0) - int(call["include_last_offset"])
+    rows = rows if factors is None else rows * factors.reshape(-1, 1)
+
+    def scatter(size: list[Any], fill: float, places: Value, updates: Value, reduction: str) -> Value:
+        start = graph.constant(fill, updates.dtype).then("Expand", size)
+        return start.then("ScatterND", places.reshape(-1, 1), updates, reduction=reduction)
+
+    # A row's bag follows from the offsets up to it. Rows that belong to none go to a spare bag at the end.
+    starts = scatter([ids.size(0) + 1], 0, offsets, offsets * 0 + 1, "add")
+    bags = (starts.then("CumSum", 0) - 1).slice(0, 0, -1).then("Min", count)
+    if call.node.target is aten.embedding_bag.padding_idx and call["padding_idx"] is not None:
+        bags = ids.then("Equal", call["padding_idx"] % shape_of(table)[0]).where(count, bags)
+    members = scatter([count + 1], 0, bags, bags * 0 + 1, "add").reshape(-1, 1)
+    size, mode = [count + 1, shape_of(table)[1]], ("sum", "mean", "max")[call["mode"]]
+    if mode == "max":
+        pooled = (members > 0).where(scatter(size, -torch.inf, bags, rows, "max"), 0)
+    else:
+        pooled = scatter(size, 0, bags, rows, "add")
+        pooled = pooled / members.then("Max", 1).to(rows.dtype) if mode == "mean" else pooled
+    return [pooled.slice(0, 0, -1)]

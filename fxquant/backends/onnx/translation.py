@@ -1,0 +1,116 @@
+"""The state of one translation, and the tables that say how each operator is written in ONNX."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fxquant.backends.onnx.builder import BOOL, COMPUTED_TYPES, DOUBLE, INT64, Graph, Value
+from fxquant.errors import ExportError
+from fxquant.ir import ops
+from fxquant.ir.program import Program, argument
+from fxquant.ir.signature import TensorType
+from fxquant.ir.types import is_tensor, shape_of
+
+# Each takes the `Call` and then the operator's arguments, in the order of its schema. It returns the result,
+# or NotImplemented for arguments that it leaves to `fallback`.
+RULES: dict[Any, Callable[..., Any]] = {}
+# These take only the `Call`, and are tried first. They choose the form in which their inputs are written.
+NODE_RULES: dict[Any, Callable[[Call], Any]] = {}
+
+_NUMBER_TYPES = {bool: BOOL, int: INT64, float: DOUBLE}
+
+
+def rule(*targets: Any, table: dict[Any, Any] = RULES) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        table.update(dict.fromkeys(targets, function))
+        return function
+
+    return register
+
+
+def node_rule(*targets: Any) -> Callable[[Any], Any]:
+    return rule(*targets, table=NODE_RULES)
+
+
+@dataclass(frozen=True)
+class Options:
+    keep_int8: bool = False
+    widen_fp4: bool = False
+
+
+def computed_type(sample: Any) -> int:
+    """The ONNX type of a tensor or a number. Sizes and other numbers are scalar tensors."""
+    if not isinstance(sample, TensorType):
+        return _NUMBER_TYPES[type(sample)]
+    if sample.dtype not in COMPUTED_TYPES:
+        raise ExportError(
+            f"The model computes in {sample.dtype}, for which ONNX has no operators. "
+            "Rewrite that part with real floats or integers, or keep the model with fq.save."
+        )
+    return COMPUTED_TYPES[sample.dtype]
+
+
+def is_weight(node: fx.Node) -> bool:
+    """Weights are written when they are first read, in the form that their readers need."""
+    return node.op == "get_attr" or node.target in (ops.dequantize_weight, ops.expert_weights)
+
+
+class Translation:
+    def __init__(self, program: Program, options: Options) -> None:
+        self.program, self.options, self.graph = program, options, Graph()
+        self.values: dict[fx.Node, Any] = {}
+        self.memo: dict[Any, Any] = {}  # for what a rule computes once and uses again
+
+    def bind(self, node: fx.Node, value: Any) -> None:
+        self.values[node] = dataclasses.replace(value, shape=shape_of(node)) if is_tensor(node) else value
+
+    def read(self, item: Any) -> Any:
+        """An argument, with values in place of nodes."""
+        return fx.node.map_arg(item, self._value)
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self.values:
+            if node.op != "get_attr":
+                self.bind(node, NODE_RULES[node.target](Call(self, node)))
+            elif (tensor := self.program.constant(node)) is None:
+                return self.program.modules[str(node.target)]
+            else:
+                dtype = computed_type(node.meta["samples"][0])
+                self.bind(node, self.graph.store(str(node.target), tensor).to(dtype))
+        return self.values[node]
+
+
+@dataclass(frozen=True)
+class Call:
+    translation: Translation
+    node: fx.Node
+
+    @property
+    def graph(self) -> Graph:
+        return self.translation.graph
+
+    @property
+    def dtype(self) -> int:
+        return computed_type(self.node.meta["samples"][0])
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return shape_of(self.node)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.translation.read(argument(self.node, name))
+
+    def arguments(self) -> list[Any]:
+        if (schema := getattr(self.node.target, "_schema", None)) is None:
+            return list(self.translation.read(self.node.args))
+        return [self[parameter.name] for parameter in schema.arguments]
+
+    def cast(self, item: Any, dtype: int | None = None) -> Value:
+        """A value or a number, in the type of the call's result."""
+        dtype = dtype or self.dtype
+        return self.graph.value(item, dtype).to(dtype)
