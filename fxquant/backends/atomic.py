@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -24,11 +26,28 @@ def check_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, last: str) -> Iterator[Path]:
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the end, so that it cannot leave a mix of old and new files."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path, last: str, obsolete: Iterable[str] = ()) -> Iterator[Path]:
     """Yields an empty folder, whose files move into `folder` once all are written.
 
     A new folder appears in one step. In an existing one, other files stay, and the file named `last`, which
-    should be the one that refers to the rest, is replaced last.
+    should be the one that refers to the rest, is replaced last. Those of the `obsolete` files that
+    nothing replaced are then removed.
     """
     folder = folder.absolute()
     check_folder(folder)
@@ -46,10 +65,13 @@ def staged_folder(folder: Path, last: str) -> Iterator[Path]:
                 os.fsync(file.fileno())
         if is_new:
             stage.rename(folder)
-        for path in () if is_new else files:
-            destination = folder / path.relative_to(stage)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(destination)
+        with _uninterrupted():
+            for path in () if is_new else files:
+                destination = folder / path.relative_to(stage)
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(destination)
+            for name in set(obsolete) - {path.name for path in files}:
+                (folder / name).unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise ExportError(f"Cannot write to {folder}: {error}. Check the path and the free space.") from error
     finally:
