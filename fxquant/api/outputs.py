@@ -14,8 +14,13 @@ from fxquant.capture import as_module
 from fxquant.errors import ExportError
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
-_EXPORTERS = {"onnx": "fxquant.backends.onnx"}
-_SUFFIXES = {".onnx": "onnx"}
+_EXPORTERS = {
+    "onnx": "fxquant.backends.onnx",
+    "gguf": "fxquant.backends.gguf",
+    "compressed-tensors": "fxquant.backends.checkpoints.compressed",
+    "quark": "fxquant.backends.checkpoints.quark",
+}
+_SUFFIXES = {".onnx": "onnx", ".gguf": "gguf"}
 FORMATS = tuple(_EXPORTERS)
 
 

@@ -13,7 +13,9 @@ from fxquant.errors import ConfigError
 from fxquant.ir.runner import Pass
 from fxquant.passes.annotate import Annotate
 from fxquant.passes.canonicalize import Canonicalize
+from fxquant.passes.check_hints import CheckHints
 from fxquant.passes.expand_attention import ExpandAttention
+from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.fold_batch_norm import FoldBatchNorm
 from fxquant.passes.fold_qdq import FoldQDQ
 from fxquant.passes.freeze import Freeze
@@ -56,9 +58,9 @@ class Pipeline:
 
 def pipeline(config: Config | str) -> Pipeline:
     config = as_config(config)
-    front: list[Pass] = [Canonicalize(), FoldBatchNorm(), ExpandAttention(), Annotate()]
+    front: list[Pass] = [Canonicalize(), FoldBatchNorm(), ExpandAttention(), Annotate(), FitTarget()]
     back: list[Pass] = [InsertQDQ(), FoldQDQ(), Freeze()]
     if config.algo_config == "auto":
         return Pipeline(tuple(front), (recipes.BestRecipe(), *back))
     early, late = recipes.passes_for(config.algorithms)
-    return Pipeline((*front, *early), (*late, *back))
+    return Pipeline((*front, *([CheckHints()] if config.algorithms else []), *early), (*late, *back))

@@ -1,0 +1,1 @@
+"""Hugging Face folders with quantized weights: compressed-tensors and Quark checkpoints."""

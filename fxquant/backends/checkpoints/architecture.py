@@ -1,0 +1,77 @@
+"""The model as transformers will rebuild it, and the names under which its checkpoints keep each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from fxquant.capture.hugging_face import config_of
+from fxquant.ir.program import Program
+
+
+class Place(NamedTuple):
+    """A matrix of a checkpoint, and the rows of a weight (over all its experts) that it holds."""
+
+    module: str
+    rows: Tensor
+
+
+class Architecture:
+    """`model` has no data. It is None for a model whose code is not part of transformers."""
+
+    def __init__(self, program: Program) -> None:
+        self.model: Any = None
+        self.class_name = program.metadata["hf_class"]
+        # A user's subclass is loaded as the class that it derives from.
+        for path in program.module_classes.get("", ()):
+            name = path.rpartition(".")[2]
+            if path.startswith("transformers.models.") and not name.endswith("PreTrainedModel"):
+                if hasattr(transformers, name):
+                    with torch.device("meta"):
+                        self.model, self.class_name = getattr(transformers, name)(config_of(program)), name
+                break
+        self._program = program
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each name that the loader fills from another."""
+        return dict(self.model.all_tied_weights_keys) if self.model else {}
+
+    @property
+    def linear_modules(self) -> list[str]:
+        if self.model is None:
+            linear = f"{nn.Linear.__module__}.Linear"
+            return [name for name, classes in self._program.module_classes.items() if linear in classes]
+        modules = self.model.named_modules(remove_duplicate=False)
+        return [name for name, module in modules if isinstance(module, nn.Linear)]
+
+    def on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Undoes what transformers does as it loads: it renames some tensors, and stacks experts."""
+        return dict(revert_weight_conversion(self.model, dict(tensors)) if self.model else tensors)
+
+    def module_on_disk(self, module: str) -> str:
+        name = f"{module}.weight"
+        if self.model is None or self.model.get_parameter(name).dim() != 2:
+            return module
+        found = self.on_disk({name: self.model.get_parameter(name)})
+        return next(iter(found)).removesuffix(".weight") if len(found) == 1 else module
+
+    def places(self, name: str, shape: tuple[int, ...]) -> list[Place] | None:
+        """Where a weight's rows go, found by sending their numbers through the conversion.
+
+        None if they do not arrive as whole rows of modules' weights.
+        """
+        count, width = torch.Size(shape[:-1]).numel(), shape[-1]
+        numbers = torch.arange(count, dtype=torch.int32).reshape(*shape[:-1], 1).expand(shape)
+        places = []
+        for key, piece in self.on_disk({name: numbers}).items():
+            is_matrix = key.endswith(".weight") and piece.dim() == 2 and piece.shape[1] == width
+            if not (is_matrix and torch.equal(piece[:, 0], piece[:, -1])):
+                return None
+            places.append(Place(key.removesuffix(".weight"), piece[:, 0].long()))
+        return places

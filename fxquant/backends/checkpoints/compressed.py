@@ -1,0 +1,182 @@
+"""The compressed-tensors format."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
+from fxquant.backends.checkpoints import codes, folder
+from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
+from fxquant.backends.checkpoints.layers import Activation
+from fxquant.backends.checkpoints.verify import verified
+from fxquant.backends.exported import Exported, refuse_options
+from fxquant.capture.module import ProgramModule
+from fxquant.config.dtypes import Dtype
+from fxquant.errors import ExportError
+from fxquant.numerics.grid import Grid
+
+FORMAT = "compressed-tensors"
+_MX_FORMATS = {
+    Dtype.fp4: "mxfp4-pack-quantized",
+    Dtype.fp6_e2m3: "mxfp6-pack-quantized",
+    Dtype.fp8_e4m3: "mxfp8-quantized",
+}
+
+
+def export(
+    module: ProgramModule,
+    path: Path,
+    *,
+    tokenizer: Any = None,
+    verify: bool = False,
+    max_shard_bytes: int = folder.SHARD_BYTES,
+    **unknown: Any,
+) -> Exported:
+    refuse_options(FORMAT, unknown, ("tokenizer", "verify", "max_shard_bytes"))
+    contents = read_contents(module.program, FORMAT)
+    tensors: dict[str, Tensor] = {}
+    groups: dict[str, list[Linear]] = {}
+    for linear in contents.linears:
+        scheme, parts = _layer(linear, contents)
+        tensors |= {f"{linear.name}.{name}": part for name, part in parts.items()}
+        groups.setdefault(json.dumps(scheme), []).append(linear)
+    for cache in contents.caches:
+        parts = _activation_tensors("k" if cache.is_key else "v", cache.activation, contents)
+        tensors |= {f"{cache.module}.{name}": part for name, part in parts.items()}
+    has_blocks = any(is_mx(linear.weight.grid) or is_nvfp4(linear.weight.grid) for linear in contents.linears)
+    if has_blocks and contents.dtype is not torch.bfloat16:
+        contents.config["dtype"] = "bfloat16"
+        contents.notices.append(
+            "config.json asks for bfloat16, the one type that loaders decode MX and NVFP4 to."
+        )
+    contents.config["quantization_config"] = _config(groups, contents)
+    exported = folder.write(module, contents, tensors, path, tokenizer, max_shard_bytes)
+    return verified(module, contents, exported, tokenizer) if verify else exported
+
+
+def _config(groups: dict[str, list[Linear]], contents: Contents) -> dict[str, Any]:
+    schemes = []
+    for text, linears in sorted(
+        groups.items(), key=lambda item: -sum(not layer.is_expert for layer in item[1])
+    ):
+        # transformers picks the experts' scheme by a pattern, and vLLM also by the class Linear.
+        targets = [_expert_pattern(linear.name) for linear in linears if linear.is_expert]
+        if schemes or len(targets) == len(linears):
+            targets += [name for linear in linears if not linear.is_expert for name in linear.names]
+        else:
+            targets.append("Linear")
+        schemes.append({"targets": list(dict.fromkeys(targets)), **json.loads(text)})
+    formats = {scheme["format"] for scheme in schemes} or {"dense"}
+    return {
+        "quant_method": FORMAT,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
+        "ignore": contents.float_layers,
+        "kv_cache_scheme": _activation_arguments(contents.caches[0].activation) if contents.caches else None,
+    }
+
+
+def _expert_pattern(name: str) -> str:
+    """All the projections of all the experts of one block, by whatever names a loader gives them."""
+    return f"re:{re.escape(name.rsplit('.', 2)[0])}\\..*"
+
+
+def _arguments(grid: Grid, bits: int | None = None, dynamic: bool | str = False) -> dict[str, Any]:
+    arguments = {
+        "num_bits": bits or grid.format.bits,
+        "type": "int" if grid.format.is_integer else "float",
+        "symmetric": grid.symmetric,
+        "strategy": "tensor_group" if is_nvfp4(grid) else grid.scope,
+        "group_size": grid.group_size or None,
+        "dynamic": dynamic,
+    }
+    if is_mx(grid) or is_nvfp4(grid):
+        arguments["scale_dtype"] = "torch.uint8" if is_mx(grid) else "torch.float8_e4m3fn"
+    return arguments
+
+
+def _activation_arguments(activation: Activation | None) -> dict[str, Any] | None:
+    if activation is None:
+        return None
+    grid = activation.quantizer.grid
+    return _arguments(grid, dynamic="local" if is_nvfp4(grid) else activation.quantizer.is_dynamic)
+
+
+def _layer(linear: Linear, contents: Contents) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    is_integer = linear.weight.grid.format.is_integer
+    format, weights, tensors = (_integer_weight if is_integer else _float_weight)(linear, contents)
+    scheme = {
+        "format": format,
+        "weights": weights,
+        "input_activations": _activation_arguments(linear.input),
+        "output_activations": _activation_arguments(linear.output),
+    }
+    for side, activation in (("input", linear.input), ("output", linear.output)):
+        tensors |= _activation_tensors(side, activation, contents) if activation else {}
+    return scheme, tensors
+
+
+def _float_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    weight, grid = linear.weight, linear.weight.grid
+    scale, outer = weight.params.scale, weight.params.outer_scale
+    assert scale is not None
+    if grid.element is Dtype.fp8_e4m3:
+        tensors = {"weight": weight.packed.view(torch.float8_e4m3fn)}
+    else:
+        tensors = {"weight_packed": weight.packed}
+    if outer is not None:
+        tensors |= {
+            "weight_scale": scale.view(torch.float8_e4m3fn),
+            "weight_global_scale": 1 / outer.reshape(1),
+        }
+        return "nvfp4-pack-quantized", _arguments(grid), tensors
+    if is_mx(grid):
+        return _MX_FORMATS[grid.element], _arguments(grid), tensors | {"weight_scale": scale}
+    tensors["weight_scale"] = codes.stored_scale(torch.atleast_1d(weight.affine().scale), contents.dtype)
+    return "float-quantized", _arguments(grid), tensors
+
+
+def _integer_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    grid, bits = linear.weight.grid, linear.weight.grid.format.bits
+    is_w8a8 = bool(linear.input and linear.input.quantizer.grid.format.bits == bits == 8)
+    is_packed = not (is_w8a8 and grid.symmetric and grid.scope != "group")
+    grid, values, scale, zero_point = codes.integers(linear.weight, per_row=is_packed)
+    tensors = {"weight_scale": codes.stored_scale(torch.atleast_1d(scale), contents.dtype)}
+    if not is_packed:
+        return "int-quantized", _arguments(grid), tensors | {"weight": values}
+    if linear.is_expert and zero_point is not None and bits < 8:
+        contents.notices.append(
+            f"The experts are written as symmetric 8-bit codes with the same values, as transformers cannot "
+            f"load their zero points. Quantize with target={FORMAT!r} to keep them at {bits} bits."
+        )
+        values, zero_point, bits = values - grid.spread(zero_point, values.shape), None, 8
+    offset = 1 << (bits - 1)
+    tensors["weight_packed"] = codes.words((values.to(torch.int16) + offset).to(torch.uint8), bits)
+    tensors["weight_shape"] = torch.tensor(linear.weight.shape)
+    if zero_point is not None:
+        tensors["weight_zero_point"] = codes.words(
+            (zero_point.T.to(torch.int16) + offset).to(torch.uint8), bits
+        ).T
+    return "pack-quantized", _arguments(grid, bits) | {"symmetric": zero_point is None}, tensors
+
+
+def _activation_tensors(prefix: str, activation: Activation, contents: Contents) -> dict[str, Tensor]:
+    grid, params = activation.quantizer.grid, activation.params
+    if is_nvfp4(grid):
+        if params.outer_scale is None:
+            raise ExportError("NVFP4 activations need a calibrated outer scale. Quantize again, with data.")
+        return {f"{prefix}_global_scale": 1 / params.outer_scale.reshape(1)}
+    if activation.quantizer.is_dynamic:
+        return {}
+    affine = params.affine(grid)
+    tensors = {f"{prefix}_scale": codes.stored_scale(affine.scale.reshape(1), contents.dtype)}
+    if (zero_point := codes.signed_zero_point(grid, affine)) is not None:
+        tensors[f"{prefix}_zero_point"] = zero_point.reshape(1)
+    return tensors

@@ -1,0 +1,299 @@
+"""AMD Quark's JSON-safetensors format, and its custom modes "fp8" and "awq"."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import fnmatch
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
+from fxquant.analysis.serving import cache_projections
+from fxquant.backends.checkpoints import codes, folder
+from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
+from fxquant.backends.checkpoints.custom_modes import CUSTOM_MODES
+from fxquant.backends.checkpoints.layers import Activation
+from fxquant.backends.checkpoints.verify import verified
+from fxquant.backends.exported import Exported, refuse_options, some
+from fxquant.capture.module import ProgramModule
+from fxquant.config.dtypes import Dtype
+from fxquant.errors import ExportError
+from fxquant.ir.program import Program
+from fxquant.numerics.grid import Grid, QParams
+
+FORMAT = "quark"
+_OPTIONS = (
+    "tokenizer",
+    "verify",
+    "custom_mode",
+    "pack_method",
+    "kv_cache_group",
+    "min_kv_scale",
+    "max_shard_bytes",
+)
+# Which of eight neighbours each nibble of a word holds.
+_NIBBLE_ORDERS = {"order": [0, 1, 2, 3, 4, 5, 6, 7], "reorder": [0, 2, 4, 6, 1, 3, 5, 7]}
+_FLOAT_LAYER = {"weight": None, "bias": None, "input_tensors": None, "output_tensors": None}
+
+
+def export(
+    module: ProgramModule,
+    path: Path,
+    *,
+    tokenizer: Any = None,
+    verify: bool = False,
+    custom_mode: str | None = None,
+    pack_method: str | None = None,
+    kv_cache_group: Sequence[str] | None = None,
+    min_kv_scale: float | None = None,
+    max_shard_bytes: int = folder.SHARD_BYTES,
+    **unknown: Any,
+) -> Exported:
+    refuse_options(FORMAT, unknown, _OPTIONS)
+    custom_mode, pack_method, min_kv_scale = (
+        custom_mode or FORMAT,
+        pack_method or "reorder",
+        min_kv_scale or 0.0,
+    )
+    _check_options(custom_mode, pack_method, min_kv_scale)
+    contents = read_contents(module.program, FORMAT)
+    writer = _Writer(contents, pack_method)
+    for linear in contents.linears:
+        writer.add_layer(linear)
+    patterns = writer.add_caches(module.program, kv_cache_group, min_kv_scale)
+    config = _config(writer.layers, patterns, contents)
+    config["export"] = {
+        "kv_cache_group": patterns,
+        "min_kv_scale": min_kv_scale,
+        "pack_method": pack_method,
+        "weight_format": "real_quantized",
+        "weight_merge_groups": None,
+    }
+    tensors, obstacle = writer.tensors, _transformers_obstacle(contents)
+    if custom_mode != FORMAT:
+        config, tensors = CUSTOM_MODES[custom_mode](contents, config, tensors)
+        obstacle = f"transformers does not hand custom_mode={custom_mode!r} to Quark's loader"
+    contents.config["quantization_config"] = config
+    exported = folder.write(module, contents, tensors, path, tokenizer, max_shard_bytes)
+    return verified(module, contents, exported, tokenizer, obstacle) if verify else exported
+
+
+def _check_options(custom_mode: str, pack_method: str, min_kv_scale: float) -> None:
+    for name, value, allowed in (
+        ("custom_mode", custom_mode, [FORMAT, *CUSTOM_MODES]),
+        ("pack_method", pack_method, list(_NIBBLE_ORDERS)),
+    ):
+        if value not in allowed:
+            raise ExportError(f"{name} is {value!r}; allowed values are {', '.join(allowed)}.")
+    if not (isinstance(min_kv_scale, (int, float)) and 0 <= min_kv_scale < torch.inf):
+        raise ExportError(f"min_kv_scale is {min_kv_scale!r}; it must be a number of at least 0.")
+
+
+def _transformers_obstacle(contents: Contents) -> str | None:
+    """Why transformers cannot run on a CPU what vLLM can."""
+    for linear in contents.linears:
+        if linear.is_expert or is_nvfp4(linear.weight.grid):
+            contents.notices.append(
+                "This Quark checkpoint is for vLLM: transformers misreads Quark's NVFP4 and expert layers. "
+                "It reads them from format='compressed-tensors'."
+            )
+            return "transformers misreads Quark's NVFP4 and expert layers"
+    if any(linear.input and linear.input.quantizer.grid.element is Dtype.fp4 for linear in contents.linears):
+        return "Quark computes MXFP4 activations only on a GPU"
+    return None
+
+
+def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> Any:
+    scheme, axis, observer = {
+        "tensor": ("per_tensor", None, "PerTensorMinMaxObserver"),
+        "channel": ("per_channel", 0, "PerChannelMinMaxObserver"),
+        "token": ("per_channel", 1, "PerChannelMinMaxObserver"),
+        "group": ("per_group", -1, "PerGroupMinMaxObserver"),
+    }[grid.scope]
+    spec = {
+        "dtype": dtype,
+        "is_dynamic": is_dynamic,
+        "qscheme": scheme,
+        "ch_axis": axis,
+        "group_size": grid.group_size or None,
+        "symmetric": grid.symmetric,
+        "round_method": "half_even",
+        "scale_type": "float",
+        "scale_format": None,
+        "scale_calculation_mode": None,
+        "mx_element_dtype": None,
+        "observer_cls": observer,
+        "is_scale_quant": False,
+    }
+    if is_mx(grid):
+        return spec | {
+            "scale_format": "e8m0",
+            "scale_calculation_mode": "even",
+            "observer_cls": "PerBlockMXObserver",
+        }
+    if is_nvfp4(grid):
+        blocks = {"scale_type": "float32", "scale_format": "float32", "observer_cls": "PerBlockMXObserver"}
+        outer = _spec(Grid(Dtype.fp8_e4m3), "fp8_e4m3") | {"scale_type": "float32", "is_scale_quant": True}
+        return [spec | blocks, outer]
+    return spec
+
+
+class _Writer:
+    """Gathers each layer's config, by its names, and its tensors."""
+
+    def __init__(self, contents: Contents, pack_method: str) -> None:
+        self.contents, self.order = contents, _NIBBLE_ORDERS[pack_method]
+        self.layers: dict[str, dict[str, Any]] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def add_layer(self, linear: Linear) -> None:
+        is_integer = linear.weight.grid.format.is_integer
+        spec, parts = self._integer_weight(linear) if is_integer else self._float_weight(linear)
+        self.tensors |= {f"{linear.name}.{name}": part for name, part in parts.items()}
+        config = _FLOAT_LAYER | {"weight": spec}
+        for side, activation in (("input", linear.input), ("output", linear.output)):
+            config[f"{side}_tensors"] = activation and self._add_activation(
+                f"{linear.name}.{side}", activation
+            )
+        self.layers |= dict.fromkeys(linear.names, config)
+
+    def _scale(self, scale: Tensor) -> Tensor:
+        return codes.stored_scale(scale, self.contents.dtype)
+
+    def _float_weight(self, linear: Linear) -> tuple[Any, dict[str, Tensor]]:
+        weight, grid = linear.weight, linear.weight.grid
+        scale, outer = weight.params.scale, weight.params.outer_scale
+        assert scale is not None
+        tensors = {"weight": weight.packed.view(codes.FP8_DTYPES.get(grid.element, torch.uint8))}
+        if outer is not None:
+            tensors |= {"weight_scale": scale.view(torch.float8_e4m3fn), "weight_scale_2": outer.reshape(())}
+        elif is_mx(grid):
+            tensors["weight_scale"] = scale
+        else:
+            tensors["weight_scale"] = self._scale(weight.affine().scale.squeeze(-1))
+        return _spec(grid, grid.element.name), tensors
+
+    def _integer_weight(self, linear: Linear) -> tuple[Any, dict[str, Tensor]]:
+        bits = linear.weight.grid.format.bits
+        width = 4 if bits <= 4 else 8
+        if bits != width:
+            self.contents.notices.append(
+                f"The {bits}-bit weights are written as {width}-bit codes with the same values: Quark's loaders "
+                "take 4 or 8 bits."
+            )
+        grid, values, scale, zero_point = codes.integers(linear.weight, per_row=width == 4)
+        # vLLM takes 4-bit codes to be unsigned exactly when they are asymmetric.
+        is_unsigned = width == 4 and zero_point is not None
+        # Quark's loader reads zero points even for a symmetric layer.
+        zero_point = torch.zeros_like(scale, dtype=torch.int8) if zero_point is None else zero_point
+        if grid.scope == "group":
+            values, scale, zero_point = values.T, scale.T, zero_point.T
+        else:
+            scale, zero_point = scale.squeeze(-1), zero_point.squeeze(-1)
+        if width == 4:
+            values, zero_point = (self._nibbles(part + 8 * is_unsigned) for part in (values, zero_point))
+        tensors = {"weight": values, "weight_scale": self._scale(scale), "weight_zero_point": zero_point}
+        return _spec(grid, f"{'uint' if is_unsigned else 'int'}{width}"), tensors
+
+    def _nibbles(self, values: Tensor) -> Tensor:
+        ordered = values.unflatten(-1, (-1, 8))[..., self.order].flatten(-2)
+        return codes.words(torch.atleast_2d(ordered), 4).reshape(*values.shape[:-1], -1)
+
+    def _add_activation(self, prefix: str, activation: Activation) -> Any:
+        grid, params, is_dynamic = (
+            activation.quantizer.grid,
+            activation.params,
+            activation.quantizer.is_dynamic,
+        )
+        if is_nvfp4(grid):
+            if params.outer_scale is None:
+                raise ExportError(
+                    "NVFP4 activations need a calibrated outer scale. Quantize again, with data."
+                )
+            self.tensors[f"{prefix}_scale_2"] = params.outer_scale.reshape(())
+        elif not is_dynamic:
+            affine = params.affine(grid)
+            self.tensors[f"{prefix}_scale"] = self._scale(affine.scale.reshape(()))
+            if grid.format.is_integer:
+                zero_point = codes.signed_zero_point(grid, affine)
+                self.tensors[f"{prefix}_zero_point"] = torch.tensor(int(zero_point or 0), dtype=torch.int8)
+        return _spec(grid, grid.element.name.removeprefix("u"), is_dynamic)
+
+    def add_caches(self, program: Program, group: Sequence[str] | None, least_scale: float) -> list[str]:
+        """A cache is written as the output of its projection. Returns the patterns that pick those out."""
+        contents = self.contents
+        sources = cache_projections(program) if contents.caches else {}
+        names = []
+        for cache in contents.caches:
+            name = sources[cache.append][0].meta["layer"].name
+            on_disk = contents.architecture.module_on_disk(name)
+            spec = self._add_activation(f"{on_disk}.output", self._at_least(cache.activation, least_scale))
+            config = self.layers.get(name, _FLOAT_LAYER) | {"output_tensors": spec}
+            self.layers |= {on_disk: config, name: config}
+            names += [on_disk, name]
+        if not names:
+            if group:
+                contents.notices.append("kv_cache_group is left out: this model's KV cache is not quantized.")
+            return []
+        everything = [*self.layers, *contents.float_layers]
+
+        def picked(patterns: Sequence[str]) -> set[str]:
+            return {name for pattern in patterns for name in fnmatch.filter(everything, pattern)}
+
+        default = list(dict.fromkeys(f"*{name.rpartition('.')[2]}" for name in names))
+        if not group:
+            return default if picked(default) == set(names) else list(dict.fromkeys(names))
+        if isinstance(group, str) or picked(group) != set(names):
+            raise ExportError(
+                f"kv_cache_group={group!r} must match exactly the layers that feed the cache "
+                f"({some(list(dict.fromkeys(names)))}), as {default} does. Or leave it unset."
+            )
+        return list(group)
+
+    def _at_least(self, activation: Activation, least_scale: float) -> Activation:
+        grid = activation.quantizer.grid
+        if float(activation.params.affine(grid).scale) >= least_scale:
+            return activation
+        self.contents.notices.append(
+            f"min_kv_scale raised KV-cache scales to {least_scale}, so the server's cache will round otherwise "
+            "than this model's."
+        )
+        grid = dataclasses.replace(grid, scale_type=Grid.scale_type)
+        params = QParams(torch.tensor(float(least_scale)), activation.params.zero_point)
+        return Activation(dataclasses.replace(activation.quantizer, grid=grid), params)
+
+
+def _commonest(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    counts = collections.Counter(map(json.dumps, configs))
+    return json.loads(counts.most_common(1)[0][0]) if counts else dict(_FLOAT_LAYER)
+
+
+def _config(
+    layers: dict[str, dict[str, Any]], cache_patterns: list[str], contents: Contents
+) -> dict[str, Any]:
+    """The commonest scheme is global. The first rule that matches wins, so full names come first."""
+    caches = {
+        pattern: _commonest([layers[name] for name in fnmatch.filter(layers, pattern)])
+        for pattern in cache_patterns
+    }
+    ruled = {name: rule for pattern, rule in caches.items() for name in fnmatch.filter(layers, pattern)}
+    general = _commonest([config for name, config in layers.items() if name not in ruled])
+    exceptions = {name: config for name, config in layers.items() if config != ruled.get(name, general)}
+    return {
+        "quant_method": FORMAT,
+        "global_quant_config": general,
+        "layer_quant_config": exceptions | caches,
+        "layer_type_quant_config": {},
+        "kv_cache_quant_config": caches,
+        "kv_cache_post_rope": bool(contents.caches),
+        "exclude": contents.float_layers,
+        "algo_config": None,  # rewrites are folded into the weights, so loaders need not know of them
+        "softmax_quant_spec": None,
+        "quant_mode": "eager_mode",
+    }

@@ -1,0 +1,126 @@
+"""llama.cpp's names for a model's tensors, and its hyperparameters."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from fxquant.errors import ExportError
+
+_LLAMA_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_GPT2_NAMES = {
+    "transformer.wte": "token_embd",
+    "transformer.wpe": "position_embd",
+    "transformer.ln_f": "output_norm",
+    "lm_head": "output",
+    "ln_1": "attn_norm",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "ln_2": "ffn_norm",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
+_PARAMETER = re.compile(r"(?:(?:model\.layers|transformer\.h)\.(\d+)\.)?(.*)\.(weight|bias)")
+
+
+class Model:
+    def __init__(self, architecture: str, config: dict[str, Any]) -> None:
+        self.architecture, self.config = architecture, config
+        self.is_gpt2 = architecture == "gpt2"
+        self.rope = config.get("rope_parameters") or {}
+        self.notices: list[str] = []
+        self.context_length = config["n_positions" if self.is_gpt2 else "max_position_embeddings"]
+        slides = config["model_type"] == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
+        if slides and (window := config.get("sliding_window")) and window < self.context_length:
+            self.notices.append(
+                f"The context length is written as {window}, not {self.context_length}: llama.cpp has no sliding "
+                f"window for {config['model_type']}, and agrees with the model only within it."
+            )
+            self.context_length = window
+
+    @property
+    def head_size(self) -> int:
+        return int(
+            self.config.get("head_dim") or self.config["hidden_size"] // self.config["num_attention_heads"]
+        )
+
+    def tensor_name(self, name: str) -> str:
+        found = _PARAMETER.fullmatch(name)
+        module = (_GPT2_NAMES if self.is_gpt2 else _LLAMA_NAMES).get(found[2]) if found else None
+        if not (found and module) or (module, found[3]) == ("output", "bias"):
+            raise ExportError(f"llama.cpp's {self.architecture} has no place for {name}. Export to ONNX.")
+        return f"{f'blk.{found[1]}.' if found[1] else ''}{module}.{found[3]}"
+
+    def norm_names(self) -> list[str]:
+        count = self.config["n_layer" if self.is_gpt2 else "num_hidden_layers"]
+        norms = [
+            "output_norm",
+            *(f"blk.{index}.{kind}_norm" for index in range(count) for kind in ("attn", "ffn")),
+        ]
+        return [f"{norm}.{part}" for norm in norms for part in ("weight", "bias")[: 1 + self.is_gpt2]]
+
+    def in_row_order(self, name: str, rows: Tensor) -> Tensor:
+        """llama.cpp's Llama rotates neighbours, where transformers pairs the two halves of a head."""
+        if self.architecture != "llama" or name.split(".")[-2] not in ("attn_q", "attn_k"):
+            return rows
+        return rows.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+    def extra_tensors(self) -> dict[str, Tensor]:
+        """Llama 3's RoPE scaling, as a divisor for each frequency."""
+        if self.rope.get("rope_type") != "llama3":
+            return {}
+        exponents = torch.arange(0, self.head_size, 2, dtype=torch.float64) / self.head_size
+        turns = self.rope["original_max_position_embeddings"] / (
+            2 * math.pi * self.rope["rope_theta"] ** exponents
+        )
+        low, high = self.rope["low_freq_factor"], self.rope["high_freq_factor"]
+        unscaled = ((turns - low) / (high - low)).clamp(0, 1)
+        return {"rope_freqs.weight": (1 / (unscaled + (1 - unscaled) / self.rope["factor"])).float()}
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        config = self.config
+        writer.add_vocab_size(config["vocab_size"])
+        writer.add_context_length(self.context_length)
+        if self.is_gpt2:
+            writer.add_embedding_length(config["n_embd"])
+            writer.add_block_count(config["n_layer"])
+            writer.add_feed_forward_length(config.get("n_inner") or 4 * config["n_embd"])
+            writer.add_head_count(config["n_head"])
+            writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+            return
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(config["num_attention_heads"])
+        writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(self.rope["rope_theta"])
+        if (kind := self.rope.get("rope_type")) in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+            writer.add_rope_scaling_factor(self.rope["factor"])
+        if kind == "yarn":
+            original = self.rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+            writer.add_rope_scaling_orig_ctx_len(original)

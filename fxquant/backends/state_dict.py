@@ -1,0 +1,104 @@
+"""A frozen program in the original model's terms, for formats whose consumers rebuild the architecture."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.config.fields import class_name
+from fxquant.errors import ExportError
+from fxquant.ir import ops
+from fxquant.ir.layers import quantized_weight
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Origin, Program
+from fxquant.ir.types import dtype_of
+from fxquant.numerics.tensor import QuantizedTensor
+
+_PARAMETER_READERS = (ops.quantize, ops.dequantize, ops.fake_quantize, ops.dequantize_weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`value` is as the graph reads it: a layer's is [outputs, inputs], whatever the module's own layout."""
+
+    value: Tensor | QuantizedTensor
+    dtype: torch.dtype
+    origin: Origin
+    users: tuple[fx.Node, ...]
+
+    def floats(self) -> Tensor:
+        return self.value.dequantize(self.dtype) if isinstance(self.value, QuantizedTensor) else self.value
+
+    def as_original(self) -> Tensor:
+        """Float values in the layout and the meaning of the original parameter."""
+        value = self.floats() - self.origin.offset if self.origin.offset else self.floats()
+        return value.mT if self.origin.transposed else value
+
+
+def hugging_face_config(program: Program, format: str) -> dict[str, Any]:
+    if "hf_config" not in program.metadata:
+        raise ExportError(
+            f"The consumers of {format} rebuild a transformers architecture, and this is no transformers "
+            "model. Export it to ONNX, or use fq.save."
+        )
+    return copy.deepcopy(program.metadata["hf_config"])
+
+
+def original_weights(program: Program, format: str) -> dict[str, Weight]:
+    """The weights by their state_dict names; tied names share one object. Refuses what has no place there."""
+    _refuse_added_operators(program, format)
+    own: dict[str, Weight] = {}
+    tied: dict[str, Weight] = {}
+    for node in program.graph.find_nodes(op="get_attr"):
+        origin = program.origin(node)
+        if program.constant(node) is None or (origin and origin.part is not None and not origin.is_parameter):
+            continue
+        if origin is None:
+            if foreign := [user for user in node.users if user.target not in _PARAMETER_READERS]:
+                refuse_rewrite(format, f"a scale or bias that was added in {_module(foreign[0])}")
+            continue
+        if origin.part is not None:
+            raise ExportError(
+                f"The graph holds only a piece or a function of {origin.names[0]}, so {format} cannot be "
+                "written. Export this model to ONNX, or use fq.save."
+            )
+        weight = _weight(program, node, origin)
+        modules = {user.meta.get("module") for user in weight.users}
+        # Where a tie was undone, both halves have all the names. Each goes to the module that reads it.
+        for name in [name for name in origin.names if name.rpartition(".")[0] in modules] or origin.names:
+            earlier = own.setdefault(name, weight)
+            if earlier is not weight and not torch.equal(earlier.as_original(), weight.as_original()):
+                refuse_rewrite(format, f"two different versions of {name}")
+        tied |= dict.fromkeys(origin.names, weight)
+    return tied | own
+
+
+def refuse_rewrite(format: str, what: str) -> NoReturn:
+    raise ExportError(
+        f"{format} cannot hold {what}: its consumers run the original architecture. Quantize again with "
+        f"target={format!r}, which uses only rewrites that fold into the weights, or export to ONNX."
+    )
+
+
+def _module(node: fx.Node) -> str:
+    return node.meta.get("module") or "the model"
+
+
+def _refuse_added_operators(program: Program, format: str) -> None:
+    for node in program.calls(ops.hadamard):
+        refuse_rewrite(format, f"the online rotation in {_module(node)}")
+    for node in program.calls(aten.rms_norm.default):
+        if class_name(nn.LayerNorm) in program.module_classes.get(node.meta.get("module", ""), ())[:1]:
+            refuse_rewrite(format, f"the LayerNorm {_module(node)} with its mean folded away")
+
+
+def _weight(program: Program, node: fx.Node, origin: Origin) -> Weight:
+    reader = next(iter(node.users))
+    if (codes := quantized_weight(program, reader)) is not None:
+        return Weight(codes.to("cpu"), dtype_of(reader), origin, tuple(reader.users))
+    value = program.weight(node).detach().cpu()
+    return Weight(value, value.dtype, origin, tuple(node.users))
