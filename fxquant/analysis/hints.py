@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from collections.abc import Mapping, Sequence
 
 from torch import fx
 
+from fxquant.analysis.residual import ResidualStream
 from fxquant.analysis.rules import near_matches
-from fxquant.config.algorithms import AlgoConfig
+from fxquant.analysis.scale_groups import ScaleAnalysis, ScaleGroup
+from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.errors import ConfigError
 from fxquant.ir.layers import layer_nodes
 from fxquant.ir.program import Program
@@ -60,3 +64,73 @@ def hinted_layers(program: Program, config: AlgoConfig) -> set[fx.Node] | None:
             )
         found |= layers
     return found
+
+
+def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalysis) -> set[ScaleGroup] | None:
+    """The groups that `scaling_layers` names, or None where it is not given."""
+    check_modules(program, config)
+    if not config.scaling_layers:
+        return None
+    groups = [*analysis.groups, *(group for group, _ in analysis.unfoldable)]
+    by_layer = {sink.layer.meta["layer"].name: (group, sink) for group in groups for sink in group.sinks}
+    found = set()
+    for entry in config.scaling_layers:
+        sources = hinted_paths(program, config, entry["prev_op"])
+        for path in (
+            path for relative in entry["layers"] for path in hinted_paths(program, config, relative)
+        ):
+            group, sink = by_layer.get(path, (None, None))
+            # Where no weight can take the scale, the hint names the module that computes the input.
+            feeder = (
+                group.source.name
+                if group and group.source
+                else sink and sink.entry.all_input_nodes[0].meta.get("module")
+            )
+            if group is None or feeder not in sources:
+                actual = (
+                    f"it is fed by {feeder or 'the input'}" if group else "it is no layer that can be scaled"
+                )
+                raise ConfigError(
+                    f"scaling_layers says that {entry['prev_op']!r} feeds {path!r}, but in the graph {actual}. "
+                    "Correct the hint, or leave scaling_layers out: the groups are found without it."
+                )
+            found.add(group)
+    return found
+
+
+def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequence[ResidualStream]) -> None:
+    """A stream is rotated whole or not at all, so these hints are only checked."""
+    check_modules(program, config)
+    anywhere = dataclasses.replace(config, model_decoder_layers=None)
+    for name in filter(None, (config.backbone, config.self_attn, config.mlp, config.v_proj, config.o_proj)):
+        hinted_paths(program, anywhere, name)
+    writers = [layer.meta["layer"].name for stream in streams for layer in stream.writers]
+    edges = [
+        (gain.node.meta.get("module", ""), layer.meta["layer"].name)
+        for stream in streams
+        for gain in stream.gains
+        for layer in gain.readers
+    ]
+
+    def fits(hint: object, path: str) -> bool:
+        return bool(re.fullmatch(re.sub(r"(pre_)?layer_id", r"\\d+", re.escape(str(hint))), path))
+
+    for entries in (config.scaling_layers or {}).values():
+        for entry in entries if isinstance(entries, (list, tuple)) else [entries]:
+            if not isinstance(entry, Mapping):
+                raise ConfigError("Each rotation hint must have prev_modules, norm_module and next_modules.")
+            wrong = [
+                hint
+                for hint in entry.get("prev_modules", ())
+                if not any(fits(hint, name) for name in writers)
+            ]
+            wrong += [
+                hint
+                for hint in entry.get("next_modules", ())
+                if not any(fits(entry.get("norm_module"), norm) and fits(hint, name) for norm, name in edges)
+            ]
+            if wrong:
+                raise ConfigError(
+                    f"The rotation hint puts {wrong[0]!r} beside {entry.get('norm_module')!r} on a residual stream, but "
+                    "the graph does not. Correct it, or leave scaling_layers out: the streams are found without it."
+                )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.api import recipes
 from fxquant.api.pipeline import Pipeline
 from fxquant.calibration.observing import needs_data, observe, wants_data
 from fxquant.calibration.storage import Batches
@@ -91,6 +92,11 @@ class Prepared(nn.Module):
     def finish(self, device: torch.device, after_pass: AfterPass | None) -> Program:
         if not len(self.batches) and (waiting := needs_data(self.program)):
             raise no_data_error(f"The range of {waiting[0].subject} is static")
+        hungry = [
+            algorithm for algorithm in self.quantization_config.algorithms if recipes.needs_data(algorithm)
+        ]
+        if not len(self.batches) and hungry:
+            raise no_data_error(f"{hungry[0].name} learns from data")
         program = (self.source if self.pipeline.replays_data else self.program).copy()
         program.events += [Event("calibrate", "note", "padding", notice) for notice in self.notices]
         context = Context(self.quantization_config, self.batches, device=device)

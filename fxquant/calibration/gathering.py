@@ -78,7 +78,7 @@ def gather(
                     miss += patches.output_rows(node, drift)
             importance = None
             if sources.balances_tokens:
-                importance = _importance(
+                importance = token_importance(
                     rows, [sources.sensitivities[batch][n][piece] / t for n, t in typical.items()]
                 )
             moments.add(rows, miss, importance)
@@ -97,7 +97,7 @@ def _typical_sensitivities(layers: Sequence[fx.Node], sources: Sources) -> dict[
     return {node: mean for node, mean in means.items() if mean.isfinite() and mean > 0}
 
 
-def _importance(rows: Tensor, sensitivities: list[Tensor]) -> Tensor:
+def token_importance(rows: Tensor, sensitivities: Sequence[Tensor] = ()) -> Tensor:
     """Each token's weight in the error, [groups, tokens, 1].
 
     A few tokens with huge norms, or with one sample's large gradient, would otherwise decide everything.
@@ -106,6 +106,6 @@ def _importance(rows: Tensor, sensitivities: list[Tensor]) -> Tensor:
     limit = _HEAVIEST_TOKEN * energy.median()
     importance = torch.where((energy > limit) & (limit > 0), limit / energy, 1)
     if sensitivities:
-        mean = torch.stack(sensitivities).mean(dim=0).flatten()
+        mean = torch.stack(list(sensitivities)).mean(dim=0).flatten()
         importance = importance * (mean + 0.01).pow(_SENSITIVITY_POWER)
     return importance[None, :, None].expand(len(rows), -1, -1)

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from fxquant.ir import ops
-from fxquant.ir.layers import kind_of, weight_of
+from fxquant.ir.layers import channel_axis, kind_of, weight_of
 from fxquant.ir.program import argument
 from fxquant.ir.types import sample_shape
 
@@ -81,11 +81,6 @@ def output_rows(node: fx.Node, y: Tensor) -> Tensor:
         return y.reshape(1, -1, y.shape[-1]).float()
     y = y.movedim(channel_axis(node), -1)
     return y.reshape(-1, group_count(node), y.shape[-1] // group_count(node)).transpose(0, 1).float()
-
-
-def channel_axis(node: fx.Node) -> int:
-    """Counted from the end, in the layer's input and output."""
-    return 1 - len(sample_shape(weight_of(node))) if str(kind_of(node)).startswith("conv") else -1
 
 
 def expert_runs(x: Tensor, ends: Tensor) -> Iterator[tuple[slice, Tensor]]:

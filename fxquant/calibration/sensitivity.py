@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.patches import channel_axis
 from fxquant.calibration.progress import progress
 from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import run_nodes
-from fxquant.ir.layers import kind_of
+from fxquant.ir.layers import channel_axis, kind_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import is_float, shape_of
 

@@ -78,10 +78,13 @@ class SmoothQuantConfig(ScalingConfig):
 class AutoSmoothQuantConfig(ScalingConfig):
     name: str = "autosmoothquant"
     compute_scale_loss: str = "MSE"
+    # Beside Quark's powers of the largest input, try root-mean-square inputs and the weights' own sizes.
+    wide_search: bool = False
 
     def _check(self) -> None:
         super()._check()
         self._choice("compute_scale_loss", ["MSE", "MAE", "RMSE"])
+        self._flags("wide_search")
 
 
 @dataclass(frozen=True, kw_only=True)

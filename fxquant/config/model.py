@@ -53,6 +53,11 @@ class Config(Record):
             return [self.algo_config]
         return self.algo_config if isinstance(self.algo_config, list) else []
 
+    @property
+    def runs_online_ops(self) -> bool:
+        """Whether the target can run operators that the original model does not have."""
+        return self.target in (None, "cpu", "onnx")
+
     def _rules(self, name: str, key: Callable[[Any], object]) -> None:
         rules = getattr(self, name) or {}
         if not isinstance(rules, Mapping):

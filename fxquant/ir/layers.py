@@ -12,7 +12,7 @@ from fxquant.config.dtypes import Role
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
-from fxquant.ir.types import infer_node
+from fxquant.ir.types import infer_node, rank_of
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import MinMaxObserver, Observer
 from fxquant.numerics.tensor import QuantizedTensor
@@ -83,6 +83,11 @@ def kind_of(node: fx.Node) -> Kind | None:
 
 def weight_of(node: fx.Node) -> Any:
     return argument(node, "weight")
+
+
+def channel_axis(node: fx.Node) -> int:
+    """The axis of the channels in a layer's input and output, counted from the end."""
+    return 1 - rank_of(weight_of(node)) if kind_of(node) in ("conv", "conv_transpose") else -1
 
 
 def takes_bias(node: fx.Node) -> bool:

@@ -37,7 +37,7 @@ class Context:
 class Pass:
     """Subclass this, set `name`, and change the program in `run`."""
 
-    name: ClassVar[str] = "pass"
+    name: str = "pass"
     # A pass that sets this is checked on the example, and undone if the float outputs moved.
     preserves_outputs: ClassVar[bool] = False
 
@@ -55,14 +55,20 @@ AfterPass = Callable[[str, Program], None]
 
 
 def run_passes(
-    program: Program, passes: Iterable[Pass], context: Context, after_pass: AfterPass | None = None
+    program: Program,
+    passes: Iterable[Pass],
+    context: Context,
+    after_pass: AfterPass | None = None,
+    *,
+    announces: bool = True,
 ) -> Program:
     """Runs the passes on `program`, in place. Fallbacks are announced in one warning for each pass."""
     for step in passes:
         first_event = len(program.events)
         with torch.no_grad():
             _run_checked(program, step, context)
-        announce(program.events[first_event:])
+        if announces:
+            announce(program.events[first_event:])
         if after_pass is not None:
             after_pass(step.name, program)
     return program

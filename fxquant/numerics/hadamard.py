@@ -38,6 +38,35 @@ def hadamard_transform(x: Tensor, block: int) -> Tensor:
     return y.reshape(x.shape).to(x.dtype)
 
 
-def largest_block(width: int, limit: int) -> int:
-    """The largest power of two, up to `limit`, that divides `width`."""
-    return min(width & -width, 1 << (limit.bit_length() - 1))
+def online_block(width: int) -> int:
+    """A block for a transform at run time: a power of two, which is fastest, if a fair one divides the width."""
+    return min(width & -width, 1024) if width % 32 == 0 else width
+
+
+class Rotation:
+    """A Hadamard transform in blocks, after random signs if there is a generator for them.
+
+    With `keeps_ones`, a reflection then takes the image of the all-ones vector back to it. Such a rotation
+    leaves the mean alone, so it passes through LayerNorm as any rotation does through RMSNorm.
+    """
+
+    def __init__(
+        self, width: int, block: int, generator: torch.Generator | None = None, *, keeps_ones: bool = False
+    ) -> None:
+        self.block, self.mirror = block, None
+        self.signs = (
+            torch.ones(width)
+            if generator is None
+            else torch.randint(2, (width,), generator=generator) * 2.0 - 1
+        )
+        if keeps_ones:
+            gap = (hadamard_transform(self.signs.double(), block) - 1).view(-1, block)
+            self.mirror = torch.nn.functional.normalize(gap, dim=1, eps=1e-6)
+
+    def __call__(self, x: Tensor, axis: int = -1) -> Tensor:
+        """Rotates the vectors along `axis`."""
+        y = hadamard_transform(x.movedim(axis, -1) * self.signs.to(x), self.block)
+        if self.mirror is not None:
+            blocks, mirror = y.unflatten(-1, (-1, self.block)), self.mirror.to(y)
+            y = (blocks - 2 * (blocks * mirror).sum(dim=-1, keepdim=True) * mirror).flatten(-2)
+        return y.movedim(-1, axis)

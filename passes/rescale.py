@@ -1,0 +1,141 @@
+"""Moves per-channel scales from activations to weights, or between layers, along the graph's scale groups."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.analysis.hints import hinted_groups
+from fxquant.analysis.labels import NONE
+from fxquant.analysis.scale_groups import ScaleGroup, find_scale_groups
+from fxquant.calibration.channel_stats import channel_stats
+from fxquant.calibration.scale_search import ScaleSearch, equalizing_scales, scaled_weight
+from fxquant.config.algorithms import (
+    AutoSmoothQuantConfig,
+    AWQConfig,
+    EqualizationConfig,
+    ScalingConfig,
+    SmoothQuantConfig,
+)
+from fxquant.ir.layers import channel_axis, plan_of, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, Pass
+from fxquant.ir.types import dtype_of
+
+
+class Rescale(Pass):
+    preserves_outputs = True
+
+    def __init__(self, config: ScalingConfig) -> None:
+        self.config, self.name = config, config.name
+
+    def run(self, program: Program, context: Context) -> None:
+        config, groups = self.config, self._groups(program, context)
+        if isinstance(config, EqualizationConfig):
+            self._equalize(program, groups, config, context)
+            return
+        layers = [sink.layer for group in groups for sink in group.sinks]
+        stats = (
+            channel_stats(program, layers, context.batches, context.device, context.config.seed)
+            if layers
+            else {}
+        )
+        for group in groups:
+            search = ScaleSearch(program, group, stats, context.device)
+            if isinstance(config, SmoothQuantConfig):
+                chosen: tuple[Tensor, str] | None = search.smooth(config), f"alpha {config.alpha:g}"
+            else:
+                assert isinstance(config, (AutoSmoothQuantConfig, AWQConfig))
+                chosen = search.best(config)
+            if chosen is None:
+                self.record(program, "skipped", group.name, "no scaling did better than none")
+            elif _apply(program, group, chosen[0]):
+                self.record(program, "changed", group.name, chosen[1])
+            else:
+                self.record(
+                    program, "skipped", group.name, "the scaled weights would leave the model's float range"
+                )
+
+    def _groups(self, program: Program, context: Context) -> list[ScaleGroup]:
+        """The groups that reach a quantized layer, and that the hints and the target allow."""
+        analysis = find_scale_groups(program)
+        hinted = hinted_groups(program, self.config, analysis)
+        groups = []
+        for group, obstacle in [*((group, None) for group in analysis.groups), *analysis.unfoldable]:
+            plans = [plan_of(sink.layer) for sink in group.sinks]
+            has_inputs = any(plan.input for plan in plans)
+            # An 8-bit weight with float inputs, such as a head's, has nothing to gain.
+            if not has_inputs and not any(
+                plan.weight and self._helps(plan.weight.grid.format.bits) for plan in plans
+            ):
+                continue
+            is_online = self.config.online_scales
+            is_online = has_inputs and context.config.runs_online_ops if is_online is None else is_online
+            if hinted is not None and group not in hinted:
+                self.record(program, "skipped", group.name, "the hints leave it out")
+            elif obstacle and (not is_online or isinstance(self.config, EqualizationConfig)):
+                self.record(program, "skipped", group.name, obstacle)
+            else:
+                groups.append(group)
+        if not groups:
+            self.record(program, "fallback", "the model", "there is nothing to scale, so it is unchanged")
+        return groups
+
+    def _helps(self, bits: int) -> bool:
+        return bits < 8 or not isinstance(self.config, (AutoSmoothQuantConfig, AWQConfig))
+
+    def _equalize(
+        self, program: Program, groups: list[ScaleGroup], config: EqualizationConfig, context: Context
+    ) -> None:
+        pairs = [group for group in groups if group.source and group.source.is_layer]
+        for _ in range(config.iterations):  # a layer in two groups is pulled both ways until they settle
+            moved = 0.0
+            for group in pairs:
+                scales = equalizing_scales(program, group, context.device)
+                moved = max(moved, float(scales.log().abs().max()) if _apply(program, group, scales) else 0.0)
+            if moved < 1e-2:
+                break
+        for group in groups:
+            is_pair = group in pairs
+            self.record(
+                program,
+                "changed" if is_pair else "skipped",
+                group.name,
+                "" if is_pair else "its source is a norm",
+            )
+
+
+def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> bool:
+    """Returns False, changing nothing, where a result would overflow its dtype."""
+    is_read = torch.zeros(group.width + 1, dtype=torch.bool)
+    is_read[torch.cat([sink.channels for sink in group.sinks])] = True
+    scales = torch.where(is_read[:NONE].to(scales.device), scales, 1)
+    first = group.sinks[0]
+    dtype = dtype_of(first.layer)
+    inverse = (1 / scales).to(dtype)
+    if group.source is None:  # the weights must undo the multiplier as it is stored
+        scales = 1 / inverse.float()
+    values = {weight_of(sink.layer): scaled_weight(program, sink, scales) for sink in group.sinks}
+    for weight, axis in group.source.parts if group.source else ():
+        value = values.get(weight, program.weight(weight).to(scales.device).float())
+        values[weight] = (value.movedim(axis, -1) / scales).movedim(-1, axis)
+    if not all(bool(x.to(dtype).isfinite().all()) for x in (scales, inverse, *values.values())):
+        return False
+    for weight, value in values.items():
+        program.set_weight(weight, value)
+    if group.source is None:
+        _multiply_at_run_time(
+            program, [sink.entry for sink in group.sinks], inverse, channel_axis(first.layer)
+        )
+    return True
+
+
+def _multiply_at_run_time(program: Program, readers: list[fx.Node], factors: Tensor, axis: int) -> None:
+    first = min(readers)
+    constant = program.add_weight(
+        f"{first.name}_smoothing", factors.view(-1, *[1] * (-1 - axis)).to(program.device)
+    )
+    scaled = program.insert_before(first, aten.mul.Tensor, first.args[0], constant)
+    for reader in readers:
+        reader.update_arg(0, scaled)
