@@ -26,7 +26,8 @@ def export(module: Any, path: Path, **options: Any) -> float | None:
     for name in options:
         if name not in _OPTIONS:
             raise ExportError(
-                f"ONNX export has no option {name!r}.{suggest(name, _OPTIONS)} Its options are {', '.join(_OPTIONS)}."
+                f"ONNX export has no option {name!r}.{suggest(name, _OPTIONS)} "
+                f"Its options are {', '.join(_OPTIONS)}."
             )
     return export_program(module.program, path, **options)
 
@@ -95,6 +96,4 @@ def _report(path: Path, error: float | None) -> None:
         f"{path}: in ONNX Runtime, the results differ from the frozen graph's by {error:.2e} (relative L2)."
     )
     if error > _SUSPICIOUS_ERROR or math.isnan(error):
-        warn(
-            f"{path} differs from the frozen graph by {error:.0%}. Compare the two on real data before you use it."
-        )
+        warn(f"{path} differs from the frozen graph by {error:.0%}. Compare the two on real data first.")

@@ -86,6 +86,9 @@ def _permute(call: Call, x: Value, order: list[int]) -> Value:
     return x.permute([axis % x.rank for axis in order])
 
 
+RULES[aten.numpy_T.default] = lambda call, x: x.permute(range(x.rank)[::-1])
+
+
 @rule(aten.transpose.int, aten.swapaxes.default, aten.t.default, aten.mT.default)
 def _transpose(call: Call, x: Value, first: int = -2, second: int = -1) -> Value:
     return x.swap(first, second, x.rank) if x.rank > 1 else x
@@ -215,6 +218,10 @@ def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
 def _index_copy(call: Call, x: Value, axis: int, index: Value, source: Value) -> Value:
     copied = x.swap(0, axis, x.rank).then("ScatterND", index.reshape(-1, 1), source.swap(0, axis, x.rank))
     return copied.swap(0, axis, x.rank)
+
+
+RULES[aten.triu.default] = lambda call, x, diagonal: x.then("Trilu", call.cast(diagonal, INT64), upper=1)
+RULES[aten.tril.default] = lambda call, x, diagonal: x.then("Trilu", call.cast(diagonal, INT64), upper=0)
 
 
 @rule(aten.constant_pad_nd.default)

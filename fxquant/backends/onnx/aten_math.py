@@ -116,6 +116,11 @@ def _floor_divide(call: Call, a: Any, b: Any) -> Value:
     return (a / b).then("Floor") if a.is_float else (a - a % b) / b  # ONNX's integer division truncates
 
 
+@rule(aten.div.Tensor_mode)
+def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Any:
+    return _floor_divide(call, a, b) if mode == "floor" else NotImplemented
+
+
 @rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
 def _remainder(call: Call, a: Any, b: Any) -> Value:
     a, b = call.cast(a), call.cast(b)
@@ -187,6 +192,13 @@ def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
 @rule(aten.cumsum.default)
 def _cumulative_sum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
     return call.cast(x).then("CumSum", call.cast(axis, INT64))
+
+
+@rule(aten.argmax.default)
+def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Any:
+    if axis is None:
+        return NotImplemented
+    return x.to(x.dtype if x.is_float else DOUBLE).then("ArgMax", axis=axis, keepdims=int(keep))
 
 
 @rule(aten.topk.default)

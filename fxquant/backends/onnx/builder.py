@@ -127,7 +127,7 @@ class Initializer(NamedTuple):
 
 
 class Graph:
-    """Equal calls and equal small constants are made once, so translations need not share anything by hand."""
+    """Equal calls and equal small constants are made once, so rules need not share anything by hand."""
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -147,7 +147,7 @@ class Graph:
         return name
 
     def op(self, op_type: str, *inputs: Any, dtype: int | None = None, **attributes: Any) -> Value:
-        """One call. A list stands for an int64 vector, and a number for a scalar of the first value's type."""
+        """One call. A list stands for an int64 vector, a number for a scalar of the first value's type."""
         return self.ops(op_type, *inputs, dtypes=[dtype], **attributes)[0]
 
     def ops(self, op_type: str, *inputs: Any, dtypes: Sequence[int | None], **attributes: Any) -> list[Value]:
@@ -198,7 +198,7 @@ class Graph:
         return self._known[key]
 
     def store(self, name: str, tensor: Tensor, dtype: int | None = None) -> Value:
-        """An initializer with the tensor's own bits, read as `dtype`. Types under a byte come one to a byte."""
+        """An initializer of the tensor's bits, read as `dtype`. Narrower types are given one to a byte."""
         dtype = dtype or STORED_TYPES[tensor.dtype]
         flat = tensor.detach().cpu().flatten().contiguous()
         data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)

@@ -1,4 +1,4 @@
-"""Operators with no rule here are translated by torch.onnx, one call at a time, and spliced into the graph."""
+"""Operators with no rule here are translated by torch.onnx, one call at a time, and spliced in."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PROBE = -1  # the one with the larger sizes
 
 
 class _OneCall(nn.Module):
-    """A size that varies arrives as the length of a tensor, and a list of tensors as its items."""
+    """A size that varies arrives as the length of a tensor."""
 
     def __init__(self, node: fx.Node, sources: list[fx.Node]) -> None:
         super().__init__()
@@ -48,13 +48,7 @@ class _OneCall(nn.Module):
 def translate(call: Call) -> Any:
     node, translation = call.node, call.translation
     sources = [s for s in node.all_input_nodes if is_tensor(s) or _varies(s)]
-    numbered = {source: index for index, source in enumerate(node.all_input_nodes)}
-    form = fx.node.map_arg((node.args, node.kwargs), lambda s: (numbered[s], s.meta["samples"]))  # type: ignore[arg-type,return-value]
-    key = (
-        node.target,
-        repr(form),
-        *(id(s.meta["samples"][0]) for s in numbered if s.op == "get_attr" and not is_tensor(s)),
-    )
+    key = _form(node)
     if key not in translation.memo:
         try:
             with _quiet():
@@ -73,6 +67,15 @@ def translate(call: Call) -> Any:
     ]
     results = _splice(call, translation.memo[key], inputs)
     return results if isinstance(node.meta["samples"][0], list) else results[0]
+
+
+def _form(node: fx.Node) -> tuple[Any, str]:
+    """What a translation depends on. Each takes seconds, and a model's layers repeat their calls."""
+    forms: dict[fx.Node, Any] = {}
+    for index, source in enumerate(node.all_input_nodes):
+        samples = source.meta["samples"]
+        forms[source] = source.target if isinstance(samples[0], nn.Module) else (index, samples)
+    return node.target, repr(fx.node.map_arg((node.args, node.kwargs), forms.__getitem__))
 
 
 def _varies(source: fx.Node) -> bool:
@@ -121,7 +124,7 @@ def _splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Valu
         for node in body.node:
             node.name = prefix + node.name
             node.input[:], node.output[:] = map(rename, list(node.input)), map(rename, list(node.output))
-            del node.metadata_props[:]  # stack traces, with paths of this machine
+            del node.metadata_props[:]  # stack traces, with the user's paths
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     adopt(attribute.g)

@@ -50,7 +50,7 @@ def write(converted: Converted, path: Path, threshold: int) -> list[str]:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The data files that `write` made for the model now at `path`. Those of any other model are not listed."""
+    """The data files that `write` made for the model now at `path`. Another model's are not listed."""
     pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{2 * _DIGEST_BYTES}}}\.data")
     found = [file for file in path.parent.glob("*.data") if pattern.fullmatch(file.name)]
     if not found:

@@ -43,6 +43,11 @@ def may_lose_relu(node: fx.Node) -> bool:
     return any(user.target is ops.quantize and not grid_of(user).format.is_integer for user in readers)
 
 
+def misreads_two_bits(outputs: int) -> bool:
+    """The fusion to MatMulNBits scrambles 2-bit weights whose rows do not fill whole bytes."""
+    return outputs % 4 != 0
+
+
 def is_integer_product(value: Value) -> bool:
     return value.op_type == "MatMul" and all(x and x.op_type == "DequantizeLinear" for x in value.inputs)
 

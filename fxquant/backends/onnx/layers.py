@@ -124,7 +124,7 @@ def _expert_linear(call: Call) -> Value:
 
 
 def _takes_bias(call: Call, weight: StoredWeight | None) -> bool:
-    """An integer convolution adds its bias as an int32 at the scale of its products, whatever the file says."""
+    """An integer convolution adds its bias as an int32 at its products' scale, whatever the file says."""
     program, source, bias = call.translation.program, call.node.args[0], bias_of(call.node)
     if weight is None or not is_quantized(source):
         return True

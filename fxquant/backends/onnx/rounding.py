@@ -9,7 +9,6 @@ from onnx import TensorProto
 
 from fxquant.backends.onnx.builder import DOUBLE, FLOAT, INT64, Value
 from fxquant.config.dtypes import Dtype, Format, RoundType, ScaleRule, ScaleType
-from fxquant.errors import ExportError
 from fxquant.numerics import formats
 from fxquant.numerics.fitting import LEAST_SCALE
 from fxquant.numerics.grid import E8M0_BIAS, Grid
@@ -129,11 +128,6 @@ def spanned_axes(grid: Grid, rank: int) -> list[int]:
 
 def fit(x: Value, axes: list[int], grid: Grid, outer_scale: Value | None = None) -> Affine:
     """`numerics.fitting.fit`: parameters that cover `x` along `axes`."""
-    if grid.outer_group_size:
-        raise ExportError(
-            f"ONNX export cannot fit two-level {grid.scale_type.name} scales to activations at run time. "
-            "Use scale_type=ScaleType.float16 for them, or a format such as mxint8."
-        )
     low, high = (x.then(op_type, axes, noop_with_empty_axes=1) for op_type in ("ReduceMin", "ReduceMax"))
     if not grid.float_offset:
         low, high = low.then("Min", 0), high.then("Max", 0)

@@ -1,4 +1,4 @@
-"""Quantized weights as initializers: the frozen codes and scales, in the narrowest ONNX type that holds them."""
+"""Quantized weights as initializers: the frozen codes, in the narrowest ONNX type that holds them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import LARGEST_SAFE_SIGNED_WEIGHT, is_quantized
+from fxquant.backends.onnx.fusions import LARGEST_SAFE_SIGNED_WEIGHT, is_quantized, misreads_two_bits
 from fxquant.backends.onnx.rounding import FP8_TYPES, Affine, exact_type
 from fxquant.backends.onnx.translation import Call, Translation, node_rule
 from fxquant.config.dtypes import Dtype, Format, ScaleType
@@ -40,7 +40,7 @@ _GATHERED_AS = {
 
 
 class StoredWeight:
-    """One weight in the file. If `is_transposed`, its last two axes are swapped there, as MatMul wants them."""
+    """One weight in the file. If `is_transposed`, its last two axes are swapped there, as for MatMul."""
 
     def __init__(
         self,
@@ -88,7 +88,8 @@ class StoredWeight:
         if shift:
             return self.graph.store(name, codes.view(torch.uint8) ^ shift)
         if format.is_integer:
-            *dtypes, bits = _INTEGER_TYPES[min(width for width in _INTEGER_TYPES if width >= format.bits)]
+            least = max(format.bits, 4 if self.is_transposed and misreads_two_bits(self.shape[-1]) else 2)
+            *dtypes, bits = _INTEGER_TYPES[min(width for width in _INTEGER_TYPES if width >= least)]
             return self.graph.store(name, codes.to(bits), dtypes[format.is_signed])  # type: ignore[arg-type]
         if format is Dtype.fp4.format and not self.options.widen_fp4:
             return self.graph.store(name, codes, TensorProto.FLOAT4E2M1)
@@ -175,7 +176,7 @@ class StoredWeight:
 
         def pick(param: Value | None) -> Any:
             if param is None or grid.scope == "tensor":
-                return param
+                return param and param.to(exact_type(grid.format)).reshape(1)
             param = self.as_given(self._full_rank(param))
             if grid.scope != "group":
                 return param.then("Gather", flat) if 0 in axes else param
