@@ -3,6 +3,7 @@
 from fxquant.api.inspecting import inspect
 from fxquant.api.outputs import export, load, lower, save
 from fxquant.api.pipeline import Pipeline, pipeline
+from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.config.algorithms import (
     AdaQuantConfig,
@@ -89,6 +90,7 @@ __all__ = [
     "Dtype",
     "EqualizationConfig",
     "ExportError",
+    "ExporterConfig",
     "FP8E4M3PerChannelSpec",
     "FP8E4M3PerTensorSpec",
     "FP8E5M2PerTensorSpec",
@@ -100,8 +102,11 @@ __all__ = [
     "Int4PerGroupSpec",
     "Int8PerChannelSpec",
     "Int8PerTensorSpec",
+    "JsonExporterConfig",
     "LoadError",
     "MinMaxObserver",
+    "ModelExporter",
+    "ModelQuantizer",
     "NonOverflowObserver",
     "Observer",
     "PRESETS",

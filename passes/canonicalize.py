@@ -74,6 +74,7 @@ def _is_constant(node: Any) -> bool:
     if (
         not isinstance(node, fx.Node)
         or node.op not in ("get_attr", "call_function")
+        or node.target is ops.dequantize_weight
         or node.target in LAYER_OPS
     ):
         return False

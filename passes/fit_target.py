@@ -32,8 +32,8 @@ class FitTarget(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         config = context.config
-        if config.target is None and config.algo_config == "auto":
-            # A preset may yet be exported, and vLLM decodes fused NVFP4 layers wrongly unless they share.
+        if config.target is None and program.signature.is_causal_lm:
+            # It may yet be exported, and vLLM decodes fused NVFP4 layers wrongly unless they share.
             _share_scales(program, nvfp4_only=True)
         if config.target not in ("gguf", *limits.CHECKPOINTS):
             return
@@ -87,7 +87,7 @@ class _Fitting:
                 self.refuse(
                     f"{algorithm.name} with {' and '.join(online)}",
                     "that adds operators, and the consumer runs the original architecture",
-                    f"Set {', '.join(f'{name}=False' for name in online)}, or choose the target 'cpu' or 'onnx'.",
+                    f"Set {'=False, '.join(online)}=False, or choose the target 'cpu' or 'onnx'.",
                 )
             unbiased = [node for node in self.planned if takes_bias(node) and bias_of(node) is None]
             if isinstance(algorithm, BiasCorrectionConfig) and unbiased:
@@ -95,9 +95,9 @@ class _Fitting:
                 self.refuse(algorithm.name, reason, "Leave it out, or choose the target 'cpu' or 'onnx'.")
 
     def fit_gguf(self) -> None:
-        if config := self.program.metadata.get("hf_config"):
-            if reason := ggml.model_objection(config, self.program.signature.is_causal_lm):
-                self.refuse("this model", reason, "Choose a preset such as 'w4a16', and another format.")
+        config = self.program.metadata.get("hf_config")
+        if config and (reason := ggml.model_objection(config, self.program.signature.is_causal_lm)):
+            self.refuse("this model", reason, "Choose a preset such as 'w4a16', and another format.")
         if self.caches:
             way_out = "Leave kv_cache unset, and start llama.cpp with --cache-type-k and --cache-type-v."
             self.refuse("a quantized KV cache", "the file describes only weights", way_out)
@@ -131,7 +131,8 @@ class _Fitting:
             self.change(node, dataclasses.replace(plan, weight=Quantizer(ggml.TYPES[name])), detail)
 
     def fit_checkpoint(self) -> None:
-        reasons = {node: reason for node in self.planned if (reason := self._stays_float(node))}
+        has_zero_points = any((grid := _scheme(node).weight) and not grid.symmetric for node in self.planned)
+        reasons = {node: why for node in self.planned if (why := self._stays_float(node, has_zero_points))}
         for node, reason in reasons.items():
             self.change(node, Plan(), f"stays float: {reason}")
         self._refuse_if_all_float(next(reversed(reasons.values()), ""))
@@ -148,15 +149,14 @@ class _Fitting:
         _share_scales(self.program)
         self._announce_serving()
 
-    def _stays_float(self, node: fx.Node) -> str | None:
+    def _stays_float(self, node: fx.Node, has_zero_points: bool) -> str | None:
         layer = node.meta["layer"]
         if layer.kind == "matmul":
             self.refuse(
                 layer.name, "it has no quantized attention", "Remove the rule for the attention role."
             )
-        if limits.is_read_in_float(self.target, node):
-            return f"vLLM reads it only in float from {self.target}"
-        return limits.module_objection(self.program, node)
+        reason = limits.float_reason(self.target, node, has_zero_points)
+        return reason or limits.module_objection(self.program, node)
 
     def _refuse_if_all_float(self, reason: str) -> None:
         if (

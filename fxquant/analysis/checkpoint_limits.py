@@ -69,11 +69,13 @@ def whole_groups(grid: Grid, width: int) -> Grid:
     return dataclasses.replace(grid, group_size=math.gcd(grid.group_size, width))
 
 
-def is_read_in_float(format: str, node: fx.Node) -> bool:
-    """vLLM reads a quantized head only from compressed-tensors and untied, and embeddings in few models."""
+def float_reason(format: str, node: fx.Node, has_zero_points: bool) -> str | None:
+    """Why consumers want an embedding or a head in float. `has_zero_points` is said of the other layers."""
     layer = node.meta["layer"]
-    is_float_head = layer.role is Role.head and (format == "quark" or len(weight_of(node).users) > 1)
-    return layer.kind == "embedding" or is_float_head
+    is_head = layer.role is Role.head
+    if layer.kind == "embedding" or (is_head and (format == "quark" or len(weight_of(node).users) > 1)):
+        return f"vLLM reads it only in float from {format}"
+    return "transformers takes only one scheme beside zero points" if is_head and has_zero_points else None
 
 
 def module_objection(program: Program, node: fx.Node) -> str | None:
@@ -155,7 +157,7 @@ def cache_objection(format: str, program: Program, caches: list[Quantizer]) -> s
     ):
         return "it has one KV-cache scheme for the keys and values of all layers"
     if caches[0].is_dynamic or not _holds_activation(format, caches[0]):
-        return f"its KV caches are 8-bit with a static scale per tensor, not {describe(caches[0])}; use kv_cache='fp8'"
+        return f"it has static 8-bit caches per tensor, such as kv_cache='fp8', not {describe(caches[0])}"
     sources = list(cache_projections(program).values())
     if format == "quark" and (
         any(len(nodes) != 1 for nodes in sources) or len(set(map(tuple, sources))) < len(sources)

@@ -8,9 +8,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fxquant.api.frozen import frozen_module
+from fxquant.api.eager import lower_eager
+from fxquant.api.frozen import frozen_module, quantized_model
 from fxquant.backends import saved
 from fxquant.capture import as_module
+from fxquant.eager.installation import state_of
 from fxquant.errors import ExportError
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
@@ -31,8 +33,14 @@ def lower(quantized: Any, **options: Any) -> Any:
     """
     from fxquant.backends import cpu, cuda
 
-    module = frozen_module(quantized, "lower")
-    return (cuda if module.device.type == "cuda" else cpu).lower(module, **options)
+    def on_kernels(module: Any) -> Any:
+        return (cuda if module.device.type == "cuda" else cpu).lower(
+            frozen_module(module, "lower"), **options
+        )
+
+    model = quantized_model(quantized, "lower")
+    state = state_of(model)
+    return on_kernels(model) if state is None else lower_eager(model, state, on_kernels)
 
 
 def format_of(path: str | os.PathLike[str], format: str | None) -> str:
@@ -49,10 +57,21 @@ def format_of(path: str | os.PathLike[str], format: str | None) -> str:
     return format
 
 
-def export(quantized: Any, path: str | os.PathLike[str], format: str | None = None, **options: Any) -> Any:
-    """Writes the model for another runtime. The format follows from the suffix unless it is given."""
-    exporter = importlib.import_module(_EXPORTERS[format_of(path, format)])
-    return exporter.export(frozen_module(quantized, "export"), Path(path), **options)
+def export(
+    quantized: Any,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    example_inputs: Any = None,
+    **options: Any,
+) -> Any:
+    """Writes the model for another runtime. The format follows from the suffix unless it is given.
+
+    `example_inputs` is needed only to trace a model in eager mode that was quantized without any.
+    """
+    format = format_of(path, format)
+    module = frozen_module(quantized, "export", needs_graph=format == "onnx", example=example_inputs)
+    return importlib.import_module(_EXPORTERS[format]).export(module, Path(path), **options)
 
 
 def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:

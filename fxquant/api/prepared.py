@@ -89,7 +89,14 @@ class Prepared(nn.Module):
                     f"{entry.name} holds NaN or infinity, which would reach {layer}. Remove that batch."
                 )
 
-    def finish(self, device: torch.device, after_pass: AfterPass | None) -> Program:
+    def finish(
+        self,
+        device: torch.device,
+        after_pass: AfterPass | None,
+        float_batches: list[list[Tensor]] | None = None,
+        *,
+        announces: bool = True,
+    ) -> Program:
         if not len(self.batches) and (waiting := needs_data(self.program)):
             raise no_data_error(f"The range of {waiting[0].subject} is static")
         hungry = [
@@ -99,7 +106,7 @@ class Prepared(nn.Module):
             raise no_data_error(f"{hungry[0].name} learns from data")
         program = (self.source if self.pipeline.replays_data else self.program).copy()
         program.events += [Event("calibrate", "note", "padding", notice) for notice in self.notices]
-        context = Context(self.quantization_config, self.batches, device=device)
-        run_passes(program, self.pipeline.convert, context, after_pass)
+        context = Context(self.quantization_config, self.batches, float_batches=float_batches, device=device)
+        run_passes(program, self.pipeline.convert, context, after_pass, announces=announces)
         program.metadata["config"] = self.quantization_config.to_dict()
         return program

@@ -10,6 +10,7 @@ from fxquant.calibration.judging import output_error, reference_outputs
 from fxquant.calibration.storage import Batches
 from fxquant.config.algorithms import (
     AlgoConfig,
+    AutoSmoothQuantConfig,
     AWQConfig,
     EqualizationConfig,
     RangeSearchConfig,
@@ -18,6 +19,7 @@ from fxquant.config.algorithms import (
     ScalingConfig,
 )
 from fxquant.config.model import Config
+from fxquant.ir.layers import layer_nodes, plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass, run_passes
 from fxquant.passes.calibrate import Calibrate
@@ -54,7 +56,37 @@ def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]
 
 def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
     """What measures best for the planned grids; docs/algorithms.md has the reasons."""
-    return [RefitConfig()] if has_data else [RangeSearchConfig()]
+    body = [node for node in layer_nodes(program) if not node.meta["layer"].role] or list(
+        layer_nodes(program)
+    )
+    plans = [plan_of(node) for node in body]
+    weight_bits = min((plan.weight.grid.format.bits for plan in plans if plan.weight), default=16)
+    inputs = [plan.input for plan in plans if plan.input and plan.input.grid.format.bits <= 8]
+    is_coarse = weight_bits < 8
+    if not inputs:
+        return [RefitConfig() if has_data else RangeSearchConfig()] if is_coarse else []
+    if 2 * sum(node.meta["layer"].kind == "conv" for node in body) > len(body):
+        # Anything between two convolutions would take the values out of the integers.
+        return [RangeSearchConfig(), RefitConfig()] if has_data else [RangeSearchConfig()] * is_coarse
+    grid = min((quantizer.grid for quantizer in inputs), key=lambda grid: grid.format.bits)
+    is_static = not all(quantizer.is_dynamic for quantizer in inputs)
+    rewrites: list[AlgoConfig] = []
+    # One outlier spoils all the values that share its scale, unless the elements are 8-bit floats.
+    fears_outliers = grid.format.bits < 6 or (
+        is_static and grid.format.is_integer and program.signature.is_causal_lm
+    )
+    if fears_outliers and config.runs_online_ops and (has_data or grid.format.is_integer):
+        rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))
+    elif fears_outliers and grid.format.is_integer:
+        rewrites.append(RotationConfig(r2=True))
+    if not has_data:
+        return [*rewrites, *[RangeSearchConfig()] * is_coarse]
+    if grid.format.is_integer or fears_outliers:
+        # 8-bit dynamic schemes do well without run-time scales, and so stay fit for every exporter.
+        online = None if is_static or fears_outliers else False
+        rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=online))
+    is_fine = not is_coarse and not is_static and grid.format.is_integer
+    return rewrites if is_fine else [*rewrites, RefitConfig()]
 
 
 class BestRecipe(Pass):

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from fxquant.api.eager import EagerPrepared
 from fxquant.api.pipeline import Pipeline
 from fxquant.api.pipeline import pipeline as default_pipeline
 from fxquant.api.prepared import Prepared
 from fxquant.calibration.progress import progress
 from fxquant.capture import as_module, capture
 from fxquant.capture.calls import split_batch
+from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.errors import ConfigError, DataError, InputError, first_line
@@ -39,6 +41,12 @@ def prepare(
     each pass's name and the program that it left.
     """
     config = as_config(config)
+    if config.quant_mode is QuantizationMode.eager_mode:
+        if pipeline is not None:
+            raise ConfigError(
+                "Eager mode has no graph of the model for a pipeline to work on. Use graph mode."
+            )
+        return EagerPrepared(model, config, example_inputs)  # type: ignore[arg-type]
     pipeline = pipeline or default_pipeline(config)
     program = capture(model, example_inputs)
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
@@ -66,7 +74,8 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
 def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
     """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable."""
     learner = _learner(prepared, "convert")
-    return as_module(learner.finish(_device(device, learner.device), after_pass))
+    result = learner.finish(_device(device, learner.device), after_pass)
+    return as_module(result) if isinstance(learner, Prepared) else result
 
 
 def quantize(
@@ -83,20 +92,25 @@ def quantize(
     config = as_config(config)
     _device(device, torch.device("cpu"))
     if data is not None:
-        batches = _batches(data)
-        first = next(batches, None)
-        if first is None:
-            raise _empty_data_error()
+        first, data = peek(data)
         example_inputs = first if example_inputs is None else example_inputs
-        data = data if isinstance(data, (list, tuple)) else itertools.chain([first], batches)
     prepared = prepare(model, config, example_inputs, pipeline=pipeline, after_pass=after_pass)
     if data is not None:
         calibrate(prepared, data, device=device)
     return convert(prepared, device=device, after_pass=after_pass)
 
 
+def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """The first batch, and data that still has it, even where it can be read only once."""
+    batches = _batches(data)
+    first = next(batches, None)
+    if first is None:
+        raise _empty_data_error()
+    return first, data if isinstance(data, (list, tuple)) else itertools.chain([first], batches)
+
+
 def _learner(prepared: Any, step: str) -> Any:
-    if not isinstance(prepared, Prepared):
+    if not isinstance(prepared, (Prepared, EagerPrepared)):
         raise InputError(f"fq.{step} takes the result of fq.prepare, not a {type(prepared).__name__}.")
     return prepared
 

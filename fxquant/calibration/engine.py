@@ -16,12 +16,11 @@ from fxquant.calibration.block_learning import learn_block
 from fxquant.calibration.gathering import Sources, gather
 from fxquant.calibration.progress import progress
 from fxquant.calibration.rounding import weight_quantizer
-from fxquant.calibration.sensitivity import token_sensitivities
 from fxquant.calibration.solving import Problem, nearest, solve
 from fxquant.calibration.storage import Store, batch_numbers, memory_budget
 from fxquant.calibration.streams import Simulation, Stream
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig, GPTQConfig, RefitConfig, SolverConfig
-from fxquant.errors import DataError, first_line
+from fxquant.errors import DataError
 from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import bias_of, kind_of, weight_of
 from fxquant.ir.observer import Watcher
@@ -63,9 +62,6 @@ class Engine:
             self._stream(self.simulation),
             heals_stream=is_refit,
             balances_tokens=is_refit,
-            sensitivities=self._sensitivities(layers)
-            if isinstance(solver, RefitConfig) and solver.weigh_tokens
-            else (),
             numbers=[*batch_numbers(context.batches), *batch_numbers(context.held_out)],
         )
         if task.corrects_bias or not isinstance(solver, GPTQConfig | None):
@@ -79,18 +75,6 @@ class Engine:
         return Stream(
             self.program, self.calls, own or self._batches(), self.context.device, self.store, simulation
         )
-
-    def _sensitivities(self, layers: Sequence[fx.Node]) -> list[dict[fx.Node, Tensor]]:
-        plain = [node for node in layers if kind_of(node) != "experts"]
-        try:
-            return token_sensitivities(
-                self.program, plain, self._batches(), self.context.device, self.context.config.seed
-            )
-        except (RuntimeError, NotImplementedError) as error:
-            self.record(
-                "fallback", "the model", f"tokens count equally: it has no gradient ({first_line(error)})"
-            )
-            return []
 
     def run(self) -> dict[str, Tensor]:
         """Fills `context.solved`, and returns the corrected biases."""

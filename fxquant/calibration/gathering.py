@@ -20,7 +20,6 @@ from fxquant.numerics.products import matmul
 
 # A token whose squared norm is above this many times the median counts only as that much.
 _HEAVIEST_TOKEN = float(os.environ.get("X_CAP", 4.0))
-_SENSITIVITY_POWER = float(os.environ.get("X_POW", 0.5))
 
 
 @dataclass
@@ -33,7 +32,6 @@ class Sources:
     )
     heals_stream: bool = False  # a layer that writes to a residual stream aims at the float stream
     balances_tokens: bool = False
-    sensitivities: Sequence[dict[fx.Node, Tensor]] = ()
     numbers: Sequence[int] = ()  # of the user's batches, for messages
 
 
@@ -56,7 +54,6 @@ def gather(
     reference = None if is_routed else sources.reference
     if reference is not None and is_wide:
         moments = Moments.zeros(weight.new_empty(len(weight), weight.shape[2], weight.shape[2]))
-    typical = _typical_sensitivities(layers, sources)
     for batch in batches:
         x = stream.value(node.all_input_nodes[0], batch)
         check_finite(x, f"{node.meta['layer'].name} in calibration batch {sources.numbers[batch]}")
@@ -76,36 +73,15 @@ def gather(
                         - stream.value(residual[1], batch)[piece]
                     )
                     miss += patches.output_rows(node, drift)
-            importance = None
-            if sources.balances_tokens:
-                importance = token_importance(
-                    rows, [sources.sensitivities[batch][n][piece] / t for n, t in typical.items()]
-                )
-            moments.add(rows, miss, importance)
+            moments.add(rows, miss, token_importance(rows) if sources.balances_tokens else None)
     if reference is not None and is_wide:
         moments.cross, moments.miss_sum = matmul(weight, moments.cross), weight @ moments.miss_sum
     return moments
 
 
-def _typical_sensitivities(layers: Sequence[fx.Node], sources: Sources) -> dict[fx.Node, Tensor]:
-    found = sources.sensitivities
-    means = {
-        node: torch.cat([batch[node].flatten() for batch in found]).mean()
-        for node in layers
-        if found and all(node in batch for batch in found)
-    }
-    return {node: mean for node, mean in means.items() if mean.isfinite() and mean > 0}
-
-
-def token_importance(rows: Tensor, sensitivities: Sequence[Tensor] = ()) -> Tensor:
-    """Each token's weight in the error, [groups, tokens, 1].
-
-    A few tokens with huge norms, or with one sample's large gradient, would otherwise decide everything.
-    """
+def token_importance(rows: Tensor) -> Tensor:
+    """Each token's weight in the error, [groups, tokens, 1]. A few huge tokens would otherwise decide everything."""
     energy = torch.linalg.vector_norm(rows, dim=(0, 2)).square()
     limit = _HEAVIEST_TOKEN * energy.median()
     importance = torch.where((energy > limit) & (limit > 0), limit / energy, 1)
-    if sensitivities:
-        mean = torch.stack(list(sensitivities)).mean(dim=0).flatten()
-        importance = importance * (mean + 0.01).pow(_SENSITIVITY_POWER)
     return importance[None, :, None].expand(len(rows), -1, -1)

@@ -8,16 +8,30 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
-from fxquant.calibration.sensitivity import gives_scores
 from fxquant.calibration.storage import Store, memory_budget
 from fxquant.calibration.streams import Simulation, Stream
-from fxquant.ir.dataflow import value_inputs
+from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import calls_needed_for
+from fxquant.ir.layers import kind_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
-from fxquant.ir.types import is_float
+from fxquant.ir.types import is_float, shape_of
 
 _STRETCH = 64  # calls whose weights are decoded at a time
+
+
+def _gives_scores(program: Program, result: fx.Node) -> bool:
+    """Whether an output is a linear layer's scores over classes or tokens."""
+    if program.signature.is_causal_lm:
+        return True
+    layers = [result] if kind_of(result) else reach([result], value_inputs, lambda node: bool(kind_of(node)))
+    heads = [
+        node for node in layers if getattr(node.meta.get("layer"), "role", None) and kind_of(node) == "linear"
+    ]
+    is_classifier = (
+        "Classification" in program.metadata.get("hf_class", "") and (shape_of(result)[-1] or 0) > 1
+    )
+    return bool(heads) or is_classifier
 
 
 def _results(program: Program) -> list[fx.Node]:
@@ -40,7 +54,7 @@ def reference_outputs(program: Program, context: Context) -> list[list[Tensor]]:
 def output_error(program: Program, context: Context, expected: Sequence[list[Tensor]]) -> float:
     """KL divergence for scores, and relative squared error for other outputs."""
     rest = round_to_nearest(program, unsolved_layers(program, context.solved), context.device, search=False)
-    scores = [gives_scores(program, node) for node in _results(program)]
+    scores = [_gives_scores(program, node) for node in _results(program)]
     total = 0.0
     for outputs, wanted in zip(
         _outputs(program, context, Simulation(context.solved | rest)), expected, strict=True

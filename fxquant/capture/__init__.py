@@ -16,7 +16,9 @@ from fxquant.ir.runner import announce
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
 
 
-def capture(model: nn.Module | ExportedProgram, example: Any = None) -> Program:
+def capture(
+    model: nn.Module | ExportedProgram, example: Any = None, *, holds_programs: bool = False
+) -> Program:
     """Traces the model, and checks the graph against it at other sizes. The model is left as it was."""
     args, kwargs = ((), {}) if example is None else calls.split_batch(example)
     if isinstance(model, ExportedProgram):
@@ -27,7 +29,7 @@ def capture(model: nn.Module | ExportedProgram, example: Any = None) -> Program:
         raise CaptureError(
             f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
         )
-    if any(isinstance(module, ProgramModule) for module in model.modules()):
+    if not holds_programs and any(isinstance(module, ProgramModule) for module in model.modules()):
         raise CaptureError("This model has been through fxquant already. Start from the float model.")
     with tracing.evaluating(model):
         if hugging_face.is_causal_lm(model) and len(args) <= 3 and set(kwargs) <= _TEXT_ARGUMENTS:

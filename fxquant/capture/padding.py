@@ -7,7 +7,7 @@ model does with its tokens later (flattening them, or sorting them by expert).
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from fxquant.ir.signature import Input
 
 class Unpadded(NamedTuple):
     inputs: list[list[Tensor]]
-    had_padding: bool = False
     notice: str | None = None
 
 
@@ -52,7 +51,7 @@ def remove_padding(
         parts.append(
             [_select(tensor, entry.dims, picks) for entry, tensor in zip(entries, tensors, strict=True)]
         )
-    return Unpadded(parts, True, notice)
+    return Unpadded(parts, notice)
 
 
 def real_tokens(name: str, tensor: object) -> Tensor | None:
@@ -107,3 +106,30 @@ def _select(tensor: Tensor, dims: Sequence[int | str], picks: dict[int | str, Te
         if isinstance(dim, str) and dim in picks:
             tensor = tensor.index_select(axis, picks[dim])
     return tensor
+
+
+def remove_named_padding(
+    named: dict[str, Any], config: dict[str, object]
+) -> tuple[list[dict[str, Any]], str | None]:
+    """The same for a call with no signature behind it: a tensor that starts with the mask's shape is cut like it."""
+    masks = [
+        mask
+        for name, value in named.items()
+        if not name.startswith("decoder_") and (mask := real_tokens(name, value)) is not None
+    ]
+    ids, (pad_id, least_run), notice = named.get("input_ids"), config_pad_id(config), None
+    if not masks and isinstance(ids, Tensor) and ids.dim() == 2 and pad_id is not None:
+        masks, notice = [infer_mask(ids, pad_id, least_run)], inference_notice("input_ids", pad_id)
+    if not masks or bool(masks[0].all()):
+        return [dict(named)], None
+    mask = masks[0]
+
+    def cut(name: str, value: Any, rows: Tensor) -> Any:
+        if not isinstance(value, Tensor) or value.shape[:1] != mask.shape[:1]:
+            return value
+        has_tokens = value.shape[:2] == mask.shape and not name.startswith("decoder_")
+        return value[rows][:, mask[rows[0]]] if has_tokens else value[rows]
+
+    return [
+        {name: cut(name, value, rows) for name, value in named.items()} for rows in equal_rows([mask])
+    ], notice

@@ -200,14 +200,12 @@ class RefitConfig(SolverConfig):
     ridge: float = 0.05
     damp_percent: float = 0.01
     sweeps: int = 2  # rounds of coordinate descent after the first rounding
-    weigh_tokens: bool = True  # by how much the model's output depends on each
 
     def _check(self) -> None:
         self._number("strength", 0, 1)
         self._number("ridge", 0)
         self._number("damp_percent", 0, 1)
         self._number("sweeps", 0, whole=True)
-        self._flags("weigh_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)

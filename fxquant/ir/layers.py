@@ -141,3 +141,16 @@ def add_params(program: Program, name: str, params: QParams) -> list[fx.Node | N
     while nodes and nodes[-1] is None:
         nodes.pop()
     return nodes
+
+
+def decode_weights(program: Program) -> Program:
+    """Swaps each packed weight for its float values, in place: the same results, sooner, in more memory."""
+    for node in program.calls(ops.dequantize_weight):
+        codes = quantized_weight(program, node)
+        assert codes is not None
+        values = codes.dequantize(argument(node, "dtype"))
+        program.replace(
+            node, infer_node(program, program.add_weight(node.name, values, program.origin(node.args[0])))
+        )
+    program.prune()
+    return program

@@ -7,7 +7,6 @@ is over twice as fast; elsewhere the two are alike.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,26 +16,13 @@ _LEAST_WORK = 1 << 24  # multiplications; below it, setting oneDNN up costs more
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-class _Product(torch.autograd.Function):
-    """x @ weight.T, differentiable in x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        is_dense = weight.is_contiguous() or weight.T.is_contiguous()
-        weight = weight if is_dense else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return linear(gradient, ctx.weight.T), None, None
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_plain = x.is_cpu and x.dtype is weight.dtype is torch.float32 and weight.dim() == 2 and x.dim() >= 2
-    is_learned = weight.requires_grad or (bias is not None and (bias.requires_grad or bias.dim() != 1))
+    is_plain = is_plain and (bias is None or bias.dim() == 1)
+    is_learned = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if _HAS_ONEDNN and is_plain and not is_learned and math.prod(x.shape) * len(weight) >= _LEAST_WORK:
-        return _Product.apply(x, weight, bias)
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
 
 

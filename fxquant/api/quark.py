@@ -1,0 +1,127 @@
+"""AMD Quark's ModelQuantizer and ModelExporter."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fxquant.api.frozen import ADOPTED, quantized_model
+from fxquant.api.outputs import export
+from fxquant.api.workflow import peek, quantize
+from fxquant.capture import hugging_face
+from fxquant.config.dtypes import QuantizationMode
+from fxquant.config.model import Config
+from fxquant.config.presets import as_config
+from fxquant.errors import CaptureError, ConfigError, warn
+
+
+class ModelQuantizer:
+    """Quantizes in place: the model that goes in is the one that comes out."""
+
+    def __init__(self, config: Config | str) -> None:
+        self.config = as_config(config)
+
+    def quantize_model(self, model: nn.Module, dataloader: Iterable[Any] | None = None) -> nn.Module:
+        """A model that cannot be traced, or has no example to be traced with, is quantized in eager mode."""
+        eager = dataclasses.replace(self.config, quant_mode=QuantizationMode.eager_mode)
+        example, data = (None, None) if dataloader is None else peek(dataloader)
+        if self.config == eager or (example is None and hugging_face.default_example(model) is None):
+            return quantize(model, eager, data)
+        try:
+            quantized = quantize(model, self.config, data, example_inputs=example)
+        except CaptureError as error:
+            if not isinstance(model, nn.Module) or ADOPTED in model._modules:
+                raise
+            warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
+            return quantize(model, eager, data, example_inputs=example)
+        model.add_module(ADOPTED, quantized)
+        for name in ("forward", "generate", "graph_module", "generation_config"):
+            if hasattr(quantized, name):
+                vars(model)[name] = getattr(quantized, name)
+        return model.eval()
+
+    @staticmethod
+    def freeze(model: nn.Module) -> nn.Module:
+        """Frees the float weights, which the model no longer uses."""
+        quantized_model(model, "ModelQuantizer.freeze")
+        if ADOPTED in model._modules:
+            model._modules = {ADOPTED: model._modules[ADOPTED]}
+            model._parameters, model._buffers = {}, {}
+        return model
+
+
+@dataclass
+class JsonExporterConfig:
+    kv_cache_group: list[str] = field(default_factory=list)
+    min_kv_scale: float = 0.0
+    pack_method: str = "reorder"
+    weight_format: str = "real_quantized"
+
+
+@dataclass
+class ExporterConfig:
+    json_export_config: JsonExporterConfig = field(default_factory=JsonExporterConfig)
+
+
+class ModelExporter:
+    def __init__(
+        self,
+        config: ExporterConfig | str | os.PathLike[str] | None = None,
+        export_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if isinstance(config, (str, os.PathLike)):
+            config, export_dir = None, config
+        if export_dir is None:
+            raise ConfigError("ModelExporter needs export_dir, the folder to write to.")
+        self.config, self.export_dir = config or ExporterConfig(), Path(export_dir)
+
+    def export_onnx_model(self, model: nn.Module, input_args: Any = None, **options: Any) -> Any:
+        """Writes quark_model.onnx. Only a model in eager mode needs `input_args`, to be traced with."""
+        return export(model, self.export_dir / "quark_model.onnx", example_inputs=input_args, **options)
+
+    def export_safetensors_model(
+        self,
+        model: nn.Module,
+        quant_config: Config | None = None,
+        tokenizer: Any = None,
+        custom_mode: str = "quark",
+    ) -> Any:
+        """What is written comes from the model itself, so `quant_config` is not needed."""
+        options = self.config.json_export_config
+        if options.weight_format != "real_quantized":
+            raise ConfigError(
+                f"weight_format is {options.weight_format!r}; only 'real_quantized' is written."
+            )
+        return export(
+            model,
+            self.export_dir,
+            "quark",
+            tokenizer=tokenizer,
+            custom_mode=None if custom_mode == "quark" else custom_mode,
+            pack_method=options.pack_method,
+            kv_cache_group=options.kv_cache_group or None,
+            min_kv_scale=options.min_kv_scale,
+        )
+
+    def export_gguf_model(
+        self,
+        model: nn.Module,
+        tokenizer_path: Any = None,
+        model_type: str | None = None,
+        *,
+        tokenizer: Any = None,
+    ) -> Any:
+        """Writes <model_type>.gguf. The tokenizer is an object, a folder or a hub name."""
+        tokenizer = tokenizer or tokenizer_path
+        if isinstance(tokenizer, (str, os.PathLike)):
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        name = Path(model_type or getattr(getattr(model, "config", None), "model_type", "model")).name
+        return export(model, self.export_dir / f"{name}.gguf", tokenizer=tokenizer)

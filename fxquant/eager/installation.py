@@ -1,0 +1,65 @@
+"""Swapping quantized layers into a model, and out again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fxquant.eager.discovery import Site
+from fxquant.eager.modules import QuantizedLayer, WeightHandle
+from fxquant.ir.program import Event, Origin
+
+STATE = "_fxquant_eager"
+
+
+@dataclass
+class EagerState:
+    """What an eager model keeps of its quantization. It holds no float copy of a quantized weight."""
+
+    layers: list[tuple[str, Origin, list[QuantizedLayer]]] = field(default_factory=list)  # by site
+    events: list[Event] = field(default_factory=list)
+    cache: Any = None  # a CacheCodec
+    metadata: dict[str, Any] = field(default_factory=dict)
+    module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # from before the swap
+    example: Any = None
+
+
+def state_of(model: object) -> EagerState | None:
+    return vars(model).get(STATE) if isinstance(model, nn.Module) else None
+
+
+def install(
+    model: nn.Module, layers: Mapping[Site, Sequence[QuantizedLayer]], cache: Any = None
+) -> Callable[[], None]:
+    """Returns the function that puts the model back as it was."""
+    touched = [(m, dict(m._modules), dict(m._parameters)) for m in model.modules()]
+    replacements = {id(site.owner): own[0] for site, own in layers.items() if site.replaces_owner}
+    for module, children, _ in touched:
+        module._modules.update(
+            {name: replacements[id(c)] for name, c in children.items() if id(c) in replacements}
+        )
+    handled = [site for site in layers if not site.replaces_owner]
+    for site in handled:
+        del site.owner._parameters[site.attribute]
+        site.owner.add_module(f"quantized_{site.attribute}", nn.ModuleList(layers[site]))
+        is_stack, transposed = len(site.matrices) > 1, site.origin.transposed
+        vars(site.owner)[site.attribute] = WeightHandle(
+            layers[site], is_stack=is_stack, transposed=transposed
+        )
+    hook = None if cache is None else model.register_forward_pre_hook(cache, with_kwargs=True)
+
+    def undo() -> None:
+        for site in handled:
+            del vars(site.owner)[site.attribute]
+        for module, children, parameters in touched:
+            for table, entries in ((module._modules, children), (module._parameters, parameters)):
+                table.clear()
+                table.update(entries)  # type: ignore[arg-type]
+        if hook is not None:
+            hook.remove()
+        vars(model).pop(STATE, None)
+
+    return undo

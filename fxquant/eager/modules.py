@@ -1,0 +1,218 @@
+"""What stands in the user's model in place of a layer."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from fxquant.ir.layers import Layer, layer_nodes, quantized_weight, weight_of
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The facts about a layer's weight that outlive its float values."""
+
+    layer: Layer
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    rank: int  # of the program's input
+
+
+class QuantizedLayer(nn.Module):
+    """Runs a one-layer program. `run` is that program's module: prepared, frozen or lowered."""
+
+    def __init__(self, matrix: Matrix, run: nn.Module) -> None:
+        super().__init__()
+        self.matrix, self.run = matrix, run
+        self.before_lowering: list[nn.Module] = []  # in a list, so that it is no child module
+
+    def frozen(self) -> Any:
+        """The module from which the weight's values can be read."""
+        return self.before_lowering[0] if self.before_lowering else self.run
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix.layer.kind}, {self.matrix.shape}"
+
+    def forward(self, input: Tensor) -> Tensor:
+        layer, rank, x = self.matrix.layer, self.matrix.rank, input
+        if layer.kind == "linear":
+            rows = x if x.dim() == rank else x.reshape(*[1] * (rank - 2), -1, x.shape[-1])
+            y = self.run(rows) if x.numel() else x.new_empty(0, self.matrix.shape[0])
+            return y.reshape(*x.shape[:-1], self.matrix.shape[0])
+        if layer.kind == "embedding":
+            return self.run(x.reshape(-1)).reshape(*x.shape, self.matrix.shape[1])
+        return self.run(x) if x.dim() == rank else self.run(x[None])[0]
+
+    def values(self) -> Tensor:
+        """The weight as the layer computes with it."""
+        program = self.frozen().program
+        weight = weight_of(next(layer_nodes(program)))
+        codes = quantized_weight(program, weight)
+        return program.weight(weight) if codes is None else codes.dequantize(self.matrix.dtype)
+
+
+def hide_parameters(module: nn.Module) -> nn.Module:
+    """Models read their dtype off their first float parameter, which must not be a scale."""
+    for holder in module.modules():
+        holder._buffers.update(holder._parameters)
+        holder._parameters.clear()
+    return module
+
+
+class ReplacedModule(QuantizedLayer):
+    """Takes the place of a whole torch.nn layer, and keeps the attributes that models read from those."""
+
+    def __init__(self, matrix: Matrix, run: nn.Module, original: nn.Module) -> None:
+        super().__init__(matrix, run)
+        for name, value in vars(original).items():
+            if not name.startswith("_") and isinstance(value, (int, float, str, tuple, type(None))):
+                setattr(self, name, value)
+        bias = getattr(original, "bias", None)
+        vars(self)["bias"] = None if bias is None else bias.detach()
+
+    @property
+    def weight(self) -> WeightHandle:
+        return WeightHandle([self], runs_layers=False)
+
+
+class WeightHandle:
+    """Stands for a weight that a model uses through functions.
+
+    A product with it, or with one expert of it, runs that quantized layer. Any other use gets the
+    dequantized values.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[QuantizedLayer],
+        *,
+        is_stack: bool = False,
+        transposed: bool = False,
+        runs_layers: bool = True,
+    ) -> None:
+        self.layers, self.is_stack, self.transposed, self.runs_layers = (
+            layers,
+            is_stack,
+            transposed,
+            runs_layers,
+        )
+
+    def _like(self, layers: Sequence[QuantizedLayer], is_stack: bool, transposed: bool) -> WeightHandle:
+        return WeightHandle(layers, is_stack=is_stack, transposed=transposed, runs_layers=self.runs_layers)
+
+    def tensor(self) -> Tensor:
+        values = (
+            torch.stack([layer.values() for layer in self.layers])
+            if self.is_stack
+            else self.layers[0].values()
+        )
+        return values.mT if self.transposed else values
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = self.layers[0].matrix.shape
+        return torch.Size([*[len(self.layers)] * self.is_stack, *(shape[::-1] if self.transposed else shape)])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layers[0].matrix.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.layers[0].frozen().device
+
+    @property
+    def mT(self) -> Any:
+        is_matrix = len(self.layers[0].matrix.shape) == 2
+        return self._like(self.layers, self.is_stack, not self.transposed) if is_matrix else self.tensor().mT
+
+    @property
+    def T(self) -> Any:
+        return self.mT if len(self.shape) == 2 else self.tensor().T
+
+    def t(self) -> Any:
+        return self.T
+
+    def transpose(self, first: int, second: int) -> Any:
+        rank = len(self.shape)
+        return (
+            self.mT
+            if {first % rank, second % rank} == {rank - 2, rank - 1}
+            else self.tensor().transpose(first, second)
+        )
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.is_stack and (isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0)):
+            return self._like([self.layers[int(index)]], False, self.transposed)
+        return self.tensor()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "layers" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = _run_layer(function, args, kwargs or {})
+        if result is None:
+            args, kwargs = tree_map_only(WeightHandle, WeightHandle.tensor, (args, kwargs or {}))
+            return function(*args, **kwargs)
+        return result
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul"):
+    _apply = getattr(operator, _name)
+    setattr(WeightHandle, f"__{_name}__", lambda self, other, apply=_apply: apply(self.tensor(), other))
+    setattr(WeightHandle, f"__r{_name}__", lambda self, other, apply=_apply: apply(other, self.tensor()))
+
+_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "_grouped_mm")
+
+
+def product_operands(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, Any, Any, bool] | None:
+    """(input, weight, bias, whether the weight is read as [in, out]), if the function is a matrix product."""
+    name = getattr(function, "__name__", "")
+    if function is functional.linear and len(args) >= 2:
+        return args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"), False
+    if name == "addmm" and len(args) == 3 and not kwargs:
+        return args[1], args[2], args[0], True
+    if name.partition(".")[0] in (*_PRODUCTS, "grouped_mm_fallback") and len(args) >= 2:
+        return args[0], args[1], None, True
+    return None
+
+
+def _run_layer(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    handle = args[1] if len(args) > 1 else None
+    if function is functional.embedding and isinstance(handle, WeightHandle) and not kwargs.get("max_norm"):
+        is_table = handle.layers[0].matrix.layer.kind == "embedding" and not handle.transposed
+        return handle.layers[0](args[0]) if is_table and handle.runs_layers else None
+    x, handle, bias, transposed = product_operands(function, args, kwargs) or (None, None, None, False)
+    if not (isinstance(x, Tensor) and isinstance(handle, WeightHandle) and handle.runs_layers):
+        return None
+    if handle.transposed != transposed or handle.layers[0].matrix.layer.kind != "linear":
+        return None
+    ends = kwargs.get("offs", args[2] if len(args) > 2 and transposed and bias is None else None)
+    if not handle.is_stack:
+        y = handle.layers[0](x)
+    elif ends is not None:
+        *runs, unrouted = x.tensor_split(ends.tolist())
+        outputs = [layer(run) for layer, run in zip(handle.layers, runs, strict=True)]
+        y = torch.cat([*outputs, unrouted.new_zeros(len(unrouted), outputs[0].shape[1])])
+    elif x.dim() == 3 and len(x) == len(handle.layers):
+        y = torch.stack([layer(rows) for layer, rows in zip(handle.layers, x, strict=True)])
+    else:
+        return None
+    return y if bias is None else y + bias
