@@ -63,10 +63,8 @@ def start(options: argparse.Namespace) -> None:
         options.work = Path(options.temporary.name)
     options.work.mkdir(parents=True, exist_ok=True)
     library = build.library()
-    cpu = torch.cpu.get_capabilities().get("cpu_name")
-    print(
-        f"{cpu}, {options.threads} threads, {library.name if library else 'PyTorch'} kernels, torch {torch.__version__}"
-    )
+    cpu, kernels = torch.cpu.get_capabilities().get("cpu_name"), library.name if library else "PyTorch"
+    print(f"{cpu}, {options.threads} threads, {kernels} kernels, torch {torch.__version__}")
 
 
 def kept(folder: Path, make: Callable[[], Any]) -> Any:

@@ -26,13 +26,13 @@ from fxquant.passes.canonicalize import Canonicalize
 
 _OPTIONS = ("config", "round_activations")
 _CALIBRATE_FIRST = (
-    "Calibrate first, with quantized = fq.quantize(model, config, data), and then call fq.lower(quantized) or "
-    'torch.compile(quantized, backend="fxquant").'
+    "Calibrate first, with quantized = fq.quantize(model, config, data), and then call "
+    'fq.lower(quantized) or torch.compile(quantized, backend="fxquant").'
 )
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], options: Any = None) -> CompiledGraph:
-    """The work waits for the first call, whose errors reach the user as they are and not wrapped by Dynamo."""
+    """The work waits for the first call, whose errors Dynamo does not wrap in its own."""
     return CompiledGraph(module, functools.partial(_compile, options or {}))
 
 
@@ -79,8 +79,8 @@ def _for_piece(config: Config, layers: list[str], modules: list[str]) -> Config:
     idle = [pattern for pattern in patterns if not any(matches(pattern, name) for name in layers + modules)]
     if idle:
         warn(
-            f"{', '.join(map(repr, idle))} matches no layer of the graph that holds {layers[0]!r}. After a graph "
-            "break, paths start at the module whose forward was broken."
+            f"{', '.join(map(repr, idle))} matches no layer of the graph that holds {layers[0]!r}. "
+            "After a graph break, paths start at the module whose forward was broken."
         )
     rules = {pattern: rule for pattern, rule in config.layer_quant_config.items() if pattern not in idle}
     return dataclasses.replace(

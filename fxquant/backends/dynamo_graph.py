@@ -187,7 +187,7 @@ def _signatures(examples: Sequence[Tensor], traced: Sequence[Tensor]) -> Iterato
     )
     first = {name: int(size.hint) for name, size in free.items()}
     symbols = {
-        s: int(size.shape_env.size_hint(s))
+        s: int(size.shape_env.optimization_hint(s))
         for size in free.values()
         for s in sorted(size.expr.free_symbols, key=str)
     }

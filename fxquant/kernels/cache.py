@@ -143,8 +143,8 @@ class KVCache:
             wanted = (cache.batch, entry.heads, length, entry.row)
             if tensor.shape != wanted or tensor.dtype.is_floating_point != entry.dtype.is_floating_point:
                 raise InputError(
-                    f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this model "
-                    f"keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
+                    f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this "
+                    f"model keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
                 )
         cache.open(length + fresh)
         if length:

@@ -16,7 +16,7 @@ from fxquant.kernels.attention import GrowingMask
 from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
-from fxquant.kernels.plan import Builder, Plan, View
+from fxquant.kernels.plan import Builder, Call, Plan, Results, View, dense_strides
 
 _MOST_PLANS = 32
 
@@ -51,6 +51,10 @@ class NativeFunction:
         return self._call(arguments)
 
     def _call(self, arguments: Sequence[Any]) -> list[Any]:
+        return self.prepare(arguments).run()
+
+    def prepare(self, arguments: Sequence[Any], results: Results | None = None) -> Call:
+        """A checked call, to be run later. It overwrites an earlier call's `results` if they suit it."""
         key: list[Any] = []
         slots = array("q")
         held = []  # temporaries must outlive the call
@@ -66,7 +70,9 @@ class NativeFunction:
                     key.append((mask.shape[:-1], mask.dtype))
                     slots.extend(GrowingMask.slot_values(mask))
                 else:
-                    key.append((argument.shape, argument.stride(), argument.dtype))
+                    key.append(
+                        (argument.shape, argument.is_contiguous() or argument.stride(), argument.dtype)
+                    )
                     slots.append(argument.data_ptr())
             elif isinstance(argument, KVCache):
                 key.append((argument.layout, argument.batch, argument.fresh))
@@ -74,7 +80,9 @@ class NativeFunction:
             else:
                 key.append(argument)
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
-        return plan.run(slots)
+        return Call(
+            results if results and results.plan is plan else plan.allocate(), slots, (arguments, held)
+        )
 
     def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan:
         builder = Builder(self.library)
@@ -83,7 +91,10 @@ class NativeFunction:
             if position in self.growing_masks:
                 inputs.append(GrowingMask(builder, *traits))
             elif isinstance(argument, Tensor):
-                inputs.append(builder.input(*traits))
+                shape, strides, dtype = traits
+                inputs.append(
+                    builder.input(shape, dense_strides(shape) if strides is True else strides, dtype)
+                )
             else:
                 inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
         plan = Plan(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])

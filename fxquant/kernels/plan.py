@@ -6,9 +6,10 @@ fills in a few addresses, so all the checking is paid for once for each shape.
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -176,32 +177,51 @@ class Plan:
             return 0, self._resolve(buffer.tensor)[1] + offset
         return (_WORKSPACE, buffer.start + offset) if buffer.slot is None else (buffer.slot, offset)
 
-    def run(self, inputs: array[int] | None = None) -> list[Any]:
-        """`inputs` holds the value of each slot that the builder gave out, in order."""
-        threads = min(torch.get_num_threads(), C.MAX_THREADS)
-        memory = workspace(self.temporary_bytes + threads * self.scratch_bytes)
-        results = [torch.empty(count, dtype=dtype, device="cpu") for count, dtype in self.allocations]
+    def allocate(self) -> Results:
+        blocks = [torch.empty(count, dtype=dtype, device="cpu") for count, dtype in self.allocations]
+        outputs = [
+            blocks[out[0]].as_strided(*out[1:]) if isinstance(out, tuple) else out for out in self.outputs
+        ]
+        return Results(self, outputs, [block.data_ptr() for block in blocks])
+
+
+class Results(NamedTuple):
+    """Room for a plan's outputs."""
+
+    plan: Plan
+    outputs: list[Any]
+    addresses: list[int]
+
+
+class Call:
+    """A plan with every address settled. Only the thread that made it may run it."""
+
+    def __init__(self, results: Results, inputs: Iterable[int] = (), held: Any = None) -> None:
+        """`inputs` fills the slots that the builder gave out, and `held` keeps their tensors alive."""
+        plan, threads = results.plan, min(torch.get_num_threads(), C.MAX_THREADS)
+        memory = workspace(plan.temporary_bytes + threads * plan.scratch_bytes)
         slots = array("q", (0, memory.data_ptr()))
-        slots.extend(inputs or ())
-        slots.extend([result.data_ptr() for result in results])
-        status = self.library.native.fxq_run(
-            self.words.buffer_info()[0],
-            *self.sources.buffer_info(),
+        slots.extend(inputs)
+        slots.extend(results.addresses)
+        self.results, self._held = results, (held, memory, slots)
+        self._run = functools.partial(
+            plan.library.native.fxq_run,
+            plan.words.buffer_info()[0],
+            *plan.sources.buffer_info(),
             slots.buffer_info()[0],
-            slots[_WORKSPACE] + self.temporary_bytes,
-            self.scratch_bytes,
+            slots[_WORKSPACE] + plan.temporary_bytes,
+            plan.scratch_bytes,
             threads,
-            self.library.thread_pool,
+            plan.library.thread_pool,
         )
+
+    def run(self) -> list[Any]:
+        status = self._run()
         if status == 1:
-            raise OutOfRangeError(
-                "An index is out of range for an embedding: check the token ids and positions."
-            )
+            raise OutOfRangeError("An index is out of range for an embedding: check the ids and positions.")
         if status:
             raise RuntimeError("PyTorch's thread pool could not run fxquant's kernels.")
-        return [
-            results[out[0]].as_strided(*out[1:]) if isinstance(out, tuple) else out for out in self.outputs
-        ]
+        return self.results.outputs
 
 
 class OutOfRangeError(InputError, IndexError):

@@ -6,7 +6,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -140,7 +140,7 @@ class Matrix:
         return sum(self.sizes)
 
     def fields(self) -> Fields:
-        return {**asdict(self.storage), "data": self.data, "columns": self.columns}
+        return {**vars(self.storage), "data": self.data, "columns": self.columns}
 
     def arrange(self, rows: Tensor, panel: int) -> Tensor:
         """Puts something that has a row for each column into packed order, padded to whole panels."""

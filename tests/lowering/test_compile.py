@@ -10,7 +10,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.api import compiling
 
-EXACT = {"config": fq.preset("w4a16", algorithms=[]), "round_activations": False}
+EXACT = {"config": fq.preset("w4a16", algorithms=[], group_size=32), "round_activations": False}
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import transformers
 import zoo
 
 import fxquant as fq
-from fxquant.backends.cpu import lookahead
+from fxquant.backends.cpu import generate, lookahead
 from fxquant.kernels import build
 
 
@@ -73,6 +73,13 @@ def test_every_decoder_takes_the_fast_loop(name, monkeypatch):
 )
 def test_generation_options(options):
     assert_same_generation(pair(), **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_plain_greedy_decoding_past_the_caches_first_room(name, monkeypatch):
+    monkeypatch.setattr(generate, "_FIRST_ROOM", 2)
+    options = {**padded_prompt(), "max_new_tokens": 11, "eos_token_id": None}
+    assert torch.equal(*(model.generate(**options) for model in pair(name)))
 
 
 def test_streamer_and_stopping_criteria():

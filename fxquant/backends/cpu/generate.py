@@ -7,6 +7,7 @@ costs about as much a token as a small model does, is replaced.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,15 @@ class LoweredCausalLM(CausalLMModule):
             return super()._sample(*arguments, **model_kwargs)
         config, user_cache = generation_config, model_kwargs["cache"]
         steps = max(stopping_criteria.max_length - input_ids.shape[1], 1)
-        cache, logits, contexts = self._read_prompt(input_ids, model_kwargs, steps)
+        cache, first, mask, positions = self._read_prompt(input_ids, model_kwargs, steps)
         chooser = _Chooser(input_ids, logits_processor, stopping_criteria, config)
-        while True:
-            tokens = chooser.choose(logits[:, -1])
+        later = self._split.steps(chooser.latest, cache, mask, positions[:, -1:], steps - 1)
+        for logits in itertools.chain([first], later):
+            is_done = chooser.choose(logits)
             if streamer is not None:
-                streamer.put(tokens[:, 0])
-            if chooser.is_done or (context := next(contexts, None)) is None:
+                streamer.put(torch.from_numpy(chooser.tokens[:, chooser.length - 1].copy()))
+            if is_done:
                 break
-            cache.open(1)
-            (logits,) = self._split.body(tokens, cache, *context)
-            cache.close()
         if streamer is not None:
             streamer.end()
         if config.return_dict_in_generate or getattr(user_cache, "_is_user_defined", False):
@@ -84,8 +83,8 @@ class LoweredCausalLM(CausalLMModule):
 
     def _read_prompt(
         self, prompt: Tensor, arguments: dict[str, Any], steps: int
-    ) -> tuple[KVCache, Tensor, Any]:
-        """The filled cache, the last token's logits, and the contexts of the steps to come."""
+    ) -> tuple[KVCache, Tensor, Tensor, Tensor]:
+        """The filled cache, the last token's logits, and the mask and positions so far."""
         cached, layout = arguments["cache"].get_seq_length(), self.program.modules["open_cache"].layout
         fresh = prompt[:, cached:]
         positions = arguments["position_ids"][:, -fresh.shape[1] :]
@@ -99,7 +98,7 @@ class LoweredCausalLM(CausalLMModule):
             cache.open(ids.shape[1], expected=ids.shape[1] + min(steps - 1, _FIRST_ROOM))
         (logits,) = self._split.body(ids, cache, *self._split.context(ids, mask, positions, keep))
         cache.close()
-        return cache, logits, self._split.contexts(mask, positions[:, -1:], steps - 1)
+        return cache, logits, mask, positions
 
 
 class _Chooser:
@@ -110,9 +109,13 @@ class _Chooser:
         self.processors, self.samples = processors, config.do_sample
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self.is_plain = not (processors or self.samples) and self.scores is None and self.logits is None
         self.tokens, self.length = prompt.numpy().astype(np.int64), prompt.shape[1]
-        self.finished = np.zeros(len(prompt), dtype=bool)
-        self.is_done = False
+        self.latest = torch.zeros(len(prompt), 1, dtype=torch.int64, device="cpu")
+        self._latest = self.latest.numpy()[:, 0]
+        self.finished = [False] * len(prompt)
+        # The model usually writes every step's logits to the same tensor.
+        self._seen: tuple[Tensor | None, Any] = (None, None)
         plain = [rule for rule in criteria if type(rule) is EosTokenCriteria]
         self.ends = {token for rule in plain for token in rule.eos_token_id.flatten().tolist()}
         self.criteria = [rule for rule in criteria if type(rule) not in (EosTokenCriteria, MaxLengthCriteria)]
@@ -122,24 +125,34 @@ class _Chooser:
     def sequences(self) -> Tensor:
         return torch.from_numpy(self.tokens[:, : self.length])
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """The next tokens, as [batch, 1]."""
-        logits = logits.float()
+    def choose(self, logits: Tensor) -> bool:
+        """Appends the next tokens, puts them in `latest`, and says whether every sequence has ended."""
+        chosen = self._pick(logits)
+        if self.pad is not None:
+            chosen = [
+                self.pad if ended else token for token, ended in zip(chosen, self.finished, strict=True)
+            ]
+        if self.length == self.tokens.shape[1]:
+            self.tokens = np.concatenate([self.tokens, np.zeros_like(self.tokens)], axis=1)
+        self.tokens[:, self.length] = self._latest[:] = chosen
+        self.length += 1
+        self.finished = [
+            ended or token in self.ends for token, ended in zip(chosen, self.finished, strict=True)
+        ]
+        for rule in self.criteria:
+            stops = np.asarray(rule(self.sequences(), self.scores), dtype=bool)
+            self.finished = (stops | self.finished).tolist()
+        return all(self.finished)
+
+    def _pick(self, logits: Tensor) -> list[int]:
+        if self.is_plain and logits.dtype is torch.float32:
+            if logits is not self._seen[0]:
+                self._seen = logits, logits.numpy()[:, -1]
+            return self._seen[1].argmax(-1).tolist()
+        logits = logits[:, -1].to(torch.float32, copy=True)
         scores = self.processors(self.sequences(), logits) if self.processors else logits
         self.scores = None if self.scores is None else (*self.scores, scores)
         self.logits = None if self.logits is None else (*self.logits, logits)
         if self.samples:
-            chosen = torch.multinomial(scores.softmax(-1), 1).numpy()[:, 0]
-        else:
-            chosen = scores.numpy().argmax(-1)
-        if self.pad is not None:
-            chosen[self.finished] = self.pad
-        if self.length == self.tokens.shape[1]:
-            self.tokens = np.concatenate([self.tokens, np.zeros_like(self.tokens)], axis=1)
-        self.tokens[:, self.length] = chosen
-        self.length += 1
-        self.finished |= [token in self.ends for token in chosen.tolist()]
-        for rule in self.criteria:
-            self.finished |= np.asarray(rule(self.sequences(), self.scores), dtype=bool)
-        self.is_done = all(self.finished.tolist())
-        return torch.from_numpy(chosen.reshape(-1, 1))
+            return torch.multinomial(scores.softmax(-1), 1).flatten().tolist()
+        return scores.numpy().argmax(-1).tolist()

@@ -95,7 +95,8 @@ def select(program: Program) -> None:
         is_downstream = any(operator_of(uncast(source)) for source in node.all_input_nodes)
         choose = _ANYWHERE.get(node.target) or (_DOWNSTREAM[node.target] if is_downstream else None)
         # A size that grows with the cache would need a new plan for every token.
-        tensors = filter(is_tensor, [node, *node.all_input_nodes])
+        parts = [user for user in node.users if user.target is operator.getitem]
+        tensors = filter(is_tensor, [node, *node.all_input_nodes, *parts])
         if choose is None or any(sizes(x, axis) in growing for x in tensors for axis in range(rank_of(x))):
             continue
         if (choice := choose(program, node)) is not None:

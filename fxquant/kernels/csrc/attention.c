@@ -156,4 +156,4 @@ static int64_t attend_scratch(const void *step) {
     return MAX(attend_few_scratch(step), attend_many_scratch(step));
 }
 
-const kernel ATTEND_KERNEL = {sizeof(attend_step), PHASES, attend_tasks, attend_task, attend_scratch};
+const kernel ATTEND_KERNEL = {sizeof(attend_step), PHASES, attend_tasks, attend_task, attend_scratch, NULL};

@@ -15,6 +15,7 @@
 #endif
 
 #define SPINS_BEFORE_YIELD 4096
+#define WAITING_PREFETCH_BYTES (96 << 10)
 
 typedef void (*range_function)(int64_t begin, int64_t end, void *context);
 typedef int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, range_function, void *);
@@ -73,8 +74,14 @@ INLINE int64_t claim(_Atomic int64_t *next, int64_t first, int64_t stop) {
     return -1;
 }
 
-static void wait_for(job *j, int64_t tasks) {
-    for (int64_t spins = 0; atomic_load_explicit(&j->finished, memory_order_acquire) < tasks;) {
+/* The memory bus would idle while threads wait for each other, so they fetch what they will read next. */
+static void wait_for(job *j, int64_t tasks, const char *upcoming) {
+    for (int64_t spins = 0, fetched = 0; atomic_load_explicit(&j->finished, memory_order_acquire) < tasks;) {
+        if (upcoming && fetched < WAITING_PREFETCH_BYTES) {
+            for (int line = 0; line < 4; line++, fetched += 64)
+                __builtin_prefetch(upcoming + fetched, 0, 2);
+            continue;
+        }
         if (++spins > SPINS_BEFORE_YIELD)
             yield_core();
 #if defined(__x86_64__)
@@ -98,7 +105,8 @@ static void work(int64_t thread, int64_t end, void *context) {
             if (tasks == 0)
                 continue;
             self.loaded = -1;
-            wait_for(j, base);
+            wait_for(j, base,
+                     k->first_read ? k->first_read(&step, ceil_div(thread * tasks, threads), threads) : NULL);
             for (int i = 0; i < threads; i++) {
                 int share = (thread + i) % threads;
                 int64_t first = base + ceil_div(share * tasks, threads);

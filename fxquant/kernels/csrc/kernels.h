@@ -18,13 +18,16 @@ typedef struct {
     bool bad_index;
 } worker;
 
-/* A step runs as phases of independent tasks; a phase ends before the next one starts. */
+/* A step runs as phases of independent tasks; a phase ends before the next one starts. The last two
+ * functions are optional. */
 typedef struct {
     size_t step_bytes;
     int phases;
     int64_t (*tasks)(const void *step, int phase, int threads);
     void (*run)(const void *step, int phase, int64_t task, worker *self);
     int64_t (*scratch_bytes)(const void *step);
+    /* Where the constants that a task reads begin, for a thread to prefetch while it waits. */
+    const char *(*first_read)(const void *step, int64_t task, int threads);
 } kernel;
 
 extern const kernel LINEAR_KERNEL, LOOKUP_KERNEL, NORMALIZE_KERNEL, MAP_KERNEL, POOL_KERNEL, ATTEND_KERNEL;
@@ -40,8 +43,8 @@ typedef struct {
 typedef struct {
     int8_t *codes;
     int64_t stride;
-    block_info *blocks;
-    int64_t blocks_per_row;
+    block_info *blocks; /* as [block][row] */
+    int64_t rows;
     float *offsets;
 } coded_rows;
 

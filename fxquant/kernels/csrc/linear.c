@@ -19,7 +19,7 @@ typedef struct {
 } division;
 
 static int64_t row_bytes(const linear_step *s) {
-    int64_t bytes = padded_depth(&s->weight) * (s->block ? 1 : sizeof(float));
+    int64_t bytes = round_up(s->weight.depth, 32) * (s->block ? input_planes(s->weight.codes) : 4);
     return round_up(bytes, 64) | 64; /* an odd number of cache lines spreads rows over the sets */
 }
 
@@ -68,7 +68,7 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.row = carve(base, &w.bytes, depth * sizeof(float));
     w.inputs.stride = row_bytes(s);
     w.inputs.codes = carve(base, &w.bytes, rows * w.inputs.stride);
-    w.inputs.blocks_per_row = blocks;
+    w.inputs.rows = rows;
     w.inputs.blocks = carve(base, &w.bytes, rows * blocks * sizeof(block_info));
     w.inputs.offsets = carve(base, &w.bytes, rows * sizeof(float));
     return w;
@@ -144,4 +144,11 @@ static int64_t linear_scratch(const void *step) {
     return lay_out(s, MIN(most_block_rows(s), round_up(s->rows, TILE_ROWS)), NULL).bytes;
 }
 
-const kernel LINEAR_KERNEL = {sizeof(linear_step), 1, linear_tasks, linear_task, linear_scratch};
+static const char *linear_first_read(const void *step, int64_t task, int threads) {
+    const linear_step *s = step;
+    division d = divide(s, threads);
+    return s->weight.data + task % d.panel_runs * d.panels / d.panel_runs * panel_bytes(&s->weight);
+}
+
+const kernel LINEAR_KERNEL = {sizeof(linear_step), 1, linear_tasks, linear_task, linear_scratch,
+                              linear_first_read};

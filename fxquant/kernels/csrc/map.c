@@ -59,4 +59,4 @@ static void map_task(const void *step, int phase, int64_t task, worker *self) {
     }
 }
 
-const kernel MAP_KERNEL = {sizeof(map_step), 1, map_tasks, map_task, NULL};
+const kernel MAP_KERNEL = {sizeof(map_step), 1, map_tasks, map_task, NULL, NULL};

@@ -20,11 +20,14 @@ INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_
     }
     UNROLL for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
         vu low = unpack_quad(chunk, quad, 0, codes), high = unpack_quad(chunk, quad, 1, codes);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vi x = splat_quad(inputs + r * stride + 4 * quad);
-            int set = rows == 1 ? quad % 2 : r;
-            partial[set][0] = dot_add(partial[set][0], low, x, bits);
-            partial[set][1] = dot_add(partial[set][1], high, x, bits);
+        UNROLL for (int plane = 0; plane < input_planes(codes); plane++) {
+            UNROLL for (int r = 0; r < rows; r++) {
+                vi x = splat_quad(inputs + r * stride + plane * (stride / 2) + 4 * quad);
+                vi *set = partial[rows == 1 ? quad % 2 : r];
+                const bool split = input_planes(codes) == 2;
+                set[0] = split ? dot_add_plane(set[0], low, x, plane) : dot_add(set[0], low, x, bits);
+                set[1] = split ? dot_add_plane(set[1], high, x, plane) : dot_add(set[1], high, x, bits);
+            }
         }
     }
     UNROLL for (int r = 0; r < sum_sets(rows); r++) {
@@ -35,12 +38,12 @@ INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_
 }
 
 INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
-                      int64_t info_stride, float *out, const int rows, const bool shifted) {
+                      float *out, const int rows, const bool shifted) {
     UNROLL for (int h = 0; h < 2; h++) {
         vf scales = load_scales(w, header, h);
         vf shifts = shifted ? load_shifts(w, header, h, scales) : splat(0);
         UNROLL for (int r = 0; r < rows; r++) {
-            const block_info *row = info + r * info_stride;
+            const block_info *row = info + r;
             float *to = out + r * PANEL + h * LANES;
             vf total = shifted ? load(to) + shifts * row->total : load(to);
             vi sum = rows == 1 ? sums[0][h] + sums[1][h] : sums[r][h];
@@ -54,11 +57,11 @@ INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2
 INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, const coded_rows *in,
                           int64_t first, float *out, int64_t ahead, const int rows, const int64_t codes) {
     const int8_t *inputs = in->codes + first * in->stride;
-    const int64_t stride = in->stride, info_stride = in->blocks_per_row, depth = padded_depth(w);
-    const block_info *info = in->blocks + first * info_stride;
+    const int64_t stride = in->stride, info_stride = in->rows, depth = padded_depth(w);
+    const block_info *info = in->blocks + first;
     const char *header = stream;
     UNROLL for (int i = 0; i < 2 * rows; i++) store(out + i * LANES, splat(0));
-    for (int64_t k = 0, group_end = 0; k < depth; info++) {
+    for (int64_t k = 0, group_end = 0; k < depth; info += info_stride) {
         if (k == group_end) {
             __builtin_prefetch(stream + ahead);
             __builtin_prefetch(stream + ahead + 64);
@@ -68,7 +71,7 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
         }
         vi sums[TILE_ROWS][2];
         UNROLL for (int r = 0; r < sum_sets(rows); r++) {
-            sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r * info_stride].start : 0);
+            sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r].start : 0);
         }
         const int64_t stop = MIN(k + block, depth);
         do {
@@ -82,10 +85,12 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
             stream += chunk_bytes(codes);
             k += chunk_depth(codes);
         } while (k < stop);
+        /* Left to itself, the compiler would mirror the output in registers that it does not have. */
+        __asm__("" : "+r"(out));
         if (w->shift == SHIFT_NONE)
-            add_block(w, header, sums, info, info_stride, out, rows, false);
+            add_block(w, header, sums, info, out, rows, false);
         else
-            add_block(w, header, sums, info, info_stride, out, rows, true);
+            add_block(w, header, sums, info, out, rows, true);
     }
 }
 

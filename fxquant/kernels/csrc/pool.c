@@ -83,4 +83,4 @@ static int64_t pool_scratch(const void *step) {
     return round_up(((const pool_step *)step)->patch.channels, PANEL) * TASK_PIXELS * sizeof(float);
 }
 
-const kernel POOL_KERNEL = {sizeof(pool_step), 1, pool_tasks, pool_task, pool_scratch};
+const kernel POOL_KERNEL = {sizeof(pool_step), 1, pool_tasks, pool_task, pool_scratch, NULL};

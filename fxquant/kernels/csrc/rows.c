@@ -89,10 +89,10 @@ static void round_row(const linear_step *s, const float *values, const coded_row
     /* The levels of a small float are whole multiples of its least step. */
     const float unit = round.relative_step ? round.least_binade * round.relative_step : 1;
     int8_t *codes = to->codes + r * to->stride;
-    block_info *info = to->blocks + r * to->blocks_per_row;
+    block_info *info = to->blocks + r;
     codec grid = make_codec(&round.grid);
     int32_t zero = 0;
-    for (int64_t k = 0, span_end = 0; k < depth; info++) {
+    for (int64_t k = 0, span_end = 0; k < depth; info += to->rows) {
         if (k == span_end) {
             if (round.kind != ROUND_STATIC)
                 grid = fit_span(&round, values + k, MIN(round.span, depth - k));
@@ -217,18 +217,16 @@ static void gather_rows(const linear_step *s, int64_t first, int64_t count, cons
     }
     /* A second loop, as reading a row straight after its piecemeal stores would stall. */
     for (int64_t r = 0; r < count; r++) {
-        block_info *info = to->blocks + r * to->blocks_per_row;
-        for (int64_t k = 0; k < depth; k += block) {
+        block_info *info = to->blocks + r;
+        for (int64_t k = 0; k < depth; k += block, info += to->rows) {
             int32_t sum = sum_codes(to->codes + r * to->stride + k, MIN(block, depth - k));
-            *info++ = describe_block(&w, scale, sum);
+            *info = describe_block(&w, scale, sum);
         }
         to->offsets[r] = -zero * scale;
     }
 }
 
-void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
-    if (s->input.type != TYPE_F32)
-        return gather_rows(s, first, count, to);
+static void round_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
     const prologue *p = &s->before;
     int64_t depth = s->weight.depth, padding = padded_depth(&s->weight) - depth;
     bool as_it_is = !(padding || p->norm || p->gain || p->bias || p->hadamard || p->late_gain);
@@ -238,6 +236,22 @@ void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_r
         if (!as_it_is)
             transform_row(p, in, row, depth);
         round_row(s, as_it_is ? in : row, to, r);
+    }
+}
+
+void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
+    typedef int16_t pairs __attribute__((vector_size(sizeof(vi))));
+    if (s->input.type == TYPE_F32)
+        round_rows(s, first, count, to, row);
+    else
+        gather_rows(s, first, count, to);
+    for (int64_t r = 0; input_planes(s->weight.codes) == 2 && r < count; r++) {
+        int8_t *even = to->codes + r * to->stride, *odd = even + to->stride / 2;
+        for (int64_t k = 0; k < s->weight.depth; k += sizeof(vi)) {
+            vu codes = (vu)load(even + k);
+            store(even + k, (vf)((pairs)(codes << 8) >> 8));
+            store(odd + k, (vf)((pairs)codes >> 8));
+        }
     }
 }
 
@@ -257,4 +271,4 @@ static void normalize_task(const void *step, int phase, int64_t task, worker *se
     }
 }
 
-const kernel NORMALIZE_KERNEL = {sizeof(normalize_step), 1, normalize_tasks, normalize_task, NULL};
+const kernel NORMALIZE_KERNEL = {sizeof(normalize_step), 1, normalize_tasks, normalize_task, NULL, NULL};

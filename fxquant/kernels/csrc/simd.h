@@ -10,7 +10,9 @@
  *   look_up                 each byte replaced by an entry of a 16-byte table
  *   dot_add                 sums += four unsigned weight bytes . four signed input bytes, exactly
  * An instruction set whose dot_add keeps 16-bit sums for small weights defines NARROW_SUMS and
- * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. */
+ * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. One that cannot multiply
+ * 8-bit weights exactly as bytes defines SPLIT_INPUTS and dot_add_plane: it then gets each input row as
+ * two planes of int16, the even codes and the odd ones. */
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -72,6 +74,10 @@ INLINE vi splat_quad(const int8_t *p) {
 
 #ifndef WIDE_BIAS
 #define WIDE_BIAS 0
+#endif
+#ifndef SPLIT_INPUTS
+#define SPLIT_INPUTS 0
+#define dot_add_plane(sums, weights, inputs, plane) (sums)
 #endif
 #ifndef NARROW_SUMS
 #define NARROW_SUMS 0

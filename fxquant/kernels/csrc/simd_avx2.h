@@ -64,21 +64,24 @@ INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
 
 INLINE vi widen_sums(vi sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
-    __m256i w = (__m256i)weights, x = (__m256i)inputs;
-    if (bits <= 4) {
-        sums = (vi)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, x));
-    } else if (bits <= 7) {
-        sums += widen_sums((vi)_mm256_maddubs_epi16(w, x));
-    } else {
-        /* A pair of full-range byte products saturates maddubs, so multiply in 16 bits. */
-        __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8);
-        sums += (vi)_mm256_madd_epi16(_mm256_and_si256(w, _mm256_set1_epi16(0xff)), even);
-        sums += (vi)_mm256_madd_epi16(_mm256_srli_epi16(w, 8), _mm256_srai_epi16(x, 8));
-    }
-    /* Stops the compiler from reordering the additions, which would spill every product. */
-    __asm__("" : "+x"(sums));
+/* Stops the compiler from reordering the additions, which would spill every product. */
+INLINE vi in_order(vi sums) {
+    __asm__ volatile("" : "+x"(sums));
     return sums;
+}
+
+INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+    return in_order(bits <= 4 ? (vi)_mm256_add_epi16((__m256i)sums, pairs) : sums + widen_sums((vi)pairs));
+}
+
+/* A pair of full-range byte products saturates maddubs, so 8-bit weights multiply in 16 bits. */
+#define SPLIT_INPUTS 1
+
+INLINE vi dot_add_plane(vi sums, vu weights, vi inputs, int plane) {
+    __m256i w = (__m256i)weights;
+    w = plane ? _mm256_srli_epi16(w, 8) : _mm256_and_si256(w, _mm256_set1_epi16(0xff));
+    return in_order(sums + (vi)_mm256_madd_epi16(w, (__m256i)inputs));
 }
 
 #endif

@@ -125,4 +125,4 @@ static int64_t lookup_scratch(const void *step) {
     return SLAB * PANEL * sizeof(float);
 }
 
-const kernel LOOKUP_KERNEL = {sizeof(lookup_step), 1, lookup_tasks, lookup_task, lookup_scratch};
+const kernel LOOKUP_KERNEL = {sizeof(lookup_step), 1, lookup_tasks, lookup_task, lookup_scratch, NULL};

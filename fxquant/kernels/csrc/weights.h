@@ -17,6 +17,7 @@ INLINE int stored_bits(int64_t codes) {
     return codes == CODES_2 ? 2 : codes == CODES_3 ? 3 : codes <= CODES_FP4 ? 4 : 8;
 }
 
+INLINE int input_planes(int64_t codes) { return SPLIT_INPUTS && codes == CODES_8 ? 2 : 1; }
 INLINE int chunk_depth(int64_t codes) { return codes == CODES_3 ? 32 : 16; }
 INLINE int chunk_bytes(int64_t codes) { return chunk_depth(codes) * stored_bits(codes) * PANEL / 8; }
 INLINE int64_t padded_depth(const weights *w) { return round_up(w->depth, chunk_depth(w->codes)); }

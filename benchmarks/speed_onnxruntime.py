@@ -1,0 +1,57 @@
+"""ONNX Runtime as a contender, running what its own quantizer makes of the float model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
+
+
+class Logits(nn.Module):
+    """A Hugging Face model as a function of positional tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs).logits
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, pictures: Tensor) -> None:
+        self.feeds = ({"input0": picture[None].numpy()} for picture in pictures)
+
+    def get_next(self) -> Any:
+        return next(self.feeds, None)
+
+
+def contender(
+    model: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int, pictures: Tensor | None = None
+) -> Callable[[], Any]:
+    """Static QDQ when there are `pictures` to calibrate on, and dynamic int8 otherwise; both per channel."""
+    feed = {f"input{index}": x.numpy() for index, x in enumerate(inputs)}
+    if not path.exists():
+        source = path.with_suffix(".float.onnx")
+        exported = torch.onnx.export(
+            Logits(model).eval(), tuple(inputs), input_names=list(feed), verbose=False
+        )
+        exported.save(source, external_data=False)
+        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+        if pictures is None:
+            quantization.quantize_dynamic(source, path, per_channel=True)
+        else:
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_static(
+                source, path, _Reader(pictures), per_channel=True, activation_type=unsigned
+            )
+        source.unlink()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda: session.run(None, feed)
