@@ -198,3 +198,27 @@ def test_the_runtime_rounds_nothing_of_its_own_accord(export):
     x = (torch.randn(2, 8, 5, 5),)
     module = fq.quantize(model, fq.Config(rule, exclude=["1"]), [x])
     assert export(module).error(module, x) < 1e-6
+
+
+UINT8, FP8 = Spec(Dtype.uint8), Spec(Dtype.fp8_e4m3)
+BY_CHANNEL = dataclasses.replace(per_channel(Dtype.uint8), ch_axis=1)
+# (inputs, weight, outputs) that look like an integer kernel's, but that none can read.
+LOOKALIKES = {
+    "zero points for each output": (UINT8, per_channel(Dtype.uint8), UINT8),
+    "weight scales for each input": (UINT8, BY_CHANNEL, UINT8),
+    "weight groups": (UINT8, per_group(Dtype.int8, 16), UINT8),
+    "input scales for each channel": (BY_CHANNEL, per_channel(Dtype.int8), UINT8),
+    "output scales for each channel": (UINT8, per_channel(Dtype.int8), BY_CHANNEL),
+    "16 bits": (Spec(Dtype.int16), per_channel(Dtype.int8), UINT8),
+    "fp8": (FP8, FP8, FP8),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+@pytest.mark.parametrize("shape", [(4, 32), (2, 32, 3, 3)], ids=["linear", "conv"])
+def test_grids_with_no_integer_kernel_are_computed_correctly(name, shape, export):
+    inputs, weight, outputs = LOOKALIKES[name]
+    layer = nn.Linear(32, 32, bias=False) if len(shape) == 2 else nn.Conv2d(32, 32, 1, bias=False)
+    x = (torch.randn(shape),)
+    module = fq.quantize(layer, config(input_tensors=inputs, weight=weight, output_tensors=outputs), [x])
+    assert export(module).error(module, x, exact=True) < 1e-3

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxquant.backends.onnx import rounding
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import fence, is_quantized
+from fxquant.backends.onnx.fusions import fence, invites_wrong_kernel, is_quantized
 from fxquant.backends.onnx.rounding import FLOAT32, FP8_TYPES, Affine
 from fxquant.backends.onnx.translation import Call, Translation, node_rule, rule
 from fxquant.config.dtypes import Dtype, RoundType
@@ -93,9 +93,8 @@ def _quantize(call: Call) -> Value:
     carrier = _carrier(call, grid)
     shift = _shift(grid, carrier)
     if _is_standard(grid, carrier) and grid.rounding is RoundType.half_even:
-        codes = _linear(
-            "QuantizeLinear", call, fence(x) if is_quantized(call.node.args[0]) else x, grid, carrier
-        )
+        x = fence(x) if is_quantized(call.node.args[0]) or invites_wrong_kernel(grid) else x
+        codes = _linear("QuantizeLinear", call, x, grid, carrier)
         if not grid.format.is_integer or (grid.format.bits >= 8 and not grid.reduce_range):
             return codes
         wide = codes if grid.format.bits <= 8 else codes.to(INT32)
@@ -117,7 +116,8 @@ def dequantize(call: Call, codes: Value) -> Value:
     if not grid.format.is_scaled:
         return call.cast(codes)
     if _is_standard(grid, codes.dtype):
-        return call.cast(_linear("DequantizeLinear", call, codes, grid, codes.dtype))
+        values = _linear("DequantizeLinear", call, codes, grid, codes.dtype)
+        return call.cast(fence(values) if invites_wrong_kernel(grid) else values)
     if codes.dtype == UINT8 and not grid.format.is_integer:
         elements = rounding.from_bit_patterns(codes, grid.format)
     else:

@@ -66,10 +66,10 @@ def per_axis(sizes: int | Sequence[int], count: int) -> list[int]:
 
 def _pool(op_type: str, spatial: int, call: Call, x: Value, *_: Any) -> Any:
     is_average = op_type == "AveragePool"
-    if x.rank != spatial + 2 or (is_average and spatial > 1 and call["divisor_override"]):
+    if is_average and spatial > 1 and call["divisor_override"]:
         return NotImplemented
-    pads = per_axis(call["padding"], spatial)
-    return x.then(
+    pads, is_batched = per_axis(call["padding"], spatial), x.rank == spatial + 2
+    pooled = (x if is_batched else x.then("Unsqueeze", [0])).then(
         op_type,
         kernel_shape=per_axis(call["kernel_size"], spatial),
         strides=per_axis(call["stride"] or call["kernel_size"], spatial),
@@ -78,6 +78,7 @@ def _pool(op_type: str, spatial: int, call: Call, x: Value, *_: Any) -> Any:
         count_include_pad=int(call["count_include_pad"] and any(pads)) if is_average else None,
         dilations=None if is_average else per_axis(call["dilation"], spatial),
     )
+    return pooled if is_batched else pooled.then("Squeeze", [0])
 
 
 def _adaptive_pool(spatial: int, call: Call, x: Value, sizes: Any) -> Any:

@@ -58,7 +58,7 @@ def translate(call: Call) -> Any:
                 error = error.__cause__
             raise ExportError(
                 f"ONNX has no form for {node.target} in {node.meta.get('module') or 'the model'} "
-                f"({first_line(error)}). Rewrite that step with other operators, or keep the model with fq.save."
+                f"({first_line(error)}). Rewrite that step with other operators, or use fq.save."
             ) from error
     inputs = [translation.read(source) for source in sources]
     inputs = [

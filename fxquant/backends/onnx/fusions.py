@@ -14,6 +14,7 @@ from fxquant.ir import ops
 from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, reach
 from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
+from fxquant.numerics.grid import Grid
 
 # The optimizer moves QuantizeLinear and DequantizeLinear across these, or they vanish in translation.
 _TRANSPARENT = {
@@ -43,6 +44,11 @@ def may_lose_relu(node: fx.Node) -> bool:
     return any(user.target is ops.quantize and not grid_of(user).format.is_integer for user in readers)
 
 
+def invites_wrong_kernel(grid: Grid) -> bool:
+    """Integer kernels take one scale for an activation, but are chosen for those with several too."""
+    return grid.format.is_integer and grid.scope != "tensor"
+
+
 def misreads_two_bits(outputs: int) -> bool:
     """The fusion to MatMulNBits scrambles 2-bit weights whose rows do not fill whole bytes."""
     return outputs % 4 != 0
@@ -60,7 +66,7 @@ def add_apart(a: Value, b: Value) -> Value:
 def fence(x: Value) -> Value:
     """An identity that the optimizer does not look through.
 
-    It would round the float weights of a layer that stands between quantized tensors, and would merge two
-    quantizations in a row into one on a third grid.
+    It would round the float weights of a layer that stands between quantized tensors, merge two quantizations
+    in a row into one on a third grid, and choose integer kernels for grids that they cannot read.
     """
     return x.then("Sum")

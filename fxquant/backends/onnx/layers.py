@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.backends.onnx import activations, rounding
 from fxquant.backends.onnx.aten_nn import per_axis
@@ -31,9 +31,11 @@ def _stored(call: Call, node: Any) -> StoredWeight | None:
 
 
 def _input(call: Call, weight: StoredWeight | None) -> Value:
+    """The input of a layer that must not become an integer kernel. Small floats never do."""
     source = call.node.args[0]
     x = call.translation.read(source)
-    return fence(x) if is_quantized(source) and not (weight and weight.is_standard) else x
+    is_small_float = weight is not None and weight.is_standard and not weight.grid.format.is_integer
+    return fence(x) if is_quantized(source) and not is_small_float else x
 
 
 def _has_row_scales(source: Any) -> bool:
@@ -123,17 +125,21 @@ def _expert_linear(call: Call) -> Value:
     return call.graph.op("Concat", *parts, unrouted, axis=0)
 
 
-def _takes_bias(call: Call, weight: StoredWeight | None) -> bool:
+def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
+    """The scale of a convolution's integer products; None if it does not suit QLinearConv."""
+    source: Any = call.node.args[0]
+    is_static = source.target is ops.dequantize and _has_row_scales(source)
+    if not (is_static and weight and weight.suits_integer_product and kind_of(call.node) == "conv"):
+        return None
+    scale, zero_point, _ = weight.source[1].affine(weight.grid)
+    if zero_point is not None and len(zero_point.unique()) > 1:  # the kernel takes one for all channels
+        return None
+    return params_of(call.translation.program, source).affine(grid_of(source)).scale.cpu() * scale.flatten()
+
+
+def _takes_bias(call: Call, unit: Tensor) -> bool:
     """An integer convolution adds its bias as an int32 at its products' scale, whatever the file says."""
-    program, source, bias = call.translation.program, call.node.args[0], bias_of(call.node)
-    if weight is None or not is_quantized(source):
-        return True
-    if not (weight.suits_integer_product and _has_row_scales(source)) or source.target is ops.fake_quantize:  # type: ignore[union-attr]
-        return False
-    scales = (params_of(program, source).affine(grid_of(source)), weight.source[1].affine(weight.grid))  # type: ignore[arg-type]
-    unit = scales[0].scale.cpu() * scales[1].scale.flatten()
-    if kind_of(call.node) == "conv_transpose" and len(unit) > 1:
-        return False
+    program, bias = call.translation.program, bias_of(call.node)
     if stored := _stored(call, bias):
         own = stored.source[1].affine(stored.grid).scale.flatten()
         is_int32 = stored.grid.element is Dtype.int32 and stored.is_standard
@@ -144,12 +150,9 @@ def _takes_bias(call: Call, weight: StoredWeight | None) -> bool:
 
 @node_rule(*_CONVOLUTIONS)
 def _convolution(call: Call) -> Value:
-    stored, bias, is_transposed = (
-        _stored(call, weight_of(call.node)),
-        call["bias"],
-        kind_of(call.node) != "conv",
-    )
-    x, weight = _input(call, stored), call["weight"]
+    stored, is_transposed = _stored(call, weight_of(call.node)), kind_of(call.node) != "conv"
+    weight, bias, unit = call["weight"], call["bias"], _product_scale(call, stored)
+    x = _input(call, stored) if unit is None else call["input"]
     spatial = weight.rank - 2
     is_batched = len(call.shape) == weight.rank
     dilations, padding = per_axis(call["dilation"], spatial), call["padding"]
@@ -158,7 +161,7 @@ def _convolution(call: Call) -> Value:
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     else:
         pads = per_axis(0 if padding == "valid" else padding, spatial) * 2
-    is_inside = bias is None or _takes_bias(call, stored)
+    is_inside = bias is None or (x.op_type != "DequantizeLinear" if unit is None else _takes_bias(call, unit))
     y = (x if is_batched else x.then("Unsqueeze", [0])).then(
         "ConvTranspose" if is_transposed else "Conv",
         weight,
