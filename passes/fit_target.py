@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NoReturn
 
 import torch
@@ -136,6 +137,7 @@ class _Fitting:
         for node, reason in reasons.items():
             self.change(node, Plan(), f"stays float: {reason}")
         self._refuse_if_all_float(next(reversed(reasons.values()), ""))
+        self._make_groups_whole()
         for node in self.planned:
             self._fit_grids(node)
         self._unify_fused_layers()
@@ -166,21 +168,31 @@ class _Fitting:
         ):
             self.refuse("this model's layers", reason, "Choose another format.")
 
+    def _make_groups_whole(self) -> None:
+        matrices = {
+            node: (grid, sample_shape(weight_of(node))[-1])
+            for node in self.planned
+            if (grid := _scheme(node).weight)
+        }
+        for grid, size in limits.whole_group_sizes(matrices.values()).items():
+            widths = {node: width for node, (other, width) in matrices.items() if other == grid}
+            odd = next(node for node, width in widths.items() if width % grid.group_size)
+            reason = f"{grid.group_size} does not divide the {widths[odd]} inputs of {_name(odd)}"
+            if size < _LEAST_GROUP:
+                fitting = [str(n) for n in range(_LEAST_GROUP, 257) if math.gcd(*widths.values()) % n == 0]
+                way_out = f", or use a group_size of {', '.join(fitting)}" if fitting else ""
+                self.refuse("a short last group", reason, f"Exclude that layer{way_out}.")
+            for node in widths:
+                plan = plan_of(node)
+                assert plan.weight is not None
+                whole = dataclasses.replace(plan.weight.grid, group_size=size)
+                self.change(node, _with_grid(plan, whole), f"groups of {size}: {reason}")
+
     def _fit_grids(self, node: fx.Node) -> None:
         plan, shape = plan_of(node), sample_shape(weight_of(node))
         if plan.weight is None:
             return
         grid = plan.weight.grid
-        whole = limits.whole_groups(grid, shape[-1])
-        if grid.format.is_integer and grid.axes == (len(shape) - 1,) and whole != grid:
-            if whole.group_size < _LEAST_GROUP:
-                sizes = [str(size) for size in range(_LEAST_GROUP, 257) if shape[-1] % size == 0]
-                reason = f"its groups are whole, and the layer has {shape[-1]} inputs"
-                self.refuse(
-                    _name(node), reason, f"Exclude it, or use a group_size of {', '.join(sizes) or None}."
-                )
-            detail = f"groups of {whole.group_size}: {grid.group_size} does not divide {shape[-1]} inputs"
-            self.change(node, plan := _with_grid(plan, grid := whole), detail)
         if len(shape) == 3 and grid.format.is_integer and not grid.symmetric and self.target != "quark":
             signed = Dtype[grid.element.name.removeprefix("u")]
             symmetric = dataclasses.replace(grid, element=signed, symmetric=True, float_offset=False)

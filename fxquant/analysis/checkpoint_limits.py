@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -62,11 +63,16 @@ def matrix_grid(grid: Grid, rank: int) -> Grid:
     return dataclasses.replace(grid, axes=axes, scope=grid.scope if axes else "tensor")
 
 
-def whole_groups(grid: Grid, width: int) -> Grid:
-    """The grid with the largest groups that divide both its own groups and a row."""
-    if grid.scope != "group":
-        return grid
-    return dataclasses.replace(grid, group_size=math.gcd(grid.group_size, width))
+def whole_group_sizes(matrices: Iterable[tuple[Grid, int]]) -> dict[Grid, int]:
+    """For each integer grid that leaves a short last group in rows of some width, the size that leaves none.
+
+    It is one size for all the grid's layers, since several loaders take only one scheme.
+    """
+    sizes: dict[Grid, int] = {}
+    for grid, width in matrices:
+        if grid.format.is_integer and grid.scope == "group" and grid.axes == (1,):
+            sizes[grid] = math.gcd(sizes.get(grid, grid.group_size), width)
+    return {grid: size for grid, size in sizes.items() if size != grid.group_size}
 
 
 def float_reason(format: str, node: fx.Node, has_zero_points: bool) -> str | None:

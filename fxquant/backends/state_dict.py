@@ -53,7 +53,7 @@ def original_weights(program: Program, format: str) -> dict[str, Weight]:
     _refuse_added_operators(program, format)
     own: dict[str, Weight] = {}
     tied: dict[str, Weight] = {}
-    for node in program.graph.find_nodes(op="get_attr"):
+    for node in sorted(program.graph.find_nodes(op="get_attr"), key=lambda node: min(node.users)):
         origin = program.origin(node)
         if program.constant(node) is None or (origin and origin.part is not None and not origin.is_parameter):
             continue

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fxquant.analysis.checkpoint_limits import whole_groups
 from fxquant.config.dtypes import Dtype
 from fxquant.numerics import packing
 from fxquant.numerics.grid import Affine, Grid
@@ -39,18 +39,21 @@ def signed_zero_point(grid: Grid, affine: Affine) -> Tensor | None:
     return (affine.zero_point - _centre(grid, affine)).to(torch.int8)
 
 
+def regrouped(weight: QuantizedTensor, group_size: int) -> QuantizedTensor:
+    """The same values in groups of a size that divides the old one."""
+    params = weight.params.map(lambda part: weight.grid.spread(part, weight.shape)[:, ::group_size])
+    return dataclasses.replace(
+        weight, grid=dataclasses.replace(weight.grid, group_size=group_size), params=params
+    )
+
+
 def integers(weight: QuantizedTensor, per_row: bool) -> Integers:
-    """Groups are whole: where the last was short, all are cut smaller. `per_row` repeats a tensor's scale."""
-    affine, (rows, width) = weight.affine(), weight.shape
-    grid = whole_groups(weight.grid, width)
+    """`per_row` repeats a scale that is the whole tensor's."""
+    grid, affine = weight.grid, weight.affine()
     codes = (weight.codes().to(torch.int16) - _centre(grid, affine)).to(torch.int8)
-    if grid != weight.grid:
-        affine = affine.map(lambda part: weight.grid.spread(part, weight.shape)[:, :: grid.group_size])
-    elif grid.scope == "tensor" and per_row:
-        grid, affine = (
-            Grid(grid.element, "channel", (0,), 0, grid.symmetric),
-            affine.map(lambda p: p.expand(rows, 1)),
-        )
+    if grid.scope == "tensor" and per_row:
+        grid = dataclasses.replace(grid, scope="channel", axes=(0,))
+        affine = affine.map(lambda part: part.expand(weight.shape[0], 1))
     return Integers(grid, codes, affine.scale, signed_zero_point(grid, affine))
 
 

@@ -55,9 +55,28 @@ def export(
         contents.notices.append(
             "config.json asks for bfloat16, the one type that loaders decode MX and NVFP4 to."
         )
-    contents.config["quantization_config"] = _config(groups, contents)
+    config = contents.config["quantization_config"] = _config(groups, contents)
+    excuse = _route_zero_points(config, groups, contents)
     exported = folder.write(module, contents, tensors, path, tokenizer, max_shard_bytes)
-    return verified(module, contents, exported, tokenizer) if verify else exported
+    return verified(module, contents, exported, tokenizer, excuse=excuse) if verify else exported
+
+
+def _route_zero_points(
+    config: dict[str, Any], groups: dict[str, list[Linear]], contents: Contents
+) -> str | None:
+    """transformers 5.27 refuses packed zero points unless it decodes the weights as it loads them.
+
+    That route knows only one scheme. Returns why it cannot be taken, if it is needed.
+    """
+    dense = [json.loads(text) for text, linears in groups.items() if not all(x.is_expert for x in linears)]
+    if all(scheme["weights"]["symmetric"] for scheme in dense):
+        return None
+    if all(scheme["weights"] == dense[0]["weights"] for scheme in dense):
+        config["dequantize"] = True  # vLLM ignores it
+        return None
+    excuse = "transformers 5.27 cannot load zero points in mixed precision; vLLM and transformers 5.21 can"
+    contents.notices.append(f"{excuse}.")
+    return excuse
 
 
 def _config(groups: dict[str, list[Linear]], contents: Contents) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from fxquant.analysis.checkpoint_limits import Scheme
 from fxquant.analysis.serving import fused_sets, tensor_parallel_notice
 from fxquant.backends.checkpoints import layers
 from fxquant.backends.checkpoints.architecture import Architecture
+from fxquant.backends.checkpoints.codes import regrouped
 from fxquant.backends.checkpoints.layers import Activation, Cache
 from fxquant.backends.exported import some
 from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
-from fxquant.config.dtypes import Role
 from fxquant.errors import ExportError
 from fxquant.ir.layers import layer_nodes
 from fxquant.ir.program import Program
@@ -76,6 +76,7 @@ def read_contents(program: Program, format: str) -> Contents:
     _check_cache(program, contents)
     weights = _stored_weights(program, contents, weights)
     floats = _sort_weights(program, contents, weights)
+    _make_groups_whole(contents)
     _settle_ties(contents, floats)
     contents.floats = contents.architecture.on_disk(
         {name: _in_model_dtype(weight, contents) for name, weight in floats.items()}
@@ -137,15 +138,15 @@ def _sort_weights(program: Program, contents: Contents, weights: dict[str, Weigh
     dequantized: dict[str, list[str]] = {}
     for name, weight in weights.items():
         module = name.removesuffix(".weight")
-        reason = (
-            _add_layer(program, contents, name, weight, nodes[module])
-            if module in nodes
-            else "it is no layer's"
-        )
-        if reason is not None:
-            floats[name] = weight
-            if isinstance(weight.value, QuantizedTensor):
-                dequantized.setdefault(reason, []).append(module)
+        reason = "only layers' weights have a quantized form"
+        if module in nodes:
+            if (kept := _add_layer(program, contents, name, weight, nodes[module])) is None:
+                continue
+            reason = kept
+        floats[name] = weight
+        is_alias = module not in nodes and len(weight.origin.names) > 1
+        if isinstance(weight.value, QuantizedTensor) and not is_alias:
+            dequantized.setdefault(reason, []).append(module)
     if not contents.linears and not contents.caches:
         reason, names = max(dequantized.items(), key=lambda item: len(item[1]), default=("none is", ["any"]))
         raise ExportError(
@@ -166,8 +167,9 @@ def _add_layer(program: Program, contents: Contents, name: str, weight: Weight, 
     has_activations = input is not None or output is not None
     if not isinstance(value, QuantizedTensor) and not has_activations:
         return "it is float"
-    if not has_activations and limits.is_read_in_float(contents.format, node):
-        return f"vLLM reads embeddings, and this head, only in float from {contents.format}"
+    has_zero_points = any(not linear.weight.grid.symmetric for linear in contents.linears)
+    if (preference := limits.float_reason(contents.format, node, has_zero_points)) and not has_activations:
+        return preference
     for call in (user for user in weight.users if user.meta.get("layer") == layer and user is not node):
         if has_activations and not _same(layers.input_of(program, call), input):
             raise ExportError(f"{layer.name} is called with several input scales, and has room for one.")
@@ -188,8 +190,8 @@ def _add_layer(program: Program, contents: Contents, name: str, weight: Weight, 
     contents.linears += [
         Linear(place.module, node, _rows(value, place.rows), input, output) for place in places
     ]
-    if layer.role is Role.head and limits.is_read_in_float(contents.format, node):
-        contents.notices.append(f"vLLM may not serve the quantized {layer.name}; exclude it to be sure.")
+    if preference:
+        contents.notices.append(f"{layer.name} is written quantized, though {preference}. Exclude it.")
     return None
 
 
@@ -216,6 +218,20 @@ def _rows(weight: QuantizedTensor, rows: Tensor) -> QuantizedTensor:
         lambda part: part.reshape(()) if grid.scope == "tensor" or not part.dim() else part[rows]
     )
     return QuantizedTensor.from_codes(weight.codes().flatten(0, -2)[rows], grid, params)
+
+
+def _make_groups_whole(contents: Contents) -> None:
+    sizes = limits.whole_group_sizes(
+        (linear.weight.grid, linear.weight.shape[1]) for linear in contents.linears
+    )
+    for index, linear in enumerate(contents.linears):
+        if size := sizes.get(linear.weight.grid):
+            contents.linears[index] = dataclasses.replace(linear, weight=regrouped(linear.weight, size))
+    contents.notices += [
+        f"Groups of {grid.group_size} are written as groups of {size} with repeated scales: loaders take no "
+        "short last group."
+        for grid, size in sizes.items()
+    ]
 
 
 def _settle_ties(contents: Contents, floats: dict[str, Weight]) -> None:
@@ -266,14 +282,10 @@ def _note_serving(program: Program, contents: Contents) -> None:
         if problem := _fusion_problem([by_node.get(node) for node in nodes]):
             problems.setdefault(problem, [node.meta["layer"].name for node in nodes])
     contents.notices += [
-        f"vLLM fuses {', '.join(names)}, and {problem}. Quantize with target={contents.format!r} to avoid that."
+        f"vLLM fuses {', '.join(names)}, and {problem}. To avoid that, set target={contents.format!r}."
         for problem, names in problems.items()
     ]
-    sizes = {
-        node: limits.whole_groups(linear.weight.grid, linear.weight.shape[1]).group_size
-        for node, linear in by_node.items()
-        if linear.weight.grid.group_size
-    }
+    sizes = {node: size for node, linear in by_node.items() if (size := linear.weight.grid.group_size)}
     if (notice := tensor_parallel_notice(program, sizes)) and notice[1]:
         contents.notices.append(notice[0])
 

@@ -76,6 +76,6 @@ def refuse_other_activations(program: Program, format: str) -> None:
         if not (node in outputs or _feeds_only_layers(node) or "cache" in node.all_input_nodes[0].meta):
             raise ExportError(
                 f"{format} quantizes only the inputs and outputs of layers, and the KV cache, but this model "
-                f"also quantizes a value in {node.meta.get('module') or 'its top module'}. Remove the rules for "
-                "attention and for output_tensors, or export to ONNX."
+                f"also quantizes a value in {node.meta.get('module') or 'its top module'}. Remove the "
+                "rules for attention and for output_tensors, or export to ONNX."
             )

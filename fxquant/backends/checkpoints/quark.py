@@ -184,8 +184,8 @@ class _Writer:
         width = 4 if bits <= 4 else 8
         if bits != width:
             self.contents.notices.append(
-                f"The {bits}-bit weights are written as {width}-bit codes with the same values: Quark's loaders "
-                "take 4 or 8 bits."
+                f"The {bits}-bit weights are written as {width}-bit codes with the same values: Quark's "
+                "loaders take 4 or 8 bits."
             )
         grid, values, scale, zero_point = codes.integers(linear.weight, per_row=width == 4)
         # vLLM takes 4-bit codes to be unsigned exactly when they are asymmetric.
@@ -261,8 +261,8 @@ class _Writer:
         if float(activation.params.affine(grid).scale) >= least_scale:
             return activation
         self.contents.notices.append(
-            f"min_kv_scale raised KV-cache scales to {least_scale}, so the server's cache will round otherwise "
-            "than this model's."
+            f"min_kv_scale raised KV-cache scales to {least_scale}, so the server's cache will round "
+            "otherwise than this model's."
         )
         grid = dataclasses.replace(grid, scale_type=Grid.scale_type)
         params = QParams(torch.tensor(float(least_scale)), activation.params.zero_point)

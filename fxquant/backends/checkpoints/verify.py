@@ -69,35 +69,39 @@ def _read(consumer: str, file: str) -> Reloaded:
 
 
 def verified(
-    module: ProgramModule, contents: Contents, exported: Exported, tokenizer: Any, obstacle: str | None = None
+    module: ProgramModule,
+    contents: Contents,
+    exported: Exported,
+    tokenizer: Any,
+    obstacle: str | None = None,
+    excuse: str | None = None,
 ) -> Exported:
-    """`obstacle` is why the consumer is known not to run this checkpoint."""
-    tolerance = common.ACTIVATION_TOLERANCE if contents.quantizes_activations else common.WEIGHT_TOLERANCE
-    check = _check(module, contents, exported.path, tokenizer, obstacle)
-    return dataclasses.replace(exported, check=common.conclude(check, tolerance, exported.path))
-
-
-def _check(
-    module: ProgramModule, contents: Contents, path: Path, tokenizer: Any, obstacle: str | None
-) -> Check:
+    """`obstacle` is why no consumer here can run the checkpoint, and `excuse` why some versions cannot."""
     package = PACKAGES[contents.format]
     inputs = _sample_inputs(module, common.find_tokenizer(module.program, tokenizer))
     if contents.architecture.model is None:
         obstacle = "the model's code is not part of transformers"
     if obstacle or inputs is None:
-        return Check(package, reason=obstacle or "the model takes other inputs than tokens or pictures")
+        check = Check(package, reason=obstacle or "the model takes other inputs than tokens or pictures")
+    else:
+        check = _compare(module, package, exported.path, inputs, excuse)
+    tolerance = common.ACTIVATION_TOLERANCE if contents.quantizes_activations else common.WEIGHT_TOLERANCE
+    return dataclasses.replace(exported, check=common.conclude(check, tolerance, exported.path))
+
+
+def _compare(
+    module: ProgramModule, package: str, path: Path, inputs: dict[str, Tensor], excuse: str | None
+) -> Check:
     for python in dict.fromkeys(filter(None, (os.environ.get(PYTHON_VARIABLE), sys.executable))):
         if results := reload_checkpoints(package, [(path, inputs)], python):
             consumer, logits, facts = results[0]
-            if logits is None:
-                raise common.failed_check(
-                    path, f"{consumer} cannot run it ({facts['error'].splitlines()[0]})"
-                )
-            ours = module(**{name: tensor.to(module.device) for name, tensor in inputs.items()})
-            return Check.of(consumer, logits, ours[0])
-    return Check(
-        package, reason=f"it is not installed; install it, or set {PYTHON_VARIABLE} to a Python that has it"
-    )
+            if logits is not None:
+                ours = module(**{name: tensor.to(module.device) for name, tensor in inputs.items()})
+                return Check.of(consumer, logits, ours[0])
+            if excuse:
+                return Check(consumer, reason=excuse)
+            raise common.failed_check(path, f"{consumer} cannot run it ({facts['error'].splitlines()[0]})")
+    return Check(package, reason=f"it is not installed, here or in a Python that {PYTHON_VARIABLE} names")
 
 
 def _sample_inputs(module: ProgramModule, tokenizer: Any) -> dict[str, Tensor] | None:

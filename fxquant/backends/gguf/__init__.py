@@ -69,7 +69,8 @@ def _model(program: Program) -> Model:
     for node in program.calls(ops.quantize, ops.fake_quantize, ops.cache_encode):
         raise ExportError(
             f"GGUF describes only weights, and this model also quantizes activations or its KV cache, in "
-            f"{node.meta.get('module') or 'its top module'}. Quantize with a gguf-* preset, or choose another format."
+            f"{node.meta.get('module') or 'its top module'}. Quantize with a gguf-* preset, or choose "
+            "another format."
         )
     return Model(ggml.ARCHITECTURES[config["model_type"]], config)
 
@@ -106,8 +107,8 @@ class _Tensors:
         self.stored |= {name: ("F32", value) for name, value in model.extra_tensors().items()}
         if not self.sizes or self._lost_all_layers():
             raise ExportError(
-                f"GGUF has no type for the grid of {some(self.dequantized)}: it needs integers, in groups of a "
-                f"multiple of {ggml.BLOCK}. Quantize with a gguf-* preset."
+                f"GGUF has no type for the grid of {some(self.dequantized)}: it needs integers, in groups "
+                f"of a multiple of {ggml.BLOCK}. Quantize with a gguf-* preset."
             )
 
     @property
@@ -150,8 +151,8 @@ class _Tensors:
         notices = []
         if self.dequantized:
             notices.append(
-                f"Written dequantized, with the same values in more bytes: {some(self.dequantized)} (GGUF has no "
-                "type for that grid and width)."
+                f"Written dequantized, with the same values in more bytes: {some(self.dequantized)} (GGUF "
+                "has no type for that grid and width)."
             )
         if self.rounded:
             notices.append(

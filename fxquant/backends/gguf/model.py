@@ -53,8 +53,8 @@ class Model:
         slides = config["model_type"] == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
         if slides and (window := config.get("sliding_window")) and window < self.context_length:
             self.notices.append(
-                f"The context length is written as {window}, not {self.context_length}: llama.cpp has no sliding "
-                f"window for {config['model_type']}, and agrees with the model only within it."
+                f"The context length is written as {window}, not {self.context_length}: llama.cpp has no "
+                f"sliding window for {config['model_type']}, and agrees with the model only within it."
             )
             self.context_length = window
 

@@ -105,8 +105,8 @@ def _splitting_rule(splitters: list[dict[str, Any]], ignores_merges: bool) -> st
             steps.append(json.dumps(step))
     if (rule := _SPLITTING_RULES.get((tuple(steps), ignores_merges))) is None:
         raise ExportError(
-            f"llama.cpp would split text otherwise than this tokenizer does ({', '.join(map(str, steps))}). The "
-            f"known rules are {', '.join(_SPLITTING_RULES.values())}. Export to another format."
+            f"llama.cpp would split text otherwise than this tokenizer does ({', '.join(map(str, steps))}). "
+            f"The known rules are {', '.join(_SPLITTING_RULES.values())}. Export to another format."
         )
     return rule
 
