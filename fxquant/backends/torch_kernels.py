@@ -28,11 +28,14 @@ _INT4_GROUPS = (32, 64, 128, 256)
 _INT4_INNER_TILES = 2
 
 
-def _row_scales(weight: QuantizedTensor) -> Tensor | None:
-    """One scale for each output, if that is all the parameters there are."""
+def _has_row_scales(weight: QuantizedTensor) -> bool:
+    """Whether one scale for each output is all the parameters there are."""
     scale, zero, offset = weight.affine()
-    fits = zero is None and offset is None and (scale.numel() == 1 or scale.shape == (weight.shape[0], 1))
-    return scale.flatten().expand(weight.shape[0]).contiguous() if fits else None
+    return zero is None and offset is None and (scale.numel() == 1 or scale.shape == (weight.shape[0], 1))
+
+
+def _row_scales(weight: QuantizedTensor) -> Tensor:
+    return weight.affine().scale.flatten().expand(weight.shape[0]).contiguous()
 
 
 class _Kernel(nn.Module):
@@ -175,7 +178,7 @@ def _choose(
     x, grid, dtype, device = node.args[0], weight.grid, dtype_of(node), program.device
     if len(weight.shape) != 2 or any(size % 16 for size in weight.shape) or dtype is torch.float64:
         return None
-    by_row, rounded = _row_scales(weight) is not None, rounded_input(program, x)
+    by_row, rounded = _has_row_scales(weight), rounded_input(program, x)
     if by_row and rounded and rounded.floats is not None and not rounded.grid.float_offset:
         inputs = rounded.grid
         by_token = inputs.scope == "token" and [axis % rank_of(x) for axis in inputs.axes] == [rank_of(x) - 1]

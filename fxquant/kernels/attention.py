@@ -138,8 +138,10 @@ class Attention:
             if "rotary" not in step:
                 return {"keys": {"rows": step["key"]}, "values": {"rows": step["value"]}}
             # Turned keys need somewhere to go.
-            keys, values = ({"rows": operand(builder.empty(shape))} for _ in range(2))
-            return {"append": True, "keys": keys, "values": values}
+            return {
+                "append": True,
+                **{side: {"rows": operand(builder.empty(shape))} for side in ("keys", "values")},
+            }
         for index in self.entries:
             entry = cache.layout.entries[index]
             if shape != (cache.batch, entry.heads, cache.fresh, entry.width):

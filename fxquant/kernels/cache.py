@@ -57,7 +57,7 @@ class CacheView(NamedTuple):
     batch: int
     fresh: int
     length: object
-    sides: list[Fields]
+    sides: Sequence[Fields]
 
 
 class KVCache:

@@ -71,6 +71,8 @@ class Convolution:
         pixels, source = self.window.plan(builder, x, channels, coding)
         shape = (*pixels, matrix.columns)
         output, after = self.after.plan(builder, shape, residual and _channels_last(residual), matrix)
+        if self.window == Window((1, 1)):  # the pixels are the rows
+            source = {"rows": source["rows"], "input": {**source["input"], "strides": [channels]}}
         weight = weight_fields(builder, matrix, Rounder.static(coding, channels).has_zero_point)
         builder.emit("linear", {**source, "weight": weight, "block": block, "after": after})
         return output.permute(0, 3, 1, 2)

@@ -1,5 +1,6 @@
 """Convolution, pooling and elementwise steps against PyTorch's."""
 
+import itertools
 import random
 
 import pytest
@@ -22,9 +23,9 @@ from fxquant.numerics.tensor import QuantizedTensor
 GRIDS = [Grid.parse("uint8 symmetric=False"), Grid.parse("int8")]
 
 
-def coded(x, grid):
+def coded(x, grid, reach=1.0):
     """Codes, their values and their coding."""
-    params = fit(torch.tensor([-2.0, 3.0]), grid)
+    params = fit(torch.tensor([-2.0, 3.0]) * reach, grid)
     codes = quantize(x, grid, params)
     return codes, dequantize(codes, grid, params), Coding.of(grid, params)
 
@@ -57,17 +58,26 @@ def test_convolution(run, grid, weight_grid):
 
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)
-def test_residual_block_stays_in_integers(run, grid):
-    weight = QuantizedTensor.from_float(torch.randn(40, 8, 3, 3) / 8, Grid.parse("int8 scope=channel axes=0"))
-    codes, values, coding = coded(torch.randn(2, 8, 9, 9), grid)
-    skip, skip_values, _ = coded(torch.randn(2, 40, 9, 9), grid)
-    after = Epilogue(
-        regrid=coding, residual_coding=coding, last=Curve(C.CURVE_CLAMP, 0), output_coding=coding
+@pytest.mark.parametrize("size", [1, 3])
+def test_every_integer_epilogue(run, grid, size):
+    weight = torch.randn(40, 8, size, size) / (3 * size)
+    weight, bias = (
+        QuantizedTensor.from_float(weight, Grid.parse("int8 scope=channel axes=0")),
+        torch.randn(40),
     )
-    actual = run(Convolution(Matrix.of(weight), Window((3, 3), padding=(1, 1)), coding, after), codes, skip)
-    sums = coded(functional.conv2d(values, weight.dequantize(), padding=1), grid)[1]
-    difference = (actual.int() - coded((sums + skip_values).relu(), grid)[0]).abs()
-    assert difference.max() <= 1 and difference.float().mean() < 1e-3
+    codes, values, coding = coded(torch.randn(2, 8, 9, 9), grid)
+    skip, skip_values, skip_coding = coded(torch.randn(2, 40, 9, 9), grid, 1.37)
+    window = Window((size, size), padding=(size // 2, size // 2))
+    for first, regrid, adds, last in itertools.product([False, True], repeat=4):
+        expected = functional.conv2d(values, weight.dequantize(), bias, padding=size // 2)
+        expected = expected.clamp(-1, 2) if first else expected
+        _, regridded, inner = coded(expected, grid, 0.713)
+        expected = (regridded if regrid else expected) + (skip_values if adds else 0)
+        clamps = [Curve(C.CURVE_CLAMP, -1, 2) if first else None, Curve(C.CURVE_CLAMP, 0) if last else None]
+        after = Epilogue(bias, clamps[0], inner if regrid else None, skip_coding, clamps[1], coding)
+        actual = run(Convolution(Matrix.of(weight), window, coding, after), codes, skip if adds else None)
+        difference = (actual.int() - coded(expected.relu() if last else expected, grid)[0]).abs()
+        assert difference.max() <= 1 and difference.float().mean() < 1e-3
 
 
 @pytest.mark.parametrize("grid", [None, *GRIDS], ids=str)

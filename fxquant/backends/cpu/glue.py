@@ -134,7 +134,7 @@ def _curve(program: Program, node: fx.Node) -> Choice:
     if holds_floats(x):
         return Map(curve=curve), x
     coding = _byte_coding(x) if dtype_of(x) is dtype_of(node) else None
-    return coding and (Map(curve=curve, left_coding=coding, output_coding=coding), x)
+    return (Map(curve=curve, left_coding=coding, output_coding=coding), x) if coding else None
 
 
 def _row_vector(program: Program, node: fx.Node, x: Any, other: Any) -> Tensor | None:
@@ -178,14 +178,14 @@ def _scaling(program: Program, node: fx.Node) -> Choice:
 
 def _norm(program: Program, node: fx.Node) -> Choice:
     x, is_rms = node.args[0], node.target is aten.rms_norm.default
-    vectors = [argument(node, name) for name in (("weight",) if is_rms else ("weight", "bias"))]
-    constants = [program.constant(uncast(vector)) for vector in vectors]
+    vectors = [argument(node, "weight"), None if is_rms else argument(node, "bias")]
+    gain, bias = constants = [program.constant(uncast(vector)) for vector in vectors]
     is_constant = all((a is None) == (b is None) for a, b in zip(vectors, constants, strict=True))
     if not (holds_floats(x) and is_constant and len(argument(node, "normalized_shape")) == 1):
         return None
     epsilon = argument(node, "eps")
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, *constants), x
+    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, gain, bias), x
 
 
 def _hadamard(program: Program, node: fx.Node) -> Choice:
@@ -197,12 +197,12 @@ def _hadamard(program: Program, node: fx.Node) -> Choice:
 
 def _quantize(program: Program, node: fx.Node) -> Choice:
     coding = coding_of(program, node) if holds_floats(node.args[0]) else None
-    return coding and (Map(output_coding=coding), node.args[0])
+    return (Map(output_coding=coding), node.args[0]) if coding else None
 
 
 def _dequantize(program: Program, node: fx.Node) -> Choice:
     coding = coding_of(program, node) if holds_floats(node) else None
-    return coding and (Map(left_coding=coding), node.args[0])
+    return (Map(left_coding=coding), node.args[0]) if coding else None
 
 
 def _concatenate(program: Program, node: fx.Node) -> Choice:

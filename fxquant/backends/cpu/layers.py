@@ -96,7 +96,7 @@ class _Chooser:
             if rounded.params is None:
                 rounder = Rounder.dynamic(rounded.grid, rank_of(x), depth)
             else:
-                rounder = coding and Rounder.static(coding, depth)
+                rounder = Rounder.static(coding, depth) if coding else None
             if rounder and rounded.floats is not None and holds_floats(rounded.floats):
                 return rounded.floats, {"rounder": rounder}, note
             if (

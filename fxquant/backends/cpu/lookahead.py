@@ -82,7 +82,7 @@ class SplitDecoder:
         self.body = _extract(root, [ids, cache, *shared], program.results[:1]).forward
         self.stretch = _only_stretch(program, root)
         if self.stretch is not None:
-            self.function = root.get_submodule(self.stretch.target).function
+            self.function: Any = root.get_submodule(self.stretch.target).function
             self.arguments = _extract(root, [ids, cache, *shared], list(self.stretch.args)).forward
         kinds = {named_sizes(program, name): name for name in ("length", "total")}
         self.axes = [

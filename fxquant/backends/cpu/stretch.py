@@ -100,10 +100,11 @@ def _make_stretch(
     inputs = [source for source in sources if source not in inside and program.constant(source) is None]
     outputs = [node for node in nodes if any(user not in inside for user in node.users)]
     values = {node: Value(number) for number, node in enumerate([*inputs, *nodes])}
-    calls = [
-        (operator_of(node), fx.node.map_arg(node.args, lambda x: values.get(x) or program.weight(x)))
-        for node in nodes
-    ]
+
+    def refer(node: fx.Node) -> Any:
+        return values.get(node) or program.weight(node)
+
+    calls = [(operator_of(node), fx.node.map_arg(node.args, refer)) for node in nodes]
     script = Script(calls, [(values[node], dtype_of(node) if is_tensor(node) else None) for node in outputs])
     masks = [
         i

@@ -73,28 +73,86 @@ static void dispatch_strip(const epilogue *e, const strip *s) {
         finish_strip(e, s, TYPE_I8, TYPE_I8, LANES);
 }
 
+typedef struct {
+    float low, high;
+} bounds;
+
+/* The bounds of a clamp, a division by the scale and a grid's saturation, one after the other. */
+static bounds compose(bounds clamped, const activation *then, codec grid) {
+    if (then->curve == CURVE_CLAMP)
+        clamped = (bounds){MIN(MAX(clamped.low, then->low), then->high),
+                           MIN(MAX(clamped.high, then->low), then->high)};
+    return (bounds){MIN(MAX(clamped.low * grid.inverse, grid.low), grid.high),
+                    MIN(MAX(clamped.high * grid.inverse, grid.low), grid.high)};
+}
+
+/* A whole panel from codes to codes, as in most of a CNN. A short sum costs less than the general
+ * epilogue, so here every scale and clamp that can be is folded into another. */
+INLINE void finish_codes(const epilogue *e, const strip s[2], const bool regridded, const bool added) {
+    const codec grid = make_codec(&e->output.grid), skip_grid = make_codec(&e->residual.grid);
+    const codec inner = regridded ? make_codec(&e->regrid) : grid;
+    const bool is_clamped = e->first.curve == CURVE_CLAMP, two_stages = regridded || added;
+    const bounds all = {-INFINITY, INFINITY},
+                 first = is_clamped ? (bounds){e->first.low, e->first.high} : all;
+    const codec unbounded = {inner.scale, inner.inverse, 0, -INFINITY, INFINITY};
+    const bounds early = compose(all, &e->first, regridded ? inner : unbounded);
+    const bounds late = compose(two_stages ? all : first, &e->last, grid);
+    const float ratio = inner.scale / grid.scale, skip_ratio = skip_grid.scale / grid.scale;
+    /* Signed codes are read as unsigned ones, 128 higher. */
+    const int32_t flip = e->residual.type == TYPE_I8 ? 128 : 0, zero = grid.zero;
+    const float skip_offset = -(skip_grid.zero + flip) * skip_ratio;
+    const vf bias[2] = {s[0].bias * inner.inverse, s[1].bias * inner.inverse};
+    const int64_t out_stride = e->output.strides[0], skip_stride = e->residual.strides[0], rows = s->rows;
+    char *out = e->output.data + s->first * out_stride + s->column;
+    const char *skip = added ? e->residual.data + s->first * skip_stride + s->column : NULL;
+    const float *sums = s->sums;
+    for (int64_t r = 0; r < rows; r++) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            vf x = load(sums + r * PANEL + h * LANES) * inner.inverse + bias[h];
+            if (two_stages) {
+                x = clamp(x, early.low, early.high);
+                x = (regridded ? (x + ROUNDER) - ROUNDER : x) * ratio + (added ? skip_offset : -0.0f);
+            }
+            if (added)
+                x += to_float(load_bytes(skip + r * skip_stride + h * LANES) ^ flip) * skip_ratio;
+            store_bytes(out + r * out_stride + h * LANES,
+                        (vi)(clamp(x, late.low, late.high) + ROUNDER) + zero);
+        }
+    }
+}
+
+static void dispatch_codes(const epilogue *e, const strip s[2]) {
+    if (e->regrid.scale != 0)
+        e->residual.data ? finish_codes(e, s, true, true) : finish_codes(e, s, true, false);
+    else
+        e->residual.data ? finish_codes(e, s, false, true) : finish_codes(e, s, false, false);
+}
+
+static bool holds_codes(const operand *o) { return o->type != TYPE_F32 && o->grid.scale > 0; }
+
 /* Bias and column sums are padded to whole panels. In a gated panel the first half of the columns
  * is the gate of the second, and `column` and `columns` count both. */
 void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, int64_t column,
-                  int64_t columns, const float *row_offsets, const float *column_sums) {
+                  int64_t columns, row_offsets offsets, const float *column_sums) {
     const bool smooth = e->first.curve > CURVE_CLAMP;
     strip strips[2];
     for (int h = 0; h < 2; h++) {
         int64_t at = column + h * LANES;
-        strips[h] = (strip){sums + h * LANES,
-                            column_sums ? row_offsets : NULL,
-                            e->bias ? load(e->bias + at) : splat(0),
-                            column_sums ? load(column_sums + at) : splat(0),
-                            first,
-                            rows,
-                            at,
-                            columns - at};
+        vf bias = e->bias ? load(e->bias + at) : splat(0),
+           totals = column_sums ? load(column_sums + at) : splat(0);
+        if (column_sums && offsets.are_equal)
+            bias += totals * offsets.values[0];
+        const float *varying = column_sums && !offsets.are_equal ? offsets.values : NULL;
+        strips[h] = (strip){sums + h * LANES, varying, bias, totals, first, rows, at, columns - at};
     }
+    if (!smooth && !e->gated && !strips->row_offsets && columns - column >= PANEL &&
+        holds_codes(&e->output) && (!e->residual.data || holds_codes(&e->residual)) && e->regrid.scale >= 0)
+        return dispatch_codes(e, strips);
     if (smooth || e->gated) {
         for (int h = 0; h < 2; h++) {
             strip *s = &strips[h];
             for (int64_t r = 0; (e->bias || column_sums) && r < rows; r++) {
-                vf extra = column_sums ? s->bias + s->column_sums * row_offsets[r] : s->bias;
+                vf extra = s->row_offsets ? s->bias + s->column_sums * s->row_offsets[r] : s->bias;
                 store(sums + r * PANEL + h * LANES, load(s->sums + r * PANEL) + extra);
             }
             s->bias = splat(0);

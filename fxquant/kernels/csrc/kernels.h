@@ -59,6 +59,11 @@ void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_
 void multiply_floats(const float *left, int64_t row_stride, int64_t depth_stride, int64_t rows,
                      const float *right, int64_t depth, float *sums, bool accumulate);
 
+typedef struct {
+    const float *values;
+    bool are_equal;
+} row_offsets;
+
 /* epilogue.c: finishes `rows` rows of a panel of sums that starts at `column` of `columns`. */
 void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, int64_t column,
-                  int64_t columns, const float *row_offsets, const float *column_sums);
+                  int64_t columns, row_offsets offsets, const float *column_sums);

@@ -94,7 +94,7 @@ static void float_panel(const linear_step *s, const workspace *w, int64_t panel,
         multiply_floats(inputs + k, w->inputs.stride / sizeof(float), 1, rows, w->slab,
                         MIN(SLAB, s->weight.depth - k), w->sums, k > 0);
     }
-    finish_panel(&s->after, w->sums, first, rows, panel * PANEL, s->weight.columns, NULL, NULL);
+    finish_panel(&s->after, w->sums, first, rows, panel * PANEL, s->weight.columns, (row_offsets){0}, NULL);
 }
 
 static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
@@ -103,7 +103,7 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
         int64_t count = MIN(STRIP_ROWS, rows - r);
         multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
         finish_panel(&s->after, w->sums, first + r, count, panel * PANEL, s->weight.columns,
-                     w->inputs.offsets + r, s->weight.sums);
+                     (row_offsets){w->inputs.offsets + r, s->round.kind != ROUND_ASYMMETRIC}, s->weight.sums);
     }
 }
 

@@ -10,6 +10,12 @@ INLINE int level_bits(int64_t codes) {
 /* A single row alternates between two sets of sums, to hide the multiplier's latency. */
 INLINE int sum_sets(int rows) { return rows == 1 ? 2 : rows; }
 
+/* A single row is short of instructions, not of multipliers. Its second set of sums takes the high nibbles,
+ * so where dot_add takes any byte they need no shift, and the sum is divided by 16 once instead. */
+INLINE bool keeps_high_nibbles(int rows, int64_t codes) {
+    return rows == 1 && codes == CODES_4 && !NARROW_SUMS && !WIDE_BIAS;
+}
+
 INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
                            const int rows, const int64_t codes) {
     const int bits = level_bits(codes);
@@ -20,6 +26,10 @@ INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_
     }
     UNROLL for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
         vu low = unpack_quad(chunk, quad, 0, codes), high = unpack_quad(chunk, quad, 1, codes);
+        if (keeps_high_nibbles(rows, codes) && quad % 2) {
+            low = unpack_quad(chunk, quad / 2, 0, CODES_8) & 0xf0f0f0f0u;
+            high = unpack_quad(chunk, quad / 2, 1, CODES_8) & 0xf0f0f0f0u;
+        }
         UNROLL for (int plane = 0; plane < input_planes(codes); plane++) {
             UNROLL for (int r = 0; r < rows; r++) {
                 vi x = splat_quad(inputs + r * stride + plane * (stride / 2) + 4 * quad);
@@ -38,16 +48,17 @@ INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_
 }
 
 INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
-                      float *out, const int rows, const bool shifted) {
+                      float *out, const int rows, const int64_t codes, const bool shifted, const bool fresh) {
     UNROLL for (int h = 0; h < 2; h++) {
         vf scales = load_scales(w, header, h);
         vf shifts = shifted ? load_shifts(w, header, h, scales) : splat(0);
         UNROLL for (int r = 0; r < rows; r++) {
-            const block_info *row = info + r;
             float *to = out + r * PANEL + h * LANES;
-            vf total = shifted ? load(to) + shifts * row->total : load(to);
-            vi sum = rows == 1 ? sums[0][h] + sums[1][h] : sums[r][h];
-            store(to, total + to_float(sum) * (scales * row->scale));
+            vi sum = rows == 1 ? sums[0][h] + (sums[1][h] >> (keeps_high_nibbles(rows, codes) ? 4 : 0))
+                               : sums[r][h];
+            vf total = to_float(sum) * (scales * info[r].scale);
+            total = fresh ? total : total + load(to);
+            store(to, shifted ? total + shifts * info[r].total : total);
         }
     }
 }
@@ -60,7 +71,7 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
     const int64_t stride = in->stride, info_stride = in->rows, depth = padded_depth(w);
     const block_info *info = in->blocks + first;
     const char *header = stream;
-    UNROLL for (int i = 0; i < 2 * rows; i++) store(out + i * LANES, splat(0));
+    float alone[PANEL] = {0}; /* a single row's sums stay in registers */
     for (int64_t k = 0, group_end = 0; k < depth; info += info_stride) {
         if (k == group_end) {
             __builtin_prefetch(stream + ahead);
@@ -74,6 +85,7 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
             sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r].start : 0);
         }
         const int64_t stop = MIN(k + block, depth);
+        const bool fresh = rows > 1 && k == 0;
         do {
             UNROLL for (int line = 0; line < chunk_bytes(codes); line += 64) {
                 if (rows < TILE_ROWS)
@@ -87,11 +99,17 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
         } while (k < stop);
         /* Left to itself, the compiler would mirror the output in registers that it does not have. */
         __asm__("" : "+r"(out));
-        if (w->shift == SHIFT_NONE)
-            add_block(w, header, sums, info, out, rows, false);
+        float *to = rows == 1 ? alone : out;
+        if (w->shift != SHIFT_NONE && fresh)
+            add_block(w, header, sums, info, to, rows, codes, true, true);
+        else if (w->shift != SHIFT_NONE)
+            add_block(w, header, sums, info, to, rows, codes, true, false);
+        else if (fresh)
+            add_block(w, header, sums, info, to, rows, codes, false, true);
         else
-            add_block(w, header, sums, info, out, rows, true);
+            add_block(w, header, sums, info, to, rows, codes, false, false);
     }
+    UNROLL for (int h = 0; h < 2 && rows == 1; h++) store(out + h * LANES, load(alone + h * LANES));
 }
 
 INLINE void multiply_tiles(const weights *shared, int64_t panel, int64_t block, const coded_rows *in,

@@ -76,7 +76,8 @@ static void pool_task(const void *step, int phase, int64_t task, worker *self) {
             pool_typed(s, first + r, sums + r * PANEL, POOL_DEPTHWISE);
     }
     for (int64_t c = 0; c < s->patch.channels; c += PANEL)
-        finish_panel(&s->after, sums + c * TASK_PIXELS, first, count, c, s->patch.channels, NULL, NULL);
+        finish_panel(&s->after, sums + c * TASK_PIXELS, first, count, c, s->patch.channels, (row_offsets){0},
+                     NULL);
 }
 
 static int64_t pool_scratch(const void *step) {
