@@ -11,7 +11,7 @@ from torch import Tensor
 from fxquant.errors import InputError
 from fxquant.kernels.elementwise import as_rows, copy, operand
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.linear import Epilogue, integer_block, weight_fields
+from fxquant.kernels.linear import Epilogue, product_fields
 from fxquant.kernels.plan import Builder, View
 from fxquant.kernels.rounding import Coding, Rounder
 from fxquant.kernels.weights import Matrix
@@ -56,25 +56,32 @@ def _channels_last(x: View) -> View:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Integer codes times integer weights."""
+    """Takes integer codes on `input_coding`, or floats, whose patches `rounder` may round.
+
+    A sequence of [batch, channels, length] is an image of height one.
+    """
 
     matrix: Matrix
     window: Window
-    input_coding: Coding
+    input_coding: Coding | None = None
     after: Epilogue = Epilogue()
+    rounder: Rounder | None = None
 
     def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
-        matrix, coding, block = self.matrix, self.input_coding, integer_block(self.matrix)
+        if len(x.shape) == 3 and self.window.kernel[0] == 1:
+            images = [view and view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual)]
+            return self.plan(builder, *images).through(lambda tensor: tensor.squeeze(2))
+        matrix = self.matrix
         channels, spare = divmod(matrix.storage.depth, math.prod(self.window.kernel))
-        if spare or not block or not coding.grid.format.is_integer:
-            raise InputError("A convolution takes integer codes, and integer weights that fill its window.")
-        pixels, source = self.window.plan(builder, x, channels, coding)
+        if spare:
+            raise InputError(f"A convolution's weights do not fill its window of {self.window.kernel}.")
+        pixels, source = self.window.plan(builder, x, channels, self.input_coding)
         shape = (*pixels, matrix.columns)
         output, after = self.after.plan(builder, shape, residual and _channels_last(residual), matrix)
         if self.window == Window((1, 1)):  # the pixels are the rows
             source = {"rows": source["rows"], "input": {**source["input"], "strides": [channels]}}
-        weight = weight_fields(builder, matrix, Rounder.static(coding, channels).has_zero_point)
-        builder.emit("linear", {**source, "weight": weight, "block": block, "after": after})
+        product = product_fields(builder, matrix, self.rounder, self.input_coding)
+        builder.emit("linear", {**source, **product, "after": after})
         return output.permute(0, 3, 1, 2)
 
 

@@ -22,6 +22,7 @@ from fxquant.numerics.grid import Grid
 INTERNAL_SPAN = 64
 # So many products of two bytes cannot overflow an int32.
 _LONGEST_BLOCK = 1 << 15
+_WHOLE_ROW = 1 << 40
 
 
 def _vector(values: Tensor | None, width: int) -> Tensor | None:
@@ -106,7 +107,7 @@ def internal_rounder(matrix: Matrix) -> Rounder:
     return Rounder(Grid(Dtype.int8, "group", (-1,), span), min(span, storage.depth))
 
 
-def weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
+def _weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
     if matrix.data is None:
         pack(builder.library, [matrix])
     if matrix.panel != builder.library.panel:
@@ -147,6 +148,22 @@ def integer_block(matrix: Matrix, rounder: Rounder | None = None) -> int:
     return block
 
 
+def product_fields(
+    builder: Builder, matrix: Matrix, rounder: Rounder | None, coding: Coding | None
+) -> Fields:
+    """The weights and the kind of product, for floats that `rounder` may round or for codes on `coding`."""
+    depth = matrix.storage.depth
+    block = integer_block(matrix, rounder) if rounder or coding else 0
+    if coding and not (block and coding.grid.format.is_integer):
+        raise InputError("Only integer weights can multiply codes, and only integer codes.")
+    source = Rounder.static(coding, depth) if coding else rounder
+    return {
+        "weight": _weight_fields(builder, matrix, bool(block and source and source.has_zero_point)),
+        "round": rounder and rounder.fields(rounder.span if rounder.span < depth else _WHOLE_ROW),
+        "block": block,
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """Takes floats, which `rounder` may round, or integer codes on `input_coding`."""
@@ -158,23 +175,17 @@ class Linear:
     after: Epilogue = Epilogue()
 
     def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
-        matrix, rounder, depth = self.matrix, self.rounder, self.matrix.storage.depth
+        matrix, depth = self.matrix, self.matrix.storage.depth
         x, stride = as_rows(builder, x, depth, self.input_coding)
-        block = integer_block(matrix, rounder) if rounder or self.input_coding else 0
-        if self.input_coding and not (block and self.input_coding.grid.format.is_integer):
-            raise InputError("Only integer weights can multiply codes, and only integer codes.")
-        source = Rounder.static(self.input_coding, depth) if self.input_coding else rounder
         shape = (*x.shape[:-1], matrix.columns // (2 if matrix.gated else 1))
         output, after = self.after.plan(builder, shape, residual, matrix)
         builder.emit(
             "linear",
             {
-                "weight": weight_fields(builder, matrix, bool(block and source and source.has_zero_point)),
+                **product_fields(builder, matrix, self.rounder, self.input_coding),
                 "input": operand(x, self.input_coding, [stride]),
                 "rows": math.prod(shape[:-1]),
                 "before": self.before and self.before.fields(depth),
-                "round": rounder and rounder.fields(rounder.span if rounder.span < depth else 1 << 40),
-                "block": block,
                 "after": after,
             },
         )
@@ -200,7 +211,7 @@ class Lookup:
     matrix: Matrix
 
     def plan(self, builder: Builder, indices: View) -> View:
-        source = {"weight": weight_fields(builder, self.matrix, with_sums=False), "table_count": 1}
+        source = {"weight": _weight_fields(builder, self.matrix, with_sums=False), "table_count": 1}
         return _emit_lookup(builder, indices, source, (*indices.shape, self.matrix.storage.depth))
 
 

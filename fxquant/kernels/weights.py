@@ -59,15 +59,13 @@ def choose_storage(weight: QuantizedTensor) -> Storage:
         raise UnsupportedError(f"no kernel takes {grid.element.name} weights")
     if not depth or not weight.shape[0]:
         raise UnsupportedError("the weight is empty")
-    by_row = {
-        "tensor": [],
-        "channel": [0],
-        "token": list(range(1, rank)),
-        "group": [1] if rank == 2 else None,
-    }
+    by_row = {"channel": [0], "token": list(range(1, rank)), "group": [1]}
     if grid.scope != "tensor" and axes != by_row[grid.scope]:
         raise UnsupportedError(f"its scales run along axis {axes[0]}, and not along each output's inputs")
-    group = grid.group_size if 0 < grid.group_size < depth else round_up(depth, 32)
+    group = min(grid.group_size, weight.shape[1])
+    if group and weight.shape[1] < depth and weight.shape[1] % group:
+        raise UnsupportedError(f"its {weight.shape[1]} input channels do not fill groups of {group}")
+    group = group if 0 < group < depth else round_up(depth, 32)
     if group % 16:
         raise UnsupportedError(f"the group size {group} is no multiple of 16")
     scale, zero, offset = _affine(grid, weight.params)
@@ -162,7 +160,7 @@ class Matrix:
         for part in self.parts:
             if stop > 0 and len(packed := part.packed[max(start, 0) : stop]):
                 codes = packing.unpack(packed, part.grid.format, (len(packed), *part.shape[1:]))
-                pieces.append(_stored_codes(codes, part.grid).movedim(1, -1).flatten(1))
+                pieces.append(_as_rows(_stored_codes(codes, part.grid)))
             start, stop = start - part.shape[0], stop - part.shape[0]
         return torch.cat(pieces)
 
@@ -177,7 +175,7 @@ class Matrix:
         fields = []
         for index, dtype in wanted:
             rows = [
-                torch.atleast_2d(torch.as_tensor(affine[index])).flatten(1).to(dtype).expand(size, groups)
+                _as_rows(torch.atleast_2d(torch.as_tensor(affine[index]))).to(dtype).expand(size, groups)
                 for affine, size in zip(affines, self.sizes, strict=True)
             ]
             by_panel = self.arrange(torch.cat(rows), panel).unflatten(0, (-1, panel))
@@ -202,6 +200,11 @@ class Matrix:
                 words.buffer_info()[0], count, codes.data_ptr(), headers[first].data_ptr()
             )
         self.data, self.panel, self.parts = data, panel, []
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """A convolution's inputs are ordered as a patch of a channels-last image is."""
+    return x.movedim(1, -1).flatten(1)
 
 
 def _pad_rows(rows: Tensor, multiple: int) -> Tensor:

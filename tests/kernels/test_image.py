@@ -13,7 +13,7 @@ from fxquant.kernels.elementwise import Concatenate, Curve, Map
 from fxquant.kernels.function import NativeFunction
 from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
-from fxquant.kernels.linear import Epilogue
+from fxquant.kernels.linear import Epilogue, internal_rounder
 from fxquant.kernels.rounding import Coding
 from fxquant.kernels.weights import Matrix
 from fxquant.numerics.fitting import fit
@@ -55,6 +55,24 @@ def test_convolution(run, grid, weight_grid):
         )
         layer = Convolution(Matrix.of(weight), window, coding, Epilogue(bias))
         assert_close(run(layer, codes), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "weight_grid", ["fp8_e4m3", "uint4 scope=group axes=1 group_size=16 symmetric=False"]
+)
+def test_convolution_of_floats(run, weight_grid):
+    for x, window, columns in random_cases(weight_grid, 6):
+        x = torch.randn(len(x), 32, *x.shape[2:])
+        weight = QuantizedTensor.from_float(
+            torch.randn(columns, 32, *window.kernel) / 8, Grid.parse(weight_grid)
+        )
+        expected = functional.conv2d(
+            x, weight.dequantize(), None, window.stride, window.padding, window.dilation
+        )
+        matrix = Matrix.of(weight)
+        assert_close(run(Convolution(matrix, window), x), expected, atol=1e-4, rtol=1e-4)
+        rounding = Convolution(matrix, window, rounder=internal_rounder(matrix))
+        assert (run(rounding, x) - expected).norm() <= 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)

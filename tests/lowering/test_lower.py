@@ -118,6 +118,16 @@ def test_integers_flow_between_convolutions():
     assert sum(op.after.output_coding is None for op in convolutions) <= 1
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a8-dynamic", "w4a16", "fp8"])
+def test_convolutions_over_sequences(scheme):
+    first, second = nn.Conv1d(32, 64, 3, padding=2, dilation=2), nn.Conv1d(64, 5, 4, stride=2)
+    x = torch.randn(3, 32, 19)
+    quantized = fq.quantize(nn.Sequential(first, nn.GELU(), second), fq.preset(scheme, algorithms=[]), [x])
+    lowered = fq.lower(quantized, round_activations=False)
+    assert outcomes(lowered) == {"0": "kernel", "2": "kernel"}
+    assert zoo.error(lowered, quantized, x[:2, :, :11]) < 2e-3
+
+
 def test_smoothing_and_hadamard_run_inside_the_layer():
     class Smoothed(nn.Module):
         def __init__(self):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def select(program: Program, library: Library, *, round_activations: bool) -> No
     chooser = _Chooser(program, library, round_activations)
     kernels: dict[Any, Callable[[fx.Node, QuantizedTensor], str]] = {
         aten.linear.default: chooser.linear,
+        aten.conv1d.default: chooser.convolution,
         aten.conv2d.default: chooser.convolution,
         aten.embedding.default: chooser.embedding,
         ops.expert_linear: chooser.experts,
@@ -106,18 +108,19 @@ class _Chooser:
                 and integer_block(matrix)
             ):
                 return rounded.codes, {"input_coding": coding}, note
-            return x, {}, f"{note}, rounded before the kernel"
-        source = x
-        while source.target in _LAYOUT_OPS:
-            source = source.args[0]
+        rounder, note = self.internal_rounding(x, matrix)
+        return x, {"rounder": rounder}, note
+
+    def internal_rounding(self, x: Any, matrix: Matrix) -> tuple[Rounder | None, str]:
+        """For floats that the kernel takes as they come. Those on a grid already are not rounded again."""
+        while x.target in _LAYOUT_OPS:
+            x = x.args[0]
+        if rounded := rounded_input(self.program, x):
+            return None, f" x {rounded.grid.describe()}, rounded before the kernel"
         rounder = internal_rounder(matrix)
-        if (
-            self.round_activations
-            and integer_block(matrix, rounder)
-            and not rounded_input(self.program, source)
-        ):
-            return x, {"rounder": rounder}, f", rounding its input to {rounder.grid.describe()}"
-        return x, {}, ""
+        if self.round_activations and integer_block(matrix, rounder):
+            return rounder, f", rounding its input to {rounder.grid.describe()}"
+        return None, ""
 
     def linear(self, node: fx.Node, weight: QuantizedTensor) -> str:
         if len(weight.shape) != 2:
@@ -133,27 +136,32 @@ class _Chooser:
         return ""
 
     def convolution(self, node: fx.Node, weight: QuantizedTensor) -> str:
-        x, groups = node.args[0], argument(node, "groups")
+        x, groups, rank = node.args[0], argument(node, "groups"), len(weight.shape)
         geometry = [pair(argument(node, name)) for name in ("stride", "padding", "dilation")]
-        if rank_of(x) != 4 or not all(isinstance(size, int) for sizes in geometry for size in sizes):
+        if rank_of(x) != rank or not all(isinstance(size, int) for sizes in geometry for size in sizes):
             raise UnsupportedError("its input has no batch axis, or its window varies")
         window, after = Window(pair(weight.shape[2:]), *geometry), self.epilogue(node, weight.shape[0])
+        if rank == 3:
+            window = Window(
+                *((low, sizes[1]) for low, sizes in zip((1, 1, 0, 1), astuple(window), strict=True))
+            )
         rounded = rounded_input(self.program, x)
         coding = Coding.of(rounded.grid, rounded.params) if rounded and rounded.params else None
-        if rounded is None or coding is None or not coding.grid.format.is_integer:
-            coding = None
-        source = rounded.codes if rounded and coding else x
-        if groups > 1 and groups == weight.shape[0] == shape_of(x)[1]:
+        coding = coding if coding and coding.grid.format.is_integer else None
+        if rank == 4 and groups > 1 and groups == weight.shape[0] == shape_of(x)[1]:
             taps = weight.dequantize()[:, 0].permute(1, 2, 0).contiguous()
+            source = rounded.codes if rounded and coding else x
             make_native(node, Pool(C.POOL_DEPTHWISE, window, taps, coding, after), source)
             return ", depthwise in float32"
         if groups > 1:
-            raise UnsupportedError("no kernel runs a grouped convolution that is not depthwise")
+            raise UnsupportedError("the only grouped convolution that has a kernel is 2-D and depthwise")
         matrix = self.matrix(node, weight)
-        if coding is None or not integer_block(matrix):
-            raise UnsupportedError("the convolution kernel needs integer weights and a static integer input")
-        make_native(node, Convolution(matrix, window, coding, after), source)
-        return f" x {coding.grid.describe()}"
+        if rounded and coding and integer_block(matrix):
+            make_native(node, Convolution(matrix, window, coding, after), rounded.codes)
+            return f" x {coding.grid.describe()}"
+        rounder, note = self.internal_rounding(x, matrix)
+        make_native(node, Convolution(matrix, window, None, after, rounder), x)
+        return note
 
     def experts(self, node: fx.Node, weight: QuantizedTensor) -> str:
         matrices = [Matrix.of(expert) for expert in Experts.split(weight)]

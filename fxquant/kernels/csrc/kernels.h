@@ -51,6 +51,8 @@ typedef struct {
 /* rows.c */
 void transform_row(const prologue *p, const float *in, float *out, int64_t width);
 void simulate_rounding(const rounder *round, float *row, int64_t width);
+/* An input row after the prologue, or an image patch: either where it lies, or written to `room`. */
+const float *float_row(const linear_step *s, int64_t index, float *room);
 void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row);
 
 /* matmul.c: both write sums as [row][PANEL]. */

@@ -78,9 +78,10 @@ static void load_rows(const linear_step *s, const workspace *w, int64_t first, i
     if (s->block)
         return code_rows(s, first, rows, &w->inputs, w->row);
     for (int64_t r = 0; r < rows; r++) {
-        const float *in = (const float *)s->input.data + (first + r) * s->input.strides[0];
         float *out = (float *)(w->inputs.codes + r * w->inputs.stride);
-        transform_row(&s->before, in, out, s->weight.depth);
+        const float *values = float_row(s, first + r, out);
+        if (values != out)
+            memcpy(out, values, s->weight.depth * sizeof(float));
         if (s->round.kind != ROUND_NONE)
             simulate_rounding(&s->round, out, s->weight.depth);
     }

@@ -226,16 +226,29 @@ static void gather_rows(const linear_step *s, int64_t first, int64_t count, cons
     }
 }
 
-static void round_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
+const float *float_row(const linear_step *s, int64_t index, float *room) {
     const prologue *p = &s->before;
+    if (s->patch.channels) {
+        window bytes = s->patch;
+        bytes.channels *= sizeof(float);
+        int64_t line = index / bytes.output[1], image = line / bytes.output[0] * s->input.strides[0];
+        gather_patch(&bytes, s->input.data + image * sizeof(float), line % bytes.output[0],
+                     index % bytes.output[1], (int8_t *)room, 0, 0);
+        return room;
+    }
+    const float *in = (const float *)s->input.data + index * s->input.strides[0];
+    if (!(p->norm || p->gain || p->bias || p->hadamard || p->late_gain))
+        return in;
+    transform_row(p, in, room, s->weight.depth);
+    return room;
+}
+
+static void round_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
     int64_t depth = s->weight.depth, padding = padded_depth(&s->weight) - depth;
-    bool as_it_is = !(padding || p->norm || p->gain || p->bias || p->hadamard || p->late_gain);
     memset(row + depth, 0, padding * sizeof(float));
     for (int64_t r = 0; r < count; r++) {
-        const float *in = (const float *)s->input.data + (first + r) * s->input.strides[0];
-        if (!as_it_is)
-            transform_row(p, in, row, depth);
-        round_row(s, as_it_is ? in : row, to, r);
+        const float *values = float_row(s, first + r, row);
+        round_row(s, padding && values != row ? memcpy(row, values, depth * sizeof(float)) : values, to, r);
     }
 }
 
