@@ -37,6 +37,8 @@ class Freeze(Pass):
             plan, name = plan_of(node), node.meta["layer"].name
             if plan.weight and program.constant(weight := weight_of(node)) is not None:
                 codes = solved[weight.target]
+                if plan.bias and plan.bias.grid.element is Dtype.int32 and len(weight.users) == 1:
+                    codes = _with_room_for_bias(program, node, codes)
                 _install(program, weight, codes)
                 self.record(program, "changed", name, codes.grid.describe())
             if plan.bias:
@@ -66,6 +68,24 @@ def _rounded(
     value = program.weight(node)
     value = value if value.is_meta else value.to(context.device)
     return QuantizedTensor.from_float(value, quantizer.grid, observed_params(value, quantizer, name))
+
+
+def _with_room_for_bias(program: Program, node: fx.Node, codes: QuantizedTensor) -> QuantizedTensor:
+    """Coarsens the dead channels, whose scale is so small that their bias would overflow the accumulator.
+
+    Their weights are negligible beside it, and one such channel would cost the layer its integer kernel.
+    """
+    x, grid, scale = node.all_input_nodes[0], codes.grid, codes.params.scale
+    per_output = grid.scope == "channel" and grid.axes == (0,) and node.meta["layer"].kind != "conv_transpose"
+    is_static = x.target is ops.dequantize and grid_of(x).scope == "tensor"
+    if not (per_output and is_static) or scale is None or scale.dtype is not torch.float32 or scale.is_meta:
+        return codes
+    reach = params_of(program, x).affine(grid_of(x)).scale.abs() * (_LARGEST_BIAS_CODE / 2)
+    least = (program.weight(bias_of(node)).float().abs() / reach).to(scale.device).reshape(scale.shape)
+    if not bool((scale.abs() < least).any()):
+        return codes
+    params = codes.params._replace(scale=torch.where(scale.abs() < least, least, scale))
+    return QuantizedTensor.from_float(codes.dequantize(), grid, params)
 
 
 def _accumulator_scale(program: Program, node: fx.Node) -> Tensor | None:

@@ -185,10 +185,8 @@ def test_a_relu_before_a_symmetric_grid_survives(spec, export):
 
 
 def test_the_runtime_rounds_nothing_of_its_own_accord(export):
-    """Its optimizer would quantize the excluded layer, merge the two grids, and clip the huge bias."""
+    """Its optimizer would quantize the excluded layer, and merge each output's grid with the next input's."""
     model = nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(4)))
-    with torch.no_grad():
-        model[3].weight[0] *= 1e-12
     rule = fq.QuantizationConfig(
         input_tensors=Spec(Dtype.uint8),
         output_tensors=Spec(Dtype.int8),
@@ -198,6 +196,19 @@ def test_the_runtime_rounds_nothing_of_its_own_accord(export):
     x = (torch.randn(2, 8, 5, 5),)
     module = fq.quantize(model, fq.Config(rule, exclude=["1"]), [x])
     assert export(module).error(module, x) < 1e-6
+
+
+@pytest.mark.parametrize("bias", [per_channel(Dtype.int32), None], ids=["int32", "float"])
+def test_the_bias_of_a_dead_channel_does_not_overflow(bias, export):
+    layer, x = nn.Conv2d(8, 8, 3), (torch.randn(2, 8, 5, 5),)
+    with torch.no_grad():
+        layer.weight[0] *= 1e-12
+        layer.bias[0] = 1
+    bytes_ = Spec(Dtype.uint8)
+    rule = config(input_tensors=bytes_, output_tensors=bytes_, weight=per_channel(Dtype.int8), bias=bias)
+    file = export(fq.quantize(layer, rule, [x]))
+    assert file.error(layer, x) < 0.02
+    assert file.kernels["QLinearConv"] == (bias is not None)
 
 
 UINT8, FP8 = Spec(Dtype.uint8), Spec(Dtype.fp8_e4m3)

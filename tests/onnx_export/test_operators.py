@@ -1,5 +1,7 @@
 """Layers and plain operators, against PyTorch."""
 
+import warnings
+
 import onnxruntime
 import pytest
 import torch
@@ -178,3 +180,22 @@ def test_stacks_of_experts(name, spec, export):
     file = export(module)
     assert "FLOAT" not in file.stored(least=1280) and file.error(module, x) < 1e-6
     assert file.kernels["DequantizeLinear"] == (name == "batched")
+
+
+@pytest.mark.parametrize(
+    ("preset", "kernel"),
+    [("w4a16", "MatMulNBits"), ("w8a8-dynamic", "MatMulIntegerToFloat"), ("fp8", None), ("nvfp4", None)],
+)
+def test_routed_experts_of_which_one_gets_no_token(preset, kernel, export):
+    def function(self, x):
+        return torch.ops.fxquant.expert_linear(x, self.experts, self.ends)
+
+    ends = nn.Buffer(torch.tensor([1, 1, 2], dtype=torch.int32))
+    model = Apply(function, experts=nn.Parameter(torch.randn(3, 12, 64)), ends=ends)
+    x = (torch.randn(5, 64),)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fq.FxQuantWarning)  # about the expert that no token reaches
+        module = fq.quantize(model, fq.preset(preset, algorithms=[]), [x])
+    file = export(module, widen_fp4=True)
+    assert file.error(module, x, exact=True) < 1e-5
+    assert kernel is None or file.kernels[kernel] == 3

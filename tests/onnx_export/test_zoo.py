@@ -1,9 +1,12 @@
 """Whole models in a default ONNX Runtime session, against the frozen graph."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 import zoo
+from torch import nn
 
 import fxquant as fq
 
@@ -25,7 +28,8 @@ def test_static_int8_runs_on_integer_kernels_at_every_size(name, quantized, expo
     assert max(errors) < FLIPS and np.median(errors) < 1e-5
     assert file.error(module, zoo.batch(name)) < FLIPS
 
-    assert set(file.stored(least=1024)) <= {"INT8", "UINT8", "FLOAT" if name == "vit" else "INT8"}
+    floats = {"FLOAT"} if name == "vit" else set()  # its position table is no layer's weight
+    assert set(file.stored(least=1024)) <= {"INT8", "UINT8", *floats}
     assert {node.domain for node in file.model.graph.node} == {""}
     kernels, routers = file.kernels, 2 * (name == "mixtral")
     products = count(module, "aten.linear") - routers + 4 * count(module, "expert_linear")
@@ -40,25 +44,24 @@ def test_a_cnn_stays_in_integers_from_its_input_on(name, adds, quantized, export
     assert (kernels["QLinearAdd"], kernels["QLinearGlobalAveragePool"]) == (adds, 1)
 
 
-@pytest.mark.parametrize(("name", "products"), [("llama", 15), ("gpt2", 9), ("mixtral", 25)])
+@pytest.mark.parametrize(("name", "products"), [("llama", 15), ("gpt2", 9)])
 def test_four_bit_weights_fuse_and_a_tied_table_is_stored_once(name, products, quantized, export):
     module = quantized(name, "w4a16")
     file = export(module)
     assert file.kernels["MatMulNBits"] == products and not file.kernels["DequantizeLinear"]
     tables = [tensor for tensor in file.model.graph.initializer if sorted(tensor.dims) == [64, zoo.VOCAB]]
-    assert len(tables) == (2 if name == "mixtral" else 1)
+    assert len(tables) == 1
     assert set(file.stored(least=1024)) == {"UINT4", "INT8"}
     for size in SIZES:
         assert file.error(module, zoo.batch(name, *size), exact=True) < 1e-5
     assert file.error(module, zoo.batch(name)) < FLIPS
 
 
-@pytest.mark.parametrize(("name", "products"), [("bert", 14), ("mixtral", 24)])
-def test_dynamic_int8_uses_integer_products_with_a_scale_for_each_token(name, products, quantized, export):
-    module = quantized(name, "w8a8-dynamic")
+def test_dynamic_int8_uses_integer_products_with_a_scale_for_each_token(quantized, export):
+    module = quantized("bert", "w8a8-dynamic")
     file = export(module)
-    assert file.kernels["MatMulIntegerToFloat"] == products
-    errors = [file.error(module, zoo.batch(name, *size), exact=True) for size in SIZES]
+    assert file.kernels["MatMulIntegerToFloat"] == 14
+    errors = [file.error(module, zoo.batch("bert", *size), exact=True) for size in SIZES]
     assert max(errors) < FLIPS and np.median(errors) < 1e-5
 
 
@@ -141,3 +144,13 @@ def test_generating_with_the_cache_from_a_padded_batch(name, cache, quantized, e
             "position_ids": feed["position_ids"][:, -1:] + 1,
         }
     assert {array.dtype.name for array in present} == {"float32" if cache == "float" else "uint8"}
+
+
+def test_a_model_in_eager_mode(export):
+    config = fq.preset("w8a8-dynamic", algorithms=[])
+    config = dataclasses.replace(config, quant_mode=fq.QuantizationMode.eager_mode)
+    x = (torch.randn(2, 5, 32),)
+    module = fq.quantize(nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 40)), config, [x])
+    file = export(module)
+    assert file.kernels["MatMulIntegerToFloat"] == 2 and file.stored(least=1024) == {"UINT8": 48 * 72}
+    assert file.error(module, (torch.randn(7, 1, 32),)) < 1e-3
