@@ -4,6 +4,7 @@
 
 The file itself is scored: transformers decodes it, and the yardstick judges that model, as it does any
 `--reference` file (llama-quantize's, for instance). Prints one JSON line for each file.
+For decoding, transformers needs the accelerate package.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from typing import Any, NoReturn
 
 import torch
@@ -136,7 +137,7 @@ class _Fitting:
         reasons = {node: why for node in self.planned if (why := self._stays_float(node, has_zero_points))}
         for node, reason in reasons.items():
             self.change(node, Plan(), f"stays float: {reason}")
-        self._refuse_if_all_float(next(reversed(reasons.values()), ""))
+        self._refuse_if_all_float(statistics.mode(reasons.values() or [""]))
         self._make_groups_whole()
         for node in self.planned:
             self._fit_grids(node)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from fxquant.config.fields import class_name
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.layers import quantized_weight
-from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.types import dtype_of
 from fxquant.numerics.tensor import QuantizedTensor
@@ -50,7 +48,8 @@ def hugging_face_config(program: Program, format: str) -> dict[str, Any]:
 
 def original_weights(program: Program, format: str) -> dict[str, Weight]:
     """The weights by their state_dict names; tied names share one object. Refuses what has no place there."""
-    _refuse_added_operators(program, format)
+    for node in program.calls(ops.hadamard):
+        refuse_rewrite(format, f"the online rotation in {_module(node)}")
     own: dict[str, Weight] = {}
     tied: dict[str, Weight] = {}
     for node in sorted(program.graph.find_nodes(op="get_attr"), key=lambda node: min(node.users)):
@@ -86,14 +85,6 @@ def refuse_rewrite(format: str, what: str) -> NoReturn:
 
 def _module(node: fx.Node) -> str:
     return node.meta.get("module") or "the model"
-
-
-def _refuse_added_operators(program: Program, format: str) -> None:
-    for node in program.calls(ops.hadamard):
-        refuse_rewrite(format, f"the online rotation in {_module(node)}")
-    for node in program.calls(aten.rms_norm.default):
-        if class_name(nn.LayerNorm) in program.module_classes.get(node.meta.get("module", ""), ())[:1]:
-            refuse_rewrite(format, f"the LayerNorm {_module(node)} with its mean folded away")
 
 
 def _weight(program: Program, node: fx.Node, origin: Origin) -> Weight:

@@ -65,7 +65,12 @@ def test_this_transformers_gives_our_logits(tmp_path, subtests):
             for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4")
         },
         "bfloat16": (kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target=FORMAT), BFLOAT16),
-        "offset gains": (kit.quantize("gemma", "w4a16"), EXACT),
+        "rewritten": (kit.quantize("llama", "w8a16", algorithms=["rotation", "awq"]), EXACT),
+        "rewritten LayerNorms": (
+            kit.quantize("neox", "w8a16", algorithms=["rotation"], target=FORMAT),
+            EXACT,
+        ),
+        "offset gains": (kit.quantize("gemma", "w4a16", algorithms=["awq"]), EXACT),
         "renamed head": (kit.quantize("neox", "w8a16", exclude="*dense_4h_to_h"), EXACT),
         "experts": (kit.quantize("mixtral", "w4a16", target=FORMAT), EXACT),
         "experts with zero points": (kit.quantize("mixtral", "w4a16"), EXACT),

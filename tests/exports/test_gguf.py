@@ -96,6 +96,16 @@ def test_llama_cpp_splits_awkward_text_alike(tmp_path, kind, q8):
     assert kit.llama_cpp_ids(tmp_path / "model.gguf", text) == tokenizer(text)["input_ids"]
 
 
+@pytest.mark.parametrize("algorithms", [None, ["rotation", "awq", "gptq"]], ids=["default", "rewritten"])
+def test_a_solved_model_is_written_exactly(tmp_path, algorithms):
+    quantized = kit.quantize("wide", "gguf-q4_k", algorithms=algorithms)
+    fq.export(quantized, tmp_path / "model.gguf", tokenizer=kit.tokenizer())
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    for name, layer in (("blk.0.ffn_up", "model.layers.0.mlp.up_proj"), ("output", "lm_head")):
+        tensor = stored[f"{name}.weight"]
+        assert torch.equal(decoded(tensor.data, tensor.tensor_type.name), kit.weight_in(quantized, layer))
+
+
 @pytest.fixture(scope="module")
 def q8():
     return kit.quantize("llama", "gguf-q8_0")

@@ -47,7 +47,6 @@ def test_transformers_gives_our_logits(tmp_path, subtests):
                 "w8a16",
                 "w_mxfp4",
                 "w_mxfp6_e3m2",
-                "w_mxfp8",
             )
         },
         **{
@@ -59,6 +58,11 @@ def test_transformers_gives_our_logits(tmp_path, subtests):
         # transformers rounds keys before RoPE, where vLLM and the frozen graph round them after it.
         "fp8 cache": (kit.quantize("llama", "fp8", kv_cache="fp8"), 0.15, {}),
         "int8 cache": (kit.quantize("llama", "w8a16", kv_cache="int8"), 0.05, {}),
+        "rewritten": (
+            kit.quantize("llama", "int8", algorithms=["rotation", "smoothquant"], target="quark"),
+            FLIPS,
+            {},
+        ),
         "mixed": (kit.quantize("two-layers", mixed()), FLIPS, {}),
         "bfloat16": (kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target="quark"), 0.03, {}),
     }
@@ -106,6 +110,14 @@ def test_nvfp4_decodes_by_vllms_formula(tmp_path):
     assert torch.equal(elements * scales.repeat_interleave(16, 1), kit.weight_in(quantized, name))
     assert tensors[f"{name}.input_scale_2"].shape == ()
     assert [spec["is_dynamic"] for spec in config["global_quant_config"]["input_tensors"]] == [True, False]
+
+
+def test_mxfp8_decodes_by_vllms_formula(tmp_path):
+    quantized, name = kit.quantize("llama", "mxfp8"), f"{LAYER}.mlp.down_proj"
+    (_, tensors), text = kit.said(written, quantized, tmp_path)
+    scales = tensors[f"{name}.weight_scale"].view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
+    assert torch.equal(tensors[f"{name}.weight"].float() * scales, kit.weight_in(quantized, name))
+    assert "This checkpoint is for vLLM" in text
 
 
 def test_min_kv_scale_is_a_floor(tmp_path, fp8):

@@ -98,12 +98,13 @@ def _check_options(custom_mode: str, pack_method: str, min_kv_scale: float) -> N
 def _transformers_obstacle(contents: Contents) -> str | None:
     """Why transformers cannot run on a CPU what vLLM can."""
     for linear in contents.linears:
-        if linear.is_expert or is_nvfp4(linear.weight.grid):
+        grid = linear.weight.grid
+        if linear.is_expert or is_nvfp4(grid) or (is_mx(grid) and grid.element is Dtype.fp8_e4m3):
+            obstacle = "transformers cannot read Quark's NVFP4, MXFP8 and expert layers"
             contents.notices.append(
-                "This Quark checkpoint is for vLLM: transformers misreads Quark's NVFP4 and expert layers. "
-                "It reads them from format='compressed-tensors'."
+                f"This checkpoint is for vLLM: {obstacle}. It reads them from format='compressed-tensors'."
             )
-            return "transformers misreads Quark's NVFP4 and expert layers"
+            return obstacle
     if any(linear.input and linear.input.quantizer.grid.element is Dtype.fp4 for linear in contents.linears):
         return "Quark computes MXFP4 activations only on a GPU"
     return None
