@@ -46,7 +46,7 @@ void read_share(int64_t thread, int64_t end, job *j) {
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     options.add_argument("--threads", type=int, default=torch.get_num_threads())
-    options.add_argument("--rounds", type=int, default=7)
+    options.add_argument("--rounds", type=int, default=5)
     options.add_argument("--work", type=Path, help="a folder in which quantized models are kept between runs")
     return options
 

@@ -65,7 +65,7 @@ def main() -> None:
         name: functools.partial(speed_llm.generate, m, speed_llm.PROMPT, 1) for name, m in models.items()
     }
     prefill = common.interleave({name: common.timed(call) for name, call in prefills.items()}, options.rounds)
-    decodes = {name: functools.partial(speed_llm.decode, m, 1, 32) for name, m in models.items()}
+    decodes = {name: speed_llm.decoder(m, 1, 32) for name, m in models.items()}
     decode = common.interleave(decodes, options.rounds)
     windows = yardstick.eval_text(
         transformers.AutoTokenizer.from_pretrained(yardstick.LLM), options.data, count=options.windows

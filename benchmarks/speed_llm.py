@@ -8,8 +8,10 @@ new token to its last. llama.cpp runs with and without flash attention, and the 
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import speed_common as common
@@ -56,11 +58,16 @@ def generate(model: Any, prompt: int, tokens: int, **options: Any) -> None:
     )
 
 
-def decode(model: Any, context: int, tokens: int = NEW_TOKENS) -> float:
-    """Seconds a token."""
-    generate(model, context, tokens + 1, streamer=(clock := Clock()))
-    assert len(clock.times) == tokens + 2  # the prompt is streamed too
-    return (clock.times[-1] - clock.times[1]) / tokens
+def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], float]:
+    """A contender that gives the seconds a token. Each round starts from a copy of one cache."""
+    read = model(torch.arange(100, 99 + context)[None], logits_to_keep=1).cache if context > 1 else None
+
+    def contender() -> float:
+        generate(model, context, tokens + 1, streamer=(clock := Clock()), cache=copy.deepcopy(read))
+        assert len(clock.times) == tokens + 2  # the prompt is streamed too
+        return (clock.times[-1] - clock.times[1]) / tokens
+
+    return contender
 
 
 def streamed_bytes(quantized: Any, context: int) -> int:
@@ -87,7 +94,7 @@ def compare(options: Any, kind: str) -> None:
             for flash in (False, True)
         ]
         if context:
-            contenders = {"ours": functools.partial(decode, ours, context)}
+            contenders = {"ours": decoder(ours, context)}
             contenders["limit"] = common.memory_limit(streamed_bytes(quantized, context))
             contenders |= {
                 str(i): functools.partial(peer.decode, context, NEW_TOKENS) for i, peer in enumerate(peers)

@@ -10,6 +10,7 @@ typedef struct {
     const cache *side;
     const char *rows;
     int64_t stride, width, count;
+    int64_t ahead; /* bytes from these rows to the ones that are read next */
     codec grid;
 } key_block;
 
@@ -28,7 +29,7 @@ INLINE void score_keys(const key_block b, const float *queries, float *scores, c
         for (int64_t k = 0; k < b.width; k += LANES) {
             UNROLL for (int i = 0; i < keys; i++) {
                 const char *at = row[i] + k * element_size(type);
-                __builtin_prefetch(at + KEY_BLOCK * b.stride);
+                __builtin_prefetch(at + b.ahead);
                 vf x = load_whole(at, type, grids[i]);
                 UNROLL for (int r = 0; r < rows; r++) sums[r][i] += x * load(queries + r * b.width + k);
             }
@@ -55,7 +56,7 @@ INLINE void weigh_vectors(const key_block b, int64_t start, const float *scores,
         UNROLL for (int v = 0; v < vectors; v++) {
             const char *at = row + (start + v * LANES) * element_size(type);
             if (v * LANES * element_size(type) % 64 == 0)
-                __builtin_prefetch(at + KEY_BLOCK * b.stride);
+                __builtin_prefetch(at + b.ahead);
             vf x = load_whole(at, type, grid);
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] += x * scores[r * KEY_BLOCK + key];
         }
@@ -118,7 +119,7 @@ INLINE key_block block_at(const cache *c, int64_t batch, int64_t head, int64_t f
                           int64_t width) {
     int64_t stride = c->rows.strides[2] * element_size(c->rows.type);
     const char *rows = element_at(&c->rows, batch, head, first);
-    return (key_block){c, rows, stride, width, count, make_codec(&c->rows.grid)};
+    return (key_block){c, rows, stride, width, count, 0, make_codec(&c->rows.grid)};
 }
 
 static void attend_block(const attend_step *s, const key_block keys, const key_block values, int64_t first,
@@ -158,6 +159,8 @@ void attend_few(const attend_step *s, int64_t batch, int64_t head, int64_t first
         int64_t count = MIN(KEY_BLOCK, stop - key);
         key_block keys = block_at(&s->keys, batch, head, key, count, width);
         key_block values = block_at(&s->values, batch, head, key, count, width);
+        keys.ahead = (intptr_t)values.rows - (intptr_t)keys.rows;
+        values.ahead = KEY_BLOCK * keys.stride - keys.ahead;
         for (int64_t row = 0; row < rows; row += SHARING)
             attend_block(s, keys, values, key, seen + row, queries + row * width, results + row * (width + 2),
                          MIN(SHARING, rows - row));
