@@ -130,4 +130,4 @@ def memory_limit(nbytes: int) -> Callable[[], float]:
         job = (ctypes.c_int64 * 5)(data.data_ptr(), nbytes // threads // 512 * 512, streams, ahead, 0)
         return timed(lambda: parallel_for(0, threads, 1, reader.read_share, job), 5)()
 
-    return lambda: min(read(*way) for way in ((1, 4096), (2, 2048), (4, 1024), (4, 0)))
+    return lambda: min(read(*way) for way in ((1, 8192), (2, 4096), (4, 2048), (4, 0)))

@@ -8,8 +8,8 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-/* How far ahead of a sequential read to prefetch. */
-#define PREFETCH_BYTES 4096
+/* How far ahead of a sequential read to prefetch: about what one core reads in a memory latency. */
+#define PREFETCH_BYTES 8192
 
 typedef struct {
     char *scratch;
