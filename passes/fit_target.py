@@ -147,6 +147,11 @@ class _Fitting:
                 self.target, _scheme(node), sample_shape(weight_of(node))[-2:]
             ):
                 self.refuse(_name(node), reason, "Choose another scheme for it, or exclude it.")
+        experts = {
+            _name(n): _scheme(n) for n in layer_nodes(self.program) if n.meta["layer"].kind == "experts"
+        }
+        if reason := limits.experts_objection(self.target, experts):
+            self.refuse("these experts", reason, "Give them the same rule.")
         if self.caches and (reason := limits.cache_objection(self.target, self.program, self.caches)):
             self.refuse("this KV cache", reason, "Or leave kv_cache unset.")
         _share_scales(self.program)

@@ -1,5 +1,6 @@
 """Tiny models, tokenizers and consumers for the export tests."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -82,6 +83,11 @@ def quantize(network, config, **options):
     """Plain rounding unless `algorithms` is given."""
     config = fq.preset(config, **{"algorithms": [], **options}) if isinstance(config, str) else config
     return fq.convert(fq.calibrate(prepare(network, config), [BATCH, zoo.text_batch(2, 24, seed=1)]))
+
+
+def quantize_eagerly(name, preset, **options):
+    config = fq.preset(preset, **{"algorithms": [], **options})
+    return fq.quantize(build(name), dataclasses.replace(config, quant_mode="eager_mode"), [BATCH])
 
 
 def said(action, *args, **kwargs):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -16,6 +16,7 @@ from fxquant.analysis.serving import cache_projections
 from fxquant.config.dtypes import Dtype, Role, RoundType, ScaleRule, ScaleType
 from fxquant.config.fields import class_name
 from fxquant.ir.layers import Quantizer, weight_of
+from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.numerics.grid import Grid
 
@@ -156,11 +157,21 @@ def _holds_activation(format: str, activation: Quantizer) -> bool:
     return has_element and grid.scale_type in FLOAT_SCALES and (is_per_token or grid.scope == "tensor")
 
 
+def experts_objection(format: str, schemes: Mapping[str, Scheme]) -> str | None:
+    """`schemes` has every stack of experts, by its layer's name."""
+    first: dict[str, str] = {}
+    for name, scheme in schemes.items():
+        # vLLM runs a block's experts as one layer, and transformers decodes all blocks with one scheme.
+        is_alone = format == "quark" or scheme.weight is None
+        for key in [name.rpartition(".")[0], *[""] * (not is_alone)]:
+            if schemes[first.setdefault(key, name)] != scheme:
+                return f"loaders take one scheme for both {first[key]} and {name}"
+    return None
+
+
 def cache_objection(format: str, program: Program, caches: list[Quantizer]) -> str | None:
-    if (
-        len(caches) != program.signature.cache_size
-        or len({(cache.grid, cache.is_dynamic) for cache in caches}) > 1
-    ):
+    appends = [node for node in program.outputs if getattr(node, "target", None) is aten.cat.default]
+    if len(caches) < len(appends) or len({(cache.grid, cache.is_dynamic) for cache in caches}) > 1:
         return "it has one KV-cache scheme for the keys and values of all layers"
     if caches[0].is_dynamic or not _holds_activation(format, caches[0]):
         return f"it has static 8-bit caches per tensor, such as kv_cache='fp8', not {describe(caches[0])}"

@@ -30,8 +30,14 @@ def fused_sets(program: Program) -> list[list[fx.Node]]:
 
 def cache_projections(program: Program) -> dict[fx.Node, list[fx.Node]]:
     """For the append of each quantized cache, the layers that produce what it stores."""
-    appends = (node for node in program.graph.nodes if "cache" in node.meta)
-    return {append: producers(argument(append, "tensors")[1]) for append in appends}
+    layers = {node.meta["layer"].name: node for node in layer_nodes(program)}
+    projections = {}
+    for append in (node for node in program.graph.nodes if "cache" in node.meta):
+        # Eager mode lists layers without their dataflow. vLLM reads the scales under these names.
+        name = append.meta["cache"].replace("key_cache", "k_proj").replace("value_cache", "v_proj")
+        named = [layers[name]] if name in layers else []
+        projections[append] = producers(argument(append, "tensors")[1]) or named
+    return projections
 
 
 def tensor_parallel_notice(program: Program, group_sizes: Mapping[fx.Node, int]) -> tuple[str, bool] | None:

@@ -66,7 +66,10 @@ def original_weights(program: Program, format: str) -> dict[str, Weight]:
                 "written. Export this model to ONNX, or use fq.save."
             )
         weight = _weight(program, node, origin)
-        modules = {user.meta.get("module") for user in weight.users}
+        modules = {
+            user.meta["layer"].name if "layer" in user.meta else user.meta.get("module")
+            for user in weight.users
+        }
         # Where a tie was undone, both halves have all the names. Each goes to the module that reads it.
         for name in [name for name in origin.names if name.rpartition(".")[0] in modules] or origin.names:
             earlier = own.setdefault(name, weight)

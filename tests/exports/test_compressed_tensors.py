@@ -70,6 +70,8 @@ def test_this_transformers_gives_our_logits(tmp_path, subtests):
             kit.quantize("neox", "w8a16", algorithms=["rotation"], target=FORMAT),
             EXACT,
         ),
+        "eager": (kit.quantize_eagerly("llama3", "w4a16"), EXACT),
+        "eager experts": (kit.quantize_eagerly("mixtral", "w8a16"), EXACT),
         "offset gains": (kit.quantize("gemma", "w4a16", algorithms=["awq"]), EXACT),
         "renamed head": (kit.quantize("neox", "w8a16", exclude="*dense_4h_to_h"), EXACT),
         "experts": (kit.quantize("mixtral", "w4a16", target=FORMAT), EXACT),

@@ -105,6 +105,7 @@ def with_attention(config):
         ("gemma", fq.preset("gguf-q4_0"), "not a gemma2 model"),
         ("gpt2", fq.preset("w4a16", target="quark"), "this is a Conv1D"),
         ("neox", fq.preset("fp8", kv_cache="fp8", target="quark"), "separate key and value projections"),
+        ("mixtral", fq.preset("fp8", exclude="*down_proj", target="quark"), "one scheme for both"),
         ("llama", fq.preset("mxint8", target="quark"), "no dynamic int8 per group"),
         ("llama", fq.preset("w4a16", group_size=40, target="quark"), "group_size of 16, 32"),
         ("llama", fq.preset("fp8", kv_cache="mxfp4", target="compressed-tensors"), "this KV cache"),

@@ -131,6 +131,7 @@ def test_what_no_loader_could_read_is_refused(tmp_path):
     for quantized, message in [
         (plain, "no transformers model"),
         (kit.quantize("gpt2", "w4a16"), "Nothing would stay quantized.*Conv1D"),
+        (kit.quantize("mixtral", "w8a16", exclude="*down_proj"), "one scheme for both"),
         (kit.quantize("llama", "gguf-q4_1"), "this grid is GGUF's"),
         (kit.quantize("llama", "mxint8"), "cannot hold model.layers.0.self_attn.q_proj"),
         (kit.quantize("llama", "w8a16", kv_cache="int8_per_token"), "cannot hold this KV cache"),

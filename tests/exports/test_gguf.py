@@ -149,6 +149,16 @@ def test_verify_prints_the_figure_or_why_there_is_none(tmp_path, q8, capsys, mon
     assert "Not checked with llama.cpp" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_an_eager_model_is_exported_too(tmp_path, name):
+    kit.need_llama_cpp()
+    quantized = kit.quantize_eagerly(name, "gguf-q4_1")
+    assert (
+        fq.export(quantized, tmp_path / "model.gguf", tokenizer=kit.tokenizer(), verify=True).check.error
+        < 0.03
+    )
+
+
 def test_verify_catches_a_file_that_computes_something_else(tmp_path, q8, monkeypatch):
     kit.need_llama_cpp()
     monkeypatch.setattr("fxquant.backends.gguf.Model.in_row_order", lambda self, name, rows: rows)

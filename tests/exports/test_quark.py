@@ -63,6 +63,7 @@ def test_transformers_gives_our_logits(tmp_path, subtests):
             FLIPS,
             {},
         ),
+        "eager": (kit.quantize_eagerly("llama", "fp8", kv_cache="fp8"), 0.15, {}),
         "mixed": (kit.quantize("two-layers", mixed()), FLIPS, {}),
         "bfloat16": (kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target="quark"), 0.03, {}),
     }

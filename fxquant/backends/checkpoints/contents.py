@@ -77,6 +77,7 @@ def read_contents(program: Program, format: str) -> Contents:
     weights = _stored_weights(program, contents, weights)
     floats = _sort_weights(program, contents, weights)
     _make_groups_whole(contents)
+    _check_experts(program, contents)
     _settle_ties(contents, floats)
     contents.floats = contents.architecture.on_disk(
         {name: _in_model_dtype(weight, contents) for name, weight in floats.items()}
@@ -234,6 +235,17 @@ def _make_groups_whole(contents: Contents) -> None:
     ]
 
 
+def _check_experts(program: Program, contents: Contents) -> None:
+    schemes = {linear.node: linear.scheme for linear in contents.linears}
+    experts = {
+        layer.name: schemes.get(node, Scheme())
+        for node in layer_nodes(program)
+        if (layer := node.meta["layer"]).kind == "experts"
+    }
+    if reason := limits.experts_objection(contents.format, experts):
+        raise ExportError(f"{contents.format} cannot hold these experts: {reason}. Give them the same rule.")
+
+
 def _settle_ties(contents: Contents, floats: dict[str, Weight]) -> None:
     """A tied tensor is stored once. If any tie was undone, the flag is cleared and all are stored."""
     ties = contents.architecture.ties
@@ -285,6 +297,12 @@ def _note_serving(program: Program, contents: Contents) -> None:
         f"vLLM fuses {', '.join(names)}, and {problem}. To avoid that, set target={contents.format!r}."
         for problem, names in problems.items()
     ]
+    is_eager = program.metadata.get("config", {}).get("quant_mode") == "eager_mode"
+    if is_eager and any(limits.is_nvfp4(linear.weight.grid) for linear in contents.linears):
+        contents.notices.append(
+            "Eager mode does not share NVFP4 outer scales between the layers that vLLM fuses, so vLLM will "
+            "decode them wrongly. Use graph mode."
+        )
     sizes = {node: size for node, linear in by_node.items() if (size := linear.weight.grid.group_size)}
     if (notice := tensor_parallel_notice(program, sizes)) and notice[1]:
         contents.notices.append(notice[0])

@@ -35,6 +35,7 @@ def main(package: str, jobs: str) -> None:
         print(
             *(f"{name} {importlib.metadata.version(name)}" for name in ("transformers", package)),
             sep=" with ",
+            flush=True,
         )
     except importlib.metadata.PackageNotFoundError:
         sys.exit(PACKAGE_MISSING)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -106,19 +107,23 @@ def _compare(
 
 def _sample_inputs(module: ProgramModule, tokenizer: Any) -> dict[str, Tensor] | None:
     signature, generator = module.program.signature, torch.Generator().manual_seed(0)
+    config = module.config.get_text_config()
+
+    def tokens() -> Tensor:
+        if tokenizer is None:
+            return torch.randint(config.vocab_size, (32,), generator=generator)
+        return torch.tensor(tokenizer(common.SAMPLE_TEXT)["input_ids"]) % config.vocab_size
+
+    if signature.is_causal_lm:
+        return {"input_ids": tokens()[None, : min(64, getattr(config, "max_position_embeddings", 64))]}
     inputs = {}
-    for entry in signature.inputs[:1] if signature.is_causal_lm else signature.inputs:
+    for entry in signature.inputs:
         shape = [signature.probes[0][size] if isinstance(size, str) else size for size in entry.dims]
         if entry.name == "pixel_values":
             inputs[entry.name] = torch.randn(shape, generator=generator).to(entry.dtype)
         elif entry.name.endswith("input_ids"):
-            config = module.config.get_text_config()
-            ids = torch.randint(config.vocab_size, (1, 32), generator=generator)
-            if tokenizer is not None:
-                ids = torch.tensor([tokenizer(common.SAMPLE_TEXT)["input_ids"]]) % config.vocab_size
-            if signature.is_causal_lm:
-                shape = [1, min(64, ids.numel(), getattr(config, "max_position_embeddings", 64))]
-            inputs[entry.name] = ids[0, torch.arange(shape[0] * shape[1]) % ids.numel()].reshape(shape)
+            ids = tokens()
+            inputs[entry.name] = ids[torch.arange(math.prod(shape)) % len(ids)].reshape(shape)
         elif entry.default is None:
             return None
     return inputs
