@@ -89,9 +89,9 @@ def main() -> None:
         got = answers(as_module(decode_weights(quantized.program.copy())), batches)
         shares = {"agrees": got == expected, "correct": got == labels, "float_correct": expected == labels}
         result = {"model": args.model, "run": run, "cpu_seconds": round(seconds)}
-        result |= {
-            "recipe": event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
-        }
+        result["recipe"] = [
+            event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
+        ]
         print(
             json.dumps(
                 result | {name: round(hits.float().mean().item(), 4) for name, hits in shares.items()}

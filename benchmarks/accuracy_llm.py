@@ -82,9 +82,9 @@ def main() -> None:
             "kl": round(score.kl, 4),
             "cpu_seconds": round(seconds),
         }
-        result |= {
-            "recipe": event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
-        }
+        result["recipe"] = [
+            event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
+        ]
         if config.kv_cache_quant_config:
             result["cache_share"] = cache_bytes(quantized, windows[0]) / cache_bytes(model, windows[0])
         print(json.dumps(result | common), flush=True)

@@ -34,9 +34,6 @@ class FitTarget(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         config = context.config
-        if config.target is None and program.signature.is_causal_lm:
-            # It may yet be exported, and vLLM decodes fused NVFP4 layers wrongly unless they share.
-            _share_scales(program, nvfp4_only=True)
         if config.target not in ("gguf", *limits.CHECKPOINTS):
             return
         fitting = _Fitting(program, config.target)
@@ -261,10 +258,10 @@ def _with_scale_type(quantizer: Quantizer | None, scale_type: ScaleType) -> Any:
     return dataclasses.replace(quantizer, grid=dataclasses.replace(quantizer.grid, scale_type=scale_type))
 
 
-def _share_scales(program: Program, nvfp4_only: bool = False) -> None:
+def _share_scales(program: Program) -> None:
     """A fused layer has room for one tensor-wide scale, so its parts must be rounded under one."""
     for nodes in fused_sets(program):
         grid, *others = {_scheme(node).weight for node in nodes}
-        if grid and not others and (limits.is_nvfp4(grid) or (grid.scope == "tensor" and not nvfp4_only)):
+        if grid and not others and (limits.is_nvfp4(grid) or grid.scope == "tensor"):
             for node in nodes:
                 node.meta["scale_group"] = _name(nodes[0])

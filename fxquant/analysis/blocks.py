@@ -51,7 +51,7 @@ def _live_counts(calls: Sequence[fx.Node]) -> list[int]:
     for node in dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)):
         if node.op == "placeholder" or kind_of(node) or not activations.isdisjoint(value_inputs(node)):
             is_cache = node.op == "placeholder" and all(
-                user.target is aten.cat.default for user in node.users
+                user.target is aten.cat.default for user in value_users(node)
             )
             if is_cache or (node.op == "placeholder" and not is_float(node)):
                 continue

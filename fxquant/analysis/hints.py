@@ -131,6 +131,6 @@ def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequ
             ]
             if wrong:
                 raise ConfigError(
-                    f"The rotation hint puts {wrong[0]!r} beside {entry.get('norm_module')!r} on a residual stream, but "
-                    "the graph does not. Correct it, or leave scaling_layers out: the streams are found without it."
+                    f"The rotation hint puts {wrong[0]!r} beside {entry.get('norm_module')!r} on a residual "
+                    "stream, but the graph does not. Correct it, or leave scaling_layers out: it is not needed."
                 )

@@ -120,6 +120,14 @@ class EagerPrepared(nn.Module):
             return getattr(self.model, name)
         return hugging_face.device_of(self.model) if name == "device" else super().__getattr__(name)
 
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        config = self.quantization_config
+        return any(spec and not spec.is_dynamic for spec in self.cache_specs or ()) or any(
+            layer.prepared([]).uses_data or recipes.learns(layer.annotated, config) for layer in self.layers
+        )
+
     def _uses(self) -> dict[int, Any]:
         if self.example is None:
             return {}

@@ -14,6 +14,7 @@ from fxquant.backends import saved
 from fxquant.capture import as_module
 from fxquant.eager.installation import state_of
 from fxquant.errors import ExportError
+from fxquant.inspection.summary import summarize
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
 _EXPORTERS = {
@@ -34,9 +35,11 @@ def lower(quantized: Any, **options: Any) -> Any:
     from fxquant.backends import cpu, cuda
 
     def on_kernels(module: Any) -> Any:
-        return (cuda if module.device.type == "cuda" else cpu).lower(
+        lowered: Any = (cuda if module.device.type == "cuda" else cpu).lower(
             frozen_module(module, "lower"), **options
         )
+        lowered.program.metadata["summary"] = summarize(module.program)  # kernels no longer show their grids
+        return lowered
 
     model = quantized_model(quantized, "lower")
     state = state_of(model)

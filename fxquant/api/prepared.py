@@ -49,6 +49,11 @@ class Prepared(nn.Module):
             return self._generate
         return super().__getattr__(name)
 
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        return wants_data(self.program) or recipes.learns(self.source, self.quantization_config)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.float_model(*args, **kwargs)
         if kwargs.get("cache") is None and kwargs.get("past_key_values") is None:

@@ -29,6 +29,7 @@ from fxquant.passes.rotate import Rotate
 from fxquant.passes.solve_weights import SolveWeights
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 4
+_ONLINE_GAIN = 0.8  # of the error of plain rounding
 
 
 def needs_data(algorithm: AlgoConfig) -> bool:
@@ -39,6 +40,11 @@ def is_rewrite(algorithm: AlgoConfig) -> bool:
     return isinstance(algorithm, (RotationConfig, ScalingConfig))
 
 
+def _rewrite_pass(algorithm: AlgoConfig) -> Pass:
+    assert isinstance(algorithm, (RotationConfig, ScalingConfig))
+    return Rotate(algorithm) if isinstance(algorithm, RotationConfig) else Rescale(algorithm)
+
+
 def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]]:
     """(the passes that can run before any data is seen, those that must wait for it).
 
@@ -46,7 +52,7 @@ def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]
     weights off their grid.
     """
     rewrites = [algorithm for algorithm in algorithms if is_rewrite(algorithm)]
-    steps: list[Pass] = [Rotate(r) if isinstance(r, RotationConfig) else Rescale(r) for r in rewrites]  # type: ignore[arg-type]
+    steps = [_rewrite_pass(algorithm) for algorithm in rewrites]
     early = len(list(itertools.takewhile(lambda algorithm: not needs_data(algorithm), rewrites)))
     solves = any(not is_rewrite(a) or (isinstance(a, AWQConfig) and a.search_clipping) for a in algorithms)
     if early == len(steps) and not solves:
@@ -70,71 +76,106 @@ def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list
         return [RangeSearchConfig(), RefitConfig()] if has_data else [RangeSearchConfig()] * is_coarse
     grid = min((quantizer.grid for quantizer in inputs), key=lambda grid: grid.format.bits)
     is_static = not all(quantizer.is_dynamic for quantizer in inputs)
+    # Dynamic 8-bit schemes lose little as they are, and without run-time operators every exporter takes them.
+    needs_help = grid.format.bits < 8 or is_static
+    rotates = grid.format.bits < 6 or (is_static and program.signature.is_causal_lm)
     rewrites: list[AlgoConfig] = []
-    # One outlier spoils all the values that share its scale, unless the elements are 8-bit floats.
-    fears_outliers = grid.format.bits < 6 or (
-        is_static and grid.format.is_integer and program.signature.is_causal_lm
-    )
-    if fears_outliers and config.runs_online_ops and (has_data or grid.format.is_integer):
+    if rotates and config.runs_online_ops and (has_data or grid.format.is_integer):
         rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))
-    elif fears_outliers and grid.format.is_integer:
+    elif rotates and grid.format.is_integer:
         rewrites.append(RotationConfig(r2=True))
     if not has_data:
         return [*rewrites, *[RangeSearchConfig()] * is_coarse]
-    if grid.format.is_integer or fears_outliers:
-        # 8-bit dynamic schemes do well without run-time scales, and so stay fit for every exporter.
-        online = None if is_static or fears_outliers else False
-        rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=online))
+    # A float's error is relative, so scaling a channel helps only where a rotation or a block mixes it.
+    if grid.format.is_integer or grid.format.bits < 6 or rewrites:
+        rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=None if needs_help else False))
     is_fine = not is_coarse and not is_static and grid.format.is_integer
     return rewrites if is_fine else [*rewrites, RefitConfig()]
 
 
+def learns(program: Program, config: Config) -> bool:
+    """Whether the config's algorithms would use calibration data, given some."""
+    algorithms = (
+        best_algorithms(program, config, has_data=True) if config.algo_config == "auto" else config.algorithms
+    )
+    return any(needs_data(algorithm) or isinstance(algorithm, RangeSearchConfig) for algorithm in algorithms)
+
+
 class BestRecipe(Pass):
-    """Runs `best_algorithms`, and backs off where they do worse than plain rounding on held-out batches."""
+    """Runs `best_algorithms`, and backs off each step that does not pay on batches which it has not seen."""
 
     name = "best_recipe"
 
     def run(self, program: Program, context: Context) -> None:
         algorithms = best_algorithms(program, context.config, has_data=len(context.batches) > 0)
-        context.batches, context.held_out = _split(context.batches) if algorithms else (context.batches, ())
-        attempts = [algorithms, [algorithm for algorithm in algorithms if not is_rewrite(algorithm)], []]
-        attempts = (
-            [attempt for attempt, _ in itertools.groupby(attempts)] if context.held_out else [algorithms]
-        )
-        expected = reference_outputs(program, context)
-        limit = (
-            output_error(*self._attempt(program, _quick(context), []), expected) if context.held_out else 0.0
-        )
-        for attempt in attempts:
-            result, used = self._attempt(program, context, attempt)
-            names = ", ".join(algorithm.name for algorithm in attempt) or "plain rounding"
-            if attempt is attempts[-1] or output_error(result, used, expected) <= limit:
-                break
-            self.record(program, "skipped", names, "plain rounding did better on the held-out batches")
+        result, used = program.copy(), _with(context, algorithms)
+        if algorithms and isinstance(context.batches, Batches) and len(context.batches):
+            used.batches, used.held_out = _split(context.batches)
+            result, used = self._run_guarded(result, used)
+        else:
+            early, late = passes_for(algorithms)
+            _apply(result, used, [*early, *(late or [Calibrate()])])
         program.become(result)
         context.solved = used.solved
-        self.record(program, "note", "the recipe", names)
+        names = ", ".join(algorithm.name for algorithm in used.config.algorithms)
+        self.record(program, "note", "the recipe", names or "plain rounding")
 
-    def _attempt(
-        self, program: Program, context: Context, algorithms: list[AlgoConfig]
-    ) -> tuple[Program, Context]:
-        config = dataclasses.replace(context.config, algo_config=algorithms)
-        context = dataclasses.replace(context, config=config, solved={})
-        early, late = passes_for(algorithms)
-        return run_passes(
-            program.copy(), [*early, *(late or [Calibrate()])], context, announces=False
-        ), context
+    def _run_guarded(self, program: Program, context: Context) -> tuple[Program, Context]:
+        algorithms = context.config.algorithms
+        rewrites, solvers = ([a for a in algorithms if is_rewrite(a) == wanted] for wanted in (True, False))
+        judge = _Judge(program, context)
+        chosen = program
+        if rewrites:
+            chosen = _apply(program.copy(), context, [_rewrite_pass(algorithm) for algorithm in rewrites])
+            # Operators at run time cost speed and shut some exporters out, so they must earn their place.
+            share = _ONLINE_GAIN if len(chosen.graph.nodes) > len(program.graph.nodes) else 1.0
+            if not judge.rounded(chosen) <= share * judge.plain:
+                self._back_off(program, rewrites)
+                chosen, algorithms = program, solvers
+        result, used = chosen.copy(), _with(context, algorithms)
+        _apply(result, used, [InsertObservers(), SolveWeights() if solvers else Calibrate()])
+        if solvers and context.held_out and not judge.error(result, used) <= judge.plain:
+            result, used = chosen, _with(context, [a for a in algorithms if is_rewrite(a)])
+            self._back_off(result, solvers)
+            _apply(result, used, [InsertObservers(), Calibrate()])
+        return result, used
+
+    def _back_off(self, program: Program, algorithms: list[AlgoConfig]) -> None:
+        names = ", ".join(algorithm.name for algorithm in algorithms)
+        self.record(program, "skipped", names, "no gain over plain rounding on the held-out batches")
 
 
-def _split(batches: Sequence[list]) -> tuple[Sequence[list], Sequence[list]]:
+class _Judge:
+    """Scores programs on the held-out batches, or on the first one where all are needed for fitting."""
+
+    def __init__(self, program: Program, context: Context) -> None:
+        # A few batches give ranges that are good enough to compare by.
+        held_out = context.held_out or context.batches[:1]
+        self.context = dataclasses.replace(context, batches=context.batches[:2], held_out=held_out)
+        self.expected = reference_outputs(program, self.context)
+        self.plain = self.rounded(program)
+
+    def error(self, program: Program, context: Context) -> float:
+        return output_error(program, dataclasses.replace(self.context, solved=context.solved), self.expected)
+
+    def rounded(self, program: Program) -> float:
+        context = _with(self.context, [])
+        return self.error(_apply(program.copy(), context, [InsertObservers(), Calibrate()]), context)
+
+
+def _with(context: Context, algorithms: list[AlgoConfig]) -> Context:
+    return dataclasses.replace(
+        context, config=dataclasses.replace(context.config, algo_config=algorithms), solved={}
+    )
+
+
+def _apply(program: Program, context: Context, steps: list[Pass]) -> Program:
+    """Fallbacks are announced later, and only those of the attempt that is kept."""
+    return run_passes(program, steps, context, announces=False)
+
+
+def _split(batches: Batches) -> tuple[Batches, Batches]:
     """(fitted, held out). With under four batches all are needed for fitting."""
-    if not isinstance(batches, Batches) or len(batches) < 4:
-        return batches, ()
-    count = min(max(len(batches) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
+    count = min(max(len(batches) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT) if len(batches) >= 4 else 0
     held = [(2 * index + 1) * len(batches) // (2 * count) for index in range(count)]
     return batches.pick([index for index in range(len(batches)) if index not in held]), batches.pick(held)
-
-
-def _quick(context: Context) -> Context:
-    """A few batches give plain rounding ranges that are good enough to compare with."""
-    return dataclasses.replace(context, batches=context.batches[:_MOST_HELD_OUT])

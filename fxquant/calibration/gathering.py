@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ from fxquant.numerics.moments import Moments
 from fxquant.numerics.products import matmul
 
 # A token whose squared norm is above this many times the median counts only as that much.
-_HEAVIEST_TOKEN = float(os.environ.get("X_CAP", 4.0))
+_HEAVIEST_TOKEN = 4.0
 
 
 @dataclass

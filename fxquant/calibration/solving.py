@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -211,9 +210,9 @@ class _Regrouping:
 
 def _refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | None:
     moments, grid = problem.moments, problem.grid
-    mix = float(os.environ.get("X_MIX", 0.5))
     mean = feedback.mean_diagonal(moments.hessian)
-    unit = mix * problem.diagonal()[:, 0] + (1 - mix) * mean
+    # Half in proportion to each input's own energy, so that a few loud inputs do not drown the quiet ones.
+    unit = (problem.diagonal()[:, 0] + mean) / 2
     factor = problem.factor(config.damp_percent * unit, by_activity=True)
     ridged = feedback.factorize(
         moments.hessian, torch.maximum(config.ridge * unit, _scarcity(moments) * mean), by_activity=False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -93,6 +94,8 @@ def describe(model: Any) -> dict[str, Any]:
         "hf_class": type(model).__name__,
         "hf_config": json.loads(model.config.to_json_string(use_diff=False)),
     }
+    if source := model.name_or_path:
+        facts["source"] = str(Path(source).resolve()) if Path(source).is_dir() else source
     if getattr(model, "generation_config", None) is not None:
         facts["generation_config"] = json.loads(model.generation_config.to_json_string())
     return facts

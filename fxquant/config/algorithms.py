@@ -210,8 +210,8 @@ class RefitConfig(SolverConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class _LearnedSolverConfig(SolverConfig):
-    iterations: int = 500
-    learning_rate: float = 0.1
+    iterations: int = 200
+    learning_rate: float = 0.8
     granularity: str = "layer"
 
     def _check(self) -> None:
@@ -228,7 +228,8 @@ class AdaRoundConfig(_LearnedSolverConfig):
 @dataclass(frozen=True, kw_only=True)
 class AdaQuantConfig(_LearnedSolverConfig):
     name: str = "adaquant"
-    learning_rate: float = 0.02
+    iterations: int = 100
+    learning_rate: float = 0.03
 
 
 # The first name of each class is its own; later ones are Quark's spellings.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,8 @@ class Summary:
 
 
 def summarize(program: Program) -> Summary:
+    if "summary" in program.metadata:  # from before it was lowered
+        return dataclasses.replace(program.metadata["summary"], events=tuple(program.events))
     quantized = sum(
         math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize
         for node in program.calls(ops.dequantize_weight)

@@ -15,7 +15,6 @@ from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.tensor import QuantizedTensor
 
 _STRETCH = 1.2  # the sigmoid is stretched past [0, 1] and cut, so that it can reach both ends
-_WARM_UP = 0.2
 
 
 class Learner(Protocol):
@@ -24,7 +23,7 @@ class Learner(Protocol):
     variables: list[Tensor]
 
     def weight(self) -> Tensor: ...
-    def penalty(self, progress: float) -> Tensor | float: ...
+    def penalty(self, progress: float) -> Tensor: ...
     def result(self) -> QuantizedTensor: ...
 
 
@@ -50,13 +49,13 @@ class AdaRound:
         self.share = (torch.sigmoid(self.variables[0]) * _STRETCH - (_STRETCH - 1) / 2).clamp(0, 1)
         return torch.addcmul(self.base, self.share, self.gap)
 
-    def penalty(self, progress: float) -> Tensor | float:
-        """Drives each share to 0 or 1, first those that are nearly there. It is a mean, between 0 and 1."""
-        if progress < _WARM_UP:
-            return 0.0
-        progress = (progress - _WARM_UP) / (1 - _WARM_UP)
-        sharpness = 20 - 18 * progress
-        return (1 - (2 * self.share - 1).abs().pow(sharpness)).mean() * (1 + 20 * progress**4)
+    def penalty(self, progress: float) -> Tensor:
+        """Drives each share to 0 or 1, ever harder.
+
+        At a sharpness of 2 and a weight of 3 it is the error that rounding the shares at random would add, so
+        it ends just above that. The paper's start at 20 freezes most shares before a short run can move them.
+        """
+        return 4 * progress * (1 - (2 * self.share - 1).abs().pow(4 - 2 * progress)).mean()
 
     def result(self) -> QuantizedTensor:
         elements = torch.where(self.variables[0] >= 0, self.above, self.below)
@@ -86,10 +85,15 @@ class AdaQuant:
         moved = torch.addcmul(self.start, self.offset, self.step)
         with torch.no_grad():
             elements = self.grid.snap(moved, affine)
-        return affine.value(elements).float() + (moved - moved.detach())
+        rounded = affine.value(elements).float()
+        self.distance = (moved - rounded.detach()).clamp(-self.step, self.step)
+        return rounded + (moved - moved.detach())
 
-    def penalty(self, progress: float) -> float:
-        return 0.0
+    def penalty(self, progress: float) -> Tensor:
+        """Pulls each value to its grid point, ever harder (Nagel et al., 2022). Without that, values end up
+        swinging between two codes, and the last step picks one at random. It is scaled as the loss is.
+        """
+        return progress * self.distance.square().mean() / (self.step.square().mean() / 12)
 
     @torch.no_grad()
     def result(self) -> QuantizedTensor:

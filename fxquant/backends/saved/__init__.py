@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -43,7 +44,8 @@ def save_program(program: Program, folder: Path, add_files: Callable[[Path], obj
         if add_files is not None:
             add_files(stage)
     if previous not in (None, description["weights"]):
-        (folder / previous).unlink(missing_ok=True)  # type: ignore[operator]
+        with contextlib.suppress(OSError):  # Windows keeps a file that a loaded model still maps
+            (folder / str(previous)).unlink()
 
 
 def load_program(folder: Path) -> Program:
@@ -63,6 +65,7 @@ def load_program(folder: Path) -> Program:
             _signature(description["signature"]),
             {name: Origin(**{**o, "names": tuple(o["names"])}) for name, o in description["origins"].items()},
             modules,
+            {path: tuple(classes) for path, classes in description["module_classes"].items()},
             metadata=description["metadata"],
             events=[Event(*event) for event in description["events"]],
         )
@@ -89,6 +92,7 @@ def _describe(program: Program) -> dict[str, Any]:
         "signature": signature,
         "graph": graph_json.encode(program.graph, program.modules),
         "origins": {name: dataclasses.asdict(origin) for name, origin in program.origins.items()},
+        "module_classes": program.module_classes,
         "metadata": program.metadata,
         "events": [dataclasses.astuple(event) for event in program.events],
     }

@@ -1,0 +1,3 @@
+from fxquant.cli import main
+
+main(prog_name="fxquant")

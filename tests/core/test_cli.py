@@ -1,0 +1,111 @@
+import codecs
+import json
+import re
+
+import kit
+import pytest
+import tokenizers
+import torch
+import transformers
+import zoo
+from click.testing import CliRunner
+
+import fxquant as fq
+from fxquant.cli import main, text
+
+WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>"
+    )
+    tokenizer.save_pretrained(folder / "model")
+    zoo.build("llama").save_pretrained(folder / "model")
+    (folder / "text.txt").write_text(" ".join(WORDS[i - 3] for i in zoo.tokens(1, 600)[0]))
+    (folder / "empty.txt").write_text("\n")
+    (folder / "rows.jsonl").write_text('{"text": "w1"}')
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+    def run(line, code=0):
+        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return run
+
+
+def test_quantize_generate_inspect_and_eval(run, folder):
+    assert "uint4 per group of 16" in run(
+        "quantize model --group-size 16 --calib text.txt --samples 8 --seq-len 32 -o out"
+    )
+    assert "the recipe (refit)" in run("inspect out")
+    quantized, ids = fq.load("out"), torch.tensor([[8]])
+    expected = " ".join(WORDS[i - 3] for i in quantized.generate(ids, max_new_tokens=4)[0])
+    assert run("generate out w5 --max-new-tokens 4 --no-lower").strip().endswith(expected)
+    table = run("eval out --text text.txt --samples 1 --seq-len 64")
+    ids = zoo.tokens(1, 600)[:, :64]
+    figures = [float(x) for x in re.search(r"perplexity +(\S+) +(\S+)", table).groups()]
+    assert figures == pytest.approx(
+        [m(ids, labels=ids).loss.exp().item() for m in (zoo.model("llama"), quantized)], rel=2e-3
+    )
+    assert all(row in table for row in ("weights, MB", "KL divergence", "decode, tokens/s"))
+
+
+def test_without_text_the_model_writes_its_own_the_same_for_a_seed(run):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        assert "model writes 4 windows" in run(
+            f"quantize model --algorithms gptq --samples 4 --seq-len 48 --seed {seed} -o {name}"
+        )
+    assert kit.same_codes(fq.load("a"), fq.load("b")) and not kit.same_codes(fq.load("a"), fq.load("c"))
+    assert "writes" not in run("quantize model --algorithms none -o plain")
+
+
+def test_quarks_names_config_files_and_formats(run, folder):
+    (folder / "smooth.json").write_text(
+        json.dumps({"name": "smooth", "alpha": 0.5, "model_decoder_layers": "model.layers"})
+    )
+    data = "--calib text.txt --samples 2 --seq-len 32"
+    run(
+        f"quantize model --scheme w_fp8_a_fp8 --kv-cache fp8 --exclude *.0.mlp --algorithms smooth.json {data} -o fp8"
+    )
+    loaded = fq.load("fp8")
+    assert len(kit.weights(loaded)) == 11 and kit.events(loaded, "smoothquant", "changed")
+    assert loaded(zoo.tokens()).cache.layers[0].keys.dtype is torch.uint8
+    (folder / "config.json").write_text(kit.plain("w8a16").to_json())
+    run("quantize model --config config.json --eager -o model.onnx")
+    assert (folder / "model.onnx").stat().st_size < 200_000
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize model --scheme w4a61 -o x", "Did you mean 'w4a16'"),
+        ("quantize model --algorithms gtpq -o x", "'gptq'"),
+        ("quantize model --exclude lm_haed -o x", "'lm_head'"),
+        ("quantize ./absent -o x", "not a folder"),
+        ("quantize model -o text.txt", "is a file"),
+        ("quantize model --calib empty.txt -o x", "holds no text"),
+        ("quantize model --calib rows.jsonl -o x", "only plain text"),
+        ("inspect model", "has no fxquant.json"),
+    ],
+)
+def test_errors_are_one_line_with_no_traceback(run, folder, line, message):
+    last = run(line, code=1).splitlines()[-1]
+    assert last.startswith("Error: ") and message in last and not (folder / "x").exists()
+
+
+@pytest.mark.parametrize("content", [codecs.BOM_UTF8 + "é\nb".encode(), "é\r\nb".encode("utf-16")])
+def test_text_as_people_save_it(content, tmp_path):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert text.read_text(tmp_path / "a.txt") == "é\nb"

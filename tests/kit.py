@@ -1,0 +1,111 @@
+"""Short ways to build, quantize and read models in tests."""
+
+import dataclasses
+import functools
+import warnings
+from unittest import mock
+
+import torch
+import zoo
+from torch import nn
+
+import fxquant as fq
+from fxquant.capture import as_module, capture
+from fxquant.ir import ops
+from fxquant.ir.layers import layer_nodes, params_of, quantized_weight, weight_of
+
+Spec = fq.QuantizationSpec
+
+
+class Function(nn.Module):
+    """A module from a function of (self, *inputs), with the given attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, nn.Parameter(value) if isinstance(value, torch.Tensor) else value)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def config(weight=None, inputs=None, outputs=None, bias=None, **fields):
+    return fq.Config(fq.QuantizationConfig(inputs, outputs, weight, bias), **fields)
+
+
+def plain(name, **options):
+    return fq.preset(name, algorithms=[], **options)
+
+
+def eager(config):
+    return dataclasses.replace(config, quant_mode=fq.QuantizationMode.eager_mode)
+
+
+@functools.cache
+def _captured(name):
+    return capture(zoo.model(name), zoo.batch(name))
+
+
+def prepare(name, config, **options):
+    """`fq.prepare` on a model of the zoo, which is traced only once."""
+    with mock.patch("fxquant.api.workflow.capture", lambda *_: _captured(name).copy()):
+        return fq.prepare(zoo.model(name), config, **options)
+
+
+def quantize(name, config, data=None, **options):
+    prepared = prepare(name, config, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fq.FxQuantWarning)
+        return fq.convert(fq.calibrate(prepared, data or zoo.data(name)), **options)
+
+
+def after(step, model, config, data):
+    """The model as the pass named `step` leaves it."""
+    seen = {}
+
+    def keep(name, program):
+        if name == step:
+            seen[name] = program.copy()
+
+    if isinstance(model, str):
+        quantize(model, config, data, after_pass=keep)
+    else:
+        fq.quantize(model, config, data, after_pass=keep)
+    return as_module(seen[step])
+
+
+def program_of(quantized):
+    from fxquant.api.frozen import frozen_module
+
+    return frozen_module(quantized, "inspect", needs_graph=False).program
+
+
+def weights(quantized):
+    """Each quantized layer's codes and parameters, by name."""
+    program = program_of(quantized)
+    found = {n.meta["layer"].name: quantized_weight(program, weight_of(n)) for n in layer_nodes(program)}
+    return {name: codes for name, codes in found.items() if codes is not None}
+
+
+def activation_scales(quantized):
+    program = program_of(quantized)
+    return torch.cat([params_of(program, node).scale.flatten() for node in program.calls(ops.quantize)])
+
+
+def operators(module):
+    """The names of the graph's operators in order, without those that decode weights."""
+    calls = [node.target for node in module.graph_module.graph.nodes if node.op == "call_function"]
+    return [target.__name__.partition(".")[0] for target in calls if target is not ops.dequantize_weight]
+
+
+def events(quantized, step=None, outcome=None):
+    program = getattr(quantized, "program", None)
+    found = fq.inspect(quantized).events if program is None else program.events
+    return [event for event in found if step in (None, event.step) and outcome in (None, event.outcome)]
+
+
+def same_codes(a, b):
+    a, b = weights(a), weights(b)
+    assert a.keys() == b.keys() and a
+    return all(torch.equal(a[name].dequantize(), b[name].dequantize()) for name in a)
