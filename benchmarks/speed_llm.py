@@ -70,10 +70,10 @@ def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], 
     return contender
 
 
-def streamed_bytes(quantized: Any, context: int) -> int:
+def streamed_bytes(quantized: Any, lowered: Any, context: int) -> int:
     """What one step must read: the weights, and `context` tokens of the cache."""
     program = quantized.program
-    cache = sum(entry.dims[1] * entry.dims[3] * entry.dtype.itemsize for entry in quantized.cache_inputs)
+    cache = sum(entry.dims[1] * entry.dims[3] * entry.dtype.itemsize for entry in lowered.cache_inputs)
     return sum(weight.nbytes for weight in program.weights.values()) + cache * (context + NEW_TOKENS // 2)
 
 
@@ -84,7 +84,8 @@ def compare(options: Any, kind: str) -> None:
     quantized = common.kept(
         options.work / f"{options.model}-{kind}", lambda: fq.quantize(float_model(options.model), recipe)
     )
-    ours, path = fq.lower(quantized), options.work / f"{options.model}-{kind}.gguf"
+    ours = fq.lower(quantized, cache_dtype=torch.float16 if options.half_cache else None)
+    path = options.work / f"{options.model}-{kind}.gguf"
     if not path.exists():
         speed_llama_cpp.write_model(quantized.config, kind, path)
     longest = min(LONG_CONTEXT, quantized.config.max_position_embeddings - 64)
@@ -95,7 +96,7 @@ def compare(options: Any, kind: str) -> None:
         ]
         if context:
             contenders = {"ours": decoder(ours, context)}
-            contenders["limit"] = common.memory_limit(streamed_bytes(quantized, context))
+            contenders["limit"] = common.memory_limit(streamed_bytes(quantized, ours, context))
             contenders |= {
                 str(i): functools.partial(peer.decode, context, NEW_TOKENS) for i, peer in enumerate(peers)
             }
@@ -117,6 +118,7 @@ def main() -> None:
     parser.add_argument("--model", choices=("smollm2", "gpt2", "llama-1b"), default="smollm2")
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_1", "Q8_0"])
     parser.add_argument("--contexts", nargs="+", type=int, help="context lengths to decode at; 0 is prefill")
+    parser.add_argument("--half-cache", action="store_true", help="a float16 KV cache, as llama.cpp has")
     options = parser.parse_args()
     common.start(options)
     common.row(["Type", "Work", "fxquant tokens/s", "llama.cpp", "Ratio", "Of the memory limit"], header=True)
