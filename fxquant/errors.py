@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 
 class FxQuantError(Exception):
@@ -39,12 +41,29 @@ class LoadError(FxQuantError):
     """A model or saved file that cannot be read."""
 
 
+class MissingExtraError(FxQuantError, ImportError):
+    """An optional dependency that is not installed."""
+
+
 class FxQuantWarning(UserWarning):
     """Something happened that the user did not ask for, such as a fallback."""
 
 
 def warn(message: str) -> None:
     warnings.warn(message, FxQuantWarning, stacklevel=3)
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional dependency. `purpose` opens the message, as in "Reading Parquet"."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:  # OSError: a wrapper whose native library is missing
+        package = module.partition(".")[0]
+        is_absent = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == package
+        state = "is not installed" if is_absent else f"does not import ({first_line(error)})"
+        raise MissingExtraError(
+            f'{purpose} needs {package}, which {state}. In the fxquant clone, run: pip install ".[{extra}]"'
+        ) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
