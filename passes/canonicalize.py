@@ -71,17 +71,20 @@ class Canonicalize(Pass):
 
 
 def _is_constant(node: Any) -> bool:
-    if (
-        not isinstance(node, fx.Node)
-        or node.op not in ("get_attr", "call_function")
-        or node.target is ops.dequantize_weight
-        or node.target in LAYER_OPS
-    ):
-        return False
-    sources = node.all_input_nodes
-    return node.op == "get_attr" or (
-        bool(sources) and not _is_random(node) and all(map(_is_constant, sources))
-    )
+    pending, seen = [node], set()
+    while pending:  # no recursion: a graph may be thousands of nodes deep
+        node = pending.pop()
+        if not isinstance(node, fx.Node) or not (node.op == "get_attr" or _passes_constants(node)):
+            return False
+        if node not in seen:
+            seen.add(node)
+            pending += reversed(node.all_input_nodes)
+    return True
+
+
+def _passes_constants(node: fx.Node) -> bool:
+    is_layer = node.target is ops.dequantize_weight or node.target in LAYER_OPS
+    return node.op == "call_function" and bool(node.all_input_nodes) and not is_layer and not _is_random(node)
 
 
 def _is_random(node: fx.Node) -> bool:
@@ -338,9 +341,9 @@ def _fold_constants(program: Program) -> None:
         is_part = match(Op(operator.getitem), node) is not None
         call: Any = node.args[0] if is_part else node
         sources = call.all_input_nodes
-        if node.op != "call_function" or not is_tensor(node) or not _is_constant(call):
+        if node.op != "call_function" or not is_tensor(node):
             continue
-        if any(program.constant(source) is None for source in sources):
+        if any(program.constant(source) is None for source in sources) or not _is_constant(call):
             continue
         if math.prod(sample_shape(node)) > sum(program.weight(source).numel() for source in sources):
             continue  # an expansion is smaller as an operator

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.ir import onnx_ops
 from fxquant.ir.dataflow import ATTENTION, AVERAGE_POOLS, LAYOUT_OPS, MATMULS, MAX_POOLS, SPLITS, is_part
 from fxquant.ir.ops import aten
 from fxquant.ir.program import argument
@@ -90,6 +91,10 @@ def _unary(node: fx.Node, labels: Any) -> Any:
     if target in MAX_POOLS or target in AVERAGE_POOLS:
         spatial = next(count for count in (1, 2, 3) if f"{count}d" in target.__name__)
         found = collapsed(labels, range(-spatial, 0))
+    elif target is onnx_ops.resize:
+        found = collapsed(
+            labels, [axis for axis, size in enumerate(shape(node)) if size != labels.shape[axis]]
+        )
     elif target in REDUCTIONS:
         axes = argument(node, "dim") or range(labels.dim())
         found = collapsed(labels, axes)

@@ -24,9 +24,8 @@ class Ruling(NamedTuple):
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Whether a shell pattern matches the path, or the path of a module around it."""
-    parts = name.split(".")
-    paths = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+    """Whether a shell pattern matches the path, or the path of a module around it. ONNX nests with "/"."""
+    paths = [name, *(name[:end] for end, letter in enumerate(name) if letter in "./" and end)]
     return any(path == pattern or fnmatch.fnmatchcase(path, pattern) for path in paths)
 
 

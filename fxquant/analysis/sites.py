@@ -38,7 +38,7 @@ def find_layers(program: Program) -> dict[fx.Node, Layer]:
 def layer_name(program: Program, node: fx.Node) -> str:
     """The module's path; for a weight that is used functionally, the weight's own."""
     origin, module = program.origin(weight_of(node)), node.meta.get("module", "")
-    if origin is None:
+    if origin is None or program.metadata.get("names_layers_by_node"):
         return module or node.name
     # A tied weight has several names. The layer's is the one in the module that was running.
     name = next((name for name in origin.names if name.startswith(f"{module}.")), origin.names[0])

@@ -18,7 +18,10 @@ def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A batch as (args, kwargs). It is a tensor, a tuple of arguments, or a mapping of keywords."""
 
     def tensor(value: Any) -> Any:
-        return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        return (
+            torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if is_numeric else value
+        )
 
     if isinstance(batch, (Tensor, np.ndarray)):
         return (tensor(batch),), {}
@@ -46,6 +49,23 @@ def name_arguments(
     return {**named, **kwargs}
 
 
+def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call to an ONNX model. Names need not be identifiers, so one mapping may stand for the keywords."""
+    if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
+        args, kwargs = (), args[0]
+    named = split_batch(name_arguments(names, args, kwargs))[1]
+    listed = ", ".join(map(repr, names))
+    for name in named:
+        if name not in names:
+            raise InputError(
+                f"The model has no input {name!r}.{suggest(str(name), names)} It takes {listed}."
+            )
+    for name in names:
+        if name not in named:
+            raise InputError(f"The input {name!r} is missing. The model takes {listed}.")
+    return named
+
+
 def refuse_extras(extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str]) -> None:
     """Arguments that the graph does not take are fine only where they ask for nothing."""
     for name, value in extras.items():
@@ -59,7 +79,8 @@ def refuse_extras(extras: Mapping[str, Any], defaults: Mapping[str, Any], known:
 
 
 def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    named = name_arguments(signature.positional, args, kwargs)
+    naming = name_file_inputs if signature.is_file else name_arguments
+    named = naming(signature.positional, args, kwargs)
     extras = {name: value for name, value in named.items() if name not in signature.arguments}
     refuse_extras(extras, signature.defaults, list(signature.arguments))
     for entry in signature.inputs:
@@ -74,7 +95,22 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         if name not in named and ("value" not in tree or name not in signature.defaults):
             raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
         trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
-    return [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, leaves, strict=True)]
+    tensors = [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, leaves, strict=True)]
+    if signature.is_file:
+        _check_shared_sizes(signature.inputs, tensors)
+    return tensors
+
+
+def _check_shared_sizes(entries: Sequence[Input], tensors: Sequence[Tensor]) -> None:
+    seen: dict[int | str, tuple[int, str]] = {}
+    for entry, tensor in zip(entries, tensors, strict=True):
+        for dim, size in zip(entry.dims, tensor.shape, strict=True):
+            other, owner = seen.setdefault(dim, (size, entry.name))
+            if other != size:
+                raise InputError(
+                    f"{entry.name} has the shape {tuple(tensor.shape)}, with a {dim} of {size}, but {owner} has "
+                    f"one of {other}. If the two may differ, pass example_inputs in which they do."
+                )
 
 
 def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
@@ -83,9 +119,10 @@ def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
     if not fits or any(
         isinstance(dim, int) and dim != size for dim, size in zip(entry.dims, tensor.shape, strict=True)
     ):
+        way_out = "Capture the model with an example of the shape that you need."
         raise InputError(
             f"{entry.name} has the shape {tuple(tensor.shape)}, but the graph takes "
-            f"({', '.join(map(str, entry.dims))}). Capture the model with an example of the shape that you need."
+            f"({', '.join(map(str, entry.dims))}). {'Reshape the data.' if signature.is_file else way_out}"
         )
     for dim, size in zip(entry.dims, tensor.shape, strict=True) if signature.limits else ():
         low, high = signature.limits.get(dim, (0, None))  # type: ignore[arg-type]

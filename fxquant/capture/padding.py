@@ -44,6 +44,10 @@ def remove_padding(
         return Unpadded(
             [tensors], notice="The graph's batch size or length is fixed, so padding stays in the statistics."
         )
+    if program.signature.is_file and not all(_can_cut(program, entries, dims) for dims in masks):
+        return Unpadded(
+            [tensors], "The model's inputs cannot be cut to a mask, so padding stays in the statistics."
+        )
     parts = []
     for rows in equal_rows(list(masks.values())):
         picks = {dims[1]: mask[rows[0]].nonzero()[:, 0] for dims, mask in masks.items()}
@@ -52,6 +56,13 @@ def remove_padding(
             [_select(tensor, entry.dims, picks) for entry, tensor in zip(entries, tensors, strict=True)]
         )
     return Unpadded(parts, notice)
+
+
+def _can_cut(program: Program, entries: Sequence[Input], dims: tuple[Any, ...]) -> bool:
+    """Whether the mask's sizes were seen to vary, and another input has the tokens that it marks."""
+    first, second = program.signature.probes
+    has_tokens = sum(dims[1] in entry.dims for entry in entries) > 1
+    return has_tokens and all(first[dim] != second[dim] for dim in dims)
 
 
 def real_tokens(name: str, tensor: object) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 A tree is {"leaf": index}, {"value": constant}, {"list": [...]}, {"tuple": [...]}, {"dict": [[key, tree]]}
 or {"record": class name, "fields": {...}}, for named tuples, dataclasses and Hugging Face outputs.
+The results of an ONNX file are {"outputs": [their names]}.
 """
 
 from __future__ import annotations
@@ -22,6 +23,17 @@ from fxquant.config.fields import class_name
 from fxquant.errors import CaptureError, InputError
 
 _record_classes: dict[str, type] = {}
+
+
+class Outputs(tuple[Any, ...]):
+    """An ONNX model's results, in the file's order. They can be picked by name too."""
+
+    names: Sequence[str] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.names:
+            raise KeyError(f"The model has no output {key!r}; it has {', '.join(self.names)}.")
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
 
 
 def is_constant(value: object) -> bool:
@@ -61,6 +73,10 @@ def rebuild(tree: Any, leaves: Sequence[Any]) -> Any:
         return leaves[tree["leaf"]]
     if "value" in tree:
         return tree["value"]
+    if "outputs" in tree:
+        outputs = Outputs(leaves)
+        outputs.names = tree["outputs"]
+        return outputs
     if "record" in tree:
         fields = {name: rebuild(child, leaves) for name, child in tree["fields"].items()}
         return _record_class(tree["record"], tuple(fields))(**fields)

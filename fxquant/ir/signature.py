@@ -45,6 +45,11 @@ class Signature:
     is_causal_lm: bool = False
     cache_size: int = 0  # how many of the last inputs and outputs are KV-cache tensors
 
+    @property
+    def is_file(self) -> bool:
+        """Whether inputs and outputs are the named tensors of a file, not the arguments of a `forward`."""
+        return isinstance(self.output, dict) and "outputs" in self.output
+
     def input_types(self, probe: dict[str, int]) -> list[TensorType]:
         return [
             TensorType(tuple(probe[dim] if isinstance(dim, str) else dim for dim in entry.dims), entry.dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.ir.onnx_ops import recorded_sample
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
 
@@ -38,7 +39,7 @@ def infer_node(program: Program, node: fx.Node) -> fx.Node:
     probes = range(len(program.signature.probes))
     if node.op == "get_attr":
         value = program.weights.get(node.target, program.modules.get(node.target))  # type: ignore[arg-type]
-        node.meta["samples"] = tuple(_abstract(value) for _ in probes)
+        node.meta["samples"] = tuple(abstract(value) for _ in probes)
     elif node.op == "call_module":  # observers return what they are given
         node.meta["samples"] = node.all_input_nodes[0].meta["samples"]
     else:
@@ -52,6 +53,8 @@ def infer_node(program: Program, node: fx.Node) -> fx.Node:
 
 def _result(node: fx.Node, probe: int) -> Any:
     args, kwargs = sample_arguments(node, probe)
+    if (recorded := recorded_sample(node.target, args, probe)) is not None:
+        return recorded
     key = (node.target, repr(args), repr(kwargs))
     is_operator = not isinstance(node.target, torch._ops.HigherOrderOperator)
     if is_operator and key in _results:
@@ -80,15 +83,15 @@ def _run(target: Any, args: Any, kwargs: Any, device: str) -> Any:
         return torch.device(device) if isinstance(value, torch.device) else value
 
     if target is torch.ops.higher_order.cond:  # both arms have one type
-        return _abstract(args[1](*concrete(args[3])))
+        return abstract(args[1](*concrete(args[3])))
     with torch.no_grad():
-        return _abstract(target(*concrete(args), **{name: concrete(v) for name, v in kwargs.items()}))
+        return abstract(target(*concrete(args), **{name: concrete(v) for name, v in kwargs.items()}))
 
 
-def _abstract(value: Any) -> Any:
+def abstract(value: Any) -> Any:
     if isinstance(value, Tensor):
         return TensorType(tuple(value.shape), value.dtype)
-    return [_abstract(item) for item in value] if isinstance(value, (list, tuple)) else value
+    return [abstract(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def is_tensor(node: Any) -> bool:

@@ -71,6 +71,9 @@ def export_program(
             f"{path} is valid ONNX, but ONNX Runtime has no CPU kernel for its FP4 weights. "
             "Pass widen_fp4=True to store the same values as FP8, which it runs."
         )
+    if verify and error is not None and program.metadata.get("is_random"):
+        print(f"{path}: it runs in ONNX Runtime. Its results are random, so they were not compared.")
+        return None
     if verify:
         _report(path, error)
     return error

@@ -62,7 +62,7 @@ RULES[aten.arange.default] = lambda call, end, *_: _range(call, 0, end, 1)
 RULES[aten.arange.start] = lambda call, start, end, *_: _range(call, start, end, 1)
 
 
-@rule(aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+@rule(aten.reshape.default, aten.view.default, aten.view_copy.default, aten._unsafe_view.default)
 def _reshape(call: Call, x: Value, sizes: list[Any]) -> Value:
     return x.reshape(*sizes)
 
@@ -114,7 +114,7 @@ def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
     return x.then("Squeeze", ones) if ones else x
 
 
-@rule(aten.expand.default)
+@rule(aten.expand.default, aten.broadcast_to.default)
 def _expand(call: Call, x: Value, sizes: list[Any], *_: Any) -> Value:
     return x.then("Expand", [1 if size == -1 else size for size in sizes])
 
@@ -144,6 +144,11 @@ def _slice(call: Call, x: Value, axis: int, start: Any, end: Any, step: Any) -> 
     )
 
 
+@rule(aten.flip.default)
+def _flip(call: Call, x: Value, axes: list[int]) -> Value:
+    return x.then("Slice", [-1] * len(axes), [-LAST_INDEX] * len(axes), list(axes), [-1] * len(axes))
+
+
 @rule(aten.narrow.default)
 def _narrow(call: Call, x: Value, axis: int, start: Any, length: Any) -> Value:
     return x.slice(axis, start).slice(axis, 0, length)
@@ -157,7 +162,7 @@ def _select(call: Call, x: Value, axis: int, index: Any) -> Value:
 
 @rule(aten.cat.default, aten.concat.default)
 def _concatenate(call: Call, parts: list[Value], axis: int) -> Value:
-    parts = [part for part in parts if part.shape != (0,)] or parts
+    parts = [part for part in parts if part.rank == len(call.shape)]  # PyTorch skips an empty vector
     if len({part.dtype for part in parts}) > 1:  # codes keep the type that carries them
         parts = [call.cast(part) for part in parts]
     return call.graph.op("Concat", *parts, axis=axis)
@@ -212,6 +217,13 @@ def _index(call: Call, x: Value, indices: list[Value | None]) -> Any:
 @rule(aten.gather.default)
 def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
     return x.then("GatherElements", index, axis=axis)
+
+
+@rule(aten.scatter.src, aten.scatter_add.default)
+def _scatter(call: Call, x: Value, axis: int, index: Value, source: Value) -> Value:
+    source = source.then("Slice", [0] * x.rank, index.sizes())  # PyTorch lets it be larger than the index
+    reduction = "add" if call.node.target is aten.scatter_add.default else None
+    return x.then("ScatterElements", index, source, axis=axis, reduction=reduction)
 
 
 @rule(aten.index_copy.default)

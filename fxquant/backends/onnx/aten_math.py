@@ -15,7 +15,16 @@ from fxquant.backends.onnx.fusions import add_apart, is_integer_product
 from fxquant.backends.onnx.translation import RULES, Call, rule
 from fxquant.ir.ops import aten
 
-_WIDENING = (BOOL, UINT8, INT8, TensorProto.INT16, INT32, INT64, FLOAT, DOUBLE)
+_WIDENING: tuple[int, ...] = (
+    BOOL,
+    UINT8,
+    INT8,
+    TensorProto.UINT16,
+    TensorProto.INT16,
+    TensorProto.UINT32,
+    INT32,
+)
+_WIDENING += (TensorProto.UINT64, INT64, FLOAT, DOUBLE)
 
 
 def promote(call: Call, *items: Any) -> list[Value]:
@@ -41,21 +50,15 @@ def _compare(op_type: str, call: Call, a: Any, b: Any) -> Value:
     return a.to(INT32).then(op_type, b.to(INT32)) if a.dtype == BOOL else a.then(op_type, b)
 
 
-for _name in (
-    "abs",
-    "neg",
-    "sqrt",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "erf",
-    "reciprocal",
-    "sign",
-):
+_SAME_NAMES = "abs neg sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid erf"
+for _name in (*_SAME_NAMES.split(), "reciprocal", "sign", "mish"):
     RULES[getattr(aten, _name).default] = functools.partial(_unary, _name.capitalize())
+for _name in ("floor", "ceil", "round"):
+    RULES[getattr(aten, _name).default] = lambda call, x, op_type=_name.capitalize(): (
+        x.then(op_type) if x.is_float else x
+    )
+for _target, _op_type in [(aten.isnan.default, "IsNaN"), (aten.isinf.default, "IsInf")]:
+    RULES[_target] = lambda call, x, op_type=_op_type: (x if x.is_float else x.to(FLOAT)).then(op_type)
 RULES[operator.neg] = RULES[aten.neg.default]
 RULES[aten.logical_not.default] = functools.partial(_unary, "Not")
 RULES[aten.hardswish.default] = functools.partial(_unary, "HardSwish")
@@ -71,6 +74,7 @@ for _op_type, _on_booleans, _targets in [
         (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default, operator.and_),
     ),
     ("BitwiseOr", "Or", (aten.__or__.Tensor, aten.bitwise_or.Tensor, aten.logical_or.default, operator.or_)),
+    ("BitwiseXor", "Xor", (aten.bitwise_xor.Tensor, aten.logical_xor.default)),
     ("Pow", "", (aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)),
     ("MatMul", "", (aten.matmul.default, aten.mm.default, aten.bmm.default)),
 ]:
@@ -118,7 +122,12 @@ def _floor_divide(call: Call, a: Any, b: Any) -> Value:
 
 @rule(aten.div.Tensor_mode)
 def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Any:
+    if mode == "trunc" and not call.cast(a).is_float:
+        return call.cast(a) / call.cast(b)
     return _floor_divide(call, a, b) if mode == "floor" else NotImplemented
+
+
+RULES[aten.fmod.Tensor] = lambda call, a, b: call.cast(a).then("Mod", call.cast(b), fmod=1)
 
 
 @rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
@@ -170,6 +179,8 @@ def _reduce(op_type: str, call: Call, x: Value, axes: Any = None, keep: bool = F
 
 for _op_type, _targets in [
     ("ReduceSum", (aten.sum.dim_IntList,)),
+    ("ReduceProd", (aten.prod.dim_int,)),
+    ("ReduceLogSumExp", (aten.logsumexp.default,)),
     ("ReduceMax", (aten.amax.default, aten.max.default, aten.any.default, aten.any.dim)),
     ("ReduceMin", (aten.amin.default, aten.min.default, aten.all.default, aten.all.dim)),
 ]:
@@ -189,16 +200,22 @@ def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
     return _reduce("ReduceMean", call, x, axes, keep)
 
 
+@rule(aten.einsum.default)
+def _einsum(call: Call, equation: str, operands: list[Value], *_: Any) -> Value:
+    return call.graph.op("Einsum", *map(call.cast, operands), equation=equation)
+
+
 @rule(aten.cumsum.default)
 def _cumulative_sum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
     return call.cast(x).then("CumSum", call.cast(axis, INT64))
 
 
-@rule(aten.argmax.default)
+@rule(aten.argmax.default, aten.argmin.default)
 def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Any:
     if axis is None:
         return NotImplemented
-    return x.to(x.dtype if x.is_float else DOUBLE).then("ArgMax", axis=axis, keepdims=int(keep))
+    op_type = "ArgMax" if call.node.target is aten.argmax.default else "ArgMin"
+    return x.to(x.dtype if x.is_float else DOUBLE).then(op_type, axis=axis, keepdims=int(keep))
 
 
 @rule(aten.topk.default)

@@ -20,6 +20,7 @@ from fxquant.numerics.hadamard import hadamard_matrix
 # Below any real score, yet far from overflowing when one is added to it.
 _MASKED = -1e30
 _WIDEST_DENSE_HADAMARD = 128
+_EXACT_SOFTPLUS = 20  # from here on, softplus(x) is x in float32
 
 
 @rule(aten.relu.default)
@@ -31,8 +32,44 @@ RULES[aten.silu.default] = lambda call, x: x * x.then("Sigmoid")
 RULES[aten.gelu.default] = lambda call, x, approximate: x.then("Gelu", approximate=approximate)
 RULES[aten.leaky_relu.default] = lambda call, x, slope: x.then("LeakyRelu", alpha=float(slope))
 RULES[aten.hardsigmoid.default] = lambda call, x: x.then("HardSigmoid", alpha=1 / 6)
+RULES[aten._prelu_kernel.default] = lambda call, x, slope: x.then("PRelu", slope)
+RULES[aten.celu.default] = lambda call, x, alpha: x.then("Celu", alpha=float(alpha))
 RULES[aten.log_softmax.int] = lambda call, x, axis, _: call.cast(x).then("LogSoftmax", axis=axis)
 rule(*SOFTMAXES)(lambda call, x, axis, _: call.cast(x).then("Softmax", axis=axis))
+
+
+@rule(aten.softplus.default)
+def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Any:
+    return x.then("Softplus") if beta == 1 and threshold >= _EXACT_SOFTPLUS else NotImplemented
+
+
+@rule(aten.elu.default)
+def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
+    if input_scale != 1:
+        return NotImplemented
+    if scale == 1:
+        return x.then("Elu", alpha=float(alpha))
+    return x.then("Selu", alpha=float(alpha), gamma=float(scale))
+
+
+@rule(aten.grid_sampler.default)
+def _grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, aligned: bool) -> Value:
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return x.then(
+        "GridSample", grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=int(aligned)
+    )
+
+
+@rule(aten.group_norm.default)
+def _group_norm(call: Call, x: Value, groups: int, gain: Any, bias: Any, eps: float, *_: Any) -> Value:
+    """As an instance norm, for which every runtime has a kernel."""
+    if x.rank > 2 and groups == x.shape[1] and gain and bias:
+        return x.then("InstanceNormalization", gain, bias, epsilon=float(eps))
+    ones, zeros = (call.graph.constant([fill] * groups, x.dtype) for fill in (1, 0))
+    y = x.then("Reshape", [0, groups, -1]).then("InstanceNormalization", ones, zeros, epsilon=float(eps))
+    y, shape = y.reshape(x.sizes()), [-1, *[1] * (x.rank - 2)]
+    y = y if gain is None else y * gain.reshape(*shape)
+    return y if bias is None else y + bias.reshape(*shape)
 
 
 @rule(aten.layer_norm.default)

@@ -21,6 +21,9 @@ STORED_TYPES = {
     torch.uint8: UINT8,
     torch.int8: INT8,
     torch.int16: TensorProto.INT16,
+    torch.uint16: TensorProto.UINT16,
+    torch.uint32: TensorProto.UINT32,
+    torch.uint64: TensorProto.UINT64,
     torch.int32: INT32,
     torch.int64: INT64,
     torch.float16: TensorProto.FLOAT16,
@@ -47,7 +50,10 @@ _SUB_BYTE_BITS = {
     TensorProto.FLOAT4E2M1: 4,
 }
 _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
-_RESULT_TYPES = {**dict.fromkeys(_PREDICATES, BOOL), **dict.fromkeys(("Shape", "Size", "ArgMax"), INT64)}
+_RESULT_TYPES = {
+    **dict.fromkeys(_PREDICATES, BOOL),
+    **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero"), INT64),
+}
 
 
 def _operator(op_type: str, *, swapped: bool = False) -> Any:
@@ -133,6 +139,7 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: dict[str, Initializer] = {}
         self.scope = ""  # starts the names of new values
+        self.opsets = {"": BASE_OPSET}  # the least versions that its nodes need, by domain
         self._known: dict[Any, Any] = {}
         self._uses: dict[str, int] = {}
         self._vectors: set[str] = set()
@@ -228,9 +235,15 @@ class Graph:
 
     @property
     def opset(self) -> int:
-        return max([BASE_OPSET, *(_FIRST_OPSETS.get(item.dtype, 0) for item in self.initializers.values())])
+        return max(
+            [self.opsets[""], *(_FIRST_OPSETS.get(item.dtype, 0) for item in self.initializers.values())]
+        )
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
     inner = [name for attribute in node.attribute for child in attribute.g.node for name in _reads(child)]
-    return [*node.input, *inner]
+    return [
+        *node.input,
+        *inner,
+        *(entry.name for attribute in node.attribute for entry in attribute.g.output),
+    ]

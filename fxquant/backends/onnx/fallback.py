@@ -65,8 +65,11 @@ def translate(call: Call) -> Any:
         value if is_tensor(source) else call.graph.constant(0, onnx.TensorProto.FLOAT).then("Expand", [value])
         for source, value in zip(sources, inputs, strict=True)
     ]
-    results = _splice(call, translation.memo[key], inputs)
-    return results if isinstance(node.meta["samples"][0], list) else results[0]
+    sample = node.meta["samples"][0]
+    results = splice(call, translation.memo[key], inputs)
+    if isinstance(sample, list):
+        return [value.to(computed_type(item)) for value, item in zip(results, sample, strict=True)]
+    return results[0].to(computed_type(sample))
 
 
 def _form(node: fx.Node) -> tuple[Any, str]:
@@ -106,9 +109,10 @@ def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.GraphProto:
     return graph
 
 
-def _splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
+def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
+    """Copies a graph in, under names of its own."""
     graph = call.graph
-    prefix = graph.name(f"{graph.scope}/torch") + "/"
+    prefix = graph.name(f"{graph.scope}/part") + "/"
     outer = {entry.name: value.name for entry, value in zip(part.input, inputs, strict=True)}
 
     def rename(name: str) -> str:
@@ -120,9 +124,10 @@ def _splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Valu
             entry.name = rename(entry.name)
         for entry in (*body.input, *body.output):
             for dim in entry.type.tensor_type.shape.dim:
-                dim.ClearField("dim_param")
+                if dim.HasField("dim_param"):
+                    dim.ClearField("dim_param")
         for node in body.node:
-            node.name = prefix + node.name
+            node.name = node.name and prefix + node.name
             node.input[:], node.output[:] = map(rename, list(node.input)), map(rename, list(node.output))
             del node.metadata_props[:]  # stack traces, with the user's paths
             for attribute in node.attribute:
@@ -135,11 +140,7 @@ def _splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Valu
     for tensor in body.initializer:
         graph.raw(tensor.name, tensor.data_type, tuple(tensor.dims), onnx.numpy_helper.to_array(tensor))
     graph.nodes.extend(body.node)
-    sample = call.node.meta["samples"][0]
-    return [
-        Value(graph, entry.name, entry.type.tensor_type.elem_type).to(computed_type(item))
-        for entry, item in zip(body.output, sample if isinstance(sample, list) else [sample], strict=True)
-    ]
+    return [Value(graph, entry.name, entry.type.tensor_type.elem_type) for entry in body.output]
 
 
 @contextlib.contextmanager

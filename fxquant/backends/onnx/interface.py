@@ -60,6 +60,8 @@ def output_names(program: Program) -> list[str]:
     signature = program.signature
     if signature.is_causal_lm:
         return ["logits", *_cache_names(signature, "present")]
+    if signature.is_file:
+        return list(signature.output["outputs"])
     paths = dict(_leaf_paths(signature.output or {}, ()))
     names = []
     for index in range(len(program.outputs)):
@@ -103,7 +105,7 @@ def declare_inputs(translation: Translation) -> list[onnx.ValueInfoProto]:
         inner = computed_type(node.meta["samples"][0])
         if node in caches and dtype_of(node) is torch.int8 and not translation.options.keep_int8:
             inner = UINT8
-        edge = _edge_type(node, inner)
+        edge = STORED_TYPES[dtype_of(node)] if program.signature.is_file else _edge_type(node, inner)
         translation.bind(node, Value(graph, name, edge).to(inner))
         inputs.append(helper.make_tensor_value_info(name, edge, _dims(program.signature, node)))
     return inputs

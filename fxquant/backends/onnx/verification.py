@@ -40,8 +40,11 @@ def measure(program: Program, path: Path) -> float:
     inputs = _sample_inputs(program)
     if program.signature.is_causal_lm:
         return _measure_decoder(program, session, inputs)
-    expected = [torch.as_tensor(result) for result in run_program(program, inputs)]
-    return relative_error([torch.from_numpy(array) for array in _run(program, session, inputs)], expected)
+    results = zip(_run(program, session, inputs), run_program(program, inputs), strict=True)
+    pairs = [(got, want) for got, want in results if isinstance(got, np.ndarray) and got.dtype != object]
+    return relative_error(
+        [torch.from_numpy(got) for got, _ in pairs], [torch.as_tensor(want) for _, want in pairs]
+    )
 
 
 def _refused(error: Exception) -> ExportError:

@@ -1,0 +1,85 @@
+"""What only a program that came from ONNX has: ONNX's own operators, kept nodes and the file's interface."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from fxquant.backends.onnx.builder import FLOAT, INT64, STORED_TYPES, Graph, Value
+from fxquant.backends.onnx.fallback import splice
+from fxquant.backends.onnx.translation import RULES, Call, Translation, computed_type, rule
+from fxquant.capture.onnx.kept import KeptNode
+from fxquant.capture.onnx.runtime import LAST_OPSET
+from fxquant.ir import onnx_ops
+from fxquant.ir.signature import TensorType
+from fxquant.ir.types import dtype_of, is_tensor
+
+RULES[onnx_ops.item] = lambda call, x, _: call.cast(x)
+RULES[onnx_ops.nonzero] = lambda call, x, _: x.then("NonZero")
+RULES[onnx_ops.gather_nd] = lambda call, x, indices: x.then("GatherND", indices.to(INT64))
+
+
+@rule(onnx_ops.scatter_nd)
+def _scatter_nd(call: Call, x: Value, indices: Value, updates: Value, adds: bool) -> Value:
+    return x.then("ScatterND", indices.to(INT64), updates, reduction="add" if adds else None)
+
+
+@rule(onnx_ops.top_k)
+def _top_k(call: Call, x: Value, count: Any, axis: int, largest: bool) -> list[Value]:
+    return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
+
+
+@rule(onnx_ops.resize)
+def _resize(
+    call: Call, x: Value, sizes: Any, scales: Any, mode: str, coordinates: str, nearest: str
+) -> Value:
+    target = (None, list(sizes)) if sizes else (call.graph.constant(scales, FLOAT),)
+    return x.then(
+        "Resize", None, *target, mode=mode, coordinate_transformation_mode=coordinates, nearest_mode=nearest
+    )
+
+
+def kept(call: Call, node: KeptNode) -> list[Value]:
+    """The node as the file had it, on the types that it had there."""
+    for entry in node.model.opset_import:
+        call.graph.opsets[entry.domain] = max(call.graph.opsets.get(entry.domain, 0), entry.version)
+    pairs = zip(call.node.args, call.arguments(), strict=True)
+    inputs = [
+        value.to(STORED_TYPES[dtype_of(source)]) if is_tensor(source) else value for source, value in pairs
+    ]
+    return [
+        dataclasses.replace(value, dtype=STORED_TYPES[sample.dtype]).to(computed_type(sample))
+        if isinstance(sample, TensorType)
+        else value
+        for value, sample in zip(splice(call, node.model.graph, inputs), node.samples[0], strict=True)
+    ]
+
+
+def reserve(graph: Graph, names: list[str]) -> list[str]:
+    """Keeps other values from taking the outputs' names. An output may be an input, or listed twice."""
+    for name in names:
+        graph.name(name)
+    return names
+
+
+def original_interface(translation: Translation) -> onnx.ModelProto:
+    """The file's model with its inputs, outputs and metadata. The nodes that name its outputs are added."""
+    program = translation.program
+    model = onnx.ModelProto.FromString(base64.b64decode(program.metadata["onnx"]))
+    opsets = translation.graph.opsets  # a later opset may infer other sizes for the outputs
+    opsets[""] = max([opsets[""], *(min(e.version, LAST_OPSET) for e in model.opset_import if not e.domain)])
+    del model.opset_import[:]
+    made = {entry.name for entry in model.graph.input}
+    for node, entry in zip(program.outputs, model.graph.output, strict=True):
+        if entry.name not in made:
+            made.add(entry.name)
+            value = translation.read(node)
+            value = value.to(STORED_TYPES[dtype_of(node)]) if is_tensor(node) else value
+            translation.graph.nodes.append(
+                helper.make_node("Identity", [value.name], [entry.name], entry.name)
+            )
+    return model

@@ -1,0 +1,289 @@
+"""Operators that make, move or pick values."""
+
+from __future__ import annotations
+
+import json
+import operator
+from typing import Any
+
+import torch
+from onnx import TensorProto
+
+from fxquant.capture.onnx.builder import CPU, RULES, Builder, Number, Size, Value, is_natural, require, rule
+from fxquant.capture.onnx.loading import DTYPES, to_tensor
+from fxquant.ir import onnx_ops
+from fxquant.ir.ops import aten
+
+_LAST = 2**63 - 1
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+RULES["Identity"] = lambda b, x: x
+
+
+def _with(dims: list[Size], axis: int, size: Size | None = None) -> list[Any]:
+    return [size if index == axis % len(dims) else old for index, old in enumerate(dims)]
+
+
+@rule("Constant")
+def _constant(b: Builder, **attributes: Any) -> Value:
+    ((kind, content),) = attributes.items()
+    if kind == "value":
+        require(content.data_type in DTYPES, "a type that PyTorch lacks")
+        return b.constant(to_tensor(content))
+    require(kind.startswith(("value_int", "value_float")), f"a {kind}")
+    return b.constant(content, torch.int64 if "int" in kind else torch.float32)
+
+
+@rule("ConstantOfShape")
+def _filled(b: Builder, shape: Value, *, value: TensorProto | None = None) -> Value:
+    fill, sizes = torch.zeros(1) if value is None else to_tensor(value), b.numbers(shape)
+    return b.call(aten.full.default, sizes, fill.item(), dtype=fill.dtype, device=CPU, dims=sizes)
+
+
+@rule("Range")
+def _range(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    first, end, step = (b.numbers(x)[0] for x in (start, limit, delta))
+    require(not isinstance(step, Number), "a step computed at run time")
+    counts = first == 0 and step == 1 and is_natural(end) and not start.dtype.is_floating_point
+    if not counts:  # PyTorch refuses an empty range whose end lies before its start
+        end = b.compute(torch.sym_max if step > 0 else torch.sym_min, end, first)
+    dims = [end] if counts else None
+    return b.call(aten.arange.start_step, first, end, step, dtype=start.dtype, device=CPU, dims=dims)
+
+
+@rule("Cast")
+def _cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    require(to in DTYPES, "a type that PyTorch lacks")
+    return b.to(x, DTYPES[to])
+
+
+RULES["CastLike"] = lambda b, x, other, saturate=1, round_mode="up": b.to(x, other.dtype)
+
+
+def reshape(b: Builder, x: Value, sizes: list[Any]) -> Value:
+    dims = [size if is_natural(size) else None for size in sizes]
+    if dims.count(None) == 1 and -1 in sizes:  # what is left is fixed where the varying sizes cancel
+        left, right = list(x.dims), [size for size in dims if size is not None]
+        for size in [size for size in right if isinstance(size, Number) and size in left]:
+            if size in left:
+                left.remove(size)
+                right.remove(size)
+        total, known = b.product(left), b.product(right)
+        if isinstance(total, int) and isinstance(known, int) and known:
+            dims[dims.index(None)] = total // known
+    return b.unless_idle(aten.reshape.default, aten.view_copy.default, x, sizes, dims)
+
+
+@rule("Reshape")
+def _reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = b.numbers(shape)
+    is_plain = allowzero or not any(
+        isinstance(n, Number) and not n.is_natural and 0 in n.samples for n in sizes
+    )
+    require(is_plain, "zeros in a shape that is computed at run time")
+    return reshape(b, x, [x.dims[i] if size == 0 and not allowzero else size for i, size in enumerate(sizes)])
+
+
+@rule("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    return reshape(b, x, [b.product(x.dims[:axis]), b.product(x.dims[axis:])])
+
+
+@rule("Transpose")
+def permute(b: Builder, x: Value, perm: list[int] | None = None) -> Value:
+    order = list(range(x.rank))[::-1] if perm is None else perm
+    return b.call(aten.permute.default, x, order, dims=[x.dims[axis] for axis in order])
+
+
+@rule("Unsqueeze")
+def unsqueeze(b: Builder, x: Value, axes: Any) -> Value:
+    axes = b.fixed(axes, "axes")
+    for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
+        x = b.call(aten.unsqueeze.default, x, axis, dims=[*x.dims[:axis], 1, *x.dims[axis:]])
+    return x
+
+
+@rule("Squeeze")
+def _squeeze(b: Builder, x: Value, axes: Any = None) -> Value:
+    if axes is None or not (axes := b.fixed(axes, "axes")):
+        axes = [axis for axis in range(x.rank) if any(sample.shape[axis] == 1 for sample in x.samples)]
+        require(all(x.dims[axis] == 1 for axis in axes) or not x.shape_follows_data, "no axes")
+    axes = [axis % x.rank for axis in axes]
+    dims = [size for axis, size in enumerate(x.dims) if axis not in axes]
+    return b.call(aten.squeeze.dims, x, axes, dims=dims) if axes else x
+
+
+@rule("Expand")
+def _expand(b: Builder, x: Value, shape: Value) -> Value:
+    wanted = b.numbers(shape)
+    rank, sizes = max(len(wanted), x.rank), []
+    for own, size in zip([1] * (rank - x.rank) + x.dims, [1] * (rank - len(wanted)) + wanted, strict=True):
+        if size == 1 or size is own or (isinstance(own, int) and own != 1):
+            sizes.append(own)
+        else:  # either side may turn out to be the 1
+            sizes.append(size if own == 1 or isinstance(size, int) else _broadcast_size(b, own, size))
+    return b.unless_idle(aten.expand.default, aten.broadcast_to.default, x, sizes, sizes)
+
+
+def _broadcast_size(b: Builder, first: Size, second: Size) -> Size:
+    """The greater of the two, unless one is 0."""
+    greater = b.compute(torch.sym_max, first, second)
+    return b.compute(torch.sym_min, greater, b.compute(operator.mul, first, second))
+
+
+RULES["Tile"] = lambda b, x, repeats: b.call(aten.repeat.default, x, b.numbers(repeats))
+
+
+@rule("Concat")
+def _concatenate(b: Builder, *parts: Value, axis: int) -> Value:
+    sizes = [part.dims[axis] for part in parts]
+    total = (
+        sum(size for size in sizes if isinstance(size, int)) if all(type(s) is int for s in sizes) else None
+    )
+    # `canonicalize` drops a vector that is empty at both probes from a cat.
+    may_fill = any(p.rank == 1 and not p.is_static and not p.samples[0].numel() for p in parts)
+    target = aten.concat.default if may_fill else aten.cat.default
+    return b.call(target, list(parts), axis, dims=_with(parts[0].dims, axis, total))
+
+
+@rule("Split")
+def _split(b: Builder, x: Value, split: Any = None, *, axis: int = 0, num_outputs: int = 0) -> list[Value]:
+    count, length = num_outputs or b.output_count, x.dims[axis]
+    if split is None or not (sizes := b.numbers(split)):
+        size = b.compute(operator.floordiv, b.compute(operator.add, length, count - 1), count)
+        sizes = [*[size] * (count - 1), b.compute(operator.sub, length, b.product([size, count - 1]))]
+    parts = b.call(aten.split_with_sizes.default, x, sizes, axis, dims=_with(x.dims, axis))
+    for part, size in zip(parts, sizes, strict=True):
+        part.dims[axis] = size if isinstance(size, int) else part.dims[axis]
+    return parts
+
+
+def sliced(b: Builder, x: Value, axis: int, start: Any, end: Any, step: int = 1) -> Value:
+    length, size = x.dims[axis], None
+    if all(isinstance(number, int) for number in (length, start, end)):
+        size = len(range(length)[start:end:step])  # type: ignore[arg-type]
+    return b.call(aten.slice.Tensor, x, axis, start, end, step, dims=_with(x.dims, axis, size))
+
+
+@rule("Slice")
+def _slice(b: Builder, x: Value, starts: Value, ends: Value, axes: Any = None, steps: Any = None) -> Value:
+    firsts, lasts = b.numbers(starts), b.numbers(ends)
+    axes = range(len(firsts)) if axes is None else b.fixed(axes, "axes")
+    steps = [1] * len(firsts) if steps is None else b.fixed(steps, "steps")
+    for axis, start, end, step in zip(axes, firsts, lasts, steps, strict=True):
+        if step < 0:
+            end = -_LAST if end == _LAST else end  # as runtimes read it
+            x, step = b.like(aten.flip.default, x, [axis]), -step
+            start, end = (b.compute(operator.sub, -1, index) for index in (start, end))
+        x = sliced(b, x, axis % x.rank, start, end, step)
+    return x
+
+
+@rule("Gather")
+def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis %= x.rank
+    dims = [*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]]
+    if not indices.rank and (indices.constant is not None or indices.items):
+        return b.call(aten.select.int, x, axis, b.numbers(indices)[0], dims=dims)
+    is_table = x.constant is not None and x.rank == 2 and axis == 0 and x.dtype.is_floating_point
+    if is_table and indices.constant is None and not any(bool((ids < 0).any()) for ids in indices.samples):
+        return b.call(aten.embedding.default, x, indices, dims=dims)
+    return b.call(aten.index.Tensor, x, [*[None] * axis, b.to(indices, torch.int64)], dims=dims)
+
+
+def _from_start(b: Builder, indices: Value, length: Size) -> Value:
+    """ONNX counts negative indices from the end."""
+    indices = b.to(indices, torch.int64)
+    wrapped = b.like(aten.add.Tensor, indices, length)
+    return b.like(aten.where.self, b.like(aten.lt.Scalar, indices, 0), wrapped, indices)
+
+
+@rule("GatherElements")
+def _gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.call(aten.gather.default, x, axis, _from_start(b, indices, x.dims[axis]), dims=indices.dims)
+
+
+@rule("ScatterElements")
+def _scatter_elements(
+    b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    require(reduction in ("none", "add"), f"the reduction {reduction}")
+    target = aten.scatter.src if reduction == "none" else aten.scatter_add.default
+    return b.like(target, x, axis, _from_start(b, indices, x.dims[axis]), updates)
+
+
+@rule("GatherND")
+def _gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    require(not batch_dims, "batch_dims")
+    dims = [*indices.dims[:-1], *x.dims[indices.samples[0].shape[-1] :]]
+    return b.call(onnx_ops.gather_nd, x, indices, dims=dims)
+
+
+@rule("ScatterND")
+def _scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    require(reduction in ("none", "add"), f"the reduction {reduction}")
+    return b.like(onnx_ops.scatter_nd, x, indices, updates, reduction == "add")
+
+
+@rule("NonZero")
+def _nonzero(b: Builder, x: Value) -> Value:
+    require(x.rank, "a scalar input")
+    found = b.call(onnx_ops.nonzero, x, json.dumps([int(sample.count_nonzero()) for sample in x.samples]))
+    if found.constant is None:
+        found = b.loosened(found)
+        found.dims[0] = x.rank
+    return found
+
+
+@rule("Trilu")
+def _triangle(b: Builder, x: Value, k: Any = None, *, upper: int = 1) -> Value:
+    return b.like(aten.triu.default if upper else aten.tril.default, x, 0 if k is None else b.numbers(k)[0])
+
+
+def pad(b: Builder, x: Value, sides: dict[int, tuple[Any, Any]], target: Any, *options: Any) -> Value:
+    """`sides` has the widths before and after, by axis."""
+    padded = [axis % x.rank for axis, pair in sides.items() if pair != (0, 0)]
+    if not padded:
+        return x
+    sides = {axis % x.rank: pair for axis, pair in sides.items()}
+    widths = [width for axis in reversed(range(min(padded), x.rank)) for width in sides.get(axis, (0, 0))]
+    dims = [None if axis in padded else size for axis, size in enumerate(x.dims)]
+    return b.call(target, x, widths, *options, dims=dims)
+
+
+@rule("Pad")
+def _pad(
+    b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any = None, *, mode: str = "constant"
+) -> Value:
+    widths, axes = b.numbers(pads), range(x.rank) if axes is None else b.fixed(axes, "axes")
+    sides = {axis: (widths[index], widths[index + len(axes)]) for index, axis in enumerate(axes)}
+    if mode == "constant":
+        fills = [] if fill is None else b.fixed(fill, "a value")
+        return pad(b, x, sides, aten.constant_pad_nd.default, fills[0] if fills else 0)
+    require(x.dtype.is_floating_point, f"the mode {mode} on integers")
+    # PyTorch wants a batch and a channel axis in front of the padded ones.
+    first = min((axis % x.rank for axis, pair in sides.items() if pair != (0, 0)), default=2)
+    if first == 2:
+        return pad(b, x, sides, aten.pad.default, _PAD_MODES[mode])
+    lifted = reshape(b, x, [1, b.product(x.dims[:first]), *x.dims[first:]])
+    sides = {axis % x.rank - x.rank: pair for axis, pair in sides.items() if pair != (0, 0)}
+    padded = pad(b, lifted, sides, aten.pad.default, _PAD_MODES[mode])
+    return reshape(b, padded, [*x.dims[:first], *padded.dims[2:]])
+
+
+@rule("DepthToSpace")
+def _depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, channels, height, width), block = x.dims, [blocksize, blocksize]
+    depth = b.compute(operator.floordiv, channels, blocksize**2)
+    split = reshape(b, x, [batch, *([*block, depth] if mode == "DCR" else [depth, *block]), height, width])
+    moved = permute(b, split, [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3])
+    return reshape(b, moved, [batch, depth, b.product([height, blocksize]), b.product([width, blocksize])])
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels = x.dims[:2]
+    height, width = (b.compute(operator.floordiv, size, blocksize) for size in x.dims[2:])
+    split = reshape(b, x, [batch, channels, height, blocksize, width, blocksize])
+    moved = permute(b, split, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return reshape(b, moved, [batch, b.product([channels, blocksize**2]), height, width])
