@@ -1,0 +1,85 @@
+"""Which columns of a table hold the samples."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fxquant.data.samples import Modality
+from fxquant.errors import DataError, suggest, warn
+
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_TEXTS = ("text", "texts", "content", "sentence", "document", "article", "body", "review")
+_EXCHANGES = (
+    ("instruction", "input", "output"),
+    ("instruction", "context", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+)
+_FILES = ("filename", "file", "path", "filepath")
+_NAMES: dict[Modality, tuple[str, ...]] = {
+    "text": (*_CHATS, *_TEXTS),
+    "pictures": ("image", "img", "picture", "imagepath", *_FILES),
+    "sound": ("audio", "sound", "speech", "audiopath", *_FILES),
+}
+
+
+class Choice(NamedTuple):
+    columns: tuple[str, ...]
+    is_exchange: bool = False  # the last column answers the others
+
+
+def folded(name: object) -> str:
+    """A name without its case, accents, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", str(name)).casefold()) or str(name).strip()
+
+
+def usual_names(modality: Modality) -> set[str]:
+    return {*_NAMES[modality], *(exchange[0] for exchange in _EXCHANGES if modality == "text")}
+
+
+def choose(rows: Sequence[Mapping[str, Any]], modality: Modality, asked: Sequence[str], what: str) -> Choice:
+    """`rows` are the table's first few."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    listed = ", ".join(repr(name[:40]) for name in names[:20])
+    by_fold: dict[str, list[str]] = {}
+    for name in names:
+        by_fold.setdefault(folded(name), []).append(name)
+
+    def column(name: str) -> str:
+        found = by_fold.get(folded(name))
+        if not found:
+            raise DataError(f"{what} has no column {name!r}.{suggest(name, names)} Its columns are {listed}.")
+        return name if name in found else found[0]
+
+    if asked:
+        return Choice(tuple(map(column, asked)))
+    for name in _NAMES[modality]:
+        if name in by_fold:
+            return Choice((column(name),))
+    for exchange in _EXCHANGES if modality == "text" else ():
+        if by_fold.keys() >= set(exchange):
+            return Choice(tuple(map(column, exchange)), is_exchange=True)
+    likely = [name for name in names if _looks_like_samples([row.get(name) for row in rows], modality)]
+    if len(names) == 1:
+        return Choice(tuple(names))
+    if len(likely) != 1:
+        raise DataError(f"Cannot tell which column of {what} holds the {modality}: {listed}. Pass --column.")
+    warn(f"Reading the column {likely[0]!r} of {what}. Pass --column for another.")
+    return Choice(tuple(likely))
+
+
+def _looks_like_samples(values: Sequence[Any], modality: Modality) -> bool:
+    def fits(value: Any) -> bool:
+        if modality != "text":
+            return isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
+        if isinstance(value, list):
+            return bool(value) and isinstance(value[0], Mapping)
+        return isinstance(value, str) and len(value.split()) > 2
+
+    return 2 * sum(map(fits, values)) > len(values)

@@ -1,0 +1,116 @@
+"""CSV and TSV as spreadsheets and people write them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from fxquant.data.columns import folded
+from fxquant.errors import DataError, warn
+
+_DELIMITERS = ",;\t|"
+_HEAD_ROWS = 50
+Line = tuple[int, list[str]]  # the number of its first line, and its cells
+
+
+def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place. `names` are folded column names by which the header can be recognized."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
+    text = text[declared.end() - 1 :] if declared else text
+    heads = {mark: _head(text, mark) for mark in (declared[1] if declared else _DELIMITERS)}
+    found = [(header, mark) for mark, head in heads.items() if (header := _header(head, names))]
+    if not found:
+        return
+    # The delimiter is the one that finds a known name, else the one under which most rows agree with the header.
+    (start, header), mark = max(found, key=lambda pair: _merit(pair[0], heads[pair[1]], names))
+    is_single = len(header) == 1
+    lines = [line for line in _lines(text, mark, what, trims=not is_single) if line[0] >= start]
+    if folded_names(header) & set(names) or not any(len(cell.split()) > 3 for cell in header):
+        lines = lines[1:]
+    else:  # the first row is a sample already
+        header = [str(index + 1) for index in range(len(header))]
+    header = [cell.strip() for cell in header]
+    if repeated := [name for name, count in Counter(header).items() if count > 1 and folded(name) in names]:
+        raise DataError(f"{what} has two columns named {repeated[0]!r}. Rename one of them.")
+    for number, cells in _without_notes(lines, _filled(header), what):
+        cells = [mark.join(cells)] if is_single else cells
+        if _filled(cells[len(header) :]):
+            raise DataError(
+                f"Line {number} of {what} has {len(cells)} cells, but its header has {len(header)}. "
+                f"Put quotes around text that holds {mark!r}."
+            )
+        if _filled(cells) and [cell.strip() for cell in cells] != header:  # joined files repeat their header
+            yield f"line {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def folded_names(cells: list[str]) -> set[str]:
+    return {folded(cell) for cell in cells if len(cell) < 100}
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _read(text: str, mark: str, **dialect: Any) -> Iterator[Line]:
+    reader, number = csv.reader(io.StringIO(text), delimiter=mark, **dialect), 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(number) from error
+
+
+def _head(text: str, mark: str) -> list[Line]:
+    lines = _read(text[: 1 << 20], mark, skipinitialspace=True)
+    return list(itertools.islice((line for line in lines if _filled(line[1])), _HEAD_ROWS))
+
+
+def _header(head: list[Line], names: Collection[str]) -> Line | None:
+    """The first row with a known name, or else the first that is as full as most. Titles come before it."""
+    if not head:
+        return None
+    usual = Counter(_filled(cells) for _, cells in head).most_common(1)[0][0]
+    full = [line for line in head if _filled(line[1]) >= usual]
+    named = [line for line in head if folded_names(line[1]) & set(names)]
+    return ([line for line in named if line in full] or named or full)[0]
+
+
+def _merit(header: Line, head: list[Line], names: Collection[str]) -> tuple[bool, float, int]:
+    below = [cells for number, cells in head if number >= header[0]]
+    agreement = sum(len(cells) == len(header[1]) for cells in below) / len(below)
+    is_named = bool(folded_names(header[1]) & set(names))
+    if len(header[1]) == 1:
+        return is_named, 0.0 if is_named else 0.8, 1
+    return is_named, agreement, len(header[1])
+
+
+def _lines(text: str, mark: str, what: str, *, trims: bool) -> list[Line]:
+    unpadded = re.sub(rf'(?<!")" +(?={re.escape(mark)}|$)', '"', text, flags=re.MULTILINE)
+    for candidate in (text, unpadded):
+        try:
+            return list(_read(candidate, mark, strict=True, skipinitialspace=trims))
+        except csv.Error as error:
+            number = error.args[0]
+    if mark == "\t":  # many TSV files quote nothing, so that a quotation mark is just text
+        return list(_read(text, mark, quoting=csv.QUOTE_NONE))
+    raise DataError(f'Line {number} of {what} has a stray or unclosed quote. Inside quotes, write " as "".')
+
+
+def _without_notes(lines: list[Line], width: int, what: str) -> list[Line]:
+    """Notes stand below a table of several columns, after a blank row, each alone in the first cell."""
+    end = len(lines)
+    while end and not _filled(lines[end - 1][1][1:]):
+        end -= 1
+    blank = next((index for index in range(end, len(lines)) if not _filled(lines[index][1])), len(lines))
+    notes = [number for number, cells in lines[blank:] if _filled(cells)]
+    if width < 2 or not end or not notes:
+        return lines
+    warn(f"What follows the table in {what}, from line {notes[0]} on, was taken for notes and left out.")
+    return lines[:blank]
