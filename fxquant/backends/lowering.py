@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
+from fxquant.capture import hugging_face
 from fxquant.errors import InputError, warn
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of, kind_of, params_of, quantized_weight, weight_of
@@ -17,10 +20,26 @@ from fxquant.numerics.grid import Grid, QParams
 STEP = "lower"
 
 
+def _refuse_lowered(program: Program) -> None:
+    if program.metadata.get("lowered"):
+        raise InputError("This model is lowered already. Lower the converted model that it came from.")
+
+
+def in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> Program:
+    """Lowers an encoder-decoder's encoder and decoding step apart, and any other program whole."""
+    _refuse_lowered(frozen)
+    if hugging_face.writes_text_from_encoder(frozen):
+        from fxquant.capture.encoder_decoder import staged_program
+        from fxquant.capture.stages import CannotGenerateError
+
+        with contextlib.suppress(CannotGenerateError):  # generate() will say why
+            return staged_program(frozen, lower_program)
+    return lower_program(frozen)
+
+
 def working_copy(frozen: Program) -> Program:
     """A typed copy to lower. `metadata["lowered"]` tells it from a program that can be saved or exported."""
-    if frozen.metadata.get("lowered"):
-        raise InputError("This model is lowered already. Lower the converted model that it came from.")
+    _refuse_lowered(frozen)
     program = frozen.copy()
     program.metadata["lowered"] = True
     program.example = None

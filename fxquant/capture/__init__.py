@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 from torch import nn
@@ -16,10 +18,19 @@ from fxquant.ir.runner import announce
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
 
 
-def capture(
-    model: nn.Module | ExportedProgram, example: Any = None, *, holds_programs: bool = False
-) -> Program:
+def is_onnx(model: object) -> bool:
+    """Whether `model` is an `onnx.ModelProto`, or the path of an ONNX file."""
+    if isinstance(model, (str, os.PathLike)):
+        return os.fspath(model).lower().endswith(".onnx") and not os.path.isdir(model)
+    return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+
+
+def capture(model: Any, example: Any = None, *, holds_programs: bool = False) -> Program:
     """Traces the model, and checks the graph against it at other sizes. The model is left as it was."""
+    if is_onnx(model):
+        from fxquant.capture.onnx import capture_onnx
+
+        return capture_onnx(model, example)
     args, kwargs = ((), {}) if example is None else calls.split_batch(example)
     if isinstance(model, ExportedProgram):
         if example is None and model.example_inputs is not None:
@@ -42,6 +53,9 @@ def capture(
                 raise CaptureError(
                     f"{type(model).__name__} needs example_inputs: one batch, as you would call it."
                 )
+            if hugging_face.is_encoder_decoder_lm(model):
+                named = calls.name_arguments(general.positional_names(model, len(args)), args, kwargs)
+                args, kwargs = (), hugging_face.with_decoder_ids(model, named)
             program = general.capture_module(model, args, dict(kwargs))
     program.metadata |= hugging_face.describe(model)
     tracing.check_types(program)
@@ -50,8 +64,12 @@ def capture(
 
 
 def as_module(program: Program) -> ProgramModule:
-    if not program.signature.is_causal_lm:
-        return ProgramModule(program)
-    from fxquant.capture.causal_lm import CausalLMModule
+    if program.signature.is_causal_lm:
+        from fxquant.capture.causal_lm import CausalLMModule
 
-    return CausalLMModule(program)
+        return CausalLMModule(program)
+    if hugging_face.writes_text_from_encoder(program):
+        from fxquant.capture.encoder_decoder import module_for
+
+        return module_for(program)
+    return ProgramModule(program)

@@ -36,24 +36,42 @@ def accepts(model: nn.Module, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 
 
+def accepts_in_generate(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.generate).parameters
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-def sample_tokens(model: Any, batch: int, length: int) -> Tensor:
+def sample_tokens(model: Any, batch: int, length: int, device: Any = None) -> Tensor:
     vocabulary = model.config.get_text_config().vocab_size
     generator = torch.Generator().manual_seed(1000 * batch + length)
     ids = torch.randint(min(4, vocabulary - 1), min(vocabulary, 1000), (batch, length), generator=generator)
-    return ids.to(device_of(model))
+    return ids.to(device or device_of(model))
 
 
 def default_example(model: Any) -> dict[str, Tensor] | None:
     if not is_pretrained_model(model) or model.main_input_name != "input_ids":
         return None
-    example = {"input_ids": sample_tokens(model, 2, 7)}
-    if model.config.is_encoder_decoder:
-        example["decoder_input_ids"] = sample_tokens(model, 2, 5)
-    return example
+    return with_decoder_ids(model, {"input_ids": sample_tokens(model, 2, 7)})
+
+
+def is_encoder_decoder_lm(model: Any) -> bool:
+    """For a transformers model, or one of ours that stands in for it."""
+    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return bool(is_encoder_decoder and hasattr(model, "can_generate") and model.can_generate())
+
+
+def with_decoder_ids(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with some tokens for the decoder of an encoder-decoder model that was given none."""
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    given = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+    if not (tensors and is_encoder_decoder_lm(model)) or any(
+        arguments.get(name) is not None for name in given
+    ):
+        return arguments
+    return {**arguments, "decoder_input_ids": sample_tokens(model, len(tensors[0]), 5, tensors[0].device)}
 
 
 def optional_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, tuple[int, str]]:
@@ -98,7 +116,24 @@ def describe(model: Any) -> dict[str, Any]:
         facts["source"] = str(Path(source).resolve()) if Path(source).is_dir() else source
     if getattr(model, "generation_config", None) is not None:
         facts["generation_config"] = json.loads(model.generation_config.to_json_string())
+    if is_encoder_decoder_lm(model):  # a speech model's own generate() reads these, to turn frames into time
+        convolutions = {
+            path: module for path, module in model.named_modules() if isinstance(module, nn.Conv1d)
+        }
+        facts["strides"] = {path: list(module.stride) for path, module in convolutions.items()}
     return facts
+
+
+def writes_text_from_encoder(program: Program) -> bool:
+    """Whether the program is an encoder-decoder's that takes plain tensors and gives logits for its tokens."""
+    signature, metadata = program.signature, program.metadata
+    return (
+        "generation_config" in metadata
+        and bool(metadata.get("hf_config", {}).get("is_encoder_decoder"))
+        and "leaf" in signature.arguments.get("decoder_input_ids", {})
+        and all(entry.name in signature.arguments for entry in signature.inputs)
+        and "leaf" in signature.output.get("fields", {}).get("logits", {})
+    )
 
 
 def config_of(program: Program) -> Any:

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 from fxquant.backends import lowering, torch_kernels
 from fxquant.backends.cpu import attention, fuse, glue, layers, stretch
-from fxquant.capture.module import ProgramModule
+from fxquant.capture import as_module
 from fxquant.errors import ConfigError, InputError
 from fxquant.ir.program import Program
 from fxquant.kernels import build
@@ -30,9 +31,12 @@ def lower(
     in integers. `cache_dtype` is the type of a KV cache that is not quantized; by default it is the model's.
     Each quantized layer gets a "kernel" or a "simulation" event in the result's `program.events`.
     """
-    program = lower_program(module.program, round_activations=round_activations, cache_dtype=cache_dtype)
+    on_kernels = functools.partial(
+        lower_program, round_activations=round_activations, cache_dtype=cache_dtype
+    )
+    program = lowering.in_stages(module.program, on_kernels)
     if not program.signature.is_causal_lm:
-        return lowering.inherit(ProgramModule(program), module)
+        return lowering.inherit(as_module(program), module)
     from fxquant.backends.cpu.generate import LoweredCausalLM  # imports transformers, which is slow
 
     return lowering.inherit(LoweredCausalLM(program), module)
