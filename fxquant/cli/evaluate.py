@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import click
 
 import fxquant as fq
-from fxquant.backends.saved import is_saved_model
-from fxquant.cli import measuring, models, options, text
+from fxquant.cli import feeding, measuring, models, options, quality
+from fxquant.cli.feeding import Feed
+
+# Keeps the text that a model is scored on apart from the text that it was calibrated on.
+_HELD_OUT_SEED = 1_000_003
 
 
 @click.command("eval")
 @click.argument("model")
 @click.option("--reference", help="The float model.  [default: the one that MODEL came from]")
-@click.option(
-    "--text",
-    "--data",
-    "files",
-    multiple=True,
-    type=options.FILE,
-    help="[default: the float model writes some]",
-)
-@click.option("--samples", default=8, type=click.IntRange(1), help="How many windows to score.")
-@click.option("--seq-len", default=512, type=click.IntRange(2), help="Tokens in a window.")
-@click.option("--speed/--no-speed", default=True, help="Time prefill and decode too.")
+@feeding.feed_options("--data", "--text", held_out=True)
+@click.option("--speed/--no-speed", default=True, help="Time both models too.")
 @options.lowered
 @options.seed
 @options.trust
@@ -32,39 +24,28 @@ from fxquant.cli import measuring, models, options, text
 def evaluate(
     model: str,
     reference: str | None,
-    files: tuple[Path, ...],
-    samples: int,
-    seq_len: int,
+    feed: Feed,
     speed: bool,
     lower: bool,
     seed: int | None,
     trust_remote_code: bool,
 ) -> None:
-    """Show the size, perplexity, KL divergence and speed of MODEL beside its float model's.
+    """Show the size, quality and speed of MODEL beside its float model's.
+
+    Without --data, a language model is scored on text that the float model writes.
 
     \b
-    fxquant eval smol --text held-out.txt
+    Examples:
+      fxquant eval smol --data held-out.txt
+      fxquant eval vit --data photos/ --samples 100
+      fxquant eval minilm --data reviews.csv --column body
     """
-    content = text.read_texts(files) if files else None
-    loaded, is_quantized = models.load_language_model(model, trust_remote_code), is_saved_model(model)
-    tokenizer = models.tokenizer_for(model, loaded, trust_remote_code)
-    reference = reference or (models.source_of(model, loaded) if is_quantized else None)
-    original = (
-        loaded if reference is None else models.load_float(reference, trust_remote_code=trust_remote_code)
-    )
-    if original.config.get_text_config().vocab_size != loaded.config.get_text_config().vocab_size:
-        raise fq.InputError(
-            f"{reference} has another vocabulary than {model}. Pass the model that it came from."
-        )
-    length = models.fitting_length(original, seq_len)
-    if content is not None:
-        windows = text.windows_of(content, tokenizer, samples, length)
-    else:
-        click.echo(
-            "No --text was given, so both are scored on new text that the float model writes.", err=True
-        )
-        windows = text.written_by_model(original, tokenizer, samples, length, seed=(seed or 0) + 1_000_003)
-    sizes = [sum({p.data_ptr(): p.nbytes for p in m.parameters()}.values()) / 1e6 for m in (original, loaded)]
-    runner = fq.lower(loaded) if lower and is_quantized else loaded
-    rows = {"weights, MB": (sizes[0], sizes[1]), **measuring.quality(runner, original, windows)}
-    click.echo(measuring.table(rows | (measuring.speed(runner, original, windows[0]) if speed else {})))
+    subject = models.open_model(model, trust_remote_code)
+    original = models.open_reference(subject, reference)
+    batches = feeding.completed(original, feeding.read_batches(subject, feed))
+    if not batches and not subject.is_causal_lm:
+        raise click.UsageError(f"Give --data with {subject.modality} to compare the models on.")
+    batches = batches or feeding.own_text(original, feed, (seed or 0) + _HELD_OUT_SEED)
+    runner = fq.lower(subject.model) if lower and subject.is_quantized else subject.model
+    rows = measuring.size(subject.model, original.model) | quality.measure(runner, original, batches)
+    click.echo(measuring.table(rows | (measuring.speed(runner, original, batches[0]) if speed else {})))

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import click
 import torch
 
 import fxquant as fq
-from fxquant.backends.saved import is_saved_model
-from fxquant.cli import models, options
+from fxquant import data
+from fxquant.capture import hugging_face
+from fxquant.cli import feeding, models, options, quality, text
+from fxquant.cli.feeding import Batch
+from fxquant.cli.models import Subject
+
+_LABELS_SHOWN = 5
+# Room for the tokens with which a decoder starts, such as a language and a task.
+_START_TOKENS = 4
 
 
 @click.command()
 @click.argument("model")
-@click.argument("words", required=False, metavar="[PROMPT]")
-@click.option("-p", "--prompt", help="The text to continue or answer.")
+@click.argument("words", required=False, metavar="[PROMPT | FILE]")
+@click.option(
+    "-p", "--prompt", help="The text to continue or answer, or a picture or sound, or their folder."
+)
 @click.option("--max-new-tokens", default=128, type=click.IntRange(1))
 @click.option(
     "--temperature", default=0.0, type=click.FloatRange(0), help="0 always takes the likeliest token."
 )
+@click.option("--beams", default=1, type=click.IntRange(1), help="Search so many continuations at once.")
+@click.option("--language", help="The language of speech, such as fr.  [default: detected]")
+@click.option("--task", type=click.Choice(["transcribe", "translate"]), help="What to do with speech.")
 @click.option("--chat/--no-chat", default=True, help="Apply the tokenizer's chat template, if it has one.")
 @options.lowered
 @options.seed
@@ -27,39 +42,100 @@ def generate(
     model: str,
     words: str | None,
     prompt: str | None,
-    max_new_tokens: int,
     temperature: float,
+    beams: int,
     chat: bool,
     lower: bool,
     seed: int | None,
     trust_remote_code: bool,
+    **settings: Any,
 ) -> None:
-    """Generate text with MODEL: a quantized folder, or a float model's folder or hub name.
+    """Run MODEL: a quantized folder, or a float model's folder or hub name.
+
+    It prints the text that the model writes or hears, or a classifier's likeliest labels.
 
     \b
-    fxquant generate smol "What is a compiler?"
+    Examples:
+      fxquant generate smol "What is a compiler?"
+      fxquant generate flan "Translate to German: Good morning." --beams 4
+      fxquant generate whisper interview.wav --language fr
+      fxquant generate vit cat.jpg
     """
     prompt = prompt or words
     if not prompt:
-        raise click.UsageError("Give a prompt, as an argument or with --prompt.")
-    loaded = models.load_language_model(model, trust_remote_code)
-    tokenizer = models.tokenizer_for(model, loaded, trust_remote_code)
+        raise click.UsageError("Give a prompt or a file, as an argument or with --prompt.")
+    subject = models.open_model(model, trust_remote_code)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    for name in sorted(settings.keys() & {"language", "task"}):
+        if not (subject.generates and hugging_face.accepts_in_generate(subject.outline, name)):
+            raise click.UsageError(f"--{name} is for speech models that take one, and {model} does not.")
+    settings |= {"num_beams": beams, "do_sample": bool(temperature)}
+    settings |= {"temperature": temperature} if temperature else {}
+    samples: list[Any] = (
+        [prompt] if subject.modality == "text" else data.read_samples([prompt], subject.modality)
+    )
+    runner = fq.lower(subject.model) if lower and subject.is_quantized else subject.model
+    torch.manual_seed(seed or 0)
+    for sample in samples:
+        with models.quietly():
+            if subject.is_causal_lm:
+                result = _continued(subject, runner, sample, chat, settings)
+            else:
+                result = " ".join(
+                    _result(subject, runner, batch, settings) for batch in _batches(subject, sample)
+                )
+        click.echo(f"{sample.name}: {result}" if len(samples) > 1 else result)
+
+
+def _continued(subject: Subject, runner: Any, prompt: str, chat: bool, settings: dict[str, Any]) -> str:
+    tokenizer = subject.tokenizer
     is_chat = chat and tokenizer.chat_template is not None
-    if is_chat:
-        inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        )
-    ids = torch.tensor([(inputs if is_chat else tokenizer(prompt))["input_ids"]])
-    room = models.fitting_length(loaded, ids.shape[1] + max_new_tokens) - ids.shape[1]
+    ids = text.prompt_ids(prompt, tokenizer, as_chat=is_chat)
+    room = subject.fitting_length(ids.shape[1] + settings["max_new_tokens"]) - ids.shape[1]
     if room < 1:
         raise fq.InputError(
             f"The prompt has {ids.shape[1]} tokens, which fills the model's context. Shorten it."
         )
-    torch.manual_seed(seed or 0)
-    runner = fq.lower(loaded) if lower and is_saved_model(model) else loaded
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id
-    output = runner.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, pad_token_id=pad, **sampling
+    settings = {**settings, "max_new_tokens": room}
+    output = runner.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=pad, **settings)
+    return tokenizer.decode(output[0, ids.shape[1] if is_chat else 0 :], skip_special_tokens=True)
+
+
+def _batches(subject: Subject, sample: Any) -> Iterator[Batch]:
+    if subject.modality == "text":
+        length = len(subject.tokenizer(sample, verbose=False)["input_ids"])
+        if subject.fitting_length(length) < length:
+            options.note(
+                f"The text has {length} tokens, of which the model reads {subject.fitting_length(length)}."
+            )
+        yield feeding.process(subject, sample, length)
+    elif subject.modality == "pictures":
+        yield feeding.process(subject, sample.load())
+    else:
+        yield from (feeding.process(subject, clip) for clip in feeding.clips_of(subject, sample))
+
+
+def _result(subject: Subject, runner: Any, batch: Batch, settings: dict[str, Any]) -> str:
+    if subject.generates:
+        limit = getattr(subject.config, "max_target_positions", None)
+        most = min(settings["max_new_tokens"], limit - _START_TOKENS) if limit else settings["max_new_tokens"]
+        tokens = runner.generate(**batch, **{**settings, "max_new_tokens": most})
+        return subject.tokenizer.decode(tokens[0], skip_special_tokens=True).strip()
+    logits = quality.main_output(runner, batch)
+    if subject.is_ctc:
+        return subject.tokenizer.decode(logits[0].argmax(-1))
+    if not subject.class_name.endswith("Classification") or logits.dim() != 2:
+        raise fq.InputError(
+            f"{subject.name} is a {subject.class_name}, which gives neither text nor a label. "
+            "Use fxquant eval, or call it from Python after fq.load."
+        )
+    is_exclusive = logits.shape[1] > 1 and subject.config.problem_type in (
+        None,
+        "single_label_classification",
     )
-    click.echo(tokenizer.decode(output[0, ids.shape[1] if is_chat else 0 :], skip_special_tokens=True))
+    is_regression = subject.config.problem_type == "regression" or logits.shape[1] == 1
+    scores = logits[0].softmax(-1) if is_exclusive else logits[0] if is_regression else logits[0].sigmoid()
+    best = scores.topk(min(_LABELS_SHOWN, len(scores)))
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return "; ".join(f"{subject.config.id2label[index]} {score:.3f}" for index, score in pairs)

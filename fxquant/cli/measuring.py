@@ -1,4 +1,4 @@
-"""Size, quality and speed of a language model, beside its float model's."""
+"""Size and speed of a model, beside its float model's."""
 
 from __future__ import annotations
 
@@ -9,30 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fxquant.calibration.progress import progress
+from fxquant.cli import models
+from fxquant.cli.feeding import Batch
+from fxquant.cli.models import Subject
+from fxquant.cli.quality import Rows
 
 _PROMPT_TOKENS, _NEW_TOKENS = 256, 32
 
 
-@torch.no_grad()
-def quality(model: Any, reference: Any, windows: Sequence[Tensor]) -> dict[str, tuple[float, float]]:
-    """Each figure for (the float model, the model), averaged over all predicted tokens."""
-    totals = torch.zeros(4, dtype=torch.float64)
-    for ids in progress(windows, "Evaluating"):
-        ours, theirs = (
-            m(ids, use_cache=False).logits[0, :-1].float().log_softmax(dim=-1) for m in (model, reference)
-        )
-        losses = [functional.nll_loss(scores, ids[0, 1:], reduction="sum") for scores in (theirs, ours)]
-        divergence = functional.kl_div(ours, theirs, reduction="sum", log_target=True)
-        totals += torch.stack([*losses, divergence, (ours.argmax(-1) == theirs.argmax(-1)).sum()])
-    float_loss, loss, divergence, agreement = (totals / sum(ids.shape[1] - 1 for ids in windows)).tolist()
-    return {
-        "perplexity": (math.exp(float_loss), math.exp(loss)),
-        "KL divergence": (0.0, max(divergence, 0.0)),
-        "top-1 agreement, %": (100.0, 100 * agreement),
-    }
+def size(model: Any, reference: Any) -> Rows:
+    ours, theirs = (
+        sum({p.data_ptr(): p.nbytes for p in m.parameters()}.values()) for m in (model, reference)
+    )
+    return {"weights, MB": (theirs / 1e6, ours / 1e6)}
 
 
 def _least_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
@@ -47,7 +37,21 @@ def _least_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
 
 
 @torch.no_grad()
-def speed(model: Any, reference: Any, window: Tensor) -> dict[str, tuple[float, float]]:
+def speed(model: Any, original: Subject, batch: Batch) -> Rows:
+    if original.is_causal_lm:
+        return _language_speed(model, original.model, batch["input_ids"][:1])
+
+    def call(of: Any) -> Callable[[], object]:
+        if not original.generates:
+            return lambda: of(**batch)
+        return lambda: models.answer(of, batch, max_new_tokens=count, min_new_tokens=count)
+
+    count = min(_NEW_TOKENS, batch["decoder_input_ids"].shape[1]) if original.generates else 0
+    seconds = _least_seconds([call(original.model), call(model)])
+    return {f"{count} tokens, ms" if count else "one sample, ms": (1000 * seconds[0], 1000 * seconds[1])}
+
+
+def _language_speed(model: Any, reference: Any, window: Tensor) -> Rows:
     prompt, count = window[:, :_PROMPT_TOKENS], min(_NEW_TOKENS, window.shape[1] - 1)
     start = window[:, :1]
     options = {"attention_mask": torch.ones_like(start), "max_new_tokens": count, "min_new_tokens": count}
@@ -65,9 +69,9 @@ def speed(model: Any, reference: Any, window: Tensor) -> dict[str, tuple[float, 
     }
 
 
-def table(rows: dict[str, tuple[float, float]]) -> str:
-    lines = [f"{'':<20}{'float':>12}{'quantized':>12}"]
+def table(rows: Rows) -> str:
+    lines = [f"{'':<24}{'float':>12}{'quantized':>12}"]
     for name, figures in rows.items():
-        digits = 4 if "KL" in name else 2 if name == "perplexity" else 1
-        lines.append(f"{name:<20}" + "".join(f"{figure:>12,.{digits}f}" for figure in figures))
+        digits = 4 if "KL" in name or "cosine" in name else 2 if name == "perplexity" else 1
+        lines.append(f"{name:<24}" + "".join(f"{figure:>12,.{digits}f}" for figure in figures))
     return "\n".join(lines)

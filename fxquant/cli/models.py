@@ -1,76 +1,245 @@
-"""Models and tokenizers from a hub name or a folder."""
+"""A model with its processor, from a hub name, a float model's folder or a saved one."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import fxquant as fq
 from fxquant.backends.saved import is_saved_model
-from fxquant.errors import LoadError, first_line
+from fxquant.capture import hugging_face, pretrained
+from fxquant.data import Expected, Modality
+from fxquant.errors import LoadError, require, warn
+
+_MODALITIES: dict[str, Modality] = {
+    "input_ids": "text",
+    "pixel_values": "pictures",
+    "input_features": "sound",
+    "input_values": "sound",
+}
+_PROCESSOR_FILES = ("tokenizer*", "*processor_config.json")
+_NEW_TOKENS = 64
 
 
-def _from_pretrained(loader: str, name: str, what: str, **options: Any) -> Any:
-    import transformers
+@dataclass
+class Subject:
+    """The weights and the processor are read on first use, so that bad data is refused before the long wait."""
 
-    transformers.logging.disable_progress_bar()
-    if not Path(name).is_dir() and (
-        Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
-    ):
-        raise LoadError(
-            f"{name} is not a folder. Pass a model's folder, or its name on the Hugging Face hub."
+    name: str
+    outline: Any  # has the model's config and call: a float model on the meta device, or the saved model
+    load: Callable[[], Any]
+    trust_remote_code: bool = False
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return self.load()
+
+    @property
+    def is_quantized(self) -> bool:
+        return hasattr(self.outline, "program")
+
+    @property
+    def config(self) -> Any:
+        if not hasattr(self.outline, "config"):
+            raise LoadError(
+                f"{self.name} was no transformers model, so it has no processor. Give it .npy or .npz files, "
+                "or use it from Python, with fq.load."
+            )
+        return self.outline.config
+
+    @property
+    def is_causal_lm(self) -> bool:
+        if self.is_quantized:
+            return self.outline.program.signature.is_causal_lm
+        return hugging_face.is_causal_lm(self.outline)
+
+    @property
+    def class_name(self) -> str:
+        return (
+            self.outline.program.metadata.get("hf_class", "")
+            if self.is_quantized
+            else type(self.outline).__name__
         )
-    try:
-        return getattr(transformers, loader).from_pretrained(name, **options)
-    except Exception as error:
-        raise LoadError(
-            f"Cannot load {what} from {name!r} ({first_line(error)}). Pass the folder or hub name of a causal "
-            "language model; other models are quantized from Python, with fq.quantize."
-        ) from error
+
+    @property
+    def is_ctc(self) -> bool:
+        """Whether it hears a character in each frame of sound."""
+        return self.class_name.endswith("ForCTC")
+
+    @property
+    def generates(self) -> bool:
+        return self.is_causal_lm or hugging_face.is_encoder_decoder_lm(self.outline)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """What `fxquant.data.array_batches` fits arrays to. The main input comes first."""
+        if self.is_causal_lm:
+            return [Expected(name, torch.int64, (None, None), default) for name, default in _TEXT_INPUTS]
+        if self.is_quantized:
+            entries = self.outline.program.signature.inputs
+            return [
+                Expected(e.name, e.dtype, e.dims, e.default or _is_decoders(e.name) or None) for e in entries
+            ]
+        parameters = inspect.signature(self.outline.forward).parameters.values()
+        main = self.outline.main_input_name
+        names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in (main, "labels")]
+        return [_expected(name, self.outline.dtype, name != main) for name in (main, *names)]
+
+    @property
+    def modality(self) -> Modality:
+        needed = [entry.name for entry in self.inputs if entry.default is None]
+        found = next((_MODALITIES[name] for name in needed if name in _MODALITIES), None)
+        if found is None or not hasattr(self.outline, "config"):
+            raise fq.DataError(
+                f"{self.name} takes {', '.join(needed)}, which no processor makes from text, pictures or sound. "
+                "Give its inputs as .npy or .npz files."
+            )
+        return found
+
+    @property
+    def source(self) -> str:
+        """Where the float model is."""
+        source = self.outline.program.metadata.get("source") if self.is_quantized else self.name
+        if not source:
+            raise LoadError(
+                f"{self.name} does not say which model it came from. Save it with its tokenizer or processor, "
+                "and pass --reference."
+            )
+        return str(source)
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        """The tokenizer of a text model. A saved model's is beside it, or else where the model came from."""
+        import transformers
+
+        if self.modality == "pictures":
+            require("PIL", "vision", "A model's picture processor")
+        is_text = self.modality == "text"
+        has_own = any(any(Path(self.name).glob(pattern)) for pattern in _PROCESSOR_FILES)
+        what = "a tokenizer" if is_text else "a processor"
+        with pretrained.loading(self.name if has_own else self.source, what) as source, quietly():
+            loader = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
+            # A saved folder has no config.json from which to tell the class.
+            found = loader.from_pretrained(
+                source, trust_remote_code=self.trust_remote_code, config=self.config
+            )
+        if is_text and len(found) <= len(found.all_special_ids) + 2:  # what transformers builds from no files
+            raise LoadError(f"{source} has no tokenizer files. Save the tokenizer there.")
+        return found
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    def processor_to_save(self) -> Any:
+        """None, with a warning, for a model that has none."""
+        try:
+            return self.processor
+        except (LoadError, fq.DataError) as error:
+            warn(f"No tokenizer or processor is saved beside the model. {error}")
+            return None
+
+    def fitting_length(self, length: int) -> int:
+        limits = [getattr(self.config.get_text_config(), "max_position_embeddings", None)]
+        if not self.is_causal_lm:  # some encoders keep positions for padding, which only the tokenizer knows
+            limits.append(getattr(self.tokenizer, "model_max_length", None))
+        return min([length, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+
+    def accepted(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a processor's results that the model takes, in the model's dtype."""
+        dtypes = {entry.name: entry.dtype for entry in self.inputs}
+        tensors = {name: torch.as_tensor(value) for name, value in features.items() if name in dtypes}
+        return {n: t.to(dtypes[n] or t.dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+
+
+_TEXT_INPUTS = (("input_ids", None), ("attention_mask", 1), ("position_ids", 0))
+
+
+def _is_decoders(name: str) -> bool:
+    return name.startswith("decoder_")
+
+
+def _expected(name: str, dtype: torch.dtype, is_optional: bool) -> Expected:
+    """transformers names its inputs by their types and ranks."""
+    default = is_optional or None
+    if name.endswith(("_ids", "attention_mask")):
+        return Expected(name, torch.int64, (None, None), default)
+    is_float = name.endswith(("_values", "_features", "_embeds"))
+    return Expected(name, dtype if is_float else None, None, default)
 
 
 def load_float(name: str, dtype: str = "float32", trust_remote_code: bool = False) -> Any:
+    return pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
+
+
+def open_float(name: str, dtype: str = "float32", trust_remote_code: bool = False) -> Subject:
     if is_saved_model(name):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
-    options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
-    model = _from_pretrained("AutoModelForCausalLM", name, "a model", **options)
-    if not getattr(model.config, "is_decoder", True) and model.config.architectures not in (
-        None,
-        [type(model).__name__],
-    ):
-        raise LoadError(f"{name} is no causal language model. Quantize it from Python, with fq.quantize.")
-    return model
+    outline = pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code)
+    return Subject(name, outline, lambda: load_float(name, dtype, trust_remote_code), trust_remote_code)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    return _from_pretrained("AutoTokenizer", name, "a tokenizer", trust_remote_code=trust_remote_code)
-
-
-def load_language_model(name: str, trust_remote_code: bool = False) -> Any:
+def open_model(name: str, trust_remote_code: bool = False) -> Subject:
     """A saved quantized model, or a float one."""
     if not is_saved_model(name):
-        return load_float(name, trust_remote_code=trust_remote_code)
+        return open_float(name, trust_remote_code=trust_remote_code)
     model = fq.load(name)
-    if not model.program.signature.is_causal_lm:
-        raise LoadError(f"{name} is no causal language model. Use it from Python, with fq.load.")
-    return model
+    return Subject(name, model, lambda: model, trust_remote_code)
 
 
-def tokenizer_for(name: str, model: Any, trust_remote_code: bool = False) -> Any:
-    """A saved model's tokenizer is beside it, or else where the model came from."""
-    has_own = not is_saved_model(name) or any(Path(name).glob("tokenizer*"))
-    return load_tokenizer(name if has_own else source_of(name, model), trust_remote_code)
-
-
-def source_of(name: str, model: Any) -> str:
-    source = model.program.metadata.get("source")
-    if not source:
-        raise LoadError(
-            f"{name} does not say which model it came from. Save it with its tokenizer, and pass --reference."
+def open_reference(subject: Subject, reference: str | None) -> Subject:
+    """The float model to compare with: the one named, or else the one that `subject` came from."""
+    if reference is None and not subject.is_quantized:
+        return subject
+    weights = subject.outline.program.metadata.get("hf_config", {}) if subject.is_quantized else {}
+    takes_floats = any(entry.dtype and entry.dtype.is_floating_point for entry in subject.inputs)
+    dtype = (weights.get("dtype") if takes_floats else None) or "float32"  # both must take the same batches
+    original = open_float(reference or subject.source, dtype, subject.trust_remote_code)
+    traits = [
+        (
+            s.modality,
+            s.generates,
+            getattr(s.config.get_text_config(), "vocab_size", None),
+            s.config.num_labels,
         )
-    return str(source)
+        for s in (subject, original)
+    ]
+    if traits[0] != traits[1]:
+        raise fq.InputError(
+            f"{original.name} has another vocabulary, input or head than {subject.name}. "
+            "Pass the model that it came from."
+        )
+    return original
 
 
-def fitting_length(model: Any, length: int) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(length, limit) if isinstance(limit, int) and limit > 0 else length
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """transformers logs advice about arguments that the command's user never chose."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+@torch.no_grad()
+def answer(model: Any, batch: Mapping[str, Any], **options: Any) -> torch.Tensor:
+    """What an encoder-decoder model writes for the batch, from its first decoder token on."""
+    limit = getattr(model.config, "max_target_positions", None) or 2 * _NEW_TOKENS
+    settings = {"max_new_tokens": min(_NEW_TOKENS, limit // 2), "do_sample": False, "num_beams": 1, **options}
+    if hugging_face.accepts_in_generate(
+        model, "force_unique_generate_call"
+    ):  # else it may join several attempts
+        settings["force_unique_generate_call"] = True
+    inputs = {name: value for name, value in batch.items() if not _is_decoders(name)}
+    with quietly():
+        return model.generate(**inputs, return_dict_in_generate=True, **settings).sequences

@@ -2,37 +2,109 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
+import logging
+import re
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 import fxquant as fq
+from fxquant.errors import first_line
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# transformers imports torchao where it is installed, and these then log about GPU libraries and enums.
+_CHATTY_LOGGERS = ("torchao", "torch.utils._pytree")
+
+verbose = click.option("--verbose", is_flag=True, help="Show the traceback of an error.")
+trust = click.option("--trust-remote-code", is_flag=True, help="Let a model's own Python code run.")
+seed = click.option("--seed", type=click.IntRange(0, 2**62), help="Seeds every random choice.  [default: 0]")
+lowered = click.option("--lower/--no-lower", default=True, help="Run on kernels, or on the frozen graph.")
+
+
+def one_line(message: object) -> str:
+    """Messages quote files, whose control characters must not reach the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", re.sub(r"\s*[\n\t]\s*", " ", str(message).strip()))
+
+
+class Commands(click.Group):
+    """Reports a misused option in two lines, without the usage text."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        with _brief_usage():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):  # a console's code page may lack what a model writes
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        with _brief_usage():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _brief_usage() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f"\nSee '{error.ctx.command_path} --help'." if error.ctx else ""
+        raise _MisuseError(one_line(error.format_message()) + hint) from None
+
+
+class _MisuseError(click.ClickException):
+    exit_code = click.UsageError.exit_code
 
 
 def reported(command: Callable[..., None]) -> Callable[..., None]:
     """Shows errors and warnings as a line of text each."""
 
-    @click.option("--verbose", is_flag=True, help="Show the traceback of an error.")
+    @verbose
     @functools.wraps(command)
     def run(verbose: bool, **values: Any) -> None:
+        verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
+        for name in () if verbose else _CHATTY_LOGGERS:
+            logging.getLogger(name).addFilter(_is_error)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+            shown: set[str] = set()
+            warnings.showwarning = lambda message, *_, **__: _warn_once(one_line(message), shown)
             try:
                 command(**values)
-            except fq.FxQuantError as error:
+            except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+                raise
+            except Exception as error:
                 if verbose:
                     raise
-                raise click.ClickException(str(error)) from None
+                raise click.ClickException(one_line(_explained(error))) from None
 
     return run
 
 
-trust = click.option("--trust-remote-code", is_flag=True, help="Let a model's own Python code run.")
-seed = click.option("--seed", type=click.IntRange(0), help="Seeds every random choice.  [default: 0]")
-lowered = click.option("--lower/--no-lower", default=True, help="Run on kernels, or on the frozen graph.")
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _warn_once(message: str, shown: set[str]) -> None:
+    if message not in shown:
+        shown.add(message)
+        click.echo(f"Warning: {message}", err=True)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, fq.FxQuantError):
+        return str(error)
+    if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+        return "Out of memory. Try fewer --samples, a shorter --seq-len, or --dtype bfloat16."
+    return f"{first_line(error).rstrip('.')}. Run again with --verbose to see where."
+
+
+def note(message: str) -> None:
+    """Says what the command chose, apart from its results."""
+    click.echo(message, err=True)

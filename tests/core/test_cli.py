@@ -1,4 +1,3 @@
-import codecs
 import json
 import re
 
@@ -11,7 +10,7 @@ import zoo
 from click.testing import CliRunner
 
 import fxquant as fq
-from fxquant.cli import main, text
+from fxquant.cli import main
 
 WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
 
@@ -29,7 +28,7 @@ def folder(tmp_path_factory):
     zoo.build("llama").save_pretrained(folder / "model")
     (folder / "text.txt").write_text(" ".join(WORDS[i - 3] for i in zoo.tokens(1, 600)[0]))
     (folder / "empty.txt").write_text("\n")
-    (folder / "rows.jsonl").write_text('{"text": "w1"}')
+    (folder / "rows.jsonl").write_text('{"text": "w1"}\n{"text": ')
     return folder
 
 
@@ -65,10 +64,10 @@ def test_quantize_generate_inspect_and_eval(run, folder):
 def test_without_text_the_model_writes_its_own_the_same_for_a_seed(run):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         assert "model writes 4 windows" in run(
-            f"quantize model --algorithms gptq --samples 4 --seq-len 48 --seed {seed} -o {name}"
+            f"quantize model --algorithms gptq --samples 4 --seq-len 48 --seed {seed} --no-verify -o {name}"
         )
     assert kit.same_codes(fq.load("a"), fq.load("b")) and not kit.same_codes(fq.load("a"), fq.load("c"))
-    assert "writes" not in run("quantize model --algorithms none -o plain")
+    assert "writes" not in run("quantize model --algorithms none --no-verify -o plain")
 
 
 def test_quarks_names_config_files_and_formats(run, folder):
@@ -96,16 +95,10 @@ def test_quarks_names_config_files_and_formats(run, folder):
         ("quantize ./absent -o x", "not a folder"),
         ("quantize model -o text.txt", "is a file"),
         ("quantize model --calib empty.txt -o x", "holds no text"),
-        ("quantize model --calib rows.jsonl -o x", "only plain text"),
+        ("quantize model --calib rows.jsonl -o x", "Line 2 of rows.jsonl"),
         ("inspect model", "has no fxquant.json"),
     ],
 )
 def test_errors_are_one_line_with_no_traceback(run, folder, line, message):
     last = run(line, code=1).splitlines()[-1]
     assert last.startswith("Error: ") and message in last and not (folder / "x").exists()
-
-
-@pytest.mark.parametrize("content", [codecs.BOM_UTF8 + "é\nb".encode(), "é\r\nb".encode("utf-16")])
-def test_text_as_people_save_it(content, tmp_path):
-    (tmp_path / "a.txt").write_bytes(content)
-    assert text.read_text(tmp_path / "a.txt") == "é\nb"

@@ -1,0 +1,164 @@
+"""The commands on encoders, vision, speech and encoder-decoder models, each a tiny random one."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import soundfile
+import speech_kit
+import tokenizers
+import torch
+import transformers as hf
+import zoo
+from click.testing import CliRunner
+from PIL import Image
+
+import fxquant as fq
+from fxquant.cli import feeding, main, models, quality
+
+SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
+WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
+SENTENCES = [" ".join(WORDS[row * 7 : row * 8 + 5]) for row in range(4)]
+
+
+def word_tokenizer(**options):
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", **options
+    )
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, code=0):
+        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return run
+
+
+def saved(model, processor):
+    model.save_pretrained("model")
+    processor.save_pretrained("model")
+    return model.eval()
+
+
+def figure(table, name):
+    return float(re.search(rf"{name} +\S+ +(\S+)", table)[1])
+
+
+def test_an_encoder_from_a_table_and_from_arrays(run, tmp_path):
+    tokenizer = word_tokenizer()
+    model = saved(zoo.randomize(hf.BertModel(hf.BertConfig(**SMALL, vocab_size=zoo.VOCAB))), tokenizer)
+    (tmp_path / "a.csv").write_text("\n".join(["Id;Text", *(f"1;{text}" for text in SENTENCES)]))
+    assert "Reloaded and lowered: " in run(
+        "quantize model --scheme w4a8 --algorithms gptq --calib a.csv -o out"
+    )
+    (tmp_path / "model" / "tokenizer.json").unlink()  # the saved model has its own
+    table, quantized = run("eval out --data a.csv --no-lower"), fq.load("out")
+    batches = [tokenizer(text, return_tensors="pt") for text in SENTENCES]
+    cosines = [
+        torch.cosine_similarity(*(m(**b)[0].mean(1) for m in (model, quantized))).item() for b in batches
+    ]
+    assert (
+        figure(table, "cosine, worst") == pytest.approx(min(cosines), abs=1e-4) and "one sample, ms" in table
+    )
+    np.savez("ids.npz", input_ids=zoo.tokens(3, 6).numpy().astype(np.uint16))
+    assert 0.9 < figure(run("eval out --data ids.npz --no-lower --no-speed"), "cosine, mean") <= 1
+    assert "neither text nor a label" in run("generate out w1 --no-lower", code=1)
+    assert "Give --data with text" in run("eval out", code=2)
+
+
+def test_a_classifier_of_pictures(run, tmp_path):
+    config = hf.ViTConfig(
+        **SMALL, image_size=16, patch_size=8, id2label=dict(enumerate(["cat", "dog", "eel"]))
+    )
+    processor = hf.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    saved(zoo.randomize(hf.ViTForImageClassification(config)), processor)
+    (tmp_path / "photos" / "pets").mkdir(parents=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), dtype=np.uint8)
+    for index, mode in enumerate(("RGB", "L", "RGBA")):
+        Image.fromarray(pixels[index]).convert(mode).save(f"photos/pets/{index}.PNG")
+    run("quantize model --scheme w8a8 --algorithms none --calib photos -o out")
+    expected = fq.load("out")(**processor(Image.fromarray(pixels[0]), return_tensors="pt")).logits.softmax(
+        -1
+    )[0]
+    best = f"{config.id2label[int(expected.argmax())]} {expected.max():.3f}; "
+    assert run("generate out photos/pets/0.PNG --no-lower").startswith(best)
+    assert figure(run("eval out --data photos --no-speed"), "output SQNR, dB") > 15
+    (tmp_path / "a.txt").write_text("w1")
+    assert "takes pictures" in run("quantize model --calib a.txt -o x", code=1)
+
+
+def test_speech_from_sound_files(run, tmp_path):
+    vocabulary = {word: index for index, word in enumerate([*speech_kit.WORDS, *speech_kit.TOKENS])}
+    tokenizer = hf.WhisperTokenizer(vocabulary, [], extra_special_tokens=list(speech_kit.TOKENS))
+    processor = hf.WhisperProcessor(
+        hf.WhisperFeatureExtractor(speech_kit.MEL_BINS, chunk_length=1), tokenizer
+    )
+    saved(speech_kit.whisper(), processor)
+    wave = np.random.default_rng(0).normal(0, 0.1, 12_000).astype(np.float32)
+    soundfile.write("short.wav", wave, 16_000, "FLOAT")
+    soundfile.write("long.wav", np.tile(wave[:, None], (5, 2)), 44_100)
+    run("quantize model --scheme w8a8 --algorithms none --calib *.wav -o out")
+    features = processor(wave, sampling_rate=16_000, return_tensors="pt")
+    expected = fq.load("out").generate(**features, language="fr", max_new_tokens=5)
+    output = run("generate out short.wav --language fr --max-new-tokens 5 --no-lower")
+    assert output.strip() == tokenizer.decode(expected[0], skip_special_tokens=True) != ""
+    table = run("eval out --data long.wav")
+    assert all(row in table for row in ("KL divergence", "words unlike float", "tokens, ms"))
+
+
+def test_chats_go_through_the_template_and_start_their_windows(run, tmp_path):
+    template = (
+        "{% for m in messages %}{{ 'w90' if m.role == 'user' else 'w91' }} {{ m.content }} </s> {% endfor %}"
+    )
+    saved(zoo.model("llama"), word_tokenizer(chat_template=template))
+    chats = [[{"from": "human", "value": f"w{i}"}, {"from": "gpt", "value": "w7 w8"}] for i in range(4)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"conversations": chat}) for chat in chats))
+    subject = models.open_float("model")
+    batches = feeding.read_batches(subject, feeding.Feed(("a.jsonl",), samples=2, seq_len=9))
+    assert [subject.tokenizer.decode(batch["input_ids"][0]) for batch in batches] == [
+        "w90 w0 </s> w91 w7 w8 </s> w90 w1",
+        "w90 w2 </s> w91 w7 w8 </s> w90 w3",
+    ]
+    assert "model" not in vars(subject)  # no weights were read
+
+
+def test_a_models_own_code_runs_only_when_trusted(run, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "own.py").write_text("open('ran', 'w').close()")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    assert "--trust-remote-code" in run("quantize model -o x", code=1) and not (tmp_path / "ran").exists()
+
+
+def test_word_error_rate():
+    assert quality.word_error_rate(["a x c d e", "b"], ["a b c d", "a b"]) == 50
+
+
+@pytest.mark.parametrize(
+    "line", ["quantise m", "quantize", "eval m --samples 0", "generate m --tempreature 1"]
+)
+def test_misuse_takes_two_lines(run, line):
+    lines = run(line, code=2).splitlines()
+    assert len(lines) == 2 and lines[0].startswith("Error: ") and "--help" in lines[1]
+
+
+def test_an_unexpected_error_is_one_line_unless_verbose(run, monkeypatch):
+    monkeypatch.setattr(models, "open_model", lambda *_: {}["\x1b[2Jboom"])
+    assert re.fullmatch(r"Error: KeyError: .*boom.*--verbose.*\n", run("generate m hello", code=1))
+    for line in ("generate m hello --verbose", "--verbose generate m hello"):
+        with pytest.raises(KeyError):
+            run(line)
+
+
+@pytest.mark.parametrize("command", ["", "quantize", "generate", "eval"])
+def test_help_has_examples(run, command):
+    assert re.search(rf"Examples:\n +fxquant {command}", run(f"{command} --help"))
