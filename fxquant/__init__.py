@@ -3,7 +3,9 @@
 from fxquant.api.inspecting import inspect
 from fxquant.api.outputs import export, load, lower, save
 from fxquant.api.pipeline import Pipeline, pipeline
+from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
+from fxquant.api.searching import search
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.config.algorithms import (
     AdaQuantConfig,
@@ -68,6 +70,9 @@ from fxquant.numerics.observers import (
     PerTensorPercentileObserver,
     PlaceholderObserver,
 )
+from fxquant.runs.paging import DiskError
+from fxquant.runs.team import TeamError
+from fxquant.runs.workspace import BusyError
 
 __version__ = "0.1.0"
 
@@ -77,6 +82,7 @@ __all__ = [
     "AdaRoundConfig",
     "AutoSmoothQuantConfig",
     "BiasCorrectionConfig",
+    "BusyError",
     "CaptureError",
     "Config",
     "ConfigError",
@@ -87,6 +93,7 @@ __all__ = [
     "DEFAULT_W_INT8_PER_TENSOR_CONFIG",
     "DEFAULT_W_UINT4_PER_GROUP_CONFIG",
     "DataError",
+    "DiskError",
     "Dtype",
     "EqualizationConfig",
     "ExportError",
@@ -137,6 +144,7 @@ __all__ = [
     "ScaleRule",
     "ScaleType",
     "SmoothQuantConfig",
+    "TeamError",
     "Uint4PerGroupSpec",
     "Uint8PerTensorSpec",
     "calibrate",
@@ -147,8 +155,10 @@ __all__ = [
     "load_quant_algo_config_from_file",
     "lower",
     "pipeline",
+    "plan",
     "prepare",
     "preset",
     "quantize",
     "save",
+    "search",
 ]

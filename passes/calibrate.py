@@ -1,11 +1,11 @@
-"""Replays the calibration data through the observers, after a rewrite made earlier statistics stale."""
+"""Replays the calibration data through the observers, in float."""
 
 from __future__ import annotations
 
-import itertools
+import functools
 
-from fxquant.calibration.observing import observe, wants_data
-from fxquant.calibration.progress import progress
+from fxquant.calibration.engine import Engine, Task
+from fxquant.calibration.observing import wants_data
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 
@@ -16,7 +16,5 @@ class Calibrate(Pass):
     def run(self, program: Program, context: Context) -> None:
         count = len(context.batches) + len(context.held_out)
         if count and wants_data(program):
-            batches = progress(itertools.chain(context.batches, context.held_out), "Calibrating", count)
-            for inputs in batches:
-                observe(program, inputs, context.device)
+            Engine(program, context, [], Task(simulates=False), functools.partial(self.record, program)).run()
             self.record(program, "changed", "the ranges", f"from {count} batches")

@@ -32,7 +32,9 @@ class Freeze(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         rest = unsolved_layers(program, context.solved)
-        solved = context.solved | round_to_nearest(program, rest, context.device, search=False)
+        solved = context.solved | round_to_nearest(
+            program, rest, context.device, search=False, team=context.team, journal=context.journal
+        )
         for node in layer_nodes(program):
             plan, name = plan_of(node), node.meta["layer"].name
             if plan.weight and program.constant(weight := weight_of(node)) is not None:
@@ -106,8 +108,8 @@ def _accumulator_scale(program: Program, node: fx.Node) -> Tensor | None:
 def _install(program: Program, weight: fx.Node, codes: QuantizedTensor) -> None:
     """The weight keeps its name and origin, and now holds the packed codes."""
     target, users = str(weight.target), list(weight.users)
-    dtype, device = program.weight(weight).dtype, program.weight(weight).device
-    program.weights[target] = codes.packed.to(device)
+    dtype = program.weight(weight).dtype
+    program.weights[target] = program.stored(codes.packed)
     params = add_params(program, target, codes.params)
     decoded = program.insert_before(
         min(users), ops.dequantize_weight, weight, str(codes.grid), list(codes.shape), dtype, *params
@@ -119,8 +121,8 @@ def _install(program: Program, weight: fx.Node, codes: QuantizedTensor) -> None:
 def _release_model(program: Program) -> None:
     """Copies what is still shared with the user's model, which may be trained or freed afterwards."""
     copies: dict[int, Tensor] = {}
-    for name, weight in program.weights.items():
+    for name, weight in list(program.weights.items()):
         if name in program.origins and (weight.is_floating_point() or not program.origins[name].is_parameter):
-            program.weights[name] = copies.setdefault(
-                id(weight), weight.clone(memory_format=torch.contiguous_format)
-            )
+            if id(weight) not in copies:
+                copies[id(weight)] = program.stored(weight.contiguous(), copy=True)
+            program.weights[name] = copies[id(weight)]

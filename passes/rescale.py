@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.hints import hinted_groups
 from fxquant.analysis.labels import NONE
 from fxquant.analysis.scale_groups import ScaleGroup, find_scale_groups
-from fxquant.calibration.channel_stats import channel_stats
+from fxquant.calibration.channel_stats import ChannelSurvey
+from fxquant.calibration.progress import progress
 from fxquant.calibration.scale_search import ScaleSearch, equalizing_scales, scaled_weight
 from fxquant.config.algorithms import (
     AutoSmoothQuantConfig,
@@ -35,27 +38,36 @@ class Rescale(Pass):
         if isinstance(config, EqualizationConfig):
             self._equalize(program, groups, config, context)
             return
-        layers = [sink.layer for group in groups for sink in group.sinks]
-        stats = (
-            channel_stats(program, layers, context.batches, context.device, context.config.seed)
-            if layers
-            else {}
-        )
-        for group in groups:
-            search = ScaleSearch(program, group, stats, context.device)
-            if isinstance(config, SmoothQuantConfig):
-                chosen: tuple[Tensor, str] | None = search.smooth(config), f"alpha {config.alpha:g}"
-            else:
-                assert isinstance(config, (AutoSmoothQuantConfig, AWQConfig))
-                chosen = search.best(config)
+        groups.sort(key=lambda group: max(sink.entry for sink in group.sinks))
+        survey = ChannelSurvey(program, [sink.layer for group in groups for sink in group.sinks], context)
+        online: list[tuple[ScaleGroup, Tensor]] = []
+        for group in progress(groups, "Scaling channels"):
+            chosen = context.journal.step(
+                "scales", functools.partial(self._choose, program, group, survey, context)
+            )
+            survey.forget([sink.layer for sink in group.sinks])
             if chosen is None:
                 self.record(program, "skipped", group.name, "no scaling did better than none")
-            elif _apply(program, group, chosen[0]):
+            elif (inverse := _apply(program, group, chosen[0].to(context.device))) is not None:
+                online += [(group, inverse)] if group.source is None else []
                 self.record(program, "changed", group.name, chosen[1])
             else:
                 self.record(
                     program, "skipped", group.name, "the scaled weights would leave the model's float range"
                 )
+        for group, inverse in online:  # last, as the survey runs on the graph as it was
+            entries = [sink.entry for sink in group.sinks]
+            _multiply_at_run_time(program, entries, inverse, channel_axis(group.sinks[0].layer))
+
+    def _choose(
+        self, program: Program, group: ScaleGroup, survey: ChannelSurvey, context: Context
+    ) -> tuple[Tensor, str] | None:
+        config = self.config
+        search = ScaleSearch(program, group, survey.of([sink.layer for sink in group.sinks]), context.device)
+        if isinstance(config, SmoothQuantConfig):
+            return context.team.agree((search.smooth(config), f"alpha {config.alpha:g}"))
+        assert isinstance(config, (AutoSmoothQuantConfig, AWQConfig))
+        return context.team.agree(search.best(config, context.team))
 
     def _groups(self, program: Program, context: Context) -> list[ScaleGroup]:
         """The groups that reach a quantized layer, and that the hints and the target allow."""
@@ -93,7 +105,8 @@ class Rescale(Pass):
             moved = 0.0
             for group in pairs:
                 scales = equalizing_scales(program, group, context.device)
-                moved = max(moved, float(scales.log().abs().max()) if _apply(program, group, scales) else 0.0)
+                if _apply(program, group, scales) is not None:
+                    moved = max(moved, float(scales.log().abs().max()))
             if moved < 1e-2:
                 break
         for group in groups:
@@ -106,13 +119,12 @@ class Rescale(Pass):
             )
 
 
-def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> bool:
-    """Returns False, changing nothing, where a result would overflow its dtype."""
+def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> Tensor | None:
+    """Returns the factors for the activations; None, changing nothing, where a result would overflow its dtype."""
     is_read = torch.zeros(group.width + 1, dtype=torch.bool)
     is_read[torch.cat([sink.channels for sink in group.sinks])] = True
     scales = torch.where(is_read[:NONE].to(scales.device), scales, 1)
-    first = group.sinks[0]
-    dtype = dtype_of(first.layer)
+    dtype = dtype_of(group.sinks[0].layer)
     inverse = (1 / scales).to(dtype)
     if group.source is None:  # the weights must undo the multiplier as it is stored
         scales = 1 / inverse.float()
@@ -121,14 +133,10 @@ def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> bool:
         value = values.get(weight, program.weight(weight).to(scales.device).float())
         values[weight] = (value.movedim(axis, -1) / scales).movedim(-1, axis)
     if not all(bool(x.to(dtype).isfinite().all()) for x in (scales, inverse, *values.values())):
-        return False
+        return None
     for weight, value in values.items():
         program.set_weight(weight, value)
-    if group.source is None:
-        _multiply_at_run_time(
-            program, [sink.entry for sink in group.sinks], inverse, channel_axis(first.layer)
-        )
-    return True
+    return inverse
 
 
 def _multiply_at_run_time(program: Program, readers: list[fx.Node], factors: Tensor, axis: int) -> None:

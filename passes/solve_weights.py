@@ -39,8 +39,17 @@ class SolveWeights(Pass):
                 self.record(program, "skipped", node.meta["layer"].name, f"rounded to nearest: {reason}")
             else:
                 solvable.append(node)
-        rest = [node for node in planned if node not in set(solvable)]
-        context.solved.update(round_to_nearest(program, rest, context.device, search=task.searches))
+        rest = sorted(set(planned) - set(solvable))
+        context.solved.update(
+            round_to_nearest(
+                program,
+                rest,
+                context.device,
+                search=task.searches,
+                team=context.team,
+                journal=context.journal,
+            )
+        )
         if not len(context.batches):
             self.record(program, "changed", "the weights", f"{label}, with no data")
             return

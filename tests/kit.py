@@ -44,13 +44,13 @@ def eager(config):
 
 @functools.cache
 def _captured(name):
-    return capture(zoo.model(name), zoo.batch(name))
+    return capture(zoo.model(name), zoo.batch(name)) if isinstance(name, str) else capture(name)
 
 
 def prepare(name, config, **options):
-    """`fq.prepare` on a model of the zoo, which is traced only once."""
+    """`fq.prepare` on a model of the zoo, or on a language model that never changes. It is traced only once."""
     with mock.patch("fxquant.api.workflow.capture", lambda *_: _captured(name).copy()):
-        return fq.prepare(zoo.model(name), config, **options)
+        return fq.prepare(zoo.model(name) if isinstance(name, str) else name, config, **options)
 
 
 def quantize(name, config, data=None, **options):

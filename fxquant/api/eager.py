@@ -118,7 +118,11 @@ class EagerPrepared(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in ("config", "generation_config", "generate"):
             return getattr(self.model, name)
-        return hugging_face.device_of(self.model) if name == "device" else super().__getattr__(name)
+        return (
+            hugging_face.device_of(self.model)
+            if name in ("device", "compute_device")
+            else super().__getattr__(name)
+        )
 
     @property
     def uses_data(self) -> bool:
@@ -134,6 +138,8 @@ class EagerPrepared(nn.Module):
         args, kwargs = tree_map_only(
             Tensor, lambda x: x.to(self.device, copy=True), calls.split_batch(self.example)
         )
+        if hugging_face.is_pretrained_model(self.model):
+            kwargs = hugging_face.without_labels(kwargs, self.model.config)
         try:
             with evaluating(self.model), UseWatcher() as watcher:
                 self.model(*args, **kwargs)

@@ -69,7 +69,7 @@ def layer_rules(
                 for n, s in specs.items()
             }
             rules[site] = QuantizationConfig(**settled)
-    if not rules and not config.kv_cache_quant_config:
+    if not rules and not cache_specs(model, config, sites):
         raise ConfigError(
             "Nothing in this model would be quantized: it has no layers, or all are excluded or have no spec."
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fxquant.api import recipes
 from fxquant.api.pipeline import Pipeline
+from fxquant.api.running import Run
 from fxquant.calibration.observing import needs_data, observe, wants_data
 from fxquant.calibration.storage import Batches
 from fxquant.capture import as_module
@@ -16,6 +17,7 @@ from fxquant.config.model import Config
 from fxquant.errors import DataError, warn
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.insert_observers import InsertObservers
 
 
@@ -29,9 +31,19 @@ def no_data_error(reason: str) -> DataError:
 class Prepared(nn.Module):
     """Computes in float, and learns from each batch that it is called with."""
 
-    def __init__(self, program: Program, config: Config, pipeline: Pipeline) -> None:
+    def __init__(
+        self,
+        program: Program,
+        config: Config,
+        pipeline: Pipeline,
+        run: Run | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         super().__init__()
         self.quantization_config, self.pipeline = config, pipeline
+        self.run, self._device = run or Run(), device
+        # Taking each batch through the whole model would read all the weights each time, in every process.
+        self.keeps_batches = pipeline.replays_data or program.scratch is not None or not self.run.is_plain
         self.batches = Batches()
         self.calls = 0
         self.notices: list[str] = []
@@ -48,6 +60,10 @@ class Prepared(nn.Module):
         if name == "generate" and hasattr(self.float_model, name):
             return self._generate
         return super().__getattr__(name)
+
+    @property
+    def compute_device(self) -> torch.device:
+        return self._device or self.float_model.device
 
     @property
     def uses_data(self) -> bool:
@@ -74,7 +90,7 @@ class Prepared(nn.Module):
         try:
             for inputs in unpadded.inputs:
                 self._check(inputs)
-                if self.pipeline.replays_data:
+                if self.keeps_batches:
                     self.batches.append(inputs, number)
                 elif wants_data(self.program):
                     observe(self.program, inputs, device)
@@ -112,6 +128,9 @@ class Prepared(nn.Module):
         program = (self.source if self.pipeline.replays_data else self.program).copy()
         program.events += [Event("calibrate", "note", "padding", notice) for notice in self.notices]
         context = Context(self.quantization_config, self.batches, float_batches=float_batches, device=device)
-        run_passes(program, self.pipeline.convert, context, after_pass, announces=announces)
+        is_deferred = self.keeps_batches and not self.pipeline.replays_data
+        steps = [*[Calibrate()] * is_deferred, *self.pipeline.convert]
+        with self.run.started(program, context, steps) as context:
+            run_passes(program, steps, context, after_pass, announces=announces and not context.team.rank)
         program.metadata["config"] = self.quantization_config.to_dict()
         return program

@@ -13,7 +13,7 @@ from torch import nn
 
 from fxquant.api.frozen import ADOPTED, quantized_model
 from fxquant.api.outputs import export
-from fxquant.api.workflow import peek, quantize
+from fxquant.api.workflow import calibrate, convert, peek, prepare, quantize
 from fxquant.capture import hugging_face
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
@@ -34,12 +34,13 @@ class ModelQuantizer:
         if self.config == eager or (example is None and hugging_face.default_example(model) is None):
             return quantize(model, eager, data)
         try:
-            quantized = quantize(model, self.config, data, example_inputs=example)
+            prepared = prepare(model, self.config, example)
         except CaptureError as error:
             if not isinstance(model, nn.Module) or ADOPTED in model._modules:
                 raise
             warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
             return quantize(model, eager, data, example_inputs=example)
+        quantized = convert(prepared if data is None else calibrate(prepared, data))
         model.add_module(ADOPTED, quantized)
         for name in ("forward", "generate", "graph_module", "generation_config"):
             if hasattr(quantized, name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -152,15 +153,18 @@ class _Judge:
         # A few batches give ranges that are good enough to compare by.
         held_out = context.held_out or context.batches[:1]
         self.context = dataclasses.replace(context, batches=context.batches[:2], held_out=held_out)
-        self.expected = reference_outputs(program, self.context)
+        self.expected = functools.cache(functools.partial(reference_outputs, program.copy(), self.context))
         self.plain = self.rounded(program)
 
     def error(self, program: Program, context: Context) -> float:
-        return output_error(program, dataclasses.replace(self.context, solved=context.solved), self.expected)
+        scoring = dataclasses.replace(self.context, solved=context.solved)
+        return context.journal.step("error", lambda: output_error(program, scoring, self.expected()))
 
     def rounded(self, program: Program) -> float:
-        context = _with(self.context, [])
-        return self.error(_apply(program.copy(), context, [InsertObservers(), Calibrate()]), context)
+        context, steps = _with(self.context, []), [InsertObservers(), Calibrate()]
+        return context.journal.step(
+            "error", lambda: self.error(_apply(program.copy(), context, steps), context)
+        )
 
 
 def _with(context: Context, algorithms: list[AlgoConfig]) -> Context:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram
+from torch import Tensor
 
+from fxquant.api import sources
 from fxquant.api.eager import EagerPrepared
 from fxquant.api.pipeline import Pipeline
 from fxquant.api.pipeline import pipeline as default_pipeline
 from fxquant.api.prepared import Prepared
+from fxquant.api.running import Run
 from fxquant.calibration.progress import progress
 from fxquant.capture import as_module, capture
 from fxquant.capture.calls import split_batch
@@ -23,40 +24,57 @@ from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.errors import ConfigError, DataError, InputError, first_line
 from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.runs.team import own_device
 
 Device = torch.device | str | None
 
 
 def prepare(
-    model: nn.Module | ExportedProgram,
+    model: Any,
     config: Config | str,
     example_inputs: Any = None,
     *,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    work_dir: Any = None,
+    distributed: Any = False,
 ) -> Any:
     """Traces the model, makes the data-free rewrites, resolves the config and inserts observers.
 
     `example_inputs` is one batch; Hugging Face language models need none. `after_pass` is called with
     each pass's name and the program that it left.
+
+    A model that is given by its hub name or folder is loaded as `dtype`, and its weights stay on disk. `convert`
+    keeps checkpoints in the folder `work_dir`, and resumes from them. With `distributed`, which is True or a
+    process group, it shares the work with the other processes, which must all make the same calls.
     """
-    config = as_config(config)
-    if config.quant_mode is QuantizationMode.eager_mode:
+    config, run = as_config(config), Run(work_dir, distributed)
+    is_eager = config.quant_mode is QuantizationMode.eager_mode
+    if is_eager and not run.is_plain:
+        raise ConfigError("Eager mode runs in one process and keeps no checkpoints. Use graph mode.")
+    source = sources.resolve(
+        model, run.scratch(), dtype, trust_remote_code=trust_remote_code, in_memory=is_eager
+    )
+    if is_eager:
         if pipeline is not None:
             raise ConfigError(
                 "Eager mode has no graph of the model for a pipeline to work on. Use graph mode."
             )
-        return EagerPrepared(model, config, example_inputs)  # type: ignore[arg-type]
+        return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    program = capture(model, example_inputs)
+    program = capture(source.model, example_inputs)
+    program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
-    return Prepared(program, config, pipeline)
+    run.check(program)
+    return Prepared(program, config, pipeline, run, source.device)
 
 
 def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> Any:
     """Shows the batches to a prepared model, and returns it. `data` is read once."""
     learner = _learner(prepared, "calibrate")
-    where = _device(device, learner.device)
+    where = _device(device, learner.compute_device)
     batches = _batches(data)
     count = 0
     for count, batch in enumerate(
@@ -74,12 +92,12 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
 def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
     """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable."""
     learner = _learner(prepared, "convert")
-    result = learner.finish(_device(device, learner.device), after_pass)
+    result = learner.finish(_device(device, learner.compute_device), after_pass)
     return as_module(result) if isinstance(learner, Prepared) else result
 
 
 def quantize(
-    model: nn.Module | ExportedProgram,
+    model: Any,
     config: Config | str,
     data: Iterable[Any] | None = None,
     *,
@@ -87,6 +105,10 @@ def quantize(
     device: Device = None,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
+    dtype: str | torch.dtype = "auto",
+    trust_remote_code: bool = False,
+    work_dir: Any = None,
+    distributed: Any = False,
 ) -> Any:
     """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
     config = as_config(config)
@@ -94,7 +116,17 @@ def quantize(
     if data is not None:
         first, data = peek(data)
         example_inputs = first if example_inputs is None else example_inputs
-    prepared = prepare(model, config, example_inputs, pipeline=pipeline, after_pass=after_pass)
+    prepared = prepare(
+        model,
+        config,
+        example_inputs,
+        pipeline=pipeline,
+        after_pass=after_pass,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        work_dir=work_dir,
+        distributed=distributed,
+    )
     if data is not None:
         calibrate(prepared, data, device=device)
     return convert(prepared, device=device, after_pass=after_pass)
@@ -116,6 +148,10 @@ def _learner(prepared: Any, step: str) -> Any:
 
 
 def _batches(data: Any) -> Iterator[Any]:
+    if callable(getattr(data, "get_next", None)):  # onnxruntime's CalibrationDataReader
+        return itertools.takewhile(
+            lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
+        )
     if isinstance(data, (Tensor, np.ndarray, Mapping, str)) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
@@ -133,7 +169,7 @@ def _empty_data_error() -> DataError:
 
 def _device(device: Device, default: torch.device) -> torch.device:
     try:
-        return default if device is None else torch.empty(0, device=device).device
+        return default if device is None else torch.empty(0, device=own_device(torch.device(device))).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise ConfigError(
             f"Cannot use the device {device!r} ({first_line(error)}). Leave it unset for the CPU."

@@ -7,13 +7,14 @@ import os
 import shutil
 import signal
 import threading
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from fxquant.errors import ExportError
+from fxquant.runs.journal import digest
+from fxquant.runs.workspace import exclusively
 
 
 def check_folder(folder: Path) -> None:
@@ -52,9 +53,9 @@ def staged_folder(folder: Path, last: str, obsolete: Iterable[str] = ()) -> Iter
     folder = folder.absolute()
     check_folder(folder)
     is_new = not folder.exists()
-    stage = (folder.parent if is_new else folder) / f".fxquant-{uuid.uuid4().hex[:12]}"
-    try:
-        stage.mkdir(parents=True)
+    # Always the same name, so that a second writer is noticed and what a killed one left is cleared.
+    stage = (folder.parent if is_new else folder) / f".fxquant-{digest([folder.name, last])[:12]}"
+    with _staging(stage, folder):
         yield stage
         files = sorted(
             (path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name == last
@@ -72,7 +73,18 @@ def staged_folder(folder: Path, last: str, obsolete: Iterable[str] = ()) -> Iter
                 path.replace(destination)
             for name in set(obsolete) - {path.name for path in files}:
                 (folder / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _staging(stage: Path, folder: Path) -> Iterator[None]:
+    try:
+        stage.parent.mkdir(parents=True, exist_ok=True)
+        with exclusively(stage.with_name(f"{stage.name}.lock"), folder):
+            shutil.rmtree(stage, ignore_errors=True)
+            try:
+                stage.mkdir()
+                yield
+            finally:
+                shutil.rmtree(stage, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise ExportError(f"Cannot write to {folder}: {error}. Check the path and the free space.") from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)

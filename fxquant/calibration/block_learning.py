@@ -15,6 +15,7 @@ from fxquant.ir.layers import weight_of
 from fxquant.ir.types import is_float
 from fxquant.numerics.learned import learn
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.team import Team
 
 
 def learn_block(
@@ -24,6 +25,7 @@ def learn_block(
     batches: Sequence[int],
     config: AdaRoundConfig | AdaQuantConfig,
     generator: torch.Generator,
+    team: Team,
 ) -> dict[str, QuantizedTensor] | None:
     """Codes by weight, or None if they are no better than those which the simulation has for `layers`.
 
@@ -57,7 +59,10 @@ def learn_block(
         return torch.stack([(got - want).square().sum() for got, want in pairs]).sum()
 
     def mean_error(weights: Sequence[Tensor]) -> float:
-        return sum(float(error(weights, batch)) for batch in batches) / len(batches)
+        errors = [
+            own for share in team.gather([float(error(weights, batch)) for batch in batches]) for own in share
+        ]
+        return sum(errors) / len(errors)
 
     unit = mean_error([fixed[node] for node in nodes])
     if not unit > 0:
@@ -69,10 +74,17 @@ def learn_block(
         for layer, node in zip(layers, nodes, strict=True)
     ]
 
+    def averaged(gradient: Tensor) -> Tensor:
+        share = gradient / team.size
+        team.add_up(share)
+        return share
+
     def loss(weights: list[Tensor]) -> Tensor:
+        for weight in weights if team.size > 1 else ():
+            weight.register_hook(averaged)
         return error(weights, batches[int(torch.randint(len(batches), (), generator=generator))]) / unit
 
     learned = learn(learners, loss, config.iterations, config.learning_rate)
     if not mean_error([codes.dequantize() for codes in learned]) < unit:
         return None
-    return {node.target: codes.to(program.device) for node, codes in zip(nodes, learned, strict=True)}
+    return {node.target: codes for node, codes in zip(nodes, team.agree(learned), strict=True)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,48 +13,68 @@ from torch import Tensor, fx
 from fxquant.analysis.scale_groups import entry_of
 from fxquant.calibration import patches
 from fxquant.calibration.gathering import token_importance
-from fxquant.calibration.progress import progress
-from fxquant.calibration.storage import batch_numbers
-from fxquant.ir.interpreter import run_nodes
+from fxquant.calibration.storage import Store
+from fxquant.calibration.streams import Share, Stream
+from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import channel_axis, kind_of
 from fxquant.ir.observer import check_finite
 from fxquant.ir.program import Program
+from fxquant.ir.runner import Context
 
-SAMPLED_TOKENS = 384
+_SAMPLED_TOKENS = 384
 _PEAK_TOKENS = 64
 
 
 class ChannelStats:
     """Of a layer's input, taken in front of any online rotation."""
 
-    def __init__(self, layer: fx.Node, tokens_per_batch: int, generator: torch.Generator) -> None:
-        self.layer, self.tokens_per_batch, self.generator = layer, tokens_per_batch, generator
+    def __init__(self, layer: fx.Node) -> None:
+        self.layer = layer
         self.low = self.high = self.magnitudes = self.squares = torch.zeros(())
         self.count = self.mass = 0.0
         self.peaks = torch.zeros(0)  # the tokens with the greatest norms
-        self.samples: list[tuple[Tensor, Tensor]] = []
+        self.samples: dict[int, tuple[Tensor, Tensor]] = {}  # by the batch's index
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        axis = channel_axis(self.layer)
+        return x.movedim(axis, -1).reshape(-1, x.shape[axis]).float()
 
     def add(self, x: Tensor) -> None:
-        tokens = (
-            x.movedim(channel_axis(self.layer), -1).reshape(1, -1, x.shape[channel_axis(self.layer)]).float()
+        tokens = self._tokens(x)
+        importance = token_importance(tokens[None])[0]
+        sums = (
+            tokens.abs().sum(dim=0),
+            (importance.T @ tokens.square())[0],
+            len(tokens),
+            float(importance.sum()),
         )
-        importance = token_importance(tokens)[0]
-        self.low, self.high = (
-            torch.minimum(self.low, tokens[0].amin(0)),
-            torch.maximum(self.high, tokens[0].amax(0)),
-        )
-        self.magnitudes = self.magnitudes + tokens[0].abs().sum(dim=0)
-        self.squares = self.squares + (importance.T @ tokens[0].square())[0]
-        self.count, self.mass = self.count + tokens.shape[1], self.mass + float(importance.sum())
-        peaks = torch.cat([self.peaks.to(tokens), tokens[0]])
+        self.merge(tokens.amin(0), tokens.amax(0), sums, tokens, {})
+
+    def add_sample(self, x: Tensor, count: int, index: int, seed: int) -> None:
+        """The choice depends on the batch alone, so it is the same however the batches are shared out."""
+        if kind_of(self.layer) == "conv":
+            rows = patches.input_rows(self.layer, x[patches.pieces(self.layer, x)[0]])
+        else:
+            rows = self._tokens(x)[None]
+        generator = torch.Generator().manual_seed((seed * _SAMPLED_TOKENS + index) % 2**63)
+        picks = torch.randperm(rows.shape[1], generator=generator)[:count].to(x.device)
+        self.samples[index] = rows[:, picks], token_importance(rows)[:, picks]
+
+    def state(self) -> tuple[Any, ...]:
+        sums = self.magnitudes, self.squares, self.count, self.mass
+        return self.low, self.high, sums, self.peaks, self.samples
+
+    def merge(
+        self, low: Tensor, high: Tensor, sums: tuple[Any, ...], peaks: Tensor, samples: dict[int, Any]
+    ) -> None:
+        if not len(peaks):
+            return
+        self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
+        self.magnitudes, self.squares = self.magnitudes + sums[0], self.squares + sums[1]
+        self.count, self.mass = self.count + sums[2], self.mass + sums[3]
+        peaks = torch.cat([self.peaks.to(peaks), peaks])
         self.peaks = peaks[peaks.norm(dim=1).topk(min(_PEAK_TOKENS, len(peaks))).indices]
-        if len(self.samples) * self.tokens_per_batch < SAMPLED_TOKENS:
-            is_conv = kind_of(self.layer) == "conv"
-            rows = patches.input_rows(self.layer, x[patches.pieces(self.layer, x)[0]]) if is_conv else tokens
-            picks = torch.randperm(rows.shape[1], generator=self.generator)[: self.tokens_per_batch].to(
-                x.device
-            )
-            self.samples.append((rows[:, picks], token_importance(rows)[:, picks]))
+        self.samples |= samples
 
     @property
     def largest(self) -> Tensor:
@@ -68,37 +90,53 @@ class ChannelStats:
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """Some input rows [groups, tokens, in], and each one's weight in an error."""
-        rows, importance = zip(*self.samples, strict=True)
+        rows, importance = zip(*(self.samples[index] for index in sorted(self.samples)), strict=True)
         return torch.cat(rows, dim=1), torch.cat(importance, dim=1)
 
 
-def channel_stats(
-    program: Program,
-    layers: Sequence[fx.Node],
-    batches: Sequence[list[Tensor]],
-    device: torch.device,
-    seed: int,
-) -> dict[fx.Node, ChannelStats]:
-    generator = torch.Generator().manual_seed(seed)
-    shared: dict[tuple[Any, ...], ChannelStats] = {}
-    by_input: dict[Any, list[ChannelStats]] = {}
-    by_layer = {}
-    for layer in layers:
-        x = entry_of(layer).args[0]
-        key = (x, *(patches.input_key(layer)[1:] if kind_of(layer) == "conv" else ()))
-        if key not in shared:
-            shared[key] = ChannelStats(layer, -(-SAMPLED_TOKENS // len(batches)), generator)
-            by_input.setdefault(x, []).append(shared[key])
-        by_layer[layer] = shared[key]
-    numbers = iter(batch_numbers(batches))
+class ChannelSurvey:
+    """Walks the float program as it is now, as far as is asked, so that few statistics are held at a time."""
 
-    def watch(node: fx.Node, value: Any) -> Any:
-        for stats in by_input.get(node, ()):
-            check_finite(value, f"{stats.layer.meta['layer'].name} in calibration batch {number}")
-            stats.add(value)
-        return value
+    def __init__(self, program: Program, layers: Sequence[fx.Node], context: Context) -> None:
+        self.context, self.share = context, Share.of(context.batches, context.team)
+        self.keys = {layer: _input_key(layer) for layer in layers}
+        self.readers = collections.Counter(_input_key(layer) for layer in layers)
+        self.ahead = collections.deque(sorted(layers, key=entry_of))
+        self.found: dict[tuple[Any, ...], ChannelStats] = {}
+        unchanged = dataclasses.replace(program, weights=dict(program.weights))
+        calls, store = calls_needed_for(program, layers), Store.beside(program.scratch)
+        self.stream = Stream(unchanged, calls, self.share.batches, context.device, store)
 
-    for inputs in progress(batches, "Measuring channels"):
-        number = next(numbers)
-        run_nodes(program, inputs, list(by_input), device, keep=False, visit=watch)
-    return by_layer
+    def of(self, layers: Sequence[fx.Node]) -> dict[fx.Node, ChannelStats]:
+        while any(self.keys[layer] not in self.found for layer in layers):
+            key = self.keys[layer := self.ahead.popleft()]
+            if self.readers[key] and key not in self.found:
+                self.found[key] = self._measure(layer)
+        return {layer: self.found[self.keys[layer]] for layer in layers}
+
+    def forget(self, layers: Sequence[fx.Node]) -> None:
+        """These will not be asked for again."""
+        for key in map(self.keys.__getitem__, layers):
+            self.readers[key] -= 1
+            if not self.readers[key]:
+                self.found.pop(key, None)
+
+    def _measure(self, layer: fx.Node) -> ChannelStats:
+        context, entry = self.context, entry_of(layer)
+        self.stream.advance_to(entry)
+        own, count = ChannelStats(layer), -(-_SAMPLED_TOKENS // len(context.batches))
+        for batch, (index, number) in enumerate(zip(self.share.indices, self.share.numbers, strict=True)):
+            x = self.stream.value(entry.all_input_nodes[0], batch)
+            check_finite(x, f"{layer.meta['layer'].name} in calibration batch {number}")
+            if x.numel():
+                own.add(x)
+            if x.numel() and index * count < _SAMPLED_TOKENS:
+                own.add_sample(x, count, index, context.config.seed)
+        total = ChannelStats(layer)
+        for state in context.team.gather(own.state(), context.device):
+            total.merge(*state)
+        return total
+
+
+def _input_key(layer: fx.Node) -> tuple[Any, ...]:
+    return entry_of(layer).args[0], *(patches.input_key(layer)[1:] if kind_of(layer) == "conv" else ())

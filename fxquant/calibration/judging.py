@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
-from fxquant.calibration.storage import Store, memory_budget
-from fxquant.calibration.streams import Simulation, Stream
+from fxquant.calibration.storage import Held, Store
+from fxquant.calibration.streams import Share, Simulation, Stream
 from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import kind_of
@@ -17,7 +17,7 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float, shape_of
 
-_STRETCH = 64  # calls whose weights are decoded at a time
+_SCORES_AT_ONCE = 1 << 22
 
 
 def _gives_scores(program: Program, result: fx.Node) -> bool:
@@ -38,32 +38,44 @@ def _results(program: Program) -> list[fx.Node]:
     return [node for node in program.results if is_float(node) and value_inputs(node)]
 
 
-def _outputs(program: Program, context: Context, simulation: Simulation | None) -> list[list[Tensor]]:
+def _outputs(program: Program, context: Context, simulation: Simulation | None) -> list[list[Held]]:
+    """For this process's share of the batches."""
     results = _results(program)
     calls = [*calls_needed_for(program, results), program.output_node]
-    stream = Stream(program, calls, context.held_out, context.device, Store(memory_budget()), simulation)
-    for node in [*calls[::_STRETCH], program.output_node] if len(stream) else ():
-        stream.advance_to(node)
-    return [[stream.value(node, batch) for node in results] for batch in range(len(stream))]
+    batches = Share.of(context.held_out, context.team).batches
+    stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
+    if len(stream):
+        stream.advance_to(program.output_node)
+    return [[live[node] for node in results] for live in stream.live]
 
 
-def reference_outputs(program: Program, context: Context) -> list[list[Tensor]]:
+def reference_outputs(program: Program, context: Context) -> list[list[Held]]:
     return _outputs(program, context, None)
 
 
-def output_error(program: Program, context: Context, expected: Sequence[list[Tensor]]) -> float:
+def output_error(program: Program, context: Context, expected: Sequence[list[Held]]) -> float:
     """KL divergence for scores, and relative squared error for other outputs."""
-    rest = round_to_nearest(program, unsolved_layers(program, context.solved), context.device, search=False)
+    layers = unsolved_layers(program, context.solved)
+    rest = round_to_nearest(program, layers, context.device, search=False, team=context.team)
     scores = [_gives_scores(program, node) for node in _results(program)]
     total = 0.0
     for outputs, wanted in zip(
         _outputs(program, context, Simulation(context.solved | rest)), expected, strict=True
     ):
         for got, want, is_scores in zip(outputs, wanted, scores, strict=True):
-            got, want = got.float(), want.float()
-            if is_scores:
-                got, want = got.log_softmax(dim=-1), want.log_softmax(dim=-1)
-                total += float(torch.nansum(want.exp() * (want - got), dim=-1).mean())
-            else:
-                total += float((got - want).square().sum() / want.square().sum().clamp(min=1e-30))
-    return total
+            total += (_divergence if is_scores else _relative_error)(got.get(), want.get())
+    return sum(context.team.gather(total))
+
+
+def _divergence(got: Tensor, want: Tensor) -> float:
+    got, want = (scores.reshape(-1, scores.shape[-1]) for scores in (got, want))
+    step, total = max(_SCORES_AT_ONCE // got.shape[1], 1), 0.0
+    for pair in zip(got.split(step), want.split(step), strict=True):
+        ours, theirs = (scores.float().log_softmax(dim=-1) for scores in pair)
+        total += float(torch.nansum(theirs.exp() * (theirs - ours)))
+    return total / len(got)
+
+
+def _relative_error(got: Tensor, want: Tensor) -> float:
+    got, want = got.float(), want.float()
+    return float((got - want).square().sum() / want.square().sum().clamp(min=1e-30))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.calibration.progress import progress
 from fxquant.config.dtypes import ScaleRule
 from fxquant.errors import ConfigError
 from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, plan_of, weight_of
@@ -15,11 +17,15 @@ from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fit, fit_range
 from fxquant.numerics.grid import QParams
 from fxquant.numerics.observers import MinMaxObserver
-from fxquant.numerics.range_search import search_params
+from fxquant.numerics.range_search import Mapper, search_params
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.journal import Journal
+from fxquant.runs.team import Team
 
 # With nothing known of the inputs, large errors must count for more: large weights tend to be the ones that matter.
 _DATA_FREE_POWER = 3.0
+# Between two checkpoints, at least this much is rounded, and enough to share among a machine's GPUs.
+_ROUND_BYTES, _LEAST_GROUPS = 128 << 20, 8
 
 
 def observed_params(weight: Tensor, quantizer: Quantizer, name: str) -> QParams:
@@ -28,7 +34,8 @@ def observed_params(weight: Tensor, quantizer: Quantizer, name: str) -> QParams:
         return fit(weight, grid)
     check_weight(weight, name)
     observer = quantizer.observer_cls(grid)
-    observer.observe(grid.rows(weight.float()))
+    takes_extremes = type(observer).observe is MinMaxObserver.observe  # these need no copy in float32
+    observer.observe(grid.rows(weight if takes_extremes else weight.float()))
     return fit_range(*checked_range(observer, grid.param_shape(weight.shape)), grid)
 
 
@@ -55,7 +62,12 @@ def scale_groups(layers: Sequence[fx.Node]) -> list[list[fx.Node]]:
 
 
 def choose_params(
-    layers: Sequence[fx.Node], weights: Sequence[Tensor], *, search: bool, costs: Tensor | None = None
+    layers: Sequence[fx.Node],
+    weights: Sequence[Tensor],
+    *,
+    search: bool,
+    costs: Tensor | None = None,
+    mapper: Mapper = map,
 ) -> list[QParams]:
     """Parameters for one of `scale_groups`. An observer that the user chose wins over the search."""
     quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
@@ -68,7 +80,9 @@ def choose_params(
         and not joined.is_meta
     ):
         check_weight(joined, name)
-        params = search_params(joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2.0)
+        params = search_params(
+            joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2.0, mapper
+        )
     else:
         params = observed_params(joined, quantizer, name)
     if len(weights) == 1:
@@ -91,17 +105,42 @@ def unsolved_layers(program: Program, solved: dict[str, QuantizedTensor]) -> lis
 
 
 def round_to_nearest(
-    program: Program, layers: Sequence[fx.Node], device: torch.device, *, search: bool
+    program: Program,
+    layers: Sequence[fx.Node],
+    device: torch.device,
+    *,
+    search: bool,
+    team: Team | None = None,
+    journal: Journal | None = None,
 ) -> dict[str, QuantizedTensor]:
     """Codes by weight. Rounding 8-bit rows loses too little for a search to pay."""
-    solved = {}
-    for group in scale_groups(layers):
+
+    def rounded(group: list[fx.Node]) -> dict[str, QuantizedTensor]:
         grid = weight_quantizer(group[0]).grid
         weights = [program.weight(weight_of(node)) for node in group]
         weights = [weight if weight.is_meta else weight.to(device) for weight in weights]
         chosen = choose_params(group, weights, search=search and grid.format.bits < 8)
-        for node, weight, params in zip(group, weights, chosen, strict=True):
-            solved[weight_of(node).target] = QuantizedTensor.from_float(weight, grid, params).to(
-                program.device
-            )
+        return {
+            weight_of(node).target: QuantizedTensor.from_float(weight, grid, params)
+            for node, weight, params in zip(group, weights, chosen, strict=True)
+        }
+
+    team, journal = team or Team(), journal or Journal()
+    solved = {}
+    for groups in progress(_in_rounds(program, scale_groups(layers)), "Rounding weights"):
+        for found in journal.step("rounded", functools.partial(team.map, rounded, groups)):
+            solved |= {target: codes.map(program.stored) for target, codes in found.items()}
     return solved
+
+
+def _in_rounds(program: Program, groups: list[list[fx.Node]]) -> list[list[list[fx.Node]]]:
+    """The rounds must not depend on the number of processes, which may change when a run is resumed."""
+    rounds: list[list[list[fx.Node]]] = []
+    room = 0
+    for group in groups:
+        if room <= 0 and (not rounds or len(rounds[-1]) >= _LEAST_GROUPS):
+            rounds.append([])
+            room = _ROUND_BYTES
+        rounds[-1].append(group)
+        room -= sum(program.weight(weight_of(node)).nbytes for node in group)
+    return rounds

@@ -22,6 +22,7 @@ from fxquant.numerics.fitting import fake_quantize_dynamic, fit_range
 from fxquant.numerics.grid import Grid, fake_quantize
 from fxquant.numerics.hadamard import hadamard_transform
 from fxquant.numerics.products import matmul
+from fxquant.runs.team import Team
 
 _LOSS_POWERS = {"MSE": 2.0, "MAE": 1.0, "RMSE": 0.5}
 _JUDGED_ROWS = 256  # of a weight whose rows are quantized apart, this many stand for all
@@ -107,18 +108,17 @@ class ScaleSearch:
         )
         return torch.where((self.largest > 0) & (columns > 0), scales, 1)
 
-    def best(self, config: AutoSmoothQuantConfig | AWQConfig) -> tuple[Tensor, str] | None:
+    def best(self, config: AutoSmoothQuantConfig | AWQConfig, team: Team) -> tuple[Tensor, str] | None:
         """The candidate with the least output error and its description, or None if no scaling is best."""
         power = _LOSS_POWERS[config.compute_scale_loss] if isinstance(config, AutoSmoothQuantConfig) else 2.0
         judges = [
             _Judge(self.program, sink, self.stats[sink.layer], self.device, power)
             for sink in self.group.sinks
         ]
-        least, chosen = sum(judge.error(torch.ones_like(self.largest)) for judge in judges), None
-        for scales, label in self._candidates(config):
-            if (error := sum(judge.error(scales) for judge in judges)) < least:
-                least, chosen = error, (scales, label)
-        return chosen
+        candidates = [(torch.ones_like(self.largest), "none"), *self._candidates(config)]
+        errors = team.map(lambda candidate: sum(judge.error(candidate[0]) for judge in judges), candidates)
+        best = errors.index(min(errors))
+        return candidates[best] if best else None
 
     def _candidates(self, config: AutoSmoothQuantConfig | AWQConfig) -> Iterator[tuple[Tensor, str]]:
         # (inputs, their powers, the powers of the weights)

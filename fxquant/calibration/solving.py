@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -29,9 +30,11 @@ from fxquant.numerics.learned import AdaQuant, AdaRound, Learner, learn
 from fxquant.numerics.moments import Moments
 from fxquant.numerics.products import matmul
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.team import Team
 
 # With fewer tokens than inputs the Hessian is singular, and light damping would fit its noise.
 SCARCE_DATA_DAMPING = 0.1
+_VALUES_AT_ONCE = 1 << 22  # rounding with feedback holds about eight float32 copies of them
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Problem:
     moments: Moments
     searches: bool  # whether to search ranges
     remarks: list[str] = field(default_factory=list)  # fallbacks that the user should hear of
+    team: Team = field(default_factory=Team)
 
     @property
     def grid(self) -> Grid:
@@ -77,7 +81,9 @@ class Problem:
                     costs = costs.expand(-1, len(members[0]) // len(costs), -1).reshape(members[0].shape)
                 costs = costs[0] if kind_of(group[0]) == "linear" else costs
             chosen |= zip(
-                group, choose_params(group, members, search=costs is not None, costs=costs), strict=True
+                group,
+                choose_params(group, members, search=costs is not None, costs=costs, mapper=self.team.map),
+                strict=True,
             )
         return [chosen[node] for node in self.layers]
 
@@ -85,13 +91,21 @@ class Problem:
         spread = [
             own.spread(self.grid, weight.shape) for own, weight in zip(params, self.weights, strict=True)
         ]
-        return Affine(
-            *(None if parts[0] is None else self.stack(parts) for parts in zip(*spread, strict=True))
-        )  # type: ignore[arg-type]
+        stacks: list[Any] = [
+            None if parts[0] is None else self.stack(parts) for parts in zip(*spread, strict=True)
+        ]
+        return Affine(*stacks)
 
-    def encoded(self, elements: Tensor, params: Sequence[QParams]) -> list[QuantizedTensor]:
-        codes = self.unstack(formats.encode(elements, self.grid.format))
-        return [QuantizedTensor.from_codes(c, self.grid, own) for c, own in zip(codes, params, strict=True)]
+    def by_rows(self, work: Callable[[slice], Tensor]) -> Tensor:
+        """A stack from pieces of its rows, which the processes share. Given the Hessian, rows are independent."""
+        count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
+        pieces = min(self.team.size * -(-values // (_VALUES_AT_ONCE * self.team.size)), count)
+        rows = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
+        return torch.cat(self.team.map(work, rows, self.weights[0].device), dim=1)
+
+    def encoded(self, codes: Tensor, params: Sequence[QParams]) -> list[QuantizedTensor]:
+        parts = zip(self.unstack(codes), params, strict=True)
+        return [QuantizedTensor.from_codes(part, self.grid, own) for part, own in parts]
 
     def diagonal(self) -> Tensor:
         return self.moments.hessian.diagonal(dim1=1, dim2=2)[:, None]
@@ -153,21 +167,26 @@ def _by_columns(problem: Problem, config: GPTQConfig | QronosConfig) -> list[Qua
         first = factor.ordered(target)[:, 0] + factor.ordered(moments.cross)[:, 0] / torch.where(
             energy > 0, energy, 1
         )
-        target = target + factor.solve(moments.cross)
+        target += problem.by_rows(lambda rows: factor.solve(moments.cross[:, rows]))
     params = problem.params(problem.weights, factor.column_costs())
-    regroup = (
-        _Regrouping(problem, factor) if not config.static_groups and _has_column_groups(problem) else None
-    )
-    elements = feedback.round_with_feedback(
-        target,
-        factor,
-        grid,
-        problem.affine(params),
-        block_size=config.block_size,
-        first_column=first,
-        regroup=regroup,
-    )
-    return problem.encoded(elements, params if regroup is None else regroup.params())
+    affine = problem.affine(params)
+
+    def codes(rows: slice, regroup: _Regrouping | None = None) -> Tensor:
+        elements = feedback.round_with_feedback(
+            target[:, rows],
+            factor,
+            grid,
+            affine.map(lambda stack: stack[:, rows]),
+            block_size=config.block_size,
+            first_column=None if first is None else first[:, rows],
+            regroup=regroup,
+        )
+        return formats.encode(elements, grid.format)
+
+    if config.static_groups or not _has_column_groups(problem):
+        return problem.encoded(problem.by_rows(codes), params)
+    regroup = _Regrouping(problem, factor)
+    return problem.encoded(codes(slice(None), regroup), regroup.params())
 
 
 def _has_column_groups(problem: Problem) -> bool:
@@ -213,17 +232,27 @@ def _refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | Non
     mean = feedback.mean_diagonal(moments.hessian)
     # Half in proportion to each input's own energy, so that a few loud inputs do not drown the quiet ones.
     unit = (problem.diagonal()[:, 0] + mean) / 2
+    move = _least_squares(problem, torch.maximum(config.ridge * unit, _scarcity(moments) * mean))
     factor = problem.factor(config.damp_percent * unit, by_activity=True)
-    ridged = feedback.factorize(
-        moments.hessian, torch.maximum(config.ridge * unit, _scarcity(moments) * mean), by_activity=False
-    )
-    if factor is None or ridged is None:
+    if factor is None or move is None:
         return None
-    target = problem.stack(problem.weights) + config.strength * ridged.solve(moments.cross)
+    target = move.mul_(config.strength).add_(problem.stack(problem.weights))
     params = problem.params(problem.unstack(target), factor.column_costs())
     affine = problem.affine(params)
-    elements = feedback.round_with_feedback(target, factor, grid, affine)
-    return problem.encoded(feedback.descend(target, elements, factor, grid, affine, config.sweeps), params)
+
+    def codes(rows: slice) -> Tensor:
+        own = affine.map(lambda stack: stack[:, rows])
+        elements = feedback.round_with_feedback(target[:, rows], factor, grid, own)
+        elements = feedback.descend(target[:, rows], elements, factor, grid, own, config.sweeps)
+        return formats.encode(elements, grid.format)
+
+    return problem.encoded(problem.by_rows(codes), params)
+
+
+def _least_squares(problem: Problem, ridge: Tensor) -> Tensor | None:
+    """The change to the weights that best makes up for what they miss."""
+    factor = feedback.factorize(problem.moments.hessian, ridge, by_activity=False)
+    return factor and problem.by_rows(lambda rows: factor.solve(problem.moments.cross[:, rows]))
 
 
 def _scarcity(moments: Moments) -> Tensor:

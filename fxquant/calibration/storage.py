@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import ConfigError, DataError
+from fxquant.runs.paging import Scratch, default_folder
 
+BATCHES_SHARE = 1 / 64  # of the budget, for the inputs themselves
 BUDGET_VARIABLE = "FXQUANT_MEMORY_BUDGET_MB"
-_DEFAULT_BUDGET_MB = 4096
+_DEFAULT_BUDGET_MB, _PAGED_BUDGET_MB = 4096, 128
 
 
-def memory_budget() -> int:
-    """The bytes of activations to keep in memory."""
-    text = os.environ.get(BUDGET_VARIABLE, str(_DEFAULT_BUDGET_MB))
+def memory_budget(*, is_paged: bool = False) -> int:
+    """The bytes of activations to keep in memory; few, where even the weights stay on disk."""
+    text = os.environ.get(BUDGET_VARIABLE, str(_PAGED_BUDGET_MB if is_paged else _DEFAULT_BUDGET_MB))
     if not text.isdecimal():
         raise ConfigError(f"{BUDGET_VARIABLE} is {text!r}; it must be a whole number of megabytes.")
     return int(text) << 20
@@ -43,9 +45,15 @@ class Held:
 
 
 class Store:
-    def __init__(self, budget: int) -> None:
-        self.budget, self.used, self.files = budget, 0, 0
+    def __init__(self, budget: int, parent: Path | None = None) -> None:
+        self.budget, self.parent, self.used, self.files = budget, parent or default_folder(), 0, 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    @staticmethod
+    def beside(scratch: Scratch | None, share: float = 1.0) -> Store:
+        """A store with that share of the budget, for a program that keeps its weights in `scratch`."""
+        budget = int(share * memory_budget(is_paged=scratch is not None))
+        return Store(budget, None if scratch is None else scratch.folder)
 
     def hold(self, value: Any) -> Held:
         size = _size(value)
@@ -54,15 +62,18 @@ class Store:
             self.used += size
             weakref.finalize(held, self._release, size)
             return held
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="fxquant-")
         self.files += 1
-        path = Path(self._folder.name) / f"{self.files}.pt"
         try:
+            self.parent.mkdir(parents=True, exist_ok=True)
+            self._folder = self._folder or tempfile.TemporaryDirectory(
+                prefix="fxquant-", dir=self.parent, ignore_cleanup_errors=True
+            )
+            path = Path(self._folder.name) / f"{self.files}.pt"
             torch.save(value, path)
         except (OSError, RuntimeError) as error:
             raise DataError(
-                f"Cannot write calibration data to {path.parent}: {error}. Free some disk space, point TMPDIR "
-                f"elsewhere, raise {BUDGET_VARIABLE}, or use fewer batches."
+                f"Cannot write calibration data to {self.parent}: {error}. Free some disk space, choose "
+                f"another work folder or TMPDIR, raise {BUDGET_VARIABLE}, or use fewer batches."
             ) from error
         held = Held(path=path, folder=self._folder)
         weakref.finalize(held, path.unlink, True)
@@ -76,7 +87,7 @@ class Batches(Sequence[list[Tensor]]):
     """Graph inputs that can be replayed, however they first arrived."""
 
     def __init__(self, items: Sequence[tuple[int, Held]] = (), store: Store | None = None) -> None:
-        self._items, self._store = list(items), store or Store(memory_budget() // 64)
+        self._items, self._store = list(items), store or Store.beside(None, BATCHES_SHARE)
 
     def append(self, inputs: Sequence[Tensor], number: int) -> None:
         """`number` is that of the user's batch, which may have been split."""

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.storage import Held, Store
+from fxquant.calibration.storage import Held, Store, batch_numbers
 from fxquant.ir.interpreter import evaluate, last_uses
 from fxquant.ir.observer import observer_at
 from fxquant.ir.program import Program
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.team import Team
+
+_MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has more
 
 
 @dataclass
@@ -37,6 +40,21 @@ class Simulation:
             elif (bias := self.biases.get(str(source.target))) is not None:
                 found[source] = bias.to(device)
         return found
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's part of some batches: their indices among all, and the numbers that the user knows."""
+
+    batches: Sequence[Sequence[Tensor]]
+    indices: Sequence[int]
+    numbers: Sequence[int]
+
+    @staticmethod
+    def of(batches: Sequence[list[Tensor]], team: Team) -> Share:
+        own = team.share(len(batches))
+        part = slice(own.start, None, own.step)
+        return Share(batches[part], own, batch_numbers(batches)[part])
 
 
 def run_stretch(
@@ -102,14 +120,26 @@ class Stream:
 
     def advance_to(self, node: fx.Node) -> None:
         """Runs everything before `node`."""
-        stretch = self.calls[self.place : self.index[node]]
-        self.place = max(self.place, self.index[node])
-        if not stretch:
-            return
+        size = 0
+        for index in range(self.place, self.index[node]):
+            weights = map(self.program.constant, self.calls[index].all_input_nodes)
+            own = sum(weight.nbytes for weight in weights if weight is not None)
+            if size and size + own > _MOST_WEIGHT_BYTES:
+                self._run_until(index)
+                size = 0
+            size += own
+        if self.place < self.index[node]:
+            self._run_until(self.index[node])
+
+    def _run_until(self, stop: int) -> None:
+        stretch, self.place = self.calls[self.place : stop], stop
         sources = {source for call in stretch for source in call.all_input_nodes}
-        weights = {s: w.to(self.device) for s in sources if (w := self.program.constant(s)) is not None}
-        if self.simulation is not None:
-            weights |= self.simulation.weights(self.program, stretch, self.device)
+        weights = (
+            {} if self.simulation is None else self.simulation.weights(self.program, stretch, self.device)
+        )
+        for source in sources - weights.keys():
+            if (weight := self.program.constant(source)) is not None:
+                weights[source] = weight.to(self.device)
         for batch, live in enumerate(self.live):
             values = self.inputs_of(stretch, batch) | weights
             quantized = self.simulation is not None

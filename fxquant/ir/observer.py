@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -21,6 +23,7 @@ class Watcher(nn.Module):
 
     is_on = False
     wants_data = True
+    can_merge = True
 
     def __init__(self, subject: str) -> None:
         super().__init__()
@@ -32,6 +35,17 @@ class Watcher(nn.Module):
         return x
 
     def observe(self, x: Tensor) -> None:
+        raise NotImplementedError
+
+    def blank(self) -> Watcher:
+        """One like it that has seen nothing."""
+        raise NotImplementedError
+
+    def state(self) -> Any:
+        raise NotImplementedError
+
+    def merge(self, state: Any) -> None:
+        """Takes in what a `blank` has seen, in this process or another."""
         raise NotImplementedError
 
 
@@ -48,6 +62,7 @@ class ActivationObserver(Watcher):
         self.wants_data = self.needs_data or self.has_outer_scale
         self.watched = Grid(grid.element) if self.has_outer_scale else grid
         self.observer = quantizer.observer_cls(self.watched)
+        self.can_merge = self.observer.can_merge()
         self.param_shape: tuple[int, ...] | None = None
         self.count = 0  # of values seen
         self._params: QParams | None = None
@@ -58,6 +73,20 @@ class ActivationObserver(Watcher):
             self.observer.observe(self.watched.rows(x.detach().float()))
             self.param_shape, self._params = self.watched.param_shape(x.shape), None
             self.count += x.numel()
+
+    def blank(self) -> ActivationObserver:
+        twin = ActivationObserver(self.subject, self.quantizer)
+        twin.wants_data, twin.watched = self.wants_data, self.watched
+        twin.observer = self.quantizer.observer_cls(self.watched)
+        return twin
+
+    def state(self) -> Any:
+        return (self.count, self.param_shape, self.observer.state()) if self.count else None
+
+    def merge(self, state: Any) -> None:
+        if state is not None:
+            self.count, self.param_shape, self._params = self.count + state[0], state[1], None
+            self.observer.merge(state[2])
 
     def params(self) -> QParams:
         if self._params is None:
@@ -92,8 +121,16 @@ class ExpertCounter(Watcher):
         self.tokens: list[int] = []
 
     def observe(self, x: Tensor) -> None:
-        counts = torch.diff(x, prepend=x.new_zeros(1)).tolist()
-        self.tokens = [a + b for a, b in zip(counts, self.tokens or [0] * len(counts), strict=True)]
+        self.merge(torch.diff(x, prepend=x.new_zeros(1)).tolist())
+
+    def blank(self) -> ExpertCounter:
+        return ExpertCounter(self.subject)
+
+    def state(self) -> Any:
+        return self.tokens
+
+    def merge(self, state: Any) -> None:
+        self.tokens = [a + b for a, b in itertools.zip_longest(self.tokens, state, fillvalue=0)]
 
 
 def checked_range(observer: Observer, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.ir.signature import Signature
+from fxquant.runs.paging import Scratch
 
 Outcome = Literal["changed", "skipped", "fallback", "note", "kernel", "simulation"]
 
@@ -64,6 +65,8 @@ class Program:
     events: list[Event] = field(default_factory=list)
     # Real inputs on which rewrites are checked. They are the user's data, so they are never saved.
     example: list[Tensor] | None = None
+    # Where new weights go, if the model's own are on disk.
+    scratch: Scratch | None = None
 
     def copy(self) -> Program:
         """A program that can be changed freely. Tensors are shared."""
@@ -134,9 +137,19 @@ class Program:
     def origin(self, node: Any) -> Origin | None:
         return self.origins.get(node.target)
 
+    def stored(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
+        """The tensor in the place where this program keeps its weights."""
+        if self.scratch is not None:
+            return self.scratch.keep(tensor, copy=copy)
+        return tensor.to(self.device, copy=copy)
+
     def set_weight(self, node: Any, value: Tensor) -> None:
         """Replaces a weight for all its users, keeping its dtype and device."""
-        self.weights[node.target] = value.detach().to(self.weight(node)).contiguous()
+        self.weights[node.target] = self.paged(value.detach().to(self.weight(node)).contiguous())
+
+    def paged(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, or its copy on disk if the weights are there."""
+        return tensor if self.scratch is None else self.scratch.keep(tensor)
 
     def add_weight(self, name: str, value: Tensor, origin: Origin | None = None) -> fx.Node:
         target = stem = attribute_name(name)
@@ -144,7 +157,7 @@ class Program:
         while target in self.weights or target in self.modules or hasattr(fx.GraphModule, target):
             count += 1
             target = f"{stem}_{count}"
-        self.weights[target] = value.detach()
+        self.weights[target] = self.paged(value.detach())
         if origin is not None:
             self.origins[target] = origin
         with self.graph.inserting_before(next(n for n in self.graph.nodes if n.op != "placeholder")):

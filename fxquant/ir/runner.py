@@ -15,6 +15,8 @@ from fxquant.ir.interpreter import relative_error, rounding_tolerance, run_progr
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.types import infer_types
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.journal import Journal
+from fxquant.runs.team import Team
 
 
 @dataclass
@@ -32,6 +34,9 @@ class Context:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)
+    # The processes that share the work. All of them hold all the batches.
+    team: Team = field(default_factory=Team)
+    journal: Journal = field(default_factory=Journal)
 
 
 class Pass:

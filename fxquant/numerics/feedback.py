@@ -7,6 +7,7 @@ own rounding error costs R_jj^2. Weights are stacks [groups, out, in], as in `mo
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,16 +18,31 @@ from fxquant.numerics.grid import Affine, Grid
 from fxquant.numerics.products import matmul
 
 _DAMPING_STEPS = 6
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A damped Hessian with its columns in processing order, and its triangular factor."""
+    """The triangular factor of a damped Hessian whose columns are in processing order."""
 
     order: Tensor  # [groups, in]
-    hessian: Tensor
+    hessian: Tensor  # as it was given
+    diagonal: Tensor  # damped and in order, [groups, in]
     upper: Tensor
     extra_damping: float = 0.0  # as a share of the mean diagonal; what it took to factorize
+
+    @functools.cached_property
+    def gains(self) -> Tensor:
+        """At [j, i], how much of column i's error column j makes up for."""
+        pivots = self.upper.diagonal(dim1=1, dim2=2)[..., None]
+        return torch.div(self.upper.mT, pivots, out=self.upper.new_empty(self.upper.shape))
+
+    @functools.cached_property
+    def pull(self) -> Tensor:
+        """The damped Hessian in order, each row over its diagonal entry."""
+        matrix = _permuted(self.hessian, self.order)
+        matrix.diagonal(dim1=1, dim2=2).copy_(self.diagonal)
+        return matrix.div_(self.diagonal[..., None])
 
     def ordered(self, stack: Tensor) -> Tensor:
         """[groups, out, in] as [groups, in, out], in processing order, so that a column is contiguous."""
@@ -45,6 +61,16 @@ class Factor:
         """stack @ inverse(hessian)"""
         half = torch.linalg.solve_triangular(self.upper, self.ordered(stack), upper=True)
         return self.restored(torch.linalg.solve_triangular(self.upper.mT, half, upper=False))
+
+
+def _permuted(matrices: Tensor, order: Tensor) -> Tensor:
+    """A few rows at a time, as a wide layer's Hessian is the largest thing in memory."""
+    result = torch.empty_like(matrices, memory_format=torch.contiguous_format)
+    groups = torch.arange(len(order), device=order.device)[:, None]
+    for start in range(0, order.shape[1], _ROWS_AT_ONCE):
+        rows = matrices[groups, order[:, start : start + _ROWS_AT_ONCE]]
+        result[:, start : start + _ROWS_AT_ONCE] = rows.gather(2, order[:, None].expand(rows.shape))
+    return result
 
 
 def mean_diagonal(hessian: Tensor) -> Tensor:
@@ -68,16 +94,17 @@ def factorize(hessian: Tensor, damping: Tensor, *, by_activity: bool) -> Factor 
     order = torch.arange(size, device=hessian.device).expand(groups, size)
     if by_activity:
         order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    damped = torch.stack([matrix[picks][:, picks] for matrix, picks in zip(hessian, order, strict=True)])
-    diagonal = damped.diagonal(dim1=1, dim2=2)
-    base = diagonal + damping.expand(groups, size).gather(1, order)
+    backwards = _permuted(hessian, order.flip(1))  # its lower factor, reversed, is the upper one
+    base = (hessian.diagonal(dim1=1, dim2=2) + damping).gather(1, order)
     for extra in (0.0, *(10.0 ** (step + 1 - _DAMPING_STEPS) for step in range(_DAMPING_STEPS))):
-        diagonal.copy_(base + extra * mean_diagonal(hessian))
-        lower, failures = torch.linalg.cholesky_ex(damped.flip(1, 2))
+        diagonal = base + extra * mean_diagonal(hessian)
+        backwards.diagonal(dim1=1, dim2=2).copy_(diagonal.flip(1))
+        lower, failures = torch.linalg.cholesky_ex(backwards)
         pivots = lower.diagonal(dim1=1, dim2=2).flip(1).square()
         # A pivot that is lost in float32's rounding would blow errors up as surely as a negative one.
         if not failures.any() and bool((pivots > 1e-6 * diagonal).all()):
-            return Factor(order, damped, lower.flip(1, 2), extra)
+            del backwards
+            return Factor(order, hessian, diagonal, lower.flip(1, 2), extra)
     return None
 
 
@@ -97,8 +124,7 @@ def round_with_feedback(
     group of columns as the feedback has left it, and returns that group's parameters, [groups, out, 1].
     """
     target, affine = factor.ordered(weight), affine.map(factor.ordered)
-    size = target.shape[1]
-    gains = (factor.upper / factor.upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()  # [j, i]
+    size, gains = target.shape[1], factor.gains
     errors = torch.zeros_like(target)
     elements = []
     block_size = grid.group_size if regroup else block_size
@@ -135,7 +161,7 @@ def descend(
     affine, elements = affine.map(factor.ordered), factor.ordered(elements)
     values = affine.value(elements).float()
     target, size = factor.ordered(weight), values.shape[1]
-    pull = factor.hessian / factor.hessian.diagonal(dim1=1, dim2=2)[..., None]
+    pull = factor.pull
     for _ in range(sweeps):
         for start in range(0, size, 128):
             block = slice(start, min(start + 128, size))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxquant.numerics.products import matmul
+from fxquant.numerics.products import add_symmetric_product, matmul
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Moments:
     ) -> None:
         """`miss` is [groups, tokens, out], and `importance` [groups, tokens, 1]."""
         weighted = x if importance is None else x * importance
-        self.hessian[group] += matmul(weighted.mT, x)
+        add_symmetric_product(self.hessian[group], weighted, x)
         self.input_sum[group] += weighted.sum(dim=1, keepdim=True)
         self.mass[group] += x.shape[1] if importance is None else importance.sum(dim=1, keepdim=True)
         self.tokens[group] += x.shape[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,13 +32,35 @@ class Observer(ObserverTraits):
         """The least and the greatest value to cover, each of shape (scales,)."""
         raise NotImplementedError
 
+    def state(self) -> Any:
+        """What was seen, as tensors and numbers in lists and dicts. Only checkpoints and ranks need this."""
+        raise NotImplementedError
+
+    def merge(self, state: Any) -> None:
+        """Takes in the `state` of another observer, as if this one had seen its values."""
+        raise NotImplementedError
+
+    @classmethod
+    def can_merge(cls) -> bool:
+        """An inherited `merge` knows nothing of what a newer `observe` keeps."""
+        owner = next(base for base in cls.__mro__ if {"observe", "merge"} & vars(base).keys())
+        return owner is not Observer and "merge" in vars(owner)
+
 
 class MinMaxObserver(Observer):
     suits_dynamic = True
     extremes: tuple[Tensor, Tensor] | None = None
 
     def observe(self, rows: Tensor) -> None:
-        low, high = rows.amin(dim=1), rows.amax(dim=1)
+        self._widen(rows.amin(dim=1), rows.amax(dim=1))
+
+    def state(self) -> Any:
+        return self.extremes
+
+    def merge(self, state: Any) -> None:
+        self._widen(*state)
+
+    def _widen(self, low: Tensor, high: Tensor) -> None:
         if self.extremes is not None:
             low, high = torch.minimum(low, self.extremes[0]), torch.maximum(high, self.extremes[1])
         self.extremes = low, high
@@ -95,6 +117,15 @@ class HistogramObserver(MinMaxObserver):
         self.histograms = self.histograms or [Histogram() for _ in rows]
         for histogram, row in zip(self.histograms, rows, strict=True):
             histogram.add(row)
+
+    def state(self) -> Any:
+        return self.extremes, [histogram.counts for histogram in self.histograms]
+
+    def merge(self, state: Any) -> None:
+        super().merge(state[0])
+        self.histograms = self.histograms or [Histogram() for _ in state[1]]
+        for histogram, counts in zip(self.histograms, state[1], strict=True):
+            histogram.counts += counts
 
     def range(self) -> tuple[Tensor, Tensor]:
         lows, highs = super().range()

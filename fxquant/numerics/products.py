@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _LEAST_WORK = 1 << 24  # multiplications; below it, setting oneDNN up costs more than it saves
+_NARROWEST_STRIP, _MOST_STRIPS = 192, 8
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -29,3 +30,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for stacks of matrices."""
     return linear(a[0], b[0].T)[None] if len(a) == len(b) == 1 else a @ b
+
+
+def add_symmetric_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a.mT @ b, where that is known to be symmetric, so that only the strips above the diagonal are computed."""
+    size = total.shape[-1]
+    if len(total) > 1 or size <= 4 * _NARROWEST_STRIP:
+        total += matmul(a.mT, b)
+        return
+    step = max(_NARROWEST_STRIP, size // _MOST_STRIPS)
+    left = a[0].T.contiguous()
+    right = left if b is a else b[0].T.contiguous()
+    for start in range(0, size, step):
+        stop = start + step
+        strip = linear(left[start:stop], right[start:])
+        total[0, start:stop, start:] += strip
+        total[0, stop:, start:stop] += strip[:, step:].T

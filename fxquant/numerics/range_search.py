@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,13 @@ from fxquant.numerics.grid import Grid, QParams
 _CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
 
 
-def search_params(x: Tensor, grid: Grid, costs: Tensor | None = None, power: float = 2.0) -> QParams:
-    """`costs` broadcasts against `x`. The full range is always a candidate."""
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+def search_params(
+    x: Tensor, grid: Grid, costs: Tensor | None = None, power: float = 2.0, mapper: Mapper = map
+) -> QParams:
+    """`costs` broadcasts against `x`. The full range is always a candidate. `mapper` may share the work out."""
     if not grid.format.is_scaled or grid.format.bits > 8:
         return fit(x, grid)
     outer_scale = None
@@ -27,8 +33,9 @@ def search_params(x: Tensor, grid: Grid, costs: Tensor | None = None, power: flo
     rows = grid.rows(x.float())
     weights = grid.rows((torch.ones(()).to(x) if costs is None else costs).expand(x.shape), fill=0)
     step = max(_CHUNK // rows.shape[1], 1)
-    chunks = zip(rows.split(step), weights.split(step), strict=True)
-    bounds = torch.cat([_Search(chunk, cost, searched, outer_scale, power).run() for chunk, cost in chunks])
+    chunks = list(zip(rows.split(step), weights.split(step), strict=True))
+    found = mapper(lambda chunk: _Search(chunk[0], chunk[1], searched, outer_scale, power).run(), chunks)
+    bounds = torch.cat([part.to(x.device) for part in found])
     low, high = (bound.reshape(grid.param_shape(x.shape)) for bound in bounds.unbind(1))
     return fit_range(low, high, grid, outer_scale)
 

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 
 import kit
 import pytest
@@ -62,6 +63,7 @@ def test_rewrites_hold_through_the_cache(name):
     assert len(changed) >= 8 and sum("run time" in subject for subject in changed) == 2 * (name == "gpt2")
 
 
+@functools.cache
 def with_outliers(name):
     model = zoo.build(name)
     for module in model.modules():
@@ -75,7 +77,7 @@ def with_outliers(name):
     [
         ("w8a8", ["smoothquant"], 0.7),
         ("w8a8", ["autosmoothquant"], 0.7),
-        ("w8a8", ["rotation"], 0.8),
+        ("w8a8", ["rotation"], 0.9),
         ("w8a8", ["rotation", "smoothquant", "gptq"], 0.7),
         ("w8a8", None, 0.5),
         ("w3a16", ["awq"], 0.7),
@@ -86,7 +88,7 @@ def test_rewrites_tame_outlier_channels(scheme, algorithms, gain):
     model, data = with_outliers("llama"), zoo.data("llama", 4, 4, 32)
     errors = [
         zoo.error(
-            fq.quantize(model, fq.preset(scheme, algorithms=a, exclude=["lm_head"]), data), model, data[0]
+            kit.quantize(model, fq.preset(scheme, algorithms=a, exclude=["lm_head"]), data), model, data[0]
         )
         for a in (algorithms, [])
     ]

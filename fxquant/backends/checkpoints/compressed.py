@@ -44,7 +44,7 @@ def export(
     groups: dict[str, list[Linear]] = {}
     for linear in contents.linears:
         scheme, parts = _layer(linear, contents)
-        tensors |= {f"{linear.name}.{name}": part for name, part in parts.items()}
+        tensors |= {f"{linear.name}.{name}": contents.paged(part) for name, part in parts.items()}
         groups.setdefault(json.dumps(scheme), []).append(linear)
     for cache in contents.caches:
         parts = _activation_tensors("k" if cache.is_key else "v", cache.activation, contents)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -56,6 +57,7 @@ class Contents:
     config: dict[str, object]
     dtype: torch.dtype
     caches: list[Cache]
+    paged: Callable[[Tensor], Tensor]  # for each finished tensor, as all of them may not fit in memory
     linears: list[Linear] = field(default_factory=list)
     floats: dict[str, Tensor] = field(default_factory=dict)
     # Every name of each layer that stays float. Loaders differ on patterns, so these are full paths.
@@ -72,7 +74,9 @@ def read_contents(program: Program, format: str) -> Contents:
     weights = original_weights(program, format)
     layers.refuse_other_activations(program, format)
     dtype = next(weight.dtype for weight in weights.values() if weight.origin.is_parameter)
-    contents = Contents(format, Architecture(program), config, dtype, layers.caches_of(program))
+    contents = Contents(
+        format, Architecture(program), config, dtype, layers.caches_of(program), program.paged
+    )
     _check_cache(program, contents)
     weights = _stored_weights(program, contents, weights)
     floats = _sort_weights(program, contents, weights)
@@ -80,7 +84,7 @@ def read_contents(program: Program, format: str) -> Contents:
     _check_experts(program, contents)
     _settle_ties(contents, floats)
     contents.floats = contents.architecture.on_disk(
-        {name: _in_model_dtype(weight, contents) for name, weight in floats.items()}
+        {name: program.paged(_in_model_dtype(weight, contents)) for name, weight in floats.items()}
     )
     _list_float_layers(program, contents)
     _note_serving(program, contents)
@@ -189,7 +193,8 @@ def _add_layer(program: Program, contents: Contents, name: str, weight: Weight, 
         return reason
     assert isinstance(value, QuantizedTensor)
     contents.linears += [
-        Linear(place.module, node, _rows(value, place.rows), input, output) for place in places
+        Linear(place.module, node, _rows(value, place.rows).map(program.paged), input, output)
+        for place in places
     ]
     if preference:
         contents.notices.append(f"{layer.name} is written quantized, though {preference}. Exclude it.")
@@ -227,7 +232,9 @@ def _make_groups_whole(contents: Contents) -> None:
     )
     for index, linear in enumerate(contents.linears):
         if size := sizes.get(linear.weight.grid):
-            contents.linears[index] = dataclasses.replace(linear, weight=regrouped(linear.weight, size))
+            contents.linears[index] = dataclasses.replace(
+                linear, weight=regrouped(linear.weight, size).map(contents.paged)
+            )
     contents.notices += [
         f"Groups of {grid.group_size} are written as groups of {size} with repeated scales: loaders take no "
         "short last group."

@@ -65,7 +65,9 @@ def _as_awq(contents: Contents, config: dict[str, Any], tensors: dict[str, Tenso
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
         is_signed = weight["dtype"] == "int4" and part != "weight_scale"
-        restated[f"{module}.{_AWQ_NAMES[part]}"] = tensor ^ _SIGN_BITS if is_signed else tensor
+        restated[f"{module}.{_AWQ_NAMES[part]}"] = (
+            contents.paged(tensor ^ _SIGN_BITS) if is_signed else tensor
+        )
     config = {
         "quant_method": "awq",
         "bits": 4,

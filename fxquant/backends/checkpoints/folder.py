@@ -87,6 +87,17 @@ def _write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory."""
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
+    return {
+        name: tensor.contiguous()
+        if owners[tensor.untyped_storage().data_ptr()] == name
+        else tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
 def _write_shards(stage: Path, tensors: dict[str, Tensor], shard_bytes: int) -> None:
     modules: dict[str, list[str]] = {}
     for name in sorted(tensors):
@@ -105,9 +116,7 @@ def _write_shards(stage: Path, tensors: dict[str, Tensor], shard_bytes: int) -> 
         file = (
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         )
-        # Copies, since safetensors refuses tensors that share memory.
-        copies = {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in names}
-        save_file(copies, stage / file, metadata={"format": "pt"})
+        save_file(_unshared({name: tensors[name] for name in names}), stage / file, metadata={"format": "pt"})
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())

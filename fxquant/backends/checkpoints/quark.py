@@ -156,7 +156,7 @@ class _Writer:
     def add_layer(self, linear: Linear) -> None:
         is_integer = linear.weight.grid.format.is_integer
         spec, parts = self._integer_weight(linear) if is_integer else self._float_weight(linear)
-        self.tensors |= {f"{linear.name}.{name}": part for name, part in parts.items()}
+        self.tensors |= {f"{linear.name}.{name}": self.contents.paged(part) for name, part in parts.items()}
         config = _FLOAT_LAYER | {"weight": spec}
         for side, activation in (("input", linear.input), ("output", linear.output)):
             config[f"{side}_tensors"] = activation and self._add_activation(

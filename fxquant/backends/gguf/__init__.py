@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def export(
     refuse_options(FORMAT, unknown, ("tokenizer", "verify"))
     program = module.program
     model = _model(program)
-    tensors = _Tensors(model, original_weights(program, FORMAT))
+    tensors = _Tensors(model, original_weights(program, FORMAT), program.paged)
     notices = [*model.notices, *tensors.notices()]
     tokenizer = find_tokenizer(program, tokenizer)
     writer = gguf.GGUFWriter(None, model.architecture)
@@ -89,7 +90,7 @@ def _write(writer: gguf.GGUFWriter, path: Path) -> None:
 class _Tensors:
     """Each tensor's type and the bytes of its rows, by llama.cpp's name."""
 
-    def __init__(self, model: Model, weights: dict[str, Weight]) -> None:
+    def __init__(self, model: Model, weights: dict[str, Weight], paged: Callable[[Tensor], Tensor]) -> None:
         self.stored: dict[str, tuple[str, Tensor]] = {}
         self.dequantized: list[str] = []
         self.rounded: dict[str, float] = {}  # how far float16 parameters moved each weight
@@ -103,7 +104,7 @@ class _Tensors:
             refuse_rewrite(FORMAT, f"a model in which {missing[0]} was folded away")
         for name, weight in named.items():
             type_name, rows = self._encode(name, weight)
-            self.stored[name] = type_name, model.in_row_order(name, rows)
+            self.stored[name] = type_name, paged(model.in_row_order(name, rows))
         self.stored |= {name: ("F32", value) for name, value in model.extra_tensors().items()}
         if not self.sizes or self._lost_all_layers():
             raise ExportError(
@@ -125,7 +126,7 @@ class _Tensors:
         value = weight.value
         if isinstance(value, QuantizedTensor):
             if len(value.shape) == 2 and (type_name := ggml.type_for(value.grid, value.shape[1])):
-                rows = blocks.encode(value, type_name)
+                rows = torch.cat([blocks.encode(piece, type_name) for piece in value.pieces()])
                 # The file is named for the layers' type, not for the embedding's.
                 self.sizes[type_name] += rows.numel() if name.startswith("blk.") else 1
                 if ggml.native_type(value.grid) != type_name:
@@ -140,12 +141,16 @@ class _Tensors:
         return _FLOAT_TYPES[floats.dtype], floats.view(torch.uint8)
 
     def _measure(self, name: str, weight: QuantizedTensor, type_name: str, rows: Tensor) -> None:
-        ours = weight.dequantize()
-        theirs = torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[type_name]))
-        if not theirs.isfinite().all():
-            raise ExportError(f"The scales of {name} overflow GGUF's float16. Exclude that layer.")
-        if error := float((theirs - ours).norm() / ours.norm().clamp(min=1e-30)):
-            self.rounded[name] = error
+        pieces, norms = weight.pieces(), []
+        for piece, own in zip(pieces, rows.split([piece.shape[0] for piece in pieces]), strict=True):
+            ours = piece.dequantize()
+            theirs = torch.from_numpy(gguf.dequantize(own.numpy(), gguf.GGMLQuantizationType[type_name]))
+            if not theirs.isfinite().all():
+                raise ExportError(f"The scales of {name} overflow GGUF's float16. Exclude that layer.")
+            norms.append([(theirs - ours).norm(), ours.norm()])
+        moved, size = torch.tensor(norms).norm(dim=0).tolist()
+        if moved:
+            self.rounded[name] = moved / max(size, 1e-30)
 
     def notices(self) -> list[str]:
         notices = []

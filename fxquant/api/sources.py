@@ -1,0 +1,47 @@
+"""From whatever the user names as the model to one that can be captured."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxquant.backends.saved import is_saved_model
+from fxquant.capture import dispatched, is_onnx, pretrained, shards
+from fxquant.errors import ConfigError, LoadError
+from fxquant.runs.paging import Scratch, is_paged
+
+
+class Source(NamedTuple):
+    model: Any
+    scratch: Scratch | None = None  # set where the weights are on disk
+    device: torch.device | None = None  # where the model computes, if not where its weights are
+
+
+def is_named(model: object) -> bool:
+    """Whether `model` is the hub name or the folder of a Hugging Face model."""
+    return isinstance(model, (str, os.PathLike)) and not is_onnx(model)
+
+
+def resolve(
+    model: Any, scratch: Scratch, dtype: str | torch.dtype, *, trust_remote_code: bool, in_memory: bool
+) -> Source:
+    if is_named(model):
+        if is_saved_model(model):
+            raise LoadError(f"{model} is quantized already. Pass the float model.")
+        if in_memory:
+            return Source(pretrained.load(model, dtype, trust_remote_code=trust_remote_code))
+        return Source(shards.load(model, scratch, dtype, trust_remote_code=trust_remote_code), scratch)
+    if dtype != "auto":
+        raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
+    if dispatched.is_dispatched(model):
+        if in_memory:
+            raise ConfigError(
+                "Eager mode changes the model in place, which accelerate's hooks do not allow. Use graph mode, "
+                "or load the model without device_map."
+            )
+        return Source(dispatched.gathered(model, scratch), scratch, dispatched.execution_device(model))
+    is_on_disk = isinstance(model, nn.Module) and any(map(is_paged, model.parameters()))
+    return Source(model, scratch if is_on_disk else None)

@@ -1,0 +1,65 @@
+"""Now and then, the streams' live values, so that a resumed run need not pass through the finished blocks."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from fxquant.calibration.streams import Stream
+from fxquant.runs.journal import Journal, read_file, write_file
+
+LEAST_SECONDS = 60.0  # between two snapshots
+MOST_TIME_SHARE = 0.05
+_INDEX = "places.pt"
+
+
+class Snapshots:
+    """Each process keeps its own latest. Without one the streams start from the inputs, to the same values."""
+
+    def __init__(self, journal: Journal, streams: Sequence[Stream]) -> None:
+        self.journal, self.streams = journal, streams
+        self.due = time.monotonic() + LEAST_SECONDS
+        self.latest: Path | None = None
+
+    def _folder(self) -> Path:
+        journal, team = self.journal, self.journal.team
+        assert journal.folder is not None
+        return journal.folder / f"streams-{journal.name}-{team.rank}-of-{team.size}-at-{journal.steps}"
+
+    def save_if_due(self) -> None:
+        start = time.monotonic()
+        if not self.journal.is_recording or start < self.due:
+            return
+        folder = self._folder()
+        for index, stream in enumerate(self.streams):
+            for batch, live in enumerate(stream.live):
+                write_file(
+                    folder / f"{index}-{batch}.pt", {node.name: held.get() for node, held in live.items()}
+                )
+        write_file(folder / _INDEX, [stream.place for stream in self.streams])
+        self.discard()
+        self.latest = folder
+        self.due = time.monotonic() + max(LEAST_SECONDS, (time.monotonic() - start) / MOST_TIME_SHARE)
+
+    def restore_if_here(self) -> None:
+        if (
+            not self.journal.is_recording
+            or (places := read_file((folder := self._folder()) / _INDEX)) is None
+        ):
+            return
+        for index, (stream, place) in enumerate(zip(self.streams, places, strict=True)):
+            nodes = {node.name: node for node in stream.program.graph.nodes}
+            restored = []
+            for batch in range(len(stream)):
+                if (values := read_file(folder / f"{index}-{batch}.pt", stream.device)) is None:
+                    return
+                restored.append({nodes[name]: stream.store.hold(value) for name, value in values.items()})
+            stream.place, stream.live = place, restored
+        self.discard()
+        self.latest = folder
+
+    def discard(self) -> None:
+        if self.latest is not None:
+            shutil.rmtree(self.latest, ignore_errors=True)

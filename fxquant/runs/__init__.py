@@ -1,0 +1,1 @@
+"""What long runs need: weights on disk, checkpoints, and several processes."""

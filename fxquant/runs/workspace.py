@@ -1,0 +1,73 @@
+"""The folder in which a run keeps its checkpoints and what does not fit in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import filelock
+
+from fxquant.errors import FxQuantError
+from fxquant.runs.journal import Journal
+from fxquant.runs.paging import DiskError
+from fxquant.runs.team import Team
+
+
+class BusyError(FxQuantError):
+    """Another run is writing there."""
+
+
+@contextlib.contextmanager
+def exclusively(lock_file: Path, subject: Path) -> Iterator[None]:
+    """The system releases the lock of a process that dies, so none is ever stale."""
+    lock = filelock.FileLock(lock_file, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BusyError(
+            f"Another run is writing to {subject}. Wait for it, or choose another path."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock_file.unlink()
+        lock.release()
+
+
+class Workspace:
+    """One run at a time has it. Only entries with our own names are ever removed from it."""
+
+    def __init__(self, folder: str | os.PathLike[str], team: Team | None = None) -> None:
+        self.folder, self.team = Path(folder).absolute(), team or Team()
+        self.scratch = self.folder / f"scratch-{os.environ.get('RANK', self.team.rank)}"
+        self.journal = Journal()  # the latest
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Workspace:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._held.enter_context(exclusively(self.folder / f"lock-{self.team.rank}", self.folder))
+        except OSError as error:
+            raise DiskError(
+                f"Cannot work in {self.folder}: {error.strerror}. Choose another folder."
+            ) from error
+        shutil.rmtree(self.scratch, ignore_errors=True)  # what a killed run left
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._held.close()
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def open_journal(self, identity: Mapping[str, str]) -> Journal:
+        self.journal = Journal.open(self.folder, identity, self.team)
+        return self.journal
+
+    def discard_checkpoints(self) -> None:
+        for folder in self.folder.glob("run-" + "[0-9a-f]" * 16):
+            shutil.rmtree(folder, ignore_errors=True)
