@@ -27,6 +27,7 @@ from fxquant.ir.runner import AfterPass, Context, run_passes
 from fxquant.runs.team import own_device
 
 Device = torch.device | str | None
+_CPU = torch.device("cpu")
 
 
 def prepare(
@@ -74,7 +75,7 @@ def prepare(
 def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> Any:
     """Shows the batches to a prepared model, and returns it. `data` is read once."""
     learner = _learner(prepared, "calibrate")
-    where = _device(device, learner.compute_device)
+    where = checked_device(device, learner.compute_device)
     batches = _batches(data)
     count = 0
     for count, batch in enumerate(
@@ -92,7 +93,7 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
 def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
     """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable."""
     learner = _learner(prepared, "convert")
-    result = learner.finish(_device(device, learner.compute_device), after_pass)
+    result = learner.finish(checked_device(device, learner.compute_device), after_pass)
     return as_module(result) if isinstance(learner, Prepared) else result
 
 
@@ -112,7 +113,7 @@ def quantize(
 ) -> Any:
     """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
     config = as_config(config)
-    _device(device, torch.device("cpu"))
+    checked_device(device)
     if data is not None:
         first, data = peek(data)
         example_inputs = first if example_inputs is None else example_inputs
@@ -167,7 +168,7 @@ def _empty_data_error() -> DataError:
     )
 
 
-def _device(device: Device, default: torch.device) -> torch.device:
+def checked_device(device: Device, default: torch.device = _CPU) -> torch.device:
     try:
         return default if device is None else torch.empty(0, device=own_device(torch.device(device))).device
     except (RuntimeError, AssertionError, TypeError) as error:

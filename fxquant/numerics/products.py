@@ -33,7 +33,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_symmetric_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a.mT @ b, where that is known to be symmetric, so that only the strips above the diagonal are computed."""
+    """total += a.mT @ b, where that is symmetric. Only the strips above the diagonal are computed."""
     size = total.shape[-1]
     if len(total) > 1 or size <= 4 * _NARROWEST_STRIP:
         total += matmul(a.mT, b)

@@ -60,9 +60,15 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
+        if self.journal.folder is not None and not self.team.rank and not self.has_checkpoints:
+            shutil.rmtree(self.journal.folder, ignore_errors=True)
         self._held.close()
         with contextlib.suppress(OSError):
             self.folder.rmdir()
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.journal.folder is not None and any(self.journal.folder.glob("*.pt"))
 
     def open_journal(self, identity: Mapping[str, str]) -> Journal:
         self.journal = Journal.open(self.folder, identity, self.team)

@@ -34,6 +34,12 @@ def test_page(page, result):
     assert result in run_page(f"docs/{page}.md")
 
 
+def test_the_page_on_large_models(tmp_path):
+    zoo.model("llama").save_pretrained("llama-70b")
+    assert zoo.error(run_page("docs/large-models.md")["quantized"], zoo.model("llama"), zoo.tokens()) < 0.3
+    assert any(tmp_path.glob("work/run-*/*.pt"))
+
+
 @pytest.mark.parametrize("kind", ["opt", "smollm2"])
 def test_the_quark_examples(kind, tmp_path):
     try:

@@ -43,7 +43,7 @@ def start_ranks(*arguments, timeout):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(2))])
 def test_a_silent_rank_fails_the_job_which_then_resumes_to_the_result_of_one_process(tmp_path, device):
-    first, silent = start_ranks(tmp_path, device, "3", timeout=20)
+    first, silent = start_ranks(tmp_path, device, "3", timeout=15)
     try:
         assert "TeamError: Rank 0 lost another process" in first.communicate(timeout=300)[1]
     finally:
@@ -73,7 +73,7 @@ def test_a_silent_rank_fails_the_job_which_then_resumes_to_the_result_of_one_pro
 def test_distributed_needs_a_launcher(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(fq.ConfigError, match="torchrun"):
-        fq.convert(kit.prepare("llama", "w4a16", distributed=True))
+        fq.convert(fq.prepare(torch.nn.Linear(8, 8), "w8a16", torch.ones(2, 8), distributed=True))
 
 
 @needs_gpus(1)

@@ -1,0 +1,84 @@
+"""What a long command needs around it: its work folder, its ranks, its log and its summary."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from fxquant.api.workflow import checked_device
+from fxquant.cli import options
+from fxquant.runs import team as teams
+from fxquant.runs.workspace import Workspace
+
+work_dir = click.option(
+    "--work-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For checkpoints and what does not fit in memory.  [default: OUTPUT.fxquant-work]",
+)
+
+
+@contextlib.contextmanager
+def working(output: Path, folder: Path | None, device: str | None) -> Iterator[Workspace]:
+    """The checkpoints are removed only once the body, which writes `output` in the first process, has succeeded."""
+    start = time.monotonic()
+    team = teams.join(teams.is_launched(), checked_device(device))
+    with _logging(is_on=not team.rank), Workspace(folder or _usual_folder(output), team) as workspace:
+        try:
+            yield workspace
+        except BaseException:
+            if workspace.has_checkpoints and not team.rank:
+                options.note(f"The finished work is in {workspace.folder}. The same command resumes from it.")
+            raise
+        if not team.rank:
+            workspace.discard_checkpoints()
+            click.echo(_summary(output, workspace, time.monotonic() - start))
+
+
+def _usual_folder(output: Path) -> Path:
+    output = Path(os.path.abspath(output))
+    is_shut_in = output.is_dir() and (output == output.parent or not os.access(output.parent, os.W_OK))
+    return output / ".fxquant-work" if is_shut_in else output.with_name(f"{output.name}.fxquant-work")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        options.note(record.getMessage())
+
+
+@contextlib.contextmanager
+def _logging(*, is_on: bool) -> Iterator[None]:
+    log, handler = logging.getLogger("fxquant"), _Notes()
+    level = log.level
+    log.setLevel(logging.INFO if is_on else logging.ERROR)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _summary(output: Path, workspace: Workspace, seconds: float) -> str:
+    files = [path for path in output.iterdir() if path.is_file()] if output.is_dir() else [output]
+    facts = [
+        f"{sum(path.stat().st_size for path in files) / 1e6:,.1f} MB",
+        f"in {tqdm.format_interval(seconds)}",
+    ]
+    if sys.platform != "win32":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        facts.append(f"with at most {peak / 1e9:.1f} GB of memory")
+    if workspace.team.size > 1:
+        facts.append(f"in each of {workspace.team.size} processes")
+    journal = workspace.journal
+    resumed = f" {journal.reused} of {journal.steps} steps came from checkpoints." if journal.reused else ""
+    return f"Wrote {output}: {' '.join(facts)}.{resumed}"
