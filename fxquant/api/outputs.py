@@ -78,7 +78,10 @@ def export(
 
 
 def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
-    """Writes fxquant's own format into the folder `path`, whole or not at all. Other files there stay."""
+    """Writes fxquant's own format into the folder `path`, whole or not at all. Other files there stay.
+
+    `tokenizer` is saved beside it. It may be any processor of transformers.
+    """
     module = frozen_module(quantized, "save")
     if hasattr(module, "generation_config"):  # users set their defaults on it
         module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())  # type: ignore[operator,union-attr]
@@ -87,4 +90,7 @@ def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None)
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Reads what `save` wrote. It needs neither the model's class nor its data, and runs no code from the folder."""
-    return as_module(saved.load_program(Path(path)))
+    folder = Path(path)
+    program = saved.load_program(folder)
+    with saved.refusing(folder):
+        return as_module(program)

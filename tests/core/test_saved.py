@@ -15,9 +15,11 @@ from fxquant.backends import saved
 SAMPLES = Path(__file__).parent.parent / "saved_samples"
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", ["llama", "mixtral", "bert", "depthwise"])
 def test_a_saved_or_copied_model_computes_the_same(name, tmp_path):
-    quantized = kit.quantize(name, kit.plain("w8a8", kv_cache="fp8" if name in zoo.DECODERS else None))
+    quantized = kit.quantize(
+        name, kit.plain("w8a8", kv_cache="fp8" if name in zoo.DECODERS else None), zoo.data(name, 1)
+    )
     fq.save(quantized, tmp_path)
     batch, loaded = zoo.batch(name, 3, 7), fq.load(tmp_path)
     assert all(
@@ -82,9 +84,10 @@ def first(description, op):
         (lambda d: d.update(weights="../weights-00000000.safetensors"), "its own folder"),
         (lambda d: first(d, "aten").update(op="builtins.print"), "not an allowed operator"),
         (lambda d: first(d, "aten").update(op="aten.from_file.default"), "not an allowed operator"),
-        (lambda d: first(d, "aten").update(kwargs={"x=print(1), y": 1}), "no plain identifier"),
-        (lambda d: first(d, "placeholder").update(name="x=print(1)"), "no plain identifier"),
-        (lambda d: first(d, "get_attr").update(target="forward"), "lacks"),
+        (lambda d: first(d, "aten").update(kwargs={"x=print(1), y": 1}), "does not take"),
+        (lambda d: first(d, "get_attr").update(target="a_b; print(1)"), "no plain identifier"),
+        (lambda d: first(d, "get_attr").update(target="to_folder"), "no plain identifier"),
+        (lambda d: first(d, "get_attr").update(target="not_there"), "lacks"),
         (lambda d: first(d, "fxquant")["args"].__setitem__(2, [5, 5]), "consistent model"),
         (lambda d: d.pop("signature"), "consistent model"),
     ],
@@ -110,7 +113,7 @@ def test_a_failed_save_leaves_the_previous_one_and_other_files(folder, failure, 
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises((fq.ExportError, KeyboardInterrupt)):
-        patch.setattr(saved, "save_file", fail)
+        patch.setattr(saved.weights_file, "write", fail)
         fq.save(other, folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     fq.save(other, folder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,37 +10,16 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxquant.backends.saved import operators
 from fxquant.config.dtypes import Role
 from fxquant.errors import ExportError, LoadError
 from fxquant.ir.layers import Layer
 
-_ARITHMETIC = "getitem add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ lshift rshift"
-_SYMBOLIC = "sym_int sym_float sym_max sym_min sym_not sym_ite sym_sqrt sym_sum"
-_FUNCTIONS: dict[str, Any] = {
-    **{f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
-    **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},
-    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
-    "torch._sym_sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
-    "cond": torch.ops.higher_order.cond,
-}
-_NAMES = {function: name for name, function in _FUNCTIONS.items()}
-# Functional operators that reach beyond their tensors.
-_REFUSED = ("from_file", "_print")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-_IDENTIFIER = re.compile(r"[A-Za-z]\w*", re.ASCII)
-
-
-def _operator(name: str) -> Any:
-    if name in _FUNCTIONS:
-        return _FUNCTIONS[name]
-    parts = re.fullmatch(r"(aten|fxquant)\.(\w+)\.(\w+)", name, re.ASCII)
-    if parts is None or parts[2] in _REFUSED:
-        return None
-    target = getattr(getattr(getattr(torch.ops, parts[1]), parts[2], None), parts[3], None)
-    is_tensor_operator = isinstance(target, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(
-        target.name()
-    )
-    return target if is_tensor_operator and not target._schema.is_mutable else None  # type: ignore[union-attr]
+# fx turns a graph into Python. Node names are made afresh, and keywords must be the operator's own, so all that
+# reaches that code from a file is weights' names and string constants. Neither can end its place there.
+_ATTRIBUTE = re.compile(r"(?=\w{1,1000}\Z)[A-Za-z]\w*_\w+", re.ASCII)
+_STRING = re.compile(r"[^'\\\x00-\x1f\x7f-\U0010ffff]{0,1000}")
 
 
 def encode_value(value: Any, indices: Mapping[fx.Node, int] | None = None) -> Any:
@@ -65,26 +43,37 @@ def encode_value(value: Any, indices: Mapping[fx.Node, int] | None = None) -> An
 def decode_value(value: Any, nodes: Sequence[fx.Node] = ()) -> Any:
     if isinstance(value, list):
         return [decode_value(item, nodes) for item in value]
+    if isinstance(value, str) and not _STRING.fullmatch(value):
+        raise ValueError(f"the graph holds the text {value[:40]!r}, which no operator takes")
+    if isinstance(value, int) and abs(value) >= 1 << 64:
+        raise ValueError("the graph holds a number of over 64 bits")
     if not isinstance(value, dict):
         return value
-    ((kind, content),) = value.items()
-    if kind == "torch" and isinstance(constant := vars(torch).get(content), _CONSTANTS):
-        return constant
-    readers = {"node": nodes.__getitem__, "device": lambda _: torch.device("cpu"), "float": float}
-    return complex(*content) if kind == "complex" else readers[kind](content)  # type: ignore[operator]
+    match list(value.items()):
+        case [("node", int(index))] if 0 <= index < len(nodes):
+            return nodes[index]
+        case [("torch", str(name))] if isinstance(vars(torch).get(name), _CONSTANTS):
+            return vars(torch)[name]
+        case [("device", _)]:
+            return torch.device("cpu")
+        case [("float", "inf" | "-inf" | "nan" as text)]:
+            return float(text)
+        case [("complex", [float(real), float(imaginary)])]:
+            return complex(real, imaginary)
+    raise ValueError(f"the graph holds the unknown value {str(value)[:60]}")
 
 
 def encode(graph: fx.Graph, modules: Mapping[str, nn.Module]) -> list[dict[str, Any]]:
     indices = {node: index for index, node in enumerate(graph.nodes)}
     entries = []
     for node in graph.nodes:
-        entry: dict[str, Any] = {"op": node.op, "name": node.name}
+        entry: dict[str, Any] = {"op": node.op, "name": node.name}  # the name is for people
         if node.op == "call_function":
-            entry["op"] = _NAMES.get(node.target) or str(node.target)
-            if _operator(entry["op"]) is not node.target:
+            entry["op"] = operators.name_of(node.target)
+            if entry["op"] is None:
                 raise ExportError(
                     f"The graph calls {node.target} in {node.meta.get('module') or 'the model'}. A saved model may "
-                    "hold only PyTorch's own operators and fxquant's, so that it loads anywhere; replace that one."
+                    "hold only the listed operators of PyTorch and fxquant, to be safe to load. Replace that one."
                 )
         elif node.op == "get_attr":
             entry["target"] = node.target
@@ -103,43 +92,53 @@ def encode(graph: fx.Graph, modules: Mapping[str, nn.Module]) -> list[dict[str, 
 
 
 def decode(entries: list[dict[str, Any]], weights: Collection[str]) -> tuple[fx.Graph, dict[str, nn.Module]]:
+    kinds = [entry["op"] for entry in entries]
+    inputs = kinds.count("placeholder")
+    if kinds.count("output") != 1 or kinds[-1] != "output" or "placeholder" in kinds[inputs:]:
+        raise ValueError("a graph must start with its inputs and end with its one output")
     graph = fx.Graph()
     nodes: list[fx.Node] = []
     modules: dict[str, nn.Module] = {}
-    for entry in entries:
-        kind, name = entry["op"], _identifier(entry["name"].lstrip("_"))
-        args = tuple(decode_value(entry.get("args", []), nodes))
-        kwargs = {
-            _identifier(key): decode_value(value, nodes) for key, value in entry.get("kwargs", {}).items()
-        }
+    for kind, entry in zip(kinds, entries, strict=True):
+        args = tuple(decode_value(list(entry.get("args", [])), nodes))
         if kind == "placeholder":
-            node = graph.placeholder(name)
+            node = graph.placeholder(f"input_{len(nodes)}")
         elif kind == "output":
-            node = graph.output(args[0])
+            node = graph.output(list(args[0]))
         elif kind == "get_attr":
-            target = _identifier(entry["target"])
-            if "graph" in entry:
-                body, children = decode(entry["graph"], ())
-                modules[target] = fx.GraphModule(children, body)
-            elif target not in weights or hasattr(fx.GraphModule, target):
-                raise LoadError(f"The graph reads the weight {target!r}, which the weights file lacks.")
-            node = graph.create_node("get_attr", target, name=name)
-        elif (function := _operator(kind)) is not None:
-            node = graph.create_node("call_function", function, args, kwargs, name=name)
+            node = graph.create_node("get_attr", _attribute(entry, weights, modules))
         else:
-            raise LoadError(
-                f"The graph calls {kind!r}, which is not an allowed operator in this version of PyTorch."
-            )
+            function, kwargs = _function(kind, entry.get("kwargs", {}))
+            node = graph.call_function(function, args, {k: decode_value(v, nodes) for k, v in kwargs.items()})
         node.meta = {key: str(entry[key]) for key in ("module", "cache") if key in entry}
         if "layer" in entry:
             layer_name, layer_kind, role = entry["layer"]
-            node.meta["layer"] = Layer(layer_name, layer_kind, role and Role[role])
+            node.meta["layer"] = Layer(str(layer_name), layer_kind, Role[role] if role else None)
         nodes.append(node)
     return graph, modules
 
 
-def _identifier(name: str) -> str:
-    """Names become part of generated code, so nothing else may pass for one."""
-    if not _IDENTIFIER.fullmatch(name):
-        raise LoadError(f"The graph holds the name {name!r}, which is no plain identifier.")
-    return name
+def _attribute(entry: dict[str, Any], weights: Collection[str], modules: dict[str, nn.Module]) -> str:
+    """The name of a weight, or of a subgraph, which is added to `modules`."""
+    target = entry["target"]
+    if not _ATTRIBUTE.fullmatch(target) or hasattr(fx.GraphModule, target):
+        raise LoadError(
+            f"The graph holds the name {target[:60]!r}, which is no plain identifier of a weight."
+        )
+    if "graph" in entry and target not in weights:
+        body, children = decode(entry["graph"], ())
+        modules[target] = fx.GraphModule(children, body)
+    elif target not in weights:
+        raise LoadError(f"The graph reads the weight {target!r}, which the weights file lacks.")
+    return target
+
+
+def _function(name: str, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    function = operators.find(name)
+    if function is None:
+        raise LoadError(f"The graph calls {name[:60]!r}, which is not an allowed operator in this version.")
+    known = [parameter.name for parameter in getattr(getattr(function, "_schema", None), "arguments", ())]
+    for key in kwargs:
+        if key not in known:
+            raise LoadError(f"The graph gives {name} the argument {key[:60]!r}, which it does not take.")
+    return function, kwargs

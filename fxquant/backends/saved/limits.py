@@ -1,0 +1,11 @@
+"""What a saved model may hold. docs/saved-format.md states the same figures."""
+
+DESCRIPTION_BYTES = 128 << 20
+NESTING = 48  # of JSON arrays and objects
+NODES = 200_000
+RANK = 16
+ELEMENTS = 1 << 40  # in one tensor, at the probe sizes
+PIECES = 1 << 16  # from one split
+# Some operators can be typed only by running them. Their inputs are then real, so they must be small.
+RUN_ELEMENTS = 1 << 28
+CONFIG_COUNT = 1 << 20  # layers or labels in a transformers config, which builds a list of each
