@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fxquant.config.fields import Record, read_json
+from fxquant.config.fields import Record, read_json, spelt_as, with_keys
 from fxquant.errors import ConfigError, suggest
 
 _SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
+_RETIRED = ("num_attention_heads", "num_key_value_heads")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,9 @@ class ScalingConfig(AlgoConfig):
         entries = self.scaling_layers or []
         if not isinstance(entries, (list, tuple)) or not all(isinstance(e, Mapping) for e in entries):
             raise self._refuse("scaling_layers", "it must be a list of objects with prev_op and layers.")
+        if entries:
+            entries = [with_keys(entry, _SCALING_KEYS) for entry in entries]
+            self._set("scaling_layers", entries)
         for entry in entries:
             unknown = [key for key in entry if key not in _SCALING_KEYS]
             if unknown:
@@ -264,14 +268,16 @@ def algorithm(value: AlgoConfig | str | Mapping[str, Any]) -> AlgoConfig:
         return value
     if not isinstance(value, (str, Mapping)):
         raise ConfigError(f"An algorithm must be a name or a config such as GPTQConfig(), not {value!r}.")
+    value = spelt_as(value, ALGORITHMS)
     fields = {"name": value, **_BY_NAME.get(value, {})} if isinstance(value, str) else dict(value)
-    name = fields.get("name")
+    fields = with_keys(fields, ("name", "r1", "r2", "r3", "r4", "random", *_RETIRED))
+    name = fields["name"] = spelt_as(fields.get("name"), ALGORITHMS)
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise ConfigError(
             f"Unknown algorithm name {name!r}.{suggest(str(name), ALGORITHMS)} "
             f"Allowed values are {', '.join(ALGORITHMS)}."
         )
-    for retired in ("num_attention_heads", "num_key_value_heads"):
+    for retired in _RETIRED:
         fields.pop(retired, None)
     if name == "quarot":
         fields = {"r1": True, "r2": True, "r3": True, "r4": True, **fields}

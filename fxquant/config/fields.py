@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, Self
 
+from fxquant.config.decoding import decode
 from fxquant.errors import ConfigError, suggest
+
+LARGEST_FILE_BYTES = 16 << 20
+DEEPEST_NESTING = 32
 
 
 class Record:
@@ -20,18 +26,20 @@ class Record:
         object.__setattr__(self, field, value)
 
     def _refuse(self, field: str, why: str) -> ConfigError:
-        return ConfigError(f"{type(self).__name__}.{field} is {getattr(self, field)!r}: {why}")
+        return ConfigError(f"{type(self).__name__}.{field} is {repr(getattr(self, field))[:200]}: {why}")
 
     def _enum(self, field: str, kind: type[Enum], *, required: bool = False) -> None:
         value = getattr(self, field)
         if isinstance(value, kind) or (value is None and not required):
             return
+        value = spelt_as(value, kind.__members__)
         if not isinstance(value, str) or value not in kind.__members__:
             raise self._refuse(field, f"allowed values are {', '.join(kind.__members__)}.")
         self._set(field, kind[value])
 
     def _choice(self, field: str, choices: Iterable[object]) -> None:
         choices = list(choices)
+        self._set(field, spelt_as(getattr(self, field), choices))
         if getattr(self, field) not in choices:
             raise self._refuse(field, f"allowed values are {', '.join(map(repr, choices))}.")
 
@@ -43,7 +51,7 @@ class Record:
     def _number(self, field: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
         value = getattr(self, field)
         kinds = int if whole else (int, float)
-        if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+        if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= min(high, 2**63):
             span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
             raise self._refuse(field, f"it must be a {'whole ' if whole else ''}number {span}.")
 
@@ -62,6 +70,7 @@ class Record:
         if not isinstance(fields, Mapping):
             raise ConfigError(f"A {cls.__name__} must be a JSON object, not {type(fields).__name__}.")
         known = {f.name: f for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        fields = with_keys(fields, known)
         for key in fields:
             if key not in known:
                 raise ConfigError(
@@ -83,6 +92,27 @@ class Record:
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         return cls.from_dict(read_json(path))
+
+
+def spelt_as(word: Any, choices: Iterable[object]) -> Any:
+    """The choice that a word stands for, whatever its case and the spaces around it; else the word itself."""
+    if not isinstance(word, str):
+        return word
+    return next((c for c in choices if isinstance(c, str) and c.lower() == word.strip().lower()), word)
+
+
+def with_keys(fields: Mapping[Any, Any], names: Iterable[str]) -> dict[Any, Any]:
+    """The fields, with each key that stands for one of `names` spelt like it."""
+    names = list(names)
+    return _unique([(spelt_as(key, names), value) for key, value in fields.items()])
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    fields: dict[Any, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) is not value and fields[key] != value:
+            raise ConfigError(f"The key {key!r} is given twice, with different values. Remove one.")
+    return fields
 
 
 def class_name(cls: type) -> str:
@@ -117,14 +147,42 @@ def _plain(value: Any) -> Any:
 
 
 def parse_json(text: str | bytes, what: str) -> Any:
+    if len(text) > LARGEST_FILE_BYTES:
+        raise ConfigError(f"{what} is larger than {LARGEST_FILE_BYTES >> 20} MiB, so it is no config.")
+    text = decode(text, what, ConfigError) if isinstance(text, bytes) else text.lstrip("\ufeff")
+    too_deep = ConfigError(f"{what} is nested over {DEEPEST_NESTING} deep, so it is no config.")
     try:
-        return json.loads(text)  # from bytes it detects a BOM, UTF-16 and UTF-32
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{what} is not valid JSON: {error}.") from error
+        value = json.loads(unicodedata.normalize("NFC", text), object_pairs_hook=_unique)
+    except ConfigError:
+        raise
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        rest = text[max(getattr(error, "pos", len(text)), 0) :]
+        hint = (
+            " JSON allows no comments, and no comma before a closing bracket." if rest[:1] in "/#,]}" else ""
+        )
+        raise ConfigError(f"{what} is not valid JSON: {error}.{hint if rest else ''}") from error
+    if is_nested_deeper(value, DEEPEST_NESTING):
+        raise too_deep
+    return value
+
+
+def containers(value: Any) -> Iterator[list[Any]]:
+    """The arrays and objects of a JSON value, a level at a time."""
+    level = [value]
+    while level := [item for item in level if isinstance(item, (dict, list))]:
+        yield level
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+
+
+def is_nested_deeper(value: Any, depth: int) -> bool:
+    return next(itertools.islice(containers(value), depth, None), None) is not None
 
 
 def read_json(path: str | Path) -> Any:
     try:
-        return parse_json(Path(path).read_bytes(), str(path))
+        with Path(path).open("rb") as file:
+            return parse_json(file.read(LARGEST_FILE_BYTES + 1), str(path))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
