@@ -132,8 +132,8 @@ class _Fitting:
     def fit_checkpoint(self) -> None:
         has_zero_points = any((grid := _scheme(node).weight) and not grid.symmetric for node in self.planned)
         reasons = {node: why for node in self.planned if (why := self._stays_float(node, has_zero_points))}
-        for node, reason in reasons.items():
-            self.change(node, Plan(), f"stays float: {reason}")
+        for node, why in reasons.items():
+            self.change(node, Plan(), f"stays float: {why}")
         self._refuse_if_all_float(statistics.mode(reasons.values() or [""]))
         self._make_groups_whole()
         for node in self.planned:
@@ -243,7 +243,7 @@ def _scheme(node: fx.Node) -> Scheme:
         return quantizer and dataclasses.replace(quantizer, observer_cls=MinMaxObserver)
 
     plan = plan_of(node)
-    weight = plan.weight and limits.matrix_grid(plan.weight.grid, len(sample_shape(weight_of(node))))
+    weight = limits.matrix_grid(plan.weight.grid, len(sample_shape(weight_of(node)))) if plan.weight else None
     return Scheme(weight, unobserved(plan.input), unobserved(plan.output))
 
 

@@ -123,7 +123,7 @@ def layer_algorithm(algorithm: AlgoConfig, name: str) -> AlgoConfig | None:
     if isinstance(algorithm, RotationConfig):
         return RotationConfig(r1=False, r4=True, rotation_size=algorithm.rotation_size)
     changes: dict[str, object] = {"online_scales": True} if isinstance(algorithm, ScalingConfig) else {}
-    unhinted = {
+    unhinted: dict[str, object] = {
         "model_decoder_layers": None,
         "scaling_layers": None,
         "inside_layer_modules": [],

@@ -126,7 +126,7 @@ def round_to_nearest(
         }
 
     team, journal = team or Team(), journal or Journal()
-    solved = {}
+    solved: dict[str, QuantizedTensor] = {}
     for groups in progress(_in_rounds(program, scale_groups(layers)), "Rounding weights"):
         for found in journal.step("rounded", functools.partial(team.map, rounded, groups)):
             solved |= {target: codes.map(program.stored) for target, codes in found.items()}

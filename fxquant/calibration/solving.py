@@ -252,7 +252,9 @@ def _refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | Non
 def _least_squares(problem: Problem, ridge: Tensor) -> Tensor | None:
     """The change to the weights that best makes up for what they miss."""
     factor = feedback.factorize(problem.moments.hessian, ridge, by_activity=False)
-    return factor and problem.by_rows(lambda rows: factor.solve(problem.moments.cross[:, rows]))
+    return (
+        None if factor is None else problem.by_rows(lambda rows: factor.solve(problem.moments.cross[:, rows]))
+    )
 
 
 def _scarcity(moments: Moments) -> Tensor:

@@ -45,7 +45,7 @@ def remove_mutations(program: Program) -> bool:
             node.target = twin
             # Writing in place keeps the dtype, where the twin might promote it.
             cast = program.insert_after(node, aten.to.dtype, node, node.meta["dtype"])
-            node.replace_all_uses_with(cast, delete_user_cb=lambda user, cast=cast: user is not cast)  # type: ignore[misc]
+            node.replace_all_uses_with(cast, delete_user_cb=lambda user, cast=cast: user is not cast)
             aliases[cast] = [cast]
         elif source is not None and _is_view(node, schema):
             shared.append(node)

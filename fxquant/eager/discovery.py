@@ -134,7 +134,7 @@ def _site(
     is_uncalled = is_attention or type(owner).__name__ == "NonDynamicallyQuantizableLinear"
     is_ordinary = (
         torch_class not in (None, nn.EmbeddingBag)
-        and type(owner).forward is torch_class.forward  # type: ignore[union-attr]
+        and type(owner).forward is torch_class.forward
         and not (owner._forward_hooks or owner._forward_pre_hooks or "forward" in vars(owner))
         and getattr(owner, "padding_mode", "zeros") == "zeros"
         and getattr(owner, "max_norm", None) is None

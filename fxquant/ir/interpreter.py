@@ -25,7 +25,8 @@ def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device
             return program.modules[item.target] if weight is None else weight.to(device)  # type: ignore[index]
         return device if isinstance(item, torch.device) else item
 
-    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), load)  # type: ignore[misc]
+    arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), load)
+    args, kwargs = arguments
     if node.op == "call_module":
         return program.modules[node.target](*args)  # type: ignore[index]
     if node.target is aten.linear.default:

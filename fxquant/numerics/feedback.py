@@ -8,6 +8,7 @@ own rounding error costs R_jj^2. Weights are stacks [groups, out, in], as in `mo
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -146,9 +147,7 @@ def round_with_feedback(
         for j in range(start, block.stop):
             here = slice(j, j + 1)
             column = torch.baddbmm(wanted[:, j - start, None], gains[:, here, start:j], errors[:, start:j])
-            params = (
-                group if regroup else Affine(*(None if part is None else part[:, here] for part in affine))
-            )  # type: ignore[arg-type]
+            params = group if regroup else affine.map(operator.itemgetter((slice(None), here)))
             elements.append(grid.snap(column, params))
             errors[:, here] = target[:, here] - params.value(elements[-1])
     return factor.restored(torch.cat(elements, dim=1))
@@ -170,7 +169,7 @@ def descend(
             for offset, j in enumerate(range(start, block.stop)):
                 here = slice(j, j + 1)
                 column = torch.baddbmm(wanted[:, offset, None], pull[:, here, start:j], undone[:, :offset])
-                params = Affine(*(None if part is None else part[:, here] for part in affine))  # type: ignore[arg-type]
+                params = affine.map(operator.itemgetter((slice(None), here)))
                 elements[:, here] = snapped = grid.snap(column, params)
                 undone[:, offset, None] = values[:, here] - params.value(snapped)
             values[:, block] -= undone

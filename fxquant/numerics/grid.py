@@ -162,7 +162,7 @@ def _parse(text: str) -> Grid:
         elif isinstance(default, bool):
             values[name] = {"True": True, "False": False}[value]
         else:
-            values[name] = type(default)(value)  # type: ignore[call-arg]
+            values[name] = type(default)(value)
     return Grid(Dtype[element], **values)
 
 

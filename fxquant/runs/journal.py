@@ -75,7 +75,7 @@ class Journal:
             self.reused += 1
             if self.reused == 1:
                 _log.info("Resuming from the checkpoints in %s", self.folder.parent)
-            return found[0]  # type: ignore[no-any-return]
+            return found[0]
         self._is_in_step = True
         try:
             result = compute()

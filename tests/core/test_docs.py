@@ -28,7 +28,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "result"), [("usage", "fast"), ("configuration", "quantized"), ("architecture", "graphs")]
+    ("page", "result"),
+    [("usage", "fast"), ("configuration", "quantized"), ("architecture", "graphs"), ("pt2e", "fast")],
 )
 def test_page(page, result):
     assert result in run_page(f"docs/{page}.md")

@@ -80,7 +80,7 @@ def _route_zero_points(
 
 
 def _config(groups: dict[str, list[Linear]], contents: Contents) -> dict[str, Any]:
-    schemes = []
+    schemes: list[dict[str, Any]] = []
     for text, linears in sorted(
         groups.items(), key=lambda item: -sum(not layer.is_expert for layer in item[1])
     ):

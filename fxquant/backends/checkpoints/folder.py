@@ -111,7 +111,7 @@ def _write_shards(stage: Path, tensors: dict[str, Tensor], shard_bytes: int) -> 
             room = shard_bytes
         shards[-1] += names
         room -= size
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = (
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -12,12 +12,13 @@ from fxquant.numerics.tensor import QuantizedTensor
 def encode(weight: QuantizedTensor, type_name: str) -> Tensor:
     """The bytes of each row, for the type that `analysis.ggml.type_for` gave."""
     if type_name == "MXFP4":
+        assert weight.params.scale is not None
         fields = [weight.params.scale, _interleave(weight.codes().unflatten(1, (-1, BLOCK)), 4, 16)]
     elif type_name in K_FALLBACKS:
         fields = _six_bit_fields(weight) if type_name == "Q6_K" else _k_fields(weight)
     else:
         fields = _one_level_fields(weight, type_name)
-    return torch.cat([_bytes(field) for field in fields], dim=2).flatten(1)  # type: ignore[arg-type]
+    return torch.cat([_bytes(field) for field in fields], dim=2).flatten(1)
 
 
 def _bytes(field: Tensor) -> Tensor:
