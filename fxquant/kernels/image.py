@@ -69,7 +69,7 @@ class Convolution:
 
     def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
         if len(x.shape) == 3 and self.window.kernel[0] == 1:
-            images = [view and view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual)]
+            images = [view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual) if view]
             return self.plan(builder, *images).through(lambda tensor: tensor.squeeze(2))
         matrix = self.matrix
         channels, spare = divmod(matrix.storage.depth, math.prod(self.window.kernel))

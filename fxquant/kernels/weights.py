@@ -6,7 +6,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from fxquant.kernels.build import Library
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import ALIGNMENT, allocate, round_up
 from fxquant.numerics import formats, packing
-from fxquant.numerics.grid import Affine, Grid, QParams
+from fxquant.numerics.grid import Affine, Grid, QParams, repeat_along
 from fxquant.numerics.tensor import QuantizedTensor
 
 # Codes that are unpacked at a time, which bounds what packing needs beside its result.
@@ -77,6 +77,21 @@ def choose_storage(weight: QuantizedTensor) -> Storage:
     return Storage(_code_kind(grid, group), depth, group, center, _fits_half(scale), shift)
 
 
+def _in_whole_groups(weight: QuantizedTensor) -> QuantizedTensor:
+    """The same values, with a convolution's groups split where its last one is short: 80 channels in 16s."""
+    grid, rank = weight.grid, len(weight.shape)
+    if rank < 3 or grid.scope != "group" or grid.axes[0] % rank != 1 or grid.outer_group_size:
+        return weight
+    channels = weight.shape[1]
+    size = math.gcd(grid.group_size, channels)
+    if size % 16 or size in (channels, grid.group_size):
+        return weight
+    params = weight.params.map(
+        lambda part: repeat_along(part, 1, grid.group_size // size, channels // size) if part.dim() else part
+    )
+    return replace(weight, grid=replace(grid, group_size=size), params=params)
+
+
 def _fits_half(values: Tensor) -> bool:
     return torch.equal(values.half().float(), values)
 
@@ -131,6 +146,7 @@ class Matrix:
 
     @staticmethod
     def of(weight: QuantizedTensor) -> Matrix:
+        weight = _in_whole_groups(weight)
         return Matrix([weight], choose_storage(weight))
 
     @property

@@ -138,3 +138,18 @@ def test_a_decoder_that_mixes_positions_is_recomputed_with_a_warning():
         ours = scores(as_module(capture(model)), padded(), max_new_tokens=6)
     theirs = scores(model, padded(), max_new_tokens=6, use_cache=False)
     assert zoo.distance(ours[1], theirs[1]) < 1e-4
+
+
+def test_a_convolution_over_80_mel_bins_runs_on_a_kernel():
+    x = torch.randn(2, 80, 9)
+    quantized = fq.quantize(torch.nn.Conv1d(80, 8, 3), kit.plain("w4a16", group_size=64), example_inputs=x)
+    lowered = fq.lower(quantized, round_activations=False)
+    assert kit.events(lowered, outcome="kernel") and zoo.error(lowered, quantized, x) < 1e-5
+
+
+def test_generation_without_a_c_compiler(monkeypatch):
+    quantized = kit.quantize("t5", kit.plain("w8a16"), [padded()])
+    monkeypatch.setattr("fxquant.kernels.build.library", lambda: None)
+    lowered = fq.lower(quantized, round_activations=False)
+    ours, theirs = (scores(model, padded(), max_new_tokens=4)[1] for model in (lowered, quantized))
+    assert zoo.distance(ours, theirs) < 1e-3
