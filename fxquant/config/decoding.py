@@ -39,6 +39,12 @@ def decode(
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def unfenced(text: str) -> str:
+    """JSON or a table without the code fence that it was copied with. Lines keep their numbers."""
+    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text
+
+
 def _marked_encoding(content: bytes) -> str | None:
     if content.startswith(codecs.BOM_UTF8):
         return "utf-8-sig"

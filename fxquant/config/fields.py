@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Self
 
-from fxquant.config.decoding import decode
+from fxquant.config.decoding import decode, unfenced
 from fxquant.errors import ConfigError, suggest
 
 LARGEST_FILE_BYTES = 16 << 20
@@ -50,6 +50,8 @@ class Record:
 
     def _number(self, field: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
         value = getattr(self, field)
+        if whole and isinstance(value, float) and value.is_integer():
+            self._set(field, value := int(value))
         kinds = int if whole else (int, float)
         if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= min(high, 2**63):
             span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
@@ -150,9 +152,10 @@ def parse_json(text: str | bytes, what: str) -> Any:
     if len(text) > LARGEST_FILE_BYTES:
         raise ConfigError(f"{what} is larger than {LARGEST_FILE_BYTES >> 20} MiB, so it is no config.")
     text = decode(text, what, ConfigError) if isinstance(text, bytes) else text.lstrip("\ufeff")
+    text = unicodedata.normalize("NFC", unfenced(text))
     too_deep = ConfigError(f"{what} is nested over {DEEPEST_NESTING} deep, so it is no config.")
     try:
-        value = json.loads(unicodedata.normalize("NFC", text), object_pairs_hook=_unique)
+        value = json.loads(text, object_pairs_hook=_unique)
     except ConfigError:
         raise
     except RecursionError:

@@ -66,7 +66,8 @@ def choose(rows: Sequence[Mapping[str, Any]], modality: Modality, asked: Sequenc
         if by_fold.keys() >= set(exchange):
             return Choice(tuple(map(column, exchange)), is_exchange=True)
     likely = [name for name in names if _looks_like_samples([row.get(name) for row in rows], modality)]
-    if len(names) == 1:
+    has_words = any(re.search(r"[^\W\d]", str(value)) for row in rows for value in row.values())
+    if len(names) == 1 and has_words:
         return Choice(tuple(names))
     if len(likely) != 1:
         raise DataError(f"Cannot tell which column of {what} holds the {modality}: {listed}. Pass --column.")

@@ -24,7 +24,7 @@ def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tup
     declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
     text = text[declared.end() - 1 :] if declared else text
     heads = {mark: _head(text, mark) for mark in (declared[1] if declared else _DELIMITERS)}
-    found = [(header, mark) for mark, head in heads.items() if (header := _header(head, names))]
+    found = [(line, mark) for mark, head in heads.items() if (line := _header(head, names))]
     if not found:
         return
     # The delimiter is the one that finds a known name, else the one under which most rows agree with the header.
@@ -104,11 +104,16 @@ def _lines(text: str, mark: str, what: str, *, trims: bool) -> list[Line]:
 
 
 def _without_notes(lines: list[Line], width: int, what: str) -> list[Line]:
-    """Notes stand below a table of several columns, after a blank row, each alone in the first cell."""
+    """Notes stand below a table of several columns, after a blank row, each alone in the first cell.
+
+    A last row of totals is no sample either.
+    """
     end = len(lines)
     while end and not _filled(lines[end - 1][1][1:]):
         end -= 1
     blank = next((index for index in range(end, len(lines)) if not _filled(lines[index][1])), len(lines))
+    if 0 < end <= blank and folded(lines[end - 1][1][0]) in ("total", "totals"):
+        blank = end - 1
     notes = [number for number, cells in lines[blank:] if _filled(cells)]
     if width < 2 or not end or not notes:
         return lines

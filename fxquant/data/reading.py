@@ -75,7 +75,7 @@ def _read_file(path: Path, most_rows: int, modality: Modality, reading: Reading)
     elif modality != "text":
         yield (Picture if modality == "pictures" else Sound)(str(path), path)
     elif (text := files.read_text(path, reading.encoding)).strip():
-        yield Prose(records.clean(text), is_file=True)
+        yield Prose(records.clean(text).rstrip(), is_file=True)
 
 
 def _from_rows(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -90,7 +91,7 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     if isinstance(content, list):  # parts, of which only text can be read
         content = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
     calls = {"tool_calls": fields["toolcalls"]} if fields.get("toolcalls") else {}
-    role = role.strip().lower()
+    role = re.sub(r"^\W+|\W+$", "", unicodedata.normalize("NFKC", role)).lower()
     return {"role": _ROLES.get(role, role), "content": _string(content, where), **calls}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from fxquant.config.decoding import unfenced
 from fxquant.data.columns import folded
 from fxquant.data.delimited import delimited_rows
 from fxquant.data.files import read_text, suffix_of
@@ -23,7 +24,7 @@ def table_rows(path: Path, names: Collection[str], encoding: str | None) -> Iter
     suffix = suffix_of(path)
     if suffix == ".parquet":
         return _parquet_rows(path)
-    text = read_text(path, encoding)
+    text = unfenced(read_text(path, encoding))
     if suffix in (".csv", ".tsv", ".tab"):
         return delimited_rows(text, str(path), names)
     return _json_rows(text, path, names)

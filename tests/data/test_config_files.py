@@ -15,6 +15,7 @@ QUARK = {"name": "smooth", "alpha": 0.5, "scaling_layers": [{"prev_op": "norm", 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_config_as_editors_save_it(encoding, tmp_path):
     text = TEXT.replace('"dtype": "int8"', '"DType ": "INT8"').replace('"gptq"', '"GPTQ"')
+    text = text.replace('"seed": 0', '"seed": 0.0')
     (tmp_path / "a.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert text != TEXT and fq.Config.from_file(tmp_path / "a.json") == CONFIG
 

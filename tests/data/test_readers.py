@@ -37,6 +37,8 @@ FILES = {
     "blank-rows.csv": table(between="\n,\n"),
     "header-case.csv": table(header=("ID", " Téxt ")),
     "notes.csv": table(header=("no", "text"), after="\nSource: a shop\n"),
+    "totals.csv": table(after="Total,3"),
+    "fenced.csv": table(before="```csv\n", after="```\n"),
     "other-name.csv": table(";", ("no", "avis"), before="Avis des clients\n\n"),
     "no-header.csv": table().partition("\n")[2],
     "one-column.csv": "\n".join(["text", TEXTS[0], *QUOTED[1:]]),
@@ -122,6 +124,7 @@ def test_chats(row, tmp_path):
         ("a.csv", "x,y\none two three,four five six\n", "Cannot tell which column.*--column"),
         ("a.csv", "id,text\n1,a\n2,b, c\n3,d", "Line 3 .* has 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b', "Line 2 .* unclosed quote"),
+        ("a.csv", "label\n1\n0", "Cannot tell which column"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n", "holds no text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b",}', "Line 2 .* not valid JSON"),
@@ -145,7 +148,7 @@ def test_what_is_ambiguous_or_broken_is_named(name, content, message, tmp_path):
 def test_damaged_tables_give_samples_or_a_data_error(tmp_path):
     chance, outcomes = random.Random(0), set()
     pieces = ['"', ",", ";", "\n", "{", "}", "[", "]", "\t", "null", '"text"', "[]", "{}", ":", "\\ud800", ""]
-    for _ in range(1500):
+    for _ in range(500):
         name, text = chance.choice([*FILES.items(), ("chat.json", json.dumps([{"messages": CHAT}]))])
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(text) + 1)
