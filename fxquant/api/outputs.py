@@ -84,7 +84,7 @@ def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None)
     """
     module = frozen_module(quantized, "save")
     if hasattr(module, "generation_config"):  # users set their defaults on it
-        module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())  # type: ignore[operator,union-attr]
+        module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())
     saved.save_program(module.program, Path(path), None if tokenizer is None else tokenizer.save_pretrained)
 
 

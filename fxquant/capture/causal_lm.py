@@ -90,7 +90,8 @@ class CausalLMModule(GeneratingModule):
         unused = {"labels", "use_cache", "token_type_ids", "logits_to_keep"}
         extras = {name: value for name, value in named.items() if name not in {*_ARGUMENTS[:3], *unused}}
         calls.refuse_extras(extras, hugging_face.OUTPUT_OPTIONS, _ARGUMENTS)
-        tensors = self.bind(*(named.get(name) for name in _ARGUMENTS[:3]))
+        ids, mask, positions = map(named.get, _ARGUMENTS[:3])
+        tensors = self.bind(ids, mask, positions)
         count = 2 if named.get("position_ids") is None else 3
         entries = [Input(name, torch.int64, ("batch", "length")) for name in _ARGUMENTS[:count]]
         given = {name for name, value in named.items() if value is not None}

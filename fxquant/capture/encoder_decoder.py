@@ -117,7 +117,7 @@ class EncoderDecoderModule(GeneratingModule):
         return self.stages.cache_inputs
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        vars(self).pop("stages", None)
+        self.__dict__.pop("stages", None)
         return super()._apply(change, recurse)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -259,6 +259,6 @@ def _with_mixin(module_name: str, class_name: str) -> type | None:
 
 def module_for(program: Program) -> EncoderDecoderModule:
     """Where transformers gave the model's class a generate() of its own, the module inherits that one."""
-    found = filter(None, map(_MIXIN.fullmatch, program.module_classes.get("", ())))
-    classes = filter(None, (_with_mixin(*match.groups()) for match in found))
-    return next(classes, EncoderDecoderModule)(program)
+    matches = map(_MIXIN.fullmatch, program.module_classes.get("", ()))
+    classes = (_with_mixin(*match.groups()) for match in matches if match)
+    return next(filter(None, classes), EncoderDecoderModule)(program)

@@ -131,7 +131,8 @@ def measure(model: Any, original: Subject, batches: Sequence[Batch]) -> Rows:
         if original.generates or is_ctc:
             for found, of, logits in zip(texts, (model, original.model), (ours, theirs), strict=True):
                 tokens = logits.argmax(-1) if is_ctc else models.answer(of, batch)
-                found += original.tokenizer.batch_decode(tokens, skip_special_tokens=not is_ctc)
+                with models.quietly():
+                    found += original.tokenizer.batch_decode(tokens, skip_special_tokens=not is_ctc)
     return tally.rows() | ({"words unlike float, %": (0.0, word_error_rate(*texts))} if texts[0] else {})
 
 

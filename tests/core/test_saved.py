@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import kit
 import pytest
@@ -11,6 +12,7 @@ import zoo
 
 import fxquant as fq
 from fxquant.backends import saved
+from fxquant.capture import capture
 
 SAMPLES = Path(__file__).parent.parent / "saved_samples"
 
@@ -133,3 +135,19 @@ def test_the_wrong_thing_to_save_or_the_wrong_place(tmp_path):
     with pytest.raises(fq.ExportError, match="is a file"):
         fq.save(quantized, tmp_path / "file")
     assert fq.inspect(fq.lower(quantized)).quantized_fraction == fq.inspect(quantized).quantized_fraction
+
+
+def test_every_preset_passes_the_loaders_checks(tmp_path):
+    model, x = torch.nn.Linear(256, 4), torch.randn(4, 256)
+    program, bias = capture(model, x), kit.Spec("int32")
+    per_channel = kit.Spec("uint8", qscheme="per_channel", ch_axis=-1)
+    configs = [kit.plain(name) for name in fq.PRESETS]
+    configs += [
+        kit.config(kit.Spec("int8"), kit.Spec("uint8"), per_channel, bias),
+        kit.config(kit.Spec("float16")),
+    ]
+    for config in configs:
+        with mock.patch("fxquant.api.workflow.capture", lambda *_, **__: program.copy()):
+            quantized = fq.quantize(model, config, [x])
+        fq.save(quantized, tmp_path)
+        assert torch.equal(fq.load(tmp_path)(x), quantized(x))

@@ -34,7 +34,7 @@ def save_program(program: Program, folder: Path, add_files: Callable[[Path], obj
         raise ExportError("This model is on the meta device, so it has no weights to save.")
     tensors, aliases = _distinct(program.weights)
     description = {"format": "fxquant", "version": VERSION, **describe(program), "aliases": aliases}
-    _check_limits(description)
+    _check_loadable(description, tensors)
     previous = _previous_weights(folder)
     with staged_folder(folder, DESCRIPTION) as stage:
         description["weights"] = f"weights-{weights_file.write(tensors, stage / 'weights')}.safetensors"
@@ -47,14 +47,15 @@ def save_program(program: Program, folder: Path, add_files: Callable[[Path], obj
             (folder / str(previous)).unlink()
 
 
-def _check_limits(description: dict[str, Any]) -> None:
+def _check_loadable(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """What could not be loaded is not saved."""
     try:
         text = json.dumps(description)
         if len(text) > limits.DESCRIPTION_BYTES:
             raise ValueError(f"its description is larger than {limits.DESCRIPTION_BYTES >> 20} MiB")
-        check_shape(json.loads(text))
-    except (TypeError, ValueError) as error:
+        check_shape(as_read := json.loads(text))
+        checks.check_program(program_of(as_read, tensors))
+    except (TypeError, ValueError, LoadError) as error:
         raise ExportError(f"fxquant's format cannot hold this model: {error}. Use fq.export.") from error
 
 

@@ -171,7 +171,7 @@ def _check_pieces(target: Any, args: Any, kwargs: Any) -> None:
         return
     named = dict(zip((p.name for p in target._schema.arguments), args, strict=False)) | dict(kwargs)
     length, step = named["self"].shape[named.get("dim", 0)], named.get("split_size", 1)
-    count = named.get("chunks", named.get("sections", 0))
+    count = named.get("chunks") or named.get("sections") or 0
     if packet not in _SPLITS_BY_COUNT and "split_sizes" not in named and isinstance(step, int):
         count = length // max(step, 1)
     if count > limits.PIECES:

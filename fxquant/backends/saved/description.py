@@ -202,8 +202,9 @@ def _only_holds_values(name: str) -> bool:
     found = getattr(sys.modules.get(module), short_name, None)
     if not (isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_asdict"))):
         return True  # a named tuple stands in for it
-    if hasattr(found, "__post_init__") and not any(base.__name__ == "ModelOutput" for base in found.__mro__):
-        return dataclasses.is_dataclass(found) and not hasattr(found, "_asdict")  # stood in for as well
+    if any(base.__name__ == "ModelOutput" for base in found.__mro__):
+        return True
+    if hasattr(found, "__post_init__"):
+        return not hasattr(found, "_asdict")  # such a dataclass is stood in for as well
     sources = [getattr(getattr(found, method), "__code__", None) for method in ("__new__", "__init__")]
-    is_generated = all(code is None or code.co_filename.startswith("<") for code in sources)
-    return is_generated or module.startswith("transformers.")
+    return all(code is None or code.co_filename.startswith("<") for code in sources)  # generated, not written

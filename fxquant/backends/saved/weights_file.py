@@ -5,10 +5,12 @@ The library's writer wants every tensor contiguous, on the CPU and in a storage 
 
 from __future__ import annotations
 
+import itertools
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,15 +44,9 @@ def write(tensors: Mapping[str, Tensor], path: Path) -> str:
         entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-
-    def written() -> Iterator[bytes | memoryview]:
-        with path.open("wb") as file:
-            for group in ([len(header).to_bytes(8, "little"), header], *(_pieces(t) for _, t in ordered)):
-                for piece in group:
-                    file.write(piece)
-                    yield piece
-
-    return _checksum(written())
+    pieces = (piece for _, tensor in ordered for piece in _pieces(tensor))
+    with path.open("wb") as file:
+        return _checksum(itertools.chain([len(header).to_bytes(8, "little"), header], pieces), file.write)
 
 
 def _pieces(tensor: Tensor) -> Iterator[memoryview]:
@@ -68,8 +64,9 @@ def checksum_of(path: Path) -> str:
         return _checksum(iter(lambda: file.read(1 << 20), b""))
 
 
-def _checksum(pieces: Iterable[bytes | memoryview]) -> str:
+def _checksum(pieces: Iterable[Any], visit: Callable[[Any], object] = len) -> str:
     checksum = 0
     for piece in pieces:
+        visit(piece)
         checksum = zlib.crc32(piece, checksum)
     return f"{checksum:08x}"
