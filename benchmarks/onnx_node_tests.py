@@ -23,7 +23,7 @@ from fxquant.backends.onnx import export_program
 from fxquant.capture.onnx.importer import RULES, Importer
 from fxquant.capture.onnx.loading import DTYPES, load, to_tensor
 from fxquant.capture.onnx.probes import signature_of
-from fxquant.capture.onnx.runtime import Runner, to_arrays
+from fxquant.capture.onnx.runtime import Runner, to_arrays, to_tensors
 from fxquant.errors import CaptureError
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.signature import Input
@@ -31,6 +31,16 @@ from fxquant.ir.types import infer_types
 
 # The tests feed these as inputs. Real files store them, so each is tried both ways.
 SETTINGS = {"axes", "axis", "steps", "scales", "roi", "value", "constant_value", "ratio", "training_mode"}
+
+# Imported, but not claimed: for each, the start of the names of the tests that fail, and why.
+EXCEPTIONS = {
+    "Dropout": ("test_training_dropout", "they expect NumPy's random numbers"),
+    "LogSoftmax": ("test_logsoftmax_small_log_probability", "they ask for results below the type's epsilon"),
+    "AveragePool": (
+        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "it counts what ceil_mode adds past the padding; ONNX Runtime does not",
+    ),
+}
 
 
 class Case(NamedTuple):
@@ -52,10 +62,10 @@ def cases() -> Iterator[Case]:
         graph = test.model.graph
         is_plain = all(entry.type.tensor_type.elem_type in DTYPES for entry in (*graph.input, *graph.output))
         node = graph.node[0]
-        if len(graph.node) == 1 and node.op_type in RULES and not node.domain and is_plain:
-            if "_expanded" not in test.name:
-                inputs, outputs = ([_proto(x) for x in side] for side in test.data_sets[0])
-                yield Case(test.name, node.op_type, test.model, inputs, outputs, test.rtol, test.atol)
+        is_alone = len(graph.node) == 1 and "_expanded" not in test.name
+        if is_alone and node.op_type in RULES and not node.domain and is_plain:
+            inputs, outputs = ([_proto(x) for x in side] for side in test.data_sets[0])
+            yield Case(test.name, node.op_type, test.model, inputs, outputs, test.rtol, test.atol)
 
 
 def _proto(value: Any) -> onnx.TensorProto:
@@ -79,7 +89,9 @@ def _compare(case: Case, results: list[Any]) -> None:
         want = to_tensor(proto)
         # onnx's own runner widens the tolerance for bfloat16 too. Half-precision sums differ in their order.
         rtol = max(case.rtol, {torch.bfloat16: 2**-6, torch.float16: 2**-9}.get(want.dtype, 0))
-        torch.testing.assert_close(torch.as_tensor(got), want, rtol=rtol, atol=case.atol, equal_nan=True)
+        torch.testing.assert_close(
+            torch.as_tensor(to_tensors(got)), want, rtol=rtol, atol=case.atol, equal_nan=True
+        )
 
 
 def check(case: Case, folder: Path) -> str:
@@ -113,12 +125,14 @@ def _run_exported(model: onnx.ModelProto, feed: dict[str, Any]) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--verbose", action="store_true", help="name each case that was not imported")
+    parser.add_argument("--verbose", action="store_true", help="name each case that was refused")
     verbose = parser.parse_args().verbose
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     operators = set()
     with tempfile.TemporaryDirectory() as folder:
         for case in cases():
+            if case.op_type in EXCEPTIONS:
+                continue
             operators.add(case.op_type)
             stored = with_stored_settings(case)
             for form, variant in (("as written", case), ("with stored settings", stored)):
@@ -129,11 +143,12 @@ def main() -> None:
                         outcome = "FAILED"
                         print(f"{case.name}, {form}: {' '.join(str(error).split())[:250]}")
                 counts[form][outcome] += 1
-            if verbose and outcome in ("kept", "refused"):
+            if verbose and outcome == "refused":
                 print(f"{case.name}: {outcome}")
-    print(
-        f"onnx {onnx.__version__}: {len(operators)} operators with tests; without: {sorted(RULES.keys() - operators)}"
-    )
+    untested = sorted(RULES.keys() - operators - EXCEPTIONS.keys())
+    print(f"onnx {onnx.__version__}: {len(operators)} operators with tests; without: {untested}")
+    for op_type, (name, reason) in EXCEPTIONS.items():
+        print(f"{op_type} is not claimed, because of {name}*: {reason}")
     for form, count in counts.items():
         print(f"{form}: {count.total()} cases, {dict(count)}")
 

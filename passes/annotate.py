@@ -10,7 +10,7 @@ from torch import fx, nn
 from fxquant.analysis import quantizers
 from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
 from fxquant.analysis.sites import cache_appends, find_layers, producers
-from fxquant.config.dtypes import Role
+from fxquant.config.dtypes import Dtype, Role
 from fxquant.config.fields import class_name
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationSpec
@@ -28,6 +28,8 @@ from fxquant.ir.layers import (
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, is_tensor, rank_of, sample_shape, shape_of
+
+_BYTES = (Dtype.int8, Dtype.uint8)
 
 
 class NothingToQuantizeError(ConfigError):
@@ -49,6 +51,8 @@ class Annotate(Pass):
             if layer.kind in ("linear", "experts") and rulings[node].rule.weight
         )
         cached = self._plan_caches(program, config, layers, rulings)
+        if config.reduce_range_for_onnx and program.signature.is_file and config.target != "cpu":
+            self._reduce_ranges(program, layers, rulings)
         for node, layer in layers.items():
             ruling = rulings[node]
             if node in cached:
@@ -65,10 +69,27 @@ class Annotate(Pass):
                 if layers
                 else "its graph has no layer with weights"
             )
+            if not layers and any(event.step == "import" for event in program.events):
+                found += " outside the nodes and subgraphs that stay as they are"
             raise NothingToQuantizeError(
                 f"Nothing in this model would be quantized: {found}. fxquant quantizes linear layers, "
                 "convolutions, embeddings and experts; check exclude and the rules."
             )
+
+    def _reduce_ranges(
+        self, program: Program, layers: dict[fx.Node, Layer], rulings: dict[fx.Node, Ruling]
+    ) -> None:
+        count = 0
+        for node, ruling in rulings.items():
+            weight, inputs = ruling.rule.weight, ruling.rule.input_tensors
+            is_byte = weight and weight.dtype is Dtype.int8 and not (weight.group_size or weight.reduce_range)
+            if weight and is_byte and layers[node].kind == "linear" and inputs and inputs.dtype in _BYTES:
+                narrow = dataclasses.replace(weight, reduce_range=True)
+                rulings[node] = ruling._replace(rule=dataclasses.replace(ruling.rule, weight=narrow))
+                count += 1
+        if count:
+            detail = "7-bit weights, for ONNX Runtime's fast kernel; reduce_range_for_onnx=False keeps 8"
+            self.record(program, "note", f"{count} linear layers", detail)
 
     def _plan(self, program: Program, node: fx.Node, layer: Layer, ruling: Ruling, group_size: int) -> Plan:
         rule = ruling.rule

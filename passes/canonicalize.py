@@ -309,9 +309,9 @@ def _mark_gathered_experts(program: Program) -> None:
 
 def _contracted_axis(value: fx.Node, user: fx.Node) -> int | None:
     """Which of the last two axes of `value` a matrix product sums over, looking through gathers."""
-    if user.target is aten.einsum.default and "->" in user.args[0]:  # type: ignore[operator]
-        terms, result = user.args[0].replace(" ", "").split("->")  # type: ignore[union-attr]
-        letters = terms.split(",")[user.args[1].index(value)]  # type: ignore[union-attr]
+    if user.target is aten.einsum.default and "->" in (equation := argument(user, "equation")):
+        terms, result = equation.replace(" ", "").split("->")
+        letters = terms.split(",")[argument(user, "tensors").index(value)]
         summed = [axis for axis in (-1, -2) if letters[axis] not in result]
         return summed[0] if len(summed) == 1 else None
     if user.target in _MATMULS:

@@ -21,7 +21,8 @@ class ExpandAttention(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         rule = context.config.role_quant_config.get(Role.attention)
-        for node in program.calls(ATTENTION) if rule and (rule.input_tensors or rule.output_tensors) else ():
+        is_wanted = context.config.all_operators or (rule and (rule.input_tensors or rule.output_tensors))
+        for node in program.calls(ATTENTION) if is_wanted else ():
             program.replace(node, _expand(program, node))
             self.record(program, "changed", node.meta.get("module") or node.name)
 

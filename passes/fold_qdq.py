@@ -9,7 +9,7 @@ from torch import fx
 
 from fxquant.ir import ops
 from fxquant.ir.dataflow import CLAMPS, LAYOUT_OPS, sole_user
-from fxquant.ir.layers import grid_of, params_of
+from fxquant.ir.layers import grid_of, params_of, same_params
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, Rule, rewrite
 from fxquant.ir.program import Program, argument
@@ -24,7 +24,9 @@ class FoldQDQ(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         before = _count(program)
-        while rewrite(program, _RULES) + _merge_duplicates(program):
+        # Compilers for integer hardware look for Q and DQ around each operator, layout operators too.
+        rules = [_DROP_CLAMP] if context.config.all_operators else [_STAY_IN_CODES, _DROP_CLAMP]
+        while rewrite(program, rules) + _merge_duplicates(program):
             program.prune()
         if removed := before - _count(program):
             self.record(program, "changed", "the graph", f"{removed} of {before} operators removed")
@@ -34,20 +36,13 @@ def _count(program: Program) -> int:
     return len(list(program.calls(ops.quantize, ops.dequantize, ops.fake_quantize, *CLAMPS)))
 
 
-def _same_params(program: Program, a: fx.Node, b: fx.Node) -> bool:
-    pairs = zip(params_of(program, a), params_of(program, b), strict=True)
-    equal = all(x is y or (x is not None and y is not None and torch.equal(x, y)) for x, y in pairs)
-    return equal and grid_of(a) == grid_of(b)
-
-
 def _merge_duplicates(program: Program) -> int:
     merged = 0
     for node in program.calls(ops.quantize, ops.dequantize, ops.fake_quantize):
         for other in list(node.all_input_nodes[0].users):
             is_twin = other.target is node.target and other < node
             if is_twin and (
-                other.args == node.args
-                or (node.target is ops.quantize and _same_params(program, node, other))
+                other.args == node.args or (node.target is ops.quantize and same_params(program, node, other))
             ):
                 program.replace(node, other)
                 merged += 1
@@ -73,7 +68,7 @@ def _stay_in_codes(program: Program, node: fx.Node, x: fx.Node) -> fx.Node | Non
     while source.target in _MOVABLE:
         chain.append(source)
         source = source.args[0]
-    if source.target is not ops.dequantize or not _same_params(program, source, node):
+    if source.target is not ops.dequantize or not same_params(program, source, node):
         return None
     needs_order = any(step.target not in LAYOUT_OPS for step in chain)
     if (chain and grid_of(node).scope != "tensor") or (needs_order and not _is_ordered(node)):
@@ -104,7 +99,5 @@ def _drop_clamp(program: Program, node: fx.Node, clamp: fx.Node, x: fx.Node) -> 
     return node
 
 
-_RULES: list[Rule] = [
-    (Op(ops.quantize, "x"), _stay_in_codes),
-    (Op(ops.quantize, Op(CLAMPS, "x", name="clamp")), _drop_clamp),
-]
+_STAY_IN_CODES: Rule = (Op(ops.quantize, "x"), _stay_in_codes)
+_DROP_CLAMP: Rule = (Op(ops.quantize, Op(CLAMPS, "x", name="clamp")), _drop_clamp)

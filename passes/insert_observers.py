@@ -7,15 +7,17 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.analysis import integer_graph, quantizers
+from fxquant.analysis.scale_groups import operator_name
 from fxquant.config.algorithms import RangeSearchConfig
 from fxquant.ir import ops
-from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, sole_user, value_users
+from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, is_part, sole_user, value_users
 from fxquant.ir.layers import Quantizer, plan_of
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
 from fxquant.ir.runner import Context, Pass
-from fxquant.ir.types import infer_node, is_tensor
+from fxquant.ir.types import dtype_of, infer_node, is_float, is_tensor
 from fxquant.numerics.observers import MinMaxObserver, PerTensorMSEObserver
 
 # Integer runtimes have kernels for these, given quantized inputs and a range for the result.
@@ -29,8 +31,17 @@ class InsertObservers(Pass):
     def run(self, program: Program, context: Context) -> None:
         searches = any(isinstance(algorithm, RangeSearchConfig) for algorithm in context.config.algorithms)
         placement = _Placement(program, searches)
+        config = context.config
+        taken, left = integer_graph.sort_operators(program, config) if config.all_operators else (set(), {})
         for node in list(program.graph.nodes):
-            placement.visit(node)
+            if node in taken:
+                placement.surround(
+                    node, quantizers.tensor_quantizer(integer_graph.activation_spec(config), dtype_of(node))
+                )
+            elif node in left and node not in placement.observed:
+                self.record(program, "skipped", operator_name(node), f"stays float: {left[node]}")
+            else:
+                placement.visit(node)
         for subject in placement.joined:
             self.record(program, "changed", subject, "joins the integer graph")
 
@@ -41,6 +52,7 @@ class _Placement:
         self.on_grid: dict[fx.Node, fx.Node] = {}  # a value that is already quantized, and its observer
         self.observed_inputs: dict[fx.Node, dict[Quantizer, fx.Node]] = {}
         self.joined: list[str] = []
+        self.observed: set[fx.Node] = set()
 
     def visit(self, node: fx.Node) -> None:
         plan = plan_of(node)
@@ -59,10 +71,32 @@ class _Placement:
                 set_argument(node, "ends", self._call(node, counter, argument(node, "ends")))
             if plan.output is not None:
                 self._output(node, plan.output, f"the output of {name}")
-        elif node.target in _GRID_PRESERVING and node.args[0] in self.on_grid:
+        elif self._preserves_grid(node) and node.args[0] in self.on_grid:
             self.on_grid[node] = self.on_grid[node.args[0]]  # type: ignore[index]
         elif node.target in _REQUANTIZING:
             self._join(node)
+
+    def _preserves_grid(self, node: fx.Node) -> bool:
+        return node.target in _GRID_PRESERVING or (
+            self.program.signature.is_file and integer_graph.only_repeats(node)
+        )
+
+    def surround(self, node: fx.Node, quantizer: Quantizer) -> None:
+        """Quantizes an operator's operands and its result. `quantize_constants` sees to the constant ones."""
+        if node in self.observed:  # a clamp, which counts as part of the operator before it
+            return
+        subject, reader = operator_name(node), node.all_input_nodes[0] if is_part(node) else node
+        for source in reader.all_input_nodes:
+            if is_float(source) and source.op != "get_attr" and self.on_grid.get(source) is not source:
+                reader.replace_input_with(
+                    source, self._input(reader, source, quantizer, f"the input of {subject}")
+                )
+        node.meta["operands"] = quantizer
+        earlier = reader.all_input_nodes[0]
+        if integer_graph.keeps_grid(node) and observer_at(self.program, earlier) is not None:
+            self._observe_after(node, earlier.target, True)
+        else:
+            self._output(node, quantizer, f"the output of {subject}")
 
     def _register(self, watcher: Watcher) -> str:
         target = f"observer_{len(self.program.modules)}"
@@ -105,11 +139,15 @@ class _Placement:
         # After a ReLU the whole range serves the values that survive it.
         user = sole_user(node)
         last = user if user is not None and user.target in CLAMPS else node
-        users = value_users(last)
-        observer = self._call(last.next, self._observer(subject, quantizer), last)
+        self._observe_after(last, self._observer(subject, quantizer))
+
+    def _observe_after(self, node: fx.Node, target: Any, *is_repeat: bool) -> None:
+        users = value_users(node)
+        observer = self._call(node.next, target, node, *is_repeat)
         for user in users:
-            user.replace_input_with(last, observer)
-        if _is_shareable(quantizer):
+            user.replace_input_with(node, observer)
+        self.observed.add(node)
+        if _is_shareable(self._quantizer_at(observer)):
             self.on_grid[observer] = observer
 
     def _join(self, node: fx.Node) -> None:

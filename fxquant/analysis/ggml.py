@@ -35,7 +35,7 @@ K_FALLBACKS = {"Q4_K": "Q4_1", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Options that llama.cpp's graphs have built in, and the values that they are built for.
-_GATED = {"hidden_act": ("silu", "swish")}
+_GATED: dict[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}
 _FIXED_OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
     "llama": _GATED,
     "qwen2": _GATED,

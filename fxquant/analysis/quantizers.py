@@ -114,6 +114,10 @@ def bias_quantizer(spec: QuantizationSpec, dtype: torch.dtype, automatic: int) -
     )
 
 
+def tensor_quantizer(spec: QuantizationSpec, dtype: torch.dtype) -> Quantizer:
+    return _quantizer(spec, dtype, "tensor", (), 0, bool(spec.is_dynamic))
+
+
 def activation_quantizer(
     spec: QuantizationSpec,
     shape: Sequence[int | None],
@@ -125,7 +129,7 @@ def activation_quantizer(
     """`features` are the axes that one token (or one picture) spans, the channel axis first."""
     is_dynamic = bool(spec.is_dynamic)
     if spec.qscheme is QSchemeType.per_tensor:
-        return _quantizer(spec, dtype, "tensor", (), 0, is_dynamic)
+        return tensor_quantizer(spec, dtype)
     rank, channel = len(shape), features[0]
     if spec.qscheme is QSchemeType.per_group:
         axis = channel if spec.ch_axis == -1 else _axis(spec, rank, subject) - rank

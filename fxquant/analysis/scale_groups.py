@@ -228,7 +228,7 @@ class _Trace:
         past = self.caches.get(node)
         if past is None:
             return True
-        parts = argument(node, "tensors") if node.target is aten.cat.default else ()
+        parts = argument(node, "tensors") if node.target is aten.cat.default else []
         if (
             len(parts) != 2
             or parts[0] is not past

@@ -8,7 +8,7 @@ from fxquant.config.dtypes import Role
 from fxquant.ir.dataflow import MATMULS, SOFTMAXES, reach, value_inputs, value_users
 from fxquant.ir.layers import Layer, kind_of, weight_of
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Program
+from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_float, sample_shape
 
 _SELECTIONS = {aten.topk.default, aten.argmax.default, aten.max.dim, aten.sort.default, aten.argsort.default}
@@ -94,9 +94,9 @@ def _attention_products(program: Program) -> dict[fx.Node, Layer]:
 def cache_appends(program: Program) -> list[tuple[fx.Node, fx.Node]]:
     """(append, new values) for each cached tensor that grows by a plain concatenation."""
     return [
-        (present, present.args[0][1])  # type: ignore[index]
+        (present, argument(present, "tensors")[1])
         for past, present in program.cache_pairs
-        if present.target is aten.cat.default and list(present.args[0])[:-1] == [past]  # type: ignore[arg-type]
+        if present.target is aten.cat.default and list(argument(present, "tensors"))[:-1] == [past]
     ]
 
 

@@ -51,8 +51,8 @@ def name_arguments(
 
 def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call to an ONNX model. Names need not be identifiers, so one mapping may stand for the keywords."""
-    if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
-        args, kwargs = (), args[0]
+    if len(args) == 1 and isinstance(feed := args[0], Mapping) and not kwargs:
+        args, kwargs = (), feed
     named = split_batch(name_arguments(names, args, kwargs))[1]
     listed = ", ".join(map(repr, names))
     for name in named:

@@ -35,9 +35,9 @@ def remove_padding(
         # A decoder's first token is often the pad id.
         if entry.dims not in masks and tensor.dim() == 2 and not entry.name.startswith("decoder_"):
             pad_id, least_run = _pad_id(program, index, entry.name)
-            if pad_id is not None and not (mask := infer_mask(tensor, pad_id, least_run)).all():
-                masks[entry.dims], notice = mask, inference_notice(entry.name, pad_id)
-    masks = {dims: mask for dims, mask in masks.items() if not mask.all()}
+            if pad_id is not None and not (inferred := infer_mask(tensor, pad_id, least_run)).all():
+                masks[entry.dims], notice = inferred, inference_notice(entry.name, pad_id)
+    masks = {dims: real for dims, real in masks.items() if not real.all()}
     if not masks:
         return Unpadded([tensors])
     if any(isinstance(dim, int) for dims in masks for dim in dims) or len({dims[0] for dims in masks}) > 1:

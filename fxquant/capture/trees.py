@@ -102,7 +102,7 @@ def collect(tree: Any, value: Any, leaves: list[Any], where: str) -> None:
         expected = tree.get("fields") or dict(
             tree.get("dict") or enumerate(tree.get("list") or tree.get("tuple", ()))
         )
-        given = _record_fields(value) or (
+        given: Any = _record_fields(value) or (
             dict(enumerate(value)) if isinstance(value, (list, tuple)) else value
         )
         if not isinstance(given, Mapping) or set(given) != set(expected):
@@ -130,4 +130,4 @@ def _stored_record_class(name: str, fields: tuple[str, ...]) -> Any:
     is_plain = dataclasses.is_dataclass(found) and not hasattr(found, "__post_init__")
     if isinstance(found, type) and (is_output or is_plain or hasattr(found, "_asdict")):
         return found
-    return collections.namedtuple("Output", fields)  # type: ignore[misc]
+    return collections.namedtuple("Output", fields)

@@ -33,6 +33,11 @@ class Config(Record):
     role_quant_config: dict[Role, QuantizationConfig] = field(default_factory=dict)
     target: str | None = None
     seed: int = 0
+    # Quantize around every operator that can take it, on the global rule's activation grid.
+    all_operators: bool = False
+    # In a model from an ONNX file, give 7 bits to int8 weights of linear layers with 8-bit inputs.
+    # Without VNNI, ONNX Runtime's fast kernel is exact only for those.
+    reduce_range_for_onnx: bool = False
 
     def __post_init__(self) -> None:
         self._set("global_quant_config", _layer_config(self.global_quant_config, "global_quant_config"))
@@ -43,6 +48,13 @@ class Config(Record):
         self._strings("exclude")
         self._check_algorithms()
         self._enum("quant_mode", QuantizationMode, required=True)
+        self._flags("all_operators", "reduce_range_for_onnx")
+        if self.all_operators and self.quant_mode is QuantizationMode.eager_mode:
+            raise self._refuse("all_operators", "eager mode sees only the layers. Use graph mode.")
+        if self.all_operators and not self.runs_online_ops and self.target in TARGETS:
+            raise self._refuse(
+                "all_operators", f"the target {self.target!r} holds only layers. Choose 'onnx'."
+            )
         self._choice("target", [None, *TARGETS])
         self._number("seed", 0, 2**63 - 1, whole=True)
 

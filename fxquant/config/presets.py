@@ -79,19 +79,18 @@ def preset(
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
+    all_operators: bool = False,
 ) -> Config:
     """The config of a preset, or of one of Quark's scheme names.
 
     `algorithms` is None for the best known recipe, [] for plain rounding, or a list of names and configs.
+    `all_operators` quantizes around every operator that can take it, not only around the layers.
     """
     config = _base(name)
     if target is not None and config.target not in (None, target):
         raise ConfigError(f"The preset {name!r} is for the target {config.target!r}, not {target!r}.")
-    if (
-        group_size is not None
-        and config.target == "gguf"
-        and group_size != config.global_quant_config.weight.group_size
-    ):  # type: ignore[union-attr]
+    weight = config.global_quant_config.weight
+    if group_size is not None and config.target == "gguf" and weight and group_size != weight.group_size:
         raise ConfigError(f"The preset {name!r} has a fixed block size. Leave group_size unset.")
     return adjusted(
         config,
@@ -100,6 +99,7 @@ def preset(
         exclude=exclude,
         kv_cache=kv_cache,
         target=target,
+        all_operators=all_operators,
     )
 
 
@@ -111,6 +111,7 @@ def adjusted(
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
+    all_operators: bool = False,
 ) -> Config:
     """The config with those of the options that are given."""
     changes: dict[str, Any] = {
@@ -124,6 +125,8 @@ def adjusted(
         changes["kv_cache_quant_config"] = _cache_spec(kv_cache)
     if target is not None:
         changes["target"] = target
+    if all_operators:
+        changes["all_operators"] = all_operators
     return dataclasses.replace(config, **changes)
 
 
@@ -157,6 +160,7 @@ def _base(name: str) -> Config:
         role_quant_config={**floats, Role.embedding: tables, Role.head: tables},
         algo_config="auto",
         target="gguf" if is_gguf else None,
+        reduce_range_for_onnx=name.startswith("w8a8"),
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import fx
 
 from fxquant.config.dtypes import Role
@@ -122,6 +123,12 @@ def params_of(program: Program, node: fx.Node) -> QParams:
 
 def grid_of(node: fx.Node) -> Grid:
     return Grid.parse(argument(node, "grid"))
+
+
+def same_params(program: Program, a: fx.Node, b: fx.Node) -> bool:
+    pairs = zip(params_of(program, a), params_of(program, b), strict=True)
+    equal = all(x is y or (x is not None and y is not None and torch.equal(x, y)) for x, y in pairs)
+    return equal and grid_of(a) == grid_of(b)
 
 
 def quantized_weight(program: Program, node: Any) -> QuantizedTensor | None:

@@ -89,7 +89,18 @@ def neural(self, x):
     ]
 
 
-@pytest.mark.parametrize("function", [arithmetic, layout, neural])
+def vision(_, x):
+    places, grid = (x[:, :2] > 0).long()[:, :1], x[:, :2].movedim(1, -1).tanh()
+    return [
+        *(functional.group_norm(x, 2), functional.softplus(x), functional.elu(x, 0.5), functional.mish(x)),
+        *(functional.celu(x, 2.0), x.flip(1, 3), x.round(), x.floor(), x.fmod(0.7), x % -0.7, x.argmin(1)),
+        *(x.prod(1), x.logsumexp((1, 2)), x.scatter(1, places, -x), x.scatter_add(1, places, x)),
+        torch.einsum("bchw,bdhw->bcd", x, x),
+        functional.grid_sample(x, grid, padding_mode="border", align_corners=False),
+    ]
+
+
+@pytest.mark.parametrize("function", [arithmetic, layout, neural, vision])
 def test_plain_operators(function, tmp_path, monkeypatch):
     monkeypatch.setattr(fallback, "translate", lambda call: pytest.fail(f"no rule for {call.node.target}"))
     model = Apply(function, norm=zoo.randomize(nn.BatchNorm2d(4, affine=False))).eval()

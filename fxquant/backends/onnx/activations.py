@@ -13,7 +13,7 @@ from torch import fx
 
 from fxquant.backends.onnx import rounding
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import fence, invites_wrong_kernel, is_quantized
+from fxquant.backends.onnx.fusions import changes_grid, fence, invites_wrong_kernel
 from fxquant.backends.onnx.rounding import FLOAT32, FP8_TYPES, Affine
 from fxquant.backends.onnx.translation import Call, Translation, node_rule, rule
 from fxquant.config.dtypes import Dtype, RoundType
@@ -87,13 +87,20 @@ def _linear(op_type: str, call: Call, x: Value, grid: Grid, carrier: int) -> Val
 
 @node_rule(ops.quantize)
 def _quantize(call: Call) -> Value:
-    x, grid = call["x"].to(FLOAT), grid_of(call.node)
+    if call.node in call.translation.values:  # the layer before it wrote these codes
+        return call.translation.values[call.node]
+    return quantize(call, call["x"].to(FLOAT))
+
+
+def quantize(call: Call, x: Value) -> Value:
+    """What the quantize node of `call` makes of `x`, which may be its input in another shape."""
+    grid = grid_of(call.node)
     if not grid.format.is_scaled:
         return rounding.to_float(x, grid.format)
     carrier = _carrier(call, grid)
     shift = _shift(grid, carrier)
     if _is_standard(grid, carrier) and grid.rounding is RoundType.half_even:
-        x = fence(x) if is_quantized(call.node.args[0]) or invites_wrong_kernel(grid) else x
+        x = fence(x) if changes_grid(call.translation.program, call.node) or invites_wrong_kernel(grid) else x
         codes = _linear("QuantizeLinear", call, x, grid, carrier)
         if not grid.format.is_integer or (grid.format.bits >= 8 and not grid.reduce_range):
             return codes

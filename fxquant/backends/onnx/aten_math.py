@@ -53,8 +53,8 @@ def _compare(op_type: str, call: Call, a: Any, b: Any) -> Value:
 _SAME_NAMES = "abs neg sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid erf"
 for _name in (*_SAME_NAMES.split(), "reciprocal", "sign", "mish"):
     RULES[getattr(aten, _name).default] = functools.partial(_unary, _name.capitalize())
-for _name in ("floor", "ceil", "round"):
-    RULES[getattr(aten, _name).default] = lambda call, x, op_type=_name.capitalize(): (
+for _name in ("Floor", "Ceil", "Round"):
+    RULES[getattr(aten, _name.lower()).default] = lambda call, x, op_type=_name: (
         x.then(op_type) if x.is_float else x
     )
 for _target, _op_type in [(aten.isnan.default, "IsNaN"), (aten.isinf.default, "IsInf")]:
@@ -127,13 +127,18 @@ def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Any:
     return _floor_divide(call, a, b) if mode == "floor" else NotImplemented
 
 
-RULES[aten.fmod.Tensor] = lambda call, a, b: call.cast(a).then("Mod", call.cast(b), fmod=1)
+@rule(aten.fmod.Tensor, aten.fmod.Scalar)
+def _truncated_remainder(call: Call, a: Any, b: Any) -> Value:
+    return call.cast(a).then("Mod", call.cast(b), fmod=1)
 
 
 @rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
 def _remainder(call: Call, a: Any, b: Any) -> Value:
     a, b = call.cast(a), call.cast(b)
-    return a - _floor_divide(call, a, b) * b if a.is_float else a % b
+    if not a.is_float:
+        return a % b
+    rest = a.then("Mod", b, fmod=1)
+    return (rest.then("Sign") * b.then("Sign") < 0).where(rest + b, rest)
 
 
 @rule(aten.rsqrt.default)
@@ -146,8 +151,8 @@ def _convert_number(call: Call, x: Value) -> Value:
     return call.cast(x)
 
 
-for _target, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
-    RULES[_target] = lambda call, x, op_type=_op_type: call.cast(x.to(DOUBLE).then(op_type))
+for _function, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
+    RULES[_function] = lambda call, x, op_type=_op_type: call.cast(x.to(DOUBLE).then(op_type))
 
 
 @rule(aten.clamp.default, aten.hardtanh.default)

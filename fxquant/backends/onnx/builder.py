@@ -36,13 +36,13 @@ COMPUTED_TYPES = {**STORED_TYPES, torch.float16: FLOAT, torch.bfloat16: FLOAT}
 
 # Blocked scales and 4-bit integers came with opset 21. A file asks for more only if its types do.
 BASE_OPSET = 21
-_FIRST_OPSETS = {
+_FIRST_OPSETS: dict[int, int] = {
     TensorProto.FLOAT4E2M1: 23,
     TensorProto.FLOAT8E8M0: 24,
     TensorProto.INT2: 25,
     TensorProto.UINT2: 25,
 }
-_SUB_BYTE_BITS = {
+_SUB_BYTE_BITS: dict[int, int] = {
     TensorProto.INT2: 2,
     TensorProto.UINT2: 2,
     TensorProto.INT4: 4,

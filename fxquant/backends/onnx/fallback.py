@@ -40,8 +40,8 @@ class _OneCall(nn.Module):
                 return item.meta["samples"][_PROBE]
             return given[item] if is_tensor(item) else given[item].shape[0]
 
-        args, kwargs = fx.node.map_aggregate((self.node.args, self.node.kwargs), load)  # type: ignore[misc]
-        kwargs = {name: item for name, item in kwargs.items() if name != "device"}  # type: ignore[union-attr]
+        args, kwargs = fx.node.map_aggregate((self.node.args, self.node.kwargs), load)
+        kwargs = {name: item for name, item in kwargs.items() if name != "device"}
         return self.node.target(*args, **kwargs)  # type: ignore[operator]
 
 

@@ -12,8 +12,9 @@ from torch import fx
 from fxquant.backends.onnx.builder import Value
 from fxquant.ir import ops
 from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, reach
-from fxquant.ir.layers import grid_of
+from fxquant.ir.layers import grid_of, same_params
 from fxquant.ir.ops import aten
+from fxquant.ir.program import Program
 from fxquant.numerics.grid import Grid
 
 # The optimizer moves QuantizeLinear and DequantizeLinear across these, or they vanish in translation.
@@ -21,6 +22,8 @@ _TRANSPARENT = {
     *LAYOUT_OPS,
     *MAX_POOLS,
     aten.view.default,
+    aten.view_copy.default,
+    aten.broadcast_to.default,
     aten.to.dtype,
     aten.clone.default,
     aten.contiguous.default,
@@ -33,9 +36,21 @@ LARGEST_SAFE_SIGNED_WEIGHT = 64
 
 def is_quantized(node: Any) -> bool:
     """Whether the optimizer will find the activation `node` to come from codes."""
+    return _source(node).target in (ops.dequantize, ops.fake_quantize)
+
+
+def changes_grid(program: Program, quantize: fx.Node) -> bool:
+    """Whether a quantize node rounds values that lie on another grid."""
+    source = _source(quantize.args[0])
+    return is_quantized(source) and not (
+        source.target is ops.dequantize and same_params(program, source, quantize)
+    )
+
+
+def _source(node: Any) -> fx.Node:
     while node.target in _TRANSPARENT:
         node = node.args[0]
-    return node.target in (ops.dequantize, ops.fake_quantize)
+    return node
 
 
 def may_lose_relu(node: fx.Node) -> bool:

@@ -12,6 +12,8 @@ from onnx import helper
 from torch import fx
 
 from fxquant.backends.onnx.builder import FLOAT, STORED_TYPES, UINT8, Value
+from fxquant.backends.onnx.single_token import pick_early
+from fxquant.backends.onnx.tidying import tidy
 from fxquant.backends.onnx.translation import Translation, computed_type
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -41,6 +43,9 @@ def exportable(program: Program) -> Program:
         program.signature = dataclasses.replace(program.signature, probes=probes)
     program.prune()
     infer_types(program)
+    if program.signature.is_file:
+        pick_early(program)
+    tidy(program)
     return program
 
 

@@ -14,8 +14,9 @@ from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import add_apart, fence, is_quantized
 from fxquant.backends.onnx.translation import Call, node_rule, rule
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
-from fxquant.config.dtypes import Dtype
+from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.ir import ops
+from fxquant.ir.dataflow import sole_user
 from fxquant.ir.layers import LAYER_OPS, bias_of, grid_of, kind_of, params_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.types import rank_of, shape_of
@@ -48,6 +49,12 @@ def _has_row_scales(source: Any) -> bool:
     return is_byte and (grid.scope == "tensor" or per_token)
 
 
+def _has_wide_codes(source: fx.Node) -> bool:
+    """NPUs multiply 16-bit inputs by 8-bit weights. ONNX Runtime leaves such a layer in float."""
+    grid = grid_of(source)
+    return grid.element in (Dtype.int16, Dtype.uint16) and grid.scope == "tensor" and not grid.float_offset
+
+
 def _product(call: Call, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
     source: Any = call.node.args[0]
     if weight.suits_integer_product and _has_row_scales(source) and call.dtype == FLOAT:
@@ -71,6 +78,8 @@ def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Ro
     carrier = INT8 if grid.format.is_signed and call.translation.options.keep_int8 else UINT8
     shift = activations.UNSIGNED_SHIFT if grid.format.is_signed and carrier == UINT8 else 0
     unit = graph.constant(1, FLOAT), graph.constant(shift, carrier)
+    if grid.symmetric and grid.rounding is RoundType.half_even and (grid.lowest, grid.highest) == (-128, 127):
+        elements = call.translation.read(source.args[0]).to(FLOAT) / scale  # the kernel rounds and saturates
     codes = rows(elements.then("QuantizeLinear", *unit, dtype=carrier))
     product = codes.then("DequantizeLinear", *unit, dtype=FLOAT) @ weight.values()
     if grid.scope == "token":
@@ -81,6 +90,10 @@ def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Ro
 @node_rule(aten.linear.default)
 def _linear(call: Call) -> Value:
     weight, bias = _stored(call, weight_of(call.node)), call["bias"]
+    if weight is not None and weight.rank == 2 and call.dtype == FLOAT and _stored(call, bias_of(call.node)):
+        unit = _product_scale(call, weight)
+        if unit is not None and _takes_bias(call, unit):
+            return _integer_gemm(call, weight, bias)
     if weight is not None and weight.rank == 2:
         product = _product(call, weight)
     else:
@@ -88,6 +101,22 @@ def _linear(call: Call) -> Value:
     if bias is None:
         return product
     return add_apart(product, bias) if is_quantized(call.node.args[0]) else product + bias
+
+
+def _integer_gemm(call: Call, weight: StoredWeight, bias: Value) -> Value:
+    """With an int32 bias the whole layer is one integer operator. It takes matrices, so the codes are reshaped."""
+    translation, source, user = call.translation, call.node.all_input_nodes[0], sole_user(call.node)
+    codes, (inputs, outputs) = translation.read(source.args[0]), weight.shape
+    x = activations.dequantize(
+        Call(translation, source), codes if codes.rank == 2 else codes.reshape(-1, inputs)
+    )
+    y = x.then("Gemm", weight.values(), bias)
+    if codes.rank == 2:
+        return y
+    shape = codes.sizes(0, -1), outputs
+    if user is not None and user.target is ops.quantize and grid_of(user).scope == "tensor":
+        translation.bind(user, activations.quantize(Call(translation, user), y).reshape(*shape))
+    return y.reshape(*shape)
 
 
 @rule(aten.addmm.default)
@@ -126,10 +155,10 @@ def _expert_linear(call: Call) -> Value:
 
 
 def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
-    """The scale of a convolution's integer products; None if it does not suit QLinearConv."""
+    """The scale of a layer's integer products; None if it does not suit an integer convolution or Gemm."""
     source: Any = call.node.args[0]
-    is_static = source.target is ops.dequantize and _has_row_scales(source)
-    if not (is_static and weight and weight.suits_integer_product and kind_of(call.node) == "conv"):
+    is_static = source.target is ops.dequantize and (_has_row_scales(source) or _has_wide_codes(source))
+    if not (is_static and weight and weight.suits_integer_product and kind_of(call.node) != "conv_transpose"):
         return None
     scale, zero_point, _ = weight.source[1].affine(weight.grid)
     if zero_point is not None and len(zero_point.unique()) > 1:  # the kernel takes one for all channels
@@ -138,7 +167,7 @@ def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
 
 
 def _takes_bias(call: Call, unit: Tensor) -> bool:
-    """An integer convolution adds its bias as an int32 at its products' scale, whatever the file says."""
+    """An integer kernel adds its bias as an int32 at its products' scale, whatever the file says."""
     program, bias = call.translation.program, bias_of(call.node)
     if stored := _stored(call, bias):
         own = stored.source[1].affine(stored.grid).scale.flatten()
@@ -161,6 +190,9 @@ def _convolution(call: Call) -> Value:
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     else:
         pads = per_axis(0 if padding == "valid" else padding, spatial) * 2
+    pads = [
+        own + merged for own, merged in zip(pads, call.node.meta.get("pads", [0] * len(pads)), strict=True)
+    ]
     is_inside = bias is None or (x.op_type != "DequantizeLinear" if unit is None else _takes_bias(call, unit))
     y = (x if is_batched else x.then("Unsqueeze", [0])).then(
         "ConvTranspose" if is_transposed else "Conv",

@@ -32,7 +32,7 @@ _INTEGER_TYPES = {
     32: (TensorProto.UINT32, INT32, torch.int32),
 }
 # Gather takes none of the narrow types. A runtime widens such a table once, when it loads the model.
-_GATHERED_AS = {
+_GATHERED_AS: dict[int, int] = {
     **dict.fromkeys((TensorProto.UINT2, TensorProto.UINT4), UINT8),
     **dict.fromkeys((TensorProto.INT2, TensorProto.INT4), INT8),
     **dict.fromkeys((*FP8_TYPES.values(), TensorProto.FLOAT4E2M1), TensorProto.FLOAT16),
@@ -90,7 +90,7 @@ class StoredWeight:
         if format.is_integer:
             least = max(format.bits, 4 if self.is_transposed and misreads_two_bits(self.shape[-1]) else 2)
             *dtypes, bits = _INTEGER_TYPES[min(width for width in _INTEGER_TYPES if width >= least)]
-            return self.graph.store(name, codes.to(bits), dtypes[format.is_signed])  # type: ignore[arg-type]
+            return self.graph.store(name, codes.to(bits), dtypes[format.is_signed])
         if format is Dtype.fp4.format and not self.options.widen_fp4:
             return self.graph.store(name, codes, TensorProto.FLOAT4E2M1)
         if format not in FP8_TYPES:  # E4M3 holds every FP6 and FP4 value

@@ -208,7 +208,7 @@ class Builder:
 
     def product(self, sizes: Sequence[Size]) -> Size:
         fixed = math.prod(size for size in sizes if isinstance(size, int))
-        factors = [*(size for size in sizes if isinstance(size, Number)), *[fixed] * (fixed != 1)]
+        factors: list[Size] = [*(size for size in sizes if isinstance(size, Number)), *[fixed] * (fixed != 1)]
         return functools.reduce(functools.partial(self.compute, operator.mul), factors) if factors else 1
 
     def from_items(self, items: Sequence[Size], shape: Sequence[Any], dtype: torch.dtype) -> Value:

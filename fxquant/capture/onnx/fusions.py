@@ -1,10 +1,11 @@
-"""Norms and GELU, which exporters spell in many small nodes, as the one operator that the analyses know."""
+"""Norms, GELU and parts of attention, which exporters spell in many small nodes, as one operator each."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxquant.ir.dataflow import sole_user
@@ -34,7 +35,7 @@ def fuse(program: Program) -> None:
             if twin.target is node.target and twin.args == node.args:
                 program.replace(twin, node)
     rewrite(program, _LAYER_NORMS + _GELUS)
-    rewrite(program, _AFFINE)
+    rewrite(program, _AFFINE + _ATTENTION)
 
 
 def _times(x: Any, y: Any) -> Op:
@@ -111,4 +112,47 @@ _GELUS = [
     *_gelu_rules(Op(aten.erf.default, Op(_DIV, "x", _Near(math.sqrt(2)))), "none"),
     *_gelu_rules(Op(aten.erf.default, Op(_MUL, "x", _Near(math.sqrt(0.5)))), "none"),
     *_gelu_rules(Op(aten.tanh.default, Op(_MUL, _CUBIC, _Near(math.sqrt(2 / math.pi)))), "tanh"),
+]
+
+
+def _swap_last_axes(program: Program, node: fx.Node, x: fx.Node, merged: fx.Node) -> fx.Node | None:
+    """Keys are transposed with their batch and head axes merged, and then split again."""
+    for probe in range(len(program.signature.probes)):
+        *leading, rows, columns = sample_shape(x, probe) if rank_of(x) > 2 else (0, 0)
+        if sample_shape(merged, probe)[1:] != (rows, columns) or sample_shape(node, probe) != (
+            *leading,
+            columns,
+            rows,
+        ):
+            return None
+    return program.insert_before(
+        node, aten.permute.default, x, [*range(len(leading)), len(leading) + 1, len(leading)]
+    )
+
+
+def _drop_nan_guard(
+    program: Program, node: fx.Node, weights: fx.Node, condition: fx.Node, **fills: Any
+) -> fx.Node | None:
+    """The guard is for rows that a mask fills with -inf. A finite float32 mask cannot make one."""
+    is_finite = all(bool(program.weight(fill).isfinite().all()) for fill in fills.values())
+    return weights if is_finite and dtype_of(weights) is torch.float32 and same_type(weights, node) else None
+
+
+_MASK = Op(aten.where.self, "condition", Const("seen"), Const("hidden"))
+_WEIGHTS = Op(aten.softmax.int, Op(_ADD, Op(aten.matmul.default), _MASK), name="weights")
+_ATTENTION: list[Rule] = [
+    (
+        Op(
+            aten.reshape.default,
+            Op(aten.permute.default, Op(aten.reshape.default, "x", name="merged"), [0, 2, 1]),
+        ),
+        _swap_last_axes,
+    ),
+    (Op(aten.where.self, Op(aten.isnan.default, _WEIGHTS), Const("zero"), "weights"), _drop_nan_guard),
+    (
+        Op(aten.permute.default, Op(aten.permute.default, "x", "first"), "then"),
+        lambda p, node, x, first, then: p.insert_before(
+            node, aten.permute.default, x, [first[i] for i in then]
+        ),
+    ),
 ]

@@ -25,7 +25,7 @@ from fxquant.ir.program import Event, Origin, Program
 from fxquant.ir.signature import Signature
 
 # Importing these fills the table of rules.
-for _rules in ("layout_rules", "math_rules", "nn_rules"):
+for _rules in ("layout_rules", "math_rules", "nn_rules", "norm_rules", "attention_rules"):
     importlib.import_module(f"{__package__}.{_rules}")
 
 STEP = "import"
@@ -172,7 +172,7 @@ def _interface(source: Source) -> str:
         "value_info",
         "quantization_annotation",
     ):
-        shell.graph.ClearField(field)  # type: ignore[arg-type]
+        shell.graph.ClearField(field)
     shell.ClearField("functions")
     shell.graph.input.extend(source.inputs)
     return base64.b64encode(shell.SerializeToString()).decode()

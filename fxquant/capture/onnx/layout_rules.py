@@ -43,9 +43,10 @@ def _filled(b: Builder, shape: Value, *, value: TensorProto | None = None) -> Va
 @rule("Range")
 def _range(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, end, step = (b.numbers(x)[0] for x in (start, limit, delta))
-    require(not isinstance(step, Number), "a step computed at run time")
     counts = first == 0 and step == 1 and is_natural(end) and not start.dtype.is_floating_point
-    if not counts:  # PyTorch refuses an empty range whose end lies before its start
+    if not counts and not isinstance(
+        step, Number
+    ):  # PyTorch refuses an empty range whose end lies before its start
         end = b.compute(torch.sym_max if step > 0 else torch.sym_min, end, first)
     dims = [end] if counts else None
     return b.call(aten.arange.start_step, first, end, step, dtype=start.dtype, device=CPU, dims=dims)
@@ -207,22 +208,52 @@ def _gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> 
 def _scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    require(reduction in ("none", "add"), f"the reduction {reduction}")
-    target = aten.scatter.src if reduction == "none" else aten.scatter_add.default
-    return b.like(target, x, axis, _from_start(b, indices, x.dims[axis]), updates)
+    indices = _from_start(b, indices, x.dims[axis])
+    if reduction == "none":
+        return b.like(aten.scatter.src, x, axis, indices, updates)
+    return _reduced(
+        b,
+        lambda into, values: b.like(aten.scatter_add.default, into, axis, indices, values),
+        x,
+        updates,
+        reduction,
+    )
+
+
+def _reduced(b: Builder, scatter_add: Any, x: Value, updates: Value, reduction: str) -> Value:
+    require(reduction in ("add", "mean"), f"the reduction {reduction}")
+    total = scatter_add(x, updates)
+    if reduction == "add":
+        return total
+    counts = scatter_add(*(b.like(aten.ones_like.default, v) for v in (x, updates)))
+    return b.like(aten.div.Tensor if x.dtype.is_floating_point else aten.floor_divide.default, total, counts)
 
 
 @rule("GatherND")
 def _gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    require(not batch_dims, "batch_dims")
+    indices = b.to(indices, torch.int64)
+    for axis in reversed(range(batch_dims)):  # each row's own place goes in front of its indices
+        places = b.call(aten.arange.default, x.dims[axis], device=CPU, dims=[x.dims[axis]])
+        places = unsqueeze(b, places, list(range(1, indices.rank - axis)))
+        sizes = [*indices.dims[:-1], 1]
+        indices = _concatenate(
+            b, b.call(aten.broadcast_to.default, places, sizes, dims=sizes), indices, axis=-1
+        )
     dims = [*indices.dims[:-1], *x.dims[indices.samples[0].shape[-1] :]]
     return b.call(onnx_ops.gather_nd, x, indices, dims=dims)
 
 
 @rule("ScatterND")
 def _scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    require(reduction in ("none", "add"), f"the reduction {reduction}")
-    return b.like(onnx_ops.scatter_nd, x, indices, updates, reduction == "add")
+    if reduction == "none":
+        return b.like(onnx_ops.scatter_nd, x, indices, updates, False)
+    return _reduced(
+        b,
+        lambda into, values: b.like(onnx_ops.scatter_nd, into, indices, values, True),
+        x,
+        updates,
+        reduction,
+    )
 
 
 @rule("NonZero")
@@ -260,7 +291,6 @@ def _pad(
     if mode == "constant":
         fills = [] if fill is None else b.fixed(fill, "a value")
         return pad(b, x, sides, aten.constant_pad_nd.default, fills[0] if fills else 0)
-    require(x.dtype.is_floating_point, f"the mode {mode} on integers")
     # PyTorch wants a batch and a channel axis in front of the padded ones.
     first = min((axis % x.rank for axis, pair in sides.items() if pair != (0, 0)), default=2)
     if first == 2:

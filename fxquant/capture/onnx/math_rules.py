@@ -14,10 +14,37 @@ from fxquant.ir.ops import aten
 _UNARY = {
     **{
         name: name.lower()
-        for name in (
-            "Abs Neg Sqrt Exp Log Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Tanh Sigmoid Erf "
-            "Reciprocal Sign Floor Ceil Round Relu Softplus Mish HardSwish IsNaN"
-        ).split()
+        for name in [
+            "Abs",
+            "Neg",
+            "Sqrt",
+            "Exp",
+            "Log",
+            "Sin",
+            "Cos",
+            "Tan",
+            "Asin",
+            "Acos",
+            "Atan",
+            "Sinh",
+            "Cosh",
+            "Asinh",
+            "Acosh",
+            "Atanh",
+            "Tanh",
+            "Sigmoid",
+            "Erf",
+            "Reciprocal",
+            "Sign",
+            "Floor",
+            "Ceil",
+            "Round",
+            "Relu",
+            "Softplus",
+            "Mish",
+            "HardSwish",
+            "IsNaN",
+        ]
     },
     "Not": "logical_not",
     "BitwiseNot": "bitwise_not",
@@ -45,6 +72,9 @@ def _unary(target: Any, b: Builder, x: Value) -> Value:
 
 
 def _combine(target: Any, b: Builder, *operands: Value) -> Value:
+    if operands[0].dtype is torch.uint16:  # neither PyTorch nor ONNX Runtime has every kernel for it
+        result = _combine(target, b, *(b.to(x, torch.int32) for x in operands))
+        return result if result.dtype is torch.bool else b.to(result, torch.uint16)
     return functools.reduce(lambda x, y: b.call(target, x, y, dims=broadcast([x.dims, y.dims])), operands)
 
 
@@ -158,6 +188,17 @@ def _plain(target: Any, b: Builder, x: Value, axes: list[int], keep: bool, dims:
     return b.call(target, x, axes, keep, dims=dims)
 
 
+def _greatest(b: Builder, x: Value, axes: list[int], keep: bool, dims: Any) -> Value:
+    if x.dtype is torch.bool:  # unlike amax, this takes an empty tensor
+        return b.to(b.call(aten.sum.dim_IntList, x, axes, keep, dims=dims), torch.bool)
+    return b.call(aten.amax.default, x, axes, keep, dims=dims)
+
+
+def _log_sum_exp(b: Builder, x: Value, axes: list[int], keep: bool, dims: Any) -> Value:
+    wide = b.to(x, torch.promote_types(x.dtype, torch.float32))  # the sum would overflow float16
+    return b.to(b.call(aten.logsumexp.default, wide, axes, keep, dims=dims), x.dtype)
+
+
 def _reduction(reduce: Any, before: Any = None, after: Any = None) -> Any:
     def apply(
         b: Builder, x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -177,9 +218,9 @@ RULES.update(
     ReduceSum=_reduction(_sum),
     ReduceProd=_reduction(_product),
     ReduceMean=_reduction(functools.partial(_plain, aten.mean.dim)),
-    ReduceMax=_reduction(functools.partial(_plain, aten.amax.default)),
+    ReduceMax=_reduction(_greatest),
     ReduceMin=_reduction(functools.partial(_plain, aten.amin.default)),
-    ReduceLogSumExp=_reduction(functools.partial(_plain, aten.logsumexp.default)),
+    ReduceLogSumExp=_reduction(_log_sum_exp),
     ReduceL1=_reduction(_sum, (aten.abs.default,)),
     ReduceL2=_reduction(_sum, _SQUARE, aten.sqrt.default),
     ReduceSumSquare=_reduction(_sum, _SQUARE),

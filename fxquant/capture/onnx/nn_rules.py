@@ -1,4 +1,4 @@
-"""Layers, norms, pooling, resizing and attention."""
+"""Layers, and pooling."""
 
 from __future__ import annotations
 
@@ -9,16 +9,9 @@ from typing import Any
 
 import torch
 
-from fxquant.capture.onnx.builder import RULES, Builder, Size, Value, broadcast, require, rule
-from fxquant.capture.onnx.layout_rules import flatten, pad, permute, reshape, sliced
-from fxquant.capture.onnx.math_rules import add, multiply
-from fxquant.ir import onnx_ops
-from fxquant.ir.dataflow import ATTENTION
+from fxquant.capture.onnx.builder import RULES, Builder, Declined, Size, Value, broadcast, require, rule
+from fxquant.capture.onnx.layout_rules import pad, permute, reshape, sliced
 from fxquant.ir.ops import aten
-
-_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-_GRID_MODES = {"linear": 0, "bilinear": 0, "nearest": 1}
-_GRID_PADDINGS = ("zeros", "border", "reflection")
 
 
 @rule("MatMul")
@@ -41,15 +34,15 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    x = permute(b, x) if transA else x
-    if transB and y.constant is not None and y.dtype.is_floating_point:
-        product = b.call(aten.linear.default, x, y, dims=[x.dims[0], y.dims[0]])
+    x = b.call(aten.transpose.int, x, -2, -1, dims=[*x.dims[:-2], *x.dims[:-3:-1]]) if transA else x
+    if transB and y.constant is not None and y.rank == 2 and y.dtype.is_floating_point:
+        product = b.call(aten.linear.default, x, y, dims=[*x.dims[:-1], y.dims[0]])
     else:
-        product = _matmul(b, x, permute(b, y) if transB else y)
+        product = _matmul(b, x, permute(b, y, [*range(y.rank - 2), y.rank - 1, y.rank - 2]) if transB else y)
     product = product if alpha == 1 else b.to(b.like(aten.mul.Tensor, product, alpha), x.dtype)
     if bias is None or not beta:
         return product
-    if bias.constant is not None and bias.dims == [1, product.dims[1]]:
+    if bias.constant is not None and bias.dims == [1, product.dims[-1]]:
         bias = reshape(b, bias, bias.dims[1:])
     bias = bias if beta == 1 else b.to(b.like(aten.mul.Tensor, bias, beta), x.dtype)
     return b.call(aten.add.Tensor, product, bias)
@@ -194,7 +187,8 @@ def _average_pool(
     **rest: Any,
 ) -> Value:
     window = _Window(x, kernel_shape, **rest)
-    require(set(window.dilations) == {1}, "dilations")
+    if set(window.dilations) != {1}:
+        return _dilated_average(b, window, kernel_shape, bool(ceil_mode), bool(count_include_pad))
     padded, padding = window.padded(b, 0, [size // 2 for size in kernel_shape])
     require(padded is x or (count_include_pad and not ceil_mode), "uneven padding that does not count")
     options = kernel_shape, window.strides, padding, bool(ceil_mode), bool(count_include_pad)
@@ -203,179 +197,30 @@ def _average_pool(
     )
 
 
+def _dilated_average(b: Builder, window: _Window, kernel: list[int], ceils: bool, counts_pad: bool) -> Value:
+    """PyTorch has no such pool, so each axis in turn is averaged by a sum of slices."""
+    x = window.x
+    for axis, (before, after) in enumerate(window.sides(b)):
+        length, stride, gap = x.dims[axis + 2], window.strides[axis], window.dilations[axis]
+        if not isinstance(length, int):
+            raise Declined("dilations over a size that varies")
+        room = length + before + after - window.spans[axis]
+        count = min((room + (stride - 1) * ceils) // stride, (length + before - 1) // stride) + 1
+        places = torch.arange(count)[:, None] * stride + torch.arange(kernel[axis]) * gap - before
+        low, high = (-before, length + after) if counts_pad else (0, length)
+        members = ((places >= low) & (places < high)).sum(1).view(-1, *[1] * (x.rank - axis - 3))
+        padded = pad(b, x, {axis + 2: (before, after + stride)}, aten.constant_pad_nd.default, 0)
+        taps = [
+            sliced(b, padded, axis + 2, i * gap, i * gap + (count - 1) * stride + 1, stride)
+            for i in range(kernel[axis])
+        ]
+        x = b.call(aten.div.Tensor, RULES["Sum"](b, *taps), b.constant(members, x.dtype))
+    return x
+
+
 def _global_pool(target: Any, b: Builder, x: Value) -> Value:
     return b.call(target, x, list(range(2, x.rank)), True, dims=[*x.dims[:2], *[1] * (x.rank - 2)])
 
 
 RULES["GlobalAveragePool"] = functools.partial(_global_pool, aten.mean.dim)
 RULES["GlobalMaxPool"] = functools.partial(_global_pool, aten.amax.default)
-
-
-@rule("BatchNormalization")
-def _batch_norm(
-    b: Builder,
-    x: Value,
-    *statistics: Value,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Value:
-    require(not training_mode and b.output_count == 1, "training mode")
-    return b.like(
-        aten.batch_norm.default, x, *(b.to(s, x.dtype) for s in statistics), False, 0.0, epsilon, False
-    )
-
-
-@rule("InstanceNormalization")
-def _instance_norm(b: Builder, x: Value, gain: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return b.like(aten.group_norm.default, x, gain.samples[0].numel(), gain, bias, epsilon)
-
-
-@rule("GroupNormalization")
-def _group_norm(
-    b: Builder,
-    x: Value,
-    gain: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    if b.opset < 21:  # one gain for each group
-        repeats = x.samples[0].shape[1] // gain.samples[0].numel()
-        gain, bias = (b.call(aten.repeat_interleave.self_int, part, repeats, 0) for part in (gain, bias))
-    return b.like(aten.group_norm.default, x, num_groups, gain, bias, epsilon)
-
-
-def _normed_shape(x: Value, axis: int) -> list[Size]:
-    """A size that is the same at both probes and that a gain spans is fixed by that gain."""
-    first, second = (list(sample.shape[axis:]) for sample in x.samples)
-    return [a if a == c else size for a, c, size in zip(first, second, x.dims[axis:], strict=True)]
-
-
-@rule("LayerNormalization")
-def _layer_norm(
-    b: Builder,
-    x: Value,
-    gain: Value,
-    bias: Any = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    require(b.output_count == 1, "its statistics among its results")
-    shape = _normed_shape(x, axis)
-    if all(part is None or part.dims == shape for part in (gain, bias)):
-        return b.like(aten.layer_norm.default, x, shape, gain, bias, epsilon)
-    y = multiply(b, b.like(aten.layer_norm.default, x, x.dims[axis:], None, None, epsilon), gain)
-    return y if bias is None else add(b, y, bias)
-
-
-@rule("RMSNormalization", "SimplifiedLayerNormalization")
-def _rms_norm(
-    b: Builder, x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    shape = _normed_shape(x, axis)
-    normed = b.like(aten.rms_norm.default, x, shape if gain.dims == shape else x.dims[axis:], None, epsilon)
-    return multiply(b, b.to(normed, gain.dtype), gain)
-
-
-def _softmax(target: Any, b: Builder, x: Value, *, axis: int | None = None) -> Value:
-    axis = (-1 if b.opset >= 13 else 1) if axis is None else axis
-    if b.opset >= 13 or axis % x.rank == x.rank - 1:
-        return b.like(target, x, axis)
-    return reshape(b, b.like(target, flatten(b, x, axis=axis), 1), x.dims)  # it spanned all later axes
-
-
-RULES["Softmax"] = functools.partial(_softmax, aten.softmax.int)
-RULES["LogSoftmax"] = functools.partial(_softmax, aten.log_softmax.int)
-
-
-@rule("Dropout")
-def _dropout(b: Builder, x: Value, ratio: Any = None, training: Any = None, *, seed: int = 0) -> list[Value]:
-    require(training is None or not b.fixed(training, "a training mode")[0], "training mode")
-    return [x, b.like(aten.ones_like.default, x, dtype=torch.bool)]
-
-
-@rule("Resize")
-def _resize(
-    b: Builder,
-    x: Value,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    axes: list[int] | None = None,
-    antialias: int = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-) -> Value:
-    coordinates, axes = coordinate_transformation_mode, [axis % x.rank for axis in axes or range(x.rank)]
-    require(mode == "nearest" or (mode == "linear" and x.dtype.is_floating_point), f"the mode {mode}")
-    require(coordinates in _COORDINATES, f"the coordinates {coordinates}")
-    require(not antialias and keep_aspect_ratio_policy == "stretch", "antialiasing or a fixed aspect ratio")
-    if sizes is not None and (wanted := b.numbers(sizes)):
-        given = dict(zip(axes, wanted, strict=True))
-        dims = [given.get(axis, size) for axis, size in enumerate(x.dims)]
-        return b.call(onnx_ops.resize, x, dims, [], mode, coordinates, nearest_mode, dims=dims)
-    given = dict(zip(axes, b.fixed(scales, "scales"), strict=True))
-    factors = [given.get(axis, 1.0) for axis in range(x.rank)]
-    require(
-        coordinates != "align_corners" or all(f % 1 == 0 for f in factors), "aligned corners at a fraction"
-    )
-    kept = [size if factor == 1 else None for size, factor in zip(x.dims, factors, strict=True)]
-    return b.call(onnx_ops.resize, x, [], factors, mode, coordinates, nearest_mode, dims=kept)
-
-
-@rule("GridSample")
-def _grid_sample(
-    b: Builder,
-    x: Value,
-    grid: Value,
-    *,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
-    align_corners: int = 0,
-) -> Value:
-    require(mode in _GRID_MODES, f"the mode {mode}")
-    options = _GRID_MODES[mode], _GRID_PADDINGS.index(padding_mode), bool(align_corners)
-    return b.call(aten.grid_sampler.default, x, grid, *options, dims=[*x.dims[:2], *grid.dims[1:-1]])
-
-
-@rule("Attention")
-def _attention(
-    b: Builder,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None = None,
-    *cache: Any,
-    is_causal: int = 0,
-    scale: float | None = None,
-    q_num_heads: int = 0,
-    kv_num_heads: int = 0,
-    softcap: float = 0.0,
-    qk_matmul_output_mode: int = 0,
-    softmax_precision: int = 0,
-) -> Value:
-    require(b.output_count == 1 and not any(cache), "a cache, or scores among its results")
-    require(not softcap and not (is_causal and mask), "a softcap, or two masks")
-    is_flat, parts = query.rank == 3, [query, key, value]
-    if is_flat:
-        heads = zip(parts, (q_num_heads, kv_num_heads, kv_num_heads), strict=True)
-        parts = [permute(b, reshape(b, x, [*x.dims[:2], count, -1]), [0, 2, 1, 3]) for x, count in heads]
-    is_whole = mask is None or all(
-        m.shape[-1] == k.shape[2] for m, k in zip(mask.samples, parts[1].samples, strict=True)
-    )
-    require(is_whole, "a mask that is shorter than its keys")
-    is_grouped = parts[0].samples[0].shape[1] != parts[1].samples[0].shape[1]
-    dims = [*parts[0].dims[:3], parts[2].dims[3]]
-    y = b.call(ATTENTION, *parts, mask, 0.0, bool(is_causal), scale=scale, enable_gqa=is_grouped, dims=dims)
-    return reshape(b, permute(b, y, [0, 2, 1, 3]), [*query.dims[:2], -1]) if is_flat else y

@@ -29,6 +29,12 @@ class Probes(NamedTuple):
     outputs: list[list[Any]]
 
 
+class _Run(NamedTuple):
+    sizes: Sizes
+    inputs: list[Tensor]
+    outputs: list[Any]
+
+
 def signature_of(source: Source, inputs: Sequence[Input], probes: Sequence[Sizes] = ({}, {})) -> Signature:
     names = tuple(entry.name for entry in inputs)
     arguments = {name: {"leaf": index} for index, name in enumerate(names)}
@@ -118,9 +124,12 @@ class _Search:
         if first is None:
             assert self.error is not None
             if self.example is not None:
+                shapes = ", ".join(
+                    f"{e.name} {tuple(x.shape)}" for e, x in zip(self.inputs, self.example, strict=True)
+                )
                 raise DataError(
-                    f"The model itself fails on the example, or first batch: {first_line(self.error)}. "
-                    "Check its shapes and the range of any ids."
+                    f"The model itself fails on the example, or first batch, with the shapes {shapes}. Check them "
+                    f"and the range of any ids. ONNX Runtime says: {first_line(self.error)}"
                 ) from self.error
             raise CaptureError(
                 f"{self.source.label} does not run on made-up inputs ({first_line(self.error)}). "
@@ -128,9 +137,10 @@ class _Search:
             ) from self.error
         second, tied = self._vary(first)
         inputs = [Input(e.name, e.dtype, tuple(tied.get(dim, dim) for dim in e.dims)) for e in self.inputs]
-        sizes, tensors, outputs = zip(first, second, strict=True)
-        probes = [{name: size for name, size in probe.items() if name not in tied} for probe in sizes]
-        return Probes(signature_of(self.source, inputs, probes), list(tensors), list(outputs))
+        runs = first, second
+        probes = [{name: size for name, size in run.sizes.items() if name not in tied} for run in runs]
+        signature = signature_of(self.source, inputs, probes)
+        return Probes(signature, [run.inputs for run in runs], [run.outputs for run in runs])
 
     def _starts(self) -> Iterator[Sizes]:
         if self.example is not None:
@@ -145,7 +155,7 @@ class _Search:
             small = {name: 2 if name in self.batches else max(size, 2) for name, size in given.items()}
             yield from (small | known, given)
             return
-        for self.fill, length, batch in itertools.product((0, 1), _USUAL_LENGTHS, (2, 1)):  # noqa: B020
+        for self.fill, length, batch in itertools.product((0, 1), _USUAL_LENGTHS, (2, 1)):
             sizes = {
                 name: batch if name in self.batches else length for name in self.names
             } | self._channels()
@@ -167,22 +177,24 @@ class _Search:
                     found[own[-1]] = shape[0]
         return {name: size for name, size in found.items() if isinstance(name, str)}
 
-    def _vary(self, first: Any) -> tuple[Any, dict[int | str, str]]:
+    def _vary(self, first: _Run) -> tuple[_Run, dict[int | str, str]]:
         """The second probe, and for each size that can only change with another, that other's name."""
-        start: Sizes = first[0]
+        start = first.sizes
         free = [name for name in self.free if name not in self._channels()]
         sizes = dict(start)
         for name in free:
             sizes[name] = next(self._others(name, start[name], sizes))
-        if not free or (best := self._attempt(sizes)) is not None:
-            return (best if free else first), {}
+        if at_once := self._attempt(sizes) if free else first:
+            return at_once, {}
         best, tied = first, dict[int | str, str]()
         for name in (name for name in free if name not in tied):
-            peers = [other for other in free if other != name and best[0][other] == start[name]]
+            peers = [other for other in free if other != name and best.sizes[other] == start[name]]
             groups = [group for count in (0, 1, len(peers)) for group in itertools.combinations(peers, count)]
-            options = itertools.product(dict.fromkeys(groups), list(self._others(name, start[name], best[0])))
+            options = itertools.product(
+                dict.fromkeys(groups), list(self._others(name, start[name], best.sizes))
+            )
             for group, size in options:
-                if found := self._attempt(best[0] | dict.fromkeys((name, *group), size)):
+                if found := self._attempt(best.sizes | dict.fromkeys((name, *group), size)):
                     best, tied = found, tied | dict.fromkeys(group, name)
                     break
         return best, tied
@@ -203,7 +215,7 @@ class _Search:
     def _shape(self, entry: Input, sizes: Sizes) -> list[int]:
         return [sizes[dim] if isinstance(dim, str) else dim for dim in entry.dims]
 
-    def _attempt(self, sizes: Sizes) -> tuple[Sizes, list[Tensor], list[Any]] | None:
+    def _attempt(self, sizes: Sizes) -> _Run | None:
         sizes, generator = self._summed(sizes), torch.Generator().manual_seed(0)
         tensors = []
         for index, entry in enumerate(self.inputs):
@@ -213,7 +225,7 @@ class _Search:
             else:
                 tensors.append(self._made_up(entry, shape, sizes, generator))
         try:
-            return sizes, tensors, self.run(tensors)
+            return _Run(sizes, tensors, self.run(tensors))
         except Exception as error:
             self.error = error if self.example is not None else self.error or error
             return None

@@ -1,0 +1,190 @@
+"""Which operators can work on quantized values, for `Config.all_operators`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from fxquant.analysis.rules import matches
+from fxquant.config.dtypes import QSchemeType
+from fxquant.config.model import Config
+from fxquant.config.spec import QuantizationSpec
+from fxquant.errors import ConfigError
+from fxquant.ir import onnx_ops
+from fxquant.ir.dataflow import (
+    AVERAGE_POOLS,
+    CLAMPS,
+    LAYOUT_OPS,
+    MATMULS,
+    MAX_POOLS,
+    SOFTMAXES,
+    is_part,
+    reach,
+    value_inputs,
+    value_users,
+)
+from fxquant.ir.layers import kind_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import is_float
+
+ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor})
+# Their results are some of their first argument's values, so they keep its grid.
+_PICKING = {
+    *LAYOUT_OPS,
+    *MAX_POOLS,
+    aten.view_copy.default,
+    aten.broadcast_to.default,
+    aten.flip.default,
+    aten.amax.default,
+    aten.amin.default,
+    aten.index.Tensor,
+    aten.index_select.default,
+    aten.gather.default,
+    aten.upsample_nearest2d.vec,
+    aten.pixel_shuffle.default,
+    onnx_ops.gather_nd,
+}
+_COMPUTING = {
+    *ARITHMETIC,
+    *AVERAGE_POOLS,
+    *CLAMPS,
+    *MATMULS,
+    *SOFTMAXES,
+    *(
+        getattr(aten, name).default
+        for name in [
+            "cat",
+            "concat",
+            "stack",
+            "sigmoid",
+            "tanh",
+            "gelu",
+            "erf",
+            "hardswish",
+            "hardsigmoid",
+            "leaky_relu",
+            "prelu",
+            "_prelu_kernel",
+            "elu",
+            "celu",
+            "softplus",
+            "mish",
+            "clamp",
+            "abs",
+            "neg",
+            "maximum",
+            "minimum",
+            "layer_norm",
+            "group_norm",
+            "instance_norm",
+            "batch_norm",
+            "pad",
+            "constant_pad_nd",
+            "einsum",
+        ]
+    ),
+    aten.mean.dim,
+    aten.sum.dim_IntList,
+    aten.where.self,
+    aten.masked_fill.Scalar,
+    aten.upsample_bilinear2d.vec,
+    onnx_ops.resize,
+}
+_FILLS = {
+    *ARITHMETIC,
+    aten.where.self,
+    aten.masked_fill.Scalar,
+    aten.constant_pad_nd.default,
+    aten.full.default,
+}
+_LEAST_MASK = 1e4  # what masks subtract from scores
+
+
+def activation_spec(config: Config) -> QuantizationSpec:
+    rule = config.global_quant_config
+    spec = rule.output_tensors or rule.input_tensors
+    if spec is None or spec.is_dynamic or spec.qscheme is not QSchemeType.per_tensor:
+        raise ConfigError(
+            "all_operators needs a global rule with static, per-tensor activations, such as w8a8's. "
+            "Choose such a scheme, or leave all_operators unset."
+        )
+    return spec
+
+
+def keeps_grid(node: fx.Node) -> bool:
+    return node.target in _PICKING or is_part(node) or only_repeats(node)
+
+
+def only_repeats(node: fx.Node) -> bool:
+    """Whether the node enlarges a picture with zeros, or with copies of its own values."""
+    if node.target is aten.constant_pad_nd.default:
+        return not argument(node, "value")
+    return node.target is onnx_ops.resize and argument(node, "mode") == "nearest"
+
+
+def sort_operators(program: Program, config: Config) -> tuple[set[fx.Node], dict[fx.Node, str]]:
+    """The operators between the layers that can be quantized, and for each of the others why not."""
+    inputs = zip(program.signature.inputs, program.placeholders, strict=True)
+    starts = [node for entry, node in inputs if is_float(node) and "mask" not in entry.name]
+    starts += [node for node in program.graph.nodes if kind_of(node)]
+    activations = {*starts, *reach(starts, value_users)}
+    masked = _masked(program, activations)
+    taken, left = set(), {}
+    for node in program.graph.nodes:
+        if (
+            node not in activations
+            or node.op != "call_function"
+            or node.meta.keys() & {"layer", "cache"}
+            or not is_float(node)
+        ):
+            continue
+        if pattern := next((p for p in config.exclude if matches(p, node.meta.get("module", ""))), None):
+            left[node] = f"excluded by {pattern!r}"
+        elif _grows_a_cache(program, node):
+            left[node] = "it appends to a cache, which calibration sees empty"
+        elif node in masked:
+            left[node] = "a mask's huge values would leave no codes for the others"
+        elif node.target is aten.div.Tensor and not _is_fixed(program, node.args[1]):
+            left[node] = "its divisor could round to zero"
+        elif keeps_grid(node) or node.target in _COMPUTING:
+            taken.add(node)
+        elif not (
+            node.target is operator.getitem and isinstance(node.all_input_nodes[0].target, onnx_ops.Foreign)
+        ):
+            left[node] = "integer runtimes have no such operator"
+    return taken, left
+
+
+def _grows_a_cache(program: Program, node: fx.Node) -> bool:
+    is_append = node.target is aten.cat.default and node.all_input_nodes[0].op == "placeholder"
+    return is_append and program.output_node in node.users
+
+
+def _is_fixed(program: Program, operand: Any) -> bool:
+    return not isinstance(operand, fx.Node) or program.constant(operand) is not None
+
+
+def _is_huge(program: Program, operand: Any) -> bool:
+    if (values := program.constant(operand)) is not None:
+        return values.is_floating_point() and not values.is_meta and bool((values <= -_LEAST_MASK).any())
+    return isinstance(operand, (int, float)) and operand <= -_LEAST_MASK
+
+
+def _masked(program: Program, activations: set[fx.Node]) -> set[fx.Node]:
+    """From where a mask is applied to where its values vanish. Calibration does not even see padding."""
+
+    def is_product(node: fx.Node) -> bool:
+        return node.target in MATMULS or kind_of(node) is not None
+
+    def ends(node: fx.Node) -> bool:
+        return node.target in (*SOFTMAXES, *MAX_POOLS, aten.amax.default) or is_product(node)
+
+    starts = [node for node in program.calls(*_FILLS) if any(_is_huge(program, x) for x in node.args)]
+    for node in reach(program.calls(*SOFTMAXES), value_inputs, is_product):
+        operands = node.args[:2] if node.target in (aten.add.Tensor, aten.where.self) else ()
+        if any(not _is_fixed(program, x) and x not in activations for x in operands):
+            starts.append(node)
+    return {*starts, *(node for node in reach(starts, value_users, ends) if not is_product(node))}
