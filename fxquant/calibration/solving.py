@@ -34,6 +34,9 @@ from fxquant.runs.team import Team
 
 # With fewer tokens than inputs the Hessian is singular, and light damping would fit its noise.
 SCARCE_DATA_DAMPING = 0.1
+_REFITS_SCALES_BELOW = (
+    4  # bits; it removes about 2% of the error, which is worth its time only where that is large
+)
 _VALUES_AT_ONCE = 1 << 22  # rounding with feedback holds about eight float32 copies of them
 
 
@@ -97,11 +100,14 @@ class Problem:
         return Affine(*stacks)
 
     def by_rows(self, work: Callable[[slice], Tensor]) -> Tensor:
-        """A stack from pieces of its rows, which the processes share. Given the Hessian, rows are independent."""
+        return torch.cat(self.row_pieces(work), dim=1)
+
+    def row_pieces(self, work: Callable[[slice], Any]) -> list[Any]:
+        """Works on the stack's rows in pieces, which the processes share. Given the Hessian, rows are independent."""
         count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
         pieces = min(self.team.size * -(-values // (_VALUES_AT_ONCE * self.team.size)), count)
         rows = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
-        return torch.cat(self.team.map(work, rows, self.weights[0].device), dim=1)
+        return self.team.map(work, rows, self.weights[0].device)
 
     def encoded(self, codes: Tensor, params: Sequence[QParams]) -> list[QuantizedTensor]:
         parts = zip(self.unstack(codes), params, strict=True)
@@ -183,19 +189,19 @@ def _by_columns(problem: Problem, config: GPTQConfig | QronosConfig) -> list[Qua
         )
         return formats.encode(elements, grid.format)
 
-    if config.static_groups or not _has_column_groups(problem):
+    if not config.static_groups and grid.scope == "group" and not _groups_are_runs(problem):
+        problem.remarks.append("its groups cannot be refitted one at a time, so they stayed static")
+    if config.static_groups or not _groups_are_runs(problem):
         return problem.encoded(problem.by_rows(codes), params)
     regroup = _Regrouping(problem, factor)
     return problem.encoded(codes(slice(None), regroup), regroup.params())
 
 
-def _has_column_groups(problem: Problem) -> bool:
+def _groups_are_runs(problem: Problem) -> bool:
     """Whether each group is a run of columns whose parameters depend on no other group."""
     grid = problem.grid
     is_one_level = not grid.outer_group_size and grid.scale_type is not ScaleType.fp8_e4m3
     along_columns = kind_of(problem.layers[0]) != "conv" and grid.axes == (problem.weights[0].dim() - 1,)
-    if grid.scope == "group" and not (is_one_level and along_columns):
-        problem.remarks.append("its groups cannot be refitted one at a time, so they stayed static")
     return grid.scope == "group" and is_one_level and along_columns
 
 
@@ -240,13 +246,33 @@ def _refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | Non
     params = problem.params(problem.unstack(target), factor.column_costs())
     affine = problem.affine(params)
 
-    def codes(rows: slice) -> Tensor:
-        own = affine.map(lambda stack: stack[:, rows])
-        elements = feedback.round_with_feedback(target[:, rows], factor, grid, own)
-        elements = feedback.descend(target[:, rows], elements, factor, grid, own, config.sweeps)
-        return formats.encode(elements, grid.format)
+    scale_type = _free_scale_type(problem, params[0])
 
-    return problem.encoded(problem.by_rows(codes), params)
+    def solved(rows: slice) -> tuple[Tensor, Tensor]:
+        weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
+        elements = feedback.round_with_feedback(weight, factor, grid, own)
+        for _ in range(config.sweeps):
+            elements = feedback.descend(weight, elements, factor, grid, own, 1)
+            if scale_type is not None:
+                own = feedback.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
+        return formats.encode(elements, grid.format), own.scale[
+            ..., :: grid.group_size or weight.shape[2]
+        ].clone()
+
+    codes, scales = (torch.cat(parts, dim=1) for parts in zip(*problem.row_pieces(solved), strict=True))
+    if scale_type is not None:
+        params = [
+            own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
+            for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
+        ]
+    return problem.encoded(codes, params)
+
+
+def _free_scale_type(problem: Problem, params: QParams) -> torch.dtype | None:
+    """The scales' type, where each is any float and belongs to one run of a row."""
+    grid, scale = problem.grid, params.scale
+    is_free = _groups_are_runs(problem) and scale is not None and scale.is_floating_point()
+    return scale.dtype if scale is not None and is_free and grid.format.bits < _REFITS_SCALES_BELOW else None
 
 
 def _least_squares(problem: Problem, ridge: Tensor) -> Tensor | None:

@@ -174,3 +174,25 @@ def descend(
                 undone[:, offset, None] = values[:, here] - params.value(snapped)
             values[:, block] -= undone
     return factor.restored(elements)
+
+
+def best_scales(
+    weight: Tensor, elements: Tensor, factor: Factor, affine: Affine, group_size: int, dtype: torch.dtype
+) -> Affine:
+    """Each run of columns in turn takes the scale, of type `dtype`, that is best for its elements and all others."""
+    steps = (elements if affine.zero_point is None else elements - affine.zero_point).float()
+    damping = factor.restored(factor.diagonal[..., None]) - factor.hessian.diagonal(dim1=1, dim2=2)[:, None]
+    error, scale = weight - affine.value(elements), affine.scale.clone()
+    for start in range(0, weight.shape[2], group_size):
+        run = slice(start, start + group_size)
+        own, old = steps[..., run], scale[..., start : start + 1].clone()
+        slope = matmul(error, factor.hessian[:, run].mT) + damping[..., run] * error[..., run]
+        curvature = matmul(own, factor.hessian[:, run, run]) + damping[..., run] * own
+        change = (own * slope).sum(dim=2, keepdim=True) / (own * curvature).sum(dim=2, keepdim=True)
+        new = (old + change).to(dtype).float()
+        new = torch.where(
+            new.isfinite() & (new / old > 0.5), new, old
+        )  # a run of zeros says nothing of its scale
+        scale[..., run] = new
+        error[..., run] -= own * (new - old)
+    return affine._replace(scale=scale)

@@ -176,3 +176,18 @@ def test_a_singular_hessian_gets_more_damping_and_a_broken_one_none():
     x = torch.randn(3, 10)
     assert feedback.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=False).extra_damping > 0
     assert feedback.factorize(torch.full((1, 4, 4), torch.nan), torch.zeros(1, 1), by_activity=False) is None
+
+
+def test_best_scales_converge_to_the_least_squares_fit():
+    weight, x = torch.randn(1, 5, 24), torch.randn(200, 24) @ torch.randn(24, 24)
+    hessian, elements = (x.T @ x)[None], torch.randint(8, (1, 5, 24)).float()
+    weight = 0.3 * (elements - 4) + 0.1 * weight
+    factor = feedback.factorize(hessian, torch.full((1, 1), 50.0), by_activity=True)
+    affine = Affine(torch.full((1, 5, 24), 0.28), torch.full((1, 5, 24), 4.0))
+    for _ in range(30):
+        affine = feedback.best_scales(weight, elements, factor, affine, 8, torch.float32)
+    damped = hessian[0] + 50 * torch.eye(24)
+    for row in range(5):
+        basis = torch.block_diag(*(elements[0, row] - 4).split(8))
+        expected = torch.linalg.solve(basis @ damped @ basis.T, basis @ damped @ weight[0, row])
+        assert torch.allclose(affine.scale[0, row, ::8], expected, atol=1e-4)
