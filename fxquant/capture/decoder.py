@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +68,9 @@ def _cache_tensors(model: Any) -> list[Tensor]:
     if not model._supports_default_dynamic_cache() or not hugging_face.accepts(model, "cache"):
         raise TypeError("the model takes no DynamicCache")
     cache = DynamicCache()  # with no config every layer is a plain one, sliding windows included
-    model(input_ids=hugging_face.sample_tokens(model, 2, 5), cache=cache, use_cache=True)
+    ids = hugging_face.sample_tokens(model, 2, 5)
+    with tracing.shapes_only(ids.is_meta):
+        model(input_ids=ids, cache=cache, use_cache=True)
     tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     if not tensors or any(t is None or t.dim() != 4 or (t.shape[0], t.shape[2]) != (2, 5) for t in tensors):
         raise TypeError("its layers do not all hold [batch, heads, tokens, size] tensors")
@@ -101,7 +104,8 @@ class _Decoder:
         mask[1:, :2] = not padded
         generator = torch.Generator().manual_seed(0)
         past = [
-            torch.randn(batch, t.shape[1], cached, t.shape[3], generator=generator).to(t) for t in self.past
+            torch.randn(batch, t.shape[1], cached, t.shape[3], generator=generator).to(ids.device, t.dtype)
+            for t in self.past
         ]
         keep = torch.arange(min(length - 1, 1), length, device=ids.device)
         return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
@@ -123,7 +127,22 @@ class _Decoder:
         )
         return Signature(tuple(inputs), probes, is_causal_lm=True, cache_size=len(self.past))
 
+    def _outline(self) -> Program | None:
+        """A graph for one size only, which is several times quicker to trace. A model with no values needs no more.
+
+        None where the model cuts a weight to the length, as a fixed cut would be folded and shrink the weight.
+        """
+        tensors, signature = self._inputs(*_SECOND), self._signature()
+        signature = dataclasses.replace(signature, probes=(signature.probes[1],) * 2)
+        exported = tracing.export(self.flat, tensors, [[] for _ in tensors])
+        program = tracing.to_program(exported, self.model, signature)
+        program.metadata["position_rule"] = self.position_rule
+        cuts = program.calls(torch.ops.aten.slice.Tensor)
+        return None if any(program.constant(cut.args[0]) is not None for cut in cuts) else program
+
     def capture(self) -> Program:
+        if hugging_face.device_of(self.model).type == "meta" and (outline := self._outline()):
+            return outline
         traced, signature = self._inputs(*_TRACED), self._signature()
         dynamic = [
             [axis for axis, dim in enumerate(e.dims) if isinstance(dim, str)] for e in signature.inputs

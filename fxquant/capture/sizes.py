@@ -43,6 +43,8 @@ def try_model(flat: FlatModel, tensors: Sequence[Tensor]) -> list[Any] | None:
 
 def agrees(program: Program, tensors: Sequence[Tensor], expected: list[Any]) -> bool:
     try:
+        if program.device.type == "meta":  # there are no values to compare
+            return True
         return relative_error(run_program(program, tensors), expected) <= rounding_tolerance(program)
     except Exception:
         return False

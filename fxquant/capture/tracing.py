@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import logging
 import operator
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -37,7 +39,20 @@ class FlatModel(nn.Module):
         return self.call(self.model, tensors)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return self([tensor.clone() for tensor in tensors])  # a model may write to its inputs
+        copies = [tensor.clone() for tensor in tensors]  # a model may write to its inputs
+        with shapes_only(any(tensor.is_meta for tensor in copies)):
+            return self(copies)
+
+
+def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
+    """For calling a model that has no values. Libraries skip their checks of values when they meet fake tensors."""
+    if not is_meta:
+        return contextlib.nullcontext()
+    stack = contextlib.ExitStack()
+    stack.enter_context(_quiet())
+    stack.enter_context(torch.compiler._compile_session_context())
+    stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+    return stack
 
 
 @contextlib.contextmanager
@@ -72,12 +87,24 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes millions of long-lived objects, which the garbage collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequence[int]]) -> ExportedProgram:
     """Traces with the `dynamic` axes of each tensor left free where the model allows."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with _quiet():
+        with _quiet(), _without_collection():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise
@@ -193,6 +220,10 @@ def _copy_body(source: fx.GraphModule, program: Program, copies: dict[fx.Node, A
         else:
             copies[node] = program.graph.node_copy(node, copies.__getitem__)
             copies[node].type = None
+            if (
+                node.target is torch.ops.aten.detach_.default
+            ):  # it writes no value, so it needs no second trace
+                copies[node].target = torch.ops.aten.detach.default
             copies[node].meta = {
                 "module": _module_path(node),
                 "dtype": getattr(node.meta.get("val"), "dtype", None),

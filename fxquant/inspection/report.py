@@ -2,21 +2,55 @@
 
 from __future__ import annotations
 
-import collections
-from dataclasses import dataclass
+import dataclasses
+import html
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
 
+from fxquant.config.model import Config
+from fxquant.inspection import text
+from fxquant.inspection.advice import Suggestion, suggestion_for
+from fxquant.inspection.measuring import Comparison
 from fxquant.inspection.summary import LayerSummary, Summary
-from fxquant.ir.program import Event
+from fxquant.inspection.writing import write_text
+from fxquant.ir.program import Event, Program
+
+_COLUMNS = (
+    "layer",
+    "weights",
+    "inputs",
+    "runs on",
+    "effect",
+    "weight",
+    "alone",
+    "accum.",
+    "clipped",
+    "outliers",
+)
+_TEXT_COLUMNS = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
+    """Without a reference and data it says only what was done, and every figure of error is None."""
+
     summary: Summary
+    comparison: Comparison | None = None
+    histograms: dict[str, dict[str, Any]] = field(default_factory=dict)  # by layer, of "weights" and "inputs"
+    title: str = "model"
+    config: Config | None = None
+    program: Program | None = field(default=None, compare=False)  # the frozen one, for drawing
 
     @property
     def quantized_fraction(self) -> float:
         """The share of the float weight bytes that were quantized."""
-        return self.summary.quantized_float_bytes / max(self.summary.float_bytes, 1)
+        return self.summary.quantized_fraction
+
+    @property
+    def nbytes(self) -> int:
+        return self.summary.nbytes
 
     @property
     def layers(self) -> tuple[LayerSummary, ...]:
@@ -27,19 +61,128 @@ class Report:
         """What each pass changed, skipped or fell back from, and which layers run on kernels."""
         return self.summary.events
 
+    @property
+    def kl(self) -> float | None:
+        return self.comparison.kl if self.comparison else None
+
+    @property
+    def top1_agreement(self) -> float | None:
+        return self.comparison.top1_agreement if self.comparison else None
+
+    @property
+    def ranking(self) -> tuple[LayerSummary, ...]:
+        """The measured layers, by their effect on the model's output, the worst first."""
+        measured = (layer for layer in self.layers if layer.effect is not None)
+        return tuple(sorted(measured, key=lambda layer: -(layer.effect or 0.0)))
+
+    @property
+    def suggestion(self) -> Suggestion | None:
+        return suggestion_for(self.ranking, self.summary.float_size)
+
+    @property
+    def suggested_config(self) -> Config | None:
+        """The model's own config, with the suggestion applied."""
+        suggestion = self.suggestion
+        return suggestion.apply(self.config) if suggestion and self.config else None
+
+    def to_dict(self) -> dict[str, Any]:
+        suggestion, summary = self.suggestion, self.summary
+        advice = suggestion and dataclasses.asdict(suggestion) | {
+            name: getattr(suggestion, name) for name in ("exclude", "reason", "code")
+        }
+        return {
+            "title": self.title,
+            "quantized_fraction": self.quantized_fraction,
+            "float_bytes": summary.float_bytes,
+            "nbytes": summary.nbytes,
+            "comparison": self.comparison and dataclasses.asdict(self.comparison),
+            "ranking": [layer.name for layer in self.ranking],
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
+            "histograms": self.histograms,
+            "events": [dataclasses.asdict(event) for event in self.events],
+            "suggestion": advice,
+        }
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        return write_text(path, json.dumps(self.to_dict(), indent=1))
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no other file and no network. It is returned, and written if there is a path."""
+        from fxquant.inspection.page import render
+
+        return write_text(path, render(self.to_dict(), text.event_lines(self.events), self.program))
+
+    def to_text(self, top: int | None = 10) -> str:
+        """`top` is how many layers of the ranking to list; None lists all."""
+        lines = self._overview()
+        if rows := self._rows(top):
+            lines += ["", self._caption(len(rows)), *text.table([_COLUMNS, *rows], _TEXT_COLUMNS)]
+        return "\n".join(lines + (["", str(suggestion)] if (suggestion := self.suggestion) else []))
+
     def __str__(self) -> str:
-        summary = self.summary
+        return self.to_text()
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        """With no script, as notebooks drop those."""
+        rows, parts = self._rows(15), [text.preformatted("\n".join(self._overview()))]
+        if rows:
+            most = max(self.ranking[0].effect or 0.0, 1e-300)
+            lines = ["".join(f"<th>{name}</th>" for name in _COLUMNS)]
+            for layer, row in zip(self.ranking, rows, strict=False):
+                width = f"{(layer.effect or 0.0) / most:.0%}"
+                styles = ["text-align:left"] * _TEXT_COLUMNS
+                styles += [
+                    f"background:linear-gradient(90deg,#e8590c66 {width},transparent {width})",
+                    *[""] * 5,
+                ]
+                cells = zip(styles, map(text.printable, row), strict=True)
+                lines.append(
+                    "".join(f'<td style="{style}">{html.escape(cell)}</td>' for style, cell in cells)
+                )
+            body = "".join(f"<tr>{line}</tr>" for line in lines)
+            parts.append(f"<p>{html.escape(self._caption(len(rows)))}</p><table>{body}</table>")
+        return "".join(
+            parts + ([text.preformatted(str(suggestion))] if (suggestion := self.suggestion) else [])
+        )
+
+    def _overview(self) -> list[str]:
+        summary, comparison = self.summary, self.comparison
         lines = [
             f"{self.quantized_fraction:.1%} of the weights quantized: "
-            f"{summary.float_bytes / 1e6:.1f} MB became {summary.nbytes / 1e6:.1f} MB"
+            f"{text.size(summary.float_bytes)} became {text.size(summary.nbytes)}"
         ]
-        formats = collections.Counter((layer.kind, layer.weight, layer.inputs) for layer in self.layers)
-        lines += [f"  {count} x {kind}: weights {w}, inputs {x}" for (kind, w, x), count in formats.items()]
-        subjects: dict[tuple[str, str, str], list[str]] = {}
-        for event in self.events:
-            if event.outcome != "changed":
-                subjects.setdefault((event.step, event.outcome, event.detail), []).append(event.subject)
-        for (step, outcome, detail), names in subjects.items():
-            listed = ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
-            lines.append(f"  {Event(step, outcome, listed, detail)}")  # type: ignore[arg-type]
-        return "\n".join(lines)
+        if comparison is not None:
+            scores = f"KL divergence {comparison.divergence:.3g}, top-1 agreement {comparison.top1_agreement or 0:.1%}, "
+            lines.append(
+                f"Against the reference: {scores * (comparison.kl is not None)}"
+                f"output error {text.share(comparison.output_error)}"
+            )
+        details = [f"{len(names)} x {label}" for label, names in text.formats(self.layers).items()]
+        details += [*text.event_lines(self.events), *(comparison.notes if comparison else ())]
+        return lines + [f"  {text.printable(line)}" for line in details]
+
+    def _caption(self, count: int) -> str:
+        metric = self.comparison.metric if self.comparison else ""
+        return (
+            f"The worst {count} of {len(self.ranking)} layers. Effect is the {metric} with only that layer "
+            "quantized; ~ marks an estimate."
+        )
+
+    def _rows(self, top: int | None) -> list[tuple[str, ...]]:
+        return [
+            (
+                layer.name,
+                layer.weight.replace(" per group of ", " g").replace(" per ", "/"),
+                layer.inputs.replace(" per group of ", " g").replace(" per ", "/"),
+                layer.runs_on or "-",
+                "~" * (not layer.is_effect_measured) + text.figure(layer.effect),
+                *map(text.share, (layer.weight_error, layer.error_alone, layer.error_accumulated)),
+                text.share(max(layer.clipped_weights or 0.0, layer.clipped_inputs or 0.0)),
+                f"{layer.outlier_ratio:.0f}x at {layer.outlier_channels[0]}"
+                if layer.outlier_channels
+                else "-",
+            )
+            for layer in self.ranking[:top]
+        ]

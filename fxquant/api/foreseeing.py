@@ -1,0 +1,27 @@
+"""What the pipeline will do, for the tools that do not run all of it."""
+
+from __future__ import annotations
+
+from fxquant.api import recipes
+from fxquant.api.pipeline import _SMALL_ROTATION, _has_narrow_products
+from fxquant.config.algorithms import AlgoConfig
+from fxquant.config.model import Config
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, run_passes
+from fxquant.passes.canonicalize import Canonicalize
+from fxquant.passes.expand_attention import ExpandAttention
+from fxquant.passes.fold_batch_norm import FoldBatchNorm
+
+
+def canonical(program: Program, config: Config) -> Program:
+    """The captured program, changed in place by the passes that come before the annotation."""
+    steps = [Canonicalize(), FoldBatchNorm(), ExpandAttention()]
+    return run_passes(program, steps, Context(config, device=program.device))
+
+
+def algorithms_for(annotated: Program, config: Config) -> list[AlgoConfig]:
+    """Those that run when there is data, unless they are found not to pay."""
+    if config.algo_config != "auto":
+        return config.algorithms
+    is_narrow = annotated.signature.is_file and config.runs_online_ops and _has_narrow_products(annotated)
+    return [*[_SMALL_ROTATION] * is_narrow, *recipes.best_algorithms(annotated, config, has_data=True)]

@@ -1,0 +1,54 @@
+"""graph and log_passes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from fxquant.api.frozen import ADOPTED
+from fxquant.api.pipeline import Pipeline
+from fxquant.api.pipeline import pipeline as default_pipeline
+from fxquant.api.workflow import quantize
+from fxquant.config.model import Config
+from fxquant.errors import InputError
+from fxquant.inspection.graphs import GraphView
+from fxquant.inspection.pass_log import PassLog
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, Pass
+
+
+def graph(model: Any) -> GraphView:
+    """The graph of a prepared, converted or lowered model, or of a program."""
+    model = getattr(model, "_modules", {}).get(ADOPTED, model)
+    program = model if isinstance(model, Program) else getattr(model, "program", None)
+    if not isinstance(program, Program):
+        raise InputError(
+            f"fq.graph takes a program, or a model that was prepared in graph mode, not a {type(model).__name__}. "
+            "For a float model's graph, use fq.log_passes."
+        )
+    return GraphView.of(program)
+
+
+class _Capture(Pass):
+    """Lets the log see the graph before any pass has changed it."""
+
+    name = "capture"
+
+    def run(self, program: Program, context: Context) -> None:
+        return
+
+
+def log_passes(
+    model: Any,
+    config: Config | str,
+    data: Iterable[Any] | None = None,
+    *,
+    pipeline: Pipeline | None = None,
+    **options: Any,
+) -> PassLog:
+    """Runs `fq.quantize`, keeping the graph after the capture and after each pass. The model is the log's `result`."""
+    log, steps = PassLog(), pipeline or default_pipeline(config)
+    steps = dataclasses.replace(steps, prepare=(_Capture(), *steps.prepare))
+    log.result = quantize(model, config, data, pipeline=steps, after_pass=log, **options)
+    return log

@@ -1,0 +1,117 @@
+"""The bytes that a result will take on disk, and that the run will take in memory."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxquant.analysis import ggml
+from fxquant.analysis.blocks import find_blocks
+from fxquant.analysis.quantizers import input_axis, output_axis
+from fxquant.calibration.storage import memory_budget
+from fxquant.inspection.dry_run import storage_key
+from fxquant.inspection.summary import float_parameters
+from fxquant.ir import ops
+from fxquant.ir.layers import kind_of, layer_nodes, quantized_weight, weight_of
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import sample_shape
+from fxquant.numerics.tensor import QuantizedTensor
+
+_TENSOR_HEADER = 75  # of a safetensors entry, without its name
+_GGUF_TOKEN = 36  # a token's text, type and merge rule
+_IMPORTS = 600 << 20
+_CODE_WIDTHS = {"onnx": (2, 4, 8, 16, 32), "quark": (4, 8, 16, 32)}
+
+
+def weights_file_bytes(program: Program) -> int:
+    """Of the safetensors file in fxquant's own format."""
+    names = {storage_key(weight): name for name, weight in program.weights.items()}.values()
+    return sum(program.weights[name].nbytes + len(name) + _TENSOR_HEADER for name in names)
+
+
+def json_bytes(description: object) -> int:
+    return len(json.dumps(description, separators=(",", ":"), default=str))
+
+
+def exported_bytes(program: Program, target: str) -> int:
+    """Of a frozen program's weights as an export format lays them out, and a GGUF file's vocabulary."""
+    total = 0
+    for node in program.calls(ops.dequantize_weight):
+        codes = quantized_weight(program, node)
+        assert codes is not None
+        total += _exported_codes(codes, target, argument(node, "dtype").itemsize)
+    for weight in (program.weights[name] for name in float_parameters(program)):
+        total += 4 * weight.numel() if target == "gguf" and weight.dim() == 1 else weight.nbytes
+    vocabulary = program.metadata.get("hf_config", {}).get("vocab_size", 0) if target == "gguf" else 0
+    return total + _GGUF_TOKEN * vocabulary
+
+
+def _exported_codes(codes: QuantizedTensor, target: str, float_size: int) -> int:
+    count, grid, params = math.prod(codes.shape), codes.grid, codes.params
+    if target == "gguf":
+        import gguf  # slow to import
+
+        name = ggml.type_for(grid, codes.shape[1]) if len(codes.shape) == 2 else None
+        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] if name else (1, float_size)
+        return int(count // block * size)
+    bits = next(
+        (width for width in _CODE_WIDTHS.get(target, ()) if width >= grid.format.bits), grid.format.bits
+    )
+    scales = 0 if params.scale is None else params.scale.numel()
+    is_byte = params.scale is not None and params.scale.element_size() == 1
+    zero_points = 0 if params.zero_point is None else params.zero_point.numel()
+    return (count + zero_points) * bits // 8 + scales * (1 if is_byte else float_size)
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What decides a run's memory, in bytes. All but the first two are in float32."""
+
+    float_model: int
+    result: int
+    block: int  # the weights of the largest block
+    hessian: int  # the largest one
+    tensor: int  # the largest weight
+    activations: int  # that are alive at once, over all the calibration data
+    rewrites: bool = False  # whether the float weights get changed copies
+    solves: bool = False
+
+
+def memory_needed(demands: Demands, *, is_streamed: bool) -> int:
+    """An estimate of the peak resident memory. A streamed model's weights and results stay on disk."""
+    solving = 6 * demands.block + 4 * demands.hessian if demands.solves else 0
+    activations = min(demands.activations, memory_budget(is_paged=is_streamed))
+    weights = 0 if is_streamed else demands.float_model * (1 + demands.rewrites) + demands.result
+    return _IMPORTS + weights + activations + max(solving, 3 * demands.tensor)
+
+
+def demands_of(
+    annotated: Program, float_bytes: int, nbytes: int, tokens: int, *, rewrites: bool, solves: bool
+) -> Demands:
+    layers = [node for node in layer_nodes(annotated) if kind_of(node)]
+    shapes = {node: sample_shape(weight_of(node)) for node in layers}
+    body = [node for node in layers if kind_of(node) != "embedding" and not node.meta["layer"].role]
+    calls = [node for node in annotated.graph.nodes if node.op == "call_function"]
+    blocks = [[shapes[node] for node in block if node in body] for block in find_blocks(calls)]
+    columns = [_columns(shapes[node], node.meta["layer"].kind) for node in body]
+    widest = max((shapes[node][input_axis(node.meta["layer"].kind)] for node in body), default=0)
+    return Demands(
+        float_bytes,
+        nbytes,
+        4 * max((sum(map(math.prod, block)) for block in blocks), default=0),
+        4 * max((copies * size**2 for copies, size in columns), default=0),
+        4 * max(map(math.prod, shapes.values()), default=0),
+        # The float and the quantized stream, each with a wide value and the narrower ones around it.
+        4 * 2 * 2 * widest * tokens * (rewrites or solves),
+        rewrites,
+        solves,
+    )
+
+
+def _columns(shape: Sequence[int], kind: str) -> tuple[int, int]:
+    """How many Hessians a layer has, and their size."""
+    if kind == "experts":
+        return shape[0], shape[2]
+    return 1, math.prod(shape) // shape[output_axis(kind)]  # type: ignore[arg-type]

@@ -1,0 +1,153 @@
+"""A program's graph at one moment, as text, DOT, SVG or a networkx graph."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fxquant.inspection import text
+from fxquant.inspection.writing import write_text
+from fxquant.ir import ops
+from fxquant.ir.program import Program
+from fxquant.ir.signature import TensorType
+from fxquant.ir.types import shape_of
+
+ROUNDING_OPS = {
+    ops.quantize: "Q",
+    ops.dequantize: "DQ",
+    ops.fake_quantize: "Q·DQ",
+    ops.dequantize_weight: "DQ",
+    ops.cache_encode: "Q",
+    ops.cache_decode: "DQ",
+}
+_STYLES = {
+    "layer": 'fillcolor="#dbe7fb"',
+    "rounding": 'fillcolor="#d3f2e3"',
+    "observer": 'fillcolor="#fdeec9"',
+    "weight": 'fillcolor="#f3f4f6", style=filled',
+    "port": 'fillcolor="#e5e7eb"',
+    "operator": 'fillcolor="#ffffff"',
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    operator: str
+    arguments: str
+    inputs: tuple[str, ...]
+    type: str  # such as float32[?, 64], with ? for a size that varies
+    role: str  # a key of _STYLES
+    module: str
+    layer: str | None
+
+    def __str__(self) -> str:
+        call = f"{self.operator}({self.arguments})" if self.arguments else self.operator
+        place = self.layer or self.module
+        return text.printable(
+            f"{self.name}{f': {self.type}' if self.type else ''} = {call}{f'  # {place}' if place else ''}"
+        )
+
+
+def operator_of(node: fx.Node) -> str:
+    if node.op == "call_function":
+        return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    return {"placeholder": "input", "get_attr": "weight", "call_module": "observer"}.get(node.op, node.op)
+
+
+def type_of(node: fx.Node) -> str:
+    sample = node.meta.get("samples", [None])[0]
+    if not isinstance(sample, TensorType):
+        return ""
+    sizes = ", ".join("?" if size is None else str(size) for size in shape_of(node))
+    return f"{str(sample.dtype).removeprefix('torch.')}[{sizes}]"
+
+
+def _role(node: fx.Node) -> str:
+    if node.op == "call_function":
+        return "layer" if "layer" in node.meta else "rounding" if node.target in ROUNDING_OPS else "operator"
+    return {"get_attr": "weight", "call_module": "observer"}.get(node.op, "port")
+
+
+def _node(node: fx.Node) -> Node:
+    arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
+    return Node(
+        node.name,
+        operator_of(node),
+        ", ".join(arguments),
+        tuple(source.name for source in node.all_input_nodes),
+        type_of(node),
+        _role(node),
+        node.meta.get("module", ""),
+        getattr(node.meta.get("layer"), "name", None),
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class GraphView:
+    """Holds no tensors, and does not follow later changes to the program."""
+
+    nodes: tuple[Node, ...]
+
+    @staticmethod
+    def of(program: Program) -> GraphView:
+        return GraphView(tuple(map(_node, program.graph.nodes)))
+
+    def under(self, module: str) -> GraphView:
+        """The operators that the module at this path made, with the weights that they read."""
+        own = [node for node in self.nodes if f"{node.layer or node.module}.".startswith(f"{module}.")]
+        constants = {node.name for node in self.nodes if node.role == "weight"}
+        read = {node.name for node in own} | {
+            name for node in own for name in node.inputs if name in constants
+        }
+        return GraphView(tuple(node for node in self.nodes if node.name in read))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.nodes))
+
+    __repr__ = __str__
+
+    def _edges(self) -> list[tuple[str, str]]:
+        names = {node.name for node in self.nodes}
+        return [(source, node.name) for node in self.nodes for source in node.inputs if source in names]
+
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph` of node names, with the fields of `Node` as attributes."""
+        import networkx  # slow to import
+
+        graph = networkx.DiGraph()
+        graph.add_nodes_from((node.name, vars(node).copy()) for node in self.nodes)
+        graph.add_edges_from(self._edges())
+        return graph
+
+    def to_dot(self, path: str | os.PathLike[str] | None = None) -> str:
+        lines = [
+            "digraph {",
+            "  graph [nslimit=2, mclimit=0.3, ranksep=0.3];",
+            '  node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=10, color="#9ca3af"];',
+            '  edge [color="#6b7280", arrowsize=0.6];',
+        ]
+        for node in self.nodes:
+            title = node.name if node.role in ("weight", "port") else node.operator
+            label = "\\n".join(_escaped(line) for line in (title, node.layer, node.type) if line)
+            lines.append(f'  "{_escaped(node.name)}" [label="{label}", {_STYLES[node.role]}];')
+        lines += [f'  "{_escaped(source)}" -> "{_escaped(user)}";' for source, user in self._edges()]
+        return write_text(path, "\n".join([*lines, "}", ""]))
+
+    def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Laid out by Graphviz, which is slow beyond a thousand nodes; see `under`."""
+        return write_text(path, laid_out(self.to_dot(), "svg"))
+
+
+def laid_out(dot: str, format: str) -> str:
+    import pygraphviz  # loads Graphviz
+
+    return pygraphviz.AGraph(string=dot).draw(format=format, prog="dot").decode("utf-8")
+
+
+def _escaped(label: str) -> str:
+    """Graphviz reads backslashes and entities even in a quoted label."""
+    return text.printable(label).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

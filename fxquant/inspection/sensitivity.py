@@ -1,0 +1,201 @@
+"""What each layer would cost the model's output in each of several formats, measured once for all of them.
+
+To second order, errors e in a weight cost the sum of rows[i] * columns[j] * e[i, j]^2. The rows' factors are the
+squared slopes of the model's output. The columns' come from the inputs, each token weighted by its own slope, and
+allow for what a solver's feedback makes up for. Neither depends on the format.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.calibration import patches
+from fxquant.calibration.gathering import token_importance
+from fxquant.calibration.progress import progress
+from fxquant.calibration.rounding import observed_params
+from fxquant.calibration.storage import Store, memory_budget
+from fxquant.calibration.streams import Stream
+from fxquant.errors import CaptureError, FxQuantError, first_line
+from fxquant.inspection.divergence import Divergence
+from fxquant.inspection.gradients import Tape, Values, effect_of, recording, run_visiting
+from fxquant.ir.interpreter import calls_needed_for, evaluate
+from fxquant.ir.layers import Plan, Quantizer, kind_of, weight_of
+from fxquant.ir.program import Program
+from fxquant.numerics import feedback
+from fxquant.numerics.fitting import fake_quantize_dynamic
+from fxquant.numerics.grid import fake_quantize
+from fxquant.numerics.products import matmul
+
+_DAMPING = 0.01
+_LEAST_PROBES = 16  # over all batches
+_Rounding = tuple[tuple[Quantizer | None, ...], Quantizer | None]  # a plan's inputs and output
+
+
+class Sensitivity:
+    def __init__(
+        self,
+        program: Program,
+        plans: Mapping[fx.Node, Collection[Plan]],
+        batches: Sequence[list[Tensor]],
+        divergence: Divergence,
+        *,
+        has_feedback: bool,
+        seed: int,
+    ) -> None:
+        """`program` is annotated and still float. `plans` has the choices of each layer to measure."""
+        self.program, self.plans, self.batches, self.divergence = program, plans, batches, divergence
+        self.has_feedback, self.generator = has_feedback, torch.Generator().manual_seed(seed)
+        self.products = [node for node in plans if kind_of(node) in ("linear", "conv")]
+        self.probes = -(-_LEAST_PROBES // len(batches))
+        self.mass = 0.0
+        self.rows: dict[fx.Node, Any] = collections.defaultdict(float)  # [groups, out, 1]
+        self.tokens: dict[tuple[fx.Node, int], Any] = collections.defaultdict(float)  # [groups, tokens, 1]
+        self.elements: dict[fx.Node, Any] = collections.defaultdict(float)  # squared slopes of other weights
+        self.activations: dict[tuple[fx.Node, _Rounding], float] = collections.defaultdict(float)
+        self.weights: dict[tuple[fx.Node, Quantizer | None], float] = collections.defaultdict(float)
+
+    def measure(self) -> dict[fx.Node, dict[Plan, float]]:
+        for index, inputs in enumerate(progress(self.batches, "Measuring slopes")):
+            try:
+                with recording() as tape:
+                    self._take_slopes(index, inputs, tape)
+            except (RuntimeError, NotImplementedError) as error:
+                if isinstance(error, FxQuantError):
+                    raise
+                raise CaptureError(
+                    f"The search needs the model's gradients, and they fail ({first_line(error)}). "
+                    "Rank the layers with fq.inspect, and write the rules yourself."
+                ) from error
+        with torch.no_grad():
+            self._cost_other_weights(self._cost_products())
+        unit = max(self.mass * self.probes, 1e-30)
+        return {
+            node: {
+                plan: (self.weights[node, plan.weight] + self.activations[node, _rounding(plan)]) / unit
+                for plan in plans
+            }
+            for node, plans in self.plans.items()
+        }
+
+    def _take_slopes(self, index: int, inputs: list[Tensor], tape: Tape) -> None:
+        def visit(node: fx.Node, value: Any, values: Values) -> Any:
+            if node not in self.plans:
+                return value
+            roundings = {_rounding(plan) for plan in self.plans[node]} - {((), None), ((None,), None)}
+            operands = {x: values[x] for x in node.all_input_nodes if x in values} if roundings else {}
+            return tape.watch(value, functools.partial(listen, node, operands, roundings))
+
+        def listen(node: fx.Node, operands: Values, roundings: set[_Rounding], slope: Tensor) -> None:
+            if node in self.products:
+                squares = patches.output_rows(node, slope).square()
+                self.rows[node] += squares.sum(dim=1)[..., None]
+                self.tokens[node, index] += squares.sum(dim=2, keepdim=True)
+            exact = self._output(node, operands, ((), None)) if roundings else None
+            for rounding in roundings:
+                change = self._output(node, operands, rounding) - exact
+                self.activations[node, rounding] += effect_of(
+                    change, slope, len(inputs[0]), is_causal=self.program.signature.is_causal_lm
+                )
+
+        def listen_to_weight(weight: fx.Node, slope: Tensor) -> None:
+            self.elements[weight] += slope.float().square()
+
+        others = {weight_of(node) for node in self.plans if kind_of(node) and node not in self.products}
+        watched = {
+            weight: tape.watch(self.program.weight(weight), functools.partial(listen_to_weight, weight))
+            for weight in others
+        }
+        outputs = self.divergence.compared(run_visiting(self.program, inputs, visit, watched))
+        self.mass += self.divergence.mass(outputs)
+        for left in reversed(range(self.probes)):
+            tape.pull(outputs, self.divergence.probe(outputs, self.generator), again=left > 0)
+
+    def _output(self, node: fx.Node, operands: Values, rounding: _Rounding) -> Tensor:
+        """The layer's output with its activations rounded. A static range is taken from the batch at hand."""
+        inputs, output = rounding
+        rounded = {
+            x: fake_quantize_dynamic(operands[x], quantizer.grid)  # type: ignore[index]
+            for x, quantizer in zip(node.args, inputs, strict=False)
+            if quantizer and x in operands
+        }
+        value = evaluate(self.program, node, operands | rounded, self.program.device)  # type: ignore[operator]
+        return fake_quantize_dynamic(value, output.grid) if output else value
+
+    def _cost_products(self) -> float:
+        """Returns the share of plain rounding's cost that the solver typically leaves."""
+        calls = calls_needed_for(self.program, self.products)
+        stream = Stream(self.program, calls, self.batches, self.program.device, Store(memory_budget()))
+        readers: dict[object, list[fx.Node]] = {}
+        for node in sorted(node for node in self.products if node in self.rows):
+            readers.setdefault(patches.input_key(node), []).append(node)
+        shares = []
+        for layers in progress(readers.values(), "Measuring layers"):
+            stream.advance_to(layers[0])
+            for node, (plain, solved) in zip(layers, self._columns(layers, stream), strict=True):
+                rows = self.rows[node] / self.rows[node].sum(dim=1, keepdim=True).clamp(min=1e-30)
+                shares.append(float(solved.sum() / plain.sum().clamp(min=1e-30)))
+                for quantizer, errors in self._squared_errors(node):
+                    columns = solved if quantizer.grid.format.bits <= 8 else plain
+                    costs = patches.as_stack(node, errors) @ columns[..., None]
+                    self.weights[node, quantizer] = float((costs * rows).sum())
+        return statistics.median(shares or [1.0])
+
+    def _columns(self, layers: list[fx.Node], stream: Stream) -> list[tuple[Tensor, Tensor]]:
+        """For each layer, what a unit of error costs in each column, [groups, in]: unsolved, and solved."""
+        first = layers[0]
+
+        def pieces() -> Any:
+            for batch in range(len(stream)):
+                x, start = stream.value(first.all_input_nodes[0], batch), 0
+                for piece in patches.pieces(first, x) if x.numel() else ():
+                    rows = patches.input_rows(first, x[piece])
+                    span = slice(start, start := start + rows.shape[1])
+                    slopes = [self.tokens.get((node, batch)) for node in layers]
+                    if all(slope is not None for slope in slopes):
+                        yield rows, torch.cat([slope[:, span] for slope in slopes], dim=2).mT  # type: ignore[index]
+
+        plain = solved = sum(slopes @ rows.square() for rows, slopes in pieces())
+        if self.has_feedback:
+            hessian = sum(matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces())
+            if (carriers := _carriers(hessian)) is not None:
+                solved = sum(slopes @ matmul(rows, carriers).square_() for rows, slopes in pieces())
+        return list(zip(plain.unbind(1), solved.unbind(1), strict=True))
+
+    def _cost_other_weights(self, solved_share: float) -> None:
+        for node in self.plans:
+            if kind_of(node) and node not in self.products:
+                share = solved_share if patches.is_matrix_product(node) else 1.0
+                for quantizer, errors in self._squared_errors(node):
+                    cost = float((errors * self.elements[weight_of(node)]).sum())
+                    self.weights[node, quantizer] = share * cost
+
+    def _squared_errors(self, node: fx.Node) -> Any:
+        weight, name = self.program.weight(weight_of(node)).float(), node.meta["layer"].name
+        for quantizer in {plan.weight for plan in self.plans[node] if plan.weight}:
+            rounded = fake_quantize(weight, quantizer.grid, observed_params(weight, quantizer, name))
+            yield quantizer, (rounded - weight).square_()
+
+
+def _rounding(plan: Plan) -> _Rounding:
+    return plan.inputs, plan.output
+
+
+def _carriers(hessian: Tensor) -> Tensor | None:
+    """[groups, in, in]: column j is what is left of input j once the columns rounded after it have made up for it."""
+    diagonal = hessian.diagonal(dim1=1, dim2=2)
+    damping = _DAMPING * (diagonal + feedback.mean_diagonal(hessian)) / 2
+    factor = feedback.factorize(hessian, damping, by_activity=True)
+    if factor is None:
+        return None
+    unit = factor.upper / factor.upper.diagonal(dim1=1, dim2=2)[:, None]
+    identity = torch.eye(unit.shape[1], device=unit.device).expand_as(unit)
+    inverse = torch.linalg.solve_triangular(unit, identity, upper=True, unitriangular=True)
+    back = factor.order.argsort(dim=1)
+    return torch.stack([matrix[picks][:, picks].T for matrix, picks in zip(inverse, back, strict=True)])
