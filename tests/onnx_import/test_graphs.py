@@ -164,6 +164,16 @@ def test_functions_old_opsets_and_unsorted_nodes(kit):
     assert not kept(check(kit, old, [{"x": noise(5)}]))
 
 
+def test_a_sparse_weight(kit):
+    model = kit.build("g (float[n, 2] x) => (float[n, 3] y) { y = MatMul(x, w) }")
+    values, places = (
+        onnx.numpy_helper.from_array(noise(2), "w"),
+        onnx.numpy_helper.from_array(np.array([1, 5])),
+    )
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 3]))
+    assert "linear" in operators(check(kit, model, [{"x": noise(4, 2)}]))
+
+
 def test_a_rule_that_disagrees_with_onnx_runtime_gives_way(kit, monkeypatch):
     monkeypatch.setitem(RULES, "Tanh", RULES["Sigmoid"])
     model = kit.build("g (float[n] x) => (float[n] y) { h = Tanh(x) y = Neg(h) }")

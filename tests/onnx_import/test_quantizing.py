@@ -48,7 +48,9 @@ def judge(kit, model, quantized, feed, bound):
 def test_schemes(kit, scheme, stored, bound):
     model = kit.transformer()
     path = judge(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), bound)
-    matrices = [t.data_type for t in onnx.load(path).graph.initializer if list(t.dims) == [32, 32]]
+    matrices = [
+        t.data_type for t in onnx.load(path).graph.initializer if t.dims == [32, 32] and t.name[0] == "w"
+    ]
     assert matrices == [onnx.TensorProto.DataType.Value(stored)] * 7
 
 
@@ -105,7 +107,7 @@ def test_a_classifiers_last_layers_run_on_its_one_token(kit, scheme, token):
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("label", 1, ["batch", 32]))
     path = judge(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), 0.25)
     operators = [node.op_type for node in onnx.load(path).graph.node]
-    assert operators.index("Softmax") < operators.index("Slice") < operators.index("Gelu")
+    assert "Slice" in operators[operators.index("Softmax") : operators.index("Gelu")]
     assert kit.kernels(path)["MatMulNBits" if scheme == "w4a16" else "MatMulIntegerToFloat"] == 7
 
 

@@ -13,6 +13,7 @@ from fxquant.backends.onnx.builder import FLOAT, INT64, STORED_TYPES, Graph, Val
 from fxquant.backends.onnx.fallback import splice
 from fxquant.backends.onnx.translation import RULES, Call, Translation, computed_type, rule
 from fxquant.capture.onnx.kept import KeptNode
+from fxquant.capture.onnx.loading import all_nodes
 from fxquant.capture.onnx.runtime import LAST_OPSET
 from fxquant.ir import onnx_ops
 from fxquant.ir.signature import TensorType
@@ -68,7 +69,7 @@ def reserve(graph: Graph, names: list[str]) -> list[str]:
 
 def original_interface(translation: Translation) -> onnx.ModelProto:
     """The file's model with its inputs, outputs and metadata. The nodes that name its outputs are added."""
-    program = translation.program
+    program, nodes = translation.program, translation.graph.nodes
     model = onnx.ModelProto.FromString(base64.b64decode(program.metadata["onnx"]))
     opsets = translation.graph.opsets  # a later opset may infer other sizes for the outputs
     opsets[""] = max([opsets[""], *(min(e.version, LAST_OPSET) for e in model.opset_import if not e.domain)])
@@ -78,8 +79,15 @@ def original_interface(translation: Translation) -> onnx.ModelProto:
         if entry.name not in made:
             made.add(entry.name)
             value = translation.read(node)
-            value = value.to(STORED_TYPES[dtype_of(node)]) if is_tensor(node) else value
-            translation.graph.nodes.append(
-                helper.make_node("Identity", [value.name], [entry.name], entry.name)
-            )
+            if is_tensor(node):
+                typed = value.to(STORED_TYPES[dtype_of(node)])
+                nodes.append(helper.make_node("Identity", [typed.name], [entry.name], entry.name))
+            else:  # Identity takes no maps
+                _rename(nodes, value.name, entry.name)
     return model
+
+
+def _rename(nodes: list[onnx.NodeProto], old: str, new: str) -> None:
+    for node in all_nodes(nodes):
+        for names in (node.input, node.output):
+            names[:] = [new if name == old else name for name in names]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 import torch
@@ -64,14 +65,23 @@ def load(given: Any) -> Source:
     whole = given if path is None else _parse(path)
     if not (whole.graph.output and whole.opset_import):
         raise LoadError(f"{label} is corrupt, or no ONNX model: it has no graph or no opset. {_WAY_OUT}")
+    try:
+        return _unpack(whole, path, label)
+    except (TypeError, ValueError, IndexError, KeyError) as error:  # such as a name that is no text
+        raise LoadError(f"{label} is corrupt ({first_line(error)}). {_WAY_OUT}") from error
+
+
+def _unpack(whole: onnx.ModelProto, path: Path | None, label: str) -> Source:
     model = _without(whole, "graph", "training_info")
-    model.graph.CopyFrom(_without(whole.graph, "initializer", "value_info"))
+    model.graph.CopyFrom(_without(whole.graph, "initializer", "sparse_initializer", "value_info"))
     source, stored = Source(label, model, {}), {tensor.name for tensor in whole.graph.initializer}
     inputs = [entry for entry in whole.graph.input if entry.name not in stored]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
     for tensor in whole.graph.initializer:
         _add_weight(source, _with_data(tensor, path))
+    for sparse in whole.graph.sparse_initializer:
+        _add_weight(source, _dense(sparse, path))
     for node in all_nodes([*model.graph.node, *(n for function in model.functions for n in function.node)]):
         node.domain = "" if node.domain == "ai.onnx" else node.domain
         for attribute in node.attribute:
@@ -168,6 +178,15 @@ def _with_data(tensor: TensorProto, path: Path | None) -> TensorProto:
     except OSError as error:
         raise LoadError(f"Cannot read the external data file {file}: {error.strerror}.") from error
     return filled
+
+
+def _dense(sparse: onnx.SparseTensorProto, path: Path | None) -> TensorProto:
+    values, indices = (
+        numpy_helper.to_array(_with_data(part, path)) for part in (sparse.values, sparse.indices)
+    )
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _data_file(name: str, location: str, path: Path | None) -> Path:
