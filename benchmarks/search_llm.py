@@ -15,6 +15,7 @@ import functools
 import json
 import random
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -39,6 +40,16 @@ def by_lot(mixture: Mixture, widths: tuple[int, int], size: int, seed: int) -> f
     return mixture.config(choice)
 
 
+def searched(model: torch.nn.Module, data: list[torch.Tensor], seed: int) -> dict[str, fq.Config]:
+    configs, start = {"uniform": config_for("w4a16")}, time.process_time()
+    search = Search(model, None, data, base=configs["uniform"])
+    configs["size"] = search.to_size(search.mixture.nbytes(configs["uniform"]))
+    print(json.dumps({"run": "the search", "cpu_seconds": round(time.process_time() - start)}), flush=True)
+    configs["bits"] = search.to_bits(3.5)
+    configs["random"] = by_lot(search.mixture, (3, 4), search.mixture.nbytes(configs["bits"]), seed)
+    return configs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -47,6 +58,9 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", default=RUNS)
     parser.add_argument("--model", default=yardstick.LLM)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the configs, which a later call takes from it"
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -57,12 +71,14 @@ def main() -> None:
     )
     reference = functools.cache(lambda window: model(window, use_cache=False).logits)
 
-    configs, start = {"uniform": config_for("w4a16")}, time.process_time()
-    search = Search(model, None, data, base=configs["uniform"])
-    configs["size"] = search.to_size(search.mixture.nbytes(configs["uniform"]))
-    print(json.dumps({"run": "the search", "cpu_seconds": round(time.process_time() - start)}), flush=True)
-    configs["bits"] = search.to_bits(3.5)
-    configs["random"] = by_lot(search.mixture, (3, 4), search.mixture.nbytes(configs["bits"]), args.seed)
+    files = {run: args.keep / f"{run}.json" for run in RUNS} if args.keep else {}
+    if files and all(file.exists() for file in files.values()):
+        configs = {run: fq.Config.from_file(file) for run, file in files.items()}
+    else:
+        configs = searched(model, data, args.seed)
+        for run, file in files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(configs[run].to_json())
     for run in args.runs:
         start = time.process_time()
         quantized = fq.quantize(model, configs[run], data)

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+from torch import nn
+
 from fxquant.api import recipes
 from fxquant.api.pipeline import _SMALL_ROTATION, _has_narrow_products
+from fxquant.capture import capture
 from fxquant.config.algorithms import AlgoConfig
 from fxquant.config.model import Config
 from fxquant.ir.program import Program
@@ -11,6 +17,17 @@ from fxquant.ir.runner import Context, run_passes
 from fxquant.passes.canonicalize import Canonicalize
 from fxquant.passes.expand_attention import ExpandAttention
 from fxquant.passes.fold_batch_norm import FoldBatchNorm
+
+
+def differentiable(model: Any, example: Any) -> Program:
+    """The model's program. Weights that were made in inference mode are copied, as gradients cannot pass them."""
+    is_inference = isinstance(model, nn.Module) and any(
+        weight.is_inference() for weight in model.parameters()
+    )
+    with torch.inference_mode(is_inference):
+        program = capture(model, example)
+    program.weights |= {name: w.clone() for name, w in program.weights.items() if w.is_inference()}
+    return program
 
 
 def canonical(program: Program, config: Config) -> Program:

@@ -7,15 +7,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxquant.api import sources
-from fxquant.api.foreseeing import algorithms_for, canonical
+from fxquant.api.foreseeing import algorithms_for, canonical, differentiable
 from fxquant.api.frozen import quantized_model
 from fxquant.api.outputs import lower
 from fxquant.api.samples import eager_batches, graph_inputs
 from fxquant.api.workflow import peek
-from fxquant.capture import capture, hugging_face, pretrained, tracing
+from fxquant.capture import hugging_face, pretrained, tracing
 from fxquant.capture.module import ProgramModule
 from fxquant.config.model import Config
 from fxquant.eager.catalogue import Catalogue
@@ -37,6 +38,7 @@ _FROZEN_IS_GONE = (
 )
 
 
+@torch.inference_mode(False)  # it takes gradients
 def inspect(
     quantized: Any,
     reference: Any = None,
@@ -97,7 +99,7 @@ def _graph_pair(
     batches, frozen = graph_inputs(model, data), report.program
     with warnings.catch_warnings():  # the user saw these when quantizing
         warnings.simplefilter("ignore", FxQuantWarning)
-        twin = canonical(capture(reference, first), report.config or Config())
+        twin = canonical(differentiable(reference, first), report.config or Config())
     names = [[entry.name for entry in of.signature.inputs] for of in (frozen or model.program, twin)]
     if names[0] != names[1] and (frozen or not twin.signature.is_causal_lm):
         raise InputError(

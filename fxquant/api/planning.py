@@ -16,7 +16,7 @@ from fxquant.api.eager import EagerPrepared
 from fxquant.api.foreseeing import algorithms_for, canonical
 from fxquant.backends import saved
 from fxquant.backends.saved.description import describe
-from fxquant.capture import pretrained
+from fxquant.capture import pretrained, tracing
 from fxquant.capture.hollow import capture_hollow
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.dtypes import QuantizationMode
@@ -63,10 +63,11 @@ def plan(
     if sources.is_named(model):
         if saved.is_saved_model(model):
             raise LoadError(f"{model} is quantized already. Plan its float model, or inspect this one.")
-        model = pretrained.skeleton(model, dtype, trust_remote_code=trust_remote_code)
+        with tracing.lean():
+            model = pretrained.skeleton(model, dtype, trust_remote_code=trust_remote_code)
     elif dtype != "auto":
         raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
-    with warnings.catch_warnings():  # the plan lists them
+    with tracing.lean(), warnings.catch_warnings():  # the plan lists them
         warnings.simplefilter("ignore", FxQuantWarning)
         if config.quant_mode is QuantizationMode.eager_mode:
             return _plan_eager(model, config, example_inputs, calibration_tokens)
@@ -105,7 +106,7 @@ def _fitted(program: Program, config: Config) -> tuple[Program, tuple[str, ...]]
     """A target stops at its first objection, so it is asked again without the algorithms, and without the cache."""
     annotated = run_passes(program.copy(), [Annotate(), CheckHints()], Context(config, device=META))
     plain = dataclasses.replace(config, algo_config=None)
-    refusals = []
+    refusals: list[str] = []
     for variant in (config, plain, dataclasses.replace(plain, kv_cache_quant_config={})):
         context = Context(variant, device=META)
         program = annotated.copy()

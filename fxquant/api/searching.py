@@ -9,14 +9,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from fxquant.api import candidates as formats
 from fxquant.api import sources
-from fxquant.api.foreseeing import algorithms_for, canonical
+from fxquant.api.foreseeing import algorithms_for, canonical, differentiable
 from fxquant.api.pipeline import pipeline
 from fxquant.api.samples import graph_inputs
 from fxquant.api.workflow import peek
 from fxquant.calibration.storage import Batches
-from fxquant.capture import as_module, capture, pretrained
+from fxquant.capture import as_module, pretrained
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, DataError, FxQuantWarning, InputError
@@ -35,6 +37,7 @@ _TRIALS, _AIM, _NEAR_ENOUGH = 4, 0.9, 0.7
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
+@torch.inference_mode(False)  # it takes gradients
 def search(
     model: Any,
     candidates: Sequence[formats.Candidate] | None,
@@ -97,7 +100,7 @@ class Search:
         if data is None:
             raise DataError("The search measures the layers on data. Pass a few calibration batches.")
         first, data = peek(data)
-        self.canonical = capture(
+        self.canonical = differentiable(
             pretrained.load(model, "auto") if sources.is_named(model) else model,
             first if example_inputs is None else example_inputs,
         )

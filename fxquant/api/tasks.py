@@ -57,7 +57,7 @@ class Tasks:
         num_fewshot: int | None = None,
         limit: int | None = None,
     ) -> None:
-        given = tasks.split(",") if isinstance(tasks, str) else map(os.fspath, tasks)
+        given = tasks.split(",") if isinstance(tasks, str) else [str(task) for task in tasks]
         self.names = list(dict.fromkeys(name.strip() for name in given if name.strip()))
         if not self.names:
             raise ConfigError(
@@ -79,7 +79,7 @@ class Tasks:
         for name in self.names:
             if name not in files and name not in self.manager.task_index:
                 raise ConfigError(
-                    f"lm-eval has no task {name!r}.{suggest(name, self.manager.all_tasks)} `lm-eval ls tasks` lists them."
+                    f"lm-eval has no task {name!r}.{suggest(name, self.manager.all_tasks)} See `lm-eval ls tasks`."
                 )
             try:
                 self.manager.load(name)

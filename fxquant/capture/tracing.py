@@ -88,13 +88,15 @@ def _quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Tracing makes millions of long-lived objects, which the garbage collector would walk again and again."""
-    was_enabled = gc.isenabled()
+def lean() -> Iterator[None]:
+    """Without stack traces, which nothing reads, and garbage collection, which would walk the graph many times."""
+    was_enabled, was_traceless = gc.isenabled(), fx.config.do_not_emit_stack_traces
     gc.disable()
+    fx.config.do_not_emit_stack_traces = True
     try:
         yield
     finally:
+        fx.config.do_not_emit_stack_traces = was_traceless
         if was_enabled:
             gc.enable()
 
@@ -104,7 +106,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with _quiet(), _without_collection():
+        with _quiet(), lean():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise

@@ -83,7 +83,7 @@ def _block(
     results: set[fx.Node],
 ) -> dict[str, Any]:
     names = [node.meta["layer"].name for node in nodes if "layer" in node.meta]
-    title = ".".join(os.path.commonprefix([name.split(".") for name in names]))  # type: ignore[arg-type]
+    title = ".".join(os.path.commonprefix([name.split(".") for name in names]))
     outside = list(dict.fromkeys(x for node in nodes for x in sources[node] if place.get(x) != index))
     boxes = [_entry(node, place.get(node)) for node in outside] + [_box(node, title) for node in nodes]
     numbers = {node: number for number, node in enumerate([*outside, *nodes])}

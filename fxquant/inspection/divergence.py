@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fxquant.errors import ConfigError, DataError, InputError
 
+_WIDEST_GAP = 30.0  # beyond it p is nothing beside q
 _SCORING_CLASSES = re.compile("Classification|LM|Generation|CTC|MultipleChoice|PreTraining")
 
 
@@ -68,8 +69,10 @@ class Divergence:
             )
         if self.is_scores:
             ours, theirs = (x[0].detach().float().log_softmax(dim=-1) for x in (got, wanted))
-            chances = theirs.exp()
-            total = float(theirs.sub_(ours).mul_(chances).masked_fill_(chances == 0, 0).sum())
+            # p * (q/p - 1 - log(q/p)) has the same sum as p * log(p/q), and keeps its digits where q is near p.
+            gaps = ours - theirs
+            terms = gaps.expm1().sub_(gaps).mul_(theirs.exp_())
+            total = float(torch.where(gaps < _WIDEST_GAP, terms, ours.exp_()).sum())
         else:
             total = sum(energy(a.float() - b.float()) for a, b in zip(got, wanted, strict=True))
         return max(total, 0.0) if math.isfinite(total) else math.inf

@@ -125,7 +125,7 @@ class Forecast:
 def _match_line(match: Match) -> str:
     count = f"{len(match.layers)} layer{'' if len(match.layers) == 1 else 's'}"
     taken = f"; an earlier pattern takes {len(match.overruled)} of them" if match.overruled else ""
-    return f"{match.field} {match.pattern!r} matches {count}: {text.folded(match.layers) or 'only float modules'}{taken}"
+    return f"{match.field} {match.pattern!r} matches {count}: {text.folded(match.layers) or 'none'}{taken}"
 
 
 def _site_lines(sites: tuple[Site, ...]) -> list[str]:

@@ -28,7 +28,7 @@ class _Product(torch.autograd.Function):
         return products.linear(x, weight)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
         return products.linear(slope, context.weight.T), None
 
 
@@ -57,7 +57,7 @@ def _fitted(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Inputs of a float or a quantized program, for the other. Their empty caches differ in type and width."""
     entries, count = program.signature.inputs, len(program.signature.inputs) - program.signature.cache_size
     given = [x.to(program.device, entry.dtype) for x, entry in zip(inputs[:count], entries, strict=False)]
-    shapes = [(len(given[0]), entry.dims[1], 0, entry.dims[3]) for entry in entries[count:]]
+    shapes: list[Any] = [(len(given[0]), entry.dims[1], 0, entry.dims[3]) for entry in entries[count:]]
     return given + [
         given[0].new_empty(s, dtype=e.dtype) for s, e in zip(shapes, entries[count:], strict=True)
     ]
@@ -66,7 +66,9 @@ def _fitted(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _evaluate(program: Program, node: fx.Node, values: Values, device: torch.device) -> Any:
     if node.target is not aten.linear.default or node.kwargs or not torch.is_grad_enabled():
         return evaluate(program, node, values, device)
-    x, weight, bias = (values.get(a, program.constant(a)) for a in (*node.args, None)[:3])  # type: ignore[arg-type]
+    operands: list[Any] = [*node.args, None][:3]
+    loaded: list[Any] = [values.get(operand, program.constant(operand)) for operand in operands]
+    x, weight, bias = loaded
     if weight.requires_grad or weight.dim() != 2:
         return functional.linear(x, weight, bias)
     product = _Product.apply(x, weight)

@@ -72,7 +72,9 @@ class GraphPair(Pair):
             if part is None:
                 return value
             if part.kind == "cache" and part.rounding:
-                return visit(Call(part, value, value, functools.partial(part.rounding, value.detach())))
+                return visit(
+                    Call(part, value, value, functools.partial(part.rounding.__call__, value.detach()))
+                )
             x = values.get(node.args[0]) if is_float(node.args[0]) else None  # type: ignore[arg-type]
             return visit(Call(part, x, value, lambda: self._alone(node, values).to(value.dtype)))
 

@@ -15,6 +15,7 @@ from fxquant.analysis.checkpoint_limits import CHECKPOINTS
 from fxquant.analysis.rules import matches, rule_for
 from fxquant.analysis.serving import fused_sets
 from fxquant.config.model import Config
+from fxquant.config.spec import QuantizationConfig
 from fxquant.errors import ConfigError, FxQuantWarning, warn
 from fxquant.inspection.dry_run import frozen_shell, stored_bytes, without_values
 from fxquant.inspection.summary import summarize
@@ -54,8 +55,8 @@ class Mixture:
             self.candidates.append(config)
         if len(self.candidates) < 2 or not usable:
             raise refusals[0] if refusals else _no_choice_error()
-        for error in refusals if is_asked_for else ():
-            warn(f"A candidate was left out of the search. {error}")
+        for refusal in refusals if is_asked_for else ():
+            warn(f"A candidate was left out of the search. {refusal}")
         self.program = annotated(canonical, usable[0])
         self.units = self._units(usable[0].target)
         if not self.units:
@@ -114,7 +115,7 @@ class Mixture:
         chosen = {
             node: self.candidates[i] for unit, i in zip(self.units, choice, strict=True) for node in unit
         }
-        rules = {}
+        rules: dict[str, QuantizationConfig] = {}
         # A rule covers what lies under its path, so inner layers are named too, and listed first.
         for node in sorted(layer_nodes(self.program), key=lambda node: node.meta["layer"].name.count(".")):
             layer = node.meta["layer"]

@@ -154,7 +154,9 @@ class Report:
             f"{text.size(summary.float_bytes)} became {text.size(summary.nbytes)}"
         ]
         if comparison is not None:
-            scores = f"KL divergence {comparison.divergence:.3g}, top-1 agreement {comparison.top1_agreement or 0:.1%}, "
+            scores = (
+                f"KL divergence {comparison.divergence:.3g}, top-1 agreement {self.top1_agreement or 0:.1%}, "
+            )
             lines.append(
                 f"Against the reference: {scores * (comparison.kl is not None)}"
                 f"output error {text.share(comparison.output_error)}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ from fxquant.numerics.grid import fake_quantize
 from fxquant.numerics.products import matmul
 
 _DAMPING = 0.01
+_USUAL_TOKENS = 0.99
 _LEAST_PROBES = 16  # over all batches
 _Rounding = tuple[tuple[Quantizer | None, ...], Quantizer | None]  # a plan's inputs and output
 
@@ -85,19 +87,27 @@ class Sensitivity:
         }
 
     def _take_slopes(self, index: int, inputs: list[Tensor], tape: Tape) -> None:
+        energies: dict[fx.Node, Tensor] = {}  # of each token of a layer's input
+
         def visit(node: fx.Node, value: Any, values: Values) -> Any:
             if node not in self.plans:
                 return value
             roundings = {_rounding(plan) for plan in self.plans[node]} - {((), None), ((None,), None)}
             operands = {x: values[x] for x in node.all_input_nodes if x in values} if roundings else {}
+            if self.has_feedback and kind_of(node) == "linear":
+                energies[node] = (
+                    patches.input_rows(node, values[node.all_input_nodes[0]].detach()).square().sum(2, True)
+                )
             return tape.watch(value, functools.partial(listen, node, operands, roundings))
 
         def listen(node: fx.Node, operands: Values, roundings: set[_Rounding], slope: Tensor) -> None:
             if node in self.products:
                 squares = patches.output_rows(node, slope).square()
+                if node in energies:
+                    squares *= _tempering(squares.sum(dim=2, keepdim=True) * energies[node])
                 self.rows[node] += squares.sum(dim=1)[..., None]
                 self.tokens[node, index] += squares.sum(dim=2, keepdim=True)
-            exact = self._output(node, operands, ((), None)) if roundings else None
+            exact: Any = self._output(node, operands, ((), None)) if roundings else None
             for rounding in roundings:
                 change = self._output(node, operands, rounding) - exact
                 self.activations[node, rounding] += effect_of(
@@ -120,12 +130,12 @@ class Sensitivity:
     def _output(self, node: fx.Node, operands: Values, rounding: _Rounding) -> Tensor:
         """The layer's output with its activations rounded. A static range is taken from the batch at hand."""
         inputs, output = rounding
-        rounded = {
+        rounded: dict[Any, Tensor] = {
             x: fake_quantize_dynamic(operands[x], quantizer.grid)  # type: ignore[index]
             for x, quantizer in zip(node.args, inputs, strict=False)
             if quantizer and x in operands
         }
-        value = evaluate(self.program, node, operands | rounded, self.program.device)  # type: ignore[operator]
+        value = evaluate(self.program, node, operands | rounded, self.program.device)
         return fake_quantize_dynamic(value, output.grid) if output else value
 
     def _cost_products(self) -> float:
@@ -161,9 +171,10 @@ class Sensitivity:
                     if all(slope is not None for slope in slopes):
                         yield rows, torch.cat([slope[:, span] for slope in slopes], dim=2).mT  # type: ignore[index]
 
-        plain = solved = sum(slopes @ rows.square() for rows, slopes in pieces())
+        plain: Any = sum(slopes @ rows.square() for rows, slopes in pieces())
+        solved = plain
         if self.has_feedback:
-            hessian = sum(matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces())
+            hessian: Any = sum(matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces())
             if (carriers := _carriers(hessian)) is not None:
                 solved = sum(slopes @ matmul(rows, carriers).square_() for rows, slopes in pieces())
         return list(zip(plain.unbind(1), solved.unbind(1), strict=True))
@@ -181,6 +192,16 @@ class Sensitivity:
         for quantizer in {plan.weight for plan in self.plans[node] if plan.weight}:
             rounded = fake_quantize(weight, quantizer.grid, observed_params(weight, quantizer, name))
             yield quantizer, (rounded - weight).square_()
+
+
+def _tempering(costs: Tensor) -> Tensor:
+    """Brings the costliest tokens halfway down to the others, on a logarithmic scale.
+
+    They are attention's sinks, which are alike in every sequence. Their errors are nearly constant, so a solver
+    fits them or makes up for them in later layers; counted in full they would draw most of the bits.
+    """
+    usual = costs.flatten().kthvalue(math.ceil(_USUAL_TOKENS * costs.numel())).values
+    return torch.where((costs > usual) & (usual > 0), (usual / costs).sqrt(), 1)
 
 
 def _rounding(plan: Plan) -> _Rounding:

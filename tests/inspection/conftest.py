@@ -19,8 +19,7 @@ def traced_once():
         return capture(model, example) if name is None else kit._captured(name).copy()
 
     with (
-        mock.patch("fxquant.api.inspecting.capture", cached),
-        mock.patch("fxquant.api.searching.capture", cached),
+        mock.patch("fxquant.api.foreseeing.capture", cached),
         mock.patch("fxquant.api.workflow.capture", cached),
     ):
         yield

@@ -150,6 +150,13 @@ def test_a_lowered_model_does_not_keep_its_frozen_one(divergence):
     assert not report.ranking and report.kl == pytest.approx(divergence(lowered, model, data), rel=0.01)
 
 
+def test_in_inference_mode_and_bfloat16():
+    with torch.inference_mode():
+        model, data = nn.Sequential(*mlp(), nn.LayerNorm(10)).bfloat16(), [torch.randn(8, 32).bfloat16()]
+        report = fq.inspect(fq.quantize(model, kit.plain("mxfp4"), data), model, data, measured=0)
+    assert len(report.ranking) == 3 and report.ranking[-1].effect > 0 and not report.comparison.notes
+
+
 def test_faults(tmp_path):
     model, data = mlp(), [torch.randn(4, 32)]
     quantized = fq.quantize(model, "w8a16", data)

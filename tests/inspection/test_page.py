@@ -115,6 +115,7 @@ def test_the_page(report, show):
 def test_a_page_with_nothing_measured(show):
     bare = fq.inspect(fq.quantize(Block(), "w4a16", example_inputs=torch.randn(2, 32)))
     page = show(bare)
+    page.click("#unfold-all")
     assert listed(page) == ["up", "down"] and page.locator("#graph .node.layer").count() == 2
     assert not page.is_visible("#depth") and "Nothing was measured" in page.text_content("#notes")
 
