@@ -43,15 +43,19 @@ from fxquant.config.shorthands import (
 )
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.errors import (
+    BusyError,
     CaptureError,
     ConfigError,
     DataError,
+    DiskError,
     ExportError,
     FxQuantError,
     FxQuantWarning,
     InputError,
     LoadError,
+    MissingExtraError,
     PassError,
+    TeamError,
 )
 from fxquant.inspection.report import Report
 from fxquant.ir.program import Program
@@ -70,9 +74,6 @@ from fxquant.numerics.observers import (
     PerTensorPercentileObserver,
     PlaceholderObserver,
 )
-from fxquant.runs.paging import DiskError
-from fxquant.runs.team import TeamError
-from fxquant.runs.workspace import BusyError
 
 __version__ = "0.1.0"
 
@@ -112,6 +113,7 @@ __all__ = [
     "JsonExporterConfig",
     "LoadError",
     "MinMaxObserver",
+    "MissingExtraError",
     "ModelExporter",
     "ModelQuantizer",
     "NonOverflowObserver",

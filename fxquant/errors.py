@@ -41,6 +41,18 @@ class LoadError(FxQuantError):
     """A model or saved file that cannot be read."""
 
 
+class DiskError(FxQuantError):
+    """Working files that cannot be written."""
+
+
+class BusyError(FxQuantError):
+    """A folder that another run is writing to."""
+
+
+class TeamError(FxQuantError):
+    """Another process of the run that failed, or does not answer."""
+
+
 class MissingExtraError(FxQuantError, ImportError):
     """An optional dependency that is not installed."""
 

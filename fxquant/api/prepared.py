@@ -78,7 +78,16 @@ class Prepared(nn.Module):
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         output = self.float_model.generate(*args, **kwargs)  # type: ignore[operator]
-        self.learn((getattr(output, "sequences", output),), {}, self.float_model.device)
+        sequences, signature = getattr(output, "sequences", output), self.program.signature
+        if signature.is_causal_lm:
+            self.learn((sequences,), {}, self.float_model.device)
+        else:  # the model answers these inputs again, greedily, for its decoder's share
+            given = {name: value for name, value in kwargs.items() if name in signature.arguments}
+            self.learn(
+                args[:1] or tuple(kwargs[name] for name in ("inputs",) if name in kwargs),
+                given,
+                self.float_model.device,
+            )
         return output
 
     def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -22,6 +23,7 @@ from fxquant.capture.calls import split_batch
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
+from fxquant.data import array_batches, holds_arrays
 from fxquant.errors import ConfigError, DataError, InputError, first_line
 from fxquant.ir.runner import AfterPass, Context, run_passes
 from fxquant.runs.team import own_device
@@ -139,7 +141,9 @@ def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
     first = next(batches, None)
     if first is None:
         raise _empty_data_error()
-    return first, data if isinstance(data, (list, tuple)) else itertools.chain([first], batches)
+    return first, data if isinstance(data, (list, tuple)) and first is data[0] else itertools.chain(
+        [first], batches
+    )
 
 
 def _learner(prepared: Any, step: str) -> Any:
@@ -153,7 +157,15 @@ def _batches(data: Any) -> Iterator[Any]:
         return itertools.takewhile(
             lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
         )
-    if isinstance(data, (Tensor, np.ndarray, Mapping, str)) or not (
+    paths = data if isinstance(data, (list, tuple)) else [data]
+    if paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
+        if not holds_arrays(paths):
+            raise DataError(
+                f"data must be batches, or the paths of .npy or .npz files, and {str(paths[0])[:60]!r} is neither. "
+                "Tokenize text first."
+            )
+        return iter(array_batches(paths))
+    if isinstance(data, (Tensor, np.ndarray, Mapping)) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
         raise DataError(

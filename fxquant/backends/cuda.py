@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from fxquant.ir.program import Program
 
 def lower(module: Any, *, round_activations: bool = True) -> nn.Module:
     """`round_activations` allows the 4-bit kernel, which computes in bfloat16 whatever the model's type."""
-    program = lower_program(module.program, round_activations=round_activations)
-    return lowering.inherit(as_module(program), module)
+    on_kernels = functools.partial(lower_program, round_activations=round_activations)
+    return lowering.inherit(as_module(lowering.in_stages(module.program, on_kernels)), module)
 
 
 @torch.no_grad()

@@ -15,9 +15,10 @@ import torch
 
 import fxquant as fq
 from fxquant.backends.saved import is_saved_model
-from fxquant.capture import hugging_face, pretrained
+from fxquant.capture import hugging_face, pretrained, shards
 from fxquant.data import Expected, Modality
 from fxquant.errors import LoadError, require, warn
+from fxquant.runs.paging import Scratch
 
 _MODALITIES: dict[str, Modality] = {
     "input_ids": "text",
@@ -27,6 +28,7 @@ _MODALITIES: dict[str, Modality] = {
 }
 _PROCESSOR_FILES = ("tokenizer*", "*processor_config.json")
 _NEW_TOKENS = 64
+_LARGE_MODEL = 500_000_000  # parameters
 
 
 @dataclass
@@ -176,15 +178,27 @@ def _expected(name: str, dtype: torch.dtype, is_optional: bool) -> Expected:
     return Expected(name, dtype if is_float else None, None, default)
 
 
-def load_float(name: str, dtype: str = "float32", trust_remote_code: bool = False) -> Any:
-    return pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
-
-
-def open_float(name: str, dtype: str = "float32", trust_remote_code: bool = False) -> Subject:
+def usual_dtype(name: str, trust_remote_code: bool = False) -> str:
+    """Many CPUs are slow in 16 bits, but a large model's copy in float32 would cost more than that."""
     if is_saved_model(name):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
-    outline = pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code)
-    return Subject(name, outline, lambda: load_float(name, dtype, trust_remote_code), trust_remote_code)
+    outline = pretrained.skeleton(name, trust_remote_code=trust_remote_code)
+    return (
+        "float32" if sum(parameter.numel() for parameter in outline.parameters()) < _LARGE_MODEL else "auto"
+    )
+
+
+def open_float(
+    name: str, dtype: str | None = None, trust_remote_code: bool = False, scratch: Scratch | None = None
+) -> Subject:
+    """With `scratch`, the weights stay on disk."""
+    usual = usual_dtype(name, trust_remote_code)
+    choices: dict[str, Any] = {"dtype": dtype or usual, "trust_remote_code": trust_remote_code}
+
+    def load() -> Any:
+        return pretrained.load(name, **choices) if scratch is None else shards.load(name, scratch, **choices)
+
+    return Subject(name, pretrained.skeleton(name, **choices), load, trust_remote_code)
 
 
 def open_model(name: str, trust_remote_code: bool = False) -> Subject:
@@ -201,7 +215,7 @@ def open_reference(subject: Subject, reference: str | None) -> Subject:
         return subject
     weights = subject.outline.program.metadata.get("hf_config", {}) if subject.is_quantized else {}
     takes_floats = any(entry.dtype and entry.dtype.is_floating_point for entry in subject.inputs)
-    dtype = (weights.get("dtype") if takes_floats else None) or "float32"  # both must take the same batches
+    dtype = weights.get("dtype") if takes_floats else None  # both must take the same batches
     original = open_float(reference or subject.source, dtype, subject.trust_remote_code)
     traits = [
         (

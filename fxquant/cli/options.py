@@ -25,6 +25,11 @@ _CHATTY_LOGGERS = ("torchao", "torch.utils._pytree")
 verbose = click.option("--verbose", is_flag=True, help="Show the traceback of an error.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Let a model's own Python code run.")
 seed = click.option("--seed", type=click.IntRange(0, 2**62), help="Seeds every random choice.  [default: 0]")
+dtype = click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16", "auto"]),
+    help="auto is the checkpoint's own.  [default: float32 under 500M parameters, else auto]",
+)
 lowered = click.option("--lower/--no-lower", default=True, help="Run on kernels, or on the frozen graph.")
 
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 
 import fxquant as fq
 from fxquant.api.outputs import FORMATS, format_of
 from fxquant.backends.atomic import check_folder
-from fxquant.capture import hugging_face
-from fxquant.cli import feeding, models, options, quality, recipe
+from fxquant.capture import hugging_face, is_onnx
+from fxquant.cli import budget as budgets
+from fxquant.cli import feeding, long_run, models, onnx_files, options, quality, recipe
+from fxquant.cli import tasks as scoring
 from fxquant.cli.feeding import Batch, Feed
 from fxquant.cli.models import Subject
+from fxquant.runs.paging import Scratch
+from fxquant.runs.workspace import Workspace
 
 _OWN_FORMAT = "fxquant"
 _CHECKED_TOKENS = 16
+_BYTES_TO_CHECK = 6  # for each parameter: a consumer holds the weights in float32, beside their file
 
 
 @click.command()
@@ -29,8 +36,11 @@ _CHECKED_TOKENS = 16
     "--format", type=click.Choice([_OWN_FORMAT, *FORMATS]), help="[default: from the suffix, or fxquant]"
 )
 @feeding.feed_options("--calib")
-@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16", "float16", "auto"]))
+@budgets.budget_options
+@scoring.task_options
+@options.dtype
 @click.option("--device", help="Where to calibrate and solve, such as cuda.  [default: cpu]")
+@long_run.work_dir
 @click.option(
     "--custom-mode", type=click.Choice(["quark", "fp8", "awq"]), help="The flavour of a Quark checkpoint."
 )
@@ -44,38 +54,46 @@ def quantize(
     output: Path,
     format: str | None,
     feed: Feed,
-    dtype: str,
+    budget: budgets.Budget | None,
+    tasks: Any,
+    dtype: str | None,
     device: str | None,
+    work_dir: Path | None,
     custom_mode: str | None,
     verify: bool,
     trust_remote_code: bool,
     **choices: Any,
 ) -> None:
-    """Quantize MODEL, a hub name or a folder: a language, text, vision or speech model.
+    """Quantize MODEL: a language, text, vision or speech model's hub name or folder, or an ONNX file.
+
+    After a kill or a full disk, the same command resumes. Under torchrun, the processes share the work.
 
     \b
     Examples:
       fxquant quantize HuggingFaceTB/SmolLM2-135M --scheme w4a16 -o smol
       fxquant quantize ./model --scheme gguf-q4_0 --calib chats.jsonl -o model.gguf
       fxquant quantize ./model --scheme fp8 --kv-cache fp8 --format quark -o served
+      fxquant quantize ./model --bits 3.5 --calib text.txt --tasks wikitext -o mixed
       fxquant quantize google/vit-base-patch16-224 --scheme w8a8 --calib photos/ -o vit
-      fxquant quantize openai/whisper-tiny --scheme w8a16 -o whisper
+      fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
     format = _format_for(output, format, custom_mode)
     config = recipe.config_from(None if format == _OWN_FORMAT else format, **choices)
-    subject = models.open_float(model, dtype, trust_remote_code)
-    batches = feeding.read_batches(subject, feed)
-    quantized = _quantized(subject, config, feed, batches, device)
-    click.echo(fq.inspect(quantized))
-    processor = subject.processor_to_save()
-    if format == _OWN_FORMAT:
-        fq.save(quantized, output, tokenizer=processor)
-        if verify:
-            _check_saved(output, quantized, batches[0] if batches else feeding.noise_for(subject))
-    else:
-        extras = {"custom_mode": custom_mode} if custom_mode not in (None, "quark") else {}
-        fq.export(quantized, output, format, tokenizer=processor, verify=verify, **extras)
-    click.echo(f"Wrote {output}")
+    if is_onnx(model) and (budget or tasks or dtype):
+        raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
+    if Path(model).exists() and output.exists() and output.samefile(model) and format != _OWN_FORMAT:
+        raise click.UsageError("The output would overwrite the float model. Choose another path.")
+    with long_run.working(output, work_dir, device) as workspace:
+        job = _Job(config, feed, device, workspace, _Output(output, format, custom_mode, verify))
+        if is_onnx(model):
+            job.run_on_file(model)
+            return
+        scratch = None if job.is_eager else Scratch(workspace.scratch)
+        subject = models.open_float(model, dtype, trust_remote_code, scratch)
+        chosen = scoring.open_tasks(tasks, subject)
+        quantized = job.run(subject, budget)
+    if chosen is not None and not workspace.team.rank:
+        click.echo(scoring.task_table(chosen, subject.tokenizer, {"quantized": fq.lower(quantized)}))
 
 
 def _format_for(output: Path, format: str | None, custom_mode: str | None) -> str:
@@ -88,31 +106,88 @@ def _format_for(output: Path, format: str | None, custom_mode: str | None) -> st
     return format
 
 
-def _quantized(
-    subject: Subject, config: fq.Config, feed: Feed, batches: list[Batch], device: str | None
-) -> Any:
-    prepared = fq.prepare(subject.model, config, feeding.example_for(subject, batches))
-    if not prepared.uses_data:
-        if batches:
+@dataclass(frozen=True)
+class _Output:
+    path: Path
+    format: str
+    custom_mode: str | None
+    verify: bool
+
+    def write(self, quantized: Any, processor: Any, sample: Batch | None, parameters: int = 0) -> None:
+        """fxquant's own format is checked on `sample`, if there is one."""
+        click.echo(fq.inspect(quantized))
+        fits = _BYTES_TO_CHECK * parameters < psutil.virtual_memory().available
+        if self.verify and not fits:
+            options.note("The output is not checked: reloading it would take more memory than is free.")
+        if self.format != _OWN_FORMAT:
+            extras = {"custom_mode": self.custom_mode} if self.custom_mode not in (None, "quark") else {}
+            fq.export(
+                quantized, self.path, self.format, tokenizer=processor, verify=self.verify and fits, **extras
+            )
+            return
+        fq.save(quantized, self.path, tokenizer=processor)
+        if self.verify and fits and sample is not None:
+            _check_saved(self.path, quantized, sample)
+
+
+@dataclass(frozen=True)
+class _Job:
+    config: fq.Config
+    feed: Feed
+    device: str | None
+    workspace: Workspace
+    output: _Output
+
+    @property
+    def is_eager(self) -> bool:
+        return self.config.quant_mode is fq.QuantizationMode.eager_mode
+
+    def run(self, subject: Subject, budget: budgets.Budget | None) -> Any:
+        team, batches = self.workspace.team, feeding.read_batches(subject, self.feed)
+        config, batches = budgets.within(budget, subject, self.config, self.feed, batches)
+        config = config if team.size == 1 else fq.Config.from_json(team.agree(config.to_json()))
+        prepared = self._prepare(subject.model, config, feeding.example_for(subject, batches))
+        data = []
+        if prepared.uses_data:
+            data = feeding.completed(subject, batches)
+            if not data and subject.is_causal_lm:
+                data = team.agree([] if team.rank else feeding.own_text(subject, self.feed, config.seed))
+        quantized = self._convert(prepared, data, subject.modality if prepared.uses_data and not data else "")
+        if not team.rank:
+            is_checked = self.output.verify and self.output.format == _OWN_FORMAT
+            sample = (batches[0] if batches else feeding.noise_for(subject)) if is_checked else None
+            parameters = sum(parameter.numel() for parameter in subject.outline.parameters())
+            self.output.write(quantized, subject.processor_to_save(), sample, parameters)
+        return quantized
+
+    def run_on_file(self, path: str) -> None:
+        batches = onnx_files.read_batches(path, self.feed)
+        prepared = self._prepare(path, self.config, batches[0] if batches else None)
+        quantized = self._convert(prepared, batches if prepared.uses_data else [], ".npy or .npz files")
+        if not self.workspace.team.rank:
+            self.output.write(quantized, None, batches[0] if batches else None)
+
+    def _prepare(self, model: Any, config: fq.Config, example: Any) -> Any:
+        is_plain = self.is_eager and self.workspace.team.size == 1  # eager mode keeps no checkpoints
+        prepared = fq.prepare(model, config, example, work_dir=None if is_plain else self.workspace)
+        if self.feed.sources and not prepared.uses_data:
             options.note("This recipe needs no calibration data, so --calib is not used.")
-    elif batches:
-        fq.calibrate(prepared, feeding.completed(subject, batches), device=device)
-    elif subject.is_causal_lm:
-        fq.calibrate(prepared, feeding.own_text(subject, feed, config.seed), device=device)
-    else:
-        return _without_data(prepared, subject, device)
-    return fq.convert(prepared, device=device)
+        return prepared
 
-
-def _without_data(prepared: Any, subject: Subject, device: str | None) -> Any:
-    try:
-        quantized = fq.convert(prepared, device=device)
-    except fq.DataError as error:
-        raise fq.DataError(
-            f"This recipe needs data. Pass --calib with {subject.modality}, or choose a scheme such as w8a16."
-        ) from error
-    options.note(f"No data was given, so none was used. --calib with {subject.modality} is more accurate.")
-    return quantized
+    def _convert(self, prepared: Any, data: list[Batch], wanted: str) -> Any:
+        """`wanted` says what data would do, where there is none."""
+        if data or not prepared.uses_data:
+            return fq.convert(
+                fq.calibrate(prepared, data, device=self.device) if data else prepared, device=self.device
+            )
+        try:
+            quantized = fq.convert(prepared, device=self.device)
+        except fq.DataError as error:
+            raise fq.DataError(
+                f"This recipe needs data. Pass --calib with {wanted}, or choose a scheme such as w8a16."
+            ) from error
+        options.note(f"No data was given, so none was used. --calib with {wanted} is more accurate.")
+        return quantized
 
 
 def _check_saved(folder: Path, quantized: Any, batch: Batch) -> None:

@@ -26,6 +26,9 @@ _OPTIONS = (
         "--algorithms",
         help='Names or Quark JSON files, joined by commas, or "none".  [default: the best recipe]',
     ),
+    click.option(
+        "--all-operators", is_flag=True, help="Quantize around every operator that can take it, for NPUs."
+    ),
     click.option("--eager", is_flag=True, help="Replace modules in place of tracing the model."),
     options.seed,
 )

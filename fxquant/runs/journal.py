@@ -15,9 +15,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fxquant.errors import ConfigError, first_line, warn
+from fxquant.errors import ConfigError, DiskError, first_line, warn
 from fxquant.runs import values
-from fxquant.runs.paging import DiskError
 from fxquant.runs.team import Team
 
 Result = TypeVar("Result")

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fxquant.errors import FxQuantError
+from fxquant.errors import DiskError
 
 SMALLEST_PAGED = 1 << 16  # bytes; a file for anything smaller costs more than it saves
 _MOST_RESIDENT = 96 << 20
@@ -33,10 +33,6 @@ _IS_LINUX = sys.platform == "linux"
 _mapped: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _trimmer: threading.Thread | None = None
-
-
-class DiskError(FxQuantError):
-    """Working files cannot be written."""
 
 
 def default_folder() -> Path:

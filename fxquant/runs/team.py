@@ -14,17 +14,13 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from fxquant.errors import ConfigError, FxQuantError, first_line
+from fxquant.errors import ConfigError, TeamError, first_line
 from fxquant.runs import values
 
 TIMEOUT_VARIABLE = "FXQUANT_TIMEOUT_SECONDS"
 _DEFAULT_TIMEOUT = 1800
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-class TeamError(FxQuantError):
-    """Another process of the run failed, or does not answer."""
 
 
 class Team:

@@ -10,14 +10,9 @@ from pathlib import Path
 
 import filelock
 
-from fxquant.errors import FxQuantError
+from fxquant.errors import BusyError, DiskError
 from fxquant.runs.journal import Journal
-from fxquant.runs.paging import DiskError
 from fxquant.runs.team import Team
-
-
-class BusyError(FxQuantError):
-    """Another run is writing there."""
 
 
 @contextlib.contextmanager

@@ -1,7 +1,13 @@
+import errno
 import json
+import os
 import re
 
 import kit
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
 import pytest
 import tokenizers
 import torch
@@ -102,3 +108,63 @@ def test_quarks_names_config_files_and_formats(run, folder):
 def test_errors_are_one_line_with_no_traceback(run, folder, line, message):
     last = run(line, code=1).splitlines()[-1]
     assert last.startswith("Error: ") and message in last and not (folder / "x").exists()
+
+
+def test_a_failed_write_keeps_the_work_and_the_same_command_resumes(run, folder, monkeypatch):
+    line = "quantize model --algorithms gptq --calib text.txt --samples 4 --seq-len 64 --no-verify -o resumed"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: _fail_in_output(folder))
+        output = run(line, 1)
+    assert "No space left" in output and "The same command resumes" in output
+    assert not (folder / "resumed").exists()
+    assert re.search(r"Wrote resumed: .* MB in .* (\d+) of \1 steps came from checkpoints", run(line))
+    assert [path.name for path in folder.glob("*resumed*")] == ["resumed"] and kit.weights(fq.load("resumed"))
+
+
+def _fail_in_output(folder):
+    if any(folder.glob(".fxquant-*")):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_budget_and_tasks(run, folder):
+    (folder / "task.jsonl").write_text("".join(f'{{"text": "w{n} w{n + 1} w7 w9"}}\n' for n in range(3)))
+    task = {
+        "task": "local_words",
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(folder / "task.jsonl")},
+            "cache_dir": str(folder / "cache"),
+        },
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{text}}",
+        "metric_list": [{"metric": "word_perplexity"}],
+    }
+    (folder / "task.yaml").write_text(json.dumps(task))
+    data = "--calib text.txt --samples 4 --seq-len 32"
+    output = run(f"quantize model --bits 3.5 --algorithms none {data} --no-verify --tasks task.yaml -o mixed")
+    widths = {
+        codes.grid.format.bits for name, codes in kit.weights(fq.load("mixed")).items() if "proj" in name
+    }
+    assert min(widths) < 3.5 < max(widths)
+    score = re.search(r"word_perplexity +(\S+)", output)[1]
+    assert re.search(rf"word_perplexity +\S+ +{score}", run("eval mixed --tasks task.yaml"))
+
+
+def test_an_onnx_file_with_arrays(run, folder):
+    text = (
+        '<ir_version: 8, opset_import: ["": 13]> g (float[n, 32] x) => (float[n, 8] y) { y = MatMul(x, w) }'
+    )
+    model, weight, x = onnx.parser.parse_model(text), torch.randn(32, 8), torch.randn(64, 32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight.numpy(), "w"))
+    onnx.save(model, "float.onnx")
+    np.save("x.npy", x.double().numpy())
+    run("quantize float.onnx --scheme w8a8 --all-operators --calib x.npy -o int8.onnx")
+    y = onnxruntime.InferenceSession("int8.onnx").run(["y"], {"x": x.numpy()})[0]
+    assert 0 < zoo.distance(torch.from_numpy(y), x @ weight) < 0.05
+    np.savez("named.npz", x=x.numpy())
+    assert kit.weights(fq.quantize("float.onnx", "w8a8", "named.npz"))
+    assert "give its inputs as arrays" in run("quantize float.onnx --calib text.txt -o other.onnx", 1)
+    assert "Pass --calib with .npy" in run("quantize float.onnx --scheme w8a8 -o other.onnx", 1)
+    assert "overwrite the float model" in run("quantize float.onnx -o float.onnx", 2)
