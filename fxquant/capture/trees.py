@@ -102,9 +102,9 @@ def collect(tree: Any, value: Any, leaves: list[Any], where: str) -> None:
         expected = tree.get("fields") or dict(
             tree.get("dict") or enumerate(tree.get("list") or tree.get("tuple", ()))
         )
-        given: Any = _record_fields(value) or (
-            dict(enumerate(value)) if isinstance(value, (list, tuple)) else value
-        )
+        given: Any = _record_fields(value) or value
+        if isinstance(given, (list, tuple)):
+            given = dict(enumerate(given))
         if not isinstance(given, Mapping) or set(given) != set(expected):
             raise InputError(f"{where} must have the entries {list(expected)}, as it had in the example.")
         for key, child in expected.items():

@@ -30,7 +30,7 @@ def capture_onnx(model: Any, example: Any = None) -> Program:
     if not is_sound:
         detail = (
             f"each node agrees with ONNX Runtime, but the results differ by {error:.2g}: the model magnifies "
-            "rounding errors, so check it on real data"
+            "rounding errors, so rewrites go unchecked; try the result on real data"
         )
         program.events.append(Event(STEP, "fallback", "the model", detail))
     first, second = probes.signature.probes
@@ -40,7 +40,8 @@ def capture_onnx(model: Any, example: Any = None) -> Program:
     infer_types(program)
     fusions.fuse(program)
     infer_types(program)
-    if all(isinstance(output, Tensor) for output in probes.outputs[0]):
+    # On a model that magnifies rounding errors, exact rewrites would look wrong and be undone.
+    if is_sound and all(isinstance(output, Tensor) for output in probes.outputs[0]):
         program.example = probes.inputs[0]
     announce(program.events)
     return program
