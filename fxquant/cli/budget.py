@@ -94,7 +94,7 @@ def _candidate(name: str, group_size: int | None) -> Any:
 @recipe.recipe_options
 @click.option("--format", type=click.Choice(FORMATS), help="The export format whose limits to keep.")
 @feeding.feed_options("--calib")
-@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16", "float16", "auto"]))
+@options.dtype
 @options.trust
 @options.reported
 def search(
@@ -103,7 +103,7 @@ def search(
     budget: Budget | None,
     format: str | None,
     feed: Feed,
-    dtype: str,
+    dtype: str | None,
     trust_remote_code: bool,
     **choices: Any,
 ) -> None:

@@ -27,7 +27,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 @click.argument("model")
 @recipe.recipe_options
 @click.option("--format", type=click.Choice([_OWN_FORMAT, *FORMATS]), default=_OWN_FORMAT)
-@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16", "float16", "auto"]))
+@options.dtype
 @click.option(
     "--samples", default=32, type=click.IntRange(0), help="Of calibration data, for the estimate of memory."
 )
@@ -39,7 +39,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 def plan(
     model: str,
     format: str,
-    dtype: str,
+    dtype: str | None,
     samples: int,
     seq_len: int,
     all_layers: bool,
@@ -58,7 +58,7 @@ def plan(
     forecast = fq.plan(
         model,
         config,
-        dtype="auto" if is_onnx(model) else dtype,
+        dtype=dtype or ("auto" if is_onnx(model) else models.usual_dtype(model, trust_remote_code)),
         calibration_tokens=samples * seq_len,
         trust_remote_code=trust_remote_code,
     )
