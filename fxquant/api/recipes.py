@@ -20,7 +20,7 @@ from fxquant.config.algorithms import (
     ScalingConfig,
 )
 from fxquant.config.model import Config
-from fxquant.ir.layers import layer_nodes, plan_of
+from fxquant.ir.layers import kind_of, layer_nodes, plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass, run_passes
 from fxquant.passes.calibrate import Calibrate
@@ -31,6 +31,8 @@ from fxquant.passes.solve_weights import SolveWeights
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 4
 _ONLINE_GAIN = 0.8  # of the error of plain rounding
+# Wins back more than the eighth bit, needs no data, and costs 32 float products for each input value.
+_SMALL_ROTATION = RotationConfig(r1=False, r2=True, r4=True, rotation_size=32)
 
 
 def needs_data(algorithm: AlgoConfig) -> bool:
@@ -81,7 +83,9 @@ def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list
     is_static = not all(quantizer.is_dynamic for quantizer in inputs)
     # Dynamic 8-bit schemes lose little as they are, and without run-time operators every exporter takes them.
     needs_help = grid.format.bits < 8 or is_static
-    rotates = grid.format.bits < 6 or (is_static and program.signature.is_causal_lm)
+    rotates = grid.format.bits < 6 or (
+        is_static and grid.format.is_integer and program.signature.is_causal_lm
+    )
     rewrites: list[AlgoConfig] = []
     if rotates and config.runs_online_ops and (has_data or grid.format.is_integer):
         rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))
@@ -94,6 +98,18 @@ def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list
         rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=None if needs_help else False))
     is_fine = not is_coarse and not is_static and grid.format.is_integer
     return rewrites if is_fine else [*rewrites, RefitConfig()]
+
+
+def fixed_algorithms(program: Program, config: Config) -> list[AlgoConfig]:
+    """What runs before `best_algorithms`, and is never backed off."""
+    is_wanted = program.signature.is_file and config.runs_online_ops and _has_narrow_products(program)
+    return [_SMALL_ROTATION] if is_wanted else []
+
+
+def _has_narrow_products(program: Program) -> bool:
+    """Whether dynamic inputs meet the 7-bit weights that ONNX Runtime's fast kernel needs."""
+    plans = [plan_of(node) for node in layer_nodes(program) if kind_of(node) == "linear"]
+    return any(p.input and p.input.is_dynamic and p.weight and p.weight.grid.reduce_range for p in plans)
 
 
 def learns(program: Program, config: Config) -> bool:
@@ -110,9 +126,15 @@ class BestRecipe(Pass):
     name = "best_recipe"
 
     def run(self, program: Program, context: Context) -> None:
+        _apply(program, context, list(map(_rewrite_pass, fixed_algorithms(program, context.config))))
         algorithms = best_algorithms(program, context.config, has_data=len(context.batches) > 0)
+        is_judged = bool(algorithms) and len(context.batches) > 0
+        if is_judged and program.metadata.get("sizes_follow_data"):  # speech or boxes do not line up
+            detail = "not compared with plain rounding: the outputs' sizes follow the data"
+            self.record(program, "note", "the recipe", detail)
+            is_judged = False
         result, used = program.copy(), _with(context, algorithms)
-        if algorithms and isinstance(context.batches, Batches) and len(context.batches):
+        if is_judged and isinstance(context.batches, Batches):
             used.batches, used.held_out = _split(context.batches)
             result, used = self._run_guarded(result, used)
         else:

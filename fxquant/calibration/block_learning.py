@@ -56,7 +56,11 @@ def learn_block(
     def error(weights: Sequence[Tensor], batch: int) -> Tensor:
         changed = {node: weight.to(fixed[node].dtype) for node, weight in zip(nodes, weights, strict=True)}
         pairs = zip(outputs(stream, batch, fixed | changed), targets[batch].get(), strict=True)
-        return torch.stack([(got - want).square().sum() for got, want in pairs]).sum()
+        # A value whose size follows the data, such as a list of boxes, may not line up with the float one.
+        errors = [
+            (got - want).square().sum() if got.shape == want.shape else 0 * got.sum() for got, want in pairs
+        ]
+        return torch.stack(errors).sum()
 
     def mean_error(weights: Sequence[Tensor]) -> float:
         errors = [

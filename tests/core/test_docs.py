@@ -29,7 +29,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("page", "result"),
-    [("usage", "fast"), ("configuration", "quantized"), ("architecture", "graphs"), ("pt2e", "fast")],
+    [
+        ("usage", "fast"),
+        ("configuration", "quantized"),
+        ("architecture", "graphs"),
+        ("pt2e", "fast"),
+        ("onnx-input", "quantized"),
+    ],
 )
 def test_page(page, result):
     assert result in run_page(f"docs/{page}.md")
