@@ -6,6 +6,8 @@ from fxquant.api.pipeline import Pipeline, pipeline
 from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.searching import search
+from fxquant.api.tasks import evaluate_tasks
+from fxquant.api.viewing import graph, log_passes
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.config.algorithms import (
     AdaQuantConfig,
@@ -151,10 +153,13 @@ __all__ = [
     "Uint8PerTensorSpec",
     "calibrate",
     "convert",
+    "evaluate_tasks",
     "export",
+    "graph",
     "inspect",
     "load",
     "load_quant_algo_config_from_file",
+    "log_passes",
     "lower",
     "pipeline",
     "plan",

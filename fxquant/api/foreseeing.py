@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fxquant.api import recipes
-from fxquant.api.pipeline import _SMALL_ROTATION, _has_narrow_products
 from fxquant.capture import capture
 from fxquant.config.algorithms import AlgoConfig
 from fxquant.config.model import Config
@@ -40,5 +39,5 @@ def algorithms_for(annotated: Program, config: Config) -> list[AlgoConfig]:
     """Those that run when there is data, unless they are found not to pay."""
     if config.algo_config != "auto":
         return config.algorithms
-    is_narrow = annotated.signature.is_file and config.runs_online_ops and _has_narrow_products(annotated)
-    return [*[_SMALL_ROTATION] * is_narrow, *recipes.best_algorithms(annotated, config, has_data=True)]
+    fixed = recipes.fixed_algorithms(annotated, config)
+    return [*fixed, *recipes.best_algorithms(annotated, config, has_data=True)]

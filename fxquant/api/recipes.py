@@ -72,8 +72,6 @@ def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list
     weight_bits = min((plan.weight.grid.format.bits for plan in plans if plan.weight), default=16)
     inputs = [plan.input for plan in plans if plan.input and plan.input.grid.format.bits <= 8]
     is_coarse = weight_bits < 8
-    if not inputs and weight_bits < 4 and has_data:
-        return [AutoSmoothQuantConfig(wide_search=True, online_scales=False), RefitConfig()]
     if not inputs:
         return [RefitConfig() if has_data else RangeSearchConfig()] if is_coarse else []
     if 2 * sum(node.meta["layer"].kind == "conv" for node in body) > len(body):

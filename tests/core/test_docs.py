@@ -34,6 +34,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("configuration", "quantized"),
         ("architecture", "graphs"),
         ("pt2e", "fast"),
+        ("inspection", "log"),
         ("onnx-input", "quantized"),
     ],
 )
