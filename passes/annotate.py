@@ -43,7 +43,8 @@ class Annotate(Pass):
         config, layers = context.config, find_layers(program)
         check_patterns(config, [layer.name for layer in layers.values()], program.module_classes)
         rulings = {
-            node: rule_for(config, layer, _classes(program, node, layer)) for node, layer in layers.items()
+            node: rule_for(config, layer, layer_classes(program, node, layer))
+            for node, layer in layers.items()
         }
         group_size = quantizers.automatic_group_size(
             sample_shape(weight_of(node))[quantizers.input_axis(layer.kind)]
@@ -218,7 +219,7 @@ class Annotate(Pass):
                 self.record(program, "fallback" if is_stack else "skipped", origin.names[0], detail)
 
 
-def _classes(program: Program, node: fx.Node, layer: Layer) -> list[str]:
+def layer_classes(program: Program, node: fx.Node, layer: Layer) -> list[str]:
     """The classes that type rules see: the module's own, then the torch.nn class of its operator."""
     if layer.role is Role.attention:
         return []

@@ -48,7 +48,7 @@ class Rescale(Pass):
             survey.forget([sink.layer for sink in group.sinks])
             if chosen is None:
                 self.record(program, "skipped", group.name, "no scaling did better than none")
-            elif (inverse := _apply(program, group, chosen[0].to(context.device))) is not None:
+            elif (inverse := apply_scales(program, group, chosen[0].to(context.device))) is not None:
                 online += [(group, inverse)] if group.source is None else []
                 self.record(program, "changed", group.name, chosen[1])
             else:
@@ -57,7 +57,7 @@ class Rescale(Pass):
                 )
         for group, inverse in online:  # last, as the survey runs on the graph as it was
             entries = [sink.entry for sink in group.sinks]
-            _multiply_at_run_time(program, entries, inverse, channel_axis(group.sinks[0].layer))
+            multiply_at_run_time(program, entries, inverse, channel_axis(group.sinks[0].layer))
 
     def _choose(
         self, program: Program, group: ScaleGroup, survey: ChannelSurvey, context: Context
@@ -105,7 +105,7 @@ class Rescale(Pass):
             moved = 0.0
             for group in pairs:
                 scales = equalizing_scales(program, group, context.device)
-                if _apply(program, group, scales) is not None:
+                if apply_scales(program, group, scales) is not None:
                     moved = max(moved, float(scales.log().abs().max()))
             if moved < 1e-2:
                 break
@@ -119,7 +119,7 @@ class Rescale(Pass):
             )
 
 
-def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> Tensor | None:
+def apply_scales(program: Program, group: ScaleGroup, scales: Tensor) -> Tensor | None:
     """Returns the factors for the activations; None, changing nothing, where a result would overflow its dtype."""
     is_read = torch.zeros(group.width + 1, dtype=torch.bool)
     is_read[torch.cat([sink.channels for sink in group.sinks])] = True
@@ -139,7 +139,7 @@ def _apply(program: Program, group: ScaleGroup, scales: Tensor) -> Tensor | None
     return inverse
 
 
-def _multiply_at_run_time(program: Program, readers: list[fx.Node], factors: Tensor, axis: int) -> None:
+def multiply_at_run_time(program: Program, readers: list[fx.Node], factors: Tensor, axis: int) -> None:
     first = min(readers)
     constant = program.add_weight(
         f"{first.name}_smoothing", factors.view(-1, *[1] * (-1 - axis)).to(program.device)

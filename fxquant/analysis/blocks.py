@@ -48,7 +48,11 @@ def _live_counts(calls: Sequence[fx.Node]) -> list[int]:
     position = {node: index for index, node in enumerate(calls)}
     changes = [0] * (len(calls) + 1)
     activations: set[fx.Node] = set()
+    from_data: set[fx.Node] = set()
     for node in dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)):
+        if node.op != "placeholder" and from_data.isdisjoint(value_inputs(node)):
+            continue  # such as a table's biases for relative positions
+        from_data.add(node)
         if node.op == "placeholder" or kind_of(node) or not activations.isdisjoint(value_inputs(node)):
             is_cache = node.op == "placeholder" and all(
                 user.target is aten.cat.default for user in value_users(node)

@@ -87,6 +87,13 @@ def guard_sizes(guards: Iterable[tuple[Any, str]]) -> list[int]:
 
 def report_untried_guards(program: Program, guards: Iterable[tuple[Any, str]]) -> None:
     for condition, where in guards:
+        if (
+            condition.is_Equality
+            and condition.lhs.is_Symbol
+            and condition.rhs.is_Integer
+            and not program.signature.is_causal_lm
+        ):
+            continue  # the size is fixed in the signature
         if any(atom.is_Integer and LARGEST_PROBE <= abs(atom) < 2**31 for atom in condition.atoms()):
             detail = f"the graph follows the model only while {condition} holds; larger sizes were not tried"
             program.events.append(Event("capture", "fallback", where, detail))

@@ -23,7 +23,7 @@ from fxquant.ir.layers import Plan, kind_of, layer_nodes, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import dtype_of, sample_shape
-from fxquant.passes.annotate import Annotate, NothingToQuantizeError, _classes
+from fxquant.passes.annotate import Annotate, NothingToQuantizeError, layer_classes
 from fxquant.passes.fit_target import FitTarget
 
 
@@ -119,7 +119,7 @@ class Mixture:
         # A rule covers what lies under its path, so inner layers are named too, and listed first.
         for node in sorted(layer_nodes(self.program), key=lambda node: node.meta["layer"].name.count(".")):
             layer = node.meta["layer"]
-            classes = _classes(self.program, node, layer) if kind_of(node) else []
+            classes = layer_classes(self.program, node, layer) if kind_of(node) else []
             rule, default = (rule_for(c, layer, classes).rule for c in (chosen.get(node, usual), usual))
             if rule != default or any(matches(pattern, layer.name) for pattern in rules):
                 rules[glob.escape(layer.name)] = rule

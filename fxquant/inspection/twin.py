@@ -65,12 +65,12 @@ def rewrite_alike(
     pairs, analysis = paired_layers(twin, decoded), find_scale_groups(twin)
     for group in (group for group, _ in analysis.unfoldable if group.name in scaled):
         if (factors := _run_time_factors(decoded, pairs[group.sinks[0].layer])) is not None:
-            inverse = rescale._apply(twin, group, 1 / factors)
+            inverse = rescale.apply_scales(twin, group, 1 / factors)
             entries, axis = [sink.entry for sink in group.sinks], channel_axis(group.sinks[0].layer)
             if inverse is not None:
-                rescale._multiply_at_run_time(twin, entries, inverse, axis)
+                rescale.multiply_at_run_time(twin, entries, inverse, axis)
     for group in (group for group in analysis.groups if group.name in scaled):
-        rescale._apply(twin, group, _folded_scales(twin, decoded, pairs, group))
+        rescale.apply_scales(twin, group, _folded_scales(twin, decoded, pairs, group))
     infer_types(twin)
     if any(rotation.r2 and ran.index(rotation) > ran.index(scalings[0]) for rotation in rotations):
         return [

@@ -203,7 +203,7 @@ def test_a_layer_keeps_plain_rounding_where_the_solver_does_worse(monkeypatch):
 
 
 def test_rewrites_at_run_time_are_dropped_where_they_do_not_pay():
-    quantized = kit.quantize("llama", "fp8", zoo.data("llama", 4, 8, 32))
+    quantized = kit.quantize("llama", "w4a4", zoo.data("llama", 4, 8, 32))  # random weights have no outliers
     assert kit.events(quantized, "best_recipe", "skipped")[0].subject == "rotation, autosmoothquant"
     assert "hadamard" not in kit.operators(quantized)
 
@@ -254,7 +254,7 @@ def test_unfolded_inputs_reproduce_the_convolution(layer, shape):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("llama", [4, 3, 4, 3, 1]), ("resnet", [1, 4, 3, 4, 1]), ("t5", None)],
+    [("llama", [4, 3, 4, 3, 1]), ("resnet", [1, 4, 3, 4, 1]), ("t5", [4, 2, 4, 2, 4, 4, 2, 4, 3, 1, 2, 1])],
 )
 def test_blocks_are_found_from_the_graph(name, sizes):
     calls = [
@@ -265,8 +265,7 @@ def test_blocks_are_found_from_the_graph(name, sizes):
     blocks = find_blocks(calls)
     found = [sum(kind_of(n) in ("linear", "conv") for n in block) for block in blocks]
     assert [node for block in blocks for node in block] == calls
-    # The encoder's output is alive all through a decoder, which must be cut all the same.
-    assert found == sizes if sizes else 1 <= min(found) <= max(found) <= 4
+    assert found == sizes
 
 
 def test_each_call_runs_once_a_stream_and_a_replay_with_the_cache_agrees(monkeypatch):

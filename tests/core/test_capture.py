@@ -212,7 +212,7 @@ def test_models_that_are_graphs_already(kind):
         (nn.Linear(8, 4), None, "needs example_inputs"),
         (nn.Linear(8, 4), torch.ones(2, 5), "itself fails on the example"),
         (nn.Linear(8, 4), "some text", "Tokenize"),
-        ("gpt2", None, "nn.Module"),
+        (len, None, "nn.Module"),
         (nn.ReLU(), torch.ones(2, 5), "Nothing in this model would be quantized"),
     ],
 )
