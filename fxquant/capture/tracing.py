@@ -49,7 +49,7 @@ def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
     if not is_meta:
         return contextlib.nullcontext()
     stack = contextlib.ExitStack()
-    stack.enter_context(_quiet())
+    stack.enter_context(quiet())
     stack.enter_context(torch.compiler._compile_session_context())
     stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
     return stack
@@ -75,7 +75,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failed export logs and prints the partial graph, which would bury our message."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -106,7 +106,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with _quiet(), lean():
+        with quiet(), lean():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise
@@ -126,7 +126,7 @@ def traced_inputs(exported: ExportedProgram) -> list[Tensor]:
 def to_program(exported: ExportedProgram, model: nn.Module, signature: Signature) -> Program:
     program = _convert(exported, model, signature)
     if not remove_mutations(program):
-        with _quiet():
+        with quiet():
             program = _convert(exported.run_decompositions({}), model, signature)
     program.prune()
     program.module_classes = module_classes(model)

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -15,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.backends.onnx.builder import BASE_OPSET, Value
 from fxquant.backends.onnx.translation import Call, computed_type
+from fxquant.capture.tracing import quiet
 from fxquant.errors import ExportError, first_line
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import is_tensor, shape_of
@@ -51,7 +47,7 @@ def translate(call: Call) -> Any:
     key = _form(node)
     if key not in translation.memo:
         try:
-            with _quiet():
+            with quiet():
                 translation.memo[key] = _export(node, sources)
         except Exception as error:
             while error.__cause__ is not None and isinstance(error.__cause__, Exception):
@@ -141,15 +137,3 @@ def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value
         graph.raw(tensor.name, tensor.data_type, tuple(tensor.dims), onnx.numpy_helper.to_array(tensor))
     graph.nodes.extend(body.node)
     return [Value(graph, entry.name, entry.type.tensor_type.elem_type) for entry in body.output]
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
