@@ -120,26 +120,36 @@ def _register(data: Tensor) -> Tensor:
 
 
 def _trim_while_mapped() -> None:
+    """Of the file pages and of the heap, each is trimmed whenever it has grown enough above its lowest."""
     global _trimmer
-    floor = _resident_file_bytes()
+    floors = _resident_bytes()
     while True:
         time.sleep(_CHECK_SECONDS)
         with _lock:
             if not _mapped:
                 _trimmer = None
                 return
-        if _resident_file_bytes() > floor + _MOST_RESIDENT:
-            _drop_pages()
-            floor = _resident_file_bytes()
-        else:
-            floor = min(floor, _resident_file_bytes())
+        for kind, (size, trim) in enumerate(zip(_resident_bytes(), (_drop_pages, _trim_heap), strict=True)):
+            if size > floors[kind] + _MOST_RESIDENT:
+                trim()
+                floors[kind] = _resident_bytes()[kind]
+            else:
+                floors[kind] = min(floors[kind], size)
 
 
-def _resident_file_bytes() -> int:
+def _resident_bytes() -> list[int]:
+    """[of files, of all else]"""
     try:
-        return int(Path("/proc/self/statm").read_bytes().split()[2]) * mmap.PAGESIZE
+        total, files = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
     except OSError:
-        return 0
+        return [0, 0]
+    return [files * mmap.PAGESIZE, (total - files) * mmap.PAGESIZE]
+
+
+def _trim_heap() -> None:
+    """glibc keeps the gaps that freed tensors leave, and they come to hundreds of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _drop_pages() -> None:
