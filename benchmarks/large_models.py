@@ -3,7 +3,7 @@
     python benchmarks/large_models.py DATA WORK memory 1b:none 1b:gptq 7b:none
     python benchmarks/large_models.py DATA WORK scaling
     python benchmarks/large_models.py DATA WORK kills
-    python benchmarks/large_models.py DATA WORK ranks
+    python benchmarks/large_models.py DATA WORK ranks [MODEL]
 
 Random checkpoints are kept in the folder WORK; the 7b one takes 14 GB. Each process has one thread.
 """
@@ -11,6 +11,7 @@ Random checkpoints are kept in the folder WORK; the 7b one takes 14 GB. Each pro
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -110,17 +111,14 @@ class Bench:
     def _digests(self) -> dict[str, str]:
         return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in self.out.iterdir()}
 
-    def ranks(self, samples: list[str]) -> None:
-        windows = yardstick.eval_text(transformers.AutoTokenizer.from_pretrained(yardstick.LLM), self.data)
+    def ranks(self, models: list[str]) -> None:
+        name = models[0] if models else yardstick.LLM
+        windows = yardstick.eval_text(transformers.AutoTokenizer.from_pretrained(name), self.data)
         for ranks in (1, 2):
-            seconds = self.measure(yardstick.LLM, "auto", int(samples[0]) if samples else 64, 512, ranks)[
-                "seconds"
-            ]
+            seconds = self.measure(name, "auto", 64, 512, ranks)["seconds"]
             model = fq.lower(fq.load(self.out), round_activations=False)
-            score = yardstick.perplexity(
-                lambda window, model=model: model(window, use_cache=False).logits, windows
-            )
-            report(ranks=ranks, seconds=seconds, perplexity=round(score, 3))
+            score = yardstick.perplexity(functools.partial(model, use_cache=False), windows)
+            report(model=name, ranks=ranks, seconds=seconds, perplexity=round(score, 3))
 
 
 def report(**facts: object) -> None:
@@ -134,9 +132,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("task", choices=("memory", "scaling", "kills", "ranks"))
-    parser.add_argument(
-        "runs", nargs="*", help="for memory, SHAPE:ALGORITHMS; for ranks, the number of windows"
-    )
+    parser.add_argument("runs", nargs="*", help="for memory, SHAPE:ALGORITHMS; for ranks, the model")
     args = parser.parse_args()
     getattr(Bench(args.data, args.work), args.task)(args.runs)
 
