@@ -81,10 +81,12 @@ class Demands:
 
 def memory_needed(demands: Demands, *, is_streamed: bool) -> int:
     """An estimate of the peak resident memory. A streamed model's weights and results stay on disk."""
-    solving = 6 * demands.block + 4 * demands.hessian if demands.solves else 0
+    # The factors are fitted to the runs in docs/large-models.md. Only a rewrite takes a whole table in float32.
+    solving = 3 * demands.block + 7 * demands.hessian // 2 if demands.solves else demands.block
+    table = 3 * demands.tensor if demands.rewrites else demands.tensor // 2
     activations = min(demands.activations, memory_budget(is_paged=is_streamed))
     weights = 0 if is_streamed else demands.float_model * (1 + demands.rewrites) + demands.result
-    return _IMPORTS + weights + activations + max(solving, 3 * demands.tensor)
+    return _IMPORTS + weights + activations + max(solving, table)
 
 
 def demands_of(
