@@ -87,7 +87,7 @@ class Bench:
 
     def kills(self, _: list[str]) -> None:
         """Each kill comes at a random time after the run has made a random number of further checkpoints."""
-        arguments = random_checkpoint.make(self.work, "small", 6), "auto", 8, 256
+        arguments = random_checkpoint.make(self.work, "small", 12), "auto", 8, 256
         self.measure(*arguments)
         expected, choices, reached = self._digests(), random.Random(0), []
         shutil.rmtree(self.out)
@@ -95,11 +95,13 @@ class Bench:
             wanted, process = len(self._checkpoints()) + choices.choice((0, 1, 1, 2)), self.start(*arguments)
             while len(self._checkpoints()) < wanted and not any(self.work.glob(".fxquant-*")):
                 time.sleep(0.01)
-            time.sleep(choices.uniform(0, 1.5))
+            time.sleep(choices.uniform(0, 1))
             if process.poll() is not None:
                 raise SystemExit(f"the run ended before it was killed, after {reached}")
             process.kill()
             process.wait()
+            if self.out.exists():
+                raise SystemExit(f"the run wrote its output before it was killed, after {reached}")
             reached.append(len(self._checkpoints()))
         if self.start(*arguments).wait():
             raise SystemExit("the resumed run failed")
