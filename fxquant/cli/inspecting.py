@@ -15,7 +15,6 @@ from fxquant.cli import budget, feeding, models, options, recipe
 from fxquant.cli.feeding import Feed
 from fxquant.data import array_batches
 
-_OWN_FORMAT = "fxquant"
 _ARRAY_SAMPLES = 64
 # Keeps the text that a model is inspected on apart from the text that it was calibrated on.
 _HELD_OUT_SEED = 2_000_003
@@ -26,7 +25,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 @click.command()
 @click.argument("model")
 @recipe.recipe_options
-@click.option("--format", type=click.Choice([_OWN_FORMAT, *FORMATS]), default=_OWN_FORMAT)
+@click.option("--format", type=click.Choice([options.OWN_FORMAT, *FORMATS]), default=options.OWN_FORMAT)
 @options.dtype
 @click.option(
     "--samples", default=32, type=click.IntRange(0), help="Of calibration data, for the estimate of memory."
@@ -54,7 +53,7 @@ def plan(
       fxquant plan HuggingFaceTB/SmolLM2-135M --scheme w4a16 --exclude '*.down_proj'
       fxquant plan ./model --scheme fp8 --format compressed-tensors --json
     """
-    config = recipe.config_from(None if format == _OWN_FORMAT else format, **choices)
+    config = recipe.config_from(None if format == options.OWN_FORMAT else format, **choices)
     forecast = fq.plan(
         model,
         config,

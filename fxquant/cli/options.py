@@ -18,6 +18,7 @@ import click
 import fxquant as fq
 from fxquant.errors import first_line
 
+OWN_FORMAT = "fxquant"
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # transformers imports torchao where it is installed, and these then log about GPU libraries and enums.
 _CHATTY_LOGGERS = ("torchao", "torch.utils._pytree")

@@ -21,7 +21,6 @@ from fxquant.cli.models import Subject
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
 
-_OWN_FORMAT = "fxquant"
 _CHECKED_TOKENS = 16
 _BYTES_TO_CHECK = 6  # for each parameter: a consumer holds the weights in float32, beside their file
 
@@ -33,7 +32,9 @@ _BYTES_TO_CHECK = 6  # for each parameter: a consumer holds the weights in float
 )
 @recipe.recipe_options
 @click.option(
-    "--format", type=click.Choice([_OWN_FORMAT, *FORMATS]), help="[default: from the suffix, or fxquant]"
+    "--format",
+    type=click.Choice([options.OWN_FORMAT, *FORMATS]),
+    help="[default: from the suffix, or fxquant]",
 )
 @feeding.feed_options("--calib")
 @budgets.budget_options
@@ -78,10 +79,10 @@ def quantize(
       fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
     format = _format_for(output, format, custom_mode)
-    config = recipe.config_from(None if format == _OWN_FORMAT else format, **choices)
+    config = recipe.config_from(None if format == options.OWN_FORMAT else format, **choices)
     if is_onnx(model) and (budget or tasks or dtype):
         raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
-    if Path(model).exists() and output.exists() and output.samefile(model) and format != _OWN_FORMAT:
+    if Path(model).exists() and output.exists() and output.samefile(model) and format != options.OWN_FORMAT:
         raise click.UsageError("The output would overwrite the float model. Choose another path.")
     with long_run.working(output, work_dir, device) as workspace:
         job = _Job(config, feed, device, workspace, _Output(output, format, custom_mode, verify))
@@ -99,7 +100,7 @@ def quantize(
 def _format_for(output: Path, format: str | None, custom_mode: str | None) -> str:
     """Also refuses, before any long work, an output that cannot be written."""
     is_file = output.suffix.lower() in (".onnx", ".gguf")
-    format = format or (format_of(output, None) if is_file else _OWN_FORMAT)
+    format = format or (format_of(output, None) if is_file else options.OWN_FORMAT)
     if custom_mode and format != "quark":
         raise click.UsageError("--custom-mode needs --format quark.")
     check_folder(output.parent if format in ("onnx", "gguf") else output)
@@ -119,7 +120,7 @@ class _Output:
         fits = _BYTES_TO_CHECK * parameters < psutil.virtual_memory().available
         if self.verify and not fits:
             options.note("The output is not checked: reloading it would take more memory than is free.")
-        if self.format != _OWN_FORMAT:
+        if self.format != options.OWN_FORMAT:
             extras = {"custom_mode": self.custom_mode} if self.custom_mode not in (None, "quark") else {}
             fq.export(
                 quantized, self.path, self.format, tokenizer=processor, verify=self.verify and fits, **extras
@@ -154,7 +155,7 @@ class _Job:
                 data = team.agree([] if team.rank else feeding.own_text(subject, self.feed, config.seed))
         quantized = self._convert(prepared, data, subject.modality if prepared.uses_data and not data else "")
         if not team.rank:
-            is_checked = self.output.verify and self.output.format == _OWN_FORMAT
+            is_checked = self.output.verify and self.output.format == options.OWN_FORMAT
             sample = (batches[0] if batches else feeding.noise_for(subject)) if is_checked else None
             parameters = sum(parameter.numel() for parameter in subject.outline.parameters())
             self.output.write(quantized, subject.processor_to_save(), sample, parameters)
