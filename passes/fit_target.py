@@ -13,6 +13,7 @@ from torch import fx
 from fxquant.analysis import checkpoint_limits as limits
 from fxquant.analysis import ggml
 from fxquant.analysis.checkpoint_limits import Scheme
+from fxquant.analysis.quantizers import HALF_SCALES
 from fxquant.analysis.serving import fused_sets, tensor_parallel_notice
 from fxquant.config.algorithms import BiasCorrectionConfig, RotationConfig, ScalingConfig
 from fxquant.config.dtypes import Dtype, Role, ScaleType
@@ -25,7 +26,6 @@ from fxquant.ir.types import dtype_of, sample_shape
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.observers import MinMaxObserver
 
-_HALF_SCALES = {torch.float16: ScaleType.float16, torch.bfloat16: ScaleType.bfloat16}
 _LEAST_GROUP = 16
 
 
@@ -205,7 +205,7 @@ class _Fitting:
                 "symmetric: transformers cannot load experts' zero points",
             )
         # Loaders keep scales in the model's dtype, which would round any others a second time.
-        if scale_type := _HALF_SCALES.get(dtype_of(weight_of(node))):
+        if scale_type := HALF_SCALES.get(dtype_of(weight_of(node))):
             weight, *inputs = (_with_scale_type(q, scale_type) for q in (plan.weight, *plan.inputs))
             node.meta["plan"] = dataclasses.replace(plan, weight=weight, inputs=tuple(inputs))
 

@@ -9,6 +9,7 @@ from fxquant.calibration.rounding import observed_params, round_to_nearest, unso
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.layers import (
+    LARGEST_BIAS_CODE,
     Quantizer,
     add_params,
     bias_of,
@@ -22,9 +23,6 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.tensor import QuantizedTensor
-
-# Leaves an int32 accumulator room for the sum of products.
-_LARGEST_BIAS_CODE = 2**30
 
 
 class Freeze(Pass):
@@ -55,7 +53,7 @@ class Freeze(Pass):
         scale = _accumulator_scale(program, node) if quantizer.grid.element is Dtype.int32 else None
         if scale is None:
             _install(program, bias, _rounded(program, bias, quantizer, name, context))
-        elif bool((program.weight(bias).abs() / scale).max() > _LARGEST_BIAS_CODE):
+        elif bool((program.weight(bias).abs() / scale).max() > LARGEST_BIAS_CODE):
             self.record(
                 program, "skipped", name, "its bias stays float: it would overflow the int32 accumulator"
             )
@@ -72,17 +70,25 @@ def _rounded(
     return QuantizedTensor.from_float(value, quantizer.grid, observed_params(value, quantizer, name))
 
 
+def _is_per_output(node: fx.Node, grid: Grid) -> bool:
+    return grid.scope == "channel" and grid.axes == (0,) and node.meta["layer"].kind != "conv_transpose"
+
+
 def _with_room_for_bias(program: Program, node: fx.Node, codes: QuantizedTensor) -> QuantizedTensor:
     """Coarsens the dead channels, whose scale is so small that their bias would overflow the accumulator.
 
     Their weights are negligible beside it, and one such channel would cost the layer its integer kernel.
     """
     x, grid, scale = node.all_input_nodes[0], codes.grid, codes.params.scale
-    per_output = grid.scope == "channel" and grid.axes == (0,) and node.meta["layer"].kind != "conv_transpose"
     is_static = x.target is ops.dequantize and grid_of(x).scope == "tensor"
-    if not (per_output and is_static) or scale is None or scale.dtype is not torch.float32 or scale.is_meta:
+    if (
+        not (_is_per_output(node, grid) and is_static)
+        or scale is None
+        or scale.dtype is not torch.float32
+        or scale.is_meta
+    ):
         return codes
-    reach = params_of(program, x).affine(grid_of(x)).scale.abs() * (_LARGEST_BIAS_CODE / 2)
+    reach = params_of(program, x).affine(grid_of(x)).scale.abs() * (LARGEST_BIAS_CODE / 2)
     least = (program.weight(bias_of(node)).float().abs() / reach).to(scale.device).reshape(scale.shape)
     if not bool((scale.abs() < least).any()):
         return codes
@@ -96,9 +102,7 @@ def _accumulator_scale(program: Program, node: fx.Node) -> Tensor | None:
     if x.target is not ops.dequantize or weight.target is not ops.dequantize_weight:
         return None
     grids = grid_of(x), grid_of(weight)
-    per_output = (
-        grids[1].scope == "channel" and grids[1].axes == (0,) and node.meta["layer"].kind != "conv_transpose"
-    )
+    per_output = _is_per_output(node, grids[1])
     if grids[0].scope != "tensor" or not (per_output or grids[1].scope == "tensor"):
         return None
     scales = [params_of(program, n).affine(grid).scale for n, grid in zip((x, weight), grids, strict=True)]

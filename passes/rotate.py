@@ -118,11 +118,7 @@ class Rotate(Pass):
     ) -> None:
         assert group.source is not None
         size = heads.shape[1]
-        block = (
-            self.config.rotation_size
-            if self.config.rotation_size and size % self.config.rotation_size == 0
-            else size
-        )
+        block = self._block(program, size, group.name, size)
         rotation = Rotation(size, block, generator if self.config.random_r2 else None)
         for weight, _ in group.source.parts:
             value = program.weight(weight).to(device, torch.float32, copy=True)
@@ -177,9 +173,8 @@ def _fold_gain(edits: _Edits, gain: Gain, rotation: Rotation) -> None:
         shift = program.weight(gain.bias).to(device).float()
         has_biases = all(program.constant(bias_of(layer)) is not None for layer in gain.readers)
         if not has_biases and bool(scale.abs().min() > 1e-3 * scale.abs().max()):
-            edits.add(
-                gain.node, gain.bias, gain.weight, lambda _: rotation(shift / scale)
-            )  # no new biases needed
+            # No new biases needed.
+            edits.add(gain.node, gain.bias, gain.weight, lambda _: rotation(shift / scale))
         else:
             edits.add(gain.node, gain.bias, "folded", torch.zeros_like)
             for layer in gain.readers:

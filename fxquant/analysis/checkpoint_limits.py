@@ -5,7 +5,6 @@ Each function gives the reason why not, or None. Weights are matrices of [output
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -58,10 +57,7 @@ def is_nvfp4(grid: Grid) -> bool:
 
 def matrix_grid(grid: Grid, rank: int) -> Grid:
     """The grid of one matrix, given that of a matrix or of a stack of experts."""
-    if rank == 2 or grid.scope == "tensor":
-        return grid
-    axes = tuple(axis - 1 for axis in grid.axes if axis)
-    return dataclasses.replace(grid, axes=axes, scope=grid.scope if axes else "tensor")
+    return grid if rank == 2 else grid.of_one_expert()
 
 
 def whole_group_sizes(matrices: Iterable[tuple[Grid, int]]) -> dict[Grid, int]:

@@ -13,7 +13,7 @@ from fxquant.ir.layers import Kind, Quantizer
 from fxquant.numerics.grid import Grid, Scope
 from fxquant.numerics.observers import MinMaxObserver, Observer
 
-_MODEL_SCALES = {torch.float16: ScaleType.float16, torch.bfloat16: ScaleType.bfloat16}
+HALF_SCALES = {torch.float16: ScaleType.float16, torch.bfloat16: ScaleType.bfloat16}
 
 
 def automatic_group_size(widths: Iterable[int]) -> int:
@@ -47,9 +47,7 @@ def _quantizer(
         tuple(axes),
         group_size if scope == "group" else 0,
         bool(spec.symmetric),
-        _MODEL_SCALES.get(dtype, ScaleType.float32)
-        if spec.scale_type is ScaleType.float
-        else spec.scale_type,
+        HALF_SCALES.get(dtype, ScaleType.float32) if spec.scale_type is ScaleType.float else spec.scale_type,
         spec.round_method,
         spec.scale_rule or ScaleRule.rceil,
         spec.reduce_range,

@@ -43,9 +43,8 @@ class ResidualStream:
     name: str
     width: int
     writers: list[fx.Node] = field(default_factory=list)  # layers
-    constants: list[tuple[fx.Node, int]] = field(
-        default_factory=list
-    )  # weights that are added in, with their axis
+    # Weights that are added in, with their axis.
+    constants: list[tuple[fx.Node, int]] = field(default_factory=list)
     readers: list[fx.Node] = field(default_factory=list)
     gains: list[Gain] = field(default_factory=list)
     has_layer_norm: bool = False

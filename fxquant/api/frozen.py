@@ -22,10 +22,14 @@ from fxquant.passes.canonicalize import Canonicalize
 ADOPTED = "fxquant_model"
 
 
+def without_host(model: Any) -> Any:
+    """The frozen graph that `ModelQuantizer` put into a model; anything else is returned as it is."""
+    return model._modules.get(ADOPTED, model) if isinstance(model, nn.Module) else model
+
+
 def quantized_model(model: Any, step: str) -> Any:
     """A program's module, frozen or lowered, or a model in eager mode."""
-    if isinstance(model, nn.Module):
-        model = model._modules.get(ADOPTED, model)
+    model = without_host(model)
     if isinstance(model, (Prepared, EagerPrepared)):
         raise InputError(f"fq.{step} takes a converted model. Call fq.convert on this prepared one first.")
     if not isinstance(model, ProgramModule) and state_of(model) is None:

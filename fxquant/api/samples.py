@@ -11,9 +11,8 @@ from torch.utils._pytree import tree_map_only
 from fxquant.api.workflow import peek
 from fxquant.calibration.storage import Batches
 from fxquant.capture import hugging_face
-from fxquant.capture.calls import name_arguments, split_batch
-from fxquant.capture.general import positional_names
-from fxquant.capture.padding import remove_named_padding
+from fxquant.capture.calls import split_batch
+from fxquant.capture.module_calls import Call, unpadded_calls
 from fxquant.errors import DataError, InputError, warn
 
 _MOST_TOKENS = 1024  # in one run of a language model, whose scores and slopes are large
@@ -40,22 +39,17 @@ def graph_inputs(module: Any, data: Iterable[Any]) -> Batches:
     return batches
 
 
-def eager_batches(model: nn.Module, data: Iterable[Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+def eager_batches(model: nn.Module, data: Iterable[Any]) -> list[Call]:
     """(args, kwargs) for a model with no graph, on its device and without padding."""
-    batches, config = [], getattr(model, "config", None)
-    facts = hugging_face.describe(model).get("hf_config", {})
+    batches = []
     for batch in peek(data)[1]:
         args, kwargs = tree_map_only(
             Tensor, lambda x: x.to(hugging_face.device_of(model), copy=True), split_batch(batch)
         )
-        names = positional_names(model, len(args))[: len(args)]
-        named = name_arguments(names, args, kwargs)
-        parts, notice = remove_named_padding(
-            hugging_face.without_labels(named, config) if facts else named, facts
-        )
+        parts, notice = unpadded_calls(model, args, kwargs)
         if notice:
             warn(notice)
-        batches += [(tuple(part.pop(name) for name in names), part) for part in parts]
+        batches += parts
     return batches
 
 

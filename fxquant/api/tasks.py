@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fxquant.api.frozen import ADOPTED
+from fxquant.api.frozen import without_host
 from fxquant.errors import ConfigError, DataError, FxQuantError, InputError, first_line, require, suggest
 
 _TASK_FILES = (".yaml", ".yml")
@@ -91,7 +91,7 @@ class Tasks:
 
     def score(self, model: Any, tokenizer: Any) -> list[TaskScore]:
         """`model` is a causal language model: float, converted, lowered or in eager mode."""
-        model = getattr(model, "_modules", {}).get(ADOPTED, model)
+        model = without_host(model)
         config = getattr(model, "config", None)
         if config is None or not hasattr(model, "generate") or getattr(config, "is_encoder_decoder", False):
             raise InputError(

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from fxquant.api.frozen import ADOPTED
+from fxquant.api.frozen import without_host
 from fxquant.api.pipeline import Pipeline
 from fxquant.api.pipeline import pipeline as default_pipeline
 from fxquant.api.workflow import quantize
@@ -20,7 +20,7 @@ from fxquant.ir.runner import Context, Pass
 
 def graph(model: Any) -> GraphView:
     """The graph of a prepared, converted or lowered model, or of a program."""
-    model = getattr(model, "_modules", {}).get(ADOPTED, model)
+    model = without_host(model)
     program = model if isinstance(model, Program) else getattr(model, "program", None)
     if not isinstance(program, Program):
         raise InputError(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.solving import learner_for
+from fxquant.calibration.solvers.learning import learner_for
 from fxquant.calibration.streams import Stream, run_stretch
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig
 from fxquant.ir.dataflow import reach, value_users

@@ -19,7 +19,8 @@ from fxquant.calibration.gathering import Sources, gather
 from fxquant.calibration.progress import progress
 from fxquant.calibration.rounding import weight_quantizer
 from fxquant.calibration.snapshots import Snapshots
-from fxquant.calibration.solving import Problem, nearest, solve
+from fxquant.calibration.solvers import solve
+from fxquant.calibration.solvers.problem import Problem, nearest
 from fxquant.calibration.storage import Store
 from fxquant.calibration.streams import Share, Simulation, Stream
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig, GPTQConfig, RefitConfig, SolverConfig
@@ -225,7 +226,7 @@ class Engine:
                 shift = moments.rows(rows).best_bias_change(change) if has_bias else None
             if checks is not None:
                 rounding = patches.as_stack(node, rounded.dequantize() - weight)
-                if not checks.rows(rows).error(change, shift) <= checks.rows(rows).error(rounding):
+                if not self._does_better(checks.rows(rows), (change, shift), (rounding, None)):
                     self.progress.events.append(
                         ("skipped", name, "plain rounding did better on the held-out batches, and was kept")
                     )
@@ -233,6 +234,11 @@ class Engine:
             chosen = {weight_of(node).target: codes}, self._shifted_bias(node, shift)
             self._accept(*self.context.team.agree(chosen))
             self.progress.events.extend(("fallback", name, remark) for remark in problem.remarks)
+
+    def _does_better(self, checks: Moments, *changes: tuple[Tensor, Tensor | None]) -> bool:
+        """Whether the first change to a weight and its bias leaves no more error than the second."""
+        first, second = self.context.team.map(lambda change: checks.error(*change), changes)
+        return first <= second
 
     def _shifted_bias(self, node: fx.Node, shift: Tensor | None) -> dict[str, Tensor]:
         if shift is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
@@ -16,8 +15,7 @@ from fxquant.ir.layers import kind_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float, shape_of
-
-_SCORES_AT_ONCE = 1 << 22
+from fxquant.numerics.distances import summed_kl
 
 
 def _gives_scores(program: Program, result: fx.Node) -> bool:
@@ -68,12 +66,7 @@ def output_error(program: Program, context: Context, expected: Sequence[list[Hel
 
 
 def _divergence(got: Tensor, want: Tensor) -> float:
-    got, want = (scores.reshape(-1, scores.shape[-1]) for scores in (got, want))
-    step, total = max(_SCORES_AT_ONCE // got.shape[1], 1), 0.0
-    for pair in zip(got.split(step), want.split(step), strict=True):
-        ours, theirs = (scores.float().log_softmax(dim=-1) for scores in pair)
-        total += float(torch.nansum(theirs.exp() * (theirs - ours)))
-    return total / len(got)
+    return summed_kl(got, want) / got.shape[:-1].numel()
 
 
 def _relative_error(got: Tensor, want: Tensor) -> float:

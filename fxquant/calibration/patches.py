@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from fxquant.ir import ops
-from fxquant.ir.layers import channel_axis, kind_of, weight_of
+from fxquant.ir.layers import channel_axis, kind_of, per_axis, weight_of
 from fxquant.ir.program import argument
 from fxquant.ir.types import sample_shape
 
@@ -59,13 +59,13 @@ def input_rows(node: fx.Node, x: Tensor) -> Tensor:
     if kind_of(node) == "linear":
         return x.reshape(1, -1, x.shape[-1]).float()
     kernel = sample_shape(weight_of(node))[2:]
-    stride, dilation = (_per_axis(argument(node, name), len(kernel), 1) for name in ("stride", "dilation"))
+    stride, dilation = (per_axis(argument(node, name) or 1, len(kernel)) for name in ("stride", "dilation"))
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
     padding = argument(node, "padding")
     if isinstance(padding, str):
         sides = [((span - 1) // 2, span // 2) if padding == "same" else (0, 0) for span in spans]
     else:
-        sides = [(size, size) for size in _per_axis(padding, len(kernel), 0)]
+        sides = [(size, size) for size in per_axis(padding or 0, len(kernel))]
     x = functional.pad(
         x.reshape(-1, *x.shape[-len(kernel) - 1 :]).float(), [n for pair in sides[::-1] for n in pair]
     )
@@ -87,8 +87,3 @@ def expert_runs(x: Tensor, ends: Tensor) -> Iterator[tuple[slice, Tensor]]:
     for index, run in enumerate(x.tensor_split(ends.tolist())[:-1]):
         if len(run):
             yield slice(index, index + 1), run[None].float()
-
-
-def _per_axis(value: Any, count: int, default: int) -> list[int]:
-    values = list(value or [default]) if not isinstance(value, int) else [value]
-    return values * count if len(values) == 1 else values

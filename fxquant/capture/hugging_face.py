@@ -142,9 +142,8 @@ def config_of(program: Program) -> Any:
         return None
     import transformers
 
-    fields = json.loads(
-        json.dumps(program.metadata["hf_config"])
-    )  # a config keeps and changes what it is given
+    # A config keeps and changes what it is given.
+    fields = json.loads(json.dumps(program.metadata["hf_config"]))
     model_type = fields.get("model_type", "")
     if model_type in transformers.CONFIG_MAPPING:
         try:

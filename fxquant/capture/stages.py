@@ -28,7 +28,7 @@ from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, SPLITS, reach, value_inpu
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
 from fxquant.ir.signature import Input, Signature
-from fxquant.ir.types import dtype_of, infer_types, is_tensor, rank_of
+from fxquant.ir.types import axis_sizes, dtype_of, infer_types, is_tensor, rank_of
 
 IDS, MASK = "decoder_input_ids", "decoder_attention_mask"
 Sizes = tuple[int, ...]  # one dimension at each probe
@@ -66,10 +66,6 @@ class Stages:
         return len(self.encoder.outputs) - len(self.results)
 
 
-def _sizes(node: fx.Node, axis: int) -> Sizes:
-    return tuple(sample.shape[axis] for sample in node.meta["samples"])
-
-
 def _after(starts: Iterable[fx.Node]) -> set[fx.Node]:
     starts = list(starts)
     return {*starts, *(node for node in reach(starts, value_users) if node.op != "output")}
@@ -87,7 +83,7 @@ class _Splitter:
         self.program, signature = program, program.signature
         self.inputs = dict(zip((entry.name for entry in signature.inputs), program.placeholders, strict=True))
         self.ids, self.mask = self.inputs[IDS], self.inputs.get(MASK)
-        self.batch, self.length = _sizes(self.ids, 0), _sizes(self.ids, 1)
+        self.batch, self.length = axis_sizes(self.ids, 0), axis_sizes(self.ids, 1)
         self.sources = [node for name, node in self.inputs.items() if name not in (IDS, MASK)]
         if len(set(self.length)) == 1 or any(self.length_axes(node) for node in self.sources):
             raise CannotGenerateError(
@@ -100,12 +96,15 @@ class _Splitter:
 
     def length_axes(self, node: Any) -> list[int]:
         axes = range(rank_of(node)) if is_tensor(node) else ()
-        return [axis for axis in axes if _sizes(node, axis) == self.length]
+        return [axis for axis in axes if axis_sizes(node, axis) == self.length]
 
     def is_memory(self, node: fx.Node) -> bool:
         """Beam search repeats the memory along its first axis, so that must be the batch."""
         return (
-            node in self.encoded and is_tensor(node) and rank_of(node) > 0 and _sizes(node, 0) == self.batch
+            node in self.encoded
+            and is_tensor(node)
+            and rank_of(node) > 0
+            and axis_sizes(node, 0) == self.batch
         )
 
     def size_source(self, node: fx.Node, among: Iterable[fx.Node]) -> tuple[fx.Node, int] | None:
@@ -113,7 +112,7 @@ class _Splitter:
         if node.target is not aten.sym_size.int:
             return None
         places = ((source, axis) for source in among for axis in range(rank_of(source)))
-        return next((place for place in places if _sizes(*place) == node.meta["samples"]), None)
+        return next((place for place in places if axis_sizes(*place) == node.meta["samples"]), None)
 
     def needed(self, wanted: list[fx.Node], inputs: list[fx.Node], is_given: Any) -> list[fx.Node]:
         """What `wanted` depends on, in order, down to the nodes that are given."""
@@ -231,7 +230,7 @@ class _Step:
 
     @staticmethod
     def dimensions(node: fx.Node) -> list[Sizes]:
-        return [_sizes(node, axis) for axis in range(rank_of(node))]
+        return [axis_sizes(node, axis) for axis in range(rank_of(node))]
 
     def placeholder(self, name: str, dtype: torch.dtype, dimensions: list[Sizes]) -> fx.Node:
         dims: list[int | str] = []

@@ -222,9 +222,8 @@ def _copy_body(source: fx.GraphModule, program: Program, copies: dict[fx.Node, A
         else:
             copies[node] = program.graph.node_copy(node, copies.__getitem__)
             copies[node].type = None
-            if (
-                node.target is torch.ops.aten.detach_.default
-            ):  # it writes no value, so it needs no second trace
+            # It writes no value, so it needs no second trace.
+            if node.target is torch.ops.aten.detach_.default:
                 copies[node].target = torch.ops.aten.detach.default
             copies[node].meta = {
                 "module": _module_path(node),

@@ -17,6 +17,7 @@ from fxquant.backends.atomic import check_folder
 from fxquant.cli import feeding, models, options, recipe
 from fxquant.cli.feeding import Batch, Feed
 from fxquant.cli.models import Subject
+from fxquant.cli.options import with_options
 from fxquant.config.presets import adjusted
 from fxquant.inspection.writing import write_text
 
@@ -62,7 +63,7 @@ def budget_options(command: Any) -> Any:
             budget=Budget(bits, size, max_kl, names, values.get("group_size")) if limits else None, **values
         )
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), run)
+    return with_options(run, _OPTIONS)
 
 
 def within(

@@ -17,6 +17,7 @@ from fxquant.calibration.progress import progress
 from fxquant.capture import hugging_face
 from fxquant.cli import models, options, text
 from fxquant.cli.models import Subject
+from fxquant.cli.options import with_options
 from fxquant.errors import first_line, require, warn
 
 Batch = dict[str, Any]
@@ -70,7 +71,7 @@ def feed_options(*flags: str, held_out: bool = False) -> Callable[[Any], Any]:
             command(feed=Feed(sources, samples, seq_len, reading), **values)
 
         first = click.option(*flags, "sources", multiple=True, metavar="SOURCE", help=SOURCES_HELP)
-        return functools.reduce(lambda wrapped, option: option(wrapped), reversed((first, *_OPTIONS)), run)
+        return with_options(run, (first, *_OPTIONS))
 
     return decorate
 

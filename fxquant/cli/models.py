@@ -250,9 +250,8 @@ def answer(model: Any, batch: Mapping[str, Any], **options: Any) -> torch.Tensor
     """What an encoder-decoder model writes for the batch, from its first decoder token on."""
     limit = getattr(model.config, "max_target_positions", None) or 2 * _NEW_TOKENS
     settings = {"max_new_tokens": min(_NEW_TOKENS, limit // 2), "do_sample": False, "num_beams": 1, **options}
-    if hugging_face.accepts_in_generate(
-        model, "force_unique_generate_call"
-    ):  # else it may join several attempts
+    # Else it may join several attempts.
+    if hugging_face.accepts_in_generate(model, "force_unique_generate_call"):
         settings["force_unique_generate_call"] = True
     inputs = {name: value for name, value in batch.items() if not _is_decoders(name)}
     with quietly():

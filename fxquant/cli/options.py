@@ -9,7 +9,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,13 @@ dtype = click.option(
     help="auto is the checkpoint's own.  [default: float32 under 500M parameters, else auto]",
 )
 lowered = click.option("--lower/--no-lower", default=True, help="Run on kernels, or on the frozen graph.")
+
+
+def with_options(command: Callable[..., Any], options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """The help lists them in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def one_line(message: object) -> str:

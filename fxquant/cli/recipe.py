@@ -10,6 +10,7 @@ import click
 
 import fxquant as fq
 from fxquant.cli import options
+from fxquant.cli.options import with_options
 from fxquant.config.presets import adjusted
 
 _OPTIONS = (
@@ -36,9 +37,7 @@ _OPTIONS = (
 
 def recipe_options(command: Any) -> Any:
     """Adds the options whose values `config_from` takes."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return with_options(command, _OPTIONS)
 
 
 def config_from(

@@ -11,6 +11,7 @@ import click
 from fxquant.api.tasks import Tasks
 from fxquant.cli import models
 from fxquant.cli.models import Subject
+from fxquant.cli.options import with_options
 from fxquant.inspection import text
 
 _OPTIONS = (
@@ -33,7 +34,7 @@ def task_options(command: Any) -> Any:
             tasks=None if tasks is None else functools.partial(Tasks, tasks, num_fewshot, limit), **values
         )
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), run)
+    return with_options(run, _OPTIONS)
 
 
 def open_tasks(tasks: Any, subject: Subject) -> Tasks | None:
@@ -59,4 +60,4 @@ def task_table(tasks: Tasks, tokenizer: Any, columns: Mapping[str, Any]) -> str:
                 *(f"{s.value:.4f}" + (f" ± {s.stderr:.4f}" if s.stderr is not None else "") for s in scores),
             )
         )
-    return "\n".join(line[2:] for line in text.table(rows, left=2))
+    return "\n".join(text.table(rows, left=2, indent=""))

@@ -104,9 +104,8 @@ def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: 
     ordinary = torch.tensor(
         [i for i in range(min(len(tokenizer), 8000)) if i not in tokenizer.all_special_ids]
     )
-    prefix = torch.tensor(
-        [tokenizer("")["input_ids"][:1]], dtype=torch.int64
-    )  # BOS, where the model expects one
+    # BOS, where the model expects one.
+    prefix = torch.tensor([tokenizer("")["input_ids"][:1]], dtype=torch.int64)
     windows: list[Tensor] = []
     for start in range(0, count, _WRITTEN_TOGETHER):
         rows = min(_WRITTEN_TOGETHER, count - start)

@@ -200,14 +200,12 @@ class RefitConfig(SolverConfig):
     """The presets' solver: refit each layer to the float model's values, then round with feedback."""
 
     name: str = "refit"
-    strength: float = 0.6  # the share of the way to the least-squares fit
-    ridge: float = 0.05
-    damp_percent: float = 0.01
+    strength: float = 0.75  # the share of the way to the least-squares fit
+    damp_percent: float = 0.02  # more is added, the fewer tokens there are for each input
     sweeps: int = 2  # rounds of coordinate descent after the first rounding
 
     def _check(self) -> None:
         self._number("strength", 0, 1)
-        self._number("ridge", 0)
         self._number("damp_percent", 0, 1)
         self._number("sweeps", 0, whole=True)
 

@@ -83,9 +83,8 @@ def _unwrapped(document: Any, path: Path, names: Collection[str]) -> list[Any]:
             cells = list(value.values()) if isinstance(value, dict) and "path" not in value else value
             is_column = isinstance(cells, list) and not any(map(is_message, cells))
             return [{name: cell} for cell in cells] if is_column else [document]
-    if isinstance(document.get("columns"), list) and isinstance(
-        document.get("data"), list
-    ):  # pandas' "split"
+    # pandas' "split".
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         header = list(map(str, document["columns"]))
         return [dict(zip(header, row, strict=False)) for row in document["data"] if isinstance(row, list)]
     lists = [name for name, value in document.items() if isinstance(value, list) and value]

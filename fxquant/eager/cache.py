@@ -19,9 +19,8 @@ class CacheCodec:
 
     def __init__(self, specs: tuple[QuantizationSpec, QuantizationSpec]) -> None:
         self.specs, self.is_frozen = specs, False
-        self.observers: dict[
-            tuple[int, int], ActivationObserver
-        ] = {}  # by (layer, 0 for keys or 1 for values)
+        # By (layer, 0 for keys or 1 for values).
+        self.observers: dict[tuple[int, int], ActivationObserver] = {}
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         cache = kwargs.get("cache", kwargs.pop("past_key_values", None))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import ConfigError, DataError, InputError
+from fxquant.numerics.distances import summed_kl
 
-_WIDEST_GAP = 30.0  # beyond it p is nothing beside q
 _SCORING_CLASSES = re.compile("Classification|LM|Generation|CTC|MultipleChoice|PreTraining")
 
 
@@ -68,14 +68,9 @@ class Divergence:
                 "Pass the float model that it came from, and data on which their sizes agree."
             )
         if self.is_scores:
-            ours, theirs = (x[0].detach().float().log_softmax(dim=-1) for x in (got, wanted))
-            # p * (q/p - 1 - log(q/p)) has the same sum as p * log(p/q), and keeps its digits where q is near p.
-            gaps = ours - theirs
-            terms = gaps.expm1().sub_(gaps).mul_(theirs.exp_())
-            total = float(torch.where(gaps < _WIDEST_GAP, terms, ours.exp_()).sum())
-        else:
-            total = sum(energy(a.float() - b.float()) for a, b in zip(got, wanted, strict=True))
-        return max(total, 0.0) if math.isfinite(total) else math.inf
+            return summed_kl(got[0], wanted[0])
+        total = sum(energy(a.float() - b.float()) for a, b in zip(got, wanted, strict=True))
+        return total if math.isfinite(total) else math.inf
 
     def probe(self, wanted: Sequence[Tensor], generator: torch.Generator) -> list[Tensor]:
         """A direction u such that, for a small change d of the outputs, the mean of (u . d)^2 is `between`."""

@@ -81,7 +81,7 @@ class Forecast:
         ]
         sections = {
             "The target would refuse this config; the rest ignores the target": list(self.refusals),
-            "Plan": [line[2:] for line in text.table(totals, left=2)],
+            "Plan": text.table(totals, left=2, indent=""),
             "Patterns": [_match_line(match) for match in self.patterns],
             "Layers": self._layer_lines(every_layer),
             "Largest float weights": self._leftover_lines(),
@@ -103,9 +103,7 @@ class Forecast:
     def _layer_lines(self, every_layer: bool) -> list[str]:
         if every_layer:
             rows = [(x.name, x.kind, x.weight, x.inputs, text.size(x.nbytes)) for x in self.layers]
-            return [
-                line[2:] for line in text.table([("layer", "kind", "weights", "inputs", "size"), *rows], 4)
-            ]
+            return text.table([("layer", "kind", "weights", "inputs", "size"), *rows], left=4, indent="")
         lines = []
         for label, names in text.formats(self.layers).items():
             lines += [f"{len(names)} x {label}", f"    {text.folded(names, _KINDS_SHOWN)}"]

@@ -46,9 +46,8 @@ class Comparison:
 
 @dataclass
 class _Tally:
-    alone: list[float] = field(
-        default_factory=lambda: [0.0, 0.0]
-    )  # the energy of the error, and of the output
+    # The energy of the error, and of the output.
+    alone: list[float] = field(default_factory=lambda: [0.0, 0.0])
     accumulated: list[float] = field(default_factory=lambda: [0.0, 0.0])
     estimate: float = 0.0
     calls: int = 0

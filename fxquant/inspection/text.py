@@ -48,22 +48,15 @@ def folded(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(words[:most]) + (f" and {rest} more" if rest else "")
 
 
-def table(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """Indented lines. The first `left` columns are set left, and the others right."""
+def table(rows: Sequence[Sequence[str]], left: int = 1, indent: str = "  ") -> list[str]:
+    """The first `left` columns are set left, and the others right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            [
-                "",
-                *(
-                    c.ljust(w) if i < left else c.rjust(w)
-                    for i, (c, w) in enumerate(zip(row, widths, strict=True))
-                ),
-            ]
-        ).rstrip()
-        for row in rows
-    ]
+
+    def padded(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < left else cell.rjust(widths[column])
+
+    return [(indent + "  ".join(padded(*entry) for entry in enumerate(row))).rstrip() for row in rows]
 
 
 def formats(layers: Iterable[LayerSummary]) -> dict[str, list[str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,9 @@ from fxquant.ir.types import infer_node, rank_of
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import MinMaxObserver, Observer
 from fxquant.numerics.tensor import QuantizedTensor
+
+# Leaves an int32 accumulator room for the sum of products.
+LARGEST_BIAS_CODE = 2**30
 
 Kind = Literal["linear", "conv", "conv_transpose", "embedding", "experts", "matmul"]
 
@@ -84,6 +87,12 @@ def kind_of(node: fx.Node) -> Kind | None:
 
 def weight_of(node: fx.Node) -> Any:
     return argument(node, "weight")
+
+
+def per_axis(sizes: int | Sequence[int], count: int) -> list[int]:
+    """A window's stride, padding or dilation, which may be given once for all its axes."""
+    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
+    return sizes * count if len(sizes) == 1 else sizes
 
 
 def channel_axis(node: fx.Node) -> int:

@@ -201,19 +201,6 @@ class Program:
         self.origins = {name: origin for name, origin in self.origins.items() if name in used}
         self.modules = {name: module for name, module in self.modules.items() if name in used}
 
-    def to_networkx(self) -> Any:
-        """A `networkx.DiGraph` of node names, each with its operator, module path and layer name."""
-        import networkx  # slow to import, and needed only here
-
-        graph = networkx.DiGraph()
-        for node in self.graph.nodes:
-            layer = getattr(node.meta.get("layer"), "name", None)
-            graph.add_node(
-                node.name, operator=str(node.target), module=node.meta.get("module", ""), layer=layer
-            )
-            graph.add_edges_from((source.name, node.name) for source in node.all_input_nodes)
-        return graph
-
     def __str__(self) -> str:
         return self.graph.python_code("self").src.strip()
 

@@ -114,6 +114,11 @@ def rank_of(node: Any) -> int:
     return len(sample_shape(node))
 
 
+def axis_sizes(node: Any, axis: int) -> tuple[int, ...]:
+    """One dimension at each probe."""
+    return tuple(sample.shape[axis] for sample in node.meta["samples"])
+
+
 def shape_of(node: Any) -> tuple[int | None, ...]:
     """The node's shape, with None for each size that varies."""
     sizes = zip(*(sample.shape for sample in node.meta["samples"]), strict=True)

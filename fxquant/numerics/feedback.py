@@ -190,9 +190,8 @@ def best_scales(
         curvature = matmul(own, factor.hessian[:, run, run]) + damping[..., run] * own
         change = (own * slope).sum(dim=2, keepdim=True) / (own * curvature).sum(dim=2, keepdim=True)
         new = (old + change).to(dtype).float()
-        new = torch.where(
-            new.isfinite() & (new / old > 0.5), new, old
-        )  # a run of zeros says nothing of its scale
+        # A run of zeros says nothing of its scale.
+        new = torch.where(new.isfinite() & (new / old > 0.5), new, old)
         scale[..., run] = new
         error[..., run] -= own * (new - old)
     return affine._replace(scale=scale)

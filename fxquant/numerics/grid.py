@@ -79,6 +79,11 @@ class Grid:
     def parse(text: str) -> Grid:
         return _parse(text)
 
+    def of_one_expert(self) -> Grid:
+        """For a grid over [experts, out, in], that of each expert's matrix."""
+        axes = tuple(axis % 3 - 1 for axis in self.axes if axis % 3)
+        return dataclasses.replace(self, axes=axes, scope=self.scope if axes else "tensor")
+
     def describe(self) -> str:
         """A label for people, such as "uint4 per group of 64"."""
         if not self.format.is_scaled:

@@ -65,9 +65,8 @@ class _Search:
         self.centre = torch.zeros_like(self.full[:, :1]).clamp(self.full[:, :1], self.full[:, 1:])
         self.centre *= grid.float_offset
         self.best = torch.ones_like(self.full)
-        self.unit = (
-            self.full.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
-        )  # keeps powers of errors finite
+        # Keeps powers of errors finite.
+        self.unit = self.full.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
         self.least = self._error(self.best)
 
     def _bounds(self, factors: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ import tokenizers
 import torch
 import transformers as hf
 import zoo
-from click.testing import CliRunner
+from command_kit import run_command
 from PIL import Image
 
 import fxquant as fq
-from fxquant.cli import feeding, main, models, quality
+from fxquant.cli import feeding, models, quality
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
 WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
@@ -34,13 +34,7 @@ def word_tokenizer(**options):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def run(line, code=0):
-        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return result.output
-
-    return run
+    return run_command
 
 
 def saved(model, processor):

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import fxquant as fq
 from fxquant.analysis.blocks import find_blocks
 from fxquant.calibration import patches, streams
-from fxquant.calibration.solving import nearest
+from fxquant.calibration.solvers.problem import nearest
 from fxquant.ir.layers import kind_of
 
 W8A8 = kit.plain("w8a8")

@@ -13,10 +13,9 @@ import tokenizers
 import torch
 import transformers
 import zoo
-from click.testing import CliRunner
+from command_kit import run_command
 
 import fxquant as fq
-from fxquant.cli import main
 
 WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
 
@@ -41,13 +40,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(folder, monkeypatch):
     monkeypatch.chdir(folder)
-
-    def run(line, code=0):
-        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return result.output
-
-    return run
+    return run_command
 
 
 def test_quantize_generate_inspect_and_eval(run, folder):

@@ -153,3 +153,9 @@ def test_generation_without_a_c_compiler(monkeypatch):
     lowered = fq.lower(quantized, round_activations=False)
     ours, theirs = (scores(model, padded(), max_new_tokens=4)[1] for model in (lowered, quantized))
     assert zoo.distance(ours, theirs) < 1e-3
+
+
+def test_a_prepared_model_generates_as_the_float_one():
+    prepared = fq.prepare(zoo.model("t5"), kit.plain("w8a8"), padded())
+    ours, theirs = (generate(model, padded(), max_new_tokens=6) for model in (prepared, zoo.model("t5")))
+    assert torch.equal(ours, theirs)

@@ -258,7 +258,7 @@ def test_a_users_pass_runs_where_it_is_put():
     prepared = with_pass(
         SwapActivation(lambda program, node, x: program.insert_before(node, aten.tanh.default, x))
     )
-    assert list(prepared.program.to_networkx().successors("linear")) == ["tanh_default"]
+    assert list(fq.graph(prepared).to_networkx().successors("linear")) == ["tanh_default"]
     assert (
         kit.operators(prepared) == ["linear", "tanh"]
         and kit.events(prepared, "swap")[0].subject == "1 activations"

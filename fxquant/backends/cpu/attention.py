@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native, sizes
+from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native
 from fxquant.backends.cpu.spellings import Product, find_products, find_rope
 from fxquant.backends.lowering import STEP
 from fxquant.ir import ops
@@ -18,7 +18,7 @@ from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Event, Program, argument
-from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
+from fxquant.ir.types import axis_sizes, dtype_of, infer_node, rank_of, shape_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.cache import CacheLayout, Entry, KVCache
 from fxquant.kernels.rounding import Rounder, code_type
@@ -48,7 +48,11 @@ def _unrepeated(node: Any) -> Any:
     found = match(_REPEAT, node)
     if found is None or rank_of(found["x"]) != 4 or rank_of(found["wide"]) != 5:
         return node
-    return found["x"] if all(sizes(found["x"], axis) == sizes(node, axis) for axis in (0, 2, 3)) else node
+    return (
+        found["x"]
+        if all(axis_sizes(found["x"], axis) == axis_sizes(node, axis) for axis in (0, 2, 3))
+        else node
+    )
 
 
 class Append(NamedTuple):
@@ -73,7 +77,7 @@ def _find_append(program: Program, node: Any, cache_dtype: torch.dtype | None) -
         past is not program.cache_pairs[index][0]
         or not heads
         or not width
-        or sizes(fresh, 2) != sizes(program.placeholders[0], 1)
+        or axis_sizes(fresh, 2) != axis_sizes(program.placeholders[0], 1)
     ):
         return None
     if joined is node:
@@ -106,12 +110,14 @@ def _find_site(program: Program, call: Product, cache_dtype: torch.dtype | None)
         return None
     if shape_of(_unrepeated(key)) == shape_of(_unrepeated(value)):
         key, value = _unrepeated(key), _unrepeated(value)
-    fits = all(sizes(key, axis) == sizes(value, axis) == sizes(query, axis) for axis in (0, 3))
-    if not fits or any(sizes(key, axis) != sizes(value, axis) for axis in (1, 2)):
+    fits = all(axis_sizes(key, axis) == axis_sizes(value, axis) == axis_sizes(query, axis) for axis in (0, 3))
+    if not fits or any(axis_sizes(key, axis) != axis_sizes(value, axis) for axis in (1, 2)):
         return None
-    if any(heads % kv_heads for heads, kv_heads in zip(sizes(query, 1), sizes(key, 1), strict=True)):
+    if any(
+        heads % kv_heads for heads, kv_heads in zip(axis_sizes(query, 1), axis_sizes(key, 1), strict=True)
+    ):
         return None
-    if any(sizes(query, axis) != sizes(call.node, axis) for axis in range(4)):
+    if any(axis_sizes(query, axis) != axis_sizes(call.node, axis) for axis in range(4)):
         return None
     appends = tuple(_find_append(program, x, cache_dtype) for x in (key, value))
     return Site(call._replace(key=key, value=value), appends)
@@ -129,7 +135,7 @@ def _replace(site: Site, cache: fx.Node | None) -> None:
         turned_query
         and turned_key
         and turned_query[1:] == turned_key[1:]
-        and sizes(query, 2) == sizes(key, 2)
+        and axis_sizes(query, 2) == axis_sizes(key, 2)
     ):
         query, key, angles = turned_query.x, turned_key.x, turned_key[1:]
     kernel = Attention(call.scale, call.causal, call.softcap, entries)
@@ -151,7 +157,9 @@ def select(program: Program, cache_dtype: torch.dtype | None) -> None:
         program.events.append(Event(STEP, "skipped", "the KV cache", detail))
     for site in sites:
         # Keys of another length than the queries may grow with every call, and each length needs a plan.
-        is_steady = sizes(site.call.key, 2) == sizes(site.call.query, 2) or shape_of(site.call.key)[2]
+        is_steady = (
+            axis_sizes(site.call.key, 2) == axis_sizes(site.call.query, 2) or shape_of(site.call.key)[2]
+        )
         if is_steady and "operator" not in site.call.node.meta:
             _replace(site, None)
     program.prune()

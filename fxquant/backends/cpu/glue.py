@@ -22,14 +22,13 @@ from fxquant.backends.cpu.nodes import (
     named_sizes,
     operator_of,
     pair,
-    sizes,
     uncast,
 )
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import dtype_of, is_tensor, rank_of, shape_of
+from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, shape_of
 from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
@@ -97,7 +96,9 @@ def select(program: Program) -> None:
         # A size that grows with the cache would need a new plan for every token.
         parts = [user for user in node.users if user.target is operator.getitem]
         tensors = filter(is_tensor, [node, *node.all_input_nodes, *parts])
-        if choose is None or any(sizes(x, axis) in growing for x in tensors for axis in range(rank_of(x))):
+        if choose is None or any(
+            axis_sizes(x, axis) in growing for x in tensors for axis in range(rank_of(x))
+        ):
             continue
         if (choice := choose(program, node)) is not None:
             make_native(node, *choice)

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.backends.cpu.nodes import named_sizes, sizes
+from fxquant.backends.cpu.nodes import named_sizes
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Program
-from fxquant.ir.types import is_tensor, rank_of
+from fxquant.ir.types import axis_sizes, is_tensor, rank_of
 from fxquant.kernels.cache import KVCache
 
 STEPS_AHEAD = 32
@@ -86,7 +86,11 @@ class SplitDecoder:
             self.arguments = _extract(root, [ids, cache, *shared], list(self.stretch.args)).forward
         kinds = {named_sizes(program, name): name for name in ("length", "total")}
         self.axes = [
-            [(axis, kinds[sizes(node, axis)]) for axis in range(rank_of(node)) if sizes(node, axis) in kinds]
+            [
+                (axis, kinds[axis_sizes(node, axis)])
+                for axis in range(rank_of(node))
+                if axis_sizes(node, axis) in kinds
+            ]
             for node in shared
         ]
 

@@ -60,10 +60,5 @@ def pair(value: Any) -> tuple[int, int]:
     return items[0], items[-1]
 
 
-def sizes(node: Any, axis: int) -> tuple[int, ...]:
-    """One dimension at each probe."""
-    return tuple(sample.shape[axis] for sample in node.meta["samples"])
-
-
 def named_sizes(program: Program, name: str) -> tuple[int, ...]:
     return tuple(probe[name] for probe in program.signature.probes)

@@ -134,9 +134,8 @@ class _Tensors:
                 return type_name, rows
             self.dequantized.append(name)
         floats = weight.floats().contiguous()
-        if (
-            floats.dim() == 1 or floats.dtype not in _FLOAT_TYPES
-        ):  # llama.cpp aborts on other norms and biases
+        # llama.cpp aborts on other norms and biases.
+        if floats.dim() == 1 or floats.dtype not in _FLOAT_TYPES:
             return "F32", floats.float()
         return _FLOAT_TYPES[floats.dtype], floats.view(torch.uint8)
 

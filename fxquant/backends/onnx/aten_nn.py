@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from fxquant.backends.onnx.fusions import may_lose_relu
 from fxquant.backends.onnx.translation import RULES, Call, rule
 from fxquant.ir import ops
 from fxquant.ir.dataflow import ATTENTION, SOFTMAXES
+from fxquant.ir.layers import per_axis
 from fxquant.ir.ops import aten
 from fxquant.numerics.hadamard import hadamard_matrix
 
@@ -94,11 +94,6 @@ def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance:
     gain = call.cast(1).then("Expand", mean.sizes()) if gain is None else gain
     bias = call.cast(0).then("Expand", mean.sizes()) if bias is None else bias
     return x.then("BatchNormalization", gain, bias, mean, variance, epsilon=float(call["eps"]))
-
-
-def per_axis(sizes: int | Sequence[int], count: int) -> list[int]:
-    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
-    return sizes * count if len(sizes) == 1 else sizes
 
 
 def _pool(op_type: str, spatial: int, call: Call, x: Value, *_: Any) -> Any:

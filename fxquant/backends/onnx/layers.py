@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.backends.onnx import activations, rounding
-from fxquant.backends.onnx.aten_nn import per_axis
 from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import add_apart, fence, is_quantized
 from fxquant.backends.onnx.translation import Call, node_rule, rule
@@ -17,13 +16,21 @@ from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_expe
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.ir import ops
 from fxquant.ir.dataflow import sole_user
-from fxquant.ir.layers import LAYER_OPS, bias_of, grid_of, kind_of, params_of, weight_of
+from fxquant.ir.layers import (
+    LARGEST_BIAS_CODE,
+    LAYER_OPS,
+    bias_of,
+    grid_of,
+    kind_of,
+    params_of,
+    per_axis,
+    weight_of,
+)
 from fxquant.ir.ops import aten
 from fxquant.ir.types import rank_of, shape_of
 
 Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is applied to
 _CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
-_LARGEST_BIAS_CODE = 2**30
 
 
 def _stored(call: Call, node: Any) -> StoredWeight | None:
@@ -174,7 +181,7 @@ def _takes_bias(call: Call, unit: Tensor) -> bool:
         is_int32 = stored.grid.element is Dtype.int32 and stored.is_standard
         return is_int32 and len(own) == len(unit) and torch.allclose(own, unit, rtol=1e-6, atol=0)
     values = program.constant(bias)
-    return values is not None and bool((values.cpu().abs() / unit.abs()).max() <= _LARGEST_BIAS_CODE)
+    return values is not None and bool((values.cpu().abs() / unit.abs()).max() <= LARGEST_BIAS_CODE)
 
 
 @node_rule(*_CONVOLUTIONS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -257,12 +256,11 @@ def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight
     key = (stored_experts, repr(node.args), repr(node.kwargs))
     if key not in translation.memo:
         codes, grid, params = _unpack(translation, node)
-        axes = tuple(axis % 3 - 1 for axis in grid.axes if axis % 3)
-        grid = dataclasses.replace(grid, axes=axes, scope=grid.scope if axes else "tensor")
+        grid = grid.of_one_expert()
 
         def share(part: Tensor, expert: int) -> Tensor:
             part = part.expand(len(codes), -1, -1)[expert] if part.dim() else part
-            return part if axes else part.reshape(())
+            return part if grid.axes else part.reshape(())
 
         translation.memo[key] = [
             StoredWeight(

@@ -44,9 +44,8 @@ def _filled(b: Builder, shape: Value, *, value: TensorProto | None = None) -> Va
 def _range(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, end, step = (b.numbers(x)[0] for x in (start, limit, delta))
     counts = first == 0 and step == 1 and is_natural(end) and not start.dtype.is_floating_point
-    if not counts and not isinstance(
-        step, Number
-    ):  # PyTorch refuses an empty range whose end lies before its start
+    # PyTorch refuses an empty range whose end lies before its start.
+    if not counts and not isinstance(step, Number):
         end = b.compute(torch.sym_max if step > 0 else torch.sym_min, end, first)
     dims = [end] if counts else None
     return b.call(aten.arange.start_step, first, end, step, dtype=start.dtype, device=CPU, dims=dims)

@@ -233,9 +233,8 @@ class _Search:
     def _made_up(self, entry: Input, shape: list[int], sizes: Sizes, generator: torch.Generator) -> Tensor:
         if "mask" in entry.name:
             return torch.ones(shape, dtype=entry.dtype)
-        if (
-            entry.dtype.is_floating_point
-        ):  # a short vector holds settings, such as a speed, which are positive
+        # A short vector holds settings, such as a speed, which are positive.
+        if entry.dtype.is_floating_point:
             values = torch.randn(shape, generator=generator) if len(shape) > 1 else torch.full(shape, 0.75)
             return values.to(entry.dtype)
         lengths = [sizes[name] for name in self.free if name not in self.batches]

@@ -40,9 +40,8 @@ def to_arrays(value: Any) -> Any:
 
 def to_tensors(value: Any, device: torch.device | None = None) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.from_numpy(value.astype(value.dtype.str)).to(
-            device
-        )  # its uint64 is no type that PyTorch knows
+        # Its uint64 is no type that PyTorch knows.
+        return torch.from_numpy(value.astype(value.dtype.str)).to(device)
     return [to_tensors(item, device) for item in value] if isinstance(value, list) else value
 
 

@@ -1,0 +1,54 @@
+"""In eager mode each matrix is a program of its own, and goes through the usual passes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import nn
+
+from fxquant.api.pipeline import pipeline
+from fxquant.api.prepared import Prepared
+from fxquant.capture import as_module
+from fxquant.config.algorithms import AlgoConfig
+from fxquant.config.model import Config
+from fxquant.config.spec import QuantizationConfig
+from fxquant.eager.discovery import Site, layer_program
+from fxquant.eager.modules import QuantizedLayer, ReplacedModule
+from fxquant.ir.runner import Context, run_passes
+from fxquant.passes.annotate import Annotate
+
+
+class EagerLayer:
+    """One matrix on its way from float to frozen."""
+
+    def __init__(self, site: Site, index: int, rule: QuantizationConfig, config: Config) -> None:
+        self.site, self.index = site, index
+        self.matrix, self.program = layer_program(site, index)
+        self.config = Config(rule, {nn.Embedding: rule}, target=config.target, seed=config.seed)
+        self.annotated = run_passes(self.program.copy(), [Annotate()], Context(self.config))
+        self.in_float = as_module(self.program.copy())
+
+    def prepared(self, algorithms: Sequence[AlgoConfig]) -> Prepared:
+        config = dataclasses.replace(self.config, algo_config=list(algorithms))
+        steps = pipeline(config)
+        # Fitting to a target looks at the whole model; the exporter refuses what it cannot hold.
+        front = [step for step in steps.prepare if step.name != "fit_target"]
+        return Prepared(
+            run_passes(self.program.copy(), front, Context(config), announces=False), config, steps
+        )
+
+    def module(self, run: nn.Module) -> QuantizedLayer:
+        site = self.site
+        return (
+            ReplacedModule(self.matrix, run, site.owner)
+            if site.replaces_owner
+            else QuantizedLayer(self.matrix, run)
+        )
+
+
+def by_site(modules: dict[EagerLayer, QuantizedLayer]) -> dict[Site, list[QuantizedLayer]]:
+    sites: dict[Site, list[QuantizedLayer]] = {}
+    for layer, module in modules.items():
+        sites.setdefault(layer.site, []).append(module)
+    return sites

@@ -1,0 +1,58 @@
+"""The presets' solver; docs/algorithms.md describes its steps."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fxquant.calibration.solvers.problem import Problem
+from fxquant.config.algorithms import RefitConfig
+from fxquant.numerics import feedback, formats
+from fxquant.numerics.grid import QParams
+from fxquant.numerics.tensor import QuantizedTensor
+
+# Refitting scales removes about 2% of the error, which is worth its time only where that is large.
+_REFITS_SCALES_BELOW_BITS = 4
+# A sampled Hessian is off by about inputs / tokens. Damping by this multiple of that does best on unseen tokens.
+_SAMPLING_NOISE = 2.0
+
+
+def refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | None:
+    moments, grid = problem.moments, problem.grid
+    # Half in proportion to each input's own energy, so that a few loud inputs do not drown the quiet ones.
+    unit = (problem.diagonal()[:, 0] + feedback.mean_diagonal(moments.hessian)) / 2
+    noise = _SAMPLING_NOISE * moments.hessian.shape[1] / moments.tokens.clamp(min=1)[:, None]
+    factor = problem.factor((config.damp_percent + noise.clamp(max=1)) * unit, by_activity=True)
+    if factor is None:
+        return None
+    move = problem.by_rows(lambda rows: factor.solve(moments.cross[:, rows]))
+    target = move.mul_(config.strength).add_(problem.stack(problem.weights))
+    params = problem.params(problem.unstack(target), factor.column_costs())
+    affine = problem.affine(params)
+
+    scale_type = _free_scale_type(problem, params[0])
+
+    def solved(rows: slice) -> tuple[Tensor, Tensor]:
+        weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
+        elements = feedback.round_with_feedback(weight, factor, grid, own)
+        for _ in range(config.sweeps):
+            elements = feedback.descend(weight, elements, factor, grid, own, 1)
+            if scale_type is not None:
+                own = feedback.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
+        scales = own.scale[..., :: grid.group_size or weight.shape[2]]
+        return formats.encode(elements, grid.format), scales.clone()
+
+    codes, scales = (torch.cat(parts, dim=1) for parts in zip(*problem.row_pieces(solved), strict=True))
+    if scale_type is not None:
+        params = [
+            own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
+            for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
+        ]
+    return problem.encoded(codes, params)
+
+
+def _free_scale_type(problem: Problem, params: QParams) -> torch.dtype | None:
+    """The scales' type, where each is any float and belongs to one run of a row."""
+    grid, scale = problem.grid, params.scale
+    is_wanted = problem.groups_are_runs and grid.format.bits < _REFITS_SCALES_BELOW_BITS
+    return scale.dtype if is_wanted and scale is not None and scale.is_floating_point() else None
