@@ -33,9 +33,12 @@ class SolveWeights(Pass):
         label = task.solver.name if task.solver else "searched ranges" if task.searches else "plain rounding"
         planned = unsolved_layers(program, context.solved)
         allowed = hinted_layers(program, task.solver) if task.solver else None
-        solvable = []
+        solvable, heads = [], []
         for node in planned if len(context.batches) else ():
-            if reason := _obstacle(node, allowed):
+            reason = _obstacle(node, allowed)
+            if reason and isinstance(task.solver, RefitConfig) and (head := _head_of(node, allowed)):
+                heads.append(head)
+            elif reason:
                 self.record(program, "skipped", node.meta["layer"].name, f"rounded to nearest: {reason}")
             else:
                 solvable.append(node)
@@ -58,7 +61,7 @@ class SolveWeights(Pass):
                 ensure_bias(program, node)
                 self.record(program, "note", node.meta["layer"].name, "it was given a bias to correct")
         layers = sorted(user for node in solvable for user in weight_of(node).users)
-        biases = Engine(program, context, layers, task, functools.partial(self.record, program)).run()
+        biases = Engine(program, context, layers, task, functools.partial(self.record, program), heads).run()
         program.weights.update(biases)
         for node in solvable:
             self.record(program, "changed", node.meta["layer"].name, label)
@@ -75,6 +78,13 @@ def _task(context: Context) -> Task:
     return Task(
         solver, searches, any(isinstance(algorithm, BiasCorrectionConfig) for algorithm in algorithms)
     )
+
+
+def _head_of(node: fx.Node, allowed: set[fx.Node] | None) -> fx.Node | None:
+    """The head that reads this layer's weight, if its codes can be improved."""
+    users = [user for user in weight_of(node).users if allowed is None or user in allowed]
+    heads = (user for user in users if "layer" in user.meta and user.meta["layer"].role is Role.head)
+    return next(heads, None) if weight_quantizer(node).grid.format.bits <= 8 else None
 
 
 def _obstacle(node: fx.Node, allowed: set[fx.Node] | None) -> str | None:

@@ -174,3 +174,13 @@ def distance(actual, expected):
 
 def error(module, reference, inputs):
     return distance(logits(module, inputs), logits(reference, inputs))
+
+
+def with_loud_channels():
+    """A GPT-2 whose last norm makes three channels huge and nearly constant, as the real one's does."""
+    loud = build("gpt2")
+    with torch.no_grad():
+        loud.transformer.ln_f.weight[[3, 20, 41]] = 6.0
+        loud.transformer.ln_f.bias[[3, 20, 41]] = 200.0
+        loud.lm_head.weight[:, [3, 20, 41]] *= 0.01
+    return loud

@@ -15,12 +15,13 @@ from torch import Tensor, fx
 from fxquant.analysis.blocks import find_blocks, residual_add
 from fxquant.calibration import patches
 from fxquant.calibration.block_learning import learn_block
-from fxquant.calibration.gathering import Sources, gather
+from fxquant.calibration.gathering import Sources, gather, gather_hessian
 from fxquant.calibration.progress import progress
 from fxquant.calibration.rounding import weight_quantizer
 from fxquant.calibration.snapshots import Snapshots
 from fxquant.calibration.solvers import solve
-from fxquant.calibration.solvers.problem import Problem, nearest
+from fxquant.calibration.solvers.head import with_feedback
+from fxquant.calibration.solvers.problem import UNFACTORIZABLE, Problem, nearest
 from fxquant.calibration.storage import Store
 from fxquant.calibration.streams import Share, Simulation, Stream
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig, GPTQConfig, RefitConfig, SolverConfig
@@ -60,12 +61,15 @@ class Engine:
         layers: Sequence[fx.Node],
         task: Task,
         record: Callable[[Outcome, str, str], None],
+        heads: Sequence[fx.Node] = (),
     ) -> None:
-        """`layers` has every call of each weight to solve. All other planned weights have their codes."""
+        """`layers` has every call of each weight to solve. All other planned weights have their codes, which for
+        `heads` are then improved.
+        """
         self.program, self.context, self.task, self.record = program, context, task, record
         self.simulation = Simulation(context.solved)
-        self.pending = dict.fromkeys(layers)
-        self.weights = {weight_of(node).target: weight_of(node) for node in layers}
+        self.pending, self.heads = dict.fromkeys(layers), heads
+        self.weights = {weight_of(node).target: weight_of(node) for node in (*layers, *heads)}
         self.shares = [Share.of(batches, context.team) for batches in (context.batches, context.held_out)]
         numbers = [number for share in self.shares for number in share.numbers]
         self.fitted = range(len(self.shares[0].numbers))
@@ -76,7 +80,7 @@ class Engine:
         is_refit = isinstance(solver, RefitConfig)
         adds = [found[0] for node in layers if (found := residual_add(node))]
         watched = [node for node in program.graph.nodes if node.op == "call_module"]
-        self.calls = calls_needed_for(program, [*layers, *watched, *adds])
+        self.calls = calls_needed_for(program, [*layers, *heads, *watched, *adds])
         self.store = Store.beside(program.scratch)
         self.sources = Sources(
             self._stream(self.simulation if task.simulates else None),
@@ -145,6 +149,8 @@ class Engine:
         for node in block:
             if node.op == "call_module" and len(node.args) == 1:
                 self._observe(node, sources)
+            elif node in self.heads:
+                self._improve_head(node, sources)
             elif node in self.pending:
                 key = self._key(node)
                 siblings = [other for other in node.all_input_nodes[0].users if other in self.pending]
@@ -159,6 +165,21 @@ class Engine:
                     else None
                 )
                 self._solve(layers, moments, checks, solver)
+
+    def _improve_head(self, node: fx.Node, sources: Sources) -> None:
+        team, weight = self.context.team, weight_of(node)
+        sources.quantized.advance_to(node)
+        team.add_up(hessian := gather_hessian(node, sources, self.fitted))
+        rounded = self.context.solved[weight.target]
+        codes, name = (
+            with_feedback(self.program.weight(weight), rounded, hessian, team),
+            node.meta["layer"].name,
+        )
+        if codes is None:
+            self.progress.events.append(("fallback", name, UNFACTORIZABLE))
+        else:
+            self._accept({weight.target: codes}, {})
+            self.progress.events.append(("changed", name, "rounded with feedback"))
 
     def _key(self, node: fx.Node) -> tuple[object, ...]:
         return patches.input_key(node), weight_quantizer(node).grid, self._owns_bias(node)

@@ -14,8 +14,9 @@ from fxquant.calibration.streams import Stream
 from fxquant.ir.layers import kind_of, weight_of
 from fxquant.ir.observer import check_finite
 from fxquant.ir.program import argument
+from fxquant.ir.types import sample_shape
 from fxquant.numerics.moments import Moments
-from fxquant.numerics.products import matmul
+from fxquant.numerics.products import add_symmetric_product, matmul
 
 # A token whose squared norm is above this many times the median counts only as that much.
 _HEAVIEST_TOKEN = 4.0
@@ -54,8 +55,7 @@ def gather(
     if reference is not None and is_wide:
         moments = Moments.zeros(weight.new_empty(len(weight), weight.shape[2], weight.shape[2]))
     for batch in batches:
-        x = stream.value(node.all_input_nodes[0], batch)
-        check_finite(x, f"{node.meta['layer'].name} in calibration batch {sources.numbers[batch]}")
+        x = _input(node, sources, batch)
         if is_routed and (ends := argument(node, "ends")) is not None:
             for group, run in patches.expert_runs(x, stream.value(ends, batch)):
                 moments.add(run, group=group)
@@ -76,6 +76,23 @@ def gather(
     if reference is not None and is_wide:
         moments.cross, moments.miss_sum = matmul(weight, moments.cross), weight @ moments.miss_sum
     return moments
+
+
+def gather_hessian(node: fx.Node, sources: Sources, batches: Iterable[int]) -> Tensor:
+    """For a linear layer whose weight is too large to hold moments of its size."""
+    width = sample_shape(weight_of(node))[1]
+    hessian = torch.zeros(1, width, width, device=sources.quantized.device)
+    for batch in batches:
+        rows = patches.input_rows(node, _input(node, sources, batch))
+        if rows.numel():
+            add_symmetric_product(hessian, rows * token_importance(rows), rows)
+    return hessian
+
+
+def _input(node: fx.Node, sources: Sources, batch: int) -> Tensor:
+    x = sources.quantized.value(node.all_input_nodes[0], batch)
+    check_finite(x, f"{node.meta['layer'].name} in calibration batch {sources.numbers[batch]}")
+    return x
 
 
 def token_importance(rows: Tensor) -> Tensor:

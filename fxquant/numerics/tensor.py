@@ -16,11 +16,11 @@ from fxquant.numerics.grid import Affine, Grid, QParams, dequantize, quantize
 _VALUES_AT_ONCE = 1 << 20  # so that the float temporaries of a large tensor stay small
 
 
-def _row_pieces(shape: tuple[int, ...], grid: Grid) -> list[slice]:
+def _row_pieces(shape: tuple[int, ...], grid: Grid, most: int = _VALUES_AT_ONCE) -> list[slice]:
     is_grouped_by_rows = grid.scope == "group" and grid.axes[0] % len(shape) == 0
-    if len(shape) < 2 or is_grouped_by_rows or math.prod(shape) <= _VALUES_AT_ONCE:
+    if len(shape) < 2 or is_grouped_by_rows or math.prod(shape) <= most:
         return [slice(None)]
-    step = max(_VALUES_AT_ONCE // math.prod(shape[1:]), 1)
+    step = max(most // math.prod(shape[1:]), 1)
     return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
@@ -78,9 +78,9 @@ class QuantizedTensor:
 
         return _by_rows(self.packed, self.shape, self.grid, values)
 
-    def pieces(self) -> list[QuantizedTensor]:
+    def pieces(self, most_values: int = _VALUES_AT_ONCE) -> list[QuantizedTensor]:
         """Runs of its rows, each small enough to decode in little memory."""
-        pieces = _row_pieces(self.shape, self.grid)
+        pieces = _row_pieces(self.shape, self.grid, most_values)
         return [self] if len(pieces) == 1 else [self._rows(rows) for rows in pieces]
 
     def _rows(self, rows: slice) -> QuantizedTensor:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxquant.backends import lowering, torch_kernels
-from fxquant.backends.cpu import attention, fuse, glue, layers, stretch
+from fxquant.backends.cpu import attention, fuse, glue, layers, loud_channels, stretch
 from fxquant.capture import as_module
 from fxquant.errors import ConfigError, InputError
 from fxquant.ir.program import Program
@@ -58,6 +58,8 @@ def lower_program(
         torch_kernels.replace_layers(program, round_activations=round_activations)
     else:
         attention.select(program, cache_dtype)
+        if round_activations:
+            loud_channels.split_heads(program)
         layers.select(program, library, round_activations=round_activations)
         glue.select(program)
         fuse.fuse(program)

@@ -23,6 +23,7 @@ from fxquant.runs.team import Team
 
 # With fewer tokens than inputs the Hessian is singular, and light damping would fit its noise.
 SCARCE_DATA_DAMPING = 0.1
+UNFACTORIZABLE = "its Hessian cannot be factorized at any damping, so it was rounded to nearest"
 _VALUES_AT_ONCE = 1 << 22  # rounding with feedback holds about eight float32 copies of them
 
 
@@ -121,9 +122,7 @@ class Problem:
             )
         factor = feedback.factorize(hessian, torch.maximum(damping, floor), by_activity=by_activity)
         if factor is None:
-            self.remarks.append(
-                "its Hessian cannot be factorized at any damping, so it was rounded to nearest"
-            )
+            self.remarks.append(UNFACTORIZABLE)
         elif factor.extra_damping:
             self.remarks.append(
                 f"its Hessian is singular, so the damping was raised by {factor.extra_damping:g}"

@@ -1,0 +1,55 @@
+"""Vocabulary heads whose inputs have a few loud channels."""
+
+import kit
+import pytest
+import torch
+import zoo
+
+import fxquant as fq
+from fxquant.calibration.solvers.head import with_feedback
+from fxquant.numerics.grid import Grid
+from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.team import Team
+
+TABLES = kit.plain("w8a16").role_quant_config
+
+
+@pytest.fixture(scope="module")
+def model():
+    return zoo.with_loud_channels()
+
+
+def tables_only(algorithms):
+    return fq.Config(role_quant_config=TABLES, algo_config=algorithms)
+
+
+def test_refit_improves_a_tied_head_and_keeps_the_tie(model):
+    plain, solved = (
+        kit.quantize(model, tables_only(names), zoo.data("gpt2", 8)) for names in (None, ["refit"])
+    )
+    unseen = zoo.batch("gpt2", seed=99)
+    # Of three loud channels the last has none to make up for it, which leaves a third of the squared error.
+    assert zoo.error(solved, model, unseen) < 0.65 * zoo.error(plain, model, unseen)
+    assert solved.program.weights.keys() == plain.program.weights.keys()
+
+
+@pytest.mark.parametrize(
+    "grid", [Grid(fq.Dtype.int8, "channel", (0,)), Grid(fq.Dtype.int4, "group", (1,), 16)]
+)
+def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
+    weight, x = torch.randn(50, 32), torch.randn(1, 200, 32) + 3
+    arguments = weight, QuantizedTensor.from_float(weight, grid), x.mT @ x, Team()
+    whole = with_feedback(*arguments)
+    monkeypatch.setattr("fxquant.calibration.solvers.head._VALUES_AT_ONCE", 7 * 32)
+    assert torch.equal(with_feedback(*arguments).codes(), whole.codes())
+    assert not torch.equal(whole.codes(), arguments[1].codes())
+
+
+def test_lowering_rounds_loud_channels_apart(model, monkeypatch):
+    quantized, batch = kit.quantize(model, tables_only(None), zoo.data("gpt2")), zoo.batch("gpt2")
+    apart = fq.lower(quantized)
+    assert "3 loudest" in kit.events(apart, "lower", "note")[0].detail
+    monkeypatch.setattr("fxquant.backends.cpu.loud_channels._LOUD", torch.inf)
+    together = fq.lower(quantized)
+    assert zoo.error(apart, quantized, batch) < 0.5 * zoo.error(together, quantized, batch)
+    assert apart.program.modules.keys() == together.program.modules.keys()  # no stretch was cut
