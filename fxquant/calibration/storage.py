@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import os
 import tempfile
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, BinaryIO, overload
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fxquant.errors import ConfigError, DataError
 from fxquant.runs.paging import Scratch, default_folder
@@ -34,19 +38,49 @@ def _size(value: Any) -> int:
     return value.nbytes if isinstance(value, Tensor) else 0
 
 
+@dataclass(frozen=True)
+class _Span:
+    """A tensor whose bytes, from its first element to its last, are in a file. It gets its strides back."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    length: int
+
+    @staticmethod
+    def write(file: BinaryIO, x: Tensor) -> _Span:
+        x = x.detach().resolve_conj().resolve_neg()
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        flat = x.as_strided([last + 1 if x.numel() else 0], [1]).cpu()
+        file.write(flat.view(torch.uint8).numpy().data)
+        return _Span(x.shape, x.stride(), x.dtype, x.device, len(flat))
+
+    def read(self, file: io.BufferedReader) -> Tensor:
+        flat = torch.empty(self.length, dtype=self.dtype, device="cpu")
+        if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
+            raise DataError(f"{file.name}, which held calibration data, was cut short. Run again.")
+        return flat.to(self.device).as_strided(self.shape, self.strides)
+
+
 class Held:
     """A value in a store. Dropping the last reference frees its memory or its file."""
 
-    def __init__(self, value: Any = None, path: Path | None = None, folder: object = None) -> None:
-        self._value, self._path, self._folder = value, path, folder
+    def __init__(self, value: Any, path: Path | None = None) -> None:
+        self._value, self._path = value, path
 
     def get(self) -> Any:
-        return self._value if self._path is None else torch.load(self._path, weights_only=True)
+        if self._path is None:
+            return self._value
+        with self._path.open("rb") as file:
+            return tree_map_only(_Span, lambda span: span.read(file), self._value)
 
 
 class Store:
     def __init__(self, budget: int, parent: Path | None = None) -> None:
         self.budget, self.parent, self.used, self.files = budget, parent or default_folder(), 0, 0
+        # Files to write over, by the power of two above their size. New ones cost far more.
+        self._free: dict[int, list[Path]] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     @staticmethod
@@ -62,22 +96,31 @@ class Store:
             self.used += size
             weakref.finalize(held, self._release, size)
             return held
-        self.files += 1
         try:
-            self.parent.mkdir(parents=True, exist_ok=True)
-            self._folder = self._folder or tempfile.TemporaryDirectory(
-                prefix="fxquant-", dir=self.parent, ignore_cleanup_errors=True
-            )
-            path = Path(self._folder.name) / f"{self.files}.pt"
-            torch.save(value, path)
-        except (OSError, RuntimeError) as error:
+            path = self._file_for(size)
+            with path.open("r+b") as file:
+                held = Held(tree_map_only(Tensor, functools.partial(_Span.write, file), value), path)
+        except OSError as error:
             raise DataError(
                 f"Cannot write calibration data to {self.parent}: {error}. Free some disk space, choose "
                 f"another work folder or TMPDIR, raise {BUDGET_VARIABLE}, or use fewer batches."
             ) from error
-        held = Held(path=path, folder=self._folder)
-        weakref.finalize(held, path.unlink, True)
+        weakref.finalize(held, self._recycle, path, size)
         return held
+
+    def _file_for(self, size: int) -> Path:
+        if free := self._free.get(size.bit_length()):
+            return free.pop()
+        self.parent.mkdir(parents=True, exist_ok=True)
+        self._folder = self._folder or tempfile.TemporaryDirectory(
+            prefix="fxquant-", dir=self.parent, ignore_cleanup_errors=True
+        )
+        self.files += 1
+        (path := Path(self._folder.name) / str(self.files)).touch()
+        return path
+
+    def _recycle(self, path: Path, size: int) -> None:
+        self._free.setdefault(size.bit_length(), []).append(path)
 
     def _release(self, size: int) -> None:
         self.used -= size

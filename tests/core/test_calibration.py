@@ -15,6 +15,7 @@ import fxquant as fq
 from fxquant.analysis.blocks import find_blocks
 from fxquant.calibration import patches, streams
 from fxquant.calibration.solvers.problem import nearest
+from fxquant.calibration.storage import Store
 from fxquant.ir.layers import kind_of
 
 W8A8 = kit.plain("w8a8")
@@ -110,6 +111,19 @@ def test_spilling_to_disk_changes_nothing(monkeypatch):
     expected = kit.quantize("llama", "w4a16")
     monkeypatch.setenv("FXQUANT_MEMORY_BUDGET_MB", "0")
     assert kit.same_codes(kit.quantize("llama", "w4a16"), expected)
+
+
+def test_spilled_values_come_back_with_their_strides_and_files_are_reused(tmp_path):
+    store, x = Store(0, tmp_path), torch.randn(4, 5, 6)
+    views = [x.mT, x[1:, ::2, 3], x[:1].expand(3, 5, 6), x[:0], x[0, 0, 0], x > 0, x.bfloat16()]
+    for _ in range(3):
+        *found, number = store.hold([*views, 7]).get()
+        assert number == 7
+        for back, view in zip(found, views, strict=True):
+            assert torch.equal(back, view) and (back.stride(), back.dtype) == (view.stride(), view.dtype)
+    assert store.files == 1
+    del store
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
