@@ -27,7 +27,7 @@ argwhere as_strided asin asinh atan atan2 atanh atleast_1d atleast_2d atleast_3d
 avg_pool3d baddbmm bartlett_window batch_norm bernoulli bilinear binary_cross_entropy
 binary_cross_entropy_with_logits bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or
 bitwise_right_shift bitwise_xor blackman_window block_diag bmm broadcast_tensors broadcast_to bucketize
-cartesian_prod cat cdist ceil celu chain_matmul channel_shuffle cholesky cholesky_inverse cholesky_solve chunk
+cartesian_prod cat cdist ceil celu chain_matmul channel_shuffle cholesky_inverse cholesky_solve chunk
 clamp clamp_max clamp_min clip clone col2im column_stack complex concat concatenate conj conj_physical
 constant_pad_nd contiguous conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
 copy copysign corrcoef cos cosh cosine_embedding_loss cosine_similarity count_nonzero cov cross
@@ -58,7 +58,7 @@ multinomial multiply mv mvlgamma nan_to_num nanmean nanmedian nanquantile nansum
 native_dropout native_group_norm native_layer_norm ne neg negative new_empty new_full new_ones new_zeros
 nextafter nll_loss nll_loss_nd nonzero norm normal normal_functional not_equal nuclear_norm numel numpy_T
 one_hot ones ones_like outer pad pad_sequence pairwise_distance pdist permute permute_copy pinverse
-pixel_shuffle pixel_unshuffle poisson poisson_nll_loss polar polygamma positive pow prelu prod qr quantile
+pixel_shuffle pixel_unshuffle poisson poisson_nll_loss polar polygamma positive pow prelu prod quantile
 rad2deg rand rand_like randint randint_like randn randn_like randperm ravel real reciprocal reflection_pad1d
 reflection_pad2d reflection_pad3d relu relu6 remainder renorm repeat repeat_interleave replication_pad1d
 replication_pad2d replication_pad3d reshape reshape_as resolve_conj resolve_neg rms_norm rnn_relu
