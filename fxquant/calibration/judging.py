@@ -14,22 +14,16 @@ from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import kind_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
-from fxquant.ir.types import is_float, shape_of
+from fxquant.ir.types import is_float
 from fxquant.numerics.distances import summed_kl
 
 
 def _gives_scores(program: Program, result: fx.Node) -> bool:
-    """Whether an output is a linear layer's scores over classes or tokens."""
+    """Whether an output is scores over a vocabulary. A classifier's few held-out answers would give too noisy a KL."""
     if program.signature.is_causal_lm:
         return True
     layers = [result] if kind_of(result) else reach([result], value_inputs, lambda node: bool(kind_of(node)))
-    heads = [
-        node for node in layers if getattr(node.meta.get("layer"), "role", None) and kind_of(node) == "linear"
-    ]
-    is_classifier = (
-        "Classification" in program.metadata.get("hf_class", "") and (shape_of(result)[-1] or 0) > 1
-    )
-    return bool(heads) or is_classifier
+    return any(getattr(node.meta.get("layer"), "role", None) and kind_of(node) == "linear" for node in layers)
 
 
 def _results(program: Program) -> list[fx.Node]:
@@ -52,7 +46,7 @@ def reference_outputs(program: Program, context: Context) -> list[list[Held]]:
 
 
 def output_error(program: Program, context: Context, expected: Sequence[list[Held]]) -> float:
-    """KL divergence for scores, and relative squared error for other outputs."""
+    """KL divergence for scores over a vocabulary, and relative squared error for other outputs."""
     layers = unsolved_layers(program, context.solved)
     rest = round_to_nearest(program, layers, context.device, search=False, team=context.team)
     scores = [_gives_scores(program, node) for node in _results(program)]
