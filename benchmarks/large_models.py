@@ -3,7 +3,7 @@
     python benchmarks/large_models.py DATA WORK memory 1b:none 1b:gptq 7b:none
     python benchmarks/large_models.py DATA WORK scaling
     python benchmarks/large_models.py DATA WORK kills
-    python benchmarks/large_models.py DATA WORK ranks [MODEL]
+    python benchmarks/large_models.py DATA WORK ranks [MODEL [WINDOWS]]
 
 Random checkpoints are kept in the folder WORK; the 7b one takes 14 GB. Each process has one thread.
 """
@@ -113,14 +113,14 @@ class Bench:
     def _digests(self) -> dict[str, str]:
         return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in self.out.iterdir()}
 
-    def ranks(self, models: list[str]) -> None:
-        name = models[0] if models else yardstick.LLM
+    def ranks(self, given: list[str]) -> None:
+        name, samples = [*given, *(yardstick.LLM, "64")[len(given) :]]
         windows = yardstick.eval_text(transformers.AutoTokenizer.from_pretrained(name), self.data)
         for ranks in (1, 2):
-            seconds = self.measure(name, "auto", 64, 512, ranks)["seconds"]
+            seconds = self.measure(name, "auto", int(samples), 512, ranks)["seconds"]
             model = fq.lower(fq.load(self.out), round_activations=False)
             score = yardstick.perplexity(functools.partial(model, use_cache=False), windows)
-            report(model=name, ranks=ranks, seconds=seconds, perplexity=round(score, 3))
+            report(model=name, windows=int(samples), ranks=ranks, seconds=seconds, perplexity=round(score, 3))
 
 
 def report(**facts: object) -> None:
@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("task", choices=("memory", "scaling", "kills", "ranks"))
-    parser.add_argument("runs", nargs="*", help="for memory, SHAPE:ALGORITHMS; for ranks, the model")
+    parser.add_argument("runs", nargs="*", help="for memory, SHAPE:ALGORITHMS; for ranks, MODEL WINDOWS")
     args = parser.parse_args()
     getattr(Bench(args.data, args.work), args.task)(args.runs)
 
