@@ -24,6 +24,8 @@ SOURCES = Path(__file__).parent / "csrc"
 COMMON_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden")
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 _AVX2_FEATURES = ("avx2", "fma3", "f16c")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_AVX512_FEATURES = (*_AVX2_FEATURES, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 
 
 class InstructionSet(NamedTuple):
@@ -34,10 +36,10 @@ class InstructionSet(NamedTuple):
 # The fastest comes first.
 INSTRUCTION_SETS = {
     "avx512": InstructionSet(
-        (*_AVX2_FEATURES, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni"),
-        ("-DFXQ_AVX512", *_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"),
+        (*_AVX512_FEATURES, "avx512_vnni"), ("-DFXQ_AVX512", *_AVX512_FLAGS, "-mavx512vnni")
     ),
     "avx_vnni": InstructionSet((*_AVX2_FEATURES, "avx_vnni"), ("-DFXQ_AVX_VNNI", *_AVX2_FLAGS, "-mavxvnni")),
+    "avx512_bw": InstructionSet(_AVX512_FEATURES, ("-DFXQ_AVX512_BW", *_AVX512_FLAGS)),
     "avx2": InstructionSet(_AVX2_FEATURES, ("-DFXQ_AVX2", *_AVX2_FLAGS)),
     "neon": InstructionSet(("neon", "dot"), ("-DFXQ_NEON", "-march=armv8.2-a+dotprod")),
     "portable": InstructionSet((), ()),

@@ -16,15 +16,15 @@ INLINE bool keeps_high_nibbles(int rows, int64_t codes) {
     return rows == 1 && codes == CODES_4 && !NARROW_SUMS && !WIDE_BIAS;
 }
 
-INLINE void multiply_chunk(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
-                           const int rows, const int64_t codes) {
+INLINE void multiply_chunks(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
+                            const int rows, const int64_t codes, const int count) {
     const int bits = level_bits(codes);
     const bool narrow = NARROW_SUMS && bits <= 4;
     vi partial[TILE_ROWS][2];
     UNROLL for (int r = 0; r < sum_sets(rows); r++) {
         UNROLL for (int h = 0; h < 2; h++) partial[r][h] = narrow ? splat_int(0) : sums[r][h];
     }
-    UNROLL for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
+    UNROLL for (int quad = 0; quad < count * chunk_depth(codes) / 4; quad++) {
         vu low = unpack_quad(chunk, quad, 0, codes), high = unpack_quad(chunk, quad, 1, codes);
         if (keeps_high_nibbles(rows, codes) && quad % 2) {
             low = unpack_quad(chunk, quad / 2, 0, CODES_8) & 0xf0f0f0f0u;
@@ -65,6 +65,15 @@ INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2
 
 /* A short tile is alone on its panel, and prefetches its own stream. Full tiles follow each other,
  * and take turns at prefetching the next panel so that the memory bus is never idle or flooded. */
+INLINE void prefetch_chunk(const char *chunk, const int rows, const int64_t codes) {
+    UNROLL for (int line = 0; line < chunk_bytes(codes); line += 64) {
+        if (rows < TILE_ROWS)
+            __builtin_prefetch(chunk + line);
+        else if (4 * line < chunk_bytes(codes))
+            __builtin_prefetch(chunk + line, 0, 2);
+    }
+}
+
 INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, const coded_rows *in,
                           int64_t first, float *out, int64_t ahead, const int rows, const int64_t codes) {
     const int8_t *inputs = in->codes + first * in->stride;
@@ -86,17 +95,20 @@ INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, c
         }
         const int64_t stop = MIN(k + block, depth);
         const bool fresh = rows > 1 && k == 0;
-        do {
-            UNROLL for (int line = 0; line < chunk_bytes(codes); line += 64) {
-                if (rows < TILE_ROWS)
-                    __builtin_prefetch(stream + ahead + line);
-                else if (4 * line < chunk_bytes(codes))
-                    __builtin_prefetch(stream + ahead + line, 0, 2);
-            }
-            multiply_chunk(sums, stream, inputs + k, stride, rows, codes);
+        /* Sums in 16 bits have room for two chunks, and are then widened half as often. */
+        const bool pairs = NARROW_SUMS && level_bits(codes) <= 4 && chunk_depth(codes) == 16;
+        for (; pairs && k + 2 * chunk_depth(codes) <= stop; k += 2 * chunk_depth(codes)) {
+            prefetch_chunk(stream + ahead, rows, codes);
+            prefetch_chunk(stream + ahead + chunk_bytes(codes), rows, codes);
+            multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 2);
+            stream += 2 * chunk_bytes(codes);
+        }
+        for (bool more = !pairs || k < stop; more; more = k < stop) {
+            prefetch_chunk(stream + ahead, rows, codes);
+            multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 1);
             stream += chunk_bytes(codes);
             k += chunk_depth(codes);
-        } while (k < stop);
+        }
         /* Left to itself, the compiler would mirror the output in registers that it does not have. */
         __asm__("" : "+r"(out));
         float *to = rows == 1 ? alone : out;

@@ -24,7 +24,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#if defined(FXQ_AVX512)
+#if defined(FXQ_AVX512) || defined(FXQ_AVX512_BW)
 #define LANES 16
 #elif defined(FXQ_AVX2) || defined(FXQ_AVX_VNNI)
 #define LANES 8
@@ -62,7 +62,7 @@ INLINE vi splat_quad(const int8_t *p) {
     return splat_int(quad);
 }
 
-#if defined(FXQ_AVX512)
+#if defined(FXQ_AVX512) || defined(FXQ_AVX512_BW)
 #include "simd_avx512.h"
 #elif defined(FXQ_AVX2) || defined(FXQ_AVX_VNNI)
 #include "simd_avx2.h"

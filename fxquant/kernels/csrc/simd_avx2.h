@@ -59,29 +59,8 @@ INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
 
 #else
 
-/* Eight dot_adds of 4-bit weights reach at most 8 * 2 * 15 * 128, which int16 holds. */
-#define NARROW_SUMS 1
-
-INLINE vi widen_sums(vi sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
-
-/* Stops the compiler from reordering the additions, which would spill every product. */
-INLINE vi in_order(vi sums) {
-    __asm__ volatile("" : "+x"(sums));
-    return sums;
-}
-
-INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    return in_order(bits <= 4 ? (vi)_mm256_add_epi16((__m256i)sums, pairs) : sums + widen_sums((vi)pairs));
-}
-
-/* A pair of full-range byte products saturates maddubs, so 8-bit weights multiply in 16 bits. */
-#define SPLIT_INPUTS 1
-
-INLINE vi dot_add_plane(vi sums, vu weights, vi inputs, int plane) {
-    __m256i w = (__m256i)weights;
-    w = plane ? _mm256_srli_epi16(w, 8) : _mm256_and_si256(w, _mm256_set1_epi16(0xff));
-    return in_order(sums + (vi)_mm256_madd_epi16(w, (__m256i)inputs));
-}
+INLINE vi multiply_byte_pairs(vu a, vi b) { return (vi)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE vi multiply_short_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#include "simd_pairs.h"
 
 #endif

@@ -1,4 +1,4 @@
-/* AVX-512 with VNNI. */
+/* AVX-512, with or without VNNI. */
 #pragma once
 #include <immintrin.h>
 
@@ -28,9 +28,19 @@ INLINE vu look_up(const uint8_t *table, vu bytes) {
     return (vu)_mm512_shuffle_epi8(entries, (__m512i)bytes);
 }
 
+#ifdef FXQ_AVX512
+
 INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
     (void)bits;
     /* With the intrinsic, GCC copies every accumulator once an iteration. */
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
 }
+
+#else
+
+INLINE vi multiply_byte_pairs(vu a, vi b) { return (vi)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE vi multiply_short_pairs(vi a, vi b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#include "simd_pairs.h"
+
+#endif

@@ -1,0 +1,28 @@
+/* Dot products for x86 without VNNI, whose instructions multiply and add two neighbours, not four. */
+#pragma once
+
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+
+/* Eight dot_adds of 4-bit weights reach at most 8 * 2 * 15 * 128, which int16 holds. */
+#define NARROW_SUMS 1
+
+INLINE vi widen_sums(vi sums) { return multiply_short_pairs(sums, splat_int(0x00010001)); }
+
+/* Stops the compiler from reordering the additions, which would spill every product. */
+INLINE vi in_order(vi sums) {
+    __asm__ volatile("" : "+v"(sums));
+    return sums;
+}
+
+INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
+    vi pairs = multiply_byte_pairs(weights, inputs);
+    return in_order(bits <= 4 ? (vi)((shorts)sums + (shorts)pairs) : sums + widen_sums(pairs));
+}
+
+/* A pair of full-range byte products saturates int16, so 8-bit weights multiply in 16 bits. */
+#define SPLIT_INPUTS 1
+
+INLINE vi dot_add_plane(vi sums, vu weights, vi inputs, int plane) {
+    shorts codes = plane ? (shorts)weights >> 8 : (shorts)weights & 0xff;
+    return in_order(sums + multiply_short_pairs((vi)codes, inputs));
+}
