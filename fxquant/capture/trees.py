@@ -124,10 +124,16 @@ def _stored_record_class(name: str, fields: tuple[str, ...]) -> Any:
             importlib.import_module(module_name)
         except ImportError:
             module_name = ""
-    found: Any = getattr(sys.modules.get(module_name), short_name, None)
-    # A file chooses the class, so it must be one that only holds values.
-    is_output = any(base.__name__ == "ModelOutput" for base in getattr(found, "__mro__", ()))
-    is_plain = dataclasses.is_dataclass(found) and not hasattr(found, "__post_init__")
-    if isinstance(found, type) and (is_output or is_plain or hasattr(found, "_asdict")):
-        return found
-    return collections.namedtuple("Output", fields)
+    found = getattr(sys.modules.get(module_name), short_name, None)
+    return found if _only_holds_values(found) else collections.namedtuple("Output", fields)
+
+
+def _only_holds_values(found: Any) -> bool:
+    """A file chooses the class that a result is built by calling, so the class must have no code to run."""
+    if not (isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_asdict"))):
+        return False
+    if any(base.__name__ == "ModelOutput" for base in found.__mro__):
+        return True
+    sources = [getattr(getattr(found, method), "__code__", None) for method in ("__new__", "__init__")]
+    is_generated = all(code is None or code.co_filename.startswith("<") for code in sources)
+    return is_generated and not hasattr(found, "__post_init__")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import sys
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -180,8 +179,6 @@ def _check_call(signature: Signature, outputs: list[Any]) -> None:
     ):
         if any(type(leaf) is not int or not 0 <= leaf < count for key, leaf in _nodes(tree) if key == "leaf"):
             raise ValueError("its signature names a tensor that the graph lacks")
-        if not all(_only_holds_values(name) for key, name in _nodes(tree) if key == "record"):
-            raise ValueError("its signature names a class that does more than hold values")
     if signature.cache_size:
         raise ValueError("only a language model has a cache")
     if not signature.is_file:
@@ -192,19 +189,5 @@ def _check_call(signature: Signature, outputs: list[Any]) -> None:
 
 
 def _nodes(forest: list[Any]) -> Iterator[tuple[str, Any]]:
-    """The members of trees, but not fields that happen to be called "leaf" or "record"."""
+    """The members of trees, but not fields that happen to be called "leaf"."""
     return ((key, value) for key, value in members(forest) if not isinstance(value, dict))
-
-
-def _only_holds_values(name: str) -> bool:
-    """A result is rebuilt by calling the class that the file names, so the class must have no code to run."""
-    module, _, short_name = name.rpartition(".")
-    found = getattr(sys.modules.get(module), short_name, None)
-    if not (isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_asdict"))):
-        return True  # a named tuple stands in for it
-    if any(base.__name__ == "ModelOutput" for base in found.__mro__):
-        return True
-    if hasattr(found, "__post_init__"):
-        return not hasattr(found, "_asdict")  # such a dataclass is stood in for as well
-    sources = [getattr(getattr(found, method), "__code__", None) for method in ("__new__", "__init__")]
-    return all(code is None or code.co_filename.startswith("<") for code in sources)  # generated, not written
