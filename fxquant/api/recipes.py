@@ -28,6 +28,7 @@ from fxquant.passes.insert_observers import InsertObservers
 from fxquant.passes.rescale import Rescale
 from fxquant.passes.rotate import Rotate
 from fxquant.passes.solve_weights import SolveWeights
+from fxquant.passes.spare_loud_channels import SpareLoudChannels
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 4
 _ONLINE_GAIN = 0.8  # of the error of plain rounding
@@ -140,6 +141,8 @@ class BestRecipe(Pass):
             _apply(result, used, [*early, *(late or [Calibrate()])])
         program.become(result)
         context.solved = used.solved
+        if not any(isinstance(algorithm, RefitConfig) for algorithm in used.config.algorithms):
+            _apply(program, context, [SpareLoudChannels()])
         names = ", ".join(algorithm.name for algorithm in used.config.algorithms)
         self.record(program, "note", "the recipe", names or "plain rounding")
 

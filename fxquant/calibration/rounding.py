@@ -61,6 +61,13 @@ def scale_groups(layers: Sequence[fx.Node]) -> list[list[fx.Node]]:
     return list(groups.values())
 
 
+def may_search(quantizer: Quantizer) -> bool:
+    """An observer that the user chose wins over a search."""
+    observer = quantizer.observer_cls
+    is_plain = issubclass(observer, MinMaxObserver) and observer.suits_dynamic
+    return is_plain and observer.scale_rule is not ScaleRule.rceil
+
+
 def choose_params(
     layers: Sequence[fx.Node],
     weights: Sequence[Tensor],
@@ -69,16 +76,10 @@ def choose_params(
     costs: Tensor | None = None,
     mapper: Mapper = map,
 ) -> list[QParams]:
-    """Parameters for one of `scale_groups`. An observer that the user chose wins over the search."""
+    """Parameters for one of `scale_groups`."""
     quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
-    is_plain = issubclass(quantizer.observer_cls, MinMaxObserver) and quantizer.observer_cls.suits_dynamic
-    if (
-        search
-        and is_plain
-        and quantizer.observer_cls.scale_rule is not ScaleRule.rceil
-        and not joined.is_meta
-    ):
+    if search and may_search(quantizer) and not joined.is_meta:
         check_weight(joined, name)
         params = search_params(
             joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2.0, mapper

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fxquant.config.dtypes import ScaleType
-from fxquant.numerics.fitting import fit, fit_range, single_level
+from fxquant.numerics.fitting import fit, fit_range, single_level, value_range
 from fxquant.numerics.grid import Grid, QParams
 
 _CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
-
+_WIDEST, _WIDENINGS = 1.5, 256
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
@@ -38,6 +38,22 @@ def search_params(
     bounds = torch.cat([part.to(x.device) for part in found])
     low, high = (bound.reshape(grid.param_shape(x.shape)) for bound in bounds.unbind(1))
     return fit_range(low, high, grid, outer_scale)
+
+
+def spare_columns(x: Tensor, grid: Grid, costs: Tensor, is_spared: Tensor) -> QParams:
+    """Widens each row's range until the few spared columns fall near grid points.
+
+    `costs` has one entry for each column. The other columns count with the mean error of rounding.
+    """
+    (low, high), spared = value_range(x, grid), x[:, is_spared].float()
+    own_costs, other_costs = costs[is_spared], costs[~is_spared].sum()
+    best, least = torch.ones_like(low), torch.full_like(low, torch.inf)
+    for factor in torch.linspace(1, _WIDEST, _WIDENINGS).tolist():
+        affine = fit_range(low * factor, high * factor, grid).affine(grid)
+        error = grid.nearest(spared, affine).sub_(spared).square_().mul_(own_costs).sum(dim=1, keepdim=True)
+        error += other_costs * affine.scale.square() / 12
+        best, least = torch.where(error < least, factor, best), torch.minimum(error, least)
+    return fit_range(low * best, high * best, grid)
 
 
 def _factors(grid: Grid) -> Sequence[float]:

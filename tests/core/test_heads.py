@@ -7,6 +7,7 @@ import zoo
 
 import fxquant as fq
 from fxquant.calibration.solvers.head import with_feedback
+from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.team import Team
@@ -33,6 +34,29 @@ def test_refit_improves_a_tied_head_and_keeps_the_tie(model):
     assert solved.program.weights.keys() == plain.program.weights.keys()
 
 
+@pytest.mark.parametrize("scheme", ["w8a16", "w8a8-dynamic"])
+def test_without_a_solver_the_scales_spare_loud_columns(scheme):
+    model = zoo.build("gpt2")
+    with torch.no_grad():
+        model.transformer.ln_f.weight[[3, 20]] = 30.0
+    plain, spared = (fq.quantize(model, config) for config in (kit.plain(scheme), scheme))
+    assert "2 loudest" in kit.events(spared, "spare_loud_channels", "changed")[0].detail
+    assert spared.program.weights.keys() == plain.program.weights.keys()  # the tie is kept
+    errors = [(head_of(quantized) - model.lm_head.weight).square() for quantized in (plain, spared)]
+    assert errors[1][:, [3, 20]].mean() < 0.2 * errors[0][:, [3, 20]].mean()
+    assert errors[1].mean() < 2 * errors[0].mean()
+
+
+def head_of(quantized):
+    (head,) = (node for node in layer_nodes(quantized.program) if node.meta["layer"].name == "lm_head")
+    return quantized_weight(quantized.program, weight_of(head)).dequantize()
+
+
+def test_a_quiet_head_is_rounded_to_nearest():
+    model = zoo.build("gpt2")
+    assert torch.equal(*(head_of(fq.quantize(model, config)) for config in (kit.plain("w8a16"), "w8a16")))
+
+
 @pytest.mark.parametrize(
     "grid", [Grid(fq.Dtype.int8, "channel", (0,)), Grid(fq.Dtype.int4, "group", (1,), 16)]
 )
@@ -49,7 +73,7 @@ def test_lowering_rounds_loud_channels_apart(model, monkeypatch):
     quantized, batch = kit.quantize(model, tables_only(None), zoo.data("gpt2")), zoo.batch("gpt2")
     apart = fq.lower(quantized)
     assert "3 loudest" in kit.events(apart, "lower", "note")[0].detail
-    monkeypatch.setattr("fxquant.backends.cpu.loud_channels._LOUD", torch.inf)
+    monkeypatch.setattr("fxquant.analysis.loud_channels._LOUD", torch.inf)
     together = fq.lower(quantized)
     assert zoo.error(apart, quantized, batch) < 0.5 * zoo.error(together, quantized, batch)
     assert apart.program.modules.keys() == together.program.modules.keys()  # no stretch was cut
