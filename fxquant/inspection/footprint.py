@@ -21,6 +21,7 @@ from fxquant.numerics.tensor import QuantizedTensor
 
 _TENSOR_HEADER = 75  # of a safetensors entry, without its name
 _GGUF_TOKEN = 36  # a token's text, type and merge rule
+_ONNX_NODE = 210  # what a node of the program takes in an ONNX graph, on average
 _IMPORTS = 600 << 20
 _CODE_WIDTHS = {"onnx": (2, 4, 8, 16, 32), "quark": (4, 8, 16, 32)}
 
@@ -36,8 +37,8 @@ def json_bytes(description: object) -> int:
 
 
 def exported_bytes(program: Program, target: str) -> int:
-    """Of a frozen program's weights as an export format lays them out, and a GGUF file's vocabulary."""
-    total = 0
+    """Of a frozen program's weights as an export format lays them out, with GGUF's vocabulary or ONNX's graph."""
+    total = _ONNX_NODE * len(program.graph.nodes) if target == "onnx" else 0
     for node in program.calls(ops.dequantize_weight):
         codes = quantized_weight(program, node)
         assert codes is not None
@@ -59,10 +60,12 @@ def _exported_codes(codes: QuantizedTensor, target: str, float_size: int) -> int
     bits = next(
         (width for width in _CODE_WIDTHS.get(target, ()) if width >= grid.format.bits), grid.format.bits
     )
-    scales = 0 if params.scale is None else params.scale.numel()
-    is_byte = params.scale is not None and params.scale.element_size() == 1
     zero_points = 0 if params.zero_point is None else params.zero_point.numel()
-    return (count + zero_points) * bits // 8 + scales * (1 if is_byte else float_size)
+    total = (count + zero_points) * bits // 8
+    if params.scale is None:
+        return total
+    keeps_type = target == "onnx" or params.scale.element_size() == 1
+    return total + (params.scale.nbytes if keeps_type else params.scale.numel() * float_size)
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,14 @@ def test_the_plan_is_what_results(name, config, tmp_path):
     assert not any(weight.is_meta for weight in zoo.model(name).parameters())
 
 
-@pytest.mark.parametrize(("preset", "target"), [("gguf-q4_k", "gguf"), ("w4a16", "compressed-tensors")])
+@pytest.mark.parametrize(
+    ("preset", "target"),
+    [("gguf-q4_k", "gguf"), ("w4a16", "compressed-tensors"), ("mxfp4", "quark"), ("w3a16", "onnx")],
+)
 def test_an_export_has_the_planned_size(preset, target, tmp_path):
     shape = zoo.DECODER | {"hidden_size": 256, "intermediate_size": 1056, "num_hidden_layers": 1}
     model, config = hf.LlamaForCausalLM(hf.LlamaConfig(**shape)).eval(), kit.plain(preset, target=target)
-    path = tmp_path / "model.gguf" if target == "gguf" else tmp_path
+    path = tmp_path / f"model.{target}" if target in ("gguf", "onnx") else tmp_path
     fq.export(export_kit.quantize(model, config), path, target)
     plan = fq.plan(model, config)
     assert plan.format == target

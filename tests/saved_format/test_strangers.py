@@ -133,7 +133,9 @@ def test_a_file_cannot_have_a_class_with_code_called(load, tmp_path):
         fields = {"path": {"value": str(tmp_path / "ran")}}
         description["signature"]["output"] = {"record": f"{__name__}.Acts", "fields": fields}
 
-    assert load(edit)(torch.zeros(2, 3))._asdict() == {"path": str(tmp_path / "ran")}  # a named tuple stands in
+    assert load(edit)(torch.zeros(2, 3))._asdict() == {
+        "path": str(tmp_path / "ran")
+    }  # a named tuple stands in
     assert not (tmp_path / "ran").exists()
 
 
