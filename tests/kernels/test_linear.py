@@ -127,7 +127,7 @@ def test_static_activations_as_floats_and_as_codes(run, grid):
 @pytest.mark.parametrize(
     "grid", ["int8", "int8 reduce_range=True", "uint8", "uint4", "int4", "uint3", "uint2"]
 )
-@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize("rows", [1, 13, 27])
 def test_extreme_codes_sum_exactly(run, grid, rows):
     """255 * 127 twice is more than the int16 that AVX2's byte product saturates at."""
     grid, one = Grid.parse(grid), QParams(torch.tensor(1.0))
@@ -140,10 +140,27 @@ def test_extreme_codes_sum_exactly(run, grid, rows):
             assert torch.equal(run(layer, x).long(), x.long() @ codes.long().T)
 
 
-def test_rows_too_long_for_one_integer_sum(run):
+@pytest.mark.parametrize("weight_grid", ["scope=channel axes=0", "scope=group axes=1 group_size=80"])
+@pytest.mark.parametrize("depth", [64, 79, 200, 1040])
+def test_many_rows_of_8_bit_codes_sum_exactly(run, weight_grid, depth):
+    """From 24 rows on, AVX2 multiplies sums of weights and inputs, and takes the surplus off."""
+    grid = Grid.parse(f"int8 {weight_grid}")
+    codes = torch.randint(grid.lowest, grid.highest + 1, (21, depth), dtype=torch.int8)
+    ones = QParams(torch.ones_like(fit(codes.float(), grid).scale))
+    layer = Linear(
+        Matrix.of(QuantizedTensor.from_codes(codes, grid, ones)),
+        input_coding=Coding(Grid.parse("int8"), 1.0, 0.0),
+    )
+    for rows in (23, 24, 39, 301):
+        x = torch.randint(-128, 128, (rows, depth), dtype=torch.int8)
+        assert torch.equal(run(layer, x).long(), x.long() @ codes.long().T)
+
+
+@pytest.mark.parametrize("rows", [2, 25])
+def test_rows_too_long_for_one_integer_sum(run, rows):
     weight = QuantizedTensor.from_float(torch.ones(3, 140_000), Grid.parse("int8"))
     layer = Linear(Matrix.of(weight), rounder=Rounder.dynamic(Grid.parse(ACTIVATION_GRIDS[0]), 2, 140_000))
-    assert_close(run(layer, torch.ones(2, 140_000)), torch.full((2, 3), 140_000.0))
+    assert_close(run(layer, torch.ones(rows, 140_000)), torch.full((rows, 3), 140_000.0))
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])

@@ -2,6 +2,7 @@
  *
  * A task is a block of input rows times a run of weight panels. Each thread prepares the rows
  * that it needs in its own scratch, so a layer is a single phase and its codes stay in one core. */
+#include "crossed.h"
 #include "kernels.h"
 #include "weights.h"
 
@@ -50,6 +51,7 @@ static division divide(const linear_step *s, int threads) {
 
 typedef struct {
     float *sums, *slab, *row;
+    wide_block *widened;
     coded_rows inputs;
     int64_t bytes;
 } workspace;
@@ -66,6 +68,7 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.sums = carve(base, &w.bytes, MAX(rows, STRIP_ROWS) * PANEL * sizeof(float));
     w.slab = carve(base, &w.bytes, SLAB * PANEL * sizeof(float));
     w.row = carve(base, &w.bytes, depth * sizeof(float));
+    w.widened = carve(base, &w.bytes, is_crossed(s) ? widened_bytes(&s->weight, s->block) : 0);
     w.inputs.stride = row_bytes(s);
     w.inputs.codes = carve(base, &w.bytes, rows * w.inputs.stride);
     w.inputs.rows = rows;
@@ -75,8 +78,12 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
 }
 
 static void load_rows(const linear_step *s, const workspace *w, int64_t first, int64_t rows) {
-    if (s->block)
-        return code_rows(s, first, rows, &w->inputs, w->row);
+    if (s->block) {
+        code_rows(s, first, rows, &w->inputs, w->row);
+        if (CROSSED_PRODUCTS && is_crossed(s))
+            subtract_row_terms(s, &w->inputs, rows);
+        return;
+    }
     for (int64_t r = 0; r < rows; r++) {
         float *out = (float *)(w->inputs.codes + r * w->inputs.stride);
         const float *values = float_row(s, first + r, out);
@@ -100,9 +107,14 @@ static void float_panel(const linear_step *s, const workspace *w, int64_t panel,
 
 static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
                           int64_t rows) {
+    if (CROSSED_PRODUCTS && is_crossed(s))
+        widen_panel(&s->weight, panel, s->block, w->widened);
     for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
         int64_t count = MIN(STRIP_ROWS, rows - r);
-        multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
+        if (CROSSED_PRODUCTS && is_crossed(s))
+            multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
+        else
+            multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
         finish_panel(&s->after, w->sums, first + r, count, panel * PANEL, s->weight.columns,
                      (row_offsets){w->inputs.offsets + r, s->round.kind != ROUND_ASYMMETRIC}, s->weight.sums);
     }

@@ -12,7 +12,8 @@
  * An instruction set whose dot_add keeps 16-bit sums for small weights defines NARROW_SUMS and
  * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. One that cannot multiply
  * 8-bit weights exactly as bytes defines SPLIT_INPUTS and dot_add_plane: it then gets each input row as
- * two planes of int16, the even codes and the odd ones. */
+ * two planes of int16, the even codes and the odd ones. If it also defines CROSSED_PRODUCTS, many rows are
+ * multiplied as crossed.h describes. */
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -78,6 +79,9 @@ INLINE vi splat_quad(const int8_t *p) {
 #ifndef SPLIT_INPUTS
 #define SPLIT_INPUTS 0
 #define dot_add_plane(sums, weights, inputs, plane) (sums)
+#endif
+#ifndef CROSSED_PRODUCTS
+#define CROSSED_PRODUCTS 0
 #endif
 #ifndef NARROW_SUMS
 #define NARROW_SUMS 0

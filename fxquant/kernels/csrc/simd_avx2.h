@@ -62,5 +62,6 @@ INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
 INLINE vi multiply_byte_pairs(vu a, vi b) { return (vi)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE vi multiply_short_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #include "simd_pairs.h"
+#define CROSSED_PRODUCTS 1
 
 #endif
