@@ -27,18 +27,26 @@ Times = dict[str, list[float]]
 
 _READER = """
 #include <stdint.h>
-typedef uint64_t line __attribute__((vector_size(64)));
+/* GCC takes vectors that are wider than the CPU's through the stack, slower than memory itself. */
+#if defined(__AVX512F__)
+#define WIDTH 64
+#elif defined(__AVX2__)
+#define WIDTH 32
+#else
+#define WIDTH 16
+#endif
+typedef uint64_t words __attribute__((vector_size(WIDTH)));
 typedef struct { const char *data; int64_t share, streams, ahead; volatile uint64_t sink; } job;
 void read_share(int64_t thread, int64_t end, job *j) {
     const char *start = j->data + thread * j->share;
     const int64_t streams = j->streams, length = j->share / streams, ahead = j->ahead;
-    line all = {0};
+    words all = {0};
     for (int64_t at = 0; at < length; at += 128)
         for (const char *p = start + at; p < start + streams * length; p += length) {
             if (ahead) { __builtin_prefetch(p + ahead); __builtin_prefetch(p + ahead + 64); }
-            all ^= *(const line *)p ^ *(const line *)(p + 64);
+            _Pragma("GCC unroll 8") for (int i = 0; i < 128; i += WIDTH) all ^= *(const words *)(p + i);
         }
-    for (int i = 0; i < 8; i++) j->sink += all[i];
+    for (int i = 0; i < WIDTH / 8; i++) j->sink += all[i];
 }
 """
 
