@@ -20,7 +20,9 @@ typedef struct {
 } division;
 
 static int64_t row_bytes(const linear_step *s) {
-    int64_t bytes = round_up(s->weight.depth, 32) * (s->block ? input_planes(s->weight.codes) : 4);
+    /* A plane holds whole chunks, and whole vectors, as code_rows splits a row by those. */
+    int64_t depth = round_up(s->weight.depth, MAX(32, sizeof(vi)));
+    int64_t bytes = depth * (s->block ? input_planes(s->weight.codes) : 4);
     return round_up(bytes, 64) | 64; /* an odd number of cache lines spreads rows over the sets */
 }
 
