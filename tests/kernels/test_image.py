@@ -84,7 +84,8 @@ def test_every_integer_epilogue(run, grid, size):
         torch.randn(40),
     )
     codes, values, coding = coded(torch.randn(2, 8, 9, 9), grid)
-    skip, skip_values, skip_coding = coded(torch.randn(2, 40, 9, 9), grid, 1.37)
+    # A ratio of scales like 1.37 would put sums exactly between two codes, where either is right.
+    skip, skip_values, skip_coding = coded(torch.randn(2, 40, 9, 9), grid, 2**0.5)
     window = Window((size, size), padding=(size // 2, size // 2))
     for first, regrid, adds, last in itertools.product([False, True], repeat=4):
         expected = functional.conv2d(values, weight.dequantize(), bias, padding=size // 2)
