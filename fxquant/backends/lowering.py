@@ -32,8 +32,10 @@ def in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> P
         from fxquant.capture.encoder_decoder import staged_program
         from fxquant.capture.stages import CannotGenerateError
 
+        whole = frozen.copy()
+        release_files(whole, but=ops.dequantize_weight)  # or each stage would copy a weight that both read
         with contextlib.suppress(CannotGenerateError):  # generate() will say why
-            return staged_program(frozen, lower_program)
+            return staged_program(whole, lower_program)
     return lower_program(frozen)
 
 

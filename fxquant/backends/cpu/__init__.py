@@ -32,7 +32,7 @@ def lower(
     Each quantized layer gets a "kernel" or a "simulation" event in the result's `program.events`.
     """
     on_kernels = functools.partial(
-        lower_program, round_activations=round_activations, cache_dtype=cache_dtype
+        lower_program, round_activations=round_activations, cache_dtype=cache_dtype, matrices={}
     )
     program = lowering.in_stages(module.program, on_kernels)
     if not program.signature.is_causal_lm:
@@ -44,8 +44,13 @@ def lower(
 
 @torch.no_grad()
 def lower_program(
-    frozen: Program, *, round_activations: bool = True, cache_dtype: torch.dtype | None = None
+    frozen: Program,
+    *,
+    round_activations: bool = True,
+    cache_dtype: torch.dtype | None = None,
+    matrices: layers.Matrices | None = None,
 ) -> Program:
+    """The stages of one model are given the same `matrices`, so that a weight which both read is packed once."""
     if cache_dtype is not None and cache_dtype not in CACHE_DTYPES:
         raise ConfigError(
             f"cache_dtype is {cache_dtype!r}; choose from {', '.join(map(str, CACHE_DTYPES))}. "
@@ -60,7 +65,9 @@ def lower_program(
         attention.select(program, cache_dtype)
         if round_activations:
             loud_channels.split_heads(program)
-        layers.select(program, library, round_activations=round_activations)
+        layers.select(
+            program, library, {} if matrices is None else matrices, round_activations=round_activations
+        )
         glue.select(program)
         fuse.fuse(program)
     lowering.report_simulations(program)

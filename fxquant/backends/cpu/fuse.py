@@ -128,9 +128,9 @@ def _fill_epilogues(program: Program) -> None:
 
 
 def _shared_matrices(program: Program) -> set[Matrix]:
-    """Stacking one of these with another would store it twice."""
+    """Stacking one of these with another would store it twice. One that has its data is an earlier stage's."""
     uses = Counter(operator_of(node).matrix for node in native_nodes(program, (Linear, Lookup)))
-    return {matrix for matrix, count in uses.items() if count > 1}
+    return {matrix for matrix, count in uses.items() if count > 1 or matrix.data is not None}
 
 
 def _stack_key(node: fx.Node, shared: set[Matrix]) -> tuple[Any, ...] | None:

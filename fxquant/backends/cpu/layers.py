@@ -26,10 +26,11 @@ from fxquant.kernels.weights import Matrix, UnsupportedError
 from fxquant.numerics.tensor import QuantizedTensor
 
 _LAYOUT_OPS = (aten.reshape.default, aten.flatten.using_ints, aten.transpose.int, aten.permute.default)
+Matrices = dict[tuple[Any, ...], Matrix]
 
 
-def select(program: Program, library: Library, *, round_activations: bool) -> None:
-    chooser = _Chooser(program, library, round_activations)
+def select(program: Program, library: Library, matrices: Matrices, *, round_activations: bool) -> None:
+    chooser = _Chooser(program, library, matrices, round_activations)
     kernels: dict[Any, Callable[[fx.Node, QuantizedTensor], str]] = {
         aten.linear.default: chooser.linear,
         aten.conv1d.default: chooser.convolution,
@@ -70,15 +71,17 @@ def _select_float_embedding(program: Program, node: fx.Node) -> None:
 class _Chooser:
     """Each method makes a layer native and returns a note on its activations, or raises UnsupportedError."""
 
-    def __init__(self, program: Program, library: Library, round_activations: bool) -> None:
+    def __init__(
+        self, program: Program, library: Library, matrices: Matrices, round_activations: bool
+    ) -> None:
         self.program = program
         self.library = library
         self.round_activations = round_activations
-        self.matrices: dict[tuple[Any, ...], Matrix] = {}
+        self.matrices = matrices
 
     def matrix(self, node: fx.Node, weight: QuantizedTensor) -> Matrix:
         """Layers that share a weight, as a tied head and embedding do, share its packed form."""
-        key = (weight.grid, weight.shape, *weight_of(node).all_input_nodes)
+        key = (weight.grid, weight.shape, *(part.target for part in weight_of(node).all_input_nodes))
         if key not in self.matrices:
             self.matrices[key] = Matrix.of(weight)
         return self.matrices[key]
