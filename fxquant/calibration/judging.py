@@ -37,7 +37,7 @@ def _outputs(program: Program, context: Context, simulation: Simulation | None) 
     batches = Share.of(context.held_out, context.team).batches
     stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
     if len(stream):
-        stream.advance_to(program.output_node)
+        stream.advance_to(program.output_node, "Checking on held-out data")
     return [[live[node] for node in results] for live in stream.live]
 
 

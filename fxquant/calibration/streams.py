@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.calibration.progress import progress
 from fxquant.calibration.storage import Held, Store, batch_numbers
 from fxquant.ir.interpreter import evaluate, last_uses
 from fxquant.ir.observer import observer_at
@@ -118,18 +119,20 @@ class Stream:
         sources = {source for node in nodes for source in node.all_input_nodes if source in live}
         return {source: live[source].get() for source in sources}
 
-    def advance_to(self, node: fx.Node) -> None:
-        """Runs everything before `node`."""
-        size = 0
+    def advance_to(self, node: fx.Node, label: str | None = None) -> None:
+        """Runs everything before `node`. With a `label`, it shows its progress."""
+        stops, size = [], 0
         for index in range(self.place, self.index[node]):
             weights = map(self.program.constant, self.calls[index].all_input_nodes)
             own = sum(weight.nbytes for weight in weights if weight is not None)
             if size and size + own > _MOST_WEIGHT_BYTES:
-                self._run_until(index)
+                stops.append(index)
                 size = 0
             size += own
         if self.place < self.index[node]:
-            self._run_until(self.index[node])
+            stops.append(self.index[node])
+        for stop in progress(stops, label) if label else stops:
+            self._run_until(stop)
 
     def _run_until(self, stop: int) -> None:
         stretch, self.place = self.calls[self.place : stop], stop

@@ -155,3 +155,12 @@ def test_a_full_disk_is_an_error_that_leaves_no_file(tmp_path, monkeypatch):
     with pytest.raises(fq.DiskError, match="No space left.*work_dir"):
         paging.Scratch(tmp_path).keep(torch.ones(1024))
     assert not list(tmp_path.iterdir())
+
+
+def test_each_long_stage_logs_the_time_left(folder_of, monkeypatch, caplog):
+    monkeypatch.setattr("fxquant.calibration.progress.LOG_SECONDS", 0)
+    monkeypatch.setattr("fxquant.calibration.streams._MOST_WEIGHT_BYTES", 1024)
+    with caplog.at_level("INFO", logger="fxquant"):
+        fq.quantize(folder_of("llama"), "w4a16", [zoo.tokens(1, 32, seed=seed) for seed in range(4)])
+    stages = {message.partition(":")[0] for message in caplog.messages if message.endswith(" left")}
+    assert stages >= {"Checking on held-out data", "Solving blocks"}
