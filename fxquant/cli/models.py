@@ -178,11 +178,15 @@ def _expected(name: str, dtype: torch.dtype, is_optional: bool) -> Expected:
     return Expected(name, dtype if is_float else None, None, default)
 
 
-def usual_dtype(name: str, trust_remote_code: bool = False) -> str:
-    """Many CPUs are slow in 16 bits, but a large model's copy in float32 would cost more than that."""
+def _outline(name: str, dtype: str, trust_remote_code: bool) -> Any:
     if is_saved_model(name):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
-    outline = pretrained.skeleton(name, trust_remote_code=trust_remote_code)
+    return pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code)
+
+
+def usual_dtype(name: str, trust_remote_code: bool = False) -> str:
+    """Many CPUs are slow in 16 bits, but a large model's copy in float32 would cost more than that."""
+    outline = _outline(name, "auto", trust_remote_code)
     return (
         "float32" if sum(parameter.numel() for parameter in outline.parameters()) < _LARGE_MODEL else "auto"
     )
@@ -192,13 +196,13 @@ def open_float(
     name: str, dtype: str | None = None, trust_remote_code: bool = False, scratch: Scratch | None = None
 ) -> Subject:
     """With `scratch`, the weights stay on disk."""
-    usual = usual_dtype(name, trust_remote_code)
-    choices: dict[str, Any] = {"dtype": dtype or usual, "trust_remote_code": trust_remote_code}
+    dtype = dtype or usual_dtype(name, trust_remote_code)
+    choices: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
 
     def load() -> Any:
         return pretrained.load(name, **choices) if scratch is None else shards.load(name, scratch, **choices)
 
-    return Subject(name, pretrained.skeleton(name, **choices), load, trust_remote_code)
+    return Subject(name, _outline(name, **choices), load, trust_remote_code)
 
 
 def open_model(name: str, trust_remote_code: bool = False) -> Subject:
