@@ -42,6 +42,7 @@ def export(
     tokenizer = find_tokenizer(program, tokenizer)
     writer = gguf.GGUFWriter(None, model.architecture)
     writer.add_name(Path(model.config.get("_name_or_path") or path.stem).name)
+    writer.add_quantized_by("fxquant")
     writer.add_file_type(
         gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(tensors.main_type, tensors.main_type)}"]
     )
