@@ -17,6 +17,8 @@ _NOT_THE_MODEL = tuple(
     str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, linecache.__file__)
 )
 
+Step = tuple[str, int, int, nn.Module | None]  # file, line, instruction, module
+
 WAY_OUT = (
     "Rewrite that line with torch.where or torch.cond, or quantize without tracing: "
     "dataclasses.replace(config, quant_mode=QuantizationMode.eager_mode), or --eager on the command line."
@@ -54,16 +56,26 @@ def failing_line(model: nn.Module, error: BaseException) -> str:
 
 
 def branching_line(model: nn.Module, first: Callable[[], Any], second: Callable[[], Any]) -> str | None:
-    """Where two calls of the model first take different paths through its Python code."""
+    step = parting(first, second)
+    return None if step is None else _describe(model, step[3], step[0], step[1])
+
+
+def short_place(filename: str, line: int) -> str:
+    """Without the file's folder, which is private. For what may be saved."""
+    return f"{Path(filename).name}, line {line}"
+
+
+def parting(first: Callable[[], Any], second: Callable[[], Any]) -> Step | None:
+    """The step after which two calls of the model take different paths through its Python code."""
     last = None
     for step, other in zip(_steps(first), _steps(second), strict=False):
         if step[:3] != other[:3]:
-            return None if last is None else _describe(model, last[3], last[0], last[1])
+            return last
         last = step
     return None
 
 
-def _steps(call: Callable[[], Any]) -> list[tuple[str, int, int, nn.Module | None]]:
+def _steps(call: Callable[[], Any]) -> list[Step]:
     steps = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:

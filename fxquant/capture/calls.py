@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxquant.capture import trees
 from fxquant.errors import DataError, InputError, suggest
+from fxquant.ir import guards
 from fxquant.ir.signature import Input, Signature
 
 
@@ -96,21 +97,36 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
         trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
     tensors = [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, leaves, strict=True)]
-    if signature.is_file:
-        _check_shared_sizes(signature.inputs, tensors)
+    tensors, sizes = sized(signature.inputs, tensors)
+    guards.enforce(signature.guards, sizes)
     return tensors
 
 
-def _check_shared_sizes(entries: Sequence[Input], tensors: Sequence[Tensor]) -> None:
-    seen: dict[int | str, tuple[int, str]] = {}
+def sized(entries: Sequence[Input], tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:
+    """The tensors, expanded where the model broadcasts them, and the size of each named dimension."""
+    sizes: dict[str, int] = {}
+    owners: dict[str, str] = {}
+    ones: dict[str, int] = {}
     for entry, tensor in zip(entries, tensors, strict=True):
-        for dim, size in zip(entry.dims, tensor.shape, strict=True):
-            other, owner = seen.setdefault(dim, (size, entry.name))
-            if other != size:
+        for axis, (dim, size) in enumerate(zip(entry.dims, tensor.shape, strict=True)):
+            if isinstance(dim, int):
+                continue
+            if size == 1 and axis in entry.broadcasts:
+                ones[dim] = 1
+                continue
+            owner = owners.setdefault(dim, entry.name)
+            if sizes.setdefault(dim, size) != size:
                 raise InputError(
                     f"{entry.name} has the shape {tuple(tensor.shape)}, with a {dim} of {size}, but {owner} has "
-                    f"one of {other}. If the two may differ, pass example_inputs in which they do."
+                    f"one of {sizes[dim]}. If the two may differ, pass example_inputs in which they do."
                 )
+    if not ones:
+        return list(tensors), sizes
+    sizes = ones | sizes
+    shapes = [tuple(dim if isinstance(dim, int) else sizes[dim] for dim in entry.dims) for entry in entries]
+    return [
+        x if x.shape == shape else x.expand(shape) for x, shape in zip(tensors, shapes, strict=True)
+    ], sizes
 
 
 def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
@@ -124,11 +140,6 @@ def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
             f"{entry.name} has the shape {tuple(tensor.shape)}, but the graph takes "
             f"({', '.join(map(str, entry.dims))}). {'Reshape the data.' if signature.is_file else way_out}"
         )
-    for dim, size in zip(entry.dims, tensor.shape, strict=True) if signature.limits else ():
-        low, high = signature.limits.get(dim, (0, None))  # type: ignore[arg-type]
-        if size < low or (high is not None and size > high):
-            span = f"at least {low}" if size < low else f"at most {high}"
-            raise InputError(f"{entry.name} has a {dim} of {size}, but the graph holds only for {span}.")
     if tensor.dtype is entry.dtype:
         return tensor
     converted = tensor.to(entry.dtype)

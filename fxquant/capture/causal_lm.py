@@ -15,6 +15,7 @@ from fxquant.capture import calls, hugging_face, padding
 from fxquant.capture.generating import GeneratingModule
 from fxquant.capture.positions import default_positions
 from fxquant.errors import InputError
+from fxquant.ir import guards
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input
 from fxquant.ir.types import dtype_of
@@ -83,6 +84,15 @@ class CausalLMModule(GeneratingModule):
         if not isinstance(keep, Tensor):
             keep = torch.arange(length, device=ids.device)[-operator.index(keep) :]
         keep = calls.checked(signature.inputs[3], keep, signature)
+        if signature.guards:
+            sizes = {
+                "batch": batch,
+                "length": length,
+                "past": total - length,
+                "total": total,
+                "kept": len(keep),
+            }
+            guards.enforce(signature.guards, sizes)
         return [ids, mask, positions.to(ids.dtype).expand(batch, length), keep, *past]
 
     def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:

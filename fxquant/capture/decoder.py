@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from transformers import DynamicCache
 
-from fxquant.capture import blame, hugging_face, sizes, tracing
+from fxquant.capture import blame, guarding, hugging_face, probes, tracing
 from fxquant.capture.positions import POSITION_RULES, default_positions
+from fxquant.capture.symbols import Symbols
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
@@ -151,15 +152,36 @@ class _Decoder:
         program = tracing.to_program(exported, self.model, signature)
         program.metadata["position_rule"] = self.position_rule
         program.example = self._inputs(2, 9, 0)
-        guards = sizes.model_guards(exported)
-        sizes.report_untried_guards(program, guards)
-        edges = [shape for size in sizes.guard_sizes(guards) for shape in ((1, size, 0), (1, 1, size))]
-        for shape in itertools.chain(_CHECKED, edges) if program.device.type != "meta" else ():
-            tensors = self._inputs(*shape, padded=True)
-            expected = self.flat.run(tensors) if shape in _CHECKED else sizes.try_model(self.flat, tensors)
-            if expected is not None and not sizes.agrees(program, tensors, expected):
-                raise sizes.branch_error(self.flat, traced, tensors) or CaptureError(
-                    f"The traced graph of {type(self.model).__name__} differs from the model at batch {shape[0]} "
-                    f"with {shape[1]} new and {shape[2]} cached tokens. Use QuantizationMode.eager_mode."
-                )
+        if program.device.type != "meta":
+            self._settle_sizes(program, exported)
         return program
+
+    def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:
+        def inputs_at(sizes: probes.Sizes) -> list[Tensor]:
+            tensors = self._inputs(sizes["batch"], sizes["length"], sizes["past"], padded=True)
+            tensors[3] = torch.arange(-sizes["kept"], 0).to(tensors[3]) % sizes["length"]
+            return tensors
+
+        signature = program.signature
+        dims = [
+            [("+", "past", "length") if dim == "total" else dim for dim in e.dims] for e in signature.inputs
+        ]
+        traced = {name: size for name, size in signature.probes[0].items() if name != "total"}
+        trials = guarding.Trials(program, self.flat, dims, traced, inputs_at)
+        needed = trials.needed_guards(exported)
+        for batch, length, cached in _CHECKED:
+            sizes = {"batch": batch, "length": length, "kept": max(length - 1, 1), "past": cached}
+            if trials.verdict(sizes) != "agrees":
+                self.flat.run(inputs_at(sizes))  # the model's own failure says more than ours
+                trials.refuse_branch(sizes)
+                raise CaptureError(
+                    f"The traced graph of {type(self.model).__name__} differs from the model at batch {batch} "
+                    f"with {length} new and {cached} cached tokens. Use QuantizationMode.eager_mode."
+                )
+            if broken := next((guard for guard in needed if not guard.holds(sizes)), None):
+                raise CaptureError(
+                    f"The graph of {type(self.model).__name__} holds only where {broken} "
+                    f"({broken.where or 'an operator needs it'}), so it could not generate. {blame.WAY_OUT}"
+                )
+        program.signature = dataclasses.replace(signature, guards=tuple(needed))
+        probes.separate(program, Symbols(exported, dims).sizes(), trials.beyond)

@@ -21,6 +21,7 @@ from fxquant.capture.generating import GeneratingModule
 from fxquant.capture.module import ProgramModule
 from fxquant.capture.stages import IDS, MASK, Stages, split
 from fxquant.errors import InputError, warn
+from fxquant.ir import guards
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import dtype_of
@@ -46,8 +47,13 @@ class StagedModel(nn.Module):
         inputs = stages.step.signature.inputs
         self.cache_inputs = inputs[len(inputs) - stages.step.signature.cache_size :]
 
-    def encode(self, named: dict[str, Any]) -> Sequence[Tensor]:
-        """The memory, then the model's other results."""
+    def enforce(self, sizes: dict[str, int]) -> None:
+        """The guards on those dimensions that are known by now."""
+        known = (g for g in self.signature.guards if sizes.keys() >= set(guards.dimensions(g.condition)))
+        guards.enforce(known, sizes)
+
+    def encode(self, named: dict[str, Any]) -> tuple[Sequence[Tensor], dict[str, int]]:
+        """The memory, then the model's other results; and the sizes of the inputs."""
         signature, inputs = self.encoder.program.signature, []
         for entry in signature.inputs:
             value = named.get(entry.name)
@@ -58,11 +64,13 @@ class StagedModel(nn.Module):
                     f"The argument {entry.name!r} is missing, or no tensor. The encoder needs it."
                 )
             inputs.append(calls.checked(entry, value, signature))
-        return self.encoder.run_graph(inputs)
+        inputs, sizes = calls.sized(signature.inputs, inputs)
+        self.enforce(sizes)
+        return self.encoder.run_graph(inputs), sizes
 
     def forward(self, *inputs: Tensor) -> dict[int, Tensor]:
         named = {entry.name: tensor for entry, tensor in zip(self.signature.inputs, inputs, strict=True)}
-        encoded, ids = self.encode(named), named[IDS]
+        encoded, ids = self.encode(named)[0], named[IDS]
         past = [ids.new_empty((len(ids), e.dims[1], 0, e.dims[3]), dtype=e.dtype) for e in self.cache_inputs]  # type: ignore[arg-type]
         mask = named.get(MASK, torch.ones_like(ids))
         logits = self.step.run_graph([ids.long(), mask, *encoded[: self.memory_size], *past])[0]
@@ -160,10 +168,11 @@ class EncoderDecoderModule(GeneratingModule):
         """The `encoder_outputs` for later calls. They hold cross-attention's keys and values too."""
         named = calls.name_arguments((self.main_input_name,), args, kwargs)
         self._refuse_extras(named)
-        encoded, size = self.stages.encode(named), self.stages.memory_size
+        (encoded, sizes), size = self.stages.encode(named), self.stages.memory_size
         output = BaseModelOutput(last_hidden_state=encoded[size] if encoded[size:] else encoded[0])
         for index, tensor in enumerate(encoded[:size]):
             output[f"memory_{index}"] = tensor
+        output.sizes = sizes  # for the guards that bind the decoder's length to the encoder's
         return output
 
     def get_encoder(self) -> Callable[..., Any]:
@@ -187,6 +196,9 @@ class EncoderDecoderModule(GeneratingModule):
             raise InputError(
                 f"{MASK} must have the shape {shape}, and can mask tokens only if the model takes it."
             )
+        if stages.signature.guards:
+            dims = next(entry.dims for entry in stages.signature.inputs if entry.name == IDS)
+            stages.enforce(getattr(encoded, "sizes", {}) | dict(zip(dims, shape, strict=True)))
         mask = mask.to(stages.step.program.signature.inputs[1].dtype)
         logits, *present = stages.step.run_graph([ids.long(), mask, *memory, *past])  # type: ignore[list-item]
         if cache is not None:

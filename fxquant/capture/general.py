@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from fxquant.capture import blame, hugging_face, sizes, tracing, trees
+from fxquant.capture import blame, guarding, hugging_face, sizes, tracing, trees
 from fxquant.capture.calls import name_arguments
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.program import Program
@@ -70,8 +70,8 @@ def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     exported, traced = _export(flat, [entry.name for entry in inputs], tensors)
     signature = Signature(tuple(inputs), ({}, {}), positional, argument_trees, defaults, output_trees[-1])
     program = tracing.to_program(exported, model, signature)
-    if not sizes.agrees(program, tensors, expected):
-        raise sizes.branch_error(flat, traced, tensors) or CaptureError(
+    if not guarding.agrees(program, tensors, expected):
+        raise guarding.branch_error(flat, traced, tensors) or CaptureError(
             "The traced graph does not reproduce the model on the example. The model may be random or keep "
             "state between calls; remove that, or use QuantizationMode.eager_mode."
         )
@@ -102,13 +102,28 @@ def _export(
         size = tensors[index].shape[axis]
         if size == 1 or (size > 2 and places[0] == (0, 0)):
             trial = sizes.resized(tensors, itertools.chain(*changed, places), 2)
-            changed += [places] if sizes.try_model(flat, trial) is not None else []
+            changed += [places] if guarding.try_model(flat, trial) is not None else []
     while True:
         traced = sizes.resized(tensors, itertools.chain(*changed), 2)
-        dynamic = [[axis for axis, size in enumerate(tensor.shape) if size > 1] for tensor in traced]
-        exported = tracing.export(flat, traced, dynamic)
+        exported = _export_freely(flat, traced)
         symbols = tracing.traced_inputs(exported)
         free = [g for g in changed if not any(str(symbols[index].shape[axis]).isdigit() for index, axis in g)]
         if len(free) == len(changed):
             return exported, traced
         changed = free
+
+
+def _export_freely(flat: tracing.FlatModel, tensors: list[Tensor]) -> ExportedProgram:
+    """Some code cannot take symbolic sizes. Then only the batch is left free, or nothing."""
+    choices = [
+        [[axis for axis, size in enumerate(tensor.shape[:count]) if size > 1] for tensor in tensors]
+        for count in (None, 1, 0)
+    ]
+    for dynamic, fewer in itertools.pairwise(choices):
+        try:
+            if dynamic != fewer:
+                return tracing.export(flat, tensors, dynamic)
+        except CaptureError as error:
+            if tracing.depends_on_values(error.__cause__):
+                raise
+    return tracing.export(flat, tensors, choices[-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from fxquant.capture import blame
+from fxquant.capture import blame, hugging_face, probes
+from fxquant.capture.guarding import Trials, agrees, try_model
+from fxquant.capture.probes import Sizes
+from fxquant.capture.symbols import Symbols
 from fxquant.capture.tracing import FlatModel, traced_inputs
-from fxquant.errors import CaptureError
-from fxquant.ir.interpreter import relative_error, rounding_tolerance, run_program
+from fxquant.ir import guards
+from fxquant.ir.guards import Guard
 from fxquant.ir.program import Event, Program
 
-# Past this size a bound that tracing assumed is enforced on each call, not tried out.
-LARGEST_PROBE = 600
 Place = tuple[int, int]  # (input, axis)
 
 
@@ -31,23 +33,6 @@ def resized(tensors: Sequence[Tensor], places: Iterable[Place], size: int) -> li
     for index, axis in places:
         tensors[index] = resize(tensors[index], axis, size)
     return tensors
-
-
-def try_model(flat: FlatModel, tensors: Sequence[Tensor]) -> list[Any] | None:
-    """The model's outputs, or None where the model itself refuses these inputs."""
-    try:
-        return flat.run(tensors)
-    except Exception:
-        return None
-
-
-def agrees(program: Program, tensors: Sequence[Tensor], expected: list[Any]) -> bool:
-    try:
-        if program.device.type == "meta":  # there are no values to compare
-            return True
-        return relative_error(run_program(program, tensors), expected) <= rounding_tolerance(program)
-    except Exception:
-        return False
 
 
 def size_groups(
@@ -67,143 +52,160 @@ def size_groups(
     return sorted(places for _, places in groups)
 
 
-def model_guards(exported: ExportedProgram) -> list[tuple[Any, str]]:
-    """The conditions on sizes that the model's own code tested, each with its source line."""
-    guards = []
-    for guard in traced_inputs(exported)[0].fake_mode.shape_env.guards:  # type: ignore[attr-defined]
-        frame = guard.sloc.framework_loc
-        if hasattr(frame, "filename") and blame.is_model_code(frame.filename):
-            guards.append((guard.expr, f"{frame.filename}, line {frame.lineno}"))
-    return guards
-
-
-def guard_sizes(guards: Iterable[tuple[Any, str]]) -> list[int]:
-    """The sizes on both sides of each constant in the conditions."""
-    constants = {abs(int(atom)) for condition, _ in guards for atom in condition.atoms() if atom.is_Integer}
-    return sorted(
-        {size + step for size in constants for step in (-1, 0, 1) if 0 < size + step <= LARGEST_PROBE}
-    )
-
-
-def report_untried_guards(program: Program, guards: Iterable[tuple[Any, str]]) -> None:
-    for condition, where in guards:
-        if (
-            condition.is_Equality
-            and condition.lhs.is_Symbol
-            and condition.rhs.is_Integer
-            and not program.signature.is_causal_lm
-        ):
-            continue  # the size is fixed in the signature
-        if any(atom.is_Integer and LARGEST_PROBE <= abs(atom) < 2**31 for atom in condition.atoms()):
-            detail = f"the graph follows the model only while {condition} holds; larger sizes were not tried"
-            program.events.append(Event("capture", "fallback", where, detail))
-
-
-def branch_error(flat: FlatModel, traced: Sequence[Tensor], other: Sequence[Tensor]) -> CaptureError | None:
-    where = blame.branching_line(flat.model, lambda: flat.run(traced), lambda: flat.run(other))
-    if where is None:
-        return None
-    shapes = [" and ".join(str(tuple(tensor.shape)) for tensor in call[:3]) for call in (traced, other)]
-    return CaptureError(
-        f"The model branches on a size in {where}. A graph holds only one arm: traced at {shapes[0]}, "
-        f"it is wrong at {shapes[1]}. {blame.WAY_OUT}"
-    )
-
-
 class SizeCheck:
-    """Settles the signature's dimensions, probes and limits for a program traced at `tensors`."""
+    """Settles the signature's dimensions, probes and guards for a program traced at `tensors`."""
 
     def __init__(
         self, program: Program, flat: FlatModel, exported: ExportedProgram, tensors: list[Tensor]
     ) -> None:
-        self.program, self.flat, self.tensors = program, flat, tensors
+        self.program, self.flat, self.exported, self.tensors = program, flat, exported, tensors
         self.names = [entry.name for entry in program.signature.inputs]
         self.symbols = traced_inputs(exported)
-        self.ranges = {str(symbol): bounds for symbol, bounds in exported.range_constraints.items()}
-        self.guards = model_guards(exported) if tensors else []
+        self.places: dict[str, list[Place]] = {}  # of each dimension that may vary
 
     def settle(self) -> None:
-        dims: list[list[int | str]] = [list(tensor.shape) for tensor in self.tensors]
-        first: dict[str, int] = {}
-        second: dict[str, int] = {}
-        limits, varied = {}, self.tensors
-        for places in size_groups(self.names, self.tensors, self.symbols):
-            index, axis = places[0]
-            size = self.tensors[index].shape[axis]
-            taken = [second[name] for name in first if first[name] == size]
-            other = self._second_size(places, size, varied, taken)
-            if other is None:
-                continue
-            name = self._name(places[0], first)
-            first[name], second[name], varied = size, other, resized(varied, places, other)
-            limits[name] = self._limits(places)
-            for index, axis in places:
-                dims[index][axis] = name
-        enforced = {str(self.symbols[i].shape[a]) for i, d in enumerate(dims) for a in range(len(d))}
-        report_untried_guards(self.program, (g for g in self.guards if str(g[0].args[0]) not in enforced))
+        for group in size_groups(self.names, self.tensors, self.symbols):
+            if not self._symbol(group[0]).isdigit():
+                for places in self._independent(group):
+                    self.places[self._name(places[0])] = places
+            elif group[0] == (0, 0) or self._model_runs(group, self._size(group[0]) + 1):
+                self._report_fixed(group[0])
+        first = {name: self._size(places[0]) for name, places in self.places.items()}
+        self._sign(probes=(first, first))
+        trials = Trials(self.program, self.flat, self._dims(), first, self._inputs_at)
+        needed = trials.needed_guards(self.exported, self._tests_of_one(trials))
+        needed += self._guards_of_one(trials, needed)
+        second = dict(first)
+        for name in first:
+            second[name] = self._second_size(trials, needed, name, second)
+        fixed = {name: size for name, size in first.items() if second[name] == size}
+        for name in fixed:
+            self._report_fixed(self.places.pop(name)[0])
+
+        def free(sizes: Sizes) -> Sizes:
+            return {name: sizes[name] for name in self.places}
+
+        needed = [Guard(guards.substitute(guard.condition, fixed), guard.where) for guard in needed]
+        needed = [guard for guard in needed if guards.dimensions(guard.condition)]
+        self._sign(self._broadcasts(), probes=(free(first), free(second)), guards=tuple(needed))
+        probes.separate(self.program, Symbols(self.exported, self._dims()).sizes(), map(free, trials.beyond))
+
+    def _size(self, place: Place) -> int:
+        return self.tensors[place[0]].shape[place[1]]
+
+    def _symbol(self, place: Place) -> str:
+        return str(self.symbols[place[0]].shape[place[1]])
+
+    def _dims(self) -> list[tuple[int | str, ...]]:
+        named = {place: name for name, places in self.places.items() for place in places}
+        return [
+            tuple(named.get((index, axis), size) for axis, size in enumerate(tensor.shape))
+            for index, tensor in enumerate(self.tensors)
+        ]
+
+    def _sign(self, broadcasts: Sequence[Place] = (), **fields: Any) -> None:
         signature = self.program.signature
         inputs = tuple(
-            dataclasses.replace(e, dims=tuple(d)) for e, d in zip(signature.inputs, dims, strict=True)
+            dataclasses.replace(entry, dims=dims, broadcasts=tuple(a for i, a in broadcasts if i == index))
+            for index, (entry, dims) in enumerate(zip(signature.inputs, self._dims(), strict=True))
         )
-        limits = {name: bounds for name, bounds in limits.items() if bounds != (1, None)}
-        self.program.signature = dataclasses.replace(
-            signature, inputs=inputs, probes=(first, second), limits=limits
-        )
+        self.program.signature = dataclasses.replace(signature, inputs=inputs, **fields)
 
-    def _name(self, place: Place, used: Iterable[str]) -> str:
+    def _inputs_at(self, sizes: Sizes) -> list[Tensor]:
+        tensors = self.tensors
+        for name, places in self.places.items():
+            tensors = resized(tensors, places, sizes[name])
+        return tensors
+
+    def _model_runs(self, places: list[Place], size: int) -> bool:
+        return try_model(self.flat, resized(self.tensors, places, size)) is not None
+
+    def _report_fixed(self, place: Place) -> None:
+        subject = f"axis {place[1]} of {self.names[place[0]]}"
+        detail = f"the graph accepts only size {self._size(place)} there, as in the example"
+        self.program.events.append(Event("capture", "fallback", subject, detail))
+
+    def _name(self, place: Place) -> str:
         index, axis = place
         usual = "batch" if axis == 0 else "length" if axis == 1 and self.tensors[index].dim() <= 3 else None
-        return usual if usual and usual not in used else f"{self.names[index]}_{axis}"
+        return usual if usual and usual not in self.places else f"{self.names[index]}_{axis}"
 
-    def _second_size(
-        self, places: list[Place], size: int, varied: list[Tensor], taken: list[int]
-    ) -> int | None:
-        """Another size at which model and graph agree; None, with a report if need be, where it is fixed."""
-        index, axis = places[0]
-        is_free = isinstance(self.symbols[index].shape[axis], torch.SymInt)
-        is_free = is_free and not str(self.symbols[index].shape[axis]).isdigit()
-        candidates = [size + 1, size + 2, size + 3, size - 1, 2 * size, size // 2] if is_free else [size + 1]
-        if is_free and axis > 0:  # far enough away that sizes still differ after pooling and strides
-            candidates = [size + min(size, 64) + step for step in (1, 2)] + candidates
-        model_varies = False
-        for other in (c for c in candidates if c > 1 and c != size and c not in taken):
-            tensors = resized(varied, places, other)
-            if (expected := try_model(self.flat, tensors)) is None:
-                continue
-            model_varies = True
-            if is_free and self._holds(tensors, expected) and self._holds_at_edges(places):
-                return other
-            break
-        if model_varies or (axis == 0 and index == 0):
-            subject = f"axis {axis} of {self.names[index]}"
-            detail = f"the graph accepts only size {size} there, as in the example"
-            self.program.events.append(Event("capture", "fallback", subject, detail))
-        return None
+    def _independent(self, group: list[Place]) -> list[list[Place]]:
+        """Splits off the axes that only happen to be equal in the example. A mask stays with the input before it."""
+        inputs = self.program.signature.inputs
+        by_symbol: dict[str, list[Place]] = {}
+        for place in sorted(group, key=lambda place: inputs[place[0]].marks_another):
+            by_symbol.setdefault(self._symbol(place), []).append(place)
+        parts = [next(iter(by_symbol.values()))]
+        for places in list(by_symbol.values())[1:]:
+            if inputs[places[0][0]].marks_another:
+                earlier = [part for part in parts if part[0] < places[0]]
+                (earlier or parts)[-1].extend(places)
+            else:
+                parts.append(places)
+        joined = parts[:1]
+        for places in parts[1:]:
+            if self._model_runs(places, self._size(places[0]) + 1):
+                joined.append(places)
+            else:
+                joined[0] += places
+        return [sorted(places) for places in joined]
 
-    def _holds(self, tensors: list[Tensor], expected: list[Any]) -> bool:
-        if agrees(self.program, tensors, expected):
-            return True
-        if error := branch_error(self.flat, self.tensors, tensors):
-            raise error
-        return False
+    def _tests_of_one(self, trials: Trials) -> list[Guard]:
+        """Tracing assumes that no size is 1, and records no test of that. transformers' own only choose a kernel."""
+        found = []
+        for name in () if hugging_face.is_pretrained_model(self.flat.model) else self.places:
+            sizes = trials.traced | {name: 1}
+            if trials.verdict(sizes) == "agrees":
+                other = self._inputs_at(sizes)
+                step = blame.parting(lambda: self.flat.run(self.tensors), lambda x=other: self.flat.run(x))
+                found += [Guard(("!=", name, 1), blame.short_place(*step[:2]))] if step else []
+        return found
 
-    def _holds_at_edges(self, places: list[Place]) -> bool:
-        """Tracing assumes that a free size is not 1, and that the model's own tests keep their answers."""
-        symbols = {str(self.symbols[index].shape[axis]) for index, axis in places}
-        guards = [guard for guard in self.guards if symbols & set(map(str, guard[0].free_symbols))]
-        for size in sorted({1, *guard_sizes(guards)}):
-            tensors = resized(self.tensors, places, size)
-            expected = try_model(self.flat, tensors)
-            if expected is not None and not self._holds(tensors, expected):
-                return False
-        return True
+    def _guards_of_one(self, trials: Trials, needed: list[Guard]) -> list[Guard]:
+        """Tries a size of 1 on each axis, on each two, and on all."""
+        found: list[Guard] = []
+        alone = [(name,) for name in self.places]
+        for names in [*alone, *itertools.combinations(list(self.places)[:4], 2), tuple(self.places)]:
+            sizes = trials.traced | dict.fromkeys(names, 1)
+            if all(guard.holds(sizes) for guard in (*needed, *found)) and trials.verdict(sizes) == "differs":
+                if len(names) == 1:
+                    trials.refuse_branch(sizes)
+                found.append(Guard(guards.joined("or", (("!=", name, 1) for name in names))))
+        return found
 
-    def _limits(self, places: list[Place]) -> tuple[int, int | None]:
-        bounds = [self.ranges.get(str(self.symbols[index].shape[axis])) for index, axis in places]
-        low = max((int(b.lower) for b in bounds if b is not None), default=1)
-        high = min((int(b.upper) for b in bounds if b is not None and b.upper.is_Integer), default=None)
-        if high is not None and high < LARGEST_PROBE:
-            tensors = resized(self.tensors, places, high + 1)
-            expected = try_model(self.flat, tensors)
-            high = None if expected is not None and self._holds(tensors, expected) else high
-        return (low if low > LARGEST_PROBE else 1), high
+    def _second_size(self, trials: Trials, needed: list[Guard], name: str, second: Sizes) -> int:
+        """Another size at which model and graph agree, or else the example's."""
+        first = trials.traced
+        size = first[name]
+        sizes = [size + 1, size + 2, size + 3, size - 1, 2 * size, size // 2, *range(size + 4, size + 65)]
+        if self.places[name][0][1] > 0:  # far enough away that sizes still differ after most strides
+            sizes = [size + min(size, 64) + step for step in (1, 2)] + sizes
+        taken = {1, 0, *(second[other] for other in first if first[other] == size)}
+        trial = (second | {name: other} for other in sizes if other not in taken)
+        allowed = (other for other in trial if all(guard.holds(other) for guard in needed))
+        for other in itertools.islice(allowed, 8):
+            if trials.verdict(other) == "agrees":
+                return other[name]
+            if trials.verdict(other) == "differs":
+                trials.refuse_branch(other)
+                break
+        return size
+
+    def _broadcasts(self) -> list[Place]:
+        """The axes at which a size of 1 means to the model what that one entry, repeated, means to the graph."""
+        found = []
+        for places in self.places.values():
+            good: list[Place] = []
+            for place in places if len(places) > 1 else ():
+                together = [[*good, place]] if 0 < len(good) < len(places) - 1 else []
+                good += [place] if all(map(self._can_broadcast, [[place], *together])) else []
+            found += good
+        return found
+
+    def _can_broadcast(self, places: list[Place]) -> bool:
+        ones = resized(self.tensors, places, 1)
+        expected = try_model(self.flat, ones)
+        return expected is not None and agrees(
+            self.program, resized(ones, places, self._size(places[0])), expected
+        )

@@ -158,7 +158,7 @@ class _Splitter:
         graph.output([copies[node] for node in wanted])
         signature = self.program.signature
         inputs = tuple(entry for entry in signature.inputs if self.inputs[entry.name] in copies)
-        return self.part(graph, Signature(inputs, signature.probes, limits=signature.limits))
+        return self.part(graph, Signature(inputs, signature.probes))
 
     def is_self_attention(self, node: fx.Node) -> bool:
         return node.target is ATTENTION and node.args[1] in self.per_token

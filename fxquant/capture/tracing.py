@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from fxquant.capture import blame
 from fxquant.capture.functional import inline_wrappers, remove_mutations
@@ -101,20 +102,35 @@ def lean() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _unsolved() -> Iterator[None]:
+    """Export solves its guards only to word advice, and sympy fails on many, such as a U-Net's."""
+    solve = DimConstraints.solve
+    DimConstraints.solve = lambda self: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        DimConstraints.solve = solve  # type: ignore[method-assign]
+
+
 def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequence[int]]) -> ExportedProgram:
     """Traces with the `dynamic` axes of each tensor left free where the model allows."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with quiet(), lean():
+        with quiet(), lean(), _unsolved():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise
     except Exception as error:
-        is_branch = "DataDependent" in type(error).__name__
+        is_branch = depends_on_values(error)
         cause = "its control flow depends on a tensor's values" if is_branch else first_line(error)
         where = blame.failing_line(flat.model, error)
         raise CaptureError(f"Cannot trace {where}: {cause}. {blame.WAY_OUT}") from error
+
+
+def depends_on_values(error: BaseException | None) -> bool:
+    return "DataDependent" in type(error).__name__
 
 
 def traced_inputs(exported: ExportedProgram) -> list[Tensor]:

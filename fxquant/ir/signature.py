@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxquant.ir.guards import Guard
+
 
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
@@ -22,6 +24,13 @@ class Input:
     dims: tuple[int | str, ...]
     # For an input that a call may leave out: the value to fill it with, and the input whose shape it has.
     default: tuple[int, str] | None = None
+    # Inputs agree on a dimension that they share, but at these axes a size of 1 stands for any.
+    broadcasts: tuple[int, ...] = ()
+
+    @property
+    def marks_another(self) -> bool:
+        """Whether this is a mask, or the like, whose sizes are another input's."""
+        return self.default is not None or "mask" in self.name
 
 
 @dataclass(frozen=True)
@@ -35,13 +44,14 @@ class Signature:
 
     inputs: tuple[Input, ...]
     # Two assignments of sizes to the named dimensions, at which the graph is known to run. Every dimension
-    # differs between the two, and no two dimensions agree in both.
+    # differs between the two, and no two dimensions agree in both. Any further ones are only for types, and
+    # may be large: they tell apart the sizes inside the graph that the first two do not.
     probes: tuple[dict[str, int], ...]
     positional: tuple[str, ...] = ()  # the names that positional arguments take
     arguments: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # what arguments mean when they are left out
     output: Any = None
-    limits: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # inclusive bounds of dimensions
+    guards: tuple[Guard, ...] = ()  # what the dimensions of each call must meet
     is_causal_lm: bool = False
     cache_size: int = 0  # how many of the last inputs and outputs are KV-cache tensors
 

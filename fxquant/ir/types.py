@@ -1,8 +1,9 @@
 """The shape and dtype of every node.
 
-`node.meta["samples"]` holds the node's value at each of the signature's two probes, with tensors reduced to
-a `TensorType`. A dimension is fixed when it is the same at both, and two dimensions are the same when they
-agree at both, so no symbolic arithmetic is needed and a loaded program is as well typed as a fresh one.
+`node.meta["samples"]` holds the node's value at each of the signature's probes, with tensors reduced to a
+`TensorType`. A dimension is fixed when it is the same at all of them, and two dimensions are the same when they
+agree at all of them. Capture chooses the probes and guards so that this is true of every call (`capture.probes`).
+So no symbolic arithmetic is needed, and a loaded program is as well typed as a fresh one.
 """
 
 from __future__ import annotations

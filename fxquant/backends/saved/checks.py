@@ -102,13 +102,13 @@ class _Checker:
 
     def arms(self, program: Program, node: fx.Node) -> tuple[Any, ...]:
         _, *arms, operands = node.args
-        inputs = [x.meta["samples"] if isinstance(x, fx.Node) else (x, x) for x in operands]  # type: ignore[union-attr]
+        probes = range(len(program.signature.probes))
+        inputs = [x.meta["samples"] if isinstance(x, fx.Node) else (x,) * len(probes) for x in operands]  # type: ignore[union-attr]
         results = []
         for arm in arms:
             body: Any = program.modules[arm.target]  # type: ignore[union-attr,index]
             inner = Program(body.graph, {}, program.signature, modules=dict(body.named_children()))
             self.check(inner, inputs)
-            probes = range(len(program.signature.probes))
             results.append(tuple(list(sample_arguments(inner.output_node, p)[0][0]) for p in probes))
         if len(results) != 2:
             raise ValueError("a branch has two arms")

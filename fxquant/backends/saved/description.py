@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from fxquant.backends.saved import graph_json, limits
+from fxquant.backends.saved import graph_json, limits, version_1
 from fxquant.capture import trees
 from fxquant.config.fields import containers, is_nested_deeper
+from fxquant.ir import guards
 from fxquant.ir.program import Event, Origin, Outcome, Program
 from fxquant.ir.signature import Input, Signature
 
@@ -41,11 +42,12 @@ _SHAPE = {
         "positional": [str],
         "arguments": {str: dict},
         "defaults": dict,
-        "limits": {str: [(int, _NONE)]},
         "is_causal_lm": bool,
         "cache_size": int,
     },
 }
+_BOUNDS = {"limits": {str: [(int, _NONE)]}}
+_GUARDS = {"guards": [{"condition": (list, int), "where": str}], "inputs": [{"broadcasts": [int]}]}
 _METADATA = {
     **dict.fromkeys(("config", "hf_config", "generation_config"), dict),
     **dict.fromkeys(("hf_class", "source"), str),
@@ -81,6 +83,7 @@ def check_shape(description: dict[str, Any]) -> None:
     if sum(key == "op" for key, _ in members(description)) > limits.NODES:
         raise ValueError(f"its graph has over {limits.NODES} nodes")
     _conform(description, _SHAPE, "it")
+    _conform(description["signature"], _BOUNDS if _is_version_1(description) else _GUARDS, "signature")
     metadata = description["metadata"]
     _conform(metadata, {key: shape for key, shape in _METADATA.items() if key in metadata}, "metadata")
     for key, value in members([metadata.get("hf_config"), metadata.get("generation_config")]):
@@ -91,6 +94,10 @@ def check_shape(description: dict[str, Any]) -> None:
             raise ValueError(f"its config has a {key[:40]!r} that no model has")
     if metadata.keys() & {"summary", "lowered"}:
         raise ValueError("it claims to be lowered")
+
+
+def _is_version_1(description: dict[str, Any]) -> bool:
+    return "limits" in description["signature"]
 
 
 def _conform(value: Any, shape: Any, where: str) -> None:
@@ -115,10 +122,11 @@ def _options(shape: Any) -> tuple[Any, ...]:
 def program_of(description: dict[str, Any], weights: dict[str, torch.Tensor]) -> Program:
     weights = weights | {name: weights[stored] for name, stored in description["aliases"].items()}
     graph, modules = graph_json.decode(description["graph"], weights)
+    fields = description["signature"]
     program = Program(
         graph,
         weights,
-        _signature(description["signature"]),
+        _signature(version_1.upgraded(fields) if _is_version_1(description) else fields),
         {name: Origin(**{**o, "names": tuple(o["names"])}) for name, o in description["origins"].items()},
         modules,
         {path: tuple(classes) for path, classes in description["module_classes"].items()},
@@ -129,6 +137,8 @@ def program_of(description: dict[str, Any], weights: dict[str, torch.Tensor]) ->
         raise ValueError("an event has an unknown outcome")
     _check_call(program.signature, program.outputs)
     program.prune()
+    if _is_version_1(description):
+        version_1.Widening(program).run()
     return program
 
 
@@ -139,27 +149,45 @@ def _signature(fields: dict[str, Any]) -> Signature:
             graph_json.decode_value(e["dtype"]),
             tuple(e["dims"]),
             e["default"] and tuple(e["default"]),
+            tuple(e["broadcasts"]),
         )
         for e in fields["inputs"]
     )
+    names = {dim for entry in inputs for dim in entry.dims if isinstance(dim, str)}
+    if fields["is_causal_lm"]:
+        names |= {"past", "total"}
     converted = {
         "inputs": inputs,
         "probes": tuple(fields["probes"]),
         "positional": tuple(fields["positional"]),
-        "limits": {name: (low + 0, high) for name, (low, high) in fields["limits"].items()},
+        "guards": tuple(guards.Guard(_formula(g["condition"], names), g["where"]) for g in fields["guards"]),
     }
     signature = Signature(**{**fields, **converted})
     sizes = [
         size for probe in signature.probes for entry in signature.input_types(probe) for size in entry.shape
     ]
-    if len(signature.probes) != 2 or min(sizes, default=0) < 0:
-        raise ValueError("its signature needs two probes, with no negative size")
+    if not 2 <= len(signature.probes) <= limits.PROBES or min(sizes, default=0) < 0:
+        raise ValueError(f"its signature needs from two to {limits.PROBES} probes, with no negative size")
+    if sum(len(guards.atoms(guard.condition)) for guard in signature.guards) > limits.GUARD_TERMS:
+        raise ValueError(f"its guards have over {limits.GUARD_TERMS} terms")
     for entry in inputs:
         if not isinstance(entry.dtype, torch.dtype) or (
             entry.default is not None and len(entry.default) != 2
         ):
             raise ValueError(f"the input {entry.name[:40]!r} has a wrong dtype or default")
     return signature
+
+
+def _formula(value: Any, names: Collection[str]) -> guards.Formula:
+    match value:
+        case [str(name), *operands] if name in guards.OPERATORS:
+            if len(operands) == (1 if name in guards.UNARY else 2):
+                return (name, *(_formula(operand, names) for operand in operands))
+        case str() if value in names:
+            return value
+        case int() | float() if abs(value) < 1 << 64:
+            return value
+    raise ValueError(f"{str(value)[:60]!r} is no formula of its sizes")
 
 
 def _check_call(signature: Signature, outputs: list[Any]) -> None:

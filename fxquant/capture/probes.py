@@ -1,0 +1,109 @@
+"""Sizes at which to try a graph, and probes that tell all its sizes apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Iterable, Mapping, Sequence
+
+from fxquant.ir import guards
+from fxquant.ir.guards import Formula, Guard
+from fxquant.ir.program import Program
+from fxquant.ir.signature import Signature
+from fxquant.ir.types import infer_types
+
+Sizes = dict[str, int]
+
+_MOST_PROBES = 8
+_MOST_PROBE_ELEMENTS = 1 << 24  # an operator with no meta kernel is typed by running it
+
+
+def candidates(start: Sizes, formulas: Iterable[Formula]) -> list[Sizes]:
+    """Sizes at which the formulas may take other values than at `start`, the nearest first."""
+    atoms = [atom for formula in formulas for atom in guards.atoms(formula)]
+    names = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, str)))
+    constants = {int(abs(atom)) for atom in atoms if not isinstance(atom, str) and abs(atom) < 1 << 30}
+    common = {*range(1, 18), *start.values(), *(base << shift for base in (2, 3) for shift in range(3, 24))}
+    common |= {constant + step for constant in constants for step in (-1, 0, 1)}
+    pools = {}
+    for name in names:
+        size = start[name]
+        own = {*range(size - 8, size + 65), size // 2, size // 4, *(size * factor for factor in (2, 3, 4, 8))}
+        pools[name] = sorted(other for other in common | own if other > 0)
+    changes = [{name: size} for name in names for size in pools[name]]
+    if len(names) > 1:
+        generator = random.Random(0)
+        changes += [dict.fromkeys(names, size) for size in sorted(common) if size > 0]
+        changes += [{name: generator.choice(pools[name][:90]) for name in names} for _ in range(200)]
+
+    def distance(change: Sizes) -> float:
+        return sum(1 + abs(math.log(size / max(start[name], 1))) for name, size in change.items())
+
+    return [start | change for change in sorted(changes, key=distance)]
+
+
+def complete(signature: Signature, sizes: Sizes) -> Sizes:
+    """The sizes, with that of a decoder's mask, which follows from the others."""
+    return sizes | {"total": sizes["past"] + sizes["length"]} if signature.is_causal_lm else sizes
+
+
+def elements(signature: Signature, sizes: Sizes) -> int:
+    """Of the largest input."""
+    return max(math.prod(entry.shape) for entry in signature.input_types(complete(signature, sizes)))
+
+
+def separate(program: Program, sizes: Sequence[Formula], beyond: Iterable[Sizes] = ()) -> None:
+    """Makes the program's types sound: sizes that agree at every probe then agree on every call that it takes.
+
+    Where no further probe tells one of `sizes` from a constant or from another, a guard says that they are equal.
+    `beyond` are calls that the program takes, and that the formulas do not cover.
+    """
+    for other in beyond:
+        if 1 not in other.values() and other not in program.signature.probes:
+            _add_probe(program, other)
+    signature = program.signature
+    probes = list(signature.probes)
+    most = max(_MOST_PROBE_ELEMENTS, 4 * elements(signature, probes[0]))
+    conditions = [guard.condition for guard in signature.guards]
+    for assumed in _coincidences(sizes, probes):
+        if len(probes) >= _MOST_PROBES or not all(map(assumed.holds, probes)):
+            continue
+        others = (
+            other
+            for other in candidates(probes[0], [assumed.condition, *conditions])
+            if not assumed.holds(other) and 1 not in other.values() and elements(signature, other) <= most
+        )
+        allowed = (other for other in others if all(guard.holds(other) for guard in signature.guards))
+        for other in itertools.islice(allowed, 3):
+            if _add_probe(program, other):
+                probes = list(program.signature.probes)
+                break
+    found = (*signature.guards, *_coincidences(sizes, probes))
+    program.signature = dataclasses.replace(program.signature, guards=found)
+
+
+def _add_probe(program: Program, sizes: Sizes) -> bool:
+    """Unless the graph has no types there."""
+    signature = program.signature
+    probes = (*signature.probes, complete(signature, sizes))
+    program.signature = dataclasses.replace(signature, probes=probes)
+    try:
+        infer_types(program)
+    except Exception:
+        program.signature = signature
+        return False
+    return True
+
+
+def _coincidences(sizes: Sequence[Formula], probes: Sequence[Mapping[str, int]]) -> list[Guard]:
+    """What the types would claim, and tracing did not."""
+    firsts: dict[tuple[int, ...], Formula] = {}
+    claims = []
+    for size in sizes:
+        values = tuple(int(guards.evaluate(size, probe)) for probe in probes)
+        other = values[0] if len(set(values)) == 1 else firsts.setdefault(values, size)
+        if other is not size:
+            claims.append(Guard(("==", size, other)))
+    return claims
