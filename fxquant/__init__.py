@@ -77,7 +77,7 @@ from fxquant.numerics.observers import (
     PlaceholderObserver,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AWQConfig",

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxquant.analysis import labels as labelling
 from fxquant.analysis.scale_groups import gain_of, operator_name
+from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
 from fxquant.ir.dataflow import LAYOUT_OPS, value_users
 from fxquant.ir.layers import bias_of, channel_axis, kind_of, takes_activations
@@ -66,6 +67,7 @@ def find_streams(program: Program) -> list[ResidualStream]:
         seen.update(search.axes)
         # A norm on a single layer's output (on queries, say) has no stream behind it.
         if any(node.target in _SUMS for node in search.axes) or search.stream.obstacle is None:
+            search.stream.obstacle = search.stream.obstacle or unseen_reader(program, width)
             streams.append(search.stream)
     return streams
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from fxquant.analysis import labels as labelling
 from fxquant.analysis.labels import NONE
+from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
 from fxquant.ir.dataflow import ATTENTION, AVERAGE_POOLS, LAYOUT_OPS, MATMULS, SPLITS, is_part, value_users
 from fxquant.ir.layers import bias_of, channel_axis, kind_of, takes_activations, weight_of
@@ -86,7 +87,10 @@ def find_scale_groups(program: Program) -> ScaleAnalysis:
     traces = [_Trace(program, source, order).group(reasons) for source in _sources(program)]
     taken: set[fx.Node] = set()
     for group in reversed([group for group in traces if group]):  # the nearest source wins a layer
-        if taken.isdisjoint(sink.layer for sink in group.sinks):
+        parent = group.sinks[0].layer.meta["layer"].name.rpartition(".")[0]
+        if reason := unseen_reader(program, group.width, parent):
+            reasons |= dict.fromkeys((sink.layer for sink in group.sinks), reason)
+        elif taken.isdisjoint(sink.layer for sink in group.sinks):
             taken.update(sink.layer for sink in group.sinks)
             found.groups.insert(0, group)
     readers: dict[tuple[Any, ...], list[fx.Node]] = {}

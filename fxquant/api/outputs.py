@@ -10,11 +10,13 @@ from typing import Any
 
 from fxquant.api.eager import lower_eager
 from fxquant.api.frozen import frozen_module, quantized_model
-from fxquant.backends import saved
+from fxquant.backends import ownership, saved, side_files
+from fxquant.backends.atomic import check_output
 from fxquant.capture import as_module
 from fxquant.eager.installation import state_of
 from fxquant.errors import ExportError
 from fxquant.inspection.summary import summarize
+from fxquant.ir.program import Program
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
 _EXPORTERS = {
@@ -60,6 +62,15 @@ def format_of(path: str | os.PathLike[str], format: str | None) -> str:
     return format
 
 
+def check_destination(path: Path, format: str | None, tokenizer: Any = None) -> None:
+    """Refuses a path that `export`, or with no format `save`, would refuse once the work is done."""
+    if format in _SUFFIXES.values():
+        folder, last = path.parent, path.name
+    else:
+        folder, last = path, ownership.DESCRIPTION if format is None else ownership.CONFIG
+    check_output(folder, last, side_files.files_of(None if format == "gguf" else tokenizer))
+
+
 def export(
     quantized: Any,
     path: str | os.PathLike[str],
@@ -77,20 +88,23 @@ def export(
     return importlib.import_module(_EXPORTERS[format]).export(module, Path(path), **options)
 
 
-def save(quantized: Any, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
-    """Writes fxquant's own format into the folder `path`, whole or not at all. Other files there stay.
+def save(quantized: Any, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
+    """Writes fxquant's own format into `folder`, whole or not at all. Other files there stay.
 
-    `tokenizer` is saved beside it. It may be any processor of transformers.
+    `tokenizer` is saved beside it, in place of the source's own. It may be any processor of transformers.
     """
+    saved.save_program(program_to_save(quantized), Path(folder), tokenizer)
+
+
+def program_to_save(quantized: Any) -> Program:
     module = frozen_module(quantized, "save")
     if hasattr(module, "generation_config"):  # users set their defaults on it
         module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())
-    saved.save_program(module.program, Path(path), None if tokenizer is None else tokenizer.save_pretrained)
+    return module.program
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(folder: str | os.PathLike[str]) -> Any:
     """Reads what `save` wrote. It needs neither the model's class nor its data, and runs no code from the folder."""
-    folder = Path(path)
-    program = saved.load_program(folder)
-    with saved.refusing(folder):
+    program = saved.load_program(Path(folder))
+    with saved.refusing(Path(folder)):
         return as_module(program)

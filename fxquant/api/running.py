@@ -40,6 +40,11 @@ class Run:
         workspace = self.work_dir if isinstance(self.work_dir, Workspace) else Workspace(self.work_dir)
         return Scratch(workspace.scratch)
 
+    def team(self, device: torch.device) -> teams.Team:
+        if isinstance(self.work_dir, Workspace):
+            return self.work_dir.team
+        return teams.join(self.distributed, device)
+
     def check(self, program: Program) -> None:
         """Refuses, before the long work, what cannot be shared or checkpointed."""
         for plan in map(plan_of, [] if self.is_plain else program.graph.nodes):
@@ -57,12 +62,7 @@ class Run:
             yield context
             return
         with contextlib.ExitStack() as stack:
-            workspace = self.work_dir
-            team = (
-                workspace.team
-                if isinstance(workspace, Workspace)
-                else teams.join(self.distributed, context.device)
-            )
+            workspace, team = self.work_dir, self.team(context.device)
             if workspace is not None and not isinstance(workspace, Workspace):
                 workspace = stack.enter_context(Workspace(workspace, team))
             identity = _identity(program, context, steps)

@@ -31,11 +31,13 @@ def resolve(
     if is_named(model):
         if is_saved_model(model):
             raise LoadError(f"{model} is quantized already. Pass the float model.")
-        if in_memory:
-            return Source(pretrained.load(model, dtype, trust_remote_code=trust_remote_code))
-        return Source(shards.load(model, scratch, dtype, trust_remote_code=trust_remote_code), scratch)
-    if dtype != "auto":
+        if not in_memory:
+            return Source(shards.load(model, scratch, dtype, trust_remote_code=trust_remote_code), scratch)
+        model = pretrained.load(model, dtype, trust_remote_code=trust_remote_code)
+    elif dtype != "auto":
         raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
+    if in_memory and isinstance(model, nn.Module):  # no graph will show which tensors are not needed
+        pretrained.refuse_missing(model, pretrained.record_of(model).missing)
     if dispatched.is_dispatched(model):
         if in_memory:
             raise ConfigError(

@@ -7,6 +7,7 @@ import io
 import os
 import tempfile
 import weakref
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxquant.errors import ConfigError, DataError
+from fxquant.runs.folders import make_private
+from fxquant.runs.limits import free_memory
 from fxquant.runs.paging import Scratch, default_folder
 
 BATCHES_SHARE = 1 / 64  # of the budget, for the inputs themselves
@@ -26,7 +29,9 @@ _DEFAULT_BUDGET_MB, _PAGED_BUDGET_MB = 4096, 128
 
 def memory_budget(*, is_paged: bool = False) -> int:
     """The bytes of activations to keep in memory; few, where even the weights stay on disk."""
-    text = os.environ.get(BUDGET_VARIABLE, str(_PAGED_BUDGET_MB if is_paged else _DEFAULT_BUDGET_MB))
+    text = os.environ.get(BUDGET_VARIABLE)
+    if text is None:
+        return min((_PAGED_BUDGET_MB if is_paged else _DEFAULT_BUDGET_MB) << 20, free_memory() // 4)
     if not text.isdecimal():
         raise ConfigError(f"{BUDGET_VARIABLE} is {text!r}; it must be a whole number of megabytes.")
     return int(text) << 20
@@ -47,19 +52,22 @@ class _Span:
     dtype: torch.dtype
     device: torch.device
     length: int
+    checksum: int
 
     @staticmethod
     def write(file: BinaryIO, x: Tensor) -> _Span:
         x = x.detach().resolve_conj().resolve_neg()
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         flat = x.as_strided([last + 1 if x.numel() else 0], [1]).cpu()
-        file.write(flat.view(torch.uint8).numpy().data)
-        return _Span(x.shape, x.stride(), x.dtype, x.device, len(flat))
+        data = flat.view(torch.uint8).numpy().data
+        file.write(data)
+        return _Span(x.shape, x.stride(), x.dtype, x.device, len(flat), zlib.crc32(data))
 
     def read(self, file: io.BufferedReader) -> Tensor:
         flat = torch.empty(self.length, dtype=self.dtype, device="cpu")
-        if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
-            raise DataError(f"{file.name}, which held calibration data, was cut short. Run again.")
+        data = flat.view(torch.uint8).numpy().data
+        if file.readinto(data) != flat.nbytes or zlib.crc32(data) != self.checksum:
+            raise DataError(f"{file.name}, which held calibration data, was cut short or damaged. Run again.")
         return flat.to(self.device).as_strided(self.shape, self.strides)
 
 
@@ -111,7 +119,7 @@ class Store:
     def _file_for(self, size: int) -> Path:
         if free := self._free.get(size.bit_length()):
             return free.pop()
-        self.parent.mkdir(parents=True, exist_ok=True)
+        make_private(self.parent)
         self._folder = self._folder or tempfile.TemporaryDirectory(
             prefix="fxquant-", dir=self.parent, ignore_cleanup_errors=True
         )

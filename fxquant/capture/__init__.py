@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from fxquant.capture import calls, general, hugging_face, tracing
+from fxquant.capture import calls, carrying, general, hugging_face, tracing
 from fxquant.capture.module import ProgramModule
 from fxquant.errors import CaptureError
 from fxquant.ir.program import Program
@@ -59,6 +59,7 @@ def capture(model: Any, example: Any = None, *, holds_programs: bool = False) ->
             program = general.capture_module(model, args, dict(kwargs))
     program.metadata |= hugging_face.describe(model)
     tracing.check_types(program)
+    carrying.carry(model, program)
     announce(program.events)
     return program
 

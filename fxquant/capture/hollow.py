@@ -25,7 +25,7 @@ def capture_hollow(model: Any, example: Any = None) -> Program:
     is_real = hugging_face.device_of(model).type != "meta"
     twin = _on_meta(model) if is_real else model
     if example is None and hugging_face.default_example(model) is None:
-        example = next((guess for guess in _guesses(model) if _runs(twin or model, guess)), None)
+        example = guess_example(twin or model)
     if is_real and twin is not None:
         try:
             with warnings.catch_warnings():
@@ -34,6 +34,12 @@ def capture_hollow(model: Any, example: Any = None) -> Program:
         except CaptureError:  # the model may need its values after all
             pass
     return capture(model, example)
+
+
+def guess_example(model: nn.Module) -> Any:
+    """A batch that the model accepts, or None."""
+    fitting = (guess for guess in _guesses(model) if _runs(model, guess))
+    return hugging_face.default_example(model) or next(fitting, None)
 
 
 def _on_meta(model: nn.Module) -> nn.Module | None:

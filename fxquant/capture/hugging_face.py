@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.capture import side_files
 from fxquant.errors import warn
 from fxquant.ir.program import Program
 
@@ -108,12 +108,11 @@ def describe(model: Any) -> dict[str, Any]:
     """The JSON facts that let a program stand in for the model."""
     if not is_pretrained_model(model):
         return {}
-    facts = {
-        "hf_class": type(model).__name__,
-        "hf_config": json.loads(model.config.to_json_string(use_diff=False)),
-    }
-    if source := model.name_or_path:
-        facts["source"] = str(Path(source).resolve()) if Path(source).is_dir() else source
+    config = side_files.public_fields(json.loads(model.config.to_json_string(use_diff=False)))
+    config.pop("transformers_weights", None)  # it names a file of the source
+    facts = {"hf_class": type(model).__name__, "hf_config": config}
+    if model.name_or_path and not side_files.is_local(model.name_or_path):
+        facts["source"] = model.name_or_path
     if getattr(model, "generation_config", None) is not None:
         facts["generation_config"] = json.loads(model.generation_config.to_json_string())
     if is_encoder_decoder_lm(model):  # a speech model's own generate() reads these, to turn frames into time

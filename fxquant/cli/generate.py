@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mimetypes
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,6 +67,8 @@ def generate(
     if not prompt:
         raise click.UsageError("Give a prompt or a file, as an argument or with --prompt.")
     subject = models.open_model(model, trust_remote_code)
+    if subject.modality == "text":
+        _refuse_media(prompt, subject)
     settings = {name: value for name, value in settings.items() if value is not None}
     for name in sorted(settings.keys() & {"language", "task"}):
         if not (subject.generates and hugging_face.accepts_in_generate(subject.outline, name)):
@@ -85,6 +89,20 @@ def generate(
                     _result(subject, runner, batch, settings) for batch in _batches(subject, sample)
                 )
         click.echo(f"{sample.name}: {result}" if len(samples) > 1 else result)
+
+
+def _refuse_media(prompt: str, subject: Subject) -> None:
+    """A language model would make up what a picture shows from its name."""
+    if os.path.isdir(prompt) and os.sep in prompt:
+        names = os.listdir(prompt)
+    else:
+        names = [prompt] if os.path.isfile(prompt) or len(prompt.split()) == 1 else []
+    kinds = {(mimetypes.guess_type(name)[0] or "").partition("/")[0] for name in names}
+    if kinds & {"image", "audio", "video"}:
+        raise fq.InputError(
+            f"{prompt} is a picture or a recording, and this command runs {subject.name} on text only. To use a "
+            "vision or audio tower, export with --format compressed-tensors and load that in transformers."
+        )
 
 
 def _continued(subject: Subject, runner: Any, prompt: str, chat: bool, settings: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from fxquant.capture import is_onnx
 from fxquant.cli import budget, feeding, models, options, recipe
 from fxquant.cli.feeding import Feed
 from fxquant.data import array_batches
+from fxquant.inspection.writing import check_file
 
 _ARRAY_SAMPLES = 64
 # Keeps the text that a model is inspected on apart from the text that it was calibrated on.
@@ -102,6 +103,7 @@ def inspect_model(
     """
     if html is not None:
         check_folder(html.parent)
+        check_file(html)
     quantized = fq.load(model)
     original, batches = None, None
     if reference is not None or feed.sources:

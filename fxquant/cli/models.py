@@ -109,11 +109,13 @@ class Subject:
     @property
     def source(self) -> str:
         """Where the float model is."""
-        source = self.outline.program.metadata.get("source") if self.is_quantized else self.name
+        if not self.is_quantized:
+            return self.name
+        source = self.outline.program.metadata.get("source") or self.outline.program.carried.folder
         if not source:
             raise LoadError(
-                f"{self.name} does not say which model it came from. Save it with its tokenizer or processor, "
-                "and pass --reference."
+                f"It is not known here which model {self.name} came from. Save it with its tokenizer or "
+                "processor, and pass --reference."
             )
         return str(source)
 
@@ -178,10 +180,10 @@ def _expected(name: str, dtype: torch.dtype, is_optional: bool) -> Expected:
     return Expected(name, dtype if is_float else None, None, default)
 
 
-def _outline(name: str, dtype: str, trust_remote_code: bool) -> Any:
+def _outline(name: str, dtype: str, trust_remote_code: bool, downloads: bool = False) -> Any:
     if is_saved_model(name):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
-    return pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code)
+    return pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code, downloads=downloads)
 
 
 def usual_dtype(name: str, trust_remote_code: bool = False) -> str:
@@ -202,7 +204,7 @@ def open_float(
     def load() -> Any:
         return pretrained.load(name, **choices) if scratch is None else shards.load(name, scratch, **choices)
 
-    return Subject(name, _outline(name, **choices), load, trust_remote_code)
+    return Subject(name, _outline(name, **choices, downloads=True), load, trust_remote_code)
 
 
 def open_model(name: str, trust_remote_code: bool = False) -> Subject:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import re
 import sys
 import warnings
@@ -14,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+import torch
 
 import fxquant as fq
 from fxquant.errors import first_line
+from fxquant.runs.limits import cpu_count
 
 OWN_FORMAT = "fxquant"
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -85,6 +88,8 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
         verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
         for name in () if verbose else _CHATTY_LOGGERS:
             logging.getLogger(name).addFilter(_is_error)
+        if "OMP_NUM_THREADS" not in os.environ and cpu_count() < torch.get_num_threads():
+            torch.set_num_threads(cpu_count())  # PyTorch counts the host's cores, and not a container's
         with warnings.catch_warnings():
             shown: set[str] = set()
             warnings.showwarning = lambda message, *_, **__: _warn_once(one_line(message), shown)

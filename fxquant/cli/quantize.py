@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 import fxquant as fq
-from fxquant.api.outputs import FORMATS, format_of
-from fxquant.backends.atomic import check_folder
-from fxquant.capture import hugging_face, is_onnx
+from fxquant.api.outputs import FORMATS, check_destination, format_of, program_to_save
+from fxquant.backends import saved
+from fxquant.backends.verification import failed_check
+from fxquant.capture import as_module, hugging_face, is_onnx
 from fxquant.cli import budget as budgets
 from fxquant.cli import feeding, long_run, models, onnx_files, options, quality, recipe
 from fxquant.cli import tasks as scoring
 from fxquant.cli.feeding import Batch, Feed
 from fxquant.cli.models import Subject
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.program import Program
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
 
 _CHECKED_TOKENS = 16
-_BYTES_TO_CHECK = 6  # for each parameter: a consumer holds the weights in float32, beside their file
+_SAME_RESULTS = 1e-5  # the same operators on the same values, which a library may sum in another order
+_MOST_LOWERED_BYTES = 256 << 20  # kernels hold the weights in memory, which a larger run never does
 
 
 @click.command()
@@ -82,10 +86,12 @@ def quantize(
     config = recipe.config_from(None if format == options.OWN_FORMAT else format, **choices)
     if is_onnx(model) and (budget or tasks or dtype):
         raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
-    if Path(model).exists() and output.exists() and output.samefile(model) and format != options.OWN_FORMAT:
+    if _is_same(output, model):
         raise click.UsageError("The output would overwrite the float model. Choose another path.")
+    destination = _Output(output, format, custom_mode, verify)
+    destination.check()
     with long_run.working(output, work_dir, device) as workspace:
-        job = _Job(config, feed, device, workspace, _Output(output, format, custom_mode, verify))
+        job = _Job(config, feed, device, workspace, destination)
         if is_onnx(model):
             job.run_on_file(model)
             return
@@ -97,13 +103,15 @@ def quantize(
         click.echo(scoring.task_table(chosen, subject.tokenizer, {"quantized": fq.lower(quantized)}))
 
 
+def _is_same(output: Path, model: str) -> bool:
+    return Path(model).expanduser().exists() and output.exists() and output.samefile(Path(model).expanduser())
+
+
 def _format_for(output: Path, format: str | None, custom_mode: str | None) -> str:
-    """Also refuses, before any long work, an output that cannot be written."""
     is_file = output.suffix.lower() in (".onnx", ".gguf")
     format = format or (format_of(output, None) if is_file else options.OWN_FORMAT)
     if custom_mode and format != "quark":
         raise click.UsageError("--custom-mode needs --format quark.")
-    check_folder(output.parent if format in ("onnx", "gguf") else output)
     return format
 
 
@@ -114,21 +122,28 @@ class _Output:
     custom_mode: str | None
     verify: bool
 
-    def write(self, quantized: Any, processor: Any, sample: Batch | None, parameters: int = 0) -> None:
-        """fxquant's own format is checked on `sample`, if there is one."""
+    def check(self, processor: Any = None) -> None:
+        check_destination(self.path, None if self.format == options.OWN_FORMAT else self.format, processor)
+
+    def processor_for(self, subject: Subject) -> Any:
+        """None where the source's own files serve: a checkpoint carries them, and an ONNX file may lie among them."""
+        processor = subject.processor_to_save()
+        is_beside_source = self.format == "onnx" and _is_same(self.path.parent, subject.name)
+        if is_beside_source or self.format in ("compressed-tensors", "quark"):
+            return None
+        self.check(processor)
+        return processor
+
+    def write(self, quantized: Any, processor: Any, sample: Batch | None) -> None:
+        """fxquant's own format is also run on `sample`, if there is one."""
         click.echo(fq.inspect(quantized))
-        fits = _BYTES_TO_CHECK * parameters < psutil.virtual_memory().available
-        if self.verify and not fits:
-            options.note("The output is not checked: reloading it would take more memory than is free.")
         if self.format != options.OWN_FORMAT:
             extras = {"custom_mode": self.custom_mode} if self.custom_mode not in (None, "quark") else {}
-            fq.export(
-                quantized, self.path, self.format, tokenizer=processor, verify=self.verify and fits, **extras
-            )
+            fq.export(quantized, self.path, self.format, tokenizer=processor, verify=self.verify, **extras)
             return
-        fq.save(quantized, self.path, tokenizer=processor)
-        if self.verify and fits and sample is not None:
-            _check_saved(self.path, quantized, sample)
+        program = program_to_save(quantized)
+        check = functools.partial(_check_saved, program, sample) if self.verify else None
+        saved.save_program(program, self.path, processor, check)
 
 
 @dataclass(frozen=True)
@@ -145,6 +160,7 @@ class _Job:
 
     def run(self, subject: Subject, budget: budgets.Budget | None) -> Any:
         team, batches = self.workspace.team, feeding.read_batches(subject, self.feed)
+        processor = None if team.rank else self.output.processor_for(subject)
         config, batches = budgets.within(budget, subject, self.config, self.feed, batches)
         config = config if team.size == 1 else fq.Config.from_json(team.agree(config.to_json()))
         prepared = self._prepare(subject.model, config, feeding.example_for(subject, batches))
@@ -157,8 +173,7 @@ class _Job:
         if not team.rank:
             is_checked = self.output.verify and self.output.format == options.OWN_FORMAT
             sample = (batches[0] if batches else feeding.noise_for(subject)) if is_checked else None
-            parameters = sum(parameter.numel() for parameter in subject.outline.parameters())
-            self.output.write(quantized, subject.processor_to_save(), sample, parameters)
+            self.output.write(quantized, processor, sample)
         return quantized
 
     def run_on_file(self, path: str) -> None:
@@ -191,12 +206,23 @@ class _Job:
         return quantized
 
 
-def _check_saved(folder: Path, quantized: Any, batch: Batch) -> None:
-    lowered = fq.lower(fq.load(folder))
-    if lowered.program.signature.is_causal_lm:
+def _check_saved(program: Program, batch: Batch | None, folder: Path) -> None:
+    """What is read back must compute the very same."""
+    loaded = as_module(saved.load_program(folder, paged=True)).to(program.device)
+    if batch is None or program.metadata.get("is_random"):
+        click.echo("Reloaded.")
+        return
+    if program.signature.is_causal_lm:
         batch = {"input_ids": batch["input_ids"][:, :_CHECKED_TOKENS]}
-    batch = hugging_face.with_decoder_ids(lowered, batch)
-    ratio = quality.decibels(*(quality.main_output(model, batch) for model in (lowered, quantized)))
+    batch = hugging_face.with_decoder_ids(loaded, batch)
+    got, expected = (quality.main_output(model, batch) for model in (loaded, as_module(program.copy())))
+    if not relative_error([got], [expected]) <= _SAME_RESULTS:
+        raise failed_check("the reloaded model computes other results", "Check the disk, and run again")
+    if sum(weight.nbytes for weight in program.weights.values()) > _MOST_LOWERED_BYTES:
+        click.echo("Reloaded: it computes the same results.")
+        return
+    lowered = fq.lower(loaded)
+    ratio = quality.decibels(quality.main_output(lowered, batch), expected)
     kernels = {event.subject for event in lowered.program.events if event.outcome == "kernel"}
     click.echo(
         f"Reloaded and lowered: {len(kernels)} layers run on kernels, "

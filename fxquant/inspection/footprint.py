@@ -12,7 +12,7 @@ from fxquant.analysis.blocks import find_blocks
 from fxquant.analysis.quantizers import input_axis, output_axis
 from fxquant.calibration.storage import memory_budget
 from fxquant.inspection.dry_run import storage_key
-from fxquant.inspection.summary import float_parameters
+from fxquant.inspection.summary import carried_bytes, float_parameters
 from fxquant.ir import ops
 from fxquant.ir.layers import kind_of, layer_nodes, quantized_weight, weight_of
 from fxquant.ir.program import Program, argument
@@ -28,8 +28,9 @@ _CODE_WIDTHS = {"onnx": (2, 4, 8, 16, 32), "quark": (4, 8, 16, 32)}
 
 def weights_file_bytes(program: Program) -> int:
     """Of the safetensors file in fxquant's own format."""
-    names = {storage_key(weight): name for name, weight in program.weights.items()}.values()
-    return sum(program.weights[name].nbytes + len(name) + _TENSOR_HEADER for name in names)
+    tensors = program.weights | program.carried.tensors
+    names = {storage_key(tensor): name for name, tensor in tensors.items()}.values()
+    return sum(tensors[name].nbytes + len(name) + _TENSOR_HEADER for name in names)
 
 
 def json_bytes(description: object) -> int:
@@ -39,6 +40,7 @@ def json_bytes(description: object) -> int:
 def exported_bytes(program: Program, target: str) -> int:
     """Of a frozen program's weights as an export format lays them out, with GGUF's vocabulary or ONNX's graph."""
     total = _ONNX_NODE * len(program.graph.nodes) if target == "onnx" else 0
+    total += 0 if target in ("onnx", "gguf") else carried_bytes(program)
     for node in program.calls(ops.dequantize_weight):
         codes = quantized_weight(program, node)
         assert codes is not None

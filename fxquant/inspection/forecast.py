@@ -176,6 +176,9 @@ def leftovers_of(frozen: Program, events: list[Event]) -> list[Leftover]:
                 (reasons[subject] for subject in (*layers, name) if subject in reasons), unexplained
             )
         leftovers.append(Leftover(name, weight.nbytes, reason))
+    for name, tensor in frozen.carried.tensors.items():
+        if tensor.is_floating_point():
+            leftovers.append(Leftover(name, tensor.nbytes, "the graph never reads it"))
     return leftovers
 
 

@@ -125,7 +125,7 @@ class GraphView:
 
     def to_dot(self, path: str | os.PathLike[str] | None = None) -> str:
         lines = [
-            "digraph {",
+            "digraph fxquant {",
             "  graph [nslimit=2, mclimit=0.3, ranksep=0.3];",
             '  node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=10, color="#9ca3af"];',
             '  edge [color="#6b7280", arrowsize=0.6];',

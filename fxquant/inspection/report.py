@@ -91,6 +91,7 @@ class Report:
             name: getattr(suggestion, name) for name in ("exclude", "reason", "code")
         }
         return {
+            "generator": "fxquant",
             "title": self.title,
             "quantized_fraction": self.quantized_fraction,
             "float_bytes": summary.float_bytes,

@@ -71,12 +71,19 @@ def summarize(program: Program) -> Summary:
         math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize
         for node in program.calls(ops.dequantize_weight)
     )
-    floats = sum(program.weights[name].nbytes for name in float_parameters(program))
+    floats = sum(program.weights[name].nbytes for name in float_parameters(program)) + carried_bytes(program)
     layers = tuple(dict.fromkeys(_layer_summary(program, node) for node in layer_nodes(program)))
     nbytes = sum({storage_key(weight): weight.nbytes for weight in program.weights.values()}.values())
+    nbytes += carried_bytes(program)
     size = next((argument(node, "dtype").itemsize for node in program.calls(ops.dequantize_weight)), 4)
     summary = Summary(layers, (), quantized + floats, quantized, nbytes, size, _WeakLink(program))
     return with_events(summary, program.events)
+
+
+def carried_bytes(program: Program) -> int:
+    """Of the source's float tensors that travel beside the graph."""
+    tensors = (tensor for tensor in program.carried.tensors.values() if tensor.is_floating_point())
+    return sum({storage_key(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def float_parameters(program: Program) -> list[str]:

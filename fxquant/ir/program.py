@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.ir.signature import Signature
-from fxquant.runs.paging import Scratch
+from fxquant.runs.paging import Scratch, is_borrowed
 
 Outcome = Literal["changed", "skipped", "fallback", "note", "kernel", "simulation"]
 
@@ -42,6 +43,32 @@ class Origin:
     part: str | None = None  # set when it is only a piece or a function of the original
 
 
+@dataclass(frozen=True, eq=False)
+class Carried:
+    """What the source holds beside the graph. It is never changed, and travels with the program."""
+
+    # The model's tensors that the graph never reads, such as a vision tower's, by their state_dict names.
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    # The tensors of its files that its class does not load, such as a draft layer's, by the files' names.
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    # Its side files, such as a tokenizer's, by their relative paths.
+    files: dict[str, bytes] = field(default_factory=dict)
+    # Where it lies on this machine, if it is no hub model. This is private, so it is in no output.
+    folder: str | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.weights | self.extras
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Carried:
+        """With each tensor changed. Tied ones stay tied."""
+        once = functools.cache(change)
+        weights, extras = (
+            {name: once(x) for name, x in part.items()} for part in (self.weights, self.extras)
+        )
+        return dataclasses.replace(self, weights=weights, extras=extras)
+
+
 @dataclass(eq=False)
 class Program:
     """Each weight has one `get_attr` node. Tensors may be shared with other programs and with the user's
@@ -67,6 +94,7 @@ class Program:
     example: list[Tensor] | None = None
     # Where new weights go, if the model's own are on disk.
     scratch: Scratch | None = None
+    carried: Carried = field(default_factory=Carried)
 
     def copy(self) -> Program:
         """A program that can be changed freely. Tensors are shared."""
@@ -150,6 +178,16 @@ class Program:
     def paged(self, tensor: Tensor) -> Tensor:
         """The tensor itself, or its copy on disk if the weights are there."""
         return tensor if self.scratch is None else self.scratch.keep(tensor)
+
+    def leave_source(self) -> None:
+        """Copies the tensors that are still mapped from the user's files, which may be overwritten at any time."""
+
+        @functools.cache
+        def own(tensor: Tensor) -> Tensor:
+            return self.stored(tensor, copy=True) if is_borrowed(tensor) else tensor
+
+        self.weights = {name: own(weight) for name, weight in self.weights.items()}
+        self.carried = self.carried.mapped(own)
 
     def add_weight(self, name: str, value: Tensor, origin: Origin | None = None) -> fx.Node:
         target = stem = attribute_name(name)

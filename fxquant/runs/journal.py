@@ -17,10 +17,13 @@ from torch import Tensor
 
 from fxquant.errors import ConfigError, DiskError, first_line, warn
 from fxquant.runs import values
+from fxquant.runs.checksums import checksum_of
+from fxquant.runs.folders import is_own, make_private
 from fxquant.runs.team import Team
 
 Result = TypeVar("Result")
 _MANIFEST = "run.json"
+_CHECKSUM_BYTES = 8  # at the end of each checkpoint
 _log = logging.getLogger("fxquant")
 
 
@@ -86,6 +89,8 @@ class Journal:
 
 
 def _begin(folder: Path, identity: Mapping[str, str]) -> str:
+    if folder.exists() and not is_own(folder):
+        raise DiskError(f"{folder} belongs to another user. Choose another work folder.")
     if manifest := _manifest(folder):
         return str(manifest["name"])
     for other in filter(None, map(_manifest, folder.parent.glob("run-*"))):
@@ -93,7 +98,8 @@ def _begin(folder: Path, identity: Mapping[str, str]) -> str:
         warn(f"{folder.parent} has checkpoints that were made with another {changed}. They are not used.")
     shutil.rmtree(folder, ignore_errors=True)
     name = uuid.uuid4().hex
-    _write_whole(folder / _MANIFEST, lambda file: file.write(json.dumps({**identity, "name": name}).encode()))
+    manifest = json.dumps({**identity, "name": name}).encode()
+    _write_whole(folder / _MANIFEST, lambda file: file.write(manifest))
     return name
 
 
@@ -109,6 +115,10 @@ def read_file(path: Path, device: torch.device | str = "cpu") -> Any:
     """None if it is missing or damaged."""
     try:
         with path.open("rb") as file:
+            length = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+            if file.read() != checksum_of(path, length).encode():
+                raise ValueError("its checksum does not match")
+            file.seek(0)
             return values.read(file, device)
     except FileNotFoundError:
         return None
@@ -118,13 +128,18 @@ def read_file(path: Path, device: torch.device | str = "cpu") -> Any:
 
 
 def write_file(path: Path, value: Any) -> None:
-    _write_whole(path, lambda file: values.write(value, file))
+    def write(file: Any) -> None:
+        values.write(value, file)
+        file.flush()
+        file.write(checksum_of(Path(file.name)).encode())
+
+    _write_whole(path, write)
 
 
 def _write_whole(path: Path, write: Callable[[Any], object]) -> None:
     partial = path.with_suffix(".partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path.parent)
         with partial.open("wb") as file:
             write(file)
             file.flush()

@@ -15,12 +15,14 @@ import threading
 import time
 import warnings
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fxquant.errors import DiskError
+from fxquant.runs.folders import make_private
 
 SMALLEST_PAGED = 1 << 16  # bytes; a file for anything smaller costs more than it saves
 _MOST_RESIDENT = 96 << 20
@@ -31,6 +33,7 @@ _IS_LINUX = sys.platform == "linux"
 
 # Every mapped storage, by its address. Only what is listed here is ever dropped from memory.
 _mapped: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_borrowed: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _trimmer: threading.Thread | None = None
 
@@ -43,6 +46,11 @@ def default_folder() -> Path:
 
 def is_paged(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.untyped_storage().data_ptr() in _mapped
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether it is mapped from a file that others can change."""
+    return tensor.is_cpu and tensor.untyped_storage().data_ptr() in _borrowed
 
 
 class MappedFile:
@@ -60,8 +68,10 @@ class MappedFile:
             return torch.empty(shape, dtype=dtype)
         with warnings.catch_warnings(action="ignore"):  # that the buffer is read-only
             data = torch.frombuffer(self._map, dtype=torch.uint8, count=stop - start, offset=start)
-        is_copied = data.nbytes < SMALLEST_PAGED or start % dtype.itemsize
-        return (data.clone() if is_copied else _register(data)).view(dtype).view(shape)
+        if data.nbytes < SMALLEST_PAGED or start % dtype.itemsize:
+            return data.clone().view(dtype).view(shape)
+        _borrowed[data.data_ptr()] = data.untyped_storage()
+        return _register(data).view(dtype).view(shape)
 
 
 class Scratch:
@@ -76,19 +86,20 @@ class Scratch:
             return tensor.to("meta" if tensor.is_meta else "cpu", copy=copy)
         if is_paged(tensor) and not copy:
             return tensor
-        data = self._mapped_copy(tensor.detach().contiguous().view(-1).view(torch.uint8))
-        return data.view(tensor.dtype).view(tensor.shape)
+        return self.joined([torch.atleast_1d(tensor)]).view(tensor.shape)
 
-    def _mapped_copy(self, data: Tensor) -> Tensor:
-        name = None
+    def joined(self, pieces: Iterable[Tensor]) -> Tensor:
+        """`torch.cat(pieces)` on disk, with only one piece in memory at a time. There must be some values."""
+        name, size = None, 0
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_private(self.folder)
             handle, name = tempfile.mkstemp(prefix="fxquant-", dir=self.folder)
             # Written before it is mapped: a full disk is then an error, not a signal.
             with os.fdopen(handle, "wb") as file:
-                for piece in data.split(_WRITTEN_AT_ONCE):
-                    file.write(piece.cpu().numpy().data)
-            mapped = torch.from_file(name, shared=True, size=len(data), dtype=torch.uint8)
+                for piece in pieces:
+                    data = piece.detach().contiguous().view(-1).view(torch.uint8)
+                    size += sum(file.write(part.cpu().numpy().data) for part in data.split(_WRITTEN_AT_ONCE))
+            mapped = torch.from_file(name, shared=True, size=size, dtype=torch.uint8)
         except (OSError, RuntimeError) as error:
             if name is not None:
                 _remove(name)
@@ -98,7 +109,7 @@ class Scratch:
             ) from error
         if not _remove(name):  # a file with no name cannot outlive a killed process; Windows allows none
             weakref.finalize(mapped.untyped_storage(), _remove, name)
-        return _register(mapped)
+        return _register(mapped).view(piece.dtype).view(-1, *piece.shape[1:])
 
 
 def _remove(name: str) -> bool:

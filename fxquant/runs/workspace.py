@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 
 from fxquant.errors import BusyError, DiskError
+from fxquant.runs.folders import make_private
 from fxquant.runs.journal import Journal
 from fxquant.runs.team import Team
 
@@ -44,7 +45,7 @@ class Workspace:
 
     def __enter__(self) -> Workspace:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_private(self.folder)
             self._held.enter_context(exclusively(self.folder / f"lock-{self.team.rank}", self.folder))
         except OSError as error:
             raise DiskError(

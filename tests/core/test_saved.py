@@ -97,7 +97,7 @@ def first(description, op):
 def test_a_description_cannot_name_code_or_other_files(folder, edit, message):
     description = json.loads((folder / "fxquant.json").read_text())
     edit(description)
-    (folder / "fxquant.json").write_text(json.dumps(description))
+    (folder / "fxquant.json").write_text(json.dumps(saved.sealed(description)))
     with pytest.raises(fq.LoadError, match=message):
         fq.load(folder)
 

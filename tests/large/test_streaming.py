@@ -60,7 +60,7 @@ def test_streaming_gives_the_codes_of_a_model_in_memory(folder_of, name, config,
     assert kit.same_codes(streamed, expected)
     assert torch.equal(zoo.logits(streamed, zoo.batch(name)), zoo.logits(expected, zoo.batch(name)))
     assert large_weights_are_paged(streamed)
-    assert streamed.program.metadata["source"] == str(folder_of(name))
+    assert streamed.program.carried.folder == str(folder_of(name))
 
 
 @pytest.mark.parametrize(("format", "file"), [("compressed-tensors", "out"), ("gguf", "out.gguf")])

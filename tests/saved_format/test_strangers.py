@@ -16,7 +16,8 @@ from fuzzing import mutate
 from torch import nn
 
 import fxquant as fq
-from fxquant.backends.saved import limits, operators, weights_file
+from fxquant.backends.saved import limits, operators, sealed, weights_file
+from fxquant.runs.checksums import checksum_of
 
 SAMPLE = Path(__file__).parent.parent / "saved_samples" / "version-1"
 ORIGINAL = json.loads((SAMPLE / "fxquant.json").read_text())
@@ -34,7 +35,7 @@ def load(tmp_path):
     def load(edit, original=ORIGINAL):
         description = json.loads(json.dumps(original))
         edit(description)
-        (folder / "fxquant.json").write_text(json.dumps(description))
+        (folder / "fxquant.json").write_text(json.dumps(sealed(description)))
         return fq.load(folder)
 
     load.folder = folder
@@ -191,7 +192,7 @@ def test_random_changes_to_the_weights_header(load):
         mutate(header, chance)
         text = json.dumps(header).encode()
         path.write_bytes(len(text).to_bytes(8, "little") + text + content[8 + size :])
-        path = path.rename(path.with_name(f"weights-{weights_file.checksum_of(path)}.safetensors"))
+        path = path.rename(path.with_name(f"weights-{checksum_of(path)}.safetensors"))
         try:
             load(lambda description, name=path.name: description.update(weights=name))
         except fq.LoadError:
@@ -210,5 +211,5 @@ def test_weights_are_written_in_pieces_that_the_library_reads(tmp_path, monkeypa
     tensors |= {str(dtype): (base[0] * 9).to(dtype) for dtype in (torch.bool, torch.bfloat16, torch.int8)}
     monkeypatch.setattr(weights_file, "_PIECE_BYTES", 100)
     assert max(len(piece) for piece in weights_file._pieces(tensors["strided"])) <= 100
-    assert weights_file.write(tensors, tmp_path / "w") == weights_file.checksum_of(tmp_path / "w")
+    assert weights_file.write(tensors, tmp_path / "w") == checksum_of(tmp_path / "w")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "w"), tensors, rtol=0, atol=0)

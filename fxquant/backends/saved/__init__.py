@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor
 
+from fxquant.backends import side_files
 from fxquant.backends.atomic import staged_folder
-from fxquant.backends.saved import checks, limits, weights_file
+from fxquant.backends.ownership import DESCRIPTION, entry_for
+from fxquant.backends.saved import carried, checks, limits, weights_file
 from fxquant.backends.saved.description import check_shape, describe, program_of
 from fxquant.errors import ExportError, LoadError, first_line
 from fxquant.ir.program import Program
+from fxquant.runs.checksums import checksum
 
-VERSION = 1
-DESCRIPTION = "fxquant.json"
+VERSION = 2
 # The name holds the file's checksum, so new weights never overwrite those that the old description names.
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{8})\.safetensors")
 _WAY_OUT = "Copy the folder again, or save the model anew."
@@ -29,22 +30,36 @@ def is_saved_model(path: str | Path) -> bool:
     return (Path(path) / DESCRIPTION).is_file()
 
 
-def save_program(program: Program, folder: Path, add_files: Callable[[Path], object] | None = None) -> None:
+def save_program(
+    program: Program, folder: Path, tokenizer: Any = None, check: Callable[[Path], object] | None = None
+) -> None:
+    """`check` sees the written model before it replaces anything, and may raise."""
     if program.device.type == "meta":
         raise ExportError("This model is on the meta device, so it has no weights to save.")
-    tensors, aliases = _distinct(program.weights)
+    tensors, aliases = _distinct(program.weights | carried.named_tensors(program.carried))
     description = {"format": "fxquant", "version": VERSION, **describe(program), "aliases": aliases}
     _check_loadable(description, tensors)
-    previous = _previous_weights(folder)
     with staged_folder(folder, DESCRIPTION) as stage:
+        side_files.write(program, stage, tokenizer, folder, DESCRIPTION)
+        files = sorted(path for path in stage.rglob("*") if path.is_file())
+        description["files"] = {path.relative_to(stage).as_posix(): entry_for(path) for path in files}
         description["weights"] = f"weights-{weights_file.write(tensors, stage / 'weights')}.safetensors"
         (stage / "weights").rename(stage / description["weights"])
-        (stage / DESCRIPTION).write_text(json.dumps(description, separators=(",", ":")), encoding="utf-8")
-        if add_files is not None:
-            add_files(stage)
-    if previous not in (None, description["weights"]):
-        with contextlib.suppress(OSError):  # Windows keeps a file that a loaded model still maps
-            (folder / str(previous)).unlink()
+        description = sealed(description)
+        (stage / DESCRIPTION).write_text(_text(description), encoding="utf-8")
+        if check is not None:
+            check(stage)
+    carried.note_source(program.carried, description)
+
+
+def _text(description: dict[str, Any]) -> str:
+    return json.dumps(description, separators=(",", ":"))
+
+
+def sealed(description: dict[str, Any]) -> dict[str, Any]:
+    """With the checksum of all its other content. Reformatting the file does not change it."""
+    content = json.loads(_text({key: value for key, value in description.items() if key != "checksum"}))
+    return content | {"checksum": checksum([_text(content).encode()])}
 
 
 def _check_loadable(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -59,17 +74,23 @@ def _check_loadable(description: dict[str, Any], tensors: dict[str, Tensor]) -> 
         raise ExportError(f"fxquant's format cannot hold this model: {error}. Use fq.export.") from error
 
 
-def load_program(folder: Path) -> Program:
+def load_program(folder: Path, *, paged: bool = False) -> Program:
     description = _read_description(folder)
     with refusing(folder):
         check_shape(description)
+        has_checksum = description["version"] > 1 or "checksum" in description
+        if has_checksum and description.get("checksum") != sealed(description)["checksum"]:
+            raise LoadError(f"{folder / DESCRIPTION} is damaged: its checksum does not match. {_WAY_OUT}")
         path = folder / description["weights"]
         if not path.is_file():
             raise LoadError(f"{path} is missing. {_WAY_OUT}")
-        if weights_file.checksum_of(path) not in path.name:
+        tensors = weights_file.read(path, path.stem.removeprefix("weights-"), paged=paged)
+        if tensors is None:
             raise LoadError(f"{path} is truncated or damaged: its checksum does not match. {_WAY_OUT}")
-        program = program_of(description, load_file(path))
+        program = program_of(description, tensors)
         checks.check_program(program)
+        program.carried = carried.read(folder, description, tensors)
+        carried.hide_local_paths(program)
     return program
 
 
@@ -97,13 +118,6 @@ def _distinct(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
     }
 
 
-def _previous_weights(folder: Path) -> str | None:
-    try:
-        return _read_description(folder)["weights"]
-    except LoadError:
-        return None
-
-
 def _read_description(folder: Path) -> dict[str, Any]:
     path = folder / DESCRIPTION
     if not path.is_file():
@@ -124,7 +138,7 @@ def _read_description(folder: Path) -> dict[str, Any]:
         raise LoadError(f"{path} has no format version. {_WAY_OUT}")
     if version > VERSION:
         raise LoadError(
-            f"{path} has format version {version}, and this fxquant reads version {VERSION}. Upgrade fxquant."
+            f"{path} has format version {version}, and this fxquant reads up to {VERSION}. Upgrade fxquant."
         )
     if not _WEIGHTS.fullmatch(str(description.get("weights"))):
         raise LoadError(f"{path} does not name a weights file in its own folder. {_WAY_OUT}")

@@ -1,40 +1,38 @@
-"""Writes a safetensors file a piece at a time, as the weights may be mapped from disk and larger than memory.
+"""The safetensors file of a saved model, whose weights may be larger than memory.
 
-The library's writer wants every tensor contiguous, on the CPU and in a storage of its own, all at once.
+It is written a piece at a time: the library's writer wants every tensor contiguous, on the CPU and in a storage of
+its own, all at once.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from fxquant.errors import ExportError
+from fxquant.capture.checkpoint import DTYPES, mapped_tensors
+from fxquant.errors import ExportError, warn
+from fxquant.runs.checksums import checksum, checksum_of
+from fxquant.runs.paging import default_folder
 
 _PIECE_BYTES = 1 << 24
-_DTYPES = {
-    torch.bool: "BOOL",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
-    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+_MOST_READ_WHOLE = 1 << 25
+_DTYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def write(tensors: Mapping[str, Tensor], path: Path) -> str:
+def write(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> str:
     """Returns the file's checksum."""
     # The widest types come first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    entries, end = {}, 0
+    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
     for name, tensor in ordered:
         if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided:
             raise ExportError(
@@ -46,7 +44,7 @@ def write(tensors: Mapping[str, Tensor], path: Path) -> str:
     header += b" " * (-len(header) % 8)
     pieces = (piece for _, tensor in ordered for piece in _pieces(tensor))
     with path.open("wb") as file:
-        return _checksum(itertools.chain([len(header).to_bytes(8, "little"), header], pieces), file.write)
+        return checksum(itertools.chain([len(header).to_bytes(8, "little"), header], pieces), file.write)
 
 
 def _pieces(tensor: Tensor) -> Iterator[memoryview]:
@@ -59,14 +57,30 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
         yield dense.view(-1).view(torch.uint8).numpy().data
 
 
-def checksum_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return _checksum(iter(lambda: file.read(1 << 20), b""))
+def read(path: Path, expected: str, *, paged: bool = False) -> dict[str, Tensor] | None:
+    """None if the checksum is not `expected`. `paged` is for a brief look at a file of our own, in little memory.
+
+    Reading a mapped file that was cut short kills the process, so a large one is mapped from a copy with no name.
+    """
+    if paged:
+        return mapped_tensors(path) if checksum_of(path) == expected else None
+    size = path.stat().st_size
+    if size <= _MOST_READ_WHOLE:
+        content = path.read_bytes()
+        return safetensors.torch.load(content) if checksum([content]) == expected else None
+    try:
+        if shutil.disk_usage(default_folder()).free > 2 * size:
+            with tempfile.TemporaryDirectory(dir=default_folder(), ignore_cleanup_errors=True) as folder:
+                return _mapped(shutil.copyfile(path, Path(folder, path.name)), expected)
+        cause = "it has too little room"
+    except OSError as error:
+        cause = str(error)
+    warn(
+        f"The model is mapped from {path}: do not overwrite that file while the model is in use. No copy could be "
+        f"made in {default_folder()} ({cause}); TMPDIR names another folder."
+    )
+    return _mapped(path, expected)
 
 
-def _checksum(pieces: Iterable[Any], visit: Callable[[Any], object] = len) -> str:
-    checksum = 0
-    for piece in pieces:
-        visit(piece)
-        checksum = zlib.crc32(piece, checksum)
-    return f"{checksum:08x}"
+def _mapped(path: Path, expected: str) -> dict[str, Tensor] | None:
+    return safetensors.torch.load_file(path) if checksum_of(path) == expected else None

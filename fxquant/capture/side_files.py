@@ -1,0 +1,136 @@
+"""The files beside a transformers model's weights that its users need.
+
+Only known kinds are taken: a folder may also hold training state, data and credentials.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+TOKENIZER = (
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "vocab*.json",
+    "vocab*.txt",
+    "*_vocab.json",
+    "vocab-*.json",
+    "merges.txt",
+    "bpe.codes",
+    "*piece*.model",
+    "spm*.model",
+    "*.spm",
+    "*.tiktoken",
+    "tiktoken.model",
+    "tekken.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "normalizer.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+PROCESSOR = ("*processor_config.json", "chat_template.json", "audio_tokenizer_config.json")
+_SENTENCE_TRANSFORMERS = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
+_MODULE_FILES = ("config.json", "*.safetensors", "pytorch_model.bin")
+_TERMS = ("LICEN[SC]E*", "Licen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
+_PATTERNS = (*TOKENIZER, *PROCESSOR, *_SENTENCE_TRANSFORMERS, *_TERMS)
+_ORIGIN_KEYS = ("name_or_path", "_name_or_path")
+
+
+def is_of(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
+
+
+def download(name: str) -> None:
+    """Brings a hub model's side files into the cache. Without a network, those that are there serve."""
+    from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+
+    modules = [f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES]
+    snapshot_download(name, allow_patterns=[*_PATTERNS, *modules], tqdm_class=Silent)
+
+
+def read(folder: Path) -> dict[str, bytes]:
+    modules = [f"{path}/{pattern}" for path in _module_folders(folder) for pattern in _MODULE_FILES]
+    paths = {path for pattern in (*_PATTERNS, *modules) for path in folder.glob(pattern)} | _code(folder)
+    files = {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths) if is_as_named(path)
+    }
+    return {name: without_local_paths(name, content) for name, content in files.items()}
+
+
+def is_as_named(path: Path) -> bool:
+    """Whether it is a file, and no link to one of another kind: a stranger's LICENSE may point at the user's keys."""
+    target = path.resolve()
+    return target.is_file() and (target.name == path.name or target.parent.name == "blobs")  # the hub's cache
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _module_folders(folder: Path) -> list[str]:
+    """sentence-transformers keeps pooling and dense layers in these."""
+    modules = _json(folder / "modules.json")
+    paths = [str(module.get("path")) for module in modules] if isinstance(modules, list) else []
+    return [path for path in paths if re.fullmatch(r"\w[\w.-]*", path) and not (folder / path).is_symlink()]
+
+
+def _code(folder: Path) -> set[Path]:
+    """The Python files that the configs name, and those that they import."""
+    configs = [_json(path) for path in folder.glob("*config.json")]
+    named = json.dumps([config.get("auto_map") for config in configs if isinstance(config, dict)])
+    files = [folder / f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', named)]
+    files = [file for file in files if file.is_file()]
+    if not files:
+        return set()
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    return {*files, *(Path(other) for file in files for other in get_relative_import_files(file))}
+
+
+def without_local_paths(name: str, content: bytes) -> bytes:
+    """transformers writes into a config where it was loaded from. Any other file is returned as it is."""
+    if not name.endswith("config.json"):
+        return content
+    try:
+        fields = json.loads(content)
+    except ValueError:
+        return content
+    public = public_fields(fields)
+    return content if public == fields else (json.dumps(public, indent=2) + "\n").encode()
+
+
+def public_fields(config: Any) -> Any:
+    """A config's fields, but not those that hold a path of this machine."""
+    if not isinstance(config, dict):
+        return config
+    return {key: public_fields(value) for key, value in config.items() if not _is_private(key, value)}
+
+
+def _is_private(key: str, value: Any) -> bool:
+    if not (isinstance(value, str) and value):
+        return False
+    if key in _ORIGIN_KEYS:
+        return is_local(value)
+    return key.endswith(("_file", "_path", "_dir", "_folder")) and _is_absolute(value)
+
+
+def _is_absolute(name: str) -> bool:
+    return PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute() or name.startswith("~")
+
+
+def is_local(name: str) -> bool:
+    """Whether it names a folder, and no hub model."""
+    return not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or Path(name).exists()

@@ -1,0 +1,37 @@
+"""Telling a file that fxquant wrote by its name or its first bytes. It replaces no others."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from fxquant.errors import ExportError
+
+# A saved model's description and weights, and an ONNX model's data.
+OWN_NAMES = re.compile(r"fxquant\.json|weights-[0-9a-f]{8}\.safetensors|.+\.[0-9a-f]{12}\.data")
+_STARTS = (
+    rb"\x08.\x12\x07fxquant",  # ONNX's producer
+    rb"GGUF.*general\.quantized_by.{12}fxquant",
+    rb"<!doctype html>.* fxquant</title>",
+    rb'\{\s*"generator": "fxquant"',
+    rb'\{\r?\n  "global_quant_config": ',
+    rb"digraph fxquant ",
+    rb"<\?xml.*<title>fxquant</title>",
+)
+_START_BYTES = 4096
+
+
+def refuse_foreign(path: Path) -> None:
+    """An empty file holds nothing to lose."""
+    if not os.path.lexists(path):
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if not start or OWN_NAMES.fullmatch(path.name) or any(re.match(s, start, re.DOTALL) for s in _STARTS):
+            return
+    raise ExportError(
+        f"{path} would be overwritten, and fxquant did not write it, or it was changed since. "
+        "Choose another path, or remove it."
+    )
