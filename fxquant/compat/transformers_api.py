@@ -2,12 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+# Older versions, and models with code of their own, use the second name.
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+@functools.cache
+def cache_name() -> str:
+    """What the installed version calls the KV cache, in outputs and in generate()."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    fields = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
+    return next(name for name in CACHE_NAMES if name in fields)
+
+
+def cache_argument(model: Any) -> str | None:
+    """The name under which this model's `forward` takes a KV cache, if it does."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def cache_in(output: Any) -> Any:
+    """The KV cache in a model's output, or None."""
+    return getattr(output, cache_name(), None)
 
 
 class Destination(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from fxquant.analysis.quantizers import cache_quantizer
+from fxquant.compat.transformers_api import CACHE_NAMES, cache_argument, cache_name
 from fxquant.config.spec import QuantizationSpec
 from fxquant.errors import InputError
 from fxquant.ir import ops
@@ -23,13 +24,14 @@ class CacheCodec:
         self.observers: dict[tuple[int, int], ActivationObserver] = {}
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        cache = kwargs.get("cache", kwargs.pop("past_key_values", None))
+        given = [kwargs.pop(name, None) for name in CACHE_NAMES]
+        cache = next((cache for cache in given if cache is not None), None)
         cache = DynamicCache(config=model.config) if cache is None else cache
         if type(cache) is DynamicCache and cache.get_seq_length() == 0:
             cache.__class__, cache.codec = QuantizedCache, self  # the caller keeps a reference to this object
         if not isinstance(cache, QuantizedCache):
             raise InputError("This model's KV cache is quantized. Pass no cache, or one that it returned.")
-        return args, {**kwargs, "cache": cache}
+        return args, {**kwargs, cache_argument(model) or cache_name(): cache}
 
     def observer(self, layer: int, side: int, x: Tensor) -> ActivationObserver:
         if (layer, side) not in self.observers:
