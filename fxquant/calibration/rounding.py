@@ -77,6 +77,11 @@ def choose_params(
     mapper: Mapper = map,
 ) -> list[QParams]:
     """Parameters for one of `scale_groups`."""
+    if len(weights) == 1 and (fused := layers[0].meta.get("fused_with")):
+        # In eager mode the other members are in programs of their own.
+        before, after = ([other.to(weights[0]) for other in others] for others in fused)
+        members = [*before, weights[0], *after]
+        return [choose_params(layers, members, search=search, costs=costs, mapper=mapper)[len(before)]]
     quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if search and may_search(quantizer) and not joined.is_meta:

@@ -109,7 +109,7 @@ class Grid:
     def rows(self, x: Tensor, fill: float | None = None) -> Tensor:
         """One row for each set of values that share parameters, in the order of `param_shape`.
 
-        A short last group is filled with `fill`, or with its last value, which leaves its range alone.
+        A short group that follows whole ones is filled with `fill`, or with its last value, which keeps its range.
         """
         if self.scope == "tensor":
             return x.reshape(1, -1)
@@ -118,10 +118,12 @@ class Grid:
             spanned = [axis for axis in range(x.dim()) if axis not in kept]
             return x.permute(*kept, *spanned).reshape(-1, math.prod(x.shape[axis] for axis in spanned))
         axis = self.axes[0] % x.dim()
-        if missing := -x.shape[axis] % self.group_size:
+        size = min(self.group_size, max(x.shape[axis], 1))
+        if missing := -x.shape[axis] % size:
             last = x.narrow(axis, -1, 1)
-            x = torch.cat([x, *[last if fill is None else torch.full_like(last, fill)] * missing], axis)
-        return x.unflatten(axis, (-1, self.group_size)).movedim(axis + 1, -1).reshape(-1, self.group_size)
+            filler = last if fill is None else torch.full_like(last, fill)
+            x = torch.cat([x, filler.expand(*x.shape[:axis], missing, *x.shape[axis + 1 :])], axis)
+        return x.unflatten(axis, (-1, size)).movedim(axis + 1, -1).reshape(-1, size)
 
     def spread(self, param: Tensor, shape: Sequence[int]) -> Tensor:
         """A parameter in a shape that broadcasts against a tensor of `shape`."""
@@ -148,7 +150,7 @@ class Grid:
 
 
 def repeat_along(param: Tensor, axis: int, times: int, length: int) -> Tensor:
-    axis %= param.dim()
+    axis, times = axis % param.dim(), min(times, length)
     wide = param.unsqueeze(axis + 1).expand(*param.shape[: axis + 1], times, *param.shape[axis + 1 :])
     return wide.flatten(axis, axis + 1).narrow(axis, 0, length)
 
@@ -233,7 +235,9 @@ def _times_outer(inner: Tensor, outer: Tensor | None, grid: Grid) -> Tensor:
 
 
 def quantize(x: Tensor, grid: Grid, params: QParams) -> Tensor:
-    """Unpacked codes, in the shape of `x`."""
+    """Unpacked codes, in the shape of `x`. No code of a scaled format stands for NaN, so it counts as zero."""
+    if grid.format.is_scaled:
+        x = x.nan_to_num(0.0, math.inf, -math.inf)
     return formats.encode(grid.snap(x, params.spread(grid, x.shape)), grid.format)
 
 
