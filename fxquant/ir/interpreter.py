@@ -14,8 +14,17 @@ from fxquant.ir.program import Program
 from fxquant.numerics import products
 
 
-def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device: torch.device) -> Any:
-    """The value of one call, given the values of its inputs. Weights that `values` lacks are the program's."""
+def evaluate(
+    program: Program,
+    node: fx.Node,
+    values: dict[fx.Node, Any],
+    device: torch.device,
+    function: Callable[..., Any] | None = None,
+) -> Any:
+    """The value of one call, given the values of its inputs. Weights that `values` lacks are the program's.
+
+    `function` is called in the operator's place.
+    """
 
     def load(item: Any) -> Any:
         if isinstance(item, fx.Node):
@@ -27,6 +36,8 @@ def evaluate(program: Program, node: fx.Node, values: dict[fx.Node, Any], device
 
     arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), load)
     args, kwargs = arguments
+    if function is not None:
+        return function(*args, **kwargs)
     if node.op == "call_module":
         return program.modules[node.target](*args)  # type: ignore[index]
     if node.target is aten.linear.default:
@@ -57,6 +68,7 @@ def run_nodes(
     *,
     keep: bool = True,
     visit: Callable[[fx.Node, Any], Any] | None = None,
+    compute: Callable[..., Any] = evaluate,
 ) -> dict[fx.Node, Any]:
     """Runs what `wanted` depends on. `visit` sees each value, and returns the value to go on with."""
     values: dict[fx.Node, Any] = {}
@@ -65,7 +77,7 @@ def run_nodes(
     calls = calls_needed_for(program, wanted)
     dying, kept = last_uses(calls), set(wanted if keep else ())
     for node in calls:
-        value = evaluate(program, node, values, device)
+        value = compute(program, node, values, device)
         values[node] = value if visit is None else visit(node, value)
         for source in dying[node]:
             if source not in kept:
@@ -73,8 +85,13 @@ def run_nodes(
     return values
 
 
-def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device | None = None) -> list[Any]:
-    values = run_nodes(program, inputs, program.output_node.all_input_nodes, device or program.device)
+def run_program(
+    program: Program, inputs: Sequence[Tensor], device: torch.device | None = None, **options: Any
+) -> list[Any]:
+    """`options` are those of `run_nodes`."""
+    values = run_nodes(
+        program, inputs, program.output_node.all_input_nodes, device or program.device, **options
+    )
     return list(fx.node.map_arg(program.outputs, lambda n: values[n] if n in values else program.weight(n)))
 
 

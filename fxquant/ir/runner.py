@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fxquant.config.model import Config
 from fxquant.errors import FxQuantError, PassError, first_line, warn
-from fxquant.ir.interpreter import relative_error, rounding_tolerance, run_program
 from fxquant.ir.program import Event, Outcome, Program
+from fxquant.ir.rounding_noise import drift
 from fxquant.ir.types import infer_types
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.journal import Journal
@@ -94,10 +94,7 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
     _verify(program, step, types)
     if before is None or before.example is None or _is_unchanged(program, before):
         return
-    count = len(program.results)
-    outputs = (run_program(p, before.example, context.device)[:count] for p in (program, before))
-    error = relative_error(*outputs)
-    if error > rounding_tolerance(program):
+    if error := drift(program, before, before.example, context.device):
         program.become(before)
         step.record(
             program, "fallback", "the whole pass", f"undone: it moved the float outputs by {error:.2g}"
