@@ -24,6 +24,7 @@ from fxquant.ir.layers import kind_of, layer_nodes, plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass, run_passes
 from fxquant.passes.calibrate import Calibrate
+from fxquant.passes.fit_scales import FitScales
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.passes.rescale import Rescale
 from fxquant.passes.rotate import Rotate
@@ -59,6 +60,9 @@ def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]
     steps = [_rewrite_pass(algorithm) for algorithm in rewrites]
     early = len(list(itertools.takewhile(lambda algorithm: not needs_data(algorithm), rewrites)))
     solves = any(not is_rewrite(a) or (isinstance(a, AWQConfig) and a.search_clipping) for a in algorithms)
+    if any(isinstance(algorithm, ScalingConfig) for algorithm in rewrites):
+        early += early == len(steps)
+        steps.append(FitScales())  # the weights have new magnitudes
     if early == len(steps) and not solves:
         return [*steps, InsertObservers()], []
     return steps[:early], [*steps[early:], InsertObservers(), SolveWeights() if solves else Calibrate()]
@@ -152,7 +156,7 @@ class BestRecipe(Pass):
         judge = _Judge(program, context)
         chosen = program
         if rewrites:
-            chosen = _apply(program.copy(), context, [_rewrite_pass(algorithm) for algorithm in rewrites])
+            chosen = _apply(program.copy(), context, [*map(_rewrite_pass, rewrites), FitScales()])
             # Operators at run time cost speed and shut some exporters out, so they must earn their place.
             share = _ONLINE_GAIN if len(chosen.graph.nodes) > len(program.graph.nodes) else 1.0
             if not judge.rounded(chosen) <= share * judge.plain:

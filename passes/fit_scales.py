@@ -1,0 +1,54 @@
+"""Widens the scales that their type cannot hold, or refuses the layer where the target fixes that type."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import fx
+
+from fxquant.errors import ConfigError
+from fxquant.ir.layers import layer_nodes, plan_of, weight_of
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, Pass
+from fxquant.ir.types import dtype_of
+from fxquant.numerics.fitting import single_level
+from fxquant.numerics.grid import Grid
+from fxquant.numerics.scale_limits import scale_fault
+
+
+class FitScales(Pass):
+    name = "fit_scales"
+
+    def run(self, program: Program, context: Context) -> None:
+        for node in layer_nodes(program):
+            plan = plan_of(node)
+            if plan.weight is None or (weight := program.constant(weight_of(node))) is None or weight.is_meta:
+                continue
+            grid, name = plan.weight.grid, node.meta["layer"].name
+            if (fault := scale_fault(weight, grid)) is None:
+                continue
+            cause = f"too {fault} for {_type_name(grid)}"
+            can_widen = scale_fault(weight, wide := single_level(grid)) is None
+            if not (can_widen and _may_widen(node, context)):
+                fixed = f", which the target {context.config.target!r} needs" if can_widen else ""
+                raise ConfigError(
+                    f"The weights of {name}, which reach {float(weight.abs().max()):.2g}, are {cause}{fixed}. "
+                    "Exclude that layer, or choose another scheme or target."
+                )
+            quantizer = dataclasses.replace(plan.weight, grid=wide)
+            node.meta["plan"] = dataclasses.replace(plan, weight=quantizer)
+            self.record(program, "changed", name, f"float32 scales: its weights are {cause}")
+
+
+def _type_name(grid: Grid) -> str:
+    if not grid.format.is_scaled:
+        return grid.element.name
+    return f"{'float16' if grid.outer_group_size else grid.scale_type.name} scales"
+
+
+def _may_widen(node: fx.Node, context: Context) -> bool:
+    """GGUF's scales are float16, and a checkpoint's are loaded in the model's own type."""
+    return context.config.runs_online_ops or (
+        context.config.target != "gguf" and dtype_of(weight_of(node)) is not torch.float16
+    )
