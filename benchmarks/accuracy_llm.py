@@ -20,7 +20,6 @@ import transformers
 import yardstick
 
 import fxquant as fq
-from fxquant.cli.text import written_by_model
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import decode_weights
 
@@ -59,7 +58,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--model", default=yardstick.LLM)
     parser.add_argument("--text", choices=yardstick.KINDS, default="wikitext")
-    parser.add_argument("--calibration", choices=("text", "self", "none"), default="text")
+    parser.add_argument("--calibration", choices=("text", "self"), default="text")
     args = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -67,8 +66,6 @@ def main() -> None:
     windows = yardstick.eval_text(tokenizer, args.data, args.text)
     reference = functools.cache(lambda window: model(window, use_cache=False).logits)
     data = yardstick.calibration_text(tokenizer, args.data, args.text) if args.calibration == "text" else None
-    if args.calibration == "self":
-        data = written_by_model(model, tokenizer, 32, yardstick.WINDOW, seed=0)
     common = {"model": args.model, "text": args.text, "calibration": args.calibration}
     common["float_perplexity"] = round(yardstick.perplexity(reference, windows), 3)
     for run in args.runs:

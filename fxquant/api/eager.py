@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from fxquant.api import eager_rules, recipes
 from fxquant.api.eager_conversion import Conversion
 from fxquant.api.eager_layers import EagerLayer, by_site
+from fxquant.api.running import Run
+from fxquant.backends import side_files
+from fxquant.calibration import acceptance
 from fxquant.calibration.storage import Batches
-from fxquant.capture import as_module, calls, hugging_face
-from fxquant.capture.module_calls import unpadded_calls
+from fxquant.calibration.strays import Strays, clipped
+from fxquant.capture import as_module, calls, carrying, hugging_face
+from fxquant.capture.general import positional_names
+from fxquant.capture.module_calls import Call, unpadded_calls
 from fxquant.capture.tracing import evaluating, module_classes
 from fxquant.config.model import Config
 from fxquant.eager.discovery import UseWatcher, find_sites
 from fxquant.eager.installation import STATE, EagerState, install, state_of
 from fxquant.eager.modules import hide_parameters
 from fxquant.errors import ConfigError, DataError, InputError, first_line, warn
-from fxquant.ir.program import Event
+from fxquant.ir.interpreter import run_program
+from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, announce
+from fxquant.runs.modes import plain_modes
+
+_Compute = Callable[[Program, list[Tensor]], list[Any]]
 
 
 class EagerPrepared(nn.Module):
@@ -36,7 +48,8 @@ class EagerPrepared(nn.Module):
                 "Eager mode takes a float nn.Module; this one is something else, or quantized already."
             )
         self.model, self.quantization_config = model, config
-        self.batches, self.structures, self.calls = Batches(), list[Any](), 0
+        self.run = Run()
+        self.forget()
         self.events: list[Event] = []
         self.undo: Callable[[], None] = lambda: None
         self.example = hugging_face.default_example(model) if example is None else example
@@ -64,7 +77,13 @@ class EagerPrepared(nn.Module):
             if recipes.is_rewrite(algorithm):
                 detail = "with no graph nothing can be folded, so it runs before each layer at run time"
                 self.events.append(Event("eager", "fallback", algorithm.name, detail))
+        self.carried = carrying.from_files(model, self.events)
         announce(self.events)
+
+    def forget(self) -> None:
+        """Drops the batches."""
+        self.batches, self.structures, self.calls = Batches(), list[Any](), 0
+        self.strays, self.limits, self.notes = Strays(), dict[str, float](), list[Event]()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("config", "generation_config", "generate"):
@@ -82,6 +101,28 @@ class EagerPrepared(nn.Module):
         return any(spec and not spec.is_dynamic for spec in self.cache_specs or ()) or any(
             layer.prepared([]).uses_data or recipes.learns(layer.annotated, config) for layer in self.layers
         )
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether a range is static."""
+        return any(spec and not spec.is_dynamic for spec in self.cache_specs or ()) or any(
+            layer.prepared([]).needs_data for layer in self.layers
+        )
+
+    @property
+    def language_model(self) -> Any:
+        """What can write text, if the model is a causal one with values."""
+        return self.model if hugging_face.is_causal_lm(self.model) and self.device.type != "meta" else None
+
+    def source_tokenizer(self) -> Any:
+        facts = hugging_face.describe(self.model)
+        stand_in = dataclasses.replace(self.layers[0].program, carried=self.carried, metadata=facts)
+        return side_files.tokenizer_of(stand_in, None)
+
+    def restore(self) -> None:
+        """Puts back the float layers that an earlier `convert` replaced."""
+        self.undo()
+        self.undo = lambda: None
 
     def _uses(self) -> dict[int, Any]:
         if self.example is None:
@@ -104,30 +145,49 @@ class EagerPrepared(nn.Module):
         self.learn(args, kwargs, self.device)
         return self.model(*args, **kwargs)
 
+    @plain_modes()
     def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:
         number, self.calls = self.calls, self.calls + 1
         parts, notice = unpadded_calls(self.model, args, kwargs)
-        if notice and not any(event.detail == notice for event in self.events):
-            self.events.append(Event("calibrate", "note", "padding", notice))
+        if notice and all(note.detail != notice for note in self.notes):
+            self.notes.append(Event("calibrate", "note", "padding", notice))
             warn(notice)
         for part in parts:
             leaves, structure = tree_flatten(part)
-            self.batches.append([leaf for leaf in leaves if isinstance(leaf, Tensor)], number)
-            self.structures.append(
-                (structure, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves])
-            )
+            tensors = self._named_tensors(*part)
+            self.strays.add(tensors)
+            self.batches.append(list(tensors.values()), number)
+            blanks = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            self.structures.append((structure, blanks, list(tensors)))
+
+    def _named_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        named = calls.name_arguments(positional_names(self.model, len(args)), args, kwargs)
+        return {
+            name if leaf is value else f"{name}[{index}]": leaf
+            for name, value in named.items()
+            for index, leaf in enumerate(tree_leaves(value))
+            if isinstance(leaf, Tensor)
+        }
+
+    def _call(self, index: int) -> Call:
+        structure, leaves, names = self.structures[index]
+        tensors = (
+            clipped(x.to(self.device, copy=True), self.limits.get(name))
+            for name, x in zip(names, self.batches[index], strict=True)
+        )
+        return tree_unflatten([next(tensors) if x is Tensor else x for x in leaves], structure)
 
     def replay(self, index: int) -> None:
-        structure, leaves = self.structures[index]
-        tensors = iter(self.batches[index])
-        args, kwargs = tree_unflatten(
-            [next(tensors).to(self.device, copy=True) if x is Tensor else x for x in leaves], structure
-        )
+        args, kwargs = self._call(index)
         self.model(*args, **kwargs)
 
     def finish(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
-        self.undo()
-        self.undo = lambda: None
+        self.restore()
+        is_checked = len(self.batches) > 0 and self.uses_data
+        self.limits, notices = self.strays.limits() if is_checked else ({}, [])
+        for notice in notices:
+            warn(notice)
+        notes = [*self.notes, *(Event("calibrate", "fallback", "the data", text) for text in notices)]
         cache = None
         if self.cache_specs is not None:
             from fxquant.eager.cache import CacheCodec
@@ -137,18 +197,87 @@ class EagerPrepared(nn.Module):
         modules = {
             layer: layer.module(hide_parameters(as_module(program))) for layer, program in frozen.items()
         }
-        state = EagerState(events=list(self.events), cache=cache, example=self.example)
-        state.module_classes = module_classes(self.model)
+        if is_checked:
+            self._accept(frozen, cache)
+        state = EagerState(events=[*self.events, *notes], cache=cache, example=self.example)
+        state.module_classes, state.carried = module_classes(self.model), self.carried
         state.metadata = hugging_face.describe(self.model) | {"config": self.quantization_config.to_dict()}
         for layer, program in frozen.items():
             state.events += [event for event in program.events if event.step != "canonicalize"]
             if layer.index == 0:
                 own = [module for other, module in modules.items() if other.site is layer.site]
                 state.layers.append((layer.site.layer.name, layer.site.origin, own))
-        announce(state.events[len(self.events) :])
+        announce(state.events[len(self.events) + len(notes) :])
         self.undo = install(self.model, by_site(modules), cache)
         vars(self.model)[STATE] = state
         return self.model.eval()
+
+    def _accept(self, frozen: Mapping[EagerLayer, Program], cache: Any) -> None:
+        probe = acceptance.Probe[int]()
+        for index in range(len(self.batches)):
+            probe.offer(functools.partial(int, index))
+
+        def run(programs: Mapping[EagerLayer, Program], compute: _Compute, index: int) -> list[Any]:
+            with self._computing(programs, compute, cache):
+                return self._outputs(index)
+
+        def control() -> float:
+            programs = {layer: layer.prepared([]).control(self.device) for layer in self.layers}
+
+            def outputs(index: int) -> list[Any]:
+                samples = acceptance.samples_in(self._sample(index)[1])
+                return run(programs, lambda p, x: acceptance.run_control(p, x, samples, self.device), index)
+
+            return reference.error(outputs)
+
+        def drowned(index: int) -> list[acceptance.Drowned]:
+            found = []
+
+            def compute(program: Program, inputs: list[Tensor]) -> list[Any]:
+                found.extend(acceptance.drowned_ranges(program, inputs, self.device))
+                return run_program(program, inputs)
+
+            run(frozen, compute, index)
+            return found
+
+        reference = acceptance.Reference(probe.batches, self._outputs)
+        reference.check(functools.partial(run, frozen, run_program), control, drowned)
+
+    def _sample(self, index: int) -> tuple[Call, list[Tensor]]:
+        def corner(x: Tensor) -> Tensor:
+            return x[: acceptance.ROWS, : acceptance.TOKENS] if x.dim() == 2 else x
+
+        call = self._call(index)
+        is_text = self.language_model is not None and all(x.dim() == 2 for x in self.batches[index])
+        call = tree_map_only(Tensor, corner, call) if is_text else call
+        return call, [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]
+
+    def _outputs(self, index: int) -> list[Any]:
+        args, kwargs = self._sample(index)[0]
+        with evaluating(self.model):
+            return tree_leaves(self.model(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def _computing(
+        self, programs: Mapping[EagerLayer, Program], compute: _Compute, cache: Any
+    ) -> Iterator[None]:
+        modules = {layer: layer.module(_Computed(program, compute)) for layer, program in programs.items()}
+        undo = install(self.model, by_site(modules), cache)
+        try:
+            yield
+        finally:
+            undo()
+
+
+class _Computed(nn.Module):
+    """A layer whose program is run by `compute`."""
+
+    def __init__(self, program: Program, compute: _Compute) -> None:
+        super().__init__()
+        self.program, self.device, self.compute = program, program.device, compute
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.compute(self.program, [x])[0]
 
 
 def lower_eager(model: nn.Module, state: EagerState, lower: Callable[[Any], nn.Module]) -> nn.Module:

@@ -15,6 +15,7 @@ from fxquant.passes.annotate import Annotate
 from fxquant.passes.canonicalize import Canonicalize
 from fxquant.passes.check_hints import CheckHints
 from fxquant.passes.expand_attention import ExpandAttention
+from fxquant.passes.fit_scales import FitScales
 from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.fold_batch_norm import FoldBatchNorm
 from fxquant.passes.fold_qdq import FoldQDQ
@@ -44,6 +45,11 @@ class Pipeline:
     def replays_data(self) -> bool:
         return not any(isinstance(step, InsertObservers) for step in self.prepare)
 
+    @property
+    def only_quantizes(self) -> bool:
+        """Whether `convert` has no pass of the user's that may change what the model computes."""
+        return all(s.preserves_outputs or type(s).__module__.startswith("fxquant.") for s in self.convert)
+
     def insert(self, step: Pass, *, after: str) -> Pipeline:
         """A pipeline with `step` right after the pass named `after`."""
         if not isinstance(step, Pass):
@@ -60,7 +66,14 @@ class Pipeline:
 
 def pipeline(config: Config | str) -> Pipeline:
     config = as_config(config)
-    front: list[Pass] = [Canonicalize(), FoldBatchNorm(), ExpandAttention(), Annotate(), FitTarget()]
+    front: list[Pass] = [
+        Canonicalize(),
+        FoldBatchNorm(),
+        ExpandAttention(),
+        Annotate(),
+        FitTarget(),
+        FitScales(),
+    ]
     back: list[Pass] = [InsertQDQ(), FoldQDQ(), Freeze()]
     if config.all_operators:
         front.append(PlanAllOperators())

@@ -9,8 +9,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
 from fxquant.api import candidates as formats
 from fxquant.api import sources
 from fxquant.api.foreseeing import algorithms_for, canonical, differentiable
@@ -31,13 +29,14 @@ from fxquant.ir.layers import decode_weights
 from fxquant.ir.runner import Context, run_passes
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.rotate import Rotate
+from fxquant.runs.modes import plain_modes
 
 _MOST_TOKENS = 8192  # of a language model's data; sensitivities settle long before a solver's Hessians do
 _TRIALS, _AIM, _NEAR_ENOUGH = 4, 0.9, 0.7
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-@torch.inference_mode(False)  # it takes gradients
+@plain_modes()
 def search(
     model: Any,
     candidates: Sequence[formats.Candidate] | None,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxquant.api import sources
+from fxquant.api import own_text, sources
 from fxquant.api.eager import EagerPrepared
 from fxquant.api.pipeline import Pipeline
 from fxquant.api.pipeline import pipeline as default_pipeline
@@ -20,18 +20,22 @@ from fxquant.api.running import Run
 from fxquant.calibration.progress import progress
 from fxquant.capture import as_module, capture
 from fxquant.capture.calls import split_batch
+from fxquant.capture.tracing import evaluating
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.data import array_batches, holds_arrays
 from fxquant.errors import ConfigError, DataError, InputError, first_line
+from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.runs.modes import ordinary_weights, plain_modes
 from fxquant.runs.team import own_device
 
 Device = torch.device | str | None
 _CPU = torch.device("cpu")
 
 
+@plain_modes()
 def prepare(
     model: Any,
     config: Config | str,
@@ -67,11 +71,12 @@ def prepare(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    program = capture(source.model, example_inputs)
+    with ordinary_weights(source.model):
+        program = capture(source.model, example_inputs)
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
-    return Prepared(program, config, pipeline, run, source.device)
+    return Prepared(program, config, pipeline, run, source.device, is_whole=True)
 
 
 def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> Any:
@@ -92,11 +97,57 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
     return prepared
 
 
+@plain_modes()
 def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
-    """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable."""
+    """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable.
+
+    A language model that was shown no data calibrates on text that it writes itself, if its recipe uses data.
+    """
     learner = _learner(prepared, "convert")
-    result = learner.finish(checked_device(device, learner.compute_device), after_pass)
+    where, writes = checked_device(device, learner.compute_device), writes_own_text(learner)
+    try:
+        if writes:
+            calibrate_on_own_text(learner, device=where)
+        result = learner.finish(where, after_pass)
+    finally:
+        if writes:  # the user's own data may still come
+            learner.forget()
     return as_module(result) if isinstance(learner, Prepared) else result
+
+
+def writes_own_text(prepared: Any) -> bool:
+    """Plain rounding takes no data, unless a static range cannot do without."""
+    if prepared.calls or prepared.language_model is None:
+        return False
+    return prepared.uses_data if prepared.quantization_config.algo_config else prepared.needs_data
+
+
+@plain_modes()
+def calibrate_on_own_text(
+    prepared: Any,
+    tokenizer: Any = None,
+    count: int | None = None,
+    length: int | None = None,
+    *,
+    device: Device = None,
+) -> None:
+    model, where = prepared.language_model, checked_device(device, prepared.compute_device)
+    count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
+    if isinstance(prepared, EagerPrepared):
+        prepared.restore()
+    team, windows = prepared.run.team(where), []
+    if not team.rank:
+        tokenizer = prepared.source_tokenizer() if tokenizer is None else tokenizer
+        with evaluating(model):
+            windows = own_text.written_by_model(
+                model, tokenizer, count, length, prepared.quantization_config.seed
+            )
+    batches = [ids.to(model.device) for ids in own_text.in_batches(team.agree(windows))]
+    calibrate(
+        prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], device=where
+    )
+    detail = f"none was given, so the float model wrote {count} windows of {length} tokens"
+    prepared.notes.append(Event("calibrate", "note", "the data", detail))
 
 
 def quantize(
@@ -180,6 +231,7 @@ def _empty_data_error() -> DataError:
     )
 
 
+@plain_modes()
 def checked_device(device: Device, default: torch.device = _CPU) -> torch.device:
     try:
         return default if device is None else torch.empty(0, device=own_device(torch.device(device))).device

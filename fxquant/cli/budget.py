@@ -19,7 +19,7 @@ from fxquant.cli.feeding import Batch, Feed
 from fxquant.cli.models import Subject
 from fxquant.cli.options import with_options
 from fxquant.config.presets import adjusted
-from fxquant.inspection.writing import write_text
+from fxquant.inspection.writing import check_file, write_text
 
 _POSITIVE = click.FloatRange(0, min_open=True)
 _OPTIONS = (
@@ -118,6 +118,7 @@ def search(
     if budget is None:
         raise click.UsageError("Give one of --bits, --size and --max-kl.")
     check_folder(output.parent)
+    check_file(output)
     config, subject = (
         recipe.config_from(format, **choices),
         models.open_float(model, dtype, trust_remote_code),

@@ -13,6 +13,7 @@ import torch
 
 import fxquant as fq
 from fxquant import data
+from fxquant.api.own_text import written_by_model
 from fxquant.calibration.progress import progress
 from fxquant.capture import hugging_face
 from fxquant.cli import models, options, text
@@ -187,5 +188,5 @@ def own_text(original: Subject, feed: Feed, seed: int) -> list[Batch]:
     """Windows that a float language model writes itself."""
     count, length = feed.count("windows"), original.fitting_length(feed.seq_len)
     options.note(f"No data was given, so the float model writes {count} windows of {length} tokens.")
-    windows = text.written_by_model(original.model, original.tokenizer, count, length, seed)
+    windows = written_by_model(original.model, original.tokenizer, count, length, seed)
     return [{"input_ids": ids} for ids in windows]

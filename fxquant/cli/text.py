@@ -1,4 +1,4 @@
-"""Windows of tokens for calibration and evaluation: from text and chats, or written by the model itself."""
+"""Windows of tokens for calibration and evaluation, from text and chats."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.calibration.progress import progress
 from fxquant.data import Chat, Prose, spread
 from fxquant.errors import DataError, first_line, warn
 
-_WRITTEN_TOGETHER = 32
 # More text than this for each wanted token is not tokenized at all.
 _MOST_CHARACTERS_A_TOKEN = 256
 
@@ -94,38 +92,3 @@ def windows_of(text: str, tokenizer: Any, count: int, length: int) -> list[Tenso
         warn(f"The text has {ids.shape[1]} tokens, which make {fitting} windows of {length}, not {count}.")
     starts = torch.linspace(0, ids.shape[1] - length, fitting).long()
     return [ids[:, start : start + length].clone() for start in starts.tolist()]
-
-
-@torch.no_grad()
-def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> list[Tensor]:
-    """Text sampled from the model, each window from a random first token, with no special tokens in it."""
-    generator = torch.Generator().manual_seed(seed)
-    special = torch.tensor(tokenizer.all_special_ids, dtype=torch.int64)
-    ordinary = torch.tensor(
-        [i for i in range(min(len(tokenizer), 8000)) if i not in tokenizer.all_special_ids]
-    )
-    # BOS, where the model expects one.
-    prefix = torch.tensor([tokenizer("")["input_ids"][:1]], dtype=torch.int64)
-    windows: list[Tensor] = []
-    for start in range(0, count, _WRITTEN_TOGETHER):
-        rows = min(_WRITTEN_TOGETHER, count - start)
-        ids = torch.cat(
-            [prefix.expand(rows, -1), ordinary[torch.randint(len(ordinary), (rows, 1), generator=generator)]],
-            1,
-        )
-        fresh, cache = ids, None
-        for _ in progress(range(length - ids.shape[1]), "Writing text"):
-            output = model(input_ids=fresh.to(model.device), cache=cache, use_cache=True)
-            scores = output.logits[:, -1, : len(tokenizer)].float().cpu().index_fill(1, special, -torch.inf)
-            token = _sample(scores, generator)
-            ids, cache = torch.cat([ids, token], dim=1), output.cache
-            fresh = ids if cache is None else token
-        windows += [row[None].clone() for row in ids]
-    return windows
-
-
-def _sample(scores: Tensor, generator: torch.Generator) -> Tensor:
-    """By the inverse of the cumulative distribution, which draws one number a row, not one a token."""
-    totals = scores.softmax(dim=-1).cumsum(dim=-1)
-    draws = torch.rand(len(scores), 1, generator=generator) * totals[:, -1:]
-    return torch.searchsorted(totals, draws, right=True).clamp(max=scores.shape[1] - 1)

@@ -21,6 +21,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types
+from fxquant.runs.modes import ordinary
 
 _CLASSES = {
     getattr(nn, name): target for target, (kind, name) in reversed(LAYER_OPS.items()) if kind != "experts"
@@ -190,9 +191,11 @@ def layer_program(site: Site, index: int) -> tuple[Matrix, Program]:
     )
     x, output = program.graph.placeholder("x"), program.graph.output([])
     own_name = f"{layer.name}.weight"
-    weight_node = program.add_weight("weight", weight, Origin((own_name,)))
+    weight_node = program.add_weight("weight", ordinary(weight), Origin((own_name,)))
     bias = getattr(owner, "bias", None) if site.replaces_owner else None
-    bias_node = None if bias is None else program.add_weight("bias", bias, Origin((f"{layer.name}.bias",)))
+    bias_node = (
+        None if bias is None else program.add_weight("bias", ordinary(bias), Origin((f"{layer.name}.bias",)))
+    )
     target, args = _call(site, x, weight_node, bias_node)
     output.args = ([program.insert_before(output, target, *args)],)
     next(program.calls(target)).meta["module"] = layer.name

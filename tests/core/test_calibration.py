@@ -60,7 +60,7 @@ def test_ranges_and_hessians_are_blind_to_padding(loud_padding, side, mode):
     rows, batch = padded(side, 2)
     config = mode(fq.preset("w8a8", algorithms=["gptq"]))
     expected = fq.quantize(copy.deepcopy(loud_padding), config, rows)
-    if side == "right":
+    if side == "right" and loud_padding.can_generate():  # an encoder reads padding that no mask hides
         with pytest.warns(fq.FxQuantWarning, match="pad id 2"):
             quantized = fq.quantize(copy.deepcopy(loud_padding), config, [batch["input_ids"]])
     else:

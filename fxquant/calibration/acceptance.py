@@ -1,0 +1,167 @@
+"""The last check of a calibrated model: on its own data, it must cost about what its scheme costs.
+
+A coarse format is far from float by nature, so the distance alone refuses nothing. The control is the same scheme
+with plain rounding and each sample's own ranges, which no other sample can spoil.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.config.dtypes import ScaleType
+from fxquant.errors import DataError
+from fxquant.ir import ops
+from fxquant.ir.dataflow import reach
+from fxquant.ir.interpreter import run_program
+from fxquant.ir.layers import grid_of, params_of
+from fxquant.ir.observer import observer_at
+from fxquant.ir.program import Program
+from fxquant.numerics.fitting import fake_quantize_dynamic
+from fxquant.numerics.grid import fake_quantize
+
+Batch = TypeVar("Batch")
+Run = Callable[[Batch], Sequence[Any]]
+
+ROWS, TOKENS = 2, 64  # of a language model's batch; its scores are large
+_FAR, _TIMES_THE_CONTROL = 0.2, 4.0
+_QUANTILE = 0.7  # of the rows' errors, so that neither the loudest row nor the luckiest half decides
+_MOST_BATCHES, _VALUES_A_ROW, _LEAST_VALUES = 3, 1 << 14, 16
+
+
+class Probe(Generic[Batch]):
+    """A few batches, evenly spaced over however many go by."""
+
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self._seen, self._stride = 0, 1
+
+    def offer(self, make: Callable[[], Batch]) -> None:
+        if self._seen % self._stride == 0:
+            self.batches.append(make())
+        if len(self.batches) > _MOST_BATCHES:
+            self.batches, self._stride = self.batches[::2], 2 * self._stride
+        self._seen += 1
+
+
+class Reference(Generic[Batch]):
+    """What the float model gives for some batches, thinned out."""
+
+    def __init__(self, batches: Sequence[Batch], run: Run[Batch]) -> None:
+        self.batches = batches
+        self.outputs = [_thinned(run(batch)) for batch in batches]
+
+    def error(self, run: Run[Batch]) -> float:
+        """The relative error of a typical row, in the output where that is worst."""
+        found: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        for batch, wanted in zip(self.batches, self.outputs, strict=True):
+            for index, (shape, got) in _thinned(run(batch)).items():
+                if index in wanted and wanted[index][0] == shape:  # sizes may follow the data
+                    found.setdefault(index, []).append((got, wanted[index][1]))
+        return max(map(_typical_error, found.values()), default=0.0)
+
+    def check(
+        self, run: Run[Batch], control: Callable[[], float], drowned: Callable[[Batch], list[Drowned]]
+    ) -> None:
+        """`control` gives the control's error. It is asked only if the result is far from float."""
+        if (error := self.error(run)) <= _FAR or error <= _TIMES_THE_CONTROL * (usual := control()):
+            return
+        found = (item for batch in self.batches for item in drowned(batch))
+        first = next((item for item in found if item.error > _FAR / 2), None)
+        cause = (
+            f"The static range at {first.layer} reaches {first.reach:.3g}, where half of its rows stay within "
+            f"{first.usual:.3g}. Remove or rescale the batches that are unlike the rest, exclude that layer, or "
+            "choose a dynamic scheme such as w8a8-dynamic."
+            if first
+            else "Its algorithms were misled by the data. Remove or rescale the batches that are unlike the "
+            "rest, or pass algorithms=[]."
+        )
+        raise DataError(
+            f"On its own calibration data the result is {error:.0%} off the float model, where this scheme should "
+            f"cost {usual:.1%}. {cause}"
+        )
+
+
+def _thinned(outputs: Sequence[Any]) -> dict[int, tuple[torch.Size, Tensor]]:
+    """Each float output's shape, and some values of each of its rows."""
+    found = {}
+    for index, x in enumerate(outputs):
+        if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+            rows = x.detach().reshape(len(x) if x.dim() else 1, -1)
+            step = rows.shape[1] // _VALUES_A_ROW | 1  # odd, so that it does not keep to one channel
+            found[index] = x.shape, rows[:, ::step].to("cpu", torch.float64, copy=True)
+    return found
+
+
+def _typical_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    if sum(want.numel() for _, want in pairs) < _LEAST_VALUES:
+        return 0.0
+    gaps = torch.cat([(got - want).where(want.isfinite(), 0).norm(dim=1) for got, want in pairs])
+    norms = torch.cat([want.nan_to_num(0, 0, 0).norm(dim=1) for _, want in pairs])
+    errors = gaps.nan_to_num(torch.inf) / norms.clamp(min=max(float(norms.median()), 1e-30))
+    return float(errors.sort().values[int(_QUANTILE * len(errors))])
+
+
+def samples_in(tensors: Sequence[Tensor]) -> int:
+    return next((len(x) for x in tensors if x.dim() and len(x)), 1)
+
+
+def run_control(program: Program, inputs: Sequence[Tensor], samples: int, device: torch.device) -> list[Any]:
+    """`program` has its weights frozen and its observers still in place. The batch has so many `samples`."""
+
+    def visit(node: fx.Node, x: Any) -> Any:
+        if (observer := observer_at(program, node)) is None or not x.numel():
+            return x
+        grid = observer.quantizer.grid
+        if grid.scale_type is ScaleType.float16:
+            grid = dataclasses.replace(grid, scale_type=ScaleType.float32)
+        if observer.quantizer.is_dynamic or grid.scope == "group":
+            return fake_quantize_dynamic(x, grid)
+        rows = x.reshape(samples if x.dim() and len(x) % samples == 0 else 1, -1)
+        return fake_quantize_dynamic(rows, dataclasses.replace(grid, scope="channel", axes=(0,))).reshape(
+            x.shape
+        )
+
+    return run_program(program, inputs, device, visit=visit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Drowned:
+    """What one static range does to a typical row."""
+
+    layer: str
+    error: float
+    reach: float
+    usual: float
+
+
+def drowned_ranges(program: Program, inputs: Sequence[Tensor], device: torch.device) -> list[Drowned]:
+    """For each static range of a frozen program, in order."""
+    watched = {node.all_input_nodes[0]: node for node in program.calls(ops.quantize)}
+    found = []
+
+    def visit(source: fx.Node, x: Any) -> Any:
+        if (node := watched.get(source)) is not None and x.numel():
+            grid, params = grid_of(node), params_of(program, node).map(lambda part: part.to(x.device))
+            rows, rounded = (
+                y.reshape(len(y) if y.dim() else 1, -1).double() for y in (x, fake_quantize(x, grid, params))
+            )
+            span = float(params.affine(grid).scale.max()) * grid.highest
+            usual = float(rows.abs().amax(dim=1).median())
+            found.append(Drowned(_layer_at(node), _typical_error([(rounded, rows)]), span, usual))
+        return x
+
+    run_program(program, inputs, device, visit=visit)
+    return found
+
+
+def _layer_at(node: fx.Node) -> str:
+    """The first layer that reads the value, or else the last before it."""
+    later = [other for other in reach([node], lambda n: list(n.users)) if "layer" in other.meta]
+    earlier = [other for other in reach([node], lambda n: n.all_input_nodes) if "layer" in other.meta]
+    layer = min(later, default=None) or max(earlier, default=None)
+    return f"the layer {layer.meta['layer'].name!r}" if layer else node.name
