@@ -104,7 +104,7 @@ def check(case: Case, folder: Path) -> str:
         return "refused"
     infer_types(program)
     _compare(case, run_program(program, tensors))
-    export_program(program, folder / "case.onnx")
+    export_program(program, folder / "case.onnx", verify=False)
     onnx.checker.check_model(folder / "case.onnx", full_check=True)
     if all(x.dtype is not torch.bfloat16 for x in (*tensors, *map(to_tensor, case.outputs))):
         feed = {entry.name: to_arrays(x) for entry, x in zip(inputs, tensors, strict=True)}

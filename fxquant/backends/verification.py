@@ -116,7 +116,7 @@ class Control(Exact):
             return super().call(function, args, kwargs)
         x = args[0] if name.startswith("embedding") else self.jitter(args[0])
         if self.input_block and name in _LAYERS[:2]:
-            x = _in_bytes(x, self.input_block)
+            x = in_bytes(x, self.input_block)
         return self.jitter(super().call(function, (x, *args[1:]), kwargs))
 
     def jitter(self, x: Any, least: float = 0.0) -> Any:
@@ -128,7 +128,7 @@ class Control(Exact):
         return moved.where(moved.isfinite(), x)
 
 
-def _in_bytes(x: Tensor, block: int) -> Tensor:
+def in_bytes(x: Tensor, block: int) -> Tensor:
     blocks = functional.pad(x.float(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
     step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return ((blocks / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)

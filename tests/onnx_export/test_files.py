@@ -1,14 +1,19 @@
 """What an export leaves on disk, and what it says."""
 
+import builtins
+import os
+import runpy
+
 import onnx
-import onnxruntime
 import pytest
 import torch
 import zoo
 from torch import nn
 
 import fxquant as fq
-from fxquant.backends.onnx import files
+from fxquant.backends.onnx import export_program, files
+from fxquant.capture.onnx import runtime
+from fxquant.capture.onnx.runtime import onnxruntime
 
 X = torch.linspace(-1, 1, 192).reshape(3, 64)
 
@@ -67,27 +72,37 @@ def test_a_failed_export_leaves_the_previous_one(fault, raised, tmp_path, monkey
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["llama", "bert", "resnet"])
-def test_only_verify_prints(name, quantized, tmp_path, capfd):
-    fq.save(quantized(name, "w8a8"), tmp_path / "saved")
-    for module in (quantized(name, "w8a8"), fq.load(tmp_path / "saved")):
-        capfd.readouterr()
-        assert fq.export(module, tmp_path / "model.onnx") is None
-        assert capfd.readouterr() == ("", "")
-        error = fq.export(module, tmp_path / "model.onnx", verify=True)
-        assert error < 0.03 and f"{error:.2e}" in capfd.readouterr().out
+def test_a_file_names_its_producer_and_no_path(tmp_path):
+    class Rolled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).roll(1, -1)  # which torch.onnx translates, with stack traces
+
+    export_program(
+        fq.quantize(Rolled(64, 8), "w8a16", example_inputs=X).program, str(tmp_path / "model.onnx")
+    )
+    assert onnx.load(tmp_path / "model.onnx").producer_name == "fxquant"
+    assert b".py" not in (tmp_path / "model.onnx").read_bytes()
 
 
-def test_verify_notices_a_wrong_file(tmp_path, monkeypatch):
-    write = files.write
+def test_tensors_that_the_graph_never_reads_are_reported(tmp_path):
+    model = nn.Linear(64, 8)
+    model.tower = nn.Linear(4, 4)
+    with pytest.warns(fq.FxQuantWarning, match="lacks 2 tensors.*tower"):
+        fq.export(fq.quantize(model, "w8a16", example_inputs=X), tmp_path / "model.onnx")
 
-    def corrupt(converted, *arguments):
-        max(converted.initializers.values(), key=lambda item: item.data.size).data[::2] = 0
-        return write(converted, *arguments)
 
-    monkeypatch.setattr(files, "write", corrupt)
-    with pytest.warns(fq.FxQuantWarning, match="differs from the frozen graph"):
-        assert fq.export(layer(50), tmp_path / "model.onnx", verify=True) > 0.25
+@pytest.mark.parametrize(("chosen", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_unless_the_user_chose(chosen, expected, monkeypatch):
+    seen, load = [], builtins.__import__
+
+    def watch(name, *arguments, **options):
+        seen.extend([os.environ.get("ORT_DISABLE_TELEMETRY")] * (name == "onnxruntime"))
+        return load(name, *arguments, **options)
+
+    monkeypatch.setattr(os, "environ", chosen.copy())
+    monkeypatch.setattr(builtins, "__import__", watch)
+    runpy.run_path(runtime.__file__)
+    assert seen == [expected]
 
 
 def test_bad_destinations_and_options_are_refused(tmp_path):

@@ -83,16 +83,15 @@ def test_two_bit_weights_take_two_bits(dtype, export):
 
 
 @pytest.mark.parametrize(("spec", "scales"), [(mx(Dtype.fp4), "FLOAT8E8M0"), (nvfp4(), "FLOAT8E4M3FN")])
-def test_fp4_is_valid_onnx_and_runs_in_onnx_runtime_when_widened(spec, scales, export, tmp_path, capsys):
+def test_fp4_is_widened_for_onnx_runtime_unless_it_is_asked_for(spec, scales, export, capsys):
     ids = (torch.randint(33, (3, 5)),)
     module = fq.quantize(Tied(), config(weight=spec), example_inputs=ids)
-    with pytest.warns(fq.FxQuantWarning, match="no CPU kernel.*widen_fp4"):
-        file = export(module, verify=True)
-    assert "not checked" in capsys.readouterr().out
+    file = export(module, widen_fp4=False)
+    assert "each layer matches" in capsys.readouterr().out
     assert file.stored()["FLOAT4E2M1"] == 33 * WIDTH and scales in file.stored()
     (logits,) = ReferenceEvaluator(file.model).run(None, {"ids": ids[0].numpy()})
     assert zoo.distance(torch.from_numpy(logits), zoo.logits(module, ids)) < 1e-6
-    assert export(module, widen_fp4=True).error(module, ids) < 1e-6
+    assert export(module).error(module, ids) < 1e-6
 
 
 def static_per_channel(dtype, **fields):

@@ -31,10 +31,8 @@ class Apply(nn.Module):
 
 def run_captured(model, example, other, path):
     """Exports a model as it was captured, with no pass run and no layer marked."""
-    export_program(capture(model, (example,)), path)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    session = onnxruntime.InferenceSession(path, options)
+    export_program(capture(model, (example,)), path, verify=False)
+    session = onnxruntime.InferenceSession(path)
     with torch.no_grad():
         expected = model(other)
     actual = session.run(None, {"x": other.numpy()})
@@ -207,6 +205,6 @@ def test_routed_experts_of_which_one_gets_no_token(preset, kernel, export):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fq.FxQuantWarning)  # about the expert that no token reaches
         module = fq.quantize(model, fq.preset(preset, algorithms=[]), [x])
-    file = export(module, widen_fp4=True)
+    file = export(module)
     assert file.error(module, x, exact=True) < 1e-5
     assert kernel is None or file.kernels[kernel] == 3

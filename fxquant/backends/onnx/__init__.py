@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import math
+import os
 from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto
 
-from fxquant.backends.atomic import check_folder, staged_folder
-from fxquant.backends.onnx import files, verification
-from fxquant.backends.onnx.convert import convert
+from fxquant.backends import side_files
+from fxquant.backends.atomic import check_output, staged_folder
+from fxquant.backends.onnx import files, samples, verification
+from fxquant.backends.onnx.convert import Trail, convert
 from fxquant.backends.onnx.translation import Options
 from fxquant.errors import ExportError, suggest, warn
 from fxquant.ir.program import Program
-from fxquant.ir.types import infer_types
 
-_OPTIONS = ("verify", "keep_int8", "widen_fp4", "external_data_threshold", "tokenizer")
-# Kernels that sum in another order flip a few codes, which moves the results of a sound file by far less.
-_SUSPICIOUS_ERROR = 0.25
+_OPTIONS = (
+    "verify",
+    "round_activations",
+    "keep_int8",
+    "widen_fp4",
+    "external_data_threshold",
+    "tokenizer",
+    "example_inputs",
+)
 
 
 def export(module: Any, path: Path, **options: Any) -> float | None:
@@ -34,69 +40,73 @@ def export(module: Any, path: Path, **options: Any) -> float | None:
 
 def export_program(
     program: Program,
-    path: Path,
+    path: str | os.PathLike[str],
     *,
-    verify: bool = False,
+    verify: bool = True,
+    round_activations: bool = True,
     keep_int8: bool = False,
-    widen_fp4: bool = False,
+    widen_fp4: bool = True,
     external_data_threshold: int = files.LARGEST_INLINE_BYTES,
     tokenizer: Any = None,
+    example_inputs: Any = None,
 ) -> float | None:
     """Writes any program of ATen and fxquant operators to `path`, whole or not at all.
 
-    `verify` runs the file in ONNX Runtime first, then prints and returns its relative error.
-    `keep_int8` leaves signed codes signed, for runtimes that demand it; ONNX Runtime then needs VNNI.
-    `widen_fp4` stores FP4 weights as FP8, which ONNX Runtime can run.
+    `verify` checks the file in ONNX Runtime first, then prints and returns its relative error.
+    `round_activations` lets ONNX Runtime round the inputs of those weight-only layers where that measures harmless.
+    `keep_int8` leaves signed codes signed, and `widen_fp4=False` stores FP4 as such. Both are for other runtimes.
     A model of more than `external_data_threshold` bytes keeps its weights in a second file.
     A `tokenizer` is saved beside the model.
+    `example_inputs` is the batch on which both are measured, in place of the model's own example.
     """
-    _check(path, external_data_threshold, tokenizer)
-    converted = convert(program, Options(keep_int8, widen_fp4))
-    lacks_kernel = any(item.dtype == TensorProto.FLOAT4E2M1 for item in converted.initializers.values())
-    replaced, error = files.data_files(path), None
+    path = Path(path)
+    beside = side_files.files_of(tokenizer)
+    _check(path, external_data_threshold, beside)
+    if example_inputs is not None:
+        program = samples.with_example(program, example_inputs)
+    converted = convert(program, Options(keep_int8, widen_fp4, round_activations))
+    has_fp4 = any(item.dtype == TensorProto.FLOAT4E2M1 for item in converted.initializers.values())
+    trail, error = converted.trail, None
     with staged_folder(path.parent, last=path.name) as stage:
-        written = files.write(converted, stage / path.name, external_data_threshold)
+        outline = files.write(converted, stage / path.name, external_data_threshold)
         del converted  # frees the weights before a session loads them again
-        if tokenizer is not None:
-            tokenizer.save_pretrained(stage)
-        if verify and not lacks_kernel:
-            typed = program.copy()
-            infer_types(typed)
-            error = verification.measure(typed, stage / path.name)
-    for file in replaced:
-        if file.name not in written:
-            file.unlink(missing_ok=True)
-    if lacks_kernel:
-        warn(
-            f"{path} is valid ONNX, but ONNX Runtime has no CPU kernel for its FP4 weights. "
-            "Pass widen_fp4=True to store the same values as FP8, which it runs."
-        )
-    if verify and error is not None and program.metadata.get("is_random"):
-        print(f"{path}: it runs in ONNX Runtime. Its results are random, so they were not compared.")
-        return None
+        side_files.put(beside, stage)
+        if verify:
+            error = verification.verify(
+                program, trail, outline, stage / path.name, is_portable=keep_int8 or has_fp4
+            )
+    _announce(program, trail)
     if verify:
         _report(path, error)
     return error
 
 
-def _check(path: Path, threshold: Any, tokenizer: Any) -> None:
+def _check(path: Path, threshold: Any, beside: dict[str, bytes]) -> None:
     if path.is_dir():
         raise ExportError(f"{path} is a folder, and an ONNX model is a file. Use {path / 'model.onnx'}.")
-    check_folder(path.parent)
+    check_output(path.parent, path.name, beside)
     if type(threshold) is not int or threshold < 0:
         raise ExportError(
             f"external_data_threshold is {threshold!r}; it must be a number of bytes, 0 or more."
         )
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise ExportError(f"tokenizer must be a Hugging Face tokenizer, not a {type(tokenizer).__name__}.")
+
+
+def _announce(program: Program, trail: Trail) -> None:
+    if absent := {name: x for name, x in program.carried.tensors.items() if x.is_floating_point()}:
+        size = sum(x.nbytes for x in absent.values()) / 1e6
+        warn(
+            f"The ONNX file lacks {len(absent)} tensors of the source ({size:,.1f} MB), {next(iter(absent))} first, "
+            "since its graph never reads them. fq.save and the checkpoint formats keep them."
+        )
+    if names := trail.unrounded:
+        warn(
+            f"ONNX Runtime will run {len(names)} of the layers in float, {names[0]} first: its fast kernel rounds "
+            "inputs to 8 bits, which was not found harmless there."
+        )
 
 
 def _report(path: Path, error: float | None) -> None:
-    if error is None:
-        print(f"{path}: not checked, as ONNX Runtime cannot run FP4 weights.")
-        return
-    print(
-        f"{path}: in ONNX Runtime, the results differ from the frozen graph's by {error:.2e} (relative L2)."
+    results = (
+        "Its results are random" if error is None else f"Its results differ by {error:.2e} (relative L2)"
     )
-    if error > _SUSPICIOUS_ERROR or math.isnan(error):
-        warn(f"{path} differs from the frozen graph by {error:.0%}. Compare the two on real data first.")
+    print(f"{path}: in ONNX Runtime, each layer matches the quantized model's. {results}.")

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from onnx import TensorProto
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.backends.onnx import rounding
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
@@ -24,6 +25,7 @@ from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import argument
 from fxquant.ir.types import dtype_of
+from fxquant.numerics import formats
 from fxquant.numerics.grid import Grid, QParams
 
 UNSIGNED_SHIFT = 128
@@ -45,6 +47,13 @@ def _carrier(call: Call, grid: Grid) -> int:
 def _shift(grid: Grid, carrier: int) -> int:
     """What is added to signed codes to carry them as unsigned ones."""
     return UNSIGNED_SHIFT if carrier == UINT8 and grid.format.is_integer and grid.format.is_signed else 0
+
+
+def codes_from_carrier(carried: Tensor, grid: Grid) -> Tensor:
+    """The program's codes, from the file's."""
+    if carried.dtype is not torch.uint8:
+        return formats.encode(carried if grid.format.is_integer else carried.float(), grid.format)
+    return (carried ^ _shift(grid, UINT8)).view(formats.code_dtype(grid.format))
 
 
 def _is_standard(grid: Grid, carrier: int) -> bool:
@@ -157,7 +166,9 @@ def round_dynamically(translation: Translation, node: fx.Node) -> Rounded:
     if node.target is ops.fake_quantize and grid.scale_type.name == Dtype.fp8_e4m3.name:
         outer_scale = translation.read(argument(node, "outer_scale"))
         outer_scale = outer_scale or rounding.outer_scale_of(x, grid).then("Unsqueeze", [-1])
-    axes = rounding.spanned_axes(grid, source.rank)
+    axes: Any = rounding.spanned_axes(grid, source.rank)
+    if node in translation.of_any_rank:
+        axes = list(grid.axes) or None
     if grid.scope == "group":
         x, axes = rounding.split_groups(x, source.shape[grid.axes[0]], grid.group_size), [-1]
     affine = rounding.fit(x, axes, grid, outer_scale)

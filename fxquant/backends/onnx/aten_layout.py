@@ -6,22 +6,31 @@ import functools
 import operator
 from typing import Any
 
-from fxquant.backends.onnx.builder import BOOL, INT64, LAST_INDEX, UINT8, Value
+from fxquant.backends.onnx import conditions
+from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, LAST_INDEX, STORED_TYPES, UINT8, Value
 from fxquant.backends.onnx.translation import RULES, Call, rule
 from fxquant.ir.ops import aten
 from fxquant.ir.types import dtype_of
 
 
 @rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
-@rule(aten.lift_fresh_copy.default, aten.dropout.default, aten.feature_dropout.default)
+@rule(aten.lift_fresh_copy.default)
 def _identity(call: Call, x: Value, *_: Any) -> Value:
     return x
+
+
+@rule(aten.dropout.default, aten.feature_dropout.default)
+def _dropout(call: Call, x: Value, share: float, is_training: bool) -> Any:
+    return NotImplemented if share and is_training else x
 
 
 @rule(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
 @rule(aten.type_as.default, aten._to_copy.default)
 def _cast(call: Call, x: Value, *_: Any) -> Value:
-    return x if dtype_of(call.node) is dtype_of(call.node.args[0]) else call.cast(x)
+    dtype = dtype_of(call.node)
+    if dtype is dtype_of(call.node.args[0]):
+        return x
+    return call.cast(x if dtype in call.translation.widened else x.to(STORED_TYPES[dtype]))
 
 
 @rule(operator.getitem)
@@ -55,7 +64,15 @@ RULES[aten.scalar_tensor.default] = lambda call, number, *_: call.cast(number)
 
 @rule(aten.arange.start_step)
 def _range(call: Call, start: Any, end: Any, step: Any, *_: Any) -> Value:
-    return call.graph.op("Range", call.cast(start), call.cast(end), call.cast(step))
+    if call.dtype == INT64 and not any(isinstance(number, float) for number in (start, end, step)):
+        return call.graph.op("Range", call.cast(start), call.cast(end), call.cast(step))
+    # As in PyTorch, the count is found in float64, and no rounding error adds up.
+    first, last, stride = (call.cast(number, DOUBLE) for number in (start, end, step))
+    varies = any(isinstance(number, Value) for number in (start, end, step))
+    count = ((last - first) / stride).then("Ceil").to(INT64) if varies else call.shape[0]
+    if not call.cast(0).is_float:
+        first, stride = first.to(INT64), stride.to(INT64)
+    return call.cast(first + call.graph.range(count).to(first.dtype) * stride)
 
 
 RULES[aten.arange.default] = lambda call, end, *_: _range(call, 0, end, 1)
@@ -109,8 +126,19 @@ def _unsqueeze(call: Call, x: Value, axis: int) -> Value:
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
-    axes = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-    ones = [axis for axis in axes if x.rank and x.shape[axis] == 1]
+    given = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    named = [axis % x.rank for axis in given] if x.rank else []
+    ones, free = ([axis for axis in named if x.shape[axis] == size] for size in (1, None))
+    followers = conditions.varying_ranks(call.node)
+    if followers is not None and (free or call.node in call.translation.of_any_rank):
+        call.translation.of_any_rank.update(followers)
+        is_spared = call.graph.constant([axis not in named for axis in range(x.rank)], BOOL)
+        stays = x.sizes().then("Equal", 1).then("Not")
+        sizes = x.sizes().then("Compress", stays if axes is None else stays | is_spared, axis=0)
+        return x.then("Reshape", sizes, allowzero=1)
+    for axis in free:
+        text = f"a size other than 1 on axis {axis} of what {call.graph.scope} squeezes"
+        conditions.require(call.translation, x.size(axis).then("Equal", 1).then("Not"), text)
     return x.then("Squeeze", ones) if ones else x
 
 
@@ -146,7 +174,8 @@ def _slice(call: Call, x: Value, axis: int, start: Any, end: Any, step: Any) -> 
 
 @rule(aten.flip.default)
 def _flip(call: Call, x: Value, axes: list[int]) -> Value:
-    return x.then("Slice", [-1] * len(axes), [-LAST_INDEX] * len(axes), list(axes), [-1] * len(axes))
+    count = len(axes)
+    return x.then("Slice", [-1] * count, [-LAST_INDEX] * count, list(axes), [-1] * count) if axes else x
 
 
 @rule(aten.narrow.default)
@@ -179,10 +208,15 @@ def _split(call: Call, x: Value, sizes: list[Any], axis: int) -> list[Value]:
 
 
 @rule(aten.split.Tensor, aten.chunk.default)
-def _split_evenly(call: Call, x: Value, size: Any, axis: int) -> Any:
-    if x.shape[axis] is None:
-        return NotImplemented
-    return _split(call, x, [part.shape[axis] for part in call.node.meta["samples"][0]], axis)
+def _split_evenly(call: Call, x: Value, size: Any, axis: int) -> list[Value]:
+    parts = call.node.meta["samples"][0]
+    if x.shape[axis] is not None and not isinstance(size, Value):
+        return _split(call, x, [part.shape[axis] for part in parts], axis)
+    length, count = x.size(axis), len(parts)
+    size = (length + (size - 1)) / size if call.node.target is aten.chunk.default else call.cast(size, INT64)
+    text = f"sizes at which {call.graph.scope} gives {count} parts"
+    conditions.require(call.translation, (length > size * (count - 1)) & (length <= size * count), text)
+    return [x.slice(axis, size * index, size * (index + 1)) for index in range(count)]
 
 
 @rule(aten.unbind.int)
@@ -216,7 +250,7 @@ def _index(call: Call, x: Value, indices: list[Value | None]) -> Any:
 
 @rule(aten.gather.default)
 def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
-    return x.then("GatherElements", index, axis=axis)
+    return x.then("GatherElements", index.to(INT64), axis=axis)
 
 
 @rule(aten.scatter.src, aten.scatter_add.default)
@@ -243,6 +277,26 @@ def _pad_with(call: Call, x: Value, widths: list[Any], fill: Any) -> Value:
 
 @rule(aten.pad.default)
 def _pad(call: Call, x: Value, widths: list[Any], mode: str, fill: Any) -> Value:
-    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    axes = [-1 - index for index in range(len(widths) // 2)]
-    return x.then("Pad", [*widths[::2], *widths[1::2]], call.cast(fill or 0), axes, mode=mode)
+    axes = [x.rank - 1 - index for index in range(len(widths) // 2)]
+    sides = list(zip(axes, widths[::2], widths[1::2], strict=True))
+    if mode == "circular":  # ONNX Runtime wraps only some shapes
+        for axis, before, after in sides:
+            start, length = _crop(before), x.size(axis)
+            places = call.graph.range(length + before + after) - before - start
+            x = x.then("Gather", places % (length - start - _crop(after)) + start, axis=axis)
+        return x
+    if not axes:
+        return x
+    # A negative width crops what the other side has padded, which ONNX leaves open.
+    crops = any(isinstance(width, int) and width < 0 for width in widths)
+    crops = crops or (mode != "constant" and any(isinstance(width, Value) for width in widths))
+    grown = [width + _crop(width) for width in widths] if crops else widths
+    onnx_mode = "edge" if mode == "replicate" else mode
+    y = x.pad(grown[-2::-2], grown[::-2], call.cast(fill or 0), onnx_mode)
+    for axis, before, after in sides if crops else ():
+        y = y.slice(axis, _crop(before), y.size(axis) - _crop(after))
+    return y
+
+
+def _crop(width: Any) -> Any:
+    return (-width).then("Max", 0) if isinstance(width, Value) else max(-width, 0)

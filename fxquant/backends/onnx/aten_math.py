@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto
 
 from fxquant.backends.onnx.builder import BOOL, DOUBLE, FLOAT, INT8, INT32, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import add_apart, is_integer_product
+from fxquant.backends.onnx.fusions import add_apart, is_integer_product, precedes_fp8
 from fxquant.backends.onnx.translation import RULES, Call, rule
 from fxquant.ir.ops import aten
 
@@ -30,6 +30,8 @@ _WIDENING += (TensorProto.UINT64, INT64, FLOAT, DOUBLE)
 def promote(call: Call, *items: Any) -> list[Value]:
     """The items in their widest type. A number widens only a tensor of a lower kind."""
     types = [item.dtype for item in items if isinstance(item, Value)]
+    if {UINT8, INT8} <= set(types):
+        types.append(INT32)
     if any(isinstance(item, float) for item in items):
         types.append(FLOAT)
     elif set(types) <= {BOOL} and any(type(item) is int for item in items):
@@ -50,7 +52,7 @@ def _compare(op_type: str, call: Call, a: Any, b: Any) -> Value:
     return a.to(INT32).then(op_type, b.to(INT32)) if a.dtype == BOOL else a.then(op_type, b)
 
 
-_SAME_NAMES = "abs neg sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid erf"
+_SAME_NAMES = "abs neg sqrt exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
 for _name in (*_SAME_NAMES.split(), "reciprocal", "sign", "mish"):
     RULES[getattr(aten, _name).default] = functools.partial(_unary, _name.capitalize())
 for _name in ("Floor", "Ceil", "Round"):
@@ -117,14 +119,21 @@ def _subtract_from(call: Call, a: Any, b: Any, alpha: Any) -> Value:
 @rule(aten.floor_divide.default, operator.floordiv)
 def _floor_divide(call: Call, a: Any, b: Any) -> Value:
     a, b = call.cast(a), call.cast(b)
-    return (a / b).then("Floor") if a.is_float else (a - a % b) / b  # ONNX's integer division truncates
+    # ONNX's integer division truncates, and a float quotient may have been rounded up to a whole number.
+    quotient = (a - _remainder(call, a, b)) / b
+    return (
+        quotient.then("IsNaN").where((a / b).then("Floor"), quotient.then("Round"))
+        if a.is_float
+        else quotient
+    )
 
 
 @rule(aten.div.Tensor_mode)
-def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Any:
-    if mode == "trunc" and not call.cast(a).is_float:
-        return call.cast(a) / call.cast(b)
-    return _floor_divide(call, a, b) if mode == "floor" else NotImplemented
+def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Value:
+    if mode == "floor":
+        return _floor_divide(call, a, b)
+    quotient = call.cast(a) / call.cast(b)
+    return abs(quotient).then("Floor") * quotient.then("Sign") if mode and quotient.is_float else quotient
 
 
 @rule(aten.fmod.Tensor, aten.fmod.Scalar)
@@ -146,6 +155,34 @@ def _rsqrt(call: Call, x: Value) -> Value:
     return call.cast(x).then("Sqrt").then("Reciprocal")
 
 
+def log1p(x: Value) -> Value:
+    """The second factor corrects for the digits of `x` that the sum loses."""
+    total = x + 1
+    kept = total - 1
+    return (abs(x) < 0.5).where(
+        kept.then("Equal", 0).where(x, total.then("Log") * (x / kept)), total.then("Log")
+    )
+
+
+rule(aten.log1p.default, aten.special_log1p.default)(lambda call, x: log1p(call.cast(x)))
+
+
+@rule(aten.expm1.default, aten.special_expm1.default)
+def _expm1(call: Call, x: Value) -> Value:
+    x = call.cast(x)
+    power = x.then("Exp")
+    near_zero = power.then("Equal", 1).where(x, (power - 1) * (x / power.then("Log")))
+    return (abs(x) < 0.5).where(near_zero, power - 1)
+
+
+@rule(aten.logaddexp.default, aten.logaddexp2.default)
+def _log_add_exp(call: Call, a: Value, b: Value) -> Value:
+    a, b = call.cast(a), call.cast(b)
+    unit = math.log(2) if call.node.target is aten.logaddexp2.default else 1
+    gap = a.then("Equal", b).where(0, abs(a - b))  # equal infinities have no difference
+    return a.then("Max", b) + log1p((gap * -unit).then("Exp")) / unit
+
+
 @rule(torch.sym_float, torch.sym_int, math.trunc)
 def _convert_number(call: Call, x: Value) -> Value:
     return call.cast(x)
@@ -157,7 +194,11 @@ for _function, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
 
 @rule(aten.clamp.default, aten.hardtanh.default)
 def clamp(call: Call, x: Value, low: Any, high: Any = None) -> Value:
-    return call.cast(x).then("Clip", *(None if bound is None else call.cast(bound) for bound in (low, high)))
+    x, (low, high) = call.cast(x), (None if bound is None else call.cast(bound) for bound in (low, high))
+    if not precedes_fp8(call.node):
+        return x.then("Clip", low, high)
+    x = x if low is None else x.then("Max", low)
+    return x if high is None else x.then("Min", high)
 
 
 RULES[aten.clamp_min.default] = clamp
@@ -197,7 +238,7 @@ RULES[aten.mean.default] = lambda call, x, dtype: _reduce("ReduceMean", call, x)
 @rule(aten.mean.dim)
 def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
     # This spelling has an integer kernel.
-    if x.rank == 4 and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
+    if x.rank == 4 and 0 not in x.shape and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
         pooled = call.cast(x).then("GlobalAveragePool")
         return pooled if keep else pooled.then("Squeeze", [2, 3])
     return _reduce("ReduceMean", call, x, axes, keep)
@@ -205,6 +246,12 @@ def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
 
 @rule(aten.einsum.default)
 def _einsum(call: Call, equation: str, operands: list[Value], *_: Any) -> Value:
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    spans = {index: operands[index].rank + 3 - len(term) for index, term in enumerate(terms) if "..." in term}
+    for index, span in spans.items():  # ONNX wants each ellipsis to stand for the same number of axes
+        start = terms[index].index("...")
+        if added := list(range(start, start + max(spans.values()) - span)):
+            operands = [*operands[:index], operands[index].then("Unsqueeze", added), *operands[index + 1 :]]
     return call.graph.op("Einsum", *map(call.cast, operands), equation=equation)
 
 
@@ -214,11 +261,12 @@ def _cumulative_sum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
 
 
 @rule(aten.argmax.default, aten.argmin.default)
-def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Any:
-    if axis is None:
-        return NotImplemented
+def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
     op_type = "ArgMax" if call.node.target is aten.argmax.default else "ArgMin"
-    return x.to(x.dtype if x.is_float else DOUBLE).then(op_type, axis=axis, keepdims=int(keep))
+    x = x.to(x.dtype if x.is_float else DOUBLE)
+    if axis is None:
+        return x.reshape(-1).then(op_type, axis=0, keepdims=0).reshape(*call.shape)
+    return x.then(op_type, axis=axis, keepdims=int(keep))
 
 
 @rule(aten.topk.default)
@@ -226,9 +274,12 @@ def _top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) ->
     return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
 
 
-@rule(aten.sort.default)
-def _sort(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
-    return _top(call, x, x.size(axis), axis, descending)
+@rule(aten.sort.default, aten.sort.stable)
+def _sort(call: Call, x: Value, *_: Any) -> list[Value]:
+    return _top(call, x, x.size(call["dim"]), call["dim"], call["descending"])
+
+
+rule(aten.argsort.default, aten.argsort.stable)(lambda call, x, *_: _sort(call, x)[1])
 
 
 @rule(aten.histc.default)

@@ -1,19 +1,18 @@
-"""Activation functions, norms, pooling, attention and the Hadamard transform."""
+"""Activation functions, norms, attention and the Hadamard transform."""
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import torch
 
+from fxquant.backends.onnx.aten_math import log1p
 from fxquant.backends.onnx.builder import BOOL, FLOAT, Value
-from fxquant.backends.onnx.fusions import may_lose_relu
+from fxquant.backends.onnx.fusions import precedes_fp8
 from fxquant.backends.onnx.translation import RULES, Call, rule
 from fxquant.ir import ops
-from fxquant.ir.dataflow import ATTENTION, SOFTMAXES
-from fxquant.ir.layers import per_axis
+from fxquant.ir.dataflow import ATTENTION, SOFTMAXES, value_users
 from fxquant.ir.ops import aten
 from fxquant.numerics.hadamard import hadamard_matrix
 
@@ -25,7 +24,7 @@ _EXACT_SOFTPLUS = 20  # from here on, softplus(x) is x in float32
 
 @rule(aten.relu.default)
 def _relu(call: Call, x: Value) -> Value:
-    return x.then("Max", 0) if not x.is_float or may_lose_relu(call.node) else x.then("Relu")
+    return x.then("Max", 0) if not x.is_float or precedes_fp8(call.node) else x.then("Relu")
 
 
 RULES[aten.silu.default] = lambda call, x: x * x.then("Sigmoid")
@@ -40,7 +39,22 @@ rule(*SOFTMAXES)(lambda call, x, axis, _: call.cast(x).then("Softmax", axis=axis
 
 @rule(aten.softplus.default)
 def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Any:
-    return x.then("Softplus") if beta == 1 and threshold >= _EXACT_SOFTPLUS else NotImplemented
+    if beta == 1 and threshold >= _EXACT_SOFTPLUS:
+        return x.then("Softplus")
+    return (x * beta > threshold).where(x, (x * beta).then("Softplus") / beta)
+
+
+@rule(aten.sigmoid.default)
+def _sigmoid(call: Call, x: Value) -> Value:
+    """ONNX Runtime's kernel is off by up to 1e-7, which a gate or a quantizer does not notice but a log does."""
+    if all(user.target in (aten.mul.Tensor, ops.quantize) for user in value_users(call.node)):
+        return call.cast(x).then("Sigmoid")
+    return ((-call.cast(x)).then("Exp") + 1).then("Reciprocal")
+
+
+@rule(aten.log_sigmoid.default)
+def _log_sigmoid(call: Call, x: Value) -> Value:
+    return x.then("Min", 0) - log1p((-abs(x)).then("Exp"))
 
 
 @rule(aten.elu.default)
@@ -63,6 +77,8 @@ def _grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, ali
 @rule(aten.group_norm.default)
 def _group_norm(call: Call, x: Value, groups: int, gain: Any, bias: Any, eps: float, *_: Any) -> Value:
     """As an instance norm, for which every runtime has a kernel."""
+    if 0 in x.shape:
+        return x
     if x.rank > 2 and groups == x.shape[1] and gain and bias:
         return x.then("InstanceNormalization", gain, bias, epsilon=float(eps))
     ones, zeros = (call.graph.constant([fill] * groups, x.dtype) for fill in (1, 0))
@@ -89,6 +105,8 @@ def _rms_norm(call: Call, x: Value, shape: list[Any], gain: Any, eps: float | No
 
 @rule(aten.batch_norm.default)
 def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
+    if 0 in x.shape:
+        return x
     if call["training"]:
         return NotImplemented
     gain = call.cast(1).then("Expand", mean.sizes()) if gain is None else gain
@@ -96,48 +114,11 @@ def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance:
     return x.then("BatchNormalization", gain, bias, mean, variance, epsilon=float(call["eps"]))
 
 
-def _pool(op_type: str, spatial: int, call: Call, x: Value, *_: Any) -> Any:
-    is_average = op_type == "AveragePool"
-    if is_average and spatial > 1 and call["divisor_override"]:
-        return NotImplemented
-    pads, is_batched = per_axis(call["padding"], spatial), x.rank == spatial + 2
-    pooled = (x if is_batched else x.then("Unsqueeze", [0])).then(
-        op_type,
-        kernel_shape=per_axis(call["kernel_size"], spatial),
-        strides=per_axis(call["stride"] or call["kernel_size"], spatial),
-        pads=pads * 2,
-        ceil_mode=int(call["ceil_mode"]),
-        count_include_pad=int(call["count_include_pad"] and any(pads)) if is_average else None,
-        dilations=None if is_average else per_axis(call["dilation"], spatial),
-    )
-    return pooled if is_batched else pooled.then("Squeeze", [0])
-
-
-def _adaptive_pool(spatial: int, call: Call, x: Value, sizes: Any) -> Any:
-    sizes = per_axis(sizes, spatial)
-    if x.rank == spatial + 2 and all(size == 1 for size in sizes):
-        return x.then("GlobalAveragePool")
-    # Windows vary with the input's size, so each axis is averaged by a matrix that is made at run time.
-    for axis, size in enumerate(sizes, -spatial):
-        length = x.size(axis)
-        place, window = call.graph.range(length).reshape(-1, 1), call.graph.range(size)
-        inside = (place >= window * length / size) & (place * size < (window + 1) * length)
-        means = call.cast(inside) / call.cast(inside).then("ReduceSum", [0])
-        x = (x.swap(axis, -1, len(call.shape)) @ means).swap(axis, -1, len(call.shape))
-    return x
-
-
-for _spatial in (1, 2, 3):
-    RULES[getattr(aten, f"max_pool{_spatial}d").default] = functools.partial(_pool, "MaxPool", _spatial)
-    RULES[getattr(aten, f"avg_pool{_spatial}d").default] = functools.partial(_pool, "AveragePool", _spatial)
-    RULES[getattr(aten, f"adaptive_avg_pool{_spatial}d").default] = functools.partial(
-        _adaptive_pool, _spatial
-    )
-
-
 @rule(ATTENTION)
-def _attention(call: Call, query: Value, key: Value, value: Value, mask: Value | None, *_: Any) -> Value:
-    rank, graph, scale = query.rank, call.graph, call["scale"]
+def _attention(call: Call, query: Value, key: Value, value: Value, mask: Value | None, *_: Any) -> Any:
+    rank, graph, scale = key.rank, call.graph, call["scale"]
+    if call["dropout_p"]:
+        return NotImplemented
     if scale is None:
         scale = (
             1 / call.cast(query.size(-1)).then("Sqrt") if query.shape[-1] is None else query.shape[-1] ** -0.5

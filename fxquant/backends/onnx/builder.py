@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
+
+from fxquant.capture.onnx.loading import reads
 
 BOOL, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE
 INT8, UINT8, INT32, INT64 = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64
@@ -93,6 +95,9 @@ class Value:
     def is_float(self) -> bool:
         return self.dtype in (FLOAT, DOUBLE)
 
+    def with_rank(self, rank: int) -> Value:
+        return replace(self, shape=(None,) * rank)
+
     def then(self, op_type: str, *others: Any, **attributes: Any) -> Value:
         return self.graph.op(op_type, self, *others, **attributes)
 
@@ -117,6 +122,13 @@ class Value:
     def slice(self, axis: int, start: Any, end: Any = LAST_INDEX) -> Value:
         return self.then("Slice", [start], [end], [axis])
 
+    def pad(
+        self, before: Sequence[Any], after: Sequence[Any], fill: Any = None, mode: str = "constant"
+    ) -> Value:
+        """Along the last axes. Pad could name them, but ONNX Runtime's optimizer misreads it then."""
+        others = [0] * (self.rank - len(before))
+        return self.then("Pad", [*others, *before, *others, *after], fill, mode=mode)
+
     def swap(self, first: int, second: int, rank: int) -> Value:
         order = list(range(rank))
         order[first], order[second] = order[second], order[first]
@@ -135,7 +147,8 @@ class Initializer(NamedTuple):
 class Graph:
     """Equal calls and equal small constants are made once, so rules need not share anything by hand."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Callable[[Tensor], Tensor]) -> None:
+        self.keep = keep  # may move an initializer's bytes to disk
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: dict[str, Initializer] = {}
         self.scope = ""  # starts the names of new values
@@ -218,7 +231,8 @@ class Graph:
 
     def raw(self, name: str, dtype: int, shape: tuple[int, ...], data: np.ndarray) -> Value:
         name = self.name(name)
-        self.initializers[name] = Initializer(dtype, shape, np.ascontiguousarray(data).ravel().view(np.uint8))
+        data = np.require(data, requirements="CW").ravel().view(np.uint8)
+        self.initializers[name] = Initializer(dtype, shape, self.keep(torch.from_numpy(data)).numpy())
         return Value(self, name, dtype)
 
     def range(self, end: Any) -> Value:
@@ -229,7 +243,7 @@ class Graph:
         for node in reversed(self.nodes):
             if needed.intersection(node.output):
                 kept.append(node)
-                needed.update(_reads(node))
+                needed.update(reads(node))
         self.nodes = kept[::-1]
         self.initializers = {name: item for name, item in self.initializers.items() if name in needed}
 
@@ -238,12 +252,3 @@ class Graph:
         return max(
             [self.opsets[""], *(_FIRST_OPSETS.get(item.dtype, 0) for item in self.initializers.values())]
         )
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    inner = [name for attribute in node.attribute for child in attribute.g.node for name in _reads(child)]
-    return [
-        *node.input,
-        *inner,
-        *(entry.name for attribute in node.attribute for entry in attribute.g.output),
-    ]

@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
 
-from fxquant.backends.onnx import fallback, imported, interface
-from fxquant.backends.onnx.builder import Initializer
+from fxquant.backends.onnx import conditions, fallback, imported, input_rounding, interface
+from fxquant.backends.onnx.builder import Initializer, Value
 from fxquant.backends.onnx.translation import NODE_RULES, RULES, Call, Options, Translation, is_weight
 from fxquant.capture.onnx.kept import KeptNode
 from fxquant.errors import ExportError
+from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
+from fxquant.ir.signature import TensorType
+from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of
 
 # Importing these fills the tables of rules.
-for _rules in ("aten_layout", "aten_math", "aten_nn", "activations", "weights", "layers"):
+for _rules in ("aten_layout", "aten_math", "aten_nn", "aten_pools", "activations", "weights", "layers"):
     importlib.import_module(f"{__package__}.{_rules}")
+
+
+PRODUCER = "fxquant"
+_AXIS_ARGUMENTS = ("dim", "dims")
+
+
+class Trail(NamedTuple):
+    """What a check needs to know of a translation, by the names of the program's nodes."""
+
+    values: dict[str, tuple[str, int]]  # the name and type in the file
+    roundings: dict[str, input_rounding.Rounding]
+    unrounded: list[str]  # the layers that run in float, since rounding their inputs was not found harmless
 
 
 class Converted(NamedTuple):
     model: onnx.ModelProto  # without initializers
     initializers: dict[str, Initializer]
+    trail: Trail
 
 
 def convert(program: Program, options: Options) -> Converted:
@@ -30,8 +47,14 @@ def convert(program: Program, options: Options) -> Converted:
         raise ExportError("This model still has its observers. Call fq.convert on it first.")
     if program.device.type == "meta":
         raise ExportError("This model is on the meta device and has no weights. Quantize a loaded model.")
+    roundings, unrounded = _measure_roundings(program) if options.round_activations else ({}, [])
     program = interface.exportable(program)
-    translation = Translation(program, options)
+    roundings |= {
+        n.name: roundings[n.meta["copy_of"]]
+        for n in program.graph.nodes
+        if n.meta.get("copy_of") in roundings
+    }
+    translation = Translation(program, options, roundings)
     graph = translation.graph
     inputs = interface.declare_inputs(translation)
     names = interface.output_names(program)
@@ -40,6 +63,7 @@ def convert(program: Program, options: Options) -> Converted:
         if not program.signature.is_file
         else imported.reserve(graph, names)
     )
+    conditions.require_sizes(translation)
     for node in program.graph.nodes:
         if node.op == "call_function" and not is_weight(node):
             graph.scope = f"{node.meta.get('module', '')}/{node.name}"
@@ -48,20 +72,64 @@ def convert(program: Program, options: Options) -> Converted:
         model = imported.original_interface(translation)
     else:
         outputs = interface.declare_outputs(translation, names)
-        model = onnx.ModelProto(graph=helper.make_graph([], "main", inputs, outputs), producer_name="fxquant")
+        model = onnx.ModelProto(graph=helper.make_graph([], "main", inputs, outputs))
+    model.producer_name = PRODUCER
+    model.ClearField("producer_version")
     graph.prune(names)
     model.graph.node.extend(graph.nodes)
     opsets = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
     model.opset_import.extend(opsets)
     model.ir_version = helper.find_min_ir_version_for(opsets[:1])
-    return Converted(model, graph.initializers)
+    values = {
+        node.name: (value.name, value.dtype)
+        for node, value in translation.values.items()
+        if is_tensor(node) and not {"is_unpadded", "copy_of"} & node.meta.keys()
+    }
+    return Converted(model, graph.initializers, Trail(values, roundings, unrounded))
+
+
+def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Rounding], list[str]]:
+    program = program.copy()
+    infer_types(program)
+    roundings = input_rounding.measure(program)
+    others = (node for node in input_rounding.candidates(program) if node.name not in roundings)
+    return roundings, list(dict.fromkeys(node.meta.get("module") or node.name for node in others))
 
 
 def _translate(call: Call) -> Any:
     target = call.node.target
     if isinstance(target, KeptNode):
         return imported.kept(call, target)
+    if _is_always_empty(call):  # kernels often refuse to make nothing
+        return call.cast(0).then("Expand", call.shape)
     result = NODE_RULES[target](call) if target in NODE_RULES else NotImplemented
     if result is NotImplemented and target in RULES:
-        result = RULES[target](call, *call.arguments())
+        result = _on_scalar(call) if _names_axis_of_scalar(call) else RULES[target](call, *call.arguments())
     return fallback.translate(call) if result is NotImplemented else result
+
+
+def _is_always_empty(call: Call) -> bool:
+    """In a graph that came from a file, a size may follow the data, and so be 0 only at the probes."""
+    is_traced = not call.translation.program.signature.is_file
+    return is_traced and is_float(call.node) and 0 in call.shape and None not in call.shape
+
+
+def _names_axis_of_scalar(call: Call) -> bool:
+    schema, first = getattr(call.node.target, "_schema", None), next(iter(call.node.args), None)
+    has_axis = schema is not None and any(entry.name in _AXIS_ARGUMENTS for entry in schema.arguments)
+    is_layout = call.node.target in LAYOUT_OPS
+    return has_axis and not is_layout and is_tensor(first) and not rank_of(first)
+
+
+def _on_scalar(call: Call) -> Any:
+    """PyTorch lets an operator take a scalar for a vector of one value, and ONNX does not."""
+    arguments = [
+        dataclasses.replace(item.reshape(1), shape=(1,))
+        if isinstance(item, Value) and not item.rank
+        else item
+        for item in call.arguments()
+    ]
+    result, sample = RULES[call.node.target](call, *arguments), call.node.meta["samples"][0]
+    if isinstance(sample, TensorType):
+        return result if sample.shape else result.reshape()
+    return [part.reshape() for part in result]

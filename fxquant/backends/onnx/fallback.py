@@ -1,7 +1,9 @@
-"""Operators with no rule here are translated by torch.onnx, one call at a time, and spliced in."""
+"""Operators with no rule here are translated by torch.onnx, one call at a time, checked, and spliced in."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -10,13 +12,19 @@ from torch import Tensor, fx, nn
 
 from fxquant.backends.onnx.builder import BASE_OPSET, Value
 from fxquant.backends.onnx.translation import Call, computed_type
+from fxquant.backends.verification import MARGIN
+from fxquant.capture.onnx.runtime import Runner, to_arrays, to_tensors
 from fxquant.capture.tracing import quiet
 from fxquant.errors import ExportError, first_line
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import is_tensor, shape_of
+from fxquant.ir.types import axis_sizes, is_tensor, shape_of
 
 _HALVES = (torch.float16, torch.bfloat16)
-_PROBE = -1  # the one with the larger sizes
+_PROBE = 1  # its sizes are above 1, which tracing would fix
+_MAGNITUDES = (1.0, 100.0, 1e-7)  # of the values on which a translation is tried
+_TOLERANCE = 1e-4
 
 
 class _OneCall(nn.Module):
@@ -48,7 +56,9 @@ def translate(call: Call) -> Any:
     if key not in translation.memo:
         try:
             with quiet():
-                translation.memo[key] = _export(node, sources)
+                model = _export(node, sources)
+                _compare(translation.program, node, sources, model)
+            translation.memo[key] = model.graph
         except Exception as error:
             while error.__cause__ is not None and isinstance(error.__cause__, Exception):
                 error = error.__cause__
@@ -78,11 +88,11 @@ def _form(node: fx.Node) -> tuple[Any, str]:
 
 
 def _varies(source: fx.Node) -> bool:
-    first, second = source.meta["samples"]
-    return not isinstance(first, nn.Module) and first != second
+    first, *others = source.meta["samples"]
+    return not isinstance(first, nn.Module) and any(other != first for other in others)
 
 
-def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.GraphProto:
+def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.ModelProto:
     examples, free_axes = [], []
     for source in sources:
         sample = source.meta["samples"][_PROBE]
@@ -98,11 +108,75 @@ def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.GraphProto:
         _OneCall(node, sources), tuple(examples), dynamic_shapes={"tensors": tuple(free_axes)}, strict=False
     )
     result: Any = torch.onnx.export(exported, opset_version=BASE_OPSET, verbose=False)
-    graph = result.model_proto.graph
-    for entry, axes in zip(graph.input, free_axes, strict=True):
+    model = result.model_proto
+    for entry, axes in zip(model.graph.input, free_axes, strict=True):
         if any(entry.type.tensor_type.shape.dim[axis].HasField("dim_value") for axis in axes):
             raise NotImplementedError("its translation holds for one size only")
-    return graph
+    return model
+
+
+def _compare(program: Program, node: fx.Node, sources: list[fx.Node], model: onnx.ModelProto) -> None:
+    """torch.onnx ignores some arguments, overflows in places, and may assume what holds only at the traced sizes."""
+    runner, call = Runner(model), _OneCall(node, sources)
+    for tensors in _trials(program, sources):
+        try:
+            expected = _results(call, tensors)
+        except Exception:  # no valid call
+            continue
+        actual = to_tensors(
+            runner.run({e.name: to_arrays(x) for e, x in zip(model.graph.input, tensors, strict=True)})
+        )
+        for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+            error = relative_error([got], [want])
+            if error > _TOLERANCE and error > MARGIN * _own_error(call, tensors, index, want):
+                shapes = " and ".join(str(tuple(x.shape)) for x in tensors)
+                raise NotImplementedError(
+                    f"torch.onnx's translation is off by {error:.2g} for inputs of {shapes}"
+                )
+
+
+def _results(call: _OneCall, tensors: list[Tensor]) -> list[Tensor]:
+    results = call(*tensors)
+    return list(map(torch.as_tensor, results if isinstance(results, (list, tuple)) else [results]))
+
+
+def _own_error(call: _OneCall, tensors: list[Tensor], index: int, result: Tensor) -> float:
+    """What PyTorch's result moves by when the inputs move in their last bits."""
+    generator, errors = torch.Generator().manual_seed(0), [0.0]
+    for _ in range(MARGIN):
+        shaken = [
+            x * (1 + 2**-21 * torch.randn(x.shape, generator=generator)) if x.is_floating_point() else x
+            for x in tensors
+        ]
+        errors.append(relative_error([_results(call, shaken)[index]], [result]))
+    return max(error for error in errors if error < torch.inf)
+
+
+def _trials(program: Program, sources: list[fx.Node]) -> Iterator[list[Tensor]]:
+    """Inputs of each magnitude at the first probe; then with each size that varies changed, alone."""
+    shapes = [
+        [axis_sizes(source, axis) for axis in range(len(shape_of(source)))]
+        if is_tensor(source)
+        else [tuple(source.meta["samples"])]
+        for source in sources
+    ]
+    free = [sizes for sizes in dict.fromkeys(itertools.chain(*shapes)) if len(set(sizes)) > 1]
+    changes = [{sizes: other} for sizes in free for other in (sizes[0] + 1, sizes[0] + 2, 2 * sizes[0])]
+    changes.append({sizes: sizes[_PROBE] for sizes in free})
+    generator = torch.Generator().manual_seed(0)
+    for magnitude, change in [*((m, {}) for m in _MAGNITUDES), *((1.0, change) for change in changes)]:
+        tensors = []
+        for source, shape in zip(sources, shapes, strict=True):
+            dtype = source.meta["samples"][0].dtype if is_tensor(source) else torch.float32
+            noise = torch.randn([change.get(sizes, sizes[0]) for sizes in shape], generator=generator)
+            values = noise * magnitude if dtype.is_floating_point else noise > 0  # 0 and 1 are valid indices
+            constant = program.constant(source)
+            tensors.append(
+                (values if constant is None else constant.cpu()).to(
+                    torch.float32 if dtype in _HALVES else dtype
+                )
+            )
+        yield tensors
 
 
 def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
@@ -115,9 +189,11 @@ def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value
         return outer.get(name, prefix + name) if name else name
 
     def adopt(body: onnx.GraphProto) -> None:
+        del body.metadata_props[:]
         del body.value_info[:]  # its names for sizes would collide with those of other parts
         for entry in (*body.input, *body.output, *body.initializer):
             entry.name = rename(entry.name)
+            del entry.metadata_props[:]
         for entry in (*body.input, *body.output):
             for dim in entry.type.tensor_type.shape.dim:
                 if dim.HasField("dim_param"):
@@ -126,6 +202,7 @@ def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value
             node.name = node.name and prefix + node.name
             node.input[:], node.output[:] = map(rename, list(node.input)), map(rename, list(node.output))
             del node.metadata_props[:]  # stack traces, with the user's paths
+            node.ClearField("doc_string")
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     adopt(attribute.g)

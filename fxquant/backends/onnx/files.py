@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from pathlib import Path
 
+import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from fxquant.backends.onnx.convert import Converted
 
@@ -18,46 +17,79 @@ _PAGE = 4096
 _DIGEST_BYTES = 6
 
 
-def write(converted: Converted, path: Path, threshold: int) -> list[str]:
-    """Returns the names of the data files, which lie beside `path`."""
-    model, initializers = converted
+def write(converted: Converted, path: Path, threshold: int) -> onnx.ModelProto:
+    """Writes one tensor at a time. Returns the model's outline, which has only the places of its large tensors."""
+    model, initializers = converted.model, converted.initializers
+    large = {
+        name: item.data for name, item in initializers.items() if item.data.nbytes >= _LEAST_EXTERNAL_BYTES
+    }
     size = model.ByteSize() + sum(item.data.nbytes for item in initializers.values())
-    is_large = size > min(threshold, LARGEST_INLINE_BYTES)
-    outside = {n: i for n, i in initializers.items() if is_large and i.data.nbytes >= _LEAST_EXTERNAL_BYTES}
-    offsets, location = {}, ""
-    if outside:
-        # Named after its content, so that the model being replaced keeps its own data until it is gone.
-        digest, unnamed = hashlib.sha256(), path.with_name(f"{path.name}.data")
-        with unnamed.open("wb") as file:
-            for name, item in outside.items():
-                file.write(bytes(-file.tell() % _PAGE))
-                offsets[name] = file.tell()
-                file.write(item.data.data)
-                digest.update(item.data.nbytes.to_bytes(8))
-                digest.update(item.data.data)
-        location = f"{path.name}.{digest.digest()[:_DIGEST_BYTES].hex()}.data"
-        unnamed.rename(path.with_name(location))
-    for name, item in initializers.items():
-        tensor = model.graph.initializer.add(name=name, data_type=item.dtype, dims=item.shape)
-        if name not in outside:
-            tensor.raw_data = item.data.tobytes()
-            continue
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, entry in {"location": location, "offset": offsets[name], "length": item.data.nbytes}.items():
-            tensor.external_data.add(key=key, value=str(entry))
-    path.write_bytes(model.SerializeToString())
-    return [location] if outside else []
+    tensors = {
+        name: onnx.TensorProto(name=name, data_type=i.dtype, dims=i.shape) for name, i in initializers.items()
+    }
+    for name in tensors.keys() - large.keys():
+        tensors[name].raw_data = initializers[name].data.tobytes()
+    if large and size > min(threshold, LARGEST_INLINE_BYTES):
+        _write_outside(path, large, tensors)
+        model.graph.initializer.extend(tensors.values())
+        path.write_bytes(model.SerializeToString())
+    else:
+        model.graph.initializer.extend(tensor for name, tensor in tensors.items() if name not in large)
+        _write_inside(path, model, large, tensors)
+        model.graph.initializer.extend(tensors[name] for name in large)
+    return model
 
 
-def data_files(path: Path) -> list[Path]:
-    """The data files that `write` made for the model now at `path`. Another model's are not listed."""
-    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{2 * _DIGEST_BYTES}}}\.data")
-    found = [file for file in path.parent.glob("*.data") if pattern.fullmatch(file.name)]
-    if not found:
-        return []
-    try:
-        tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
-    except (OSError, DecodeError):  # no model there, so nothing shows whose they are
-        return []
-    used = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    return [file for file in found if file.name in used]
+def nbytes(tensor: onnx.TensorProto) -> int:
+    """Of a tensor in an outline."""
+    return len(tensor.raw_data) + sum(
+        int(entry.value) for entry in tensor.external_data if entry.key == "length"
+    )
+
+
+def _point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, entry in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(entry))
+
+
+def _write_outside(path: Path, large: dict[str, np.ndarray], tensors: dict[str, onnx.TensorProto]) -> None:
+    # Named after its content, so that the model being replaced keeps its own data until it is gone.
+    digest, unnamed, offsets = hashlib.sha256(), path.with_name(f"{path.name}.data"), {}
+    with unnamed.open("wb") as file:
+        for name, data in large.items():
+            file.write(bytes(-file.tell() % _PAGE))
+            offsets[name] = file.tell()
+            file.write(data.data)
+            digest.update(data.nbytes.to_bytes(8))
+            digest.update(data.data)
+    location = f"{path.name}.{digest.digest()[:_DIGEST_BYTES].hex()}.data"
+    unnamed.rename(path.with_name(location))
+    for name, data in large.items():
+        _point_at(tensors[name], location, offsets[name], data.nbytes)
+
+
+def _write_inside(
+    path: Path, model: onnx.ModelProto, large: dict[str, np.ndarray], tensors: dict[str, onnx.TensorProto]
+) -> None:
+    """Protobuf would hold two more copies of all weights, so the fields around them are written here."""
+    heads = {}
+    for name, data in large.items():
+        head = tensors[name].SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, data.nbytes)
+        heads[name] = _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + data.nbytes) + head
+    rest, graph = onnx.ModelProto(), model.graph.SerializeToString()
+    rest.CopyFrom(model)
+    rest.ClearField("graph")
+    length = len(graph) + sum(len(heads[name]) + data.nbytes for name, data in large.items())
+    with path.open("wb") as file:
+        file.write(rest.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
+        for name, data in large.items():
+            file.write(heads[name])
+            _point_at(tensors[name], path.name, file.tell(), data.nbytes)
+            file.write(data.data)
+
+
+def _field(number: int, length: int) -> bytes:
+    """The start of a protobuf field of `length` bytes: its tag, then that length in groups of 7 bits."""
+    groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
+    return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])

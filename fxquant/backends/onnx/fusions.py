@@ -15,6 +15,7 @@ from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, reach
 from fxquant.ir.layers import grid_of, same_params
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
+from fxquant.ir.types import rank_of
 from fxquant.numerics.grid import Grid
 
 # The optimizer moves QuantizeLinear and DequantizeLinear across these, or they vanish in translation.
@@ -32,11 +33,42 @@ _TRANSPARENT = {
 # Without VNNI, two products of an 8-bit activation and a signed weight are summed in 16 bits, with
 # saturation. 2 * 255 * 64 still fits. Unsigned weights take another kernel, which is exact.
 LARGEST_SAFE_SIGNED_WEIGHT = 64
+_KERNEL_BLOCKS, _USUAL_BLOCK = (16, 32, 64, 128, 256), 32
 
 
 def is_quantized(node: Any) -> bool:
     """Whether the optimizer will find the activation `node` to come from codes."""
     return _source(node).target in (ops.dequantize, ops.fake_quantize)
+
+
+def is_static(node: Any) -> bool:
+    return _source(node).target is ops.dequantize
+
+
+def has_row_scales(source: Any) -> bool:
+    """Whether a quantized input is bytes whose scale can be applied after the product."""
+    if source.target not in (ops.dequantize, ops.fake_quantize):
+        return False
+    grid, rank = grid_of(source), rank_of(source)
+    is_byte = grid.format.is_integer and grid.format.bits <= 8 and not grid.float_offset
+    per_token = grid.scope == "token" and [axis % rank for axis in grid.axes] == [rank - 1]
+    return is_byte and (grid.scope == "tensor" or per_token)
+
+
+def is_integer_input(source: Any, weight: Grid) -> bool:
+    """Whether a layer multiplies codes by codes, which needs bytes with one scale for each output or for all."""
+    is_byte = weight.format.is_integer and 4 < weight.format.bits <= 8 and not weight.float_offset
+    per_output = weight.scope == "tensor" or (weight.scope == "channel" and weight.axes in ((0,), (0, 1)))
+    return is_byte and per_output and has_row_scales(source)
+
+
+def rounded_block(weight: Grid) -> int:
+    """How many inputs share a scale in MatMulNBits; 0 for a weight that it does not take."""
+    if not weight.format.is_integer or weight.format.bits > 8:
+        return 0
+    if weight.scope != "group":
+        return _USUAL_BLOCK
+    return weight.group_size if weight.group_size in _KERNEL_BLOCKS else 0
 
 
 def changes_grid(program: Program, quantize: fx.Node) -> bool:
@@ -53,8 +85,8 @@ def _source(node: Any) -> fx.Node:
     return node
 
 
-def may_lose_relu(node: fx.Node) -> bool:
-    """The optimizer deletes a Relu before a QuantizeLinear to FP8, though negative values then pass."""
+def precedes_fp8(node: fx.Node) -> bool:
+    """Before a QuantizeLinear to FP8 the optimizer deletes a Relu, which is wrong, and fails on a Clip."""
     readers = reach([node], lambda step: step.users, lambda step: step.target not in _TRANSPARENT)
     return any(user.target is ops.quantize and not grid_of(user).format.is_integer for user in readers)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+import copy
 import dataclasses
 from typing import Any
 
 import onnx
 from onnx import helper
 
+from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import FLOAT, INT64, STORED_TYPES, Graph, Value
 from fxquant.backends.onnx.fallback import splice
 from fxquant.backends.onnx.translation import RULES, Call, Translation, computed_type, rule
@@ -56,8 +58,20 @@ def kept(call: Call, node: KeptNode) -> list[Value]:
         dataclasses.replace(value, dtype=STORED_TYPES[sample.dtype]).to(computed_type(sample))
         if isinstance(sample, TensorType)
         else value
-        for value, sample in zip(splice(call, node.model.graph, inputs), node.samples[0], strict=True)
+        for value, sample in zip(splice(call, _with_mask_read(node), inputs), node.samples[0], strict=True)
     ]
+
+
+def _with_mask_read(node: KeptNode) -> onnx.GraphProto:
+    """ONNX Runtime's optimizer deletes a Dropout whose mask nothing reads, even in training mode."""
+    if node.op_type != "Dropout" or not node.is_random:
+        return node.model.graph
+    graph = copy.deepcopy(node.model.graph)
+    dropout = graph.node[-1]
+    result, mask = dropout.output[0], "".join(dropout.output[1:]) or f"{dropout.output[0]}/mask"
+    dropout.output[:] = [f"{result}/dropped", mask]
+    graph.node.append(helper.make_node("Where", [mask, dropout.output[0], dropout.output[0]], [result]))
+    return graph
 
 
 def reserve(graph: Graph, names: list[str]) -> list[str]:
@@ -80,7 +94,7 @@ def original_interface(translation: Translation) -> onnx.ModelProto:
             made.add(entry.name)
             value = translation.read(node)
             if is_tensor(node):
-                typed = value.to(STORED_TYPES[dtype_of(node)])
+                typed = conditions.after_checks(translation, value).to(STORED_TYPES[dtype_of(node)])
                 nodes.append(helper.make_node("Identity", [typed.name], [entry.name], entry.name))
             else:  # Identity takes no maps
                 _rename(nodes, value.name, entry.name)

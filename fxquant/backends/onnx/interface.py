@@ -11,6 +11,7 @@ import torch
 from onnx import helper
 from torch import fx
 
+from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import FLOAT, STORED_TYPES, UINT8, Value
 from fxquant.backends.onnx.single_token import pick_early
 from fxquant.backends.onnx.tidying import tidy
@@ -124,6 +125,7 @@ def declare_outputs(translation: Translation, names: list[str]) -> list[onnx.Val
             value, dims = value.to(_edge_type(node, value.dtype)), _dims(program.signature, node)
         else:
             value, dims = translation.graph.constant(node, computed_type(node)), []
+        value = conditions.after_checks(translation, value)
         translation.graph.nodes.append(helper.make_node("Identity", [value.name], [name], name))
         outputs.append(helper.make_tensor_value_info(name, value.dtype, dims))
     return outputs

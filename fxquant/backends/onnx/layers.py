@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fxquant.backends.onnx import activations, rounding
 from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import add_apart, fence, is_quantized
+from fxquant.backends.onnx.fusions import add_apart, fence, has_row_scales, is_quantized, rounded_block
 from fxquant.backends.onnx.translation import Call, node_rule, rule
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
 from fxquant.config.dtypes import Dtype, RoundType
@@ -27,7 +27,7 @@ from fxquant.ir.layers import (
     weight_of,
 )
 from fxquant.ir.ops import aten
-from fxquant.ir.types import rank_of, shape_of
+from fxquant.ir.types import shape_of
 
 Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is applied to
 _CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
@@ -46,16 +46,6 @@ def _input(call: Call, weight: StoredWeight | None) -> Value:
     return fence(x) if is_quantized(source) and not is_small_float else x
 
 
-def _has_row_scales(source: Any) -> bool:
-    """Whether a quantized input is bytes whose scale can be applied after the product."""
-    if source.target not in (ops.dequantize, ops.fake_quantize):
-        return False
-    grid, rank = grid_of(source), rank_of(source)
-    is_byte = grid.format.is_integer and grid.format.bits <= 8 and not grid.float_offset
-    per_token = grid.scope == "token" and [axis % rank for axis in grid.axes] == [rank - 1]
-    return is_byte and (grid.scope == "tensor" or per_token)
-
-
 def _has_wide_codes(source: fx.Node) -> bool:
     """NPUs multiply 16-bit inputs by 8-bit weights. ONNX Runtime leaves such a layer in float."""
     grid = grid_of(source)
@@ -64,18 +54,36 @@ def _has_wide_codes(source: fx.Node) -> bool:
 
 def _product(call: Call, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
     source: Any = call.node.args[0]
-    if weight.suits_integer_product and _has_row_scales(source) and call.dtype == FLOAT:
+    if weight.suits_integer_product and has_row_scales(source) and call.dtype == FLOAT:
         if source.target is ops.fake_quantize:
             return _dynamic_product(call, source, weight, rows)
         codes = rows(call.translation.read(source.args[0]))
         return activations.dequantize(Call(call.translation, source), codes) @ weight.values()
     x = rows(_input(call, weight))
-    if weight.offset is None or weight.grid.scope != "group" or weight.axes != [0]:
-        return x @ call.cast(weight.values())
+    if (
+        weight.offset is None
+        or weight.grid.scope != "group"
+        or weight.axes != [0]
+        or not rounded_block(weight.grid)
+    ):
+        return _weight_only_product(call, x, weight)
     # An offset multiplies the sum of its group's inputs. Kept apart, it leaves a product that has a kernel.
     groups = rounding.split_groups(x, weight.shape[0], weight.grid.group_size, "constant")
     sums = groups.then("ReduceSum", [-1], keepdims=0)
-    return add_apart(x @ call.cast(weight.values(with_offset=False)), sums @ call.cast(weight.offset))
+    return add_apart(
+        _weight_only_product(call, x, weight, is_centred=True), sums @ call.cast(weight.centres())
+    )
+
+
+def _weight_only_product(call: Call, x: Value, weight: StoredWeight, *, is_centred: bool = False) -> Value:
+    """ONNX Runtime rounds `x` if it finds a DequantizeLinear here. See `input_rounding`."""
+    allowed = call.translation.roundings.get(call.node.name)
+    in_float = allowed is None and rounded_block(weight.grid) > 0
+    values = call.cast(weight.values(is_centred=is_centred, in_float=in_float))
+    if allowed is None or allowed.loud is None:
+        return x @ values
+    masks = call.graph.constant(torch.stack([allowed.loud, ~allowed.loud]), x.dtype)
+    return ((x.then("Unsqueeze", [-2]) * masks) @ values).then("ReduceSum", [-2], keepdims=0)
 
 
 def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Rows) -> Value:
@@ -114,11 +122,10 @@ def _integer_gemm(call: Call, weight: StoredWeight, bias: Value) -> Value:
     """With an int32 bias the whole layer is one integer operator. It takes matrices, so the codes are reshaped."""
     translation, source, user = call.translation, call.node.all_input_nodes[0], sole_user(call.node)
     codes, (inputs, outputs) = translation.read(source.args[0]), weight.shape
-    x = activations.dequantize(
-        Call(translation, source), codes if codes.rank == 2 else codes.reshape(-1, inputs)
-    )
+    is_matrix = codes.rank == 2 and call.node not in translation.of_any_rank
+    x = activations.dequantize(Call(translation, source), codes if is_matrix else codes.reshape(-1, inputs))
     y = x.then("Gemm", weight.values(), bias)
-    if codes.rank == 2:
+    if is_matrix:
         return y
     shape = codes.sizes(0, -1), outputs
     if user is not None and user.target is ops.quantize and grid_of(user).scope == "tensor":
@@ -126,9 +133,11 @@ def _integer_gemm(call: Call, weight: StoredWeight, bias: Value) -> Value:
     return y.reshape(*shape)
 
 
-@rule(aten.addmm.default)
-def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Any:
-    return add_apart(a @ b, bias) if beta == alpha == 1 and a.is_float else NotImplemented
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    product = a @ b if alpha == 1 else (a @ b) * call.cast(alpha)
+    bias = bias if beta == 1 else bias * call.cast(beta)
+    return product if beta == 0 else add_apart(product, bias) if a.is_float else product + bias
 
 
 @node_rule(ops.expert_linear)
@@ -164,10 +173,10 @@ def _expert_linear(call: Call) -> Value:
 def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
     """The scale of a layer's integer products; None if it does not suit an integer convolution or Gemm."""
     source: Any = call.node.args[0]
-    is_static = source.target is ops.dequantize and (_has_row_scales(source) or _has_wide_codes(source))
+    is_static = source.target is ops.dequantize and (has_row_scales(source) or _has_wide_codes(source))
     if not (is_static and weight and weight.suits_integer_product and kind_of(call.node) != "conv_transpose"):
         return None
-    scale, zero_point, _ = weight.source[1].affine(weight.grid)
+    scale, zero_point, _ = weight.params.affine(weight.grid)
     if zero_point is not None and len(zero_point.unique()) > 1:  # the kernel takes one for all channels
         return None
     return params_of(call.translation.program, source).affine(grid_of(source)).scale.cpu() * scale.flatten()
@@ -177,7 +186,7 @@ def _takes_bias(call: Call, unit: Tensor) -> bool:
     """An integer kernel adds its bias as an int32 at its products' scale, whatever the file says."""
     program, bias = call.translation.program, bias_of(call.node)
     if stored := _stored(call, bias):
-        own = stored.source[1].affine(stored.grid).scale.flatten()
+        own = stored.params.affine(stored.grid).scale.flatten()
         is_int32 = stored.grid.element is Dtype.int32 and stored.is_standard
         return is_int32 and len(own) == len(unit) and torch.allclose(own, unit, rtol=1e-6, atol=0)
     values = program.constant(bias)
@@ -201,17 +210,24 @@ def _convolution(call: Call) -> Value:
         own + merged for own, merged in zip(pads, call.node.meta.get("pads", [0] * len(pads)), strict=True)
     ]
     is_inside = bias is None or (x.op_type != "DequantizeLinear" if unit is None else _takes_bias(call, unit))
+    strides, extra = per_axis(call["stride"], spatial), [0] * spatial
+    added = per_axis(call["output_padding"], spatial) if is_transposed else extra
+    if any(more >= stride for more, stride in zip(added, strides, strict=True)):  # which ONNX Runtime refuses
+        ends = [pad - more for pad, more in zip(pads[spatial:], added, strict=True)]
+        pads[spatial:], added, extra = [max(end, 0) for end in ends], extra, [max(-end, 0) for end in ends]
+        is_inside = bias is None
     y = (x if is_batched else x.then("Unsqueeze", [0])).then(
         "ConvTranspose" if is_transposed else "Conv",
         weight,
         bias if is_inside else None,
         kernel_shape=None if None in weight.shape else list(weight.shape[2:]),
-        strides=per_axis(call["stride"], spatial),
+        strides=strides,
         pads=pads,
         dilations=dilations,
         group=call["groups"],
-        output_padding=per_axis(call["output_padding"], spatial) if is_transposed else None,
+        output_padding=added if is_transposed else None,
     )
+    y = y.with_rank(weight.rank).pad([0] * spatial, extra) if any(extra) else y
     y = y if is_inside else add_apart(y, bias.reshape(-1, *[1] * spatial))
     return y if is_batched else y.then("Squeeze", [0])
 

@@ -110,7 +110,8 @@ def split_groups(x: Value, length: int | None, size: int, mode: str = "edge") ->
     """Cuts the last axis into [groups, size]. By default a short last group repeats its last value."""
     total = x.size(-1) if length is None else length
     if length is None or length % size:
-        x = x.then("Pad", [0, -total % size], None, [-1], mode=mode)
+        none = x.sizes() * 0
+        x = x.then("Pad", none.then("Concat", none.slice(0, 1), [-total % size], axis=0), mode=mode)
     return x.reshape(x.sizes(0, -1), (total + size - 1) // size if length else -1, size)
 
 
@@ -126,9 +127,12 @@ def spanned_axes(grid: Grid, rank: int) -> list[int]:
     return [axis for axis in range(rank) if (axis in named) == (grid.scope == "token")]
 
 
-def fit(x: Value, axes: list[int], grid: Grid, outer_scale: Value | None = None) -> Affine:
-    """`numerics.fitting.fit`: parameters that cover `x` along `axes`."""
-    low, high = (x.then(op_type, axes, noop_with_empty_axes=1) for op_type in ("ReduceMin", "ReduceMax"))
+def fit(x: Value, axes: list[int] | None, grid: Grid, outer_scale: Value | None = None) -> Affine:
+    """`numerics.fitting.fit`: parameters that cover `x` along `axes`, or along all."""
+    is_idle = int(axes is not None)
+    low, high = (
+        x.then(op_type, axes, noop_with_empty_axes=is_idle) for op_type in ("ReduceMin", "ReduceMax")
+    )
     if not grid.float_offset:
         low, high = low.then("Min", 0), high.then("Max", 0)
     scale = _ideal_scale(low, high, grid)

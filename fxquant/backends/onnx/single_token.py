@@ -64,6 +64,7 @@ def _narrowed(
             cut = {x: _narrowed(program, x, region, span, made) for x in operands}
             with program.graph.inserting_after(node):
                 made[node] = program.graph.node_copy(node, lambda x: cut.get(x, x))
+            made[node].meta["copy_of"] = node.meta.get("copy_of", node.name)
         else:
             made[node] = program.insert_after(node, aten.slice.Tensor, node, *span)
     return made[node]

@@ -38,6 +38,8 @@ def _merge_padding(program: Program, pad: fx.Node) -> None:
         return
     widths = [*widths, *[0] * (2 * spatial - len(widths))]
     user.meta["pads"] = [*widths[-2::-2], *widths[::-2]]
+    for step in chain:
+        step.meta["is_unpadded"] = True
     program.replace(pad, x)
     if grids and x.target is ops.dequantize and same_params(program, x, chain[1]):
         program.replace(chain[1], x.args[0])

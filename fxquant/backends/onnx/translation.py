@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxquant.backends.onnx.builder import BOOL, COMPUTED_TYPES, DOUBLE, INT64, Graph, Value
@@ -40,7 +41,8 @@ def node_rule(*targets: Any) -> Callable[[Any], Any]:
 @dataclass(frozen=True)
 class Options:
     keep_int8: bool = False
-    widen_fp4: bool = False
+    widen_fp4: bool = True
+    round_activations: bool = True
 
 
 def computed_type(sample: Any) -> int:
@@ -55,14 +57,31 @@ def computed_type(sample: Any) -> int:
     return COMPUTED_TYPES[sample.dtype]
 
 
+def widened_types(program: Program) -> set[torch.dtype]:
+    """A half-precision model is computed in float32 throughout. In another, a cast to such a type rounds."""
+    given = [entry.dtype for entry in program.signature.inputs]
+    decoded = [argument(node, "dtype") for node in program.calls(ops.dequantize_weight)]
+    plain = (
+        node
+        for node in program.graph.find_nodes(op="get_attr")
+        if any(u.target not in ops.REFERENCE for u in node.users)
+    )
+    stored = [weight.dtype for weight in map(program.constant, plain) if weight is not None]
+    return {*given, *decoded, *stored} & {torch.float16, torch.bfloat16}
+
+
 def is_weight(node: fx.Node) -> bool:
     """Weights are written when they are first read, in the form that their readers need."""
     return node.op == "get_attr" or node.target in (ops.dequantize_weight, ops.expert_weights)
 
 
 class Translation:
-    def __init__(self, program: Program, options: Options) -> None:
-        self.program, self.options, self.graph = program, options, Graph()
+    def __init__(self, program: Program, options: Options, roundings: Mapping[str, Any]) -> None:
+        self.program, self.options, self.graph = program, options, Graph(program.paged)
+        self.widened = widened_types(program)
+        self.roundings = roundings  # by node, for the layers whose input a kernel may round
+        self.checks: list[Value] = []  # see `conditions`
+        self.of_any_rank: set[fx.Node] = set()  # their inputs may have fewer axes than their types say
         self.values: dict[fx.Node, Any] = {}
         self.memo: dict[Any, Any] = {}  # for what a rule computes once and uses again
 

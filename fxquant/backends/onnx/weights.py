@@ -10,12 +10,18 @@ from torch import Tensor, fx
 
 from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
-from fxquant.backends.onnx.fusions import LARGEST_SAFE_SIGNED_WEIGHT, is_quantized, misreads_two_bits
+from fxquant.backends.onnx.fusions import (
+    LARGEST_SAFE_SIGNED_WEIGHT,
+    is_quantized,
+    misreads_two_bits,
+    rounded_block,
+)
 from fxquant.backends.onnx.rounding import FP8_TYPES, Affine, exact_type
 from fxquant.backends.onnx.translation import Call, Translation, node_rule
 from fxquant.config.dtypes import Dtype, Format, ScaleType
 from fxquant.errors import ExportError
 from fxquant.ir import ops
+from fxquant.ir.dataflow import LAYOUT_OPS, MATMULS, reach, value_users
 from fxquant.ir.layers import grid_of, params_of, takes_activations
 from fxquant.ir.ops import aten
 from fxquant.ir.program import argument
@@ -36,6 +42,8 @@ _GATHERED_AS: dict[int, int] = {
     **dict.fromkeys((TensorProto.INT2, TensorProto.INT4), INT8),
     **dict.fromkeys((*FP8_TYPES.values(), TensorProto.FLOAT4E2M1), TensorProto.FLOAT16),
 }
+_TRANSPOSES = {*LAYOUT_OPS, aten.numpy_T.default}
+_PRODUCTS = {*MATMULS, aten.addmm.default}
 
 
 class StoredWeight:
@@ -54,7 +62,8 @@ class StoredWeight:
     ) -> None:
         self.graph, self.options, self.grid = translation.graph, translation.options, grid
         self.is_transposed, self.rank = is_transposed, codes.dim()
-        self.source = codes, params
+        self.params, self.given_shape = params, tuple(codes.shape)
+        self.given_codes = translation.program.paged(codes) if meets_codes else None
         self.axes = [self._stored_axis(axis) for axis in grid.axes]
         if is_transposed:
             codes, params = codes.mT, params.map(lambda part: part.mT if part.dim() else part)
@@ -140,16 +149,35 @@ class StoredWeight:
         is_byte = self.codes.dtype in (INT8, UINT8)
         return is_byte and self.is_standard and (per_output or self.grid.scope == "tensor")
 
-    def values(self, *, with_offset: bool = True) -> Value:
-        """The whole weight, in its stored layout."""
+    def values(self, *, is_centred: bool = False, in_float: bool = False) -> Value:
+        """The whole weight, in its stored layout; if `is_centred`, less its `centres`.
+
+        `in_float` asks for plain arithmetic, which a runtime does once, when it loads the file.
+        """
         if self.scale is None:
             return self.codes.to(FLOAT)
-        if (blocking := self._blocking()) is not None:
-            values = self.codes.then("DequantizeLinear", self.scale, self.zero_point, dtype=FLOAT, **blocking)
+        zero_point = self.zero_point
+        if is_centred:
+            middle = self.graph.constant(self._middle, INT32).then("Expand", self.scale.sizes())
+            zero_point = middle.to(self.codes.dtype)
+        if not in_float and (blocking := self._blocking()) is not None:
+            values = self.codes.then("DequantizeLinear", self.scale, zero_point, dtype=FLOAT, **blocking)
         else:
-            affine = Affine(self._spread(self.scale), self.zero_point and self._spread(self.zero_point))
+            affine = Affine(self._spread(self.scale), zero_point and self._spread(zero_point))
             values = affine.value(self.codes.to(exact_type(self.grid.format))).to(FLOAT)
-        return values + self._spread(self.offset) if self.offset and with_offset else values
+        return values + self._spread(self.offset) if self.offset and not is_centred else values
+
+    @property
+    def _middle(self) -> int:
+        return int(self.grid.lowest + self.grid.highest + 1) // 2
+
+    def centres(self) -> Value:
+        """The value of each group's middle code, for a weight with offsets.
+
+        What is left of the weight is then no larger than the weight, and so magnifies no rounding of its input.
+        """
+        assert self.offset is not None and self.scale is not None
+        return self.offset + self.scale * self._middle
 
     def as_given(self, value: Value) -> Value:
         """A value in the stored layout, in the layout of the program's weight."""
@@ -170,7 +198,7 @@ class StoredWeight:
         A tied table is stored for its MatMul. Transposing it back happens once, at load time, and leaves that
         MatMul the initializer's only reader, without which ONNX Runtime does not fuse it.
         """
-        grid, shape, flat = self.grid, self.source[0].shape, ids.to(INT64).reshape(-1)
+        grid, shape, flat = self.grid, self.given_shape, ids.to(INT64).reshape(-1)
         axes = [axis % self.rank for axis in grid.axes]
 
         def pick(param: Value | None) -> Any:
@@ -191,8 +219,8 @@ class StoredWeight:
 
     def row_sums(self) -> Value:
         """Each output's sum of weights, for a weight that suits an integer product."""
-        codes, params = self.source
-        affine = params.affine(self.grid)
+        codes, affine = self.given_codes, self.params.affine(self.grid)
+        assert codes is not None
         totals = codes.sum(dim=1, keepdim=True, dtype=torch.int64).double()
         if affine.zero_point is not None:
             totals = totals - affine.zero_point * codes.shape[1]
@@ -280,7 +308,11 @@ def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight
 @node_rule(ops.dequantize_weight)
 def _dequantize_weight(call: Call) -> Value:
     stored = stored_weight(call.translation, call.node)
-    return call.cast(stored.as_given(stored.values()))
+    # As the factor of a plain product, a matrix would have the other factor rounded without being measured.
+    readers = reach([call.node], value_users, lambda node: node.target not in _TRANSPOSES)
+    is_factor = any(reader.target in _PRODUCTS and not is_quantized(reader.args[0]) for reader in readers)
+    in_float = is_factor and stored.rank == 2 and rounded_block(stored.grid) > 0
+    return call.cast(stored.as_given(stored.values(in_float=in_float)))
 
 
 @node_rule(ops.expert_weights)

@@ -9,11 +9,14 @@ from torch import Tensor
 from fxquant.capture.onnx import fusions
 from fxquant.capture.onnx.importer import STEP, Importer, distance, tolerance
 from fxquant.capture.onnx.loading import Source, load, refuse_quantized
-from fxquant.capture.onnx.probes import Probes, find_probes
+from fxquant.capture.onnx.probes import Probes, add_type_probes, find_probes
 from fxquant.capture.onnx.runtime import Reference
+from fxquant.errors import CaptureError
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import announce
 from fxquant.ir.types import infer_types
+
+_MARGIN = 10  # every operator rounds, while the control moves only what comes in
 
 
 def capture_onnx(model: Any, example: Any = None) -> Program:
@@ -23,21 +26,23 @@ def capture_onnx(model: Any, example: Any = None) -> Program:
     """
     source = load(model)
     refuse_quantized(source)
-    probes = find_probes(source, example, Reference(source))
+    reference = Reference(source)
+    probes = find_probes(source, example, reference)
     program, error, is_sound = _import(source, probes, checks_nodes=False)
     if not is_sound:
         program, error, is_sound = _import(source, probes, checks_nodes=True)
     if not is_sound:
+        _require_control(source, probes, reference, error)
         detail = (
-            f"each node agrees with ONNX Runtime, but the results differ by {error:.2g}: the model magnifies "
-            "rounding errors, so rewrites go unchecked; try the result on real data"
+            f"the results differ from ONNX Runtime's by {error:.2g}, which is what rounding errors do in this model; "
+            "so rewrites go unchecked"
         )
         program.events.append(Event(STEP, "fallback", "the model", detail))
     first, second = probes.signature.probes
     for name in (name for name in first if first[name] == second[name]):
         detail = f"the model ran only with {first[name]} here; the size stays dynamic, but was not checked"
         program.events.append(Event(STEP, "note", name, detail))
-    infer_types(program)
+    add_type_probes(program, probes.others)
     fusions.fuse(program)
     infer_types(program)
     # On a model that magnifies rounding errors, exact rewrites would look wrong and be undone.
@@ -45,6 +50,18 @@ def capture_onnx(model: Any, example: Any = None) -> Program:
         program.example = probes.inputs[0]
     announce(program.events)
     return program
+
+
+def _require_control(source: Source, probes: Probes, reference: Reference, error: float) -> None:
+    """A mismatch is no fault only if ONNX Runtime's own results move as far when its inputs move in their last bits."""
+    pairs = zip(probes.inputs, probes.outputs, strict=True)
+    control = max(distance(reference.loosely(inputs), outputs) for inputs, outputs in pairs)
+    if not error <= _MARGIN * control:
+        raise CaptureError(
+            f"{source.label} cannot be imported faithfully: the results differ from ONNX Runtime's by {error:.2g}, and "
+            f"rounding explains at most {_MARGIN * control:.2g}. Export the model at another opset, or quantize it "
+            "from PyTorch."
+        )
 
 
 def _import(source: Source, probes: Probes, *, checks_nodes: bool) -> tuple[Program, float, bool]:

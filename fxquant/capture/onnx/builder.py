@@ -74,6 +74,7 @@ class Value:
     items: list[Size] | None = None
     follows_data: bool = False
     shape_follows_data: bool = False
+    rank_varies: bool = False  # it has fewer axes than `dims` where one of them is 1
 
     @property
     def dtype(self) -> torch.dtype:

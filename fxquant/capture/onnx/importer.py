@@ -18,18 +18,20 @@ from fxquant.capture.onnx import shapes
 from fxquant.capture.onnx.builder import RULES, Builder, Declined, Value
 from fxquant.capture.onnx.kept import Keeper
 from fxquant.capture.onnx.loading import LEAST_OPSET, Source, name_of, reads, subgraphs
-from fxquant.capture.onnx.runtime import is_random
+from fxquant.capture.onnx.math_rules import ELEMENTWISE
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Origin, Program
 from fxquant.ir.signature import Signature
 
 # Importing these fills the table of rules.
-for _rules in ("layout_rules", "math_rules", "nn_rules", "norm_rules", "attention_rules"):
+for _rules in ("layout_rules", "nn_rules", "norm_rules", "attention_rules"):
     importlib.import_module(f"{__package__}.{_rules}")
 
 STEP = "import"
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_RANK_SETTERS = {"Gemm", "Conv", "ConvTranspose", "Reshape"}
+_ANY_RANK = {*_RANK_SETTERS, *ELEMENTWISE, "MatMul", "Identity", "Cast"}
 
 
 def tolerance(tensors: Sequence[Any]) -> float:
@@ -81,8 +83,10 @@ class Importer:
             program.module_classes[name_of(node)] = (node.op_type,)
             wanted = [index for index, name in enumerate(node.output) if needed[name]]
             self.builder.output_count = len(node.output) if node.op_type == "Split" else wanted[-1] + 1
+            rank_varies = self._reads_varying_rank(node) and node.op_type not in _RANK_SETTERS
             for name, value in zip(node.output, self._import(node), strict=False):
                 if value is not None and needed[name]:
+                    value.rank_varies |= rank_varies
                     self.values[name] = value
             needed.subtract(reads(node))
             for name in reads(node):
@@ -94,10 +98,24 @@ class Importer:
             "onnx": _interface(self.source),
             "names_layers_by_node": True,
             "sizes_follow_data": any(value.shape_follows_data for value in outputs),
-            "is_random": is_random(nodes),
+            "is_random": self.keeper.is_random,
         }
         program.prune()
         return program, outputs
+
+    def _reads_varying_rank(self, node: onnx.NodeProto) -> bool:
+        return any(self.values[name].rank_varies for name in reads(node) if name in self.values)
+
+    def _takes_any_rank(self, node: onnx.NodeProto) -> bool:
+        """Whether the node's rule reads none of its input's axes, or the node itself fixes their number."""
+        if node.op_type == "Reshape":  # a zero stands for one of the input's sizes
+            sizes = self.values[node.input[1]]
+            return not sizes.rank_varies and bool(sizes.samples[0].all())
+        if node.op_type in ("Softmax", "LogSoftmax"):
+            return self.builder.opset >= 13
+        return node.op_type in _ANY_RANK or (
+            node.op_type == "Squeeze" and len(node.input) == 1 and not node.attribute
+        )
 
     def _import(self, node: onnx.NodeProto) -> Sequence[Value | None]:
         reason = "it has a subgraph" if subgraphs(node) else "fxquant has no rule for it"
@@ -128,6 +146,8 @@ class Importer:
     def _translate(self, node: onnx.NodeProto) -> list[Value]:
         if any(name in self.keeper.types or name in self.keeper.literals for name in node.input):
             raise Declined("an input that is no tensor of numbers")
+        if self._reads_varying_rank(node) and not self._takes_any_rank(node):
+            raise Declined("an input whose rank varies")
         inputs = [self.values[name] if name else None for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()

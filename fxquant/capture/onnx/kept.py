@@ -41,6 +41,7 @@ class KeptNode(Foreign):
         self.op_type, self.name, self.model = node.op_type, name_of(node), model
         self.__name__ = "onnx_" + re.sub(r"\W", "_", node.op_type, flags=re.ASCII)
         self.runner = Runner(model)
+        self.is_random = self.runner.is_random
 
     def __repr__(self) -> str:
         return f"the ONNX operator {self.op_type}"
@@ -65,6 +66,7 @@ class KeptNode(Foreign):
 class Keeper:
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.is_random = False  # whether any kept node draws numbers
         self.types: dict[str, onnx.TypeProto] = {}  # of the results that are no tensors of numbers
         self.literals: dict[str, onnx.NodeProto] = {}  # constants of types that PyTorch lacks
 
@@ -89,13 +91,14 @@ class Keeper:
         samples = [function(*(x.samples[probe] for x in inputs)) for probe in b.probes]
         function.samples = [abstract(results) for results in samples]
         call, results = b.add_node(function, *inputs), {}
+        self.is_random |= function.is_random
         is_loose = _sizes_follow_data(node, inputs)
         for index, entry in enumerate(function.runner.session.get_outputs()):
             result = b.result(b.add_node(operator.getitem, call, index), [s[index] for s in samples], inputs)
             result.follows_data |= function.runner.is_random
             results[entry.name] = b.loosened(result) if is_loose else result
             if not isinstance(result.samples[0], Tensor):
-                self.types[entry.name] = _parsed_type(entry.type)
+                self.types[entry.name] = parsed_type(entry.type)
         return [results.get(name) for name in node.output]
 
     def _type(self, name: str, value: Value) -> onnx.TypeProto:
@@ -132,15 +135,15 @@ def _at_export_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _parsed_type(text: str) -> onnx.TypeProto:
+def parsed_type(text: str) -> onnx.TypeProto:
     """From ONNX Runtime's spelling, such as seq(tensor(float))."""
     kind, _, rest = text.partition("(")
     inner = rest[:-1]
     if kind == "seq":
-        return helper.make_sequence_type_proto(_parsed_type(inner))
+        return helper.make_sequence_type_proto(parsed_type(inner))
     if kind == "optional":
-        return helper.make_optional_type_proto(_parsed_type(inner))
+        return helper.make_optional_type_proto(parsed_type(inner))
     if kind == "map":
         key, _, value = inner.partition(",")
-        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), _parsed_type(value))
+        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), parsed_type(value))
     return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)

@@ -107,7 +107,12 @@ def unsqueeze(b: Builder, x: Value, axes: Any) -> Value:
 def _squeeze(b: Builder, x: Value, axes: Any = None) -> Value:
     if axes is None or not (axes := b.fixed(axes, "axes")):
         axes = [axis for axis in range(x.rank) if any(sample.shape[axis] == 1 for sample in x.samples)]
-        require(all(x.dims[axis] == 1 for axis in axes) or not x.shape_follows_data, "no axes")
+        if not x.is_static or x.rank_varies:  # a size that varies goes too, whenever it is 1
+            y = b.call(
+                aten.squeeze.default, x, dims=[size for axis, size in enumerate(x.dims) if axis not in axes]
+            )
+            y.rank_varies = True
+            return y
     axes = [axis % x.rank for axis in axes]
     dims = [size for axis, size in enumerate(x.dims) if axis not in axes]
     return b.call(aten.squeeze.dims, x, axes, dims=dims) if axes else x
@@ -175,6 +180,8 @@ def _slice(b: Builder, x: Value, starts: Value, ends: Value, axes: Any = None, s
             end = -_LAST if end == _LAST else end  # as runtimes read it
             x, step = b.like(aten.flip.default, x, [axis]), -step
             start, end = (b.compute(operator.sub, -1, index) for index in (start, end))
+            if start != 0:  # a start before the first entry means that entry
+                start = b.compute(torch.sym_min, start, b.compute(operator.sub, x.dims[axis], 1))
         x = sliced(b, x, axis % x.rank, start, end, step)
     return x
 
@@ -186,8 +193,8 @@ def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if not indices.rank and (indices.constant is not None or indices.items):
         return b.call(aten.select.int, x, axis, b.numbers(indices)[0], dims=dims)
     is_table = x.constant is not None and x.rank == 2 and axis == 0 and x.dtype.is_floating_point
-    if is_table and indices.constant is None and not any(bool((ids < 0).any()) for ids in indices.samples):
-        return b.call(aten.embedding.default, x, indices, dims=dims)
+    if is_table and indices.constant is None:
+        return b.call(aten.embedding.default, x, _from_start(b, indices, x.dims[0]), dims=dims)
     return b.call(aten.index.Tensor, x, [*[None] * axis, b.to(indices, torch.int64)], dims=dims)
 
 

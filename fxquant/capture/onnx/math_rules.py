@@ -65,6 +65,20 @@ _BINARY = {
     "Min": aten.minimum.default,
 }
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
+ELEMENTWISE = {
+    *_UNARY,
+    *_BINARY,
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Where",
+    "Clip",
+    "Gelu",
+    "LeakyRelu",
+    "Elu",
+}
 
 
 def _unary(target: Any, b: Builder, x: Value) -> Value:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -14,12 +16,15 @@ from torch import Tensor
 from fxquant.capture import calls
 from fxquant.capture.onnx.loading import DTYPES, Source
 from fxquant.errors import CaptureError, DataError, InputError, first_line
+from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
+from fxquant.ir.types import infer_types, is_tensor, shape_of
 
 Sizes = dict[str, int]
 # Tried in turn where there is no example: a short text, pictures, a spectrogram, a second of sound.
 _USUAL_LENGTHS = (8, 64, 224, 640, 3000, 16000)
 _MOST_VALUES = 2**24
+_FAR = 1024
 _STRIDE = 32  # detectors and U-Nets take only multiples of this
 
 
@@ -27,6 +32,7 @@ class Probes(NamedTuple):
     signature: Signature
     inputs: list[list[Tensor]]
     outputs: list[list[Any]]
+    others: list[Sizes]  # far shorter and far longer ones, at which the model need not run
 
 
 class _Run(NamedTuple):
@@ -47,6 +53,36 @@ def find_probes(source: Source, example: Any, run: Callable[[list[Tensor]], list
         raise CaptureError(f"{source.label} has no inputs, so there is nothing to call it with.")
     inputs, tensors = _declared(source, example)
     return _Search(source, inputs, tensors, run).settle()
+
+
+def add_type_probes(program: Program, others: Sequence[Sizes]) -> None:
+    """Types the program. Of the `others`, it gets those at which a size moves that its own probes leave fixed."""
+    infer_types(program)
+    nodes = [node for node in program.graph.nodes if node.op != "output" and is_tensor(node)]
+    for sizes in others:
+        signature, shapes = program.signature, list(map(shape_of, nodes))
+        program.signature = dataclasses.replace(signature, probes=(*signature.probes, sizes))
+        with contextlib.suppress(
+            Exception
+        ):  # the graph does not hold there, or has results that only a run shows
+            infer_types(program)
+            if list(map(shape_of, nodes)) != shapes:
+                continue
+        program.signature = signature
+        infer_types(program)
+
+
+def _greatest_stride(source: Source) -> int:
+    """By how much a size must grow before all sizes that follow from it have grown too."""
+    strides: dict[str, int] = {}
+    for node in source.model.graph.node:
+        own = max(
+            (step for entry in node.attribute if entry.name == "strides" for step in entry.ints), default=1
+        )
+        before = max((strides.get(name, 1) for name in node.input), default=1)
+        after = max(before // own, 1) if node.op_type == "ConvTranspose" else before * own
+        strides |= dict.fromkeys(node.output, 1 if node.op_type in ("Resize", "Shape") else after)
+    return max(strides.values(), default=1)
 
 
 def _declared(source: Source, example: Any) -> tuple[list[Input], list[Tensor] | None]:
@@ -110,7 +146,7 @@ class _Search:
         self.totals = self._totals()
         self.free = [name for name in self.names if name not in self.totals]
         self.error: Exception | None = None
-        self.fill = 0
+        self.fill, self.stride = 0, _greatest_stride(source)
 
     def _totals(self) -> dict[str, tuple[str, int | str]]:
         """A decoder's mask covers the cached tokens and the new ones. Only its size's name says so."""
@@ -138,9 +174,19 @@ class _Search:
         second, tied = self._vary(first)
         inputs = [Input(e.name, e.dtype, tuple(tied.get(dim, dim) for dim in e.dims)) for e in self.inputs]
         runs = first, second
-        probes = [{name: size for name, size in run.sizes.items() if name not in tied} for run in runs]
-        signature = signature_of(self.source, inputs, probes)
-        return Probes(signature, [run.inputs for run in runs], [run.outputs for run in runs])
+        sizes = [first.sizes, second.sizes, *self._extremes(second.sizes, tied)]
+        probes = [{name: size for name, size in probe.items() if name not in tied} for probe in sizes]
+        signature = signature_of(self.source, inputs, probes[:2])
+        return Probes(signature, [run.inputs for run in runs], [run.outputs for run in runs], probes[2:])
+
+    def _extremes(self, sizes: Sizes, tied: Container[int | str]) -> Iterator[Sizes]:
+        names = [
+            n for n in self.free if n not in self.batches and n not in tied and n not in self._channels()
+        ]
+        if names:
+            yield self._summed(sizes | {name: 2 + index for index, name in enumerate(names)})
+        if names and all(sum(dim in names for dim in entry.dims) < 2 for entry in self.inputs):  # no picture
+            yield self._summed(sizes | {name: sizes[name] + _FAR for name in names})
 
     def _starts(self) -> Iterator[Sizes]:
         if self.example is not None:
@@ -202,6 +248,7 @@ class _Search:
     def _others(self, name: str, size: int, taken: Sizes) -> Iterator[int]:
         """Sizes to try. A long step comes first, so that sizes after a stride differ too."""
         step = 1 if name in self.batches else _STRIDE if size % _STRIDE == 0 else max(size // 2, 5)
+        step *= 1 if name in self.batches else -(-self.stride // step)
         longer = next(n for n in itertools.count(size + step, step) if n not in taken.values())
         others = [longer, 2 * size, size // 2] if name not in self.batches else [longer]
         return (other for other in dict.fromkeys(others) if other > 1 and other != size)
@@ -221,7 +268,7 @@ class _Search:
         for index, entry in enumerate(self.inputs):
             shape = self._shape(entry, sizes)
             if self.example is not None and (self.example[index].numel() or not math.prod(shape)):
-                tensors.append(_tiled(self.example[index], shape))
+                tensors.append(tiled(self.example[index], shape))
             else:
                 tensors.append(self._made_up(entry, shape, sizes, generator))
         try:
@@ -242,7 +289,7 @@ class _Search:
         return torch.full(shape, lengths[0] if is_length else self.fill).to(entry.dtype)
 
 
-def _tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size) % max(tensor.shape[axis], 1))

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import helper
 from torch import Tensor
 
 from fxquant.capture.onnx.loading import Source, all_nodes
 from fxquant.errors import LoadError, first_line
+
+# All of fxquant takes ONNX Runtime from here. It reads this variable when it is loaded.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 _RANDOM = {
     "RandomNormal",
@@ -25,11 +29,16 @@ _RANDOM = {
     "Multinomial",
 }
 LAST_OPSET = 27  # that ONNX Runtime loads
-_QUIET = 4  # errors are raised anyway, and probing causes some on purpose
+QUIET = 4  # errors are raised anyway, and probing causes some on purpose
 
 
 def is_random(nodes: Any) -> bool:
-    return any(node.op_type in _RANDOM for node in all_nodes(nodes))
+    return any(map(_draws, all_nodes(nodes)))
+
+
+def _draws(node: onnx.NodeProto) -> bool:
+    """A Dropout may, if it has the input that turns training on."""
+    return node.op_type in _RANDOM or (node.op_type == "Dropout" and any(node.input[2:]))
 
 
 def to_arrays(value: Any) -> Any:
@@ -53,22 +62,31 @@ class Runner:
         seeded = onnx.ModelProto()
         seeded.CopyFrom(model)
         for node in all_nodes(seeded.graph.node):
-            if node.op_type in _RANDOM and all(attribute.name != "seed" for attribute in node.attribute):
+            if _draws(node) and all(attribute.name != "seed" for attribute in node.attribute):
                 seed = zlib.crc32(node.output[0].encode()) % 2**20
-                node.attribute.append(helper.make_attribute("seed", float(seed)))
+                node.attribute.append(
+                    helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+                )
         self.serialized = seeded.SerializeToString()
+        self.session = self._open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"session": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
         self.session = self._open()
 
     def _open(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = self.threads, _QUIET
+        options.intra_op_num_threads, options.log_severity_level = self.threads, QUIET
         options.enable_cpu_mem_arena = False  # a graph may have hundreds of these sessions
         return onnxruntime.InferenceSession(self.serialized, options, providers=["CPUExecutionProvider"])
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         options = onnxruntime.RunOptions()
-        options.log_severity_level = _QUIET
+        options.log_severity_level = QUIET
         return (self._open() if self.is_random else self.session).run(None, feed, options)
 
 
@@ -93,3 +111,16 @@ class Reference:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
         return to_tensors(self._run(self.weights | dict(zip(self.names, to_arrays(inputs), strict=True))))
+
+    def loosely(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The results when the float inputs and the large weights move in their last bits."""
+        generator = np.random.default_rng(0)
+
+        def shaken(x: np.ndarray) -> np.ndarray:
+            if x.dtype.kind != "f":
+                return x
+            noise = generator.choice(np.array([-2, 2], x.dtype) * np.finfo(x.dtype).eps, x.shape)
+            return np.asarray(x + np.nan_to_num(x) * noise)
+
+        feed = self.weights | dict(zip(self.names, to_arrays(inputs), strict=True))
+        return to_tensors(self._run({name: shaken(x) for name, x in feed.items()}))

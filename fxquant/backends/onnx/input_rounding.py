@@ -1,0 +1,108 @@
+"""ONNX Runtime's kernel for weight-only layers rounds their inputs to 8 bits. This finds where that is harmless."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.backends.onnx import samples
+from fxquant.backends.onnx.fusions import is_integer_input, rounded_block
+from fxquant.backends.onnx.stepping import Stepper
+from fxquant.backends.verification import Exact, in_bytes
+from fxquant.ir import ops
+from fxquant.ir.interpreter import calls_needed_for, last_uses
+from fxquant.ir.layers import bias_of, grid_of, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program
+
+# The error of a layer's results, relative to their size. Inputs without outliers cost about 0.005.
+HARMLESS = 0.05
+_LOUD = 8  # times the median feature
+_MOST_ROWS, _IMAGINED_ROWS = 256, 8
+_LOUDEST_IMAGINED = 1000
+_LEAST_WIDTH = 16  # a narrower result is often near zero by chance
+
+
+class Rounding(NamedTuple):
+    """How a layer's input is rounded. Features that are `loud` go into a row of their own."""
+
+    block: int
+    loud: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.loud is None:
+            return in_bytes(x, self.block)
+        loud = self.loud.to(x.device)
+        return in_bytes(x * loud, self.block) + in_bytes(x * ~loud, self.block)
+
+
+def candidates(program: Program) -> dict[fx.Node, int]:
+    """The layers that the kernel would take, each with the length of the runs that share a scale."""
+    found = {}
+    for node in program.calls(aten.linear.default, ops.expert_linear):
+        weight = weight_of(node)
+        packed = weight.args[0] if weight.target is ops.expert_weights else weight
+        if packed.target is ops.dequantize_weight and not is_integer_input(node.args[0], grid_of(packed)):
+            found[node] = rounded_block(grid_of(packed))
+    return {node: block for node, block in found.items() if block}
+
+
+@torch.no_grad()
+def measure(program: Program) -> dict[str, Rounding]:
+    """By node, for the layers of a typed program that may round. What could not be measured may not."""
+    blocks, found = candidates(program), dict[str, Rounding]()
+    if not blocks:
+        return found
+    signature = program.signature
+    # Any ids are like the caller's. Float inputs need not be like the example, so the weights are asked too.
+    own = signature.inputs[: len(signature.inputs) - signature.cache_size]
+    imagines = any(entry.dtype.is_floating_point for entry in own)
+    calls = calls_needed_for(program, blocks)
+    dying = last_uses(calls)
+    stepper = Stepper(program, samples.first_inputs(program), Exact())
+    with contextlib.suppress(IndexError, RuntimeError, ValueError):  # made-up inputs need not suit the model
+        for node in calls:
+            stepper.values[node] = stepper.compute(node)
+            if node in blocks:
+                parts = node.args[0], weight_of(node), bias_of(node), node
+                rounding = _choose(blocks[node], imagines, *map(stepper.load, parts))
+                found |= {node.name: rounding} if rounding else {}
+            for source in dying[node]:
+                stepper.values.pop(source, None)
+    return found
+
+
+def _choose(
+    block: int, imagines: bool, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
+) -> Rounding | None:
+    gains = sum(part.float().square().sum(0) for part in weight.flatten(0, -2).split(1024))
+    gains = torch.as_tensor(gains / weight.shape[:-2].numel())  # what each feature's square adds to a row's
+    x, y = (part.reshape(-1, part.shape[-1]) for part in (x, y))
+    if len(x) != len(y) or not len(x):
+        return None
+    x, y = (part[:: -(-len(part) // _MOST_ROWS)].float() for part in (x, y))
+    cases = [(x, _energy(y) if bias is None else torch.minimum(_energy(y), _energy(y - bias)))]
+    if imagines:  # a model that nearly ignores a feature may have learned that it is large
+        noise = torch.randn(_IMAGINED_ROWS, len(gains), generator=torch.Generator().manual_seed(0))
+        sizes = (gains.mean() / gains).sqrt().nan_to_num(1).clamp(max=_LOUDEST_IMAGINED)
+        imagined = noise.to(x.device) * sizes
+        cases.append((imagined, imagined.square() @ gains))
+    peaks = [rows.abs().amax(0) for rows, _ in cases]
+    loud = torch.stack([peak > _LOUD * peak.median() for peak in peaks]).any(0)
+    for rounding in (Rounding(block), Rounding(block, loud.cpu())):
+        shares = [
+            ((rounding(rows) - rows).square() @ gains / energy.clamp(min=1e-30)) for rows, energy in cases
+        ]
+        if all(share.mean().sqrt() <= HARMLESS for share in shares):
+            return rounding
+    return None
+
+
+def _energy(y: Tensor) -> Tensor:
+    """Of each row. A softmax or a norm ignores a row's mean, whose size would hide any error."""
+    if y.shape[-1] < _LEAST_WIDTH:
+        return y.square().sum(-1).mean().expand(len(y))
+    return (y - y.mean(-1, keepdim=True)).square().sum(-1)
