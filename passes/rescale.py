@@ -101,6 +101,11 @@ class Rescale(Pass):
         self, program: Program, groups: list[ScaleGroup], config: EqualizationConfig, context: Context
     ) -> None:
         pairs = [group for group in groups if group.source and group.source.is_layer]
+        touched = {weight_of(sink.layer) for group in pairs for sink in group.sinks}
+        touched |= {weight for group in pairs if group.source for weight, _ in group.source.parts}
+        dtypes = {str(weight.target): program.weight(weight).dtype for weight in touched}
+        # In float32 meanwhile, so that 16-bit weights are rounded once and not in every round.
+        program.weights |= {name: program.paged(program.weights[name].float()) for name in dtypes}
         for _ in range(config.iterations):  # a layer in two groups is pulled both ways until they settle
             moved = 0.0
             for group in pairs:
@@ -109,6 +114,7 @@ class Rescale(Pass):
                     moved = max(moved, float(scales.log().abs().max()))
             if moved < 1e-2:
                 break
+        program.weights |= {name: program.paged(program.weights[name].to(dtypes[name])) for name in dtypes}
         for group in groups:
             is_pair = group in pairs
             self.record(

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fxquant.api import sources
@@ -31,6 +30,7 @@ from fxquant.inspection.summary import Summary, summarize, with_kernels
 from fxquant.inspection.twin import rewrite_alike
 from fxquant.ir.layers import decode_weights
 from fxquant.ir.program import Program
+from fxquant.runs.modes import plain_modes
 
 _FROZEN_IS_GONE = (
     "Only the outputs were compared: kernels do not show their layers, and the converted model that this one was "
@@ -38,7 +38,7 @@ _FROZEN_IS_GONE = (
 )
 
 
-@torch.inference_mode(False)  # it takes gradients
+@plain_modes()
 def inspect(
     quantized: Any,
     reference: Any = None,

@@ -17,6 +17,7 @@ from fxquant.eager.installation import state_of
 from fxquant.errors import ExportError
 from fxquant.inspection.summary import summarize
 from fxquant.ir.program import Program
+from fxquant.runs.modes import plain_modes
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
 _EXPORTERS = {
@@ -29,6 +30,7 @@ _SUFFIXES = {".onnx": "onnx", ".gguf": "gguf"}
 FORMATS = tuple(_EXPORTERS)
 
 
+@plain_modes()
 def lower(quantized: Any, **options: Any) -> Any:
     """The model on real kernels, with the same call signature. `quantized` stays usable.
 
@@ -71,6 +73,7 @@ def check_destination(path: Path, format: str | None, tokenizer: Any = None) -> 
     check_output(folder, last, side_files.files_of(None if format == "gguf" else tokenizer))
 
 
+@plain_modes()
 def export(
     quantized: Any,
     path: str | os.PathLike[str],
@@ -81,13 +84,17 @@ def export(
 ) -> Any:
     """Writes the model for another runtime. The format follows from the suffix unless it is given.
 
-    `example_inputs` is needed only to trace a model in eager mode that was quantized without any.
+    `example_inputs` is one batch: to trace a model in eager mode that was quantized without any, and to check an
+    ONNX file on.
     """
     format = format_of(path, format)
     module = frozen_module(quantized, "export", needs_graph=format == "onnx", example=example_inputs)
+    if format == "onnx" and example_inputs is not None:
+        options["example_inputs"] = example_inputs
     return importlib.import_module(_EXPORTERS[format]).export(module, Path(path), **options)
 
 
+@plain_modes()
 def save(quantized: Any, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
     """Writes fxquant's own format into `folder`, whole or not at all. Other files there stay.
 
@@ -103,6 +110,7 @@ def program_to_save(quantized: Any) -> Program:
     return module.program
 
 
+@plain_modes()
 def load(folder: str | os.PathLike[str]) -> Any:
     """Reads what `save` wrote. It needs neither the model's class nor its data, and runs no code from the folder."""
     program = saved.load_program(Path(folder))

@@ -35,8 +35,10 @@ from fxquant.passes.annotate import Annotate
 from fxquant.passes.check_hints import CheckHints
 from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.plan_all_operators import PlanAllOperators
+from fxquant.runs.modes import plain_modes
 
 
+@plain_modes()
 def plan(
     model: Any,
     config: Config | str,

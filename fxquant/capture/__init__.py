@@ -14,6 +14,7 @@ from fxquant.capture.module import ProgramModule
 from fxquant.errors import CaptureError
 from fxquant.ir.program import Program
 from fxquant.ir.runner import announce
+from fxquant.runs.modes import ordinary_weights
 
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
 
@@ -42,7 +43,7 @@ def capture(model: Any, example: Any = None, *, holds_programs: bool = False) ->
         )
     if not holds_programs and any(isinstance(module, ProgramModule) for module in model.modules()):
         raise CaptureError("This model has been through fxquant already. Start from the float model.")
-    with tracing.evaluating(model):
+    with ordinary_weights(model), tracing.evaluating(model):
         if hugging_face.is_causal_lm(model) and len(args) <= 3 and set(kwargs) <= _TEXT_ARGUMENTS:
             from fxquant.capture.decoder import capture_decoder
 

@@ -158,7 +158,6 @@ def test_a_program_outlives_its_source(tmp_path, monkeypatch):
     sources.edit_tensors(folder, lambda own: own | {"mtp.weight": torch.ones(64, 64)})
     assert "mtp.weight" in load_file(folder / "model.safetensors")
     quantized = fq.quantize(folder, kit.plain("w8a16", exclude="lm_head"))
-    quantized.program.leave_source()
     tensors = [*quantized.program.weights.values(), *quantized.program.carried.extras.values()]
     assert not any(map(paging.is_borrowed, tensors))
     os.truncate(folder / "model.safetensors", 0)
