@@ -28,7 +28,7 @@ from fxquant.data import array_batches, holds_arrays
 from fxquant.errors import ConfigError, DataError, InputError, first_line
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
-from fxquant.runs.modes import ordinary_weights, plain_modes
+from fxquant.runs.modes import plain_modes
 from fxquant.runs.team import own_device
 
 Device = torch.device | str | None
@@ -71,8 +71,7 @@ def prepare(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    with ordinary_weights(source.model):
-        program = capture(source.model, example_inputs)
+    program = capture(source.model, example_inputs)
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
@@ -125,7 +124,6 @@ def writes_own_text(prepared: Any) -> bool:
 @plain_modes()
 def calibrate_on_own_text(
     prepared: Any,
-    tokenizer: Any = None,
     count: int | None = None,
     length: int | None = None,
     *,
@@ -137,7 +135,7 @@ def calibrate_on_own_text(
         prepared.restore()
     team, windows = prepared.run.team(where), []
     if not team.rank:
-        tokenizer = prepared.source_tokenizer() if tokenizer is None else tokenizer
+        tokenizer = prepared.source_tokenizer()
         with evaluating(model):
             windows = own_text.written_by_model(
                 model, tokenizer, count, length, prepared.quantization_config.seed

@@ -2,73 +2,58 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import re
+
+import charset_normalizer
 
 from fxquant.errors import FxQuantError, warn
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# In Western European text accents are sparse. Runs of them mean another script, and so another code page.
-_ACCENT_RUN = re.compile(rb"[\x80-\xff]{4}")
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]
+# Only for files with zero bytes: any other even number of bytes, "mañana" too, would pass for Chinese in UTF-16.
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_MOST_MESS, _LEAST_JUDGED = 1.0, 16  # the library's measure of nonsense means nothing on a few bytes
 
 
-def decode(
-    content: bytes, what: str, refusal: type[FxQuantError], encoding: str | None = None, way_out: str = ""
+def encoding_of(
+    content: bytes, what: str, refusal: type[FxQuantError], given: str | None = None, way_out: str = ""
 ) -> str:
-    """The text, with no byte-order mark and LF line ends. `way_out` ends the advice to save it as UTF-8."""
-    chosen = _marked_encoding(content) or encoding or _unmarked_encoding(content)
-    try:
-        text = content.decode(chosen)
-    except LookupError:
-        raise refusal(f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or gbk.") from None
-    except UnicodeError as error:
-        text = _as_western(content) if (chosen, encoding) == ("utf-8", None) else ""
-        if not text:
-            line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise refusal(f"{what} is not {chosen} text (line {line}). Save it as UTF-8{way_out}.") from None
-        warn(
-            f"{what} is not UTF-8, so it was read as Windows-1252. If that is wrong, save it as UTF-8{way_out}."
+    """Only a byte-order mark overrules `given`. `way_out` ends the advice to save the file as UTF-8."""
+    has_zeros = b"\0" in content
+    readings = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=_ENCODINGS + _UNMARKED * has_zeros,
+        threshold=_MOST_MESS if has_zeros or len(content) >= _LEAST_JUDGED else math.inf,
+        preemptive_behaviour=False,
+    )
+    best = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
+    if given and not (best and best.bom):
+        return given
+    if best is None:
+        raise refusal(
+            f"{what} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: it has another encoding, is damaged, or "
+            f"holds binary data. Save it as UTF-8{way_out}."
         )
-    if "\0" in text:
+    if best.encoding != "utf_8" and not best.bom:
+        name = "Windows-1252" if best.encoding == "cp1252" else best.encoding.upper().replace("_", "-")
+        warn(f"{what} is not UTF-8, so it was read as {name}. If that is wrong, save it as UTF-8{way_out}.")
+    return best.encoding
+
+
+def decode(content: bytes, what: str, refusal: type[FxQuantError]) -> str:
+    """The text, with no byte-order mark and LF line ends."""
+    text = content.decode(encoding_of(content, what, refusal))
+    return without_marks(text, what, refusal).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def without_marks(text: str, what: str, refusal: type[FxQuantError]) -> str:
+    """Without those of byte order and of the file's end."""
+    if "\0" in text or text.startswith("\ufffe"):
         raise refusal(f"{what} holds binary data, not text. Save it as text, in UTF-8.")
-    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def unfenced(text: str) -> str:
     """JSON or a table without the code fence that it was copied with. Lines keep their numbers."""
     fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] if fenced else text
-
-
-def _marked_encoding(content: bytes) -> str | None:
-    if content.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    return next((name for mark, name in _MARKS if content.startswith(mark)), None)
-
-
-def _unmarked_encoding(content: bytes) -> str:
-    """UTF-16 and UTF-32 give themselves away by where their zero bytes are."""
-    head = content[:4096]
-    zeros = tuple(2 * head[start::4].count(0) > len(head[start::4]) for start in range(4))
-    patterns = {
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-    }
-    return patterns.get(zeros, "utf-8")  # type: ignore[arg-type]
-
-
-def _as_western(content: bytes) -> str:
-    """Nothing for a file that is damaged UTF-8, or in another script."""
-    if _ACCENT_RUN.search(content) or not content.decode("utf-8", "ignore").isascii():
-        return ""
-    try:
-        return content.decode("cp1252")
-    except UnicodeError:
-        return ""

@@ -2,7 +2,7 @@
 
 from fxquant.data.arrays import Expected, array_batches, holds_arrays
 from fxquant.data.reading import read_samples
-from fxquant.data.samples import Chat, Modality, Picture, Prose, Reading, Sample, Sound, spread
+from fxquant.data.samples import Chat, Modality, Picture, Prose, Reading, Sample, Sound, spread, spread_over
 
 __all__ = [
     "Chat",
@@ -17,4 +17,5 @@ __all__ = [
     "holds_arrays",
     "read_samples",
     "spread",
+    "spread_over",
 ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -12,15 +14,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from torch import Tensor
 
 from fxquant.data import files
 from fxquant.data.columns import folded
 from fxquant.data.files import Source
-from fxquant.data.samples import spread
+from fxquant.data.samples import spread_over
 from fxquant.errors import DataError, first_line, warn
+from fxquant.runs.paging import default_folder
 
 Batch = tuple[Tensor, ...] | dict[str, Tensor]
+_LARGEST_UNMAPPED = 16 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -47,20 +52,22 @@ def array_batches(
     *,
     batch_size: int = 1,
     samples: int | None = None,
+    length: int | None = None,
 ) -> list[Batch]:
     """Batches for `fq.calibrate`, from files, folders or patterns. An array's first axis counts its samples.
 
     A .npz file's arrays go to the inputs of their names, and a .npy file's to the first input. `inputs` are
     the model's: names, `Expected`s or a program's `signature.inputs`. With them, arrays get the inputs'
     dtypes, a lone sample its batch axis, and a batch the size that the model fixes; and a .npy file may be
-    named after its input. `samples` keeps so many, evenly spaced. Nothing is unpickled.
+    named after its input. `samples` keeps so many, evenly spaced, and `length` cuts their first axis. Only
+    what is kept is read into memory. Nothing is unpickled.
     """
     expected = [Expected(entry) if isinstance(entry, str) else entry for entry in inputs]
     fixed = [entry.dims[0] for entry in expected if entry.dims and isinstance(entry.dims[0], int)]
     size = fixed[0] if fixed else batch_size
     if size < 1 or (samples is not None and samples < 1):
         raise DataError("batch_size and samples must be at least 1.")
-    places: list[tuple[list[Path], int]] = []
+    counts = []
     groups = _groups(_paths(sources), expected)
     for group in groups:
         count = _count(_arrays(group, expected), group[0])
@@ -70,20 +77,31 @@ def array_batches(
             warn(
                 f"The model takes {size} samples at a time, so the last {count % size} of {group[0]} are left out."
             )
-        places += [(group, start) for start in range(0, count - count % size if fixed else count, size)]
+        counts.append(count // size if fixed else -(-count // size))
     batches: list[Batch] = []
     loaded: tuple[Any, dict[str, np.ndarray]] = (None, {})
     dtypes = {entry.name: entry.dtype for entry in expected}
-    for group, start in spread(places, len(places) if samples is None else -(-samples // size)):
+    for part, index in spread_over(counts, sum(counts) if samples is None else -(-samples // size)):
+        group, start = groups[part], index * size
         loaded = loaded if loaded[0] is group else (group, _arrays(group, expected))
         batch = {
             name: _tensor(
-                array[start : start + size] if array.ndim else array, dtypes.get(name), name, group[0]
+                _cut(array[start : start + size] if array.ndim else array, length),
+                dtypes.get(name),
+                name,
+                group[0],
             )
             for name, array in loaded[1].items()
         }
         batches.append(tuple(batch.values()) if _are_positional(batch) and not expected else batch)
     return batches
+
+
+def _cut(array: np.ndarray, length: int | None) -> np.ndarray:
+    if length is None or array.ndim < 2 or array.shape[1] <= length:
+        return array
+    warn(f"Rows of {array.shape[1]} tokens are cut to {length}; see --seq-len.")
+    return array[:, :length]
 
 
 def _paths(sources: Source | Iterable[Source]) -> list[Path]:
@@ -114,11 +132,32 @@ def _load(path: Path, names: set[str]) -> dict[str, np.ndarray]:
         if isinstance(content, np.ndarray):
             return {path.stem if folded(path.stem) in names else "arr_0": content}
         with content:
-            return {name: np.asarray(content[name]) for name in content.files}
+            return {
+                member.filename.removesuffix(".npy"): _member(content, member)
+                for member in content.zip.infolist()
+            }
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         holds_objects = "pickle" in str(error) or "objects" in str(error)
         cause = "it is no array of plain numbers" if holds_objects else first_line(error)
         raise DataError(f"Cannot read {path} ({cause}). Write it with numpy.save or numpy.savez.") from error
+
+
+def _member(archive: Any, member: zipfile.ZipInfo) -> np.ndarray:
+    """A large array is unpacked to a file with no name, and mapped from there."""
+    if member.file_size <= _LARGEST_UNMAPPED:
+        return np.asarray(archive[member.filename])
+    folder = default_folder()
+    if member.file_size > shutil.disk_usage(folder).free:
+        raise OSError(f"{member.filename} has {member.file_size:,} bytes, more than is free in {folder}")
+    with archive.zip.open(member) as source, tempfile.TemporaryFile(dir=folder) as file:
+        is_first_version = npy.read_magic(source) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(source)
+        if dtype.hasobject:
+            raise ValueError("it holds objects")
+        shutil.copyfileobj(source, file)
+        file.flush()
+        return np.memmap(file, dtype, "r", shape=shape, order="F" if is_fortran else "C")
 
 
 def _are_positional(names: Iterable[str]) -> bool:
@@ -184,8 +223,12 @@ def _tensor(array: np.ndarray, dtype: torch.dtype | None, name: str, path: Path)
         is_wide = tensor.dtype in (torch.float64, torch.uint16, torch.uint32, torch.uint64, torch.int16)
         return (tensor.float() if tensor.is_floating_point() else tensor.long()) if is_wide else tensor
     converted = tensor.to(dtype)
-    if dtype.is_floating_point and tensor.dtype is torch.uint8 and tensor.dim() > 2:
-        warn(f"In {path}, {name} holds bytes. They are used as they are, with no scaling or normalization.")
+    is_raw = tensor.dtype is torch.int16 or (tensor.dtype is torch.uint8 and tensor.dim() > 2)
+    if dtype.is_floating_point and is_raw and "mask" not in name:
+        raise DataError(
+            f"In {path}, {name} holds {array.dtype} values, as raw pictures or sound do, but the model takes floats. "
+            "Save them as float32, scaled and normalized as the model expects."
+        )
     if not dtype.is_floating_point and not torch.equal(converted.to(tensor.dtype), tensor):
         raise DataError(f"In {path}, {name} holds {array.dtype} values that do not fit the model's {dtype}.")
     return converted

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
@@ -11,15 +10,20 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fxquant.data.columns import folded
+from fxquant.data.samples import Quota
 from fxquant.errors import DataError, warn
 
 _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 50
+_LINES_A_ROW = 4  # leaves room for blank rows, and for those whose cell is empty
 Line = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
-def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def delimited_rows(
+    blocks: Iterator[str], what: str, names: Collection[str], quota: Quota
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row with its place. `names` are folded column names by which the header can be recognized."""
+    text, is_whole = _start(blocks, quota)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
     text = text[declared.end() - 1 :] if declared else text
@@ -30,7 +34,9 @@ def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tup
     # The delimiter is the one that finds a known name, else the one under which most rows agree with the header.
     (start, header), mark = max(found, key=lambda pair: _merit(pair[0], heads[pair[1]], names))
     is_single = len(header) == 1
-    lines = [line for line in _lines(text, mark, what, trims=not is_single) if line[0] >= start]
+    most = _LINES_A_ROW * quota.rows + _HEAD_ROWS
+    lines = _lines(text, mark, what, most, trims=not is_single, is_whole=is_whole)
+    is_whole, lines = is_whole and len(lines) < most, [line for line in lines if line[0] >= start]
     if folded_names(header) & set(names) or not any(len(cell.split()) > 3 for cell in header):
         lines = lines[1:]
     else:  # the first row is a sample already
@@ -38,7 +44,7 @@ def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tup
     header = [cell.strip() for cell in header]
     if repeated := [name for name, count in Counter(header).items() if count > 1 and folded(name) in names]:
         raise DataError(f"{what} has two columns named {repeated[0]!r}. Rename one of them.")
-    for number, cells in _without_notes(lines, _filled(header), what):
+    for number, cells in _without_notes(lines, _filled(header), what) if is_whole else lines:
         cells = [mark.join(cells)] if is_single else cells
         if _filled(cells[len(header) :]):
             raise DataError(
@@ -49,6 +55,17 @@ def delimited_rows(text: str, what: str, names: Collection[str]) -> Iterator[tup
             yield f"line {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
+def _start(blocks: Iterator[str], quota: Quota) -> tuple[str, bool]:
+    """Enough whole lines to fill the quota, and whether they are the whole table."""
+    kept, size, lines = [], 0, 0
+    for block in blocks:
+        if size >= quota.size and lines > _LINES_A_ROW * quota.least_rows + _HEAD_ROWS:
+            return "".join(kept).rpartition("\n")[0], False
+        kept.append(block)
+        size, lines = size + len(block), lines + block.count("\n")
+    return "".join(kept), True
+
+
 def folded_names(cells: list[str]) -> set[str]:
     return {folded(cell) for cell in cells if len(cell) < 100}
 
@@ -57,14 +74,17 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _read(text: str, mark: str, **dialect: Any) -> Iterator[Line]:
-    reader, number = csv.reader(io.StringIO(text), delimiter=mark, **dialect), 1
+def _read(text: str, mark: str, *, is_whole: bool = True, **dialect: Any) -> Iterator[Line]:
+    lines = (found[0] for found in re.finditer(r"[^\n]*\n|[^\n]+", text))  # StringIO would copy it fourfold
+    reader, number = csv.reader(lines, delimiter=mark, **dialect), 1
     try:
         for cells in reader:
             yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
-        raise csv.Error(number) from error
+        is_cut_short = not is_whole and next(lines, None) is None and 2 * number > reader.line_num
+        if not is_cut_short:
+            raise csv.Error(number) from error
 
 
 def _head(text: str, mark: str) -> list[Line]:
@@ -91,15 +111,18 @@ def _merit(header: Line, head: list[Line], names: Collection[str]) -> tuple[bool
     return is_named, agreement, len(header[1])
 
 
-def _lines(text: str, mark: str, what: str, *, trims: bool) -> list[Line]:
-    unpadded = re.sub(rf'(?<!")" +(?={re.escape(mark)}|$)', '"', text, flags=re.MULTILINE)
-    for candidate in (text, unpadded):
+def _lines(text: str, mark: str, what: str, most: int, *, trims: bool, is_whole: bool) -> list[Line]:
+    for is_padded in (False, True):
+        candidate = (
+            re.sub(rf'(?<!")" +(?={re.escape(mark)}|$)', '"', text, flags=re.MULTILINE) if is_padded else text
+        )
         try:
-            return list(_read(candidate, mark, strict=True, skipinitialspace=trims))
+            lines = _read(candidate, mark, is_whole=is_whole, strict=True, skipinitialspace=trims)
+            return list(itertools.islice(lines, most))
         except csv.Error as error:
             number = error.args[0]
     if mark == "\t":  # many TSV files quote nothing, so that a quotation mark is just text
-        return list(_read(text, mark, quoting=csv.QUOTE_NONE))
+        return list(itertools.islice(_read(text, mark, quoting=csv.QUOTE_NONE), most))
     raise DataError(f'Line {number} of {what} has a stray or unclosed quote. Inside quotes, write " as "".')
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import codecs
 import glob
 import gzip
+import io
 import os
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from fxquant.config.decoding import decode
+from fxquant.config.decoding import encoding_of, without_marks
 from fxquant.errors import DataError, first_line, suggest, warn
 
 Source = str | os.PathLike[str]
@@ -24,6 +26,11 @@ TEXTS = frozenset({".txt", ".text", ".md", ".rst", ".raw", ".tokens"})
 ARRAYS = frozenset({".npy", ".npz"})
 KNOWN = PICTURES | SOUNDS | TABLES | TEXTS | ARRAYS
 LARGEST_TEXT_BYTES = 1 << 30
+BLOCK = 1 << 20
+_HEAD_BYTES = 8 * BLOCK  # which tell the encoding
+_LEAST_STRETCHES = 64
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")  # in UTF-8 and UTF-16 alike
+_TOO_LARGE = "{} holds over 1 GiB of text. Pass a part of it: a few MB are plenty."
 _LITTER = re.compile(r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE)
 
 
@@ -75,19 +82,58 @@ def _in_order(paths: list[Path]) -> list[Path]:
     return sorted(sorted(paths), key=key)
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The file's text in blocks, with LF line ends. Only as much is read as is asked for."""
+    what, way_out, lines = str(path), ", or pass --encoding", 0
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            pieces = []
-            while piece := file.read(1 << 24):
-                pieces.append(piece)
-                if len(pieces) << 24 > LARGEST_TEXT_BYTES:
-                    raise DataError(
-                        f"{path} holds over 1 GiB of text. Pass a part of it: a few MB are plenty."
-                    )
+            head = file.read(_HEAD_BYTES)
+            if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
+                raise DataError(f"{path} is an archive or a workbook. Unpack it, or save its sheet as CSV.")
+            encoding = encoding_of(_whole_characters(head), what, DataError, encoding, way_out)
+            "".encode(encoding)  # refuses codecs that are not for text
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            start, size = io.BytesIO(head), 0
+            while content := start.read(BLOCK) or file.read(BLOCK):
+                if (size := size + len(content)) > LARGEST_TEXT_BYTES:
+                    raise DataError(_TOO_LARGE.format(path))
+                block = decoder.decode(content, final=len(content) < BLOCK)
+                lines += block.count("\n")
+                yield without_marks(block, what, DataError)
+            if rest := decoder.decode(b"", final=True):
+                yield rest
+    except LookupError:
+        raise DataError(f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or gbk.") from None
+    except UnicodeError as error:
+        lines += getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0))
+        raise DataError(
+            f"{path} is not {encoding} text (line {lines + 1}). Save it as UTF-8{way_out}."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path} ({first_line(error)}). Check the file.") from error
-    content = b"".join(pieces)
-    if content.startswith(b"PK\x03\x04") or content[257:262] == b"ustar":
-        raise DataError(f"{path} is an archive or a workbook. Unpack it, or save its sheet as CSV.")
-    return decode(content, str(path), DataError, encoding, ", or pass --encoding")
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """A head that is not the whole file may end inside a character."""
+    ends = range(len(head) - 4, 0, -4) if len(head) == _HEAD_BYTES else ()
+    return head[: next((end for end in ends if _CHARACTER_START.match(head, end)), None)]
+
+
+def spread_text(path: Path, encoding: str | None, most: int) -> str:
+    """All of a text, or if it has over `most` characters, stretches of whole lines from all over it."""
+    if path.is_file() and path.stat().st_size > LARGEST_TEXT_BYTES:
+        raise DataError(_TOO_LARGE.format(path))
+    size = max(min(most // _LEAST_STRETCHES, BLOCK), 1)
+    stretches = (b[at : at + size] for b in text_blocks(path, encoding) for at in range(0, len(b), size))
+    kept: list[str] = []
+    stride, total = 1, 0
+    for index, stretch in enumerate(stretches):
+        if index % stride == 0:
+            kept.append(stretch)
+            total += len(stretch)
+        if total > most:
+            kept, stride = kept[::2], 2 * stride
+            total = sum(map(len, kept))
+    if stride == 1:
+        return "".join(kept)
+    return "\n".join(text[text.find("\n") + 1 : text.rfind("\n") + 1].strip("\n") or text for text in kept)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fxquant.data import columns, files, hub, records
 from fxquant.data.files import Source
-from fxquant.data.samples import Modality, Picture, Prose, Reading, Sample, Sound, spread
+from fxquant.data.samples import Modality, Picture, Prose, Quota, Reading, Sample, Sound, spread
 from fxquant.data.tables import Row, table_rows
 from fxquant.errors import DataError
 
-# Samples are picked from this many of a source's first rows. Rows with pictures or sound are far larger.
-MOST_ROWS: dict[Modality, int] = {"text": 20_000, "pictures": 1_000, "sound": 500}
+# Samples are picked from this much of a source, or from more if more is asked for.
+_QUOTAS: dict[Modality, Quota] = {
+    "text": Quota(20_000, 16 << 20),
+    "pictures": Quota(1_000, 128 << 20),
+    "sound": Quota(500, 128 << 20),
+}
 _MOST_TEXT_FILES = 2_000
 _SUFFIXES: dict[Modality, frozenset[str]] = {
     "text": files.TEXTS | files.TABLES,
@@ -36,16 +39,23 @@ def read_samples(
 
 
 def _read_source(source: Source, modality: Modality, reading: Reading) -> Iterator[Sample]:
+    usual = _QUOTAS[modality]
+    quota = Quota(max(usual.rows, reading.samples), max(usual.size, reading.characters), reading.samples)
     paths = [file for path in files.matches(source) for file in _files_of(path, modality)]
     if not paths:
         if not (isinstance(source, str) and hub.is_hub_name(source)):
             raise files.missing(source)
-        yield from _from_rows(hub.hub_rows(source, reading), MOST_ROWS[modality], modality, reading, source)
+        yield from _from_rows(hub.hub_rows(source, reading), quota, modality, reading, source)
         return
-    paths = spread(paths, _MOST_TEXT_FILES) if modality == "text" else paths
+    paths = spread(paths, max(_MOST_TEXT_FILES, reading.samples)) if modality == "text" else paths
     tables = sum(files.suffix_of(path) in files.TABLES for path in paths)
-    for path in paths:
-        yield from _read_file(path, -(-MOST_ROWS[modality] // max(tables, 1)), modality, reading)
+    # Texts are thinned alike, so that a long one still counts for more than a short one.
+    sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
+    total = max(sum(sizes), 1)
+    for path, size in zip(paths, sizes, strict=True):
+        is_table = files.suffix_of(path) in files.TABLES
+        own = Quota(0, max(quota.size * size // total, quota.size // len(paths)))
+        yield from _read_file(path, quota.share(tables) if is_table else own, modality, reading)
 
 
 def _files_of(path: Path, modality: Modality) -> list[Path]:
@@ -62,23 +72,33 @@ def _files_of(path: Path, modality: Modality) -> list[Path]:
     return chosen
 
 
-def _read_file(path: Path, most_rows: int, modality: Modality, reading: Reading) -> Iterator[Sample]:
+def _read_file(path: Path, quota: Quota, modality: Modality, reading: Reading) -> Iterator[Sample]:
     suffix = files.suffix_of(path)
     if suffix in files.TABLES:
         names = set(map(columns.folded, reading.columns)) or columns.usual_names(modality)
-        rows = table_rows(path, names, reading.encoding)
-        yield from _from_rows(rows, most_rows, modality, reading, str(path), path.parent)
+        rows = table_rows(path, names, reading.encoding, quota)
+        yield from _from_rows(rows, quota, modality, reading, str(path), path.parent)
     elif suffix in files.ARRAYS:
         raise DataError(f"{path} holds arrays, which cannot be mixed with {modality}. Pass one or the other.")
     elif suffix in files.KNOWN - _SUFFIXES[modality]:
         raise DataError(f"This model takes {modality}, which {path} does not hold. Pass {modality} instead.")
     elif modality != "text":
         yield (Picture if modality == "pictures" else Sound)(str(path), path)
-    elif (text := files.read_text(path, reading.encoding)).strip():
+    elif (text := files.spread_text(path, reading.encoding, quota.size)).strip():
         yield Prose(records.clean(text).rstrip(), is_file=True)
 
 
 def _from_rows(
-    rows: Iterable[Row], most: int, modality: Modality, reading: Reading, what: str, folder: Path = Path()
+    rows: Iterable[Row], quota: Quota, modality: Modality, reading: Reading, what: str, folder: Path = Path()
 ) -> Iterator[Sample]:
-    return itertools.islice(records.samples_of(rows, modality, reading.columns, what, folder), most)
+    size = 0
+    for count, sample in enumerate(records.samples_of(rows, modality, reading.columns, what, folder), 1):
+        yield sample
+        if quota.is_met(count, size := size + _size(sample)):
+            return
+
+
+def _size(sample: Sample) -> int:
+    if isinstance(sample, (Picture, Sound)):
+        return len(sample.content) if isinstance(sample.content, bytes) else 0
+    return len(sample.text if isinstance(sample, Prose) else str(sample))

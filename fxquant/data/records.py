@@ -18,6 +18,10 @@ from fxquant.errors import DataError
 
 _ROWS_TO_CHOOSE_BY = 100
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_TEMPLATE_NAMES = {
+    columns.folded(name): name
+    for name in ("tools", "documents", "tool_calls", "tool_call_id", "reasoning_content")
+}
 
 
 def clean(text: str) -> str:
@@ -44,7 +48,12 @@ def samples_of(
         if modality != "text":
             yield _media(cells[0], Picture if modality == "pictures" else Sound, where, folder)
         else:
-            yield _text(cells, bool(choice and choice.is_exchange), where)
+            rest = (
+                {k: v for k, v in row.items() if k not in choice.columns}
+                if choice and isinstance(row, dict)
+                else {}
+            )
+            yield _text(cells, rest, bool(choice and choice.is_exchange), where)
 
 
 def _cell(row: dict[str, Any], name: str) -> Any:
@@ -53,16 +62,35 @@ def _cell(row: dict[str, Any], name: str) -> Any:
     return next((value for key, value in row.items() if columns.folded(key) == columns.folded(name)), None)
 
 
-def _text(cells: list[Any], is_exchange: bool, where: str) -> Prose | Chat:
+def _text(cells: list[Any], rest: dict[str, Any], is_exchange: bool, where: str) -> Prose | Chat:
     cells = [_parsed(cell) for cell in cells]
     lists = [cell for cell in cells if isinstance(cell, list)]
     if len(lists) == len(cells) and all(map(is_message, messages := list(itertools.chain(*lists)))):
-        return Chat(tuple(_message(message, where) for message in messages))
+        return Chat(tuple(_message(message, where) for message in messages), _variables(rest))
     texts = [_string(cell, where) for cell in cells]
     if is_exchange and len(texts) > 1:
         question = "\n\n".join(filter(None, texts[:-1]))
-        return Chat(({"role": "user", "content": question}, {"role": "assistant", "content": texts[-1]}))
-    return Prose("\n".join(filter(None, texts)))
+        return Chat(
+            ({"role": "user", "content": question}, {"role": "assistant", "content": texts[-1]}),
+            _variables(rest),
+        )
+    return Prose("\n".join(filter(None, texts)), cells=tuple(texts) if len(texts) > 1 else ())
+
+
+def _variables(row: dict[str, Any]) -> dict[str, Any]:
+    """Tables fill in what a row lacks, and keep lists such as tools as JSON in a cell."""
+    found = {}
+    for name, value in row.items():
+        if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if value not in (None, "", [], {}) and value == value:
+            found[_spelled(name)] = value
+    return found
+
+
+def _spelled(name: str) -> str:
+    return _TEMPLATE_NAMES.get(columns.folded(name), name)
 
 
 def _parsed(cell: Any) -> Any:
@@ -90,9 +118,17 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     role, content = str(fields.get("role", fields.get("from"))), fields.get("content", fields.get("value"))
     if isinstance(content, list):  # parts, of which only text can be read
         content = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
-    calls = {"tool_calls": fields["toolcalls"]} if fields.get("toolcalls") else {}
+    rest = {
+        _spelled(key): value
+        for key, value in message.items()
+        if columns.folded(key) not in ("role", "from", "content", "value") and value not in (None, [])
+    }
     role = re.sub(r"^\W+|\W+$", "", unicodedata.normalize("NFKC", role)).lower()
-    return {"role": _ROLES.get(role, role), "content": _string(content, where), **calls}
+    return {
+        "role": _ROLES.get(role, role),
+        "content": content if isinstance(content, dict) else _string(content, where),
+        **rest,
+    }
 
 
 def _media(cell: Any, kind: type[Picture] | type[Sound], where: str, folder: Path) -> Picture | Sound:

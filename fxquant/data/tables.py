@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import re
+import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,27 @@ from typing import Any
 from fxquant.config.decoding import unfenced
 from fxquant.data.columns import folded
 from fxquant.data.delimited import delimited_rows
-from fxquant.data.files import read_text, suffix_of
+from fxquant.data.files import BLOCK, suffix_of, text_blocks
+from fxquant.data.json_reader import JsonReader
+from fxquant.data.samples import Quota
 from fxquant.errors import DataError, first_line, require
 
 Row = tuple[str, Any]  # its place, such as "line 3", and its value
-_GAP = re.compile(r"[\s\ufeff]*")
-_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})
+_ROWS_AT_ONCE = 16  # a row may hold a picture
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "toolcalls"}, {"from", "value"})
 
 
-def table_rows(path: Path, names: Collection[str], encoding: str | None) -> Iterator[Row]:
-    """`names` are the folded names that the wanted column may have."""
+def table_rows(path: Path, names: Collection[str], encoding: str | None, quota: Quota) -> Iterator[Row]:
+    """`names` are the folded names that the wanted column may have. Rows far beyond `quota` are never read."""
     suffix = suffix_of(path)
     if suffix == ".parquet":
         return _parquet_rows(path)
-    text = unfenced(read_text(path, encoding))
+    blocks = text_blocks(path, encoding)
+    start = list(itertools.islice(blocks, 2))
+    whole = itertools.chain([unfenced(start[0])] if len(start) == 1 else start, blocks)
     if suffix in (".csv", ".tsv", ".tab"):
-        return delimited_rows(text, str(path), names)
-    return _json_rows(text, path, names)
+        return delimited_rows(whole, str(path), names, quota)
+    return _json_rows(whole, path, names, quota)
 
 
 def is_message(value: Any) -> bool:
@@ -37,16 +40,16 @@ def is_message(value: Any) -> bool:
 def _parquet_rows(path: Path) -> Iterator[Row]:
     parquet = require("pyarrow.parquet", "data", "Reading Parquet")
     try:
-        with parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+        with parquet.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(batch_size=_ROWS_AT_ONCE) for row in batch.to_pylist())
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (OSError, ValueError, NotImplementedError) as error:
         raise DataError(f"{path} is no Parquet file, or is damaged ({first_line(error)}).") from error
 
 
-def _json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
+def _json_rows(blocks: Iterator[str], path: Path, names: Collection[str], quota: Quota) -> Iterator[Row]:
     """One document or many, whatever the suffix says: people mix up .json and .jsonl."""
-    documents = _documents(text, path)
+    documents = JsonReader(blocks, str(path), quota).documents()
     first, second = next(documents, None), next(documents, None)
     if first is not None and second is not None:
         yield from (first, second)
@@ -54,22 +57,6 @@ def _json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
     elif first is not None:
         rows = _unwrapped(first[1], path, names)
         yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _documents(text: str, path: Path) -> Iterator[Row]:
-    decoder, end, line = json.JSONDecoder(strict=False), 0, 1
-    counted = 0
-    while (start := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply, or has a huge number")
-            where = getattr(error, "lineno", line)
-            raise DataError(
-                f"Line {where} of {path} is not valid JSON ({cause}). Mend or remove it."
-            ) from None
-        yield f"line {line}", value
 
 
 def _unwrapped(document: Any, path: Path, names: Collection[str]) -> list[Any]:

@@ -15,7 +15,8 @@ from command_kit import run_command
 from PIL import Image
 
 import fxquant as fq
-from fxquant.cli import feeding, models, quality
+from fxquant.cli import feeding, models, quality, text
+from fxquant.data import Reading
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
 WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
@@ -125,6 +126,57 @@ def test_chats_go_through_the_template_and_start_their_windows(run, tmp_path):
     assert "model" not in vars(subject)  # no weights were read
 
 
+def test_the_template_gets_the_whole_row(run, tmp_path):
+    template = (
+        "{{ tools[0].function.name }} {{ mood }} {% for m in messages %}{{ m.reasoning_content }} {{ m.tool_call_id }} "
+        "{{ m.name }} {{ m.tool_calls[0].id if m.tool_calls }} {{ m.content }} {% endfor %}{{ eos_token }}"
+    )
+    saved(zoo.model("llama"), word_tokenizer(chat_template=template))
+    messages = [
+        {"role": "assistant", "reasoning_content": "w3", "tool_calls": [{"id": "w4"}]},
+        {"role": "tool", "tool_call_id": "w5", "name": "w6", "content": "w7"},
+    ]
+    tools = json.dumps([{"type": "function", "function": {"name": "w1"}}])
+    row = {"messages": messages, "tools": tools, "mood": "w2", "chat_template": "w9 w9", "eos_token": "w9"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    subject = models.open_float("model")
+    (batch,) = feeding.read_batches(subject, feeding.Feed(("a.jsonl",), samples=1))
+    assert subject.tokenizer.decode(batch["input_ids"][0]) == "w1 w2 w3 w4 w5 w6 w7 </s>"
+
+
+@pytest.mark.parametrize(("frame", "start"), [("<s> $A", [1]), ("<s> $A </s>", [1]), ("$A </s>", [])])
+def test_every_window_starts_as_the_tokenizer_starts_a_text(frame, start):
+    tokenizer = word_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        frame, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    size = 6 - len(start)
+    windows = text.windows_of(" ".join(WORDS[: 3 * size]), tokenizer, 3, 6)
+    assert [w[0].tolist() for w in windows] == [
+        [*start, *range(3 + i * size, 3 + (i + 1) * size)] for i in range(3)
+    ]
+
+
+def test_two_columns_are_a_classifiers_pair(run, tmp_path):
+    tokenizer = word_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    saved(zoo.model("bert"), tokenizer)
+    (tmp_path / "a.csv").write_text("query,passage\nw1 w2,w3\n")
+    feed = feeding.Feed(("a.csv",), reading=Reading(("query", "passage")))
+    (batch,) = feeding.read_batches(models.open_float("model"), feed)
+    assert batch["token_type_ids"].tolist() == [[0, 0, 1]] and batch["input_ids"].tolist() == [[4, 5, 6]]
+
+
+def test_raw_pictures_in_arrays_go_through_the_processor(run):
+    processor = hf.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    saved(zoo.model("vit"), processor)
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 20, 30, 3), dtype=np.uint8)
+    expected = processor(list(map(Image.fromarray, pixels)), return_tensors="pt").pixel_values
+    for array in (pixels, pixels.transpose(0, 3, 1, 2), pixels.astype(np.float32), expected.numpy()):
+        np.save("a.npy", array)
+        batches = feeding.read_batches(models.open_float("model"), feeding.Feed(("a.npy",)))
+        assert torch.equal(torch.cat([batch["pixel_values"] for batch in batches]), expected)
+
+
 def test_a_models_own_code_runs_only_when_trusted(run, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "own.py").write_text("open('ran', 'w').close()")
@@ -138,7 +190,16 @@ def test_word_error_rate():
 
 
 @pytest.mark.parametrize(
-    "line", ["quantise m", "quantize", "eval m --samples 0", "generate m --tempreature 1"]
+    "line",
+    [
+        "quantise m",
+        "quantize",
+        "eval m --samples 0",
+        "quantize m -o x --samples 1000000000",
+        "eval m --seq-len 9999999999",
+        "eval m --samples 99999 --seq-len 99999",
+        "generate m --tempreature 1",
+    ],
 )
 def test_misuse_takes_two_lines(run, line):
     lines = run(line, code=2).splitlines()
