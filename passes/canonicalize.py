@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxquant.ir import ops
+from fxquant.ir.dataflow import reach
 from fxquant.ir.interpreter import evaluate
 from fxquant.ir.layers import LAYER_OPS
 from fxquant.ir.ops import aten
@@ -28,16 +29,22 @@ from fxquant.ir.types import (
     shape_of,
 )
 
-_IDENTITIES = (
-    aten.alias.default,
-    aten.clone.default,
-    aten.contiguous.default,
-    aten.detach.default,
-    aten.lift_fresh_copy.default,
+_IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+_COPIES = (aten.clone.default, aten.contiguous.default)
+_DROPOUTS = (
     aten.dropout.default,
     aten.alpha_dropout.default,
     aten.feature_dropout.default,
     aten.feature_alpha_dropout.default,
+)
+# What these give, or whether they run, depends on their input's strides.
+_STRIDE_READERS = (
+    aten.as_strided.default,
+    aten.as_strided_copy.default,
+    aten.as_strided_scatter.default,
+    aten.sym_stride.int,
+    aten.view.dtype,
+    aten.view_as_complex.default,
 )
 _CASTS = (aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default, aten._to_copy.default)
 # These do nothing when their result has their input's type at every size.
@@ -107,6 +114,25 @@ def _transposed(program: Program, place: fx.Node, weight: fx.Node) -> Any:
     return program.insert_before(place, aten.transpose.int, weight, -2, -1)
 
 
+def _is_view(node: fx.Node) -> bool:
+    results = getattr(getattr(node.target, "_schema", None), "returns", ())
+    return node.target in (operator.getitem, *_DROPOUTS) or any(result.alias_info for result in results)
+
+
+def _has_strides_read(node: fx.Node) -> bool:
+    """Whether an operator reads the node's memory, directly or through views."""
+    readers = reach([node], lambda x: x.users, lambda x: x.target in _COPIES or not _is_view(x))
+    return any(reader.target in _STRIDE_READERS for reader in readers)
+
+
+def _plain_view_as(program: Program, node: fx.Node, x: fx.Node, other: fx.Node) -> fx.Node:
+    shape = [
+        program.insert_before(node, aten.sym_size.int, other, axis) if size is None else size
+        for axis, size in enumerate(shape_of(other))
+    ]
+    return program.insert_before(node, aten.reshape.default, x, shape)
+
+
 def _whole_slice(program: Program, node: fx.Node, x: fx.Node) -> fx.Node | None:
     start, end, step = (argument(node, name) for name in ("start", "end", "step"))
     return x if start in (0, None) and step == 1 and (end is None or end == 2**63 - 1) else None
@@ -139,12 +165,15 @@ def _plain_convolution(program: Program, node: fx.Node) -> fx.Node:
 
 _CLEAN_UP: list[Rule] = [
     (Op(_IDENTITIES, "x"), lambda p, node, x: x),
+    (Op(_COPIES, "x"), lambda p, node, x: None if _has_strides_read(node) else x),
+    (Op(_DROPOUTS, "x"), lambda p, node, x: None if argument(node, "train") and argument(node, "p") else x),
     (Op(_CASTS, "x"), lambda p, node, x: p.insert_before(node, aten.to.dtype, x, dtype_of(node))),
     # A view depends on strides, which rewrites and kernels are free to change.
     (
         Op((aten.view.default, aten._unsafe_view.default), "x", "shape"),
         lambda p, node, x, shape: p.insert_before(node, aten.reshape.default, x, shape),
     ),
+    (Op(aten.view_as.default, "x", "other"), _plain_view_as),
     (Op(_IDENTITIES_IF_SAME_TYPE, "x"), lambda p, node, x: x if same_type(x, node) else None),
     (Op((_MUL, aten.div.Tensor), "x", 1), lambda p, node, x: x if same_type(x, node) else None),
     (

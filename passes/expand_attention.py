@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import fx
@@ -12,7 +13,7 @@ from fxquant.ir.dataflow import ATTENTION
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.runner import Context, Pass
-from fxquant.ir.types import dtype_of, sample_shape
+from fxquant.ir.types import dtype_of, sample_shape, shape_of
 
 
 class ExpandAttention(Pass):
@@ -23,8 +24,14 @@ class ExpandAttention(Pass):
         rule = context.config.role_quant_config.get(Role.attention)
         is_wanted = context.config.all_operators or (rule and (rule.input_tensors or rule.output_tensors))
         for node in program.calls(ATTENTION) if is_wanted else ():
+            query, subject = argument(node, "query"), node.meta.get("module") or node.name
+            if shape_of(query)[-1] is None or (argument(node, "enable_gqa") and shape_of(query)[-3] is None):
+                self.record(
+                    program, "fallback", subject, "its heads vary with the input, so it stays in float"
+                )
+                continue
             program.replace(node, _expand(program, node))
-            self.record(program, "changed", node.meta.get("module") or node.name)
+            self.record(program, "changed", subject)
 
 
 def _expand(program: Program, node: fx.Node) -> fx.Node:
@@ -33,7 +40,8 @@ def _expand(program: Program, node: fx.Node) -> fx.Node:
     if argument(node, "enable_gqa"):
         repeats = sample_shape(query)[-3] // sample_shape(key)[-3]
         key, value = (call(aten.repeat_interleave.self_int, x, repeats, -3) for x in (key, value))
-    scale = argument(node, "scale") or sample_shape(query)[-1] ** -0.5
+    scale = argument(node, "scale")
+    scale = sample_shape(query)[-1] ** -0.5 if scale is None else scale
     scores = call(
         aten.mul.Tensor, call(aten.matmul.default, query, call(aten.transpose.int, key, -2, -1)), scale
     )
@@ -46,4 +54,10 @@ def _expand(program: Program, node: fx.Node) -> fx.Node:
         scores = call(aten.masked_fill.Scalar, scores, call(aten.logical_not.default, mask), least)
     elif mask is not None:
         scores = call(aten.clamp_min.default, call(aten.add.Tensor, scores, mask), least)
-    return call(aten.matmul.default, call(aten.softmax.int, scores, -1), value)
+    output = call(aten.matmul.default, call(aten.softmax.int, scores, -1), value)
+    if mask is None:
+        return output
+    # Fused attention gives zeros for a query that may see no key.
+    visible = mask if dtype_of(mask) is torch.bool else call(aten.ne.Scalar, mask, -math.inf)
+    is_blind = call(aten.logical_not.default, call(aten.any.dim, visible, -1, True))
+    return call(aten.masked_fill.Scalar, output, is_blind, 0.0)

@@ -12,7 +12,7 @@ from fxquant.ir.layers import bias_of, kind_of, takes_bias, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program, argument, set_argument
 from fxquant.ir.runner import Context, Pass
-from fxquant.ir.types import rank_of
+from fxquant.ir.types import infer_node, rank_of
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
@@ -70,7 +70,6 @@ def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.
     origin = program.origin(weight_node)
     origin = origin and dataclasses.replace(origin, part=origin.part or "")
     bias_name = f"{layer.meta.get('module') or layer.name}.bias"
-    return (
-        program.add_weight(weight_node.target, scaled.to(weight.dtype), origin),
-        program.add_weight(bias_name, bias.to(weight.dtype), Origin((bias_name,), part="")),
-    )
+    new_weight = program.add_weight(weight_node.target, scaled.to(weight.dtype), origin)
+    new_bias = program.add_weight(bias_name, bias.to(weight.dtype), Origin((bias_name,), part=""))
+    return infer_node(program, new_weight), infer_node(program, new_bias)

@@ -17,14 +17,17 @@ from fxquant.backends import cpu, cuda
 from fxquant.backends.torch_compile import CompiledGraph
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
-from fxquant.errors import ConfigError, DataError, suggest, warn
+from fxquant.errors import ConfigError, DataError, InputError, suggest
 from fxquant.ir import ops
-from fxquant.ir.program import Program
+from fxquant.ir.program import Program, argument
 from fxquant.ir.runner import Context, run_passes
 from fxquant.passes.annotate import NothingToQuantizeError
 from fxquant.passes.canonicalize import Canonicalize
 
 _OPTIONS = ("config", "round_activations")
+# Operators' arguments that turn training on, and those that then give it something to do.
+_TRAINING_FLAGS = ("train", "training", "use_input_stats")
+_TRAINING_WORK = ("p", "dropout", "dropout_p", "running_mean", "upper")
 _CALIBRATE_FIRST = (
     "Calibrate first, with quantized = fq.quantize(model, config, data), and then call "
     'fq.lower(quantized) or torch.compile(quantized, backend="fxquant").'
@@ -54,13 +57,14 @@ def _freeze(program: Program, config: Config | None) -> Program | None:
     names = [layer.name for layer in find_layers(program).values() if layer.kind != "matmul"]
     if not names:
         return None
+    _refuse_training(program)
     if config is None:
         raise ConfigError('A float model needs a config, as in options={"config": "w8a8-dynamic"}.')
     if config.kv_cache_quant_config:
         raise ConfigError(
             "torch.compile cannot quantize a KV cache. Use fq.lower(fq.quantize(model, config))."
         )
-    config = _for_piece(config, names, list(program.module_classes))
+    config = _for_piece(config, names, program)
     steps = pipeline(config)
     try:
         run_passes(program, steps.prepare, Context(config, device=program.device))
@@ -73,15 +77,32 @@ def _freeze(program: Program, config: Config | None) -> Program | None:
         ) from error
 
 
-def _for_piece(config: Config, layers: list[str], modules: list[str]) -> Config:
+def _refuse_training(program: Program) -> None:
+    for node in program.graph.nodes:
+        names = {
+            parameter.name for parameter in getattr(getattr(node.target, "_schema", None), "arguments", ())
+        }
+        values = {name: argument(node, name) for name in names & {*_TRAINING_FLAGS, *_TRAINING_WORK}}
+        is_on = all(values.get(name, True) for name in _TRAINING_FLAGS)
+        is_marked = "dropout_p" in values or not names.isdisjoint(_TRAINING_FLAGS)
+        if is_marked and is_on and any(values.get(name) for name in _TRAINING_WORK):
+            raise InputError(
+                f"The model runs {node.target} in training mode, and a quantized model is for inference. "
+                "Call model.eval() first."
+            )
+
+
+def _for_piece(config: Config, layers: list[str], program: Program) -> Config:
     """A graph break cuts a model into pieces, so a pattern that matches nothing here need not be a typo."""
-    patterns = [*config.exclude, *config.layer_quant_config]
-    idle = [pattern for pattern in patterns if not any(matches(pattern, name) for name in layers + modules)]
-    if idle:
-        warn(
-            f"{', '.join(map(repr, idle))} matches no layer of the graph that holds {layers[0]!r}. "
-            "After a graph break, paths start at the module whose forward was broken."
-        )
+    patterns, here = [*config.exclude, *config.layer_quant_config], [*layers, *program.module_classes]
+    idle = [pattern for pattern in patterns if not any(matches(pattern, name) for name in here)]
+    known = program.metadata.pop("paths_in_model", here)
+    for pattern in idle:
+        if not any(matches(pattern, name) for name in known):
+            raise ConfigError(
+                f"{pattern!r} matches nothing in the model that holds {layers[0]!r}.{suggest(pattern, known)} "
+                "If it names a layer of another model, compile each model with its own config."
+            )
     rules = {pattern: rule for pattern, rule in config.layer_quant_config.items() if pattern not in idle}
     return dataclasses.replace(
         config, exclude=[p for p in config.exclude if p not in idle], layer_quant_config=rules

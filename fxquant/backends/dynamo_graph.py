@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
-from fxquant.capture import tracing
+from fxquant.backends import dynamo_paths
+from fxquant.capture import calls, gradients, guarding, memory, probes, tracing
 from fxquant.config.fields import class_name
+from fxquant.errors import CaptureError, InputError
+from fxquant.ir.guards import Formula
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types
 
+_LEAST_SIZE = 2  # that tracing leaves free
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']+)'\]")
 _FRAME_VARIABLE = re.compile(r"^[LG](\[[^]]*\])+\.?")
 
@@ -28,21 +35,37 @@ class Traced:
 
     inputs: list[int]
     constants: list[int]  # weights that the program holds
-    written: list[int]  # inputs that the graph changes; their new values follow the results
+    signs: dict[int, int]  # of whole numbers, whose magnitudes are the sizes of further inputs
     numbers: dict[int, float]  # arguments whose values the program assumes
-    sizes: dict[tuple[int, int], int]  # the same for (place, axis)
+    signature: Signature = field(default_factory=lambda: Signature((), ()))
 
-    def fits(self, arguments: Sequence[Any]) -> bool:
-        return all(_number(arguments[place]) == value for place, value in self.numbers.items()) and all(
-            arguments[place].shape[axis] == size for (place, axis), size in self.sizes.items()
+    def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
+        sizes = (abs(arguments[place]) + _LEAST_SIZE for place in self.signs)
+        return [*(arguments[place] for place in self.inputs), *(torch.empty(size, 0) for size in sizes)]
+
+    def fit(self, arguments: Sequence[Any]) -> dict[str, int] | None:
+        """The sizes of a call's dimensions, if the program holds for it."""
+        if any(_number(arguments[place]) != value for place, value in self.numbers.items()) or any(
+            _sign(arguments[place]) != sign for place, sign in self.signs.items()
+        ):
+            return None
+        try:
+            return calls.fitted(self.signature, self.tensors(arguments))[1]
+        except InputError:
+            return None
+
+    def call(self, run: Callable[..., Sequence[Any]], arguments: Sequence[Any], sizes: dict[str, int]) -> Any:
+        given = self.tensors(arguments)
+        memory.refuse_overlaps(self.signature, given)
+        with torch.no_grad():
+            outputs = run(*given)
+        return tuple(
+            memory.restore(self.signature, given, sizes, gradients.refusing_backward(outputs, arguments))
         )
 
-    def call(self, run: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Sequence[Any]:
-        outputs = run(*[arguments[place] for place in self.inputs])
-        count = len(outputs) - len(self.written)
-        for place, value in zip(self.written, outputs[count:], strict=True):
-            arguments[place].copy_(value)
-        return tuple(outputs[:count])
+
+def _sign(number: int) -> int:
+    return -1 if number < 0 else 1
 
 
 def _number(argument: Any) -> Any:
@@ -86,23 +109,18 @@ class DynamoGraph:
         self.module = module
         self.placeholders = list(module.graph.find_nodes(op="placeholder"))
         self.weights: dict[int, str] = {}  # each weight's place and path
-        self.numbers: list[int] = []
+        self.numbers: list[int] = []  # whole ones; the others arrive as tensors
+        self.floats: list[int] = []
         self.dynamic: dict[int, list[int]] = {}  # each tensor's axes that may vary
         self.sizes: dict[int, tuple[int, int]] = {}  # integer arguments that are a tensor's size
-        self.paths: dict[fx.Node, str] = {}  # for nodes that read weights, the module that was running
-        self.classes: dict[str, tuple[str, ...]] = {}
         self._read_placeholders()
-        for node in (user for place in self.weights for user in self.placeholders[place].users):
-            for source, cls in node.meta.get("nn_module_stack", {}).values():
-                self.paths[node] = _FRAME_VARIABLE.sub("", _MEMBER.sub(r".\1", source))
-                self.classes[self.paths[node]] = tuple(map(class_name, cls.__mro__[:-1]))
 
     def _read_placeholders(self) -> None:
         symbols: dict[str, tuple[int, int]] = {}
         for place, node in enumerate(self.placeholders):
             example, argument = node.meta.get("example_value"), node.meta.get("grapharg")
             if not isinstance(example, Tensor) or getattr(argument, "pass_arg_as_tensor", False):
-                self.numbers.append(place)
+                (self.floats if isinstance(example, Tensor) else self.numbers).append(place)
                 continue
             self.dynamic[place] = [
                 axis for axis, size in enumerate(example.shape) if not isinstance(size, int)
@@ -118,94 +136,149 @@ class DynamoGraph:
                 self.sizes[place] = found
                 self.numbers.remove(place)
 
-    def _written(self, arguments: Sequence[Any]) -> list[int]:
-        """The arguments that the graph changes in place, found by running it on copies."""
-        places = [place for place in self.dynamic if not isinstance(arguments[place], nn.Parameter)]
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            copies = {place: arguments[place].clone() for place in places}
-            self.module(*[copies.get(place, argument) for place, argument in enumerate(arguments)])
-        return [place for place, copy in copies.items() if copy._version]
+    def _exposed(self, arguments: Sequence[Any]) -> tuple[list[int], set[int]]:
+        """The arguments that the graph writes to, and those that its results are views of, by a run on copies."""
+        results: list[Any] = []
+        values = dict(enumerate(arguments))
+        # Parameters are too large to copy, but for those that Dynamo saw written to.
+        places = [
+            place
+            for place in self.dynamic
+            if not isinstance(arguments[place], nn.Parameter)
+            or self.placeholders[place].meta["example_value"]._version
+        ]
+
+        def call(copies: Sequence[Tensor]) -> list[Any]:
+            values.update(zip(places, copies, strict=True))
+            results.extend(self.module(*values.values()))
+            return results
+
+        written = [places[index] for index in memory.written_inputs(call, [arguments[p] for p in places])]
+        return written, {p for p in self.weights if memory.first_alias(values[p], results) is not None}
 
     def trace(self, arguments: Sequence[Any]) -> tuple[Program, Traced]:
-        written, root = self._written(arguments), _Scope()
-        constants = [place for place in self.weights if place not in written]
-        inputs = [place for place in self.dynamic if place not in constants]
-        numbers = {place: _number(arguments[place]) for place in self.numbers}
-        for place in constants:
-            path = self.weights[place]
-            root.hold(path, arguments[place])
-            for user in self.placeholders[place].users:  # Dynamo knows a tied weight by only one name
-                if (owner := self.paths.get(user)) and not path.startswith(f"{owner}."):
-                    root.hold(f"{owner}.{path.rpartition('.')[2]}", arguments[place])
-        names = {place: tracing.tensor_names(root)[id(arguments[place])][0] for place in constants}
+        with torch.random.fork_rng(devices=[]):
+            written, viewed = self._exposed(arguments)
+            constants = [place for place in self.weights if place not in {*written, *viewed}]
+            if self.floats:
+                with contextlib.suppress(CaptureError):  # the graph needs their values
+                    return _Tracer(self, arguments, constants, written, self.floats).trace()
+            return _Tracer(self, arguments, constants, written, []).trace()
+
+
+class _Tracer:
+    """One trace. Whole numbers stay free, as the sizes of empty tensors, and so do the `floats`."""
+
+    def __init__(
+        self,
+        graph: DynamoGraph,
+        arguments: Sequence[Any],
+        constants: list[int],
+        written: list[int],
+        floats: list[int],
+    ) -> None:
+        self.graph, self.arguments, self.written = graph, arguments, written
+        signs = {place: _sign(arguments[place]) for place in graph.numbers if type(arguments[place]) is int}
+        fixed = [place for place in (*graph.numbers, *graph.floats) if place not in (*signs, *floats)]
+        inputs = [*(place for place in graph.dynamic if place not in constants), *floats]
+        self.traced = Traced(inputs, constants, signs, {place: _number(arguments[place]) for place in fixed})
+        self.root, self.paths, self.classes = _Scope(), dict[fx.Node, str](), dict[str, tuple[str, ...]]()
+        self.model = dynamo_paths.compiled_model([arguments[place] for place in graph.weights])
+        self._name_layers()
+        held = tracing.tensor_names(self.root)
+        self.names = {place: held[id(arguments[place])][0] for place in constants}
+
+    def _name_layers(self) -> None:
+        known = {} if self.model is None else tracing.tensor_names(self.model)
+        for place in self.traced.constants:
+            weight, path = self.arguments[place], self.graph.weights[place]
+            start = dynamo_paths.prefix(known.get(id(weight), []), path)
+            self.root.hold(start + path, weight)
+            for user in self.graph.placeholders[place].users:
+                owner = start.rstrip(".")
+                for source, cls in user.meta.get("nn_module_stack", {}).values():
+                    owner = (start + _FRAME_VARIABLE.sub("", _MEMBER.sub(r".\1", source))).rstrip(".")
+                    self.classes[owner] = tuple(map(class_name, cls.__mro__[:-1]))
+                self.paths[user] = owner
+                self.root.at(owner)
+                if owner and not (start + path).startswith(
+                    f"{owner}."
+                ):  # Dynamo has one name for a tied weight
+                    self.root.hold(f"{owner}.{path.rpartition('.')[2]}", weight)
+        for path, classes in ({} if self.model is None else tracing.module_classes(self.model)).items():
+            if any(f"{owner}.".startswith(f"{path}.") for owner in self.paths.values()):
+                self.classes[path] = classes
+
+    def _results(self, scopes: nn.Module, tensors: Sequence[Tensor]) -> list[Any]:
+        traced = self.traced
+        held = {
+            **dict(scopes.named_parameters(remove_duplicate=False)),
+            **dict(scopes.named_buffers(remove_duplicate=False)),
+        }
+        values: dict[int, Any] = {place: held[name] for place, name in self.names.items()}
+        values |= zip([*traced.inputs, *traced.signs], tensors, strict=True)
+        values |= {
+            place: sign * (values[place].shape[0] - _LEAST_SIZE) for place, sign in traced.signs.items()
+        }
+        values |= {place: values[source].shape[axis] for place, (source, axis) in self.graph.sizes.items()}
+        for place, number in traced.numbers.items():  # of a float, the graph takes the item()
+            is_boxed = place in self.graph.floats
+            values[place] = SimpleNamespace(item=lambda number=number: number) if is_boxed else number
+        replay = _Replay(self.graph.module, self.root, self.paths)
+        return list(replay.run(*[values[place] for place in sorted(values)]))
+
+    def trace(self) -> tuple[Program, Traced]:
+        traced = self.traced
+        writes = tuple(traced.inputs.index(place) for place in self.written)
 
         def call(scopes: nn.Module, tensors: Sequence[Tensor]) -> list[Any]:
-            held = {
-                **dict(scopes.named_parameters(remove_duplicate=False)),
-                **dict(scopes.named_buffers(remove_duplicate=False)),
-            }
-            values: dict[int, Any] = {place: held[name] for place, name in names.items()}
-            values |= {
-                place: x.clone() if place in written else x for place, x in zip(inputs, tensors, strict=True)
-            }
-            values |= {place: values[source].shape[axis] for place, (source, axis) in self.sizes.items()}
-            for place, number in numbers.items():  # a float arrives as a tensor, whose item() the graph takes
-                is_boxed = isinstance(arguments[place], Tensor)
-                values[place] = SimpleNamespace(item=lambda number=number: number) if is_boxed else number
-            results = _Replay(self.module, root, self.paths).run(*[values[place] for place in sorted(values)])
-            return [*results, *(values[place] for place in written)]
+            tensors = [x.clone() if index in writes else x for index, x in enumerate(tensors)]
+            return [*self._results(scopes, tensors), *(tensors[index] for index in writes)]
 
-        for path in self.paths.values():
-            root.at(path)
-        examples = [arguments[place].detach() for place in inputs]
-        with torch.no_grad():
-            exported = tracing.export(
-                tracing.FlatModel(root, call), examples, [self.dynamic[place] for place in inputs]
-            )
-        signatures = list(_signatures(examples, tracing.traced_inputs(exported)))
-        program = tracing.to_program(exported, root, signatures[0])
-        program.module_classes = dict(self.classes)
-        _settle_types(program, signatures)
-        sizes = {
-            (place, axis): size
-            for place, entry in zip(inputs, program.signature.inputs, strict=True)
-            for axis in self.dynamic[place]
-            if isinstance(size := entry.dims[axis], int)
-        }
-        return program, Traced(inputs, constants, written, numbers, sizes)
+        examples = [tensor.detach() for tensor in traced.tensors(self.arguments)]
+        dynamic = [
+            *(self.graph.dynamic.get(place, []) for place in traced.inputs),
+            *([0] for _ in traced.signs),
+        ]
+        with tracing.evaluating(self.root):
+            exported = tracing.export(tracing.FlatModel(self.root, call), examples, dynamic)
+            program = tracing.to_program(exported, self.root, _signature(exported, examples, writes))
+            views = _settle_sizes(program, exported)
+            results = functools.partial(self._results, self.root)
+            layouts = memory.observe(program, results, [[x.clone() for x in examples]], [], views)
+        program.signature = dataclasses.replace(program.signature, layouts=layouts)
+        program.module_classes = self.classes
+        if self.model is not None:
+            members = [*self.model.named_modules(), *self.model.named_parameters(remove_duplicate=False)]
+            program.metadata["paths_in_model"] = [path for path, _ in members]
+        return program, dataclasses.replace(traced, signature=program.signature)
 
 
-def _signatures(examples: Sequence[Tensor], traced: Sequence[Tensor]) -> Iterator[Signature]:
-    """Signatures with ever safer guesses at a second set of sizes. In the last, every size is fixed."""
-    fixed = tuple(Input(f"input_{index}", x.dtype, tuple(x.shape)) for index, x in enumerate(examples))
-    free = {str(size): size.node for x in traced for size in x.shape if not str(size).isdigit()}  # type: ignore[attr-defined]
-    inputs = tuple(
-        dataclasses.replace(
-            entry, dims=tuple(str(size) if str(size) in free else int(size) for size in x.shape)
-        )
-        for entry, x in zip(fixed, traced, strict=True)
-    )
-    first = {name: int(size.hint) for name, size in free.items()}
-    symbols = {
-        s: int(size.shape_env.optimization_hint(s))
-        for size in free.values()
-        for s in sorted(size.expr.free_symbols, key=str)
-    }
+def _signature(exported: ExportedProgram, examples: Sequence[Tensor], writes: tuple[int, ...]) -> Signature:
+    """With the example's sizes as both probes."""
+    inputs, sizes = [], {}
+    for index, (example, traced) in enumerate(zip(examples, tracing.traced_inputs(exported), strict=True)):
+        dims = tuple(int(size) if str(size).isdigit() else str(size) for size in traced.shape)
+        inputs.append(Input(f"input_{index}", example.dtype, dims))
+        sizes |= {dim: size for dim, size in zip(dims, example.shape, strict=True) if isinstance(dim, str)}
+    return Signature(tuple(inputs), (sizes, sizes), writes=writes)
+
+
+def _settle_sizes(program: Program, exported: ExportedProgram) -> list[tuple[Formula, ...] | None]:
+    """Dynamo has its own guards, but ours may be narrower. Returns each result's offset and strides."""
+    signature, first = program.signature, program.signature.probes[0]
+    symbols = guarding.symbols_of(exported, [entry.dims for entry in signature.inputs])
+    found = (guard for guard in symbols.guards(first) if not guarding.is_about_layout(guard))
+    needed = tuple(guard for guard in found if guarding.can_fail(guard, first))
     guesses = [
-        {s: hint + step * (1 + i) for i, (s, hint) in enumerate(symbols.items())} for step in (1, 32, -1)
+        {name: size + step * (1 + i) for i, (name, size) in enumerate(first.items())} for step in (1, 32, -1)
     ]
-    for guess in [*guesses, {s: 2 * hint for s, hint in symbols.items()}] if free else ():
-        second = {name: int(size.expr.subs(guess)) for name, size in free.items()}
-        if all(0 < second[name] != first[name] for name in free):
-            yield Signature(inputs, (first, second))
-    yield Signature(fixed, ({}, {}))
-
-
-def _settle_types(program: Program, signatures: list[Signature]) -> None:
-    for program.signature in signatures[:-1]:
-        try:
-            return infer_types(program)
-        except (RuntimeError, IndexError, ValueError):
-            continue
-    program.signature = signatures[-1]
-    return tracing.check_types(program)
+    for second in [*guesses, {name: 2 * size for name, size in first.items()}, first]:
+        if second is first or (min(second.values(), default=1) > 1 and all(g.holds(second) for g in needed)):
+            program.signature = dataclasses.replace(signature, probes=(first, second), guards=needed)
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                infer_types(program)
+                break
+    tracing.check_types(program)
+    probes.separate(program, symbols.sizes())
+    return symbols.views()

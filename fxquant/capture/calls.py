@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxquant.capture import trees
+from fxquant.capture import gradients, hugging_face, memory, trees
 from fxquant.errors import DataError, InputError, suggest
 from fxquant.ir import guards
 from fxquant.ir.signature import Input, Signature
+
+Run = Callable[[Sequence[Tensor]], Sequence[Any]]
+
+_WAY_OUT = "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
+_UNSET_BY_NONE = {*hugging_face.OUTPUT_OPTIONS, "use_cache"}
 
 
 def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -67,19 +72,35 @@ def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[
     return named
 
 
-def refuse_extras(extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str]) -> None:
+def refuse_extras(
+    extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str], way_out: str = _WAY_OUT
+) -> None:
     """Arguments that the graph does not take are fine only where they ask for nothing."""
     for name, value in extras.items():
-        if value is not None and not (
-            trees.is_constant(value) and name in defaults and defaults[name] == value
-        ):
+        is_unset = value is None and (name in _UNSET_BY_NONE or defaults.get(name) is None)
+        if not (is_unset or (trees.is_constant(value) and name in defaults and defaults[name] == value)):
             raise InputError(
                 f"The graph cannot honour the argument {name!r}; it takes {', '.join(known)}.{suggest(name, known)} "
-                "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
+                f"{way_out}"
             )
 
 
+def call(signature: Signature, run: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call as the model would have answered it, from `run`, which runs the graph."""
+    given = _given(signature, args, kwargs)
+    tensors, sizes = fitted(signature, given)
+    memory.refuse_overlaps(signature, given)
+    outputs = run(tensors)
+    if not torch.compiler.is_dynamo_compiling():
+        outputs = gradients.refusing_backward(outputs, given)
+    return trees.rebuild(signature.output, memory.restore(signature, given, sizes, outputs))
+
+
 def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return fitted(signature, _given(signature, args, kwargs))[0]
+
+
+def _given(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     naming = name_file_inputs if signature.is_file else name_arguments
     named = naming(signature.positional, args, kwargs)
     extras = {name: value for name, value in named.items() if name not in signature.arguments}
@@ -96,10 +117,14 @@ def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         if name not in named and ("value" not in tree or name not in signature.defaults):
             raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
         trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
-    tensors = [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, leaves, strict=True)]
+    return leaves
+
+
+def fitted(signature: Signature, given: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:
+    tensors = [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, given, strict=True)]
     tensors, sizes = sized(signature.inputs, tensors)
     guards.enforce(signature.guards, sizes)
-    return tensors
+    return tensors, sizes
 
 
 def sized(entries: Sequence[Input], tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:
@@ -144,7 +169,11 @@ def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
         return tensor
     converted = tensor.to(entry.dtype)
     is_exact = torch.equal(converted.to(tensor.dtype), tensor)
-    if (entry.dtype.is_floating_point or not is_exact) and not (
+    # As an index, a boolean picks where an integer points.
+    changes_meaning = torch.bool in (tensor.dtype, entry.dtype) and not (
+        entry.marks_another or signature.is_file
+    )
+    if (entry.dtype.is_floating_point or changes_meaning or not is_exact) and not (
         "mask" in entry.name and entry.default and is_exact
     ):
         raise InputError(

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from transformers import DynamicCache
 
-from fxquant.capture import blame, guarding, hugging_face, probes, tracing
+from fxquant.capture import blame, general, guarding, habits, hugging_face, probes, tracing
 from fxquant.capture.positions import POSITION_RULES, default_positions
-from fxquant.capture.symbols import Symbols
+from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
@@ -66,12 +66,12 @@ def _position_rule(model: Any) -> str | None:
 
 def _cache_tensors(model: Any) -> list[Tensor]:
     """One call's cache, for its shapes. Raises where the model keeps anything else between steps."""
-    if not model._supports_default_dynamic_cache() or not hugging_face.accepts(model, "cache"):
+    if not model._supports_default_dynamic_cache() or not (name := cache_argument(model)):
         raise TypeError("the model takes no DynamicCache")
     cache = DynamicCache()  # with no config every layer is a plain one, sliding windows included
     ids = hugging_face.sample_tokens(model, 2, 5)
     with tracing.shapes_only(ids.is_meta):
-        model(input_ids=ids, cache=cache, use_cache=True)
+        model(input_ids=ids, use_cache=True, **{name: cache})
     tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     if not tensors or any(t is None or t.dim() != 4 or (t.shape[0], t.shape[2]) != (2, 5) for t in tensors):
         raise TypeError("its layers do not all hold [batch, heads, tokens, size] tensors")
@@ -92,7 +92,7 @@ class _Decoder:
             options["logits_to_keep"] = keep
         cache = DynamicCache()
         for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            options["cache"] = cache
+            options[str(cache_argument(model))] = cache
             cache.update(keys, values, index)
         logits = model(input_ids=ids, attention_mask=mask, return_dict=True, **options).logits
         logits = logits if "logits_to_keep" in options else logits[:, keep]
@@ -122,11 +122,12 @@ class _Decoder:
         for index, tensor in enumerate(self.past):
             name = f"past_{index // 2}_{'value' if index % 2 else 'key'}"
             inputs.append(Input(name, tensor.dtype, ("batch", tensor.shape[1], "past", tensor.shape[3])))
-        probes = tuple(
+        sizes = tuple(
             {"batch": batch, "length": length, "kept": length - 1, "past": cached, "total": cached + length}
             for batch, length, cached in (_TRACED, _SECOND)
         )
-        return Signature(tuple(inputs), probes, is_causal_lm=True, cache_size=len(self.past))
+        positional = general.positional_names(self.model, 0)
+        return Signature(tuple(inputs), sizes, positional, is_causal_lm=True, cache_size=len(self.past))
 
     def _outline(self) -> Program | None:
         """A graph for one size only, which is several times quicker to trace. A model with no values needs no more.
@@ -154,6 +155,7 @@ class _Decoder:
         program.example = self._inputs(2, 9, 0)
         if program.device.type != "meta":
             self._settle_sizes(program, exported)
+            program.metadata["habits"] = habits.of_decoder(self.model)
         return program
 
     def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:
@@ -184,4 +186,4 @@ class _Decoder:
                     f"({broken.where or 'an operator needs it'}), so it could not generate. {blame.WAY_OUT}"
                 )
         program.signature = dataclasses.replace(signature, guards=tuple(needed))
-        probes.separate(program, Symbols(exported, dims).sizes(), trials.beyond)
+        probes.separate(program, guarding.symbols_of(exported, dims).sizes(), trials.beyond)

@@ -16,10 +16,11 @@ from torch.nn import functional
 from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
-from fxquant.capture import calls, hugging_face, padding, trees
+from fxquant.capture import calls, habits, padding
 from fxquant.capture.generating import GeneratingModule
 from fxquant.capture.module import ProgramModule
 from fxquant.capture.stages import IDS, MASK, Stages, split
+from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
 from fxquant.errors import InputError, warn
 from fxquant.ir import guards
 from fxquant.ir.program import Program
@@ -27,7 +28,7 @@ from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import dtype_of
 
 _MIXIN = re.compile(r"(transformers\.models\.\w+\.generation_\w+)\.(\w+)", re.ASCII)
-_STEP_ARGUMENTS = ("encoder_outputs", "cache", "past_key_values", "use_cache", "labels", "return_dict")
+_STEP_ARGUMENTS = ("encoder_outputs", *CACHE_NAMES, "use_cache", "labels", "return_dict")
 # How many tokens the decoder writes for a calibration batch that brings none.
 _CALIBRATION_TOKENS = 32
 
@@ -134,19 +135,22 @@ class EncoderDecoderModule(GeneratingModule):
         options = {name: named.pop(name, None) for name in _STEP_ARGUMENTS}
         labels, cache = options["labels"], options["cache"]
         cache = options["past_key_values"] if cache is None else cache
-        named = self._without_idle_mask(hugging_face.without_labels({**named, "labels": labels}, self.config))
+        # Format version 1 has no habits.
+        known = self.program.metadata.get("habits", {"loss": "aligned", "shifts_labels": True})
+        if labels is not None and named.get(IDS) is None:
+            if not known.get("shifts_labels"):
+                raise InputError(f"This model has its own way to make {IDS} from labels. Pass both.")
+            named[IDS] = habits.decoder_ids(labels, self.config)
+        named = self._without_idle_mask(named)
         if options["encoder_outputs"] is None and cache is None and not options["use_cache"]:
-            output = trees.rebuild(signature.output, self.run_graph(calls.bind(signature, (), named)))
+            output = calls.call(signature, self.run_graph, (), named)
         else:
             wants_cache = cache is None and options["use_cache"] and self.cache_inputs
             output = self._step(named, options["encoder_outputs"], self.new_cache() if wants_cache else cache)
         if labels is not None:
-            if labels.shape != output.logits.shape[:2]:
-                raise InputError(
-                    f"labels has the shape {tuple(labels.shape)}, not {tuple(output.logits.shape[:2])}."
-                )
-            loss = functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten())
-            output = type(output)(**{**output, "loss": loss})
+            output = type(output)(
+                **{**output, "loss": habits.loss_as_the_model(known, output.logits, labels)}
+            )
         return output.to_tuple() if options["return_dict"] is False else output
 
     def _without_idle_mask(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -204,7 +208,7 @@ class EncoderDecoderModule(GeneratingModule):
         if cache is not None:
             self.store_cache(cache, present)
         return Seq2SeqLMOutput(
-            logits=logits, cache=cache, encoder_last_hidden_state=encoded.last_hidden_state
+            logits=logits, encoder_last_hidden_state=encoded.last_hidden_state, **{cache_name(): cache}
         )
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -214,13 +218,13 @@ class EncoderDecoderModule(GeneratingModule):
         if isinstance(output, Tensor):
             return output
         # The cache lacks cross-attention's half, which a model's own generate() would look for.
-        return type(output)(**{name: value for name, value in output.items() if name != "cache"})
+        return type(output)(**{name: value for name, value in output.items() if name != cache_name()})
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         self._refuse_extras({name: value for name, value in model_kwargs.items() if name != "input_ids"})
 
     def _prepare_text_encoder_decoder_kwargs_for_generation(
-        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], **_: Any
+        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *_: Any, **__: Any
     ) -> dict[str, Any]:
         names = [
             name for name in (*self.program.signature.arguments, "attention_mask") if name not in (IDS, MASK)
@@ -228,6 +232,9 @@ class EncoderDecoderModule(GeneratingModule):
         given = {name: model_kwargs.pop(name) for name in names if name in model_kwargs}
         encoded = self.encode(**{**given, self.main_input_name: inputs_tensor})
         return {**model_kwargs, "encoder_outputs": encoded}
+
+    # Its name in older versions of transformers.
+    _prepare_encoder_decoder_kwargs_for_generation = _prepare_text_encoder_decoder_kwargs_for_generation
 
     def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
         """A batch with no decoder tokens gets those that the model writes for it."""

@@ -24,6 +24,10 @@ def inline_wrappers(node: fx.Node) -> list[Any] | None:
     return None
 
 
+def has_autocast(program: Program) -> bool:
+    return any(getattr(node.target, "__name__", "") == "wrap_with_autocast" for node in program.graph.nodes)
+
+
 def remove_mutations(program: Program) -> bool:
     """Swaps in-place operators for their functional twins.
 

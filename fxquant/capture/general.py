@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from fxquant.capture import blame, guarding, hugging_face, sizes, tracing, trees
+from fxquant.capture import blame, guarding, habits, hugging_face, memory, sizes, tracing, trees
 from fxquant.capture.calls import name_arguments
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.program import Program
@@ -56,33 +58,67 @@ def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     if not tensors or any(tensor.numel() == 0 for tensor in tensors):
         raise CaptureError("The example must hold at least one tensor, and no empty one.")
     tensors = [tensor.detach().to(hugging_face.device_of(model)) for tensor in tensors]
-    output_trees = []
-
-    def call(module: nn.Module, leaves: Sequence[Tensor]) -> list[Any]:
-        named = {name: trees.rebuild(tree, leaves) for name, tree in argument_trees.items()}
-        leading = [named.pop(name) for name in positional[: len(args)]]
-        results: list[Any] = []
-        output_trees.append(trees.flatten(module(*leading, **named, **fixed), results, "The model's output"))
-        return results
-
-    flat = tracing.FlatModel(model, call)
-    expected = _run_example(flat, tensors)
+    caller = _Caller(argument_trees, positional[: len(args)], fixed)
+    flat = tracing.FlatModel(model, caller)
+    caller.writes = _try_example(flat, tensors)
     exported, traced = _export(flat, [entry.name for entry in inputs], tensors)
-    signature = Signature(tuple(inputs), ({}, {}), positional, argument_trees, defaults, output_trees[-1])
+    caller.is_settled = True
+    signature = Signature(
+        tuple(inputs), ({}, {}), positional, argument_trees, defaults, caller.tree, writes=caller.writes
+    )
     program = tracing.to_program(exported, model, signature)
-    if not guarding.agrees(program, tensors, expected):
+    if not guarding.agrees(program, tensors, flat.run(tensors)):
         raise guarding.branch_error(flat, traced, tensors) or CaptureError(
             "The traced graph does not reproduce the model on the example. The model may be random or keep "
             "state between calls; remove that, or use QuantizationMode.eager_mode."
         )
-    sizes.SizeCheck(program, flat, exported, traced).settle()
+    views = sizes.SizeCheck(program, flat, exported, traced).settle()
+    if program.device.type != "meta":
+        own = [*model.parameters(), *model.buffers(), *program.weights.values()]
+        layouts = memory.observe(
+            program, functools.partial(caller.results, model), memory.in_two_layouts(traced), own, views
+        )
+        program.signature = dataclasses.replace(program.signature, layouts=layouts)
+        if hugging_face.is_encoder_decoder_lm(model) and "decoder_input_ids" in arguments:
+            program.metadata["habits"] = habits.of_encoder_decoder(model, caller.arguments(traced))
     program.example = [tensor.clone() for tensor in traced]
     return program
 
 
-def _run_example(flat: tracing.FlatModel, tensors: list[Tensor]) -> list[Any]:
+@dataclasses.dataclass
+class _Caller:
+    """Calls a model with a graph's inputs, and gives a graph's outputs."""
+
+    argument_trees: dict[str, Any]
+    positional: tuple[str, ...]
+    fixed: dict[str, Any]
+    writes: tuple[int, ...] = ()
+    tree: Any = None  # of the latest result
+    is_settled: bool = False  # once traced, the tree stays: only tracing tells a size from a constant
+
+    def __call__(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[Any]:
+        leaves = [leaf.clone() if index in self.writes else leaf for index, leaf in enumerate(leaves)]
+        return [*self.results(model, leaves), *(leaves[index] for index in self.writes)]
+
+    def arguments(self, leaves: Sequence[Tensor]) -> dict[str, Any]:
+        return {name: trees.rebuild(tree, leaves) for name, tree in self.argument_trees.items()}
+
+    def results(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[Any]:
+        named = self.arguments(leaves)
+        leading = [named.pop(name) for name in self.positional]
+        output = model(*leading, **named, **self.fixed)
+        if self.is_settled:
+            return trees.leaves_like(self.tree, output)
+        results: list[Any] = []
+        self.tree = trees.flatten(output, results, "The model's output")
+        return results
+
+
+def _try_example(flat: tracing.FlatModel, tensors: list[Tensor]) -> tuple[int, ...]:
+    """Returns the inputs that the model writes to."""
     try:
-        return flat.run(tensors)
+        with tracing.shapes_only(tensors[0].is_meta):
+            return memory.written_inputs(flat, tensors)
     except CaptureError:
         raise
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,14 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
 from fxquant.capture.module import ProgramModule
+from fxquant.compat.transformers_api import cache_name
 from fxquant.errors import InputError
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input
+
+# These are for generate()'s own loop, which hands them on to the model all the same.
+LOOP_ARGUMENTS = frozenset({"tokenizer", "assistant_tokenizer"})
+_OWN_CACHE = "The graph keeps its own kind of cache. Leave cache_implementation unset."
 
 
 class GeneratingModule(ProgramModule, GenerationMixin):
@@ -42,6 +48,21 @@ class GeneratingModule(ProgramModule, GenerationMixin):
     def is_remote_code(cls) -> bool:
         return False
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            kwargs.get("cache_implementation") == "paged"
+        ):  # which the library acts on before it asks for a cache
+            raise InputError(_OWN_CACHE)
+        return super().generate(*args, **kwargs)
+
+    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        kept = {name: value for name, value in kwargs.items() if name not in LOOP_ARGUMENTS}
+        return super().prepare_inputs_for_generation(input_ids, *args, **kept)
+
+    def _optimize_model_for_decode(self) -> Any:
+        """Some versions of transformers swap a model's experts' code here."""
+        return contextlib.nullcontext()
+
     def new_cache(self) -> Any:
         """Plain layers only: the graph applies any sliding window itself, through the mask."""
         return DynamicCache()
@@ -50,13 +71,13 @@ class GeneratingModule(ProgramModule, GenerationMixin):
         self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any
     ) -> None:
         if generation_config.cache_implementation not in (None, "dynamic"):
-            raise InputError("The graph keeps its own kind of cache. Leave cache_implementation unset.")
+            raise InputError(_OWN_CACHE)
         if not self.cache_inputs:
             generation_config.use_cache = False
-        if model_kwargs.get("cache") is not None:
-            model_kwargs["cache"]._is_user_defined = True
+        if model_kwargs.get(cache_name()) is not None:
+            model_kwargs[cache_name()]._is_user_defined = True
         elif generation_config.use_cache is not False:
-            model_kwargs["cache"] = self.new_cache()
+            model_kwargs[cache_name()] = self.new_cache()
 
     def load_cache(self, cache: Any, batch: int) -> list[Tensor]:
         if cache is not None and not (isinstance(cache, DynamicCache) and self.cache_inputs):

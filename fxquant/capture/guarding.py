@@ -8,24 +8,32 @@ the model's results beyond it, and then a second trace says what the model tests
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from fxquant.capture import blame, probes, tracing
 from fxquant.capture.probes import Sizes
-from fxquant.capture.symbols import Symbols
 from fxquant.errors import CaptureError
 from fxquant.ir import guards
 from fxquant.ir.guards import Formula, Guard
 from fxquant.ir.interpreter import relative_error, rounding_tolerance, run_program
 from fxquant.ir.program import Event, Program
 
+if TYPE_CHECKING:
+    from fxquant.capture.symbols import Symbols
+
 # Past this size, and past twice the example's, a guard is enforced, not tried out.
 LARGEST_TRIAL = 600
 _MOST_TRACES = 6
 Verdict = Literal["agrees", "differs", "model fails"]
+
+
+def symbols_of(exported: ExportedProgram, dims: Sequence[Sequence[Formula]]) -> Symbols:
+    from fxquant.capture.symbols import Symbols  # sympy is slow to import
+
+    return Symbols(exported, dims)
 
 
 def try_model(flat: tracing.FlatModel, tensors: Sequence[Tensor]) -> list[Any] | None:
@@ -69,6 +77,14 @@ def is_about_layout(guard: Guard) -> bool:
     return not guard.where and only_differences(guard.condition)
 
 
+def _cuts_a_range(guard: Guard) -> bool:
+    """Whether a guard would refuse ordinary sizes of a dimension that stays free. An equation pins it instead."""
+    match guard.condition:
+        case ("==", left, right) if 0 not in (left, right):
+            return False
+    return len(guards.dimensions(guard.condition)) == 1
+
+
 def can_fail(guard: Guard, traced: Sizes) -> bool:
     """Operators leave many guards that are always true, in forms that sympy does not see through."""
     return bool(guard.where) or not all(map(guard.holds, probes.candidates(traced, [guard.condition])))
@@ -107,7 +123,7 @@ class Trials:
 
     def needed_guards(self, exported: ExportedProgram, assumed: Sequence[Guard] = ()) -> list[Guard]:
         """`assumed` are tests of the model's that tracing does not record."""
-        recorded = Symbols(exported, self.dims).guards(self.traced)
+        recorded = symbols_of(exported, self.dims).guards(self.traced)
         recorded = [guard for guard in (*recorded, *assumed) if can_fail(guard, self.traced)]
         binding = [guard for guard in recorded if not is_about_layout(guard)]
         needed = {guard: self._needed(guard, binding) for guard in recorded}
@@ -127,7 +143,7 @@ class Trials:
         verdict = self.verdict(witnesses[0]) if witnesses else None
         if is_about_layout(guard):
             return guard if verdict == "differs" else None
-        if verdict == "differs" and len(guards.dimensions(guard.condition)) == 1:
+        if verdict == "differs" and _cuts_a_range(guard):
             self.refuse_branch(witnesses[0])
         if verdict != "agrees" or (there := self._guards_at(witnesses[0], binding)) is None:
             return guard
@@ -183,7 +199,7 @@ class Trials:
             for dims, tensor in zip(self.dims, tensors, strict=True)
         ]
         try:
-            found = Symbols(tracing.export(self.flat, tensors, dynamic), self.dims).guards(sizes)
+            found = symbols_of(tracing.export(self.flat, tensors, dynamic), self.dims).guards(sizes)
         except CaptureError:
             return None
         conditions = {guard.condition for guard in known}

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fxquant.capture import calls, hugging_face, padding, trees
+from fxquant.capture import calls, hugging_face, padding
 from fxquant.errors import FxQuantError, InputError, first_line
 from fxquant.ir.program import Program
 
@@ -30,8 +30,7 @@ class ProgramModule(nn.Module):
         return self.program.device
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self.program.signature
-        return trees.rebuild(signature.output, self.run_graph(calls.bind(signature, args, kwargs)))
+        return calls.call(self.program.signature, self.run_graph, args, kwargs)
 
     def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
         try:

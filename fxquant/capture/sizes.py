@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from fxquant.capture import blame, hugging_face, probes
-from fxquant.capture.guarding import Trials, agrees, try_model
+from fxquant.capture.guarding import Trials, agrees, symbols_of, try_model
 from fxquant.capture.probes import Sizes
-from fxquant.capture.symbols import Symbols
 from fxquant.capture.tracing import FlatModel, traced_inputs
 from fxquant.ir import guards
-from fxquant.ir.guards import Guard
+from fxquant.ir.guards import Formula, Guard
 from fxquant.ir.program import Event, Program
 
 Place = tuple[int, int]  # (input, axis)
@@ -63,7 +62,8 @@ class SizeCheck:
         self.symbols = traced_inputs(exported)
         self.places: dict[str, list[Place]] = {}  # of each dimension that may vary
 
-    def settle(self) -> None:
+    def settle(self) -> list[tuple[Formula, ...] | None]:
+        """Returns the offset and strides of each result, where tracing's formulas hold for every call."""
         for group in size_groups(self.names, self.tensors, self.symbols):
             if not self._symbol(group[0]).isdigit():
                 for places in self._independent(group):
@@ -88,7 +88,9 @@ class SizeCheck:
         needed = [Guard(guards.substitute(guard.condition, fixed), guard.where) for guard in needed]
         needed = [guard for guard in needed if guards.dimensions(guard.condition)]
         self._sign(self._broadcasts(), probes=(free(first), free(second)), guards=tuple(needed))
-        probes.separate(self.program, Symbols(self.exported, self._dims()).sizes(), map(free, trials.beyond))
+        symbols = symbols_of(self.exported, self._dims())
+        probes.separate(self.program, symbols.sizes(), map(free, trials.beyond))
+        return [None if trials.beyond else view for view in symbols.views()]
 
     def _size(self, place: Place) -> int:
         return self.tensors[place[0]].shape[place[1]]

@@ -62,9 +62,17 @@ class Symbols:
     def _named(self, expression: Any) -> Any:
         return self.environment.replace(expression).xreplace(self.meanings)
 
-    def formula(self, size: Any) -> Formula | None:
-        """None for a size that follows a tensor's values, or that takes arithmetic that formulas lack."""
-        return _formula(self._named(_expression(size)))
+    def views(self) -> list[tuple[Formula, ...] | None]:
+        """The offset and strides of each result, where formulas can say them."""
+        results = self.exported.graph.output_node().args[0]
+        return [self._view(getattr(node, "meta", {}).get("val")) for node in results]
+
+    def _view(self, value: Any) -> tuple[Formula, ...] | None:
+        if not isinstance(value, Tensor) or value.layout is not torch.strided:
+            return None
+        numbers = (value.storage_offset(), *value.stride())
+        formulas = [_formula(self._named(_expression(number))) for number in numbers]
+        return None if None in formulas else tuple(formula for formula in formulas if formula is not None)
 
     def guards(self, traced: dict[str, int]) -> list[Guard]:
         """All that tracing assumed. A guard has no `where` if only an operator tested it."""

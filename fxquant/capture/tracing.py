@@ -16,10 +16,10 @@ from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from fxquant.capture import blame
-from fxquant.capture.functional import inline_wrappers, remove_mutations
+from fxquant.capture.functional import has_autocast, inline_wrappers, remove_mutations
+from fxquant.compat import torch_api
 from fxquant.config.fields import class_name
 from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.ir.program import Origin, Program, attribute_name
@@ -45,15 +45,39 @@ class FlatModel(nn.Module):
             return self(copies)
 
 
+def exclusively() -> contextlib.AbstractContextManager[Any]:
+    """Tracing patches classes and sets flags for the whole process. So does Dynamo, whose lock this is."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
 def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
     """For calling a model that has no values. Libraries skip their checks of values when they meet fake tensors."""
     if not is_meta:
         return contextlib.nullcontext()
     stack = contextlib.ExitStack()
     stack.enter_context(quiet())
-    stack.enter_context(torch.compiler._compile_session_context())
+    stack.enter_context(torch_api.as_if_compiling())
     stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
     return stack
+
+
+@contextlib.contextmanager
+def capturing(model: nn.Module) -> Iterator[None]:
+    """As `evaluating`, whatever context the caller is in. Attributes that the model sets on itself are put back."""
+    with exclusively(), torch.inference_mode(False), evaluating(model), contextlib.ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+        try:
+            yield
+        finally:
+            for current, before in attributes:
+                for name in current.keys() - before.keys():
+                    del current[name]
+                current.update(before)
 
 
 @contextlib.contextmanager
@@ -78,26 +102,25 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """A failed export logs and prints the partial graph, which would bury our message."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
+    with exclusively(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        level = logging.root.manager.disable
+        logging.disable(logging.CRITICAL)
+        try:
             yield
-    finally:
-        logging.disable(level)
+        finally:
+            logging.disable(level)
 
 
 @contextlib.contextmanager
 def lean() -> Iterator[None]:
     """Without stack traces, which nothing reads, and garbage collection, which would walk the graph many times."""
-    was_enabled, was_traceless = gc.isenabled(), fx.config.do_not_emit_stack_traces
+    was_enabled = gc.isenabled()
     gc.disable()
-    fx.config.do_not_emit_stack_traces = True
     try:
-        yield
+        with torch_api.without_stack_traces():
+            yield
     finally:
-        fx.config.do_not_emit_stack_traces = was_traceless
         if was_enabled:
             gc.enable()
 
@@ -105,6 +128,8 @@ def lean() -> Iterator[None]:
 @contextlib.contextmanager
 def _unsolved() -> Iterator[None]:
     """Export solves its guards only to word advice, and sympy fails on many, such as a U-Net's."""
+    from torch.fx.experimental.symbolic_shapes import DimConstraints
+
     solve = DimConstraints.solve
     DimConstraints.solve = lambda self: None  # type: ignore[method-assign]
     try:
@@ -141,7 +166,8 @@ def traced_inputs(exported: ExportedProgram) -> list[Tensor]:
 
 def to_program(exported: ExportedProgram, model: nn.Module, signature: Signature) -> Program:
     program = _convert(exported, model, signature)
-    if not remove_mutations(program):
+    # A second trace also spells out the casts of an autocast region.
+    if has_autocast(program) or not remove_mutations(program):
         with quiet():
             program = _convert(exported.run_decompositions({}), model, signature)
     program.prune()

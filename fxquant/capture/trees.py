@@ -48,7 +48,7 @@ def _record_fields(value: Any) -> dict[str, Any] | None:
 
 def flatten(value: Any, leaves: list[Any], where: str) -> Any:
     """Appends the tensors in `value` to `leaves`, and returns the tree around them."""
-    if isinstance(value, (Tensor, torch.SymInt)):
+    if isinstance(value, (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)):
         leaves.append(value)
         return {"leaf": len(leaves) - 1}
     if is_constant(value):
@@ -61,7 +61,8 @@ def flatten(value: Any, leaves: list[Any], where: str) -> Any:
         return {"dict": [[key, flatten(item, leaves, f"{where}[{key!r}]")] for key, item in value.items()]}
     if isinstance(value, (list, tuple)):
         items = [flatten(item, leaves, f"{where}[{index}]") for index, item in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": items}
+        is_size = {"is_size": True} if isinstance(value, torch.Size) else {}
+        return {"list" if isinstance(value, list) else "tuple": items, **is_size}
     raise CaptureError(
         f"{where} is a {type(value).__name__}, which a graph cannot carry. Use tensors, numbers and strings "
         "in tuples, lists, dicts or dataclasses, or use QuantizationMode.eager_mode."
@@ -83,13 +84,23 @@ def rebuild(tree: Any, leaves: Sequence[Any]) -> Any:
     if "dict" in tree:
         return {key: rebuild(child, leaves) for key, child in tree["dict"]}
     items = [rebuild(child, leaves) for child in tree.get("list", tree.get("tuple"))]
-    return items if "list" in tree else tuple(items)
+    return items if "list" in tree else torch.Size(items) if "is_size" in tree else tuple(items)
 
 
-def collect(tree: Any, value: Any, leaves: list[Any], where: str) -> None:
+def leaves_like(tree: Any, value: Any) -> list[Any]:
+    """The tensors and sizes of a result, at the places where tracing found them; none if it has other places."""
+    leaves: dict[int, Any] = {}
+    try:
+        collect(tree, value, leaves, "", (Tensor, int, float))
+    except InputError:
+        return []
+    return [leaves[index] for index in sorted(leaves)]
+
+
+def collect(tree: Any, value: Any, leaves: Any, where: str, kinds: tuple[type, ...] = (Tensor,)) -> None:
     """Puts the tensors of `value` into `leaves`, if `value` has the structure and constants of `tree`."""
     if "leaf" in tree:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, kinds):
             raise InputError(f"{where} must be a tensor, not {type(value).__name__}.")
         leaves[tree["leaf"]] = value
     elif "value" in tree:
@@ -108,7 +119,7 @@ def collect(tree: Any, value: Any, leaves: list[Any], where: str) -> None:
         if not isinstance(given, Mapping) or set(given) != set(expected):
             raise InputError(f"{where} must have the entries {list(expected)}, as it had in the example.")
         for key, child in expected.items():
-            collect(child, given[key], leaves, f"{where}[{key!r}]")
+            collect(child, given[key], leaves, f"{where}[{key!r}]", kinds)
 
 
 def _record_class(name: str, fields: tuple[str, ...]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxquant.ir.guards import Guard
+from fxquant.ir.guards import Formula, Guard
 
 
 class TensorType(NamedTuple):
@@ -34,6 +34,19 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How one of the model's results lies in memory."""
+
+    order: tuple[int, ...]  # its axes, from the largest stride to the smallest
+    channels_last: tuple[int, ...]  # the same, where the pictures that came in had their channels last
+    base: int | None = None  # what it shares memory with: a place among the inputs and then the results
+    view: tuple[Formula, ...] | None = None  # its offset and strides, if it is shared or not dense
+    is_base: bool = False  # it is that very tensor
+    copies_strided: bool = False  # it shares an input's memory only if that is contiguous
+    is_constant: bool = False  # no input's values reach it, so the graph may return a weight for it
+
+
+@dataclass(frozen=True)
 class Signature:
     """The inputs of a graph, in the order of its placeholders, and the structure of calls and results.
 
@@ -52,6 +65,10 @@ class Signature:
     defaults: dict[str, Any] = field(default_factory=dict)  # what arguments mean when they are left out
     output: Any = None
     guards: tuple[Guard, ...] = ()  # what the dimensions of each call must meet
+    layouts: tuple[
+        Layout | None, ...
+    ] = ()  # of each result; None for a number, or one of the model's weights
+    writes: tuple[int, ...] = ()  # the inputs that the model writes to; their new values are the last outputs
     is_causal_lm: bool = False
     cache_size: int = 0  # how many of the last inputs and outputs are KV-cache tensors
 

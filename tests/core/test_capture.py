@@ -155,7 +155,7 @@ def test_writes_through_views_and_to_inputs():
     model, x = Function(forward, fc=nn.Linear(8, 4)), torch.randn(3, 8)
     before = x.clone()
     output = as_module(capture(model, x))(x)
-    assert torch.equal(x, before) and torch.allclose(output, model(x.clone()), atol=1e-6)
+    assert torch.equal(x, before.relu()) and torch.allclose(output, model(before), atol=1e-6)
 
 
 def test_a_model_with_state_is_refused_and_left_as_it_was():

@@ -1,6 +1,7 @@
 """torch.compile(backend="fxquant") against fq.quantize on the same model."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -91,6 +92,98 @@ def test_writes_to_inputs_and_buffers_are_kept():
     with torch.no_grad():
         fast(x), fast(x)
     assert model.calls == 2 and bool((x == 3).all())
+
+
+def is_quantized_and_near(fast, model, *arguments):
+    return 1e-5 < zoo.error(fast, model, arguments) < 0.03
+
+
+W8 = {"config": "w8a16"}
+
+
+@pytest.mark.parametrize("width", [64, 300])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_writes_that_count_no_version_are_noticed(width, mode):
+    with mode():
+        model, x = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)).eval(), torch.randn(8, width)
+        fast = compiled(model, W8)
+        for change in (
+            lambda: None,
+            lambda: model[0].weight.data[7].fill_(1.0),
+            lambda: model[0].weight.data[:, 9].fill_(0.2),
+            lambda: (model.train()(x * 9 + 30), model.eval()),
+        ):
+            change()
+            assert is_quantized_and_near(fast, model, x)
+
+
+@torch.no_grad()
+def test_aliases_cross_a_graph_break_as_in_eager():
+    class Model(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            skip, row, out, counts = h.clone(), h[0], x.clone(), self.counts[:2]
+            a, b = torch.zeros_like(h), torch.zeros_like(h)
+            torch._dynamo.graph_break()
+            out += h.relu_()
+            a += row
+            counts += 1
+            return out + skip + a - b
+
+    model, x = Model(64, 64), torch.randn(4, 64)
+    model.counts, before = nn.Buffer(torch.zeros(3)), x.clone()
+    assert is_quantized_and_near(compiled(model, W8), model, x)
+    assert torch.equal(x, before) and model.counts.tolist() == [2, 2, 0]
+
+
+@torch.no_grad()
+def test_a_new_number_needs_no_new_program(compilations):
+    class Model(nn.Linear):
+        def forward(self, x, position, temperature):
+            return super().forward(x + self.table[position : position + 1]) * position / temperature
+
+    model, x = Model(64, 64), torch.randn(4, 64)
+    model.table = nn.Buffer(torch.randn(40, 64))
+    fast = compiled(model, W8)
+    for position in (*range(2, 20), -5, -9):
+        assert is_quantized_and_near(fast, model, x, position, position / 7)
+    assert len(compilations) <= 3
+
+
+@torch.no_grad()
+def test_paths_are_the_models_after_a_graph_break():
+    model, x = nn.Sequential(nn.Linear(64, 64), Net(breaks=True)), torch.randn(3, 64)
+    config = fq.preset("w4a16", algorithms=[], group_size=32, exclude=["1.second", "0"])
+    expected = reference(model, config)
+    for target in (model, model.forward, lambda x: model(x)):
+        torch._dynamo.reset()
+        assert zoo.error(compiled(target, {**EXACT, "config": config}), expected, x) < 1e-5
+    with pytest.raises(fq.ConfigError, match="'secnd' matches nothing"):
+        compiled(model, {"config": fq.preset("w8a16", exclude=["secnd"])})(x)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(64)])
+def test_training_is_refused(layer):
+    model, x = nn.Sequential(nn.Linear(64, 64), layer).train(), torch.randn(8, 64)
+    fast, before = compiled(model, W8), copy.deepcopy(model.state_dict())
+    with pytest.raises(fq.InputError, match=r"model\.eval"):
+        fast(x)
+    torch.testing.assert_close(model.state_dict(), before)
+    model.eval()
+    with torch.enable_grad(), pytest.raises(fq.InputError, match="no gradient"):
+        (fast(x).sum() + model(x).sum()).backward()
+
+
+def test_calls_from_four_threads():
+    model, errors = Net(breaks=True), []
+    fast, expected = compiled(model), reference(model)
+
+    def work(rows):
+        errors.extend(zoo.error(fast, expected, torch.randn(rows + i % 2, 64)) for i in range(40))
+
+    threads = [threading.Thread(target=work, args=(rows,)) for rows in range(1, 5)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert len(errors) == 160 and max(errors) < 1e-5
 
 
 def test_generate_with_an_excluded_tied_head():

@@ -15,12 +15,20 @@ from torch import Tensor, fx
 
 from fxquant.backends.saved import limits, operators
 from fxquant.errors import first_line
-from fxquant.ir import ops
+from fxquant.ir import guards, ops
 from fxquant.ir.layers import LAYER_OPS, grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import dtype_of, infer_node, is_tensor, sample_arguments, sample_shape
+from fxquant.ir.types import (
+    dtype_of,
+    infer_node,
+    is_tensor,
+    rank_of,
+    same_type,
+    sample_arguments,
+    sample_shape,
+)
 from fxquant.numerics import formats, packing
 from fxquant.numerics.fitting import fit_range
 from fxquant.numerics.grid import Grid, QParams
@@ -42,6 +50,31 @@ def check_program(program: Program) -> None:
     signature = program.signature
     inputs = zip(*(signature.input_types(probe) for probe in signature.probes), strict=True)
     _Checker().check(program, list(inputs))
+    _check_memory(program)
+
+
+def _check_memory(program: Program) -> None:
+    """What a call does to the graph's outputs and the caller's tensors afterwards."""
+    signature, outputs = program.signature, program.outputs
+    count = len(outputs) - len(signature.writes)
+    if count < 0 or len(signature.layouts) not in (0, count):
+        raise ValueError("its signature does not fit the number of its outputs")
+    for index, output in zip(signature.writes, outputs[count:], strict=True):
+        is_input = 0 <= index < len(signature.inputs)
+        if not (is_input and is_tensor(output) and same_type(output, program.placeholders[index])):
+            raise ValueError("it writes to an input what that cannot hold")
+    known = [*program.placeholders, *outputs]
+    for place, layout in enumerate(signature.layouts, len(signature.inputs)):
+        if layout is None:
+            continue
+        axes = list(range(rank_of(known[place]))) if is_tensor(known[place]) else None
+        has_base = layout.base is None or (0 <= layout.base < place and is_tensor(known[layout.base]))
+        if not (has_base and sorted(layout.order) == sorted(layout.channels_last) == axes):
+            raise ValueError("a result's layout does not suit it")
+        for probe in signature.probes if layout.view else ():
+            geometry = [guards.evaluate(formula, probe) for formula in layout.view or ()]
+            if len(geometry) != len(layout.order) + 1 or max(geometry) > limits.ELEMENTS:
+                raise ValueError("a result's strides do not suit it")
 
 
 class _Checker:

@@ -15,7 +15,7 @@ from fxquant.capture import trees
 from fxquant.config.fields import containers, is_nested_deeper
 from fxquant.ir import guards
 from fxquant.ir.program import Event, Origin, Outcome, Program
-from fxquant.ir.signature import Input, Signature
+from fxquant.ir.signature import Input, Layout, Signature
 
 # A list stands for a list of its one item, a tuple for alternatives, {str: x} for a mapping to x.
 _NONE = type(None)
@@ -48,8 +48,22 @@ _SHAPE = {
 }
 _BOUNDS = {"limits": {str: [(int, _NONE)]}}
 _GUARDS = {"guards": [{"condition": (list, int), "where": str}], "inputs": [{"broadcasts": [int]}]}
+_MEMORY = {
+    "writes": [int],
+    "layouts": [
+        (
+            _NONE,
+            {
+                **dict.fromkeys(("order", "channels_last"), [int]),
+                **dict.fromkeys(("is_base", "copies_strided", "is_constant"), bool),
+                "base": (int, _NONE),
+                "view": (list, _NONE),
+            },
+        )
+    ],
+}
 _METADATA = {
-    **dict.fromkeys(("config", "hf_config", "generation_config"), dict),
+    **dict.fromkeys(("config", "hf_config", "generation_config", "habits"), dict),
     **dict.fromkeys(("hf_class", "source"), str),
     "strides": {str: [int]},
 }
@@ -83,7 +97,9 @@ def check_shape(description: dict[str, Any]) -> None:
     if sum(key == "op" for key, _ in members(description)) > limits.NODES:
         raise ValueError(f"its graph has over {limits.NODES} nodes")
     _conform(description, _SHAPE, "it")
-    _conform(description["signature"], _BOUNDS if _is_version_1(description) else _GUARDS, "signature")
+    _conform(
+        description["signature"], _BOUNDS if _is_version_1(description) else _GUARDS | _MEMORY, "signature"
+    )
     metadata = description["metadata"]
     _conform(metadata, {key: shape for key, shape in _METADATA.items() if key in metadata}, "metadata")
     for key, value in members([metadata.get("hf_config"), metadata.get("generation_config")]):
@@ -161,6 +177,8 @@ def _signature(fields: dict[str, Any]) -> Signature:
         "probes": tuple(fields["probes"]),
         "positional": tuple(fields["positional"]),
         "guards": tuple(guards.Guard(_formula(g["condition"], names), g["where"]) for g in fields["guards"]),
+        "layouts": tuple(layout and _layout(layout, names) for layout in fields["layouts"]),
+        "writes": tuple(fields["writes"]),
     }
     signature = Signature(**{**fields, **converted})
     sizes = [
@@ -178,6 +196,12 @@ def _signature(fields: dict[str, Any]) -> Signature:
     return signature
 
 
+def _layout(fields: dict[str, Any], names: Collection[str]) -> Layout:
+    orders = {name: tuple(fields[name]) for name in ("order", "channels_last")}
+    view = fields["view"] and tuple(_formula(formula, names) for formula in fields["view"])
+    return Layout(**{**fields, **orders, "view": view})
+
+
 def _formula(value: Any, names: Collection[str]) -> guards.Formula:
     match value:
         case [str(name), *operands] if name in guards.OPERATORS:
@@ -191,7 +215,7 @@ def _formula(value: Any, names: Collection[str]) -> guards.Formula:
 
 
 def _check_call(signature: Signature, outputs: list[Any]) -> None:
-    if signature.is_causal_lm:
+    if signature.is_causal_lm and not (signature.writes or signature.layouts):
         ids, mask, positions, keep, *past = signature.inputs
         is_cache = all([type(dim) for dim in entry.dims] == [str, int, str, int] for entry in past)
         is_text = [(e.dtype, len(e.dims)) for e in (ids, mask, positions, keep)] == [
@@ -203,14 +227,14 @@ def _check_call(signature: Signature, outputs: list[Any]) -> None:
         return
     for tree, count in (
         (list(signature.arguments.values()), len(signature.inputs)),
-        ([signature.output], len(outputs)),
+        ([signature.output], len(outputs) - len(signature.writes)),
     ):
         if any(type(leaf) is not int or not 0 <= leaf < count for key, leaf in _nodes(tree) if key == "leaf"):
             raise ValueError("its signature names a tensor that the graph lacks")
-    if signature.cache_size:
+    if signature.cache_size or signature.is_causal_lm:
         raise ValueError("only a language model has a cache")
     if not signature.is_file:
-        trees.rebuild(signature.output, [torch.empty(0)] * len(outputs))
+        trees.rebuild(signature.output, [torch.tensor(0)] * len(outputs))
         leaves = sorted(leaf for key, leaf in _nodes(list(signature.arguments.values())) if key == "leaf")
         if leaves != list(range(len(signature.inputs))):
             raise ValueError("its arguments do not give each input once")

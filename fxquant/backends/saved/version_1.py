@@ -25,6 +25,7 @@ def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
         for bound in (["<=", low, name] if low > 1 else None, None if high is None else ["<=", name, high])
     ]
     fields["guards"] = [{"condition": bound, "where": ""} for bound in bounds if bound]
+    fields |= {"layouts": [], "writes": []}
     is_file = isinstance(fields["output"], dict) and "outputs" in fields["output"]
     # Nothing says which axes the model broadcast, and no call was refused for that.
     fields["inputs"] = [
