@@ -18,8 +18,8 @@ from fxquant.capture.probes import Sizes
 from fxquant.errors import CaptureError
 from fxquant.ir import guards
 from fxquant.ir.guards import Formula, Guard
-from fxquant.ir.interpreter import relative_error, rounding_tolerance, run_program
 from fxquant.ir.program import Event, Program
+from fxquant.ir.rounding_noise import reproduces
 
 if TYPE_CHECKING:
     from fxquant.capture.symbols import Symbols
@@ -48,7 +48,7 @@ def agrees(program: Program, tensors: Sequence[Tensor], expected: list[Any]) -> 
     try:
         if program.device.type == "meta":  # there are no values to compare
             return True
-        return relative_error(run_program(program, tensors), expected) <= rounding_tolerance(program)
+        return reproduces(program, tensors, expected)
     except Exception:
         return False
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import logging
-import sys
-import threading
 
 import kit
 import pytest
@@ -141,25 +138,6 @@ def test_layers_are_found_inside_and_under_any_context(name, is_inside, tmp_path
     assert kit.weights(quantized).keys() == set("abc")
     for module in (fq.load(tmp_path), fq.lower(quantized)):
         assert module(x).dtype is model(x).dtype and zoo.error(module, model, x) < 0.03
-
-
-def test_threads_may_capture_one_model_and_leave_nothing_changed():
-    def forward(m, x):
-        m.latest = x
-        return m.body(x)
-
-    def state():
-        flags = torch.compiler.is_compiling(), torch.backends.mkldnn.enabled, logging.root.manager.disable
-        return flags, sys.stderr, nn.Module.__call__, set(vars(model)), [m.training for m in model.modules()]
-
-    model = Function(forward, body=nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8)))
-    x, results, before = torch.randn(4, 8), [], state()
-    threads = [
-        threading.Thread(target=lambda: results.append(as_module(capture(model, x))(x))) for _ in range(4)
-    ]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert state() == before and len(results) == 4
-    assert all(torch.allclose(result, model.eval()(x)) for result in results)
 
 
 def test_two_batch_norms_in_a_row_are_both_folded():

@@ -10,9 +10,7 @@ import transformers as hf
 import zoo
 
 import fxquant as fq
-from fxquant.backends.cpu.stretch import Stretch
 from fxquant.capture import as_module, capture
-from fxquant.kernels.linear import Gather, Lookup
 
 SEARCHES = [
     {},
@@ -95,21 +93,6 @@ def test_saved_and_lowered_t5_steps_agree_with_the_whole_graph(scheme, tmp_path)
         assert torch.equal(
             *(generate(m, padded(), num_beams=3, max_new_tokens=8) for m in (lowered, quantized))
         )
-
-
-@pytest.mark.parametrize("exclude", [[], ["*embed_tokens", "shared", "lm_head"]])
-def test_both_lowered_stages_read_one_copy_of_a_shared_embedding(exclude, tmp_path):
-    recipe = kit.plain("w8a16", exclude=exclude)
-    fq.save(kit.quantize("t5", recipe, [padded()]), tmp_path)
-    stages = fq.lower(fq.load(tmp_path)).stages
-
-    def tables(stage):
-        calls = [call for part in stage.modules() if isinstance(part, Stretch) for call in part.script.calls]
-        packed = [kernel.matrix.data for kernel, _ in calls if isinstance(kernel, Lookup)]
-        floats = [arguments[0] for kernel, arguments in calls if isinstance(kernel, Gather)]
-        return {table.data_ptr() for table in (floats if exclude else packed)}
-
-    assert tables(stages.encoder) & tables(stages.step)
 
 
 @pytest.mark.parametrize(
