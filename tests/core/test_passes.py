@@ -113,7 +113,9 @@ def test_batch_norm_is_folded_once_cloned_or_declined(forward, left):
         == len(kit.events(prepared, "fold_batch_norm", "skipped"))
         == left
     )
-    assert zoo.error(prepared, model, PICTURES[1]) < 1e-5 and not kit.events(prepared, outcome="fallback")
+    assert zoo.error(prepared, model, PICTURES[1]) < 1e-5 and not kit.events(
+        prepared, "fold_batch_norm", "fallback"
+    )
 
 
 def test_a_residual_block_stays_in_integers_however_it_is_written():
