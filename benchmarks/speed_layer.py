@@ -7,7 +7,10 @@ With one row, each contender goes through a chain of such layers, far larger tha
 
 from __future__ import annotations
 
+import os
 from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime

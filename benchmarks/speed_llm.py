@@ -20,6 +20,7 @@ import transformers
 import yardstick
 
 import fxquant as fq
+from fxquant.compat.transformers_api import cache_in, cache_name
 
 PROMPT, NEW_TOKENS, LONG_CONTEXT = 256, 48, 2048
 
@@ -60,10 +61,12 @@ def generate(model: Any, prompt: int, tokens: int, **options: Any) -> None:
 
 def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], float]:
     """A contender that gives the seconds a token. Each round starts from a copy of one cache."""
-    read = model(torch.arange(100, 99 + context)[None], logits_to_keep=1).cache if context > 1 else None
+    read = cache_in(model(torch.arange(100, 99 + context)[None], logits_to_keep=1)) if context > 1 else None
 
     def contender() -> float:
-        generate(model, context, tokens + 1, streamer=(clock := Clock()), cache=copy.deepcopy(read))
+        generate(
+            model, context, tokens + 1, streamer=(clock := Clock()), **{cache_name(): copy.deepcopy(read)}
+        )
         assert len(clock.times) == tokens + 2  # the prompt is streamed too
         return (clock.times[-1] - clock.times[1]) / tokens
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fxquant.capture import hugging_face
-from fxquant.errors import InputError, warn
+from fxquant.capture import hugging_face, state
+from fxquant.capture.module import ProgramModule
+from fxquant.capture.source import Readers, Source
+from fxquant.errors import ConfigError, InputError, suggest, warn
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of, kind_of, params_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Outcome, Program
@@ -25,17 +29,61 @@ def _refuse_lowered(program: Program) -> None:
         raise InputError("This model is lowered already. Lower the converted model that it came from.")
 
 
-def in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> Program:
-    """Lowers an encoder-decoder's encoder and decoding step apart, and any other program whole."""
+def check_options(lower_program: Callable[..., Program], options: Mapping[str, Any]) -> None:
+    """A backend's options are the keyword-only parameters of its `lower_program`."""
+    parameters = inspect.signature(lower_program).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    for name in options:
+        if name not in known:
+            raise ConfigError(
+                f"fq.lower has no option {name!r} on this device.{suggest(name, known)} It takes {', '.join(known)}."
+            )
+    if not isinstance(rounds := options.get("round_activations", True), bool):
+        raise ConfigError(f"round_activations is {rounds!r}; it must be True or False.")
+
+
+def lowered_module(
+    frozen: Program,
+    lower_program: Callable[[Program], Program],
+    as_module: Callable[[Program], ProgramModule],
+    again: Callable[[Program], ProgramModule],
+) -> ProgramModule:
+    """It shares no weight with `frozen`, so that neither changes with the other. `again` lowers in the same way."""
     _refuse_lowered(frozen)
+    codes = _codes(frozen)
+    own = frozen.copy()
+    own.weights |= state.map_tied(Tensor.clone, {n: w for n, w in own.weights.items() if n not in codes})
+    module = as_module(_in_stages(own, lower_program))
+    held: Readers = {}
+    for part in module.modules():
+        held |= {name: weight.detach for name, weight in part.named_parameters(recurse=False)}
+        held |= part.readers() if hasattr(part, "readers") else {}  # type: ignore[operator]
+    readers = {
+        name: held.get(name) or (weight.to("cpu", copy=True) if name in codes else weight).detach
+        for name, weight in own.weights.items()
+    }
+    shapes = {name: weight.to("meta") for name, weight in own.weights.items()}
+    outline = dataclasses.replace(own, weights=shapes, example=None)
+    return module.set_source(Source(outline, readers, frozen.device, again))
+
+
+def _codes(program: Program) -> set[Any]:
+    """The names of the packed weights. Most are about to be repacked, so they are copied only if they remain."""
+    return {node.all_input_nodes[0].target for node in program.calls(ops.dequantize_weight)}
+
+
+def own_codes(program: Program) -> None:
+    program.weights |= state.map_tied(Tensor.clone, {name: program.weights[name] for name in _codes(program)})
+
+
+def _in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> Program:
+    """Lowers an encoder-decoder's encoder and decoding step apart, and any other program whole."""
     if hugging_face.writes_text_from_encoder(frozen):
         from fxquant.capture.encoder_decoder import staged_program
         from fxquant.capture.stages import CannotGenerateError
 
-        whole = frozen.copy()
-        release_files(whole, but=ops.dequantize_weight)  # or each stage would copy a weight that both read
         with contextlib.suppress(CannotGenerateError):  # generate() will say why
-            return staged_program(whole, lower_program)
+            return staged_program(frozen, lower_program)
     return lower_program(frozen)
 
 
@@ -47,20 +95,11 @@ def working_copy(frozen: Program) -> Program:
     program.example = None
     if any("samples" not in node.meta for node in program.graph.nodes if node.op != "output"):
         infer_types(program)
-    release_files(program, but=ops.dequantize_weight)
     return program
 
 
-def release_files(program: Program, but: Any = None) -> None:
-    """Copies the weights that are views of a mapped file, as any one would keep all of it in memory.
-
-    Those that only the operator `but` reads are left, since they are about to be repacked.
-    """
-    for node in program.graph.find_nodes(op="get_attr"):
-        weight = program.constant(node)
-        is_kept = weight is not None and any(user.target is not but for user in node.users)
-        if weight is not None and is_kept and not weight.untyped_storage().resizable():
-            program.weights[node.target] = weight.clone()
+def codes_name(layer: fx.Node) -> str:
+    return weight_of(layer).args[0].target
 
 
 def constant_of(program: Program, argument: Any) -> Tensor | None:

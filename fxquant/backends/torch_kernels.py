@@ -5,18 +5,21 @@ This is the whole lowering on a GPU, and the fallback on a CPU for which our ker
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from fxquant.backends.lowering import Rounded, record, rounded_input
+from fxquant.backends.lowering import Rounded, codes_name, record, rounded_input
+from fxquant.capture.source import Readers
 from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import dtype_of, rank_of
+from fxquant.kernels.layout import C
 from fxquant.numerics import packing
 from fxquant.numerics.fitting import fit
 from fxquant.numerics.grid import Grid, QParams, dequantize, quantize
@@ -26,6 +29,7 @@ from fxquant.numerics.tensor import QuantizedTensor
 _FEW_ROWS = 16
 _INT4_GROUPS = (32, 64, 128, 256)
 _INT4_INNER_TILES = 2
+_BFLOAT16_NOISE = 2.0**-8.5  # the typical relative error of a product of two rounded values
 
 
 def _has_row_scales(weight: QuantizedTensor) -> bool:
@@ -38,7 +42,15 @@ def _row_scales(weight: QuantizedTensor) -> Tensor:
     return weight.affine().scale.flatten().expand(weight.shape[0]).contiguous()
 
 
-class _Kernel(nn.Module):
+class _Holder(nn.Module):
+    name: str  # of its codes in the frozen program
+    codes: Tensor
+
+    def readers(self) -> Readers:
+        return {self.name: self.codes.detach}
+
+
+class _Kernel(_Holder):
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
         super().__init__()
         self.columns, self.depth = weight.shape
@@ -46,8 +58,11 @@ class _Kernel(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, self.depth)
-        y = self.product(rows.contiguous()) if len(rows) else rows.new_empty(0, self.columns)
-        return (y if bias is None else y + bias).to(self.dtype).reshape(*x.shape[:-1], self.columns)
+        y = self.layer(rows.contiguous(), bias) if len(rows) else rows.new_empty(0, self.columns)
+        return y.to(self.dtype).reshape(*x.shape[:-1], self.columns)
+
+    def layer(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        return self.product(rows) if bias is None else self.product(rows) + bias
 
     def product(self, rows: Tensor) -> Tensor:
         raise NotImplementedError
@@ -58,7 +73,7 @@ class _Rounding(_Kernel):
 
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: Rounded) -> None:
         super().__init__(weight, dtype)
-        self.codes, self.scales = nn.Buffer(weight.codes()), nn.Buffer(_row_scales(weight))
+        self.codes, self.scales = nn.Buffer(weight.codes().clone()), nn.Buffer(_row_scales(weight))
         self.params = rounded.params
         self.grid = rounded.grid if rounded.params else Grid(**{**vars(rounded.grid), "axes": (-1,)})
 
@@ -109,7 +124,7 @@ class Int8Weights(_Kernel):
 
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
         super().__init__(weight, dtype)
-        self.codes, self.scales = nn.Buffer(weight.codes()), nn.Buffer(_row_scales(weight))
+        self.codes, self.scales = nn.Buffer(weight.codes().clone()), nn.Buffer(_row_scales(weight))
 
     def product(self, rows: Tensor) -> Tensor:
         if len(rows) > _FEW_ROWS:
@@ -118,13 +133,20 @@ class Int8Weights(_Kernel):
 
 
 class Int4Weights(_Kernel):
-    """Computes in `precision`, to which the scales are rounded too. A GPU's kernel has only bfloat16."""
+    """Computes in `precision`, to which the scales are rounded too. A GPU's kernel has only bfloat16.
+
+    A row whose result is mostly lost in that rounding is redone as the converted model does it. The
+    test is that of csrc/redo.h.
+    """
 
     kernel = "torch._weight_int4pack_mm"
 
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, precision: torch.dtype) -> None:
         super().__init__(weight, dtype)
         self.group = weight.grid.group_size
+        self.weight = weight.map(
+            lambda part: part.to("cpu", copy=True)
+        )  # the kernel's layout cannot be read back
         codes = weight.codes().int() - int(weight.grid.lowest)
         scale, zero, offset = weight.affine()
         # The kernel's formula is (code - 8) * scale + shift.
@@ -132,23 +154,45 @@ class Int4Weights(_Kernel):
             0 if offset is None else offset
         )
         self.params = nn.Buffer(torch.stack([scale.T, shift.T], dim=-1).to(precision).contiguous())
+        # For each group, the typical size of the two terms that are rounded, which may cancel in a weight.
+        terms = (codes - 8).float().square().unflatten(1, (-1, self.group)).mean(
+            2
+        ) * scale.square() + shift.square()
+        self.reach = nn.Buffer(terms.median(dim=0).values.sqrt() * _BFLOAT16_NOISE)
         if codes.is_cuda:
             pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
             self.codes = nn.Buffer(torch._convert_weight_to_int4pack(pairs, _INT4_INNER_TILES))
         else:
             self.codes = nn.Buffer(torch._convert_weight_to_int4pack_for_cpu(codes, 1))
 
-    def product(self, rows: Tensor) -> Tensor:
+    def layer(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         kernel = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
-        return kernel(rows.to(self.params.dtype), self.codes, self.group, self.params)
+        sums = kernel(rows.to(self.params.dtype), self.codes, self.group, self.params)
+        if self.params.dtype is torch.float32:
+            return sums if bias is None else sums + bias
+        y = sums.float() if bias is None else sums.float() + bias
+        noise = (
+            (rows.unflatten(1, (-1, self.group)) * self.reach[:, None]).flatten(1).norm(dim=1, keepdim=True)
+        )
+        sizes = torch.minimum(sums.abs(), y.abs()).minimum(C.CLEAR_OF_NOISE * noise)
+        is_clear = sizes.mean(1) >= C.NEAR_NOISE * noise[:, 0]
+        is_clear &= (sizes >= C.LOST_IN_NOISE * noise).sum(1) >= 0.75 * self.columns
+        if (drowned := ~is_clear).any():
+            values = self.weight.to(rows.device).dequantize(rows.dtype)
+            y[drowned] = functional.linear(rows[drowned], values, bias).float()
+        return y
+
+    def readers(self) -> Readers:
+        return {self.name: self.weight.packed.detach}
 
 
-class PackedRows(nn.Module):
+class PackedRows(_Holder):
     """An embedding that unpacks only the rows that are asked for."""
 
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.dtype = weight, dtype
+        self.codes, self.dtype = weight.packed.clone(), dtype
+        self.weight = dataclasses.replace(weight, packed=self.codes)
 
     def forward(self, indices: Tensor) -> Tensor:
         weight, flat = self.weight, indices.flatten()
@@ -199,10 +243,10 @@ def _choose(
 
 
 def _install(
-    program: Program, node: fx.Node, module: nn.Module, arguments: tuple[Any, ...], detail: str
+    program: Program, node: fx.Node, module: _Holder, arguments: tuple[Any, ...], detail: str
 ) -> None:
     name = f"kernel_{len(program.modules)}"
-    program.modules[name] = module
+    program.modules[name], module.name = module, codes_name(node)
     record(program, node, "kernel", detail)
     with program.graph.inserting_before(node):
         call = program.graph.call_module(name, arguments)

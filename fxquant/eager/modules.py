@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from fxquant.ir.layers import Layer, layer_nodes, quantized_weight, weight_of
+from fxquant.capture import as_module, state
+from fxquant.ir.layers import Layer, bias_of, layer_nodes, quantized_weight, weight_of
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class Matrix:
 class QuantizedLayer(nn.Module):
     """Runs a one-layer program. `run` is that program's module: prepared, frozen or lowered."""
 
-    def __init__(self, matrix: Matrix, run: nn.Module) -> None:
+    def __init__(self, matrix: Matrix, run: Any) -> None:
         super().__init__()
         self.matrix, self.run = matrix, run
         self.before_lowering: list[nn.Module] = []  # in a list, so that it is no child module
 
     def frozen(self) -> Any:
         """The module from which the weight's values can be read."""
-        return self.before_lowering[0] if self.before_lowering else self.run
+        return self.run if self.run.source is None else as_module(self.run.frozen_program())
 
     def extra_repr(self) -> str:
         return f"{self.matrix.layer.kind}, {self.matrix.shape}"
@@ -52,30 +54,71 @@ class QuantizedLayer(nn.Module):
 
     def values(self) -> Tensor:
         """The weight as the layer computes with it."""
-        program = self.frozen().program
-        weight = weight_of(next(layer_nodes(program)))
-        codes = quantized_weight(program, weight)
-        return program.weight(weight) if codes is None else codes.dequantize(self.matrix.dtype)
+        return self._constant(weight_of)
+
+    def _constant(self, argument_of: Callable[[Any], Any]) -> Tensor:
+        program = self.run.frozen_program()
+        node = argument_of(next(layer_nodes(program)))
+        codes = quantized_weight(program, node)
+        return program.weight(node) if codes is None else codes.dequantize(self.matrix.dtype)
 
 
-def hide_parameters(module: nn.Module) -> nn.Module:
-    """Models read their dtype off their first float parameter, which must not be a scale."""
-    for holder in module.modules():
-        holder._buffers.update(holder._parameters)
-        holder._parameters.clear()
-    return module
+def hide_parameters(module: Any) -> nn.Module:
+    return module.hide_parameters()
+
+
+def guard(model: nn.Module) -> Callable[[], None]:
+    """Makes the model refuse what a quantized layer would, before the modules in front of that layer have changed.
+
+    Returns the function that takes the guard off.
+    """
+    vars(model)["_apply"] = functools.partial(_guarded_apply, model)
+    vars(model)["load_state_dict"] = functools.partial(_guarded_load, model)
+
+    def undo() -> None:
+        del vars(model)["_apply"], vars(model)["load_state_dict"]
+
+    return undo
+
+
+def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, QuantizedLayer)}
+
+
+def _guarded_apply(model: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    for layer in _quantized_layers(model).values():
+        layer.run.check_change(change)
+    return type(model)._apply(model, change, recurse)
+
+
+def _guarded_load(
+    model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+) -> Any:
+    for path, layer in _quantized_layers(model).items():
+        if (name := f"{layer.matrix.layer.name}.weight") in state_dict:
+            raise state.StateError.about(f"it holds the float {name}")
+        layer.run.check_state(state_dict, f"{path}.run.", strict)
+    return type(model).load_state_dict(model, state_dict, strict, assign)
 
 
 class ReplacedModule(QuantizedLayer):
     """Takes the place of a whole torch.nn layer, and keeps the attributes that models read from those."""
 
-    def __init__(self, matrix: Matrix, run: nn.Module, original: nn.Module) -> None:
+    def __init__(self, matrix: Matrix, run: Any, original: nn.Module) -> None:
         super().__init__(matrix, run)
         for name, value in vars(original).items():
-            if not name.startswith("_") and isinstance(value, (int, float, str, tuple, type(None))):
+            if (
+                not name.startswith("_")
+                and name != "bias"
+                and isinstance(value, (int, float, str, tuple, type(None)))
+            ):
                 setattr(self, name, value)
-        bias = getattr(original, "bias", None)
-        vars(self)["bias"] = None if bias is None else bias.detach()
+
+    @property
+    def bias(self) -> Tensor | None:
+        if bias_of(next(layer_nodes(self.run.outline))) is None:
+            return None
+        return self._constant(bias_of)
 
     @property
     def weight(self) -> WeightHandle:
@@ -126,7 +169,7 @@ class WeightHandle:
 
     @property
     def device(self) -> torch.device:
-        return self.layers[0].frozen().device
+        return self.layers[0].run.device
 
     @property
     def mT(self) -> Any:

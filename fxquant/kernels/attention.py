@@ -38,9 +38,10 @@ class GrowingMask:
         return mask if mask.dtype is torch.bool else mask.float()
 
     @staticmethod
-    def slot_values(mask: Tensor) -> list[int]:
-        strides = zip(mask.shape[:3], mask.stride(), strict=False)
-        return [mask.data_ptr(), *[stride if size > 1 else 0 for size, stride in strides]]
+    def strides(mask: Tensor) -> list[int]:
+        return [
+            stride if size > 1 else 0 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False)
+        ]
 
 
 def _dense_floats(builder: Builder, x: View, shape: Sequence[int]) -> View:

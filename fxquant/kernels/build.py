@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -19,6 +20,8 @@ from typing import NamedTuple
 import torch
 
 from fxquant.errors import ConfigError, first_line, warn
+from fxquant.kernels import library_cache
+from fxquant.runs.limits import cpu_count
 
 SOURCES = Path(__file__).parent / "csrc"
 COMMON_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden")
@@ -60,6 +63,8 @@ class Library:
             "fxq_panel_columns": [],
             "fxq_panel_bytes": [address],
             "fxq_pack": [address, size, address, address],
+            "fxq_unpack": [address, size, address],
+            "fxq_sum_squares": [address, address, address],
             "fxq_scratch_bytes": [address, size],
             "fxq_run": [address, address, size, address, address, size, size, address],
         }.items():
@@ -69,6 +74,11 @@ class Library:
         self.native = handle
         self.panel: int = handle.fxq_panel_columns()
         self.thread_pool = _torch_thread_pool()
+        self.most_threads = cpu_count()
+
+    def threads(self) -> int:
+        """No more than may run at once, as the kernels' threads spin while they wait for each other."""
+        return min(torch.get_num_threads(), self.most_threads)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return load, (self.name,)
@@ -77,6 +87,18 @@ class Library:
 _lock = threading.RLock()
 _loaded: dict[str, Library] = {}
 _chosen: dict[tuple[str, str], Library | None] = {}
+
+
+def _after_fork() -> None:
+    """Only one thread survives a fork, and OpenMP would wait for ever for the rest of its pool."""
+    global _lock
+    _lock = threading.RLock()
+    for found in _loaded.values():
+        found.thread_pool = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def supported() -> list[str]:
@@ -91,7 +113,9 @@ def library() -> Library | None:
     with _lock:
         if key not in _chosen:
             _chosen[key] = _choose(key[0])
-        return _chosen[key]
+        if found := _chosen[key]:
+            found.most_threads = cpu_count()  # the limits may have changed since it was loaded
+        return found
 
 
 def _choose(forced: str) -> Library | None:
@@ -129,54 +153,23 @@ def load(name: str) -> Library:
 
 
 def _load(name: str, flags: list[str]) -> Library:
-    digest = hashlib.sha256(repr((flags, sys.platform, platform.machine())).encode())
+    digest = hashlib.sha256(repr((flags, sys.platform, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    path = cache_folder() / f"{name}-{digest.hexdigest()[:16]}{'.dll' if os.name == 'nt' else '.so'}"
+    file_name = f"{name}-{digest.hexdigest()[:16]}{'.dll' if os.name == 'nt' else '.so'}"
+    if cached := library_cache.find(file_name):
+        with contextlib.suppress(OSError, AttributeError):  # another machine may have built it
+            return Library(name, cached)
     try:
-        if _is_intact(path):
-            return Library(name, path)
         with tempfile.TemporaryDirectory(prefix="fxquant-", ignore_cleanup_errors=True) as folder:
-            built = Path(folder, path.name)
+            built = Path(folder, file_name)
             compile_library(find_compiler(), flags, built)
-            return Library(name, path if _publish(built, path) else built)
+            if cached := library_cache.keep(built):
+                with contextlib.suppress(OSError, AttributeError):  # either folder may forbid running code
+                    return Library(name, cached)
+            return Library(name, built)
     except OSError as error:
         raise BuildError(f"the {name} kernels could not be loaded ({first_line(error)})") from error
-
-
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _is_intact(path: Path) -> bool:
-    """Loading a truncated library would kill the process, so each is stored with its checksum."""
-    try:
-        return path.with_suffix(".sha256").read_text() == _checksum(path)
-    except (OSError, ValueError):
-        return False
-
-
-def _publish(built: Path, path: Path) -> bool:
-    """Puts a library in the cache atomically, as other processes may be loading or building it too."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(shutil.copy(built, folder)).replace(path)
-        path.with_suffix(".sha256").write_text(_checksum(built))
-    except OSError as error:
-        warn(
-            f"The compiled kernels cannot be kept in {path.parent} ({first_line(error)}), so each process "
-            "compiles them again. Set FXQUANT_CACHE to a folder that can be written."
-        )
-        return False
-    return True
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FXQUANT_CACHE"):
-        return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "fxquant")
 
 
 def find_compiler() -> list[str]:
@@ -200,7 +193,7 @@ def compile_library(compiler: list[str], flags: list[str], output: Path) -> None
             raise BuildError(f"{compiler[0]} could not compile them ({reason.strip()})")
 
     objects = {source: output.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.c"))}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cpu_count()) as pool:
         list(pool.map(lambda source: run("-c", source, "-o", objects[source]), objects))
     run("-shared", *objects.values(), "-o", output, *math)
 

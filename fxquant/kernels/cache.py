@@ -6,7 +6,7 @@ import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from torch import Tensor
 from fxquant.errors import InputError
 from fxquant.kernels.elementwise import ELEMENT_TYPES
 from fxquant.kernels.layout import Fields
-from fxquant.kernels.memory import ALIGNMENT, allocate, round_up
-from fxquant.kernels.plan import Builder
+from fxquant.kernels.memory import ALIGNMENT, allocate, plain, round_up
+from fxquant.kernels.plan import Builder, dense_strides
 from fxquant.kernels.rounding import Rounder, code_type
 from fxquant.numerics.cache_rows import trailer_bytes
 
@@ -68,14 +68,16 @@ class KVCache:
         self.layout = layout
         self.batch = batch
         self.length = self.fresh = self.capacity = 0
-        self._buffers: list[Tensor] = []
-        self._slots = array("q", [0] * 3 * len(layout.entries))
-        self._handed_out: list[weakref.ref[Tensor]] = []
+        self.block = allocate(0)
+        self._places: list[tuple[tuple[int, ...], int]] = []  # each entry's strides and offset, in elements
+        self._slots = array("q")
+        self._handed_out: list[tuple[Any, ...]] = []
+        self._loans: list[weakref.ref[Any]] = []  # each lives as long as any tensor of one handing out
 
     def open(self, fresh: int, expected: int = 0) -> None:
         """Makes room for `fresh` more tokens. `expected` is a guess at the final length."""
         needed = self.length + fresh
-        if needed > self.capacity or not self._buffers:
+        if needed > self.capacity or not self._places:
             self._grow(max(expected, needed + needed // 2 + _SPARE_TOKENS if expected < needed else 0))
         self.fresh = fresh
 
@@ -84,25 +86,35 @@ class KVCache:
         self.fresh = 0
 
     def _grow(self, capacity: int) -> None:
-        entries, old = self.layout.entries, self._buffers
+        old, entries = self._views(self.block.array), self.layout.entries
         shapes = [(self.batch, entry.heads, capacity, entry.row) for entry in entries]
         sizes = [self.batch * entry.heads * capacity * entry.row * entry.dtype.itemsize for entry in entries]
-        block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes)), 0
-        self._buffers, self._slots, self.capacity = [], array("q"), capacity
+        self.block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes)), 0
+        self._places, self._slots, self._loans, self.capacity = [], array("q"), [], capacity
         for entry, shape, size in zip(entries, shapes, sizes, strict=True):
-            buffer = block[start : start + size].view(entry.dtype).view(shape)
-            self._buffers.append(buffer)
-            self._slots.extend((buffer.data_ptr(), *buffer.stride()[:2]))
+            strides = dense_strides(shape)
+            self._places.append((strides, start // entry.dtype.itemsize))
+            self._slots.extend((self.block.address + start, *strides[:2]))
             start += round_up(size, ALIGNMENT)
-        if old and self.length:
-            self._copy([buffer[:, :, : self.length] for buffer in old])
+        self._fill(old)
 
-    def _copy(self, tensors: Sequence[Tensor]) -> None:
-        for buffer, tensor in zip(self._buffers, tensors, strict=True):
-            buffer[:, :, : tensor.shape[2]] = tensor.detach()
+    def _views(self, memory: Any) -> list[Tensor]:
+        if not self._places:
+            return []
+        entries = self.layout.entries
+        typed = {dtype: torch.from_numpy(memory).view(dtype) for dtype in {entry.dtype for entry in entries}}
+        return [
+            typed[entry.dtype].as_strided((self.batch, entry.heads, self.length, entry.row), *place)
+            for entry, place in zip(entries, self._places, strict=True)
+        ]
+
+    def _fill(self, tensors: Sequence[Tensor]) -> None:
+        if self.length:
+            for view, tensor in zip(self._views(self.block.array), tensors, strict=True):
+                view.copy_(plain(tensor).detach())
 
     def slot_values(self) -> array[int]:
-        if self.length + self.fresh > self.capacity:
+        if self.length + self.fresh > self.capacity or not self._places:
             raise InputError("The KV cache has no room for this call: open it first.")
         return array("q", (self.length,)) + self._slots
 
@@ -119,23 +131,26 @@ class KVCache:
 
     def tensors(self) -> list[Tensor]:
         """Views of what the cache holds. Given back to `resume`, they are extended with no copy."""
-        views = [buffer.narrow(2, 0, self.length) for buffer in self._buffers]
-        if views:
-            self._handed_out = [weakref.ref(view) for view in views]
-            _owners[id(views[0])] = self
-            weakref.finalize(views[0], _owners.pop, id(views[0]), None)
+        loan = self.block.array[:]
+        views = self._views(loan)
+        self._handed_out = _whereabouts(views)
+        self._loans = [*self._loans[-1:], weakref.ref(loan)]
+        _owners[id(views[0])] = self
+        weakref.finalize(views[0], _owners.pop, id(views[0]), None)
         return views
+
+    @staticmethod
+    def overlaps_earlier(present: Sequence[Tensor]) -> bool:
+        """Whether someone still holds the tensors that these extend, so that an edit would change both."""
+        owner = _owners.get(id(present[0]))
+        return owner is not None and any(loan() is not None for loan in owner._loans[:-1])
 
     @staticmethod
     def resume(layout: CacheLayout, past: Sequence[Tensor], fresh: int) -> KVCache:
         """An open cache that starts with `past`, whose tensors keep their values whatever is appended."""
         # Only the first call to extend some tensors may do it in place: a second would overwrite its tokens.
         owner = _owners.pop(id(past[0]), None)
-        if (
-            owner
-            and owner.layout is layout
-            and all(a() is b for a, b in zip(owner._handed_out, past, strict=True))
-        ):
+        if owner and owner.layout is layout and owner._handed_out == _whereabouts(past):
             owner.open(fresh)
             return owner
         cache, length = KVCache(layout, past[0].shape[0]), past[0].shape[-2]
@@ -147,10 +162,14 @@ class KVCache:
                     f"model keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
                 )
         cache.open(length + fresh)
-        if length:
-            cache._copy(past)
         cache.length, cache.fresh = length, fresh
+        cache._fill(past)
         return cache
+
+
+def _whereabouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """What `set_`, `.data =`, `share_memory_` and their like change in a tensor that stays the same object."""
+    return [(id(x), x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors]
 
 
 # The cache behind each live first tensor that `tensors` handed out.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.errors import InputError
 from fxquant.kernels.attention import GrowingMask
 from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
+from fxquant.kernels.memory import address_of, plain, refuse_tracing
 from fxquant.kernels.plan import Builder, Call, Plan, Results, View, dense_strides
 
 _MOST_PLANS = 32
@@ -35,7 +34,6 @@ class NativeFunction:
         self.describe = describe
         self.growing_masks = frozenset(growing_masks)
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._lock = threading.Lock()
 
     @staticmethod
     def of(library: Library, operator: Any) -> NativeFunction:
@@ -51,38 +49,32 @@ class NativeFunction:
         return self._call(arguments)
 
     def _call(self, arguments: Sequence[Any]) -> list[Any]:
+        refuse_tracing(arguments)
         return self.prepare(arguments).run()
 
     def prepare(self, arguments: Sequence[Any], results: Results | None = None) -> Call:
         """A checked call, to be run later. It overwrites an earlier call's `results` if they suit it."""
         key: list[Any] = []
         slots = array("q")
-        held = []  # temporaries must outlive the call
+        held: list[Any] = []
         for position, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
-                if not argument.is_cpu or argument.layout is not torch.strided or argument.is_neg():
-                    raise InputError(
-                        f"This model was lowered for dense CPU tensors, but got a {argument.layout} one on "
-                        f"{argument.device}. Move the inputs, or lower the model on their device."
-                    )
+                x = plain(argument)
                 if position in self.growing_masks:
-                    held.append(mask := GrowingMask.fit(argument, arguments))
-                    key.append((mask.shape[:-1], mask.dtype))
-                    slots.extend(GrowingMask.slot_values(mask))
+                    x = GrowingMask.fit(x, arguments)
+                    key.append((x.shape[:-1], x.dtype))
+                    slots.extend((address_of(x, held), *GrowingMask.strides(x)))
                 else:
-                    key.append(
-                        (argument.shape, argument.is_contiguous() or argument.stride(), argument.dtype)
-                    )
-                    slots.append(argument.data_ptr())
+                    key.append((x.shape, x.is_contiguous() or x.stride(), x.dtype))
+                    slots.append(address_of(x, held))
             elif isinstance(argument, KVCache):
                 key.append((argument.layout, argument.batch, argument.fresh))
                 slots += argument.slot_values()
+                held.append(argument.block)
             else:
                 key.append(argument)
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
-        return Call(
-            results if results and results.plan is plan else plan.allocate(), slots, (arguments, held)
-        )
+        return Call(results if results and results.plan is plan else plan.allocate(), slots, held)
 
     def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan:
         builder = Builder(self.library)
@@ -98,10 +90,8 @@ class NativeFunction:
             else:
                 inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
         plan = Plan(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
-        with self._lock:
-            if len(self._plans) >= _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
+        # With no lock, which a fork could catch held: at worst two threads lose each other's new plan.
+        self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :]) | {key: plan}
         return plan
 
 
@@ -111,6 +101,6 @@ def _alone(operator: Any, builder: Builder, *inputs: Any) -> list[Any]:
 
 def _owned(builder: Builder, output: Any) -> Any:
     borrowed = isinstance(output, View) and (
-        output.buffer.slot is not None or output.buffer.tensor is not None
+        output.buffer.slot is not None or output.buffer.block is not None
     )
     return copy(builder, output) if borrowed else output

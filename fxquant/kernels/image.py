@@ -25,6 +25,17 @@ class Window:
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
+    ceil_mode: bool = False  # the last window may hang over the edge
+
+    def along_width(self) -> Window:
+        return Window((1, self.kernel[1]), (1, self.stride[1]), (0, self.padding[1]), (1, self.dilation[1]))
+
+    def _places(self, size: int, axis: int) -> int:
+        step, padding = self.stride[axis], self.padding[axis]
+        room = size + 2 * padding - self.dilation[axis] * (self.kernel[axis] - 1) - 1
+        if not self.ceil_mode:
+            return room // step + 1
+        return min(-(-room // step), (size + padding - 1) // step) + 1  # it must not start in the far padding
 
     def plan(
         self, builder: Builder, x: View, channels: int, coding: Coding | None
@@ -33,18 +44,14 @@ class Window:
         pixels, stride = as_rows(builder, _channels_last(x), channels, coding)
         if stride != channels:
             pixels = copy(builder, pixels)
-        sizes = [
-            (size + 2 * padding - dilation * (kernel - 1) - 1) // step + 1
-            for size, kernel, step, padding, dilation in zip(
-                x.shape[2:], self.kernel, self.stride, self.padding, self.dilation, strict=True
-            )
-        ]
+        sizes = [self._places(size, axis) for axis, size in enumerate(x.shape[2:])]
         if min(*sizes, *x.shape[1:]) < 1:
             raise InputError(f"An image of shape {x.shape} is too small for a window of {self.kernel}.")
+        geometry = {name: getattr(self, name) for name in ("kernel", "stride", "padding", "dilation")}
         return (x.shape[0], *sizes), {
             "input": operand(pixels, coding, [math.prod(x.shape[1:])]),
             "rows": x.shape[0] * math.prod(sizes),
-            "patch": {**vars(self), "channels": channels, "input": x.shape[2:], "output": sizes},
+            "patch": {**geometry, "channels": channels, "input": x.shape[2:], "output": sizes},
         }
 
 

@@ -13,7 +13,7 @@ from fxquant.errors import InputError
 from fxquant.kernels.elementwise import Curve, as_rows, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import round_up
-from fxquant.kernels.plan import Builder, Call, Plan, View, dense_strides
+from fxquant.kernels.plan import Builder, Call, Plan, View, constant, dense_strides
 from fxquant.kernels.rounding import Coding, Rounder
 from fxquant.kernels.weights import Matrix, pack
 from fxquant.numerics.grid import Grid
@@ -101,10 +101,10 @@ class Epilogue:
 
 
 def internal_rounder(matrix: Matrix) -> Rounder:
-    """The int8 rounding that lets a weight-only layer use integer products."""
+    """The int8 rounding that lets a weight-only layer use integer products, where csrc/redo.h allows."""
     storage = matrix.storage
     span = INTERNAL_SPAN if storage.group >= storage.depth else math.gcd(storage.group, INTERNAL_SPAN)
-    return Rounder(Grid(Dtype.int8, "group", (-1,), span), min(span, storage.depth))
+    return Rounder(Grid(Dtype.int8, "group", (-1,), span), min(span, storage.depth), is_optional=True)
 
 
 def _weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
@@ -121,7 +121,7 @@ def _column_sums(outer: Builder, matrix: Matrix) -> Tensor:
     """The product with a row of ones, in packed order and padded to whole panels."""
     builder, depth = Builder(outer.library), matrix.storage.depth
     columns = round_up(matrix.columns, matrix.panel)
-    ones = builder.constant(torch.ones(depth, dtype=torch.int8, device="cpu"))
+    ones = constant(torch.ones(depth, dtype=torch.int8, device="cpu"))
     sums = builder.empty([columns])
     step = {
         "weight": {**matrix.fields(), "columns": columns},
@@ -157,8 +157,11 @@ def product_fields(
     if coding and not (block and coding.grid.format.is_integer):
         raise InputError("Only integer weights can multiply codes, and only integer codes.")
     source = Rounder.static(coding, depth) if coding else rounder
+    is_optional = rounder is not None and rounder.is_optional
+    rounder = None if is_optional and not block else rounder
     return {
         "weight": _weight_fields(builder, matrix, bool(block and source and source.has_zero_point)),
+        "reach": matrix.reach if is_optional and block else None,
         "round": rounder and rounder.fields(rounder.span if rounder.span < depth else _WHOLE_ROW),
         "block": block,
     }

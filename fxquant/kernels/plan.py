@@ -20,7 +20,7 @@ from fxquant.errors import InputError
 from fxquant.kernels import layout
 from fxquant.kernels.build import Library
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.memory import ALIGNMENT, round_up, workspace
+from fxquant.kernels.memory import ALIGNMENT, Block, address_of, extent, plain, round_up, workspace
 
 
 class Slot(NamedTuple):
@@ -36,7 +36,7 @@ _WORKSPACE = 1  # slot 0 always holds zero
 class Buffer:
     nbytes: int
     slot: int | None = None  # for an input or an output
-    tensor: Tensor | None = None  # for a constant
+    block: Block | None = None  # for a constant
     first_step: int = -1
     last_step: int = -1
     start: int = 0  # in the workspace
@@ -51,14 +51,8 @@ class View(NamedTuple):
 
     def through(self, function: Callable[[Tensor], Any]) -> Any:
         """The result of one of PyTorch's view operators, which also checks its arguments."""
-        extent = (
-            self.offset
-            + 1
-            + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.strides, strict=True))
-        )
-        result = function(
-            torch.empty(extent, device="meta").as_strided(self.shape, self.strides, self.offset)
-        )
+        room = torch.empty(self.offset + extent(self.shape, self.strides), device="meta")
+        result = function(room.as_strided(self.shape, self.strides, self.offset))
 
         def wrap(x: Tensor) -> View:
             return View(self.buffer, self.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
@@ -89,6 +83,11 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def constant(x: Tensor) -> View:
+    """A copy of `x` that any number of plans may read."""
+    return View(Buffer(0, block=Block.of(x)), x.dtype, tuple(x.shape), dense_strides(x.shape))
+
+
 class Builder:
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -104,14 +103,11 @@ class Builder:
     def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> View:
         return View(Buffer(0, slot=self.slot().number), dtype, tuple(shape), tuple(strides))
 
-    def constant(self, x: Tensor) -> View:
-        return View(Buffer(0, tensor=x), x.dtype, tuple(x.shape), x.stride())
-
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> View:
         return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), dense_strides(shape))
 
     def emit(self, kind: str, fields: Fields) -> None:
-        """Adds a step. A pointer is given as a `View` or a constant tensor."""
+        """Adds a step. A pointer is given as a `View`, a `Block`, or a small tensor, which is copied."""
         words, deferred = layout.encode(f"{kind}_step", fields)
         self.words.append(getattr(C, f"STEP_{kind.upper()}"))
         for index, value in deferred:
@@ -158,31 +154,34 @@ class Plan:
             for out in outputs
         ]
         used = {value.buffer: None for _, value in builder.deferred if isinstance(value, View)}
-        self.temporary_bytes = _place([b for b in used if b.slot is None and b.tensor is None])
-        self.constants: list[Tensor] = []  # kept alive, as the steps hold their addresses
+        self.temporary_bytes = _place([b for b in used if b.slot is None and b.block is None])
+        self.constants: list[Block] = []  # kept alive, as the steps hold their addresses
         self.words = array("q", builder.words)
         self.sources = array("h", bytes(2 * len(self.words)))
         for index, value in builder.deferred:
             self.sources[index], self.words[index] = self._resolve(value)
         self.scratch_bytes = self.library.native.fxq_scratch_bytes(*self.words.buffer_info())
 
-    def _resolve(self, value: Slot | View | Tensor) -> tuple[int, int]:
+    def _resolve(self, value: Slot | View | Block | Tensor) -> tuple[int, int]:
         if isinstance(value, Slot):
             return value.number, 0
-        if isinstance(value, Tensor):
-            self.constants.append(value)
-            return 0, value.data_ptr()
+        if isinstance(value, (Block, Tensor)):
+            self.constants.append(value if isinstance(value, Block) else Block.of(value))
+            return 0, self.constants[-1].address
         buffer, offset = value.buffer, value.offset * value.dtype.itemsize
-        if buffer.tensor is not None:
-            return 0, self._resolve(buffer.tensor)[1] + offset
+        if buffer.block is not None:
+            return 0, self._resolve(buffer.block)[1] + offset
         return (_WORKSPACE, buffer.start + offset) if buffer.slot is None else (buffer.slot, offset)
 
     def allocate(self) -> Results:
-        blocks = [torch.empty(count, dtype=dtype, device="cpu") for count, dtype in self.allocations]
+        # Under a mode or a transform, even a new tensor may have no memory.
+        blocks = [plain(torch.empty(count, dtype=dtype, device="cpu")) for count, dtype in self.allocations]
+        storages: list[Any] = []
+        addresses = [address_of(block, storages) for block in blocks]
         outputs = [
             blocks[out[0]].as_strided(*out[1:]) if isinstance(out, tuple) else out for out in self.outputs
         ]
-        return Results(self, outputs, [block.data_ptr() for block in blocks])
+        return Results(self, outputs, addresses, storages)
 
 
 class Results(NamedTuple):
@@ -191,16 +190,17 @@ class Results(NamedTuple):
     plan: Plan
     outputs: list[Any]
     addresses: list[int]
+    storages: list[Any]
 
 
 class Call:
     """A plan with every address settled. Only the thread that made it may run it."""
 
     def __init__(self, results: Results, inputs: Iterable[int] = (), held: Any = None) -> None:
-        """`inputs` fills the slots that the builder gave out, and `held` keeps their tensors alive."""
-        plan, threads = results.plan, min(torch.get_num_threads(), C.MAX_THREADS)
+        """`inputs` fills the slots that the builder gave out, and `held` keeps their memory alive."""
+        plan, threads = results.plan, min(results.plan.library.threads(), C.MAX_THREADS)
         memory = workspace(plan.temporary_bytes + threads * plan.scratch_bytes)
-        slots = array("q", (0, memory.data_ptr()))
+        slots = array("q", (0, memory.address))
         slots.extend(inputs)
         slots.extend(results.addresses)
         self.results, self._held = results, (held, memory, slots)

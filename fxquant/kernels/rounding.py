@@ -60,6 +60,7 @@ class Rounder:
     grid: Grid
     span: int
     coding: Coding | None = None
+    is_optional: bool = False  # no part of the model: it only saves time, and must do no harm
 
     @staticmethod
     def static(coding: Coding, width: int) -> Rounder:
@@ -106,6 +107,11 @@ class Rounder:
         up, down = (high, -low) if grid.symmetric else (high - low, 1)
         dropped = _DROPPED_BITS[grid.scale_type]
         carry, least = (1 << dropped) - 1, LEAST_SCALE
+        most = (
+            2.0**127
+            if grid.scale_type is ScaleType.pof2
+            else torch.finfo(getattr(torch, grid.scale_type.name)).max
+        )
         if grid.scale_type is ScaleType.pof2:
             least = 2.0**-126
             if grid.scale_rule is not ScaleRule.rceil:
@@ -120,6 +126,7 @@ class Rounder:
             "up": up,
             "down": down,
             "least_scale": least,
+            "most_scale": most,
             "scale_quantum": 2.0**-24 if grid.scale_type is ScaleType.float16 else 0,
             "scale_carry": carry,
             "scale_mask": 0xFFFFFFFF >> dropped << dropped,

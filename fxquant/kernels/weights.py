@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +17,7 @@ from fxquant.config.dtypes import Dtype, Format
 from fxquant.kernels import layout
 from fxquant.kernels.build import Library
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.memory import ALIGNMENT, allocate, round_up
+from fxquant.kernels.memory import ALIGNMENT, Block, allocate, round_up
 from fxquant.numerics import formats, packing
 from fxquant.numerics.grid import Affine, Grid, QParams, repeat_along
 from fxquant.numerics.tensor import QuantizedTensor
@@ -129,25 +130,47 @@ def _stored_codes(codes: Tensor, grid: Grid) -> Tensor:
     return ((values - grid.lowest) / _least_step(grid.format)).to(torch.uint8)[codes.int()]
 
 
+def _original_codes(stored: Tensor, grid: Grid) -> Tensor:
+    """Undoes `_stored_codes`, but for the sign of an E2M3 zero."""
+    if grid.format.is_integer:
+        return (stored - int(-grid.lowest)).view(formats.code_dtype(grid.format))
+    if grid.format.bits != 6:
+        return stored
+    codes, table = torch.arange(64, dtype=torch.uint8), torch.zeros(256, dtype=torch.uint8)
+    for half in (codes[32:], codes[:32]):
+        table[_stored_codes(half, grid).int()] = half
+    return table[stored.int()]
+
+
 class Matrix:
     """The rows of one or more weights as a single matrix; `pack` gives it its data.
 
     A `gated` matrix has two parts, which alternate every half panel so that a gate meets its value.
+    `names` are those of the parts' packed codes in their program.
     """
 
-    def __init__(self, parts: Sequence[QuantizedTensor], storage: Storage, gated: bool = False) -> None:
+    def __init__(
+        self,
+        parts: Sequence[QuantizedTensor],
+        storage: Storage,
+        gated: bool = False,
+        names: Sequence[str] = (),
+    ) -> None:
         self.parts = list(parts)
+        self.names = list(names)
+        self.forms = [(part.grid, part.shape) for part in parts]
         self.storage = storage
         self.gated = gated
         self.sizes = [part.shape[0] for part in parts]
-        self.data: Tensor | None = None
+        self.data: Block | None = None
+        self.reach: Fields | None = None
         self.sums: Tensor | None = None
         self.panel = 0
 
     @staticmethod
-    def of(weight: QuantizedTensor) -> Matrix:
+    def of(weight: QuantizedTensor, *names: str) -> Matrix:
         weight = _in_whole_groups(weight)
-        return Matrix([weight], choose_storage(weight))
+        return Matrix([weight], choose_storage(weight), names=names)
 
     @property
     def columns(self) -> int:
@@ -198,9 +221,9 @@ class Matrix:
             fields.append(by_panel.mT.contiguous().view(torch.uint8))
         return torch.cat(fields, dim=-1)
 
-    def _fill(self, library: Library, data: Tensor) -> None:
+    def _fill(self, library: Library, data: Block) -> None:
         panel, headers = library.panel, self._headers(library.panel)
-        panel_bytes, step = len(data) // len(headers), max(_PIECE_CODES // (panel * self.storage.depth), 1)
+        panel_bytes, step = data.size // len(headers), max(_PIECE_CODES // (panel * self.storage.depth), 1)
         for first in range(0, len(headers), step):
             count = min(step, len(headers) - first)
             if self.gated:
@@ -211,11 +234,45 @@ class Matrix:
             codes = self.arrange(codes, panel).contiguous()
             if codes.shape != (count * panel, self.storage.depth) or codes.dtype is not torch.uint8:
                 raise ValueError(f"Packed codes of shape {tuple(codes.shape)} do not fit their weight.")
-            words = self._words(data.data_ptr() + first * panel_bytes)
-            library.native.fxq_pack(
-                words.buffer_info()[0], count, codes.data_ptr(), headers[first].data_ptr()
-            )
+            words = self._words(data.address + first * panel_bytes)
+            rows, starts = Block.of(codes), Block.of(headers[first : first + count])
+            library.native.fxq_pack(words.buffer_info()[0], count, rows.address, starts.address)
         self.data, self.panel, self.parts = data, panel, []
+        if self.storage.is_integer:
+            self.reach = self._measure(library, data)
+
+    def _measure(self, library: Library, data: Block) -> Fields:
+        """The C struct `sensitivity`. It takes a weight's square to be its input's share of its column's."""
+        panel, words = library.panel, self._words(data.address)
+        sizes = round_up(self.storage.depth, self.storage.chunk), round_up(self.columns, panel)
+        blocks = [Block.of(torch.zeros(size, dtype=torch.float32, device="cpu")) for size in sizes]
+        library.native.fxq_sum_squares(words.buffer_info()[0], *(block.address for block in blocks))
+        inputs, columns = (block.tensor(torch.float32) for block in blocks)
+        columns = columns.view(-1, panel)
+        is_live, shares = columns != 0, inputs / inputs.sum()
+        typical = columns.where(is_live, torch.nan).nanmedian(dim=1).values.sqrt()
+        panels = torch.stack([typical.nan_to_num(0, math.inf), is_live.sum(dim=1).float()], dim=1)
+        return {"inputs": Block.of(shares.sqrt().bfloat16()), "panels": Block.of(panels)}
+
+    def codes(self, library: Library, index: int) -> Tensor:
+        """One part's codes, as its `QuantizedTensor` gave them."""
+        assert self.data is not None
+        (grid, shape), depth, panel = self.forms[index], self.storage.depth, self.panel
+        panels = -(-self.columns // panel)
+        room, words = allocate(panels * panel * depth), self._words(self.data.address)
+        library.native.fxq_unpack(words.buffer_info()[0], panels, room.address)
+        rows = room.tensor(torch.uint8).view(-1, depth)
+        if self.gated:
+            rows = rows.view(panels, 2, -1, depth)[:, index].flatten(0, 1)
+        start = 0 if self.gated else sum(self.sizes[:index])
+        rows = rows[start : start + shape[0]].view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+        return _original_codes(rows, grid)
+
+    def _packed(self, library: Library, index: int) -> Tensor:
+        return packing.pack(self.codes(library, index), self.forms[index][0].format)
+
+    def readers(self, library: Library) -> dict[str, Callable[[], Tensor]]:
+        return {name: functools.partial(self._packed, library, i) for i, name in enumerate(self.names)}
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -233,9 +290,9 @@ def pack(library: Library, matrices: Iterable[Matrix]) -> None:
     sizes = {matrix: matrix._nbytes(library) for matrix in matrices if matrix.data is None}
     block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes.values())), 0
     for matrix, size in sizes.items():
-        matrix._fill(library, block[start : start + size])
+        matrix._fill(library, block.part(start, size))
         start += round_up(size, ALIGNMENT)
-    if len(block) > 16 << 20:
+    if block.size > 16 << 20:
         _trim_heap()
 
 

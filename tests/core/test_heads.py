@@ -69,11 +69,15 @@ def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
     assert not torch.equal(whole.codes(), arguments[1].codes())
 
 
-def test_lowering_rounds_loud_channels_apart(model, monkeypatch):
-    quantized, batch = kit.quantize(model, tables_only(None), zoo.data("gpt2")), zoo.batch("gpt2")
+def test_lowering_rounds_loud_channels_apart(monkeypatch):
+    """They shift all logits alike, which hides the noise from the kernels' own check, but not from softmax."""
+    model = zoo.with_loud_channels()
+    model.lm_head.weight.data[:, [3, 20, 41]] = -0.05
+    quantized, batch = fq.quantize(model, tables_only(None)), zoo.batch("gpt2")
     apart = fq.lower(quantized)
     assert "3 loudest" in kit.events(apart, "lower", "note")[0].detail
     monkeypatch.setattr("fxquant.analysis.loud_channels._LOUD", torch.inf)
     together = fq.lower(quantized)
-    assert zoo.error(apart, quantized, batch) < 0.5 * zoo.error(together, quantized, batch)
+    expected, *results = (zoo.logits(m, batch).log_softmax(-1) for m in (quantized, apart, together))
+    assert zoo.distance(results[0], expected) < 0.5 * zoo.distance(results[1], expected)
     assert apart.program.modules.keys() == together.program.modules.keys()  # no stretch was cut

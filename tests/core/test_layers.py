@@ -98,7 +98,8 @@ def test_every_dtype_is_stored_at_its_width_and_runs_lowered(dtype, mode):
     assert zoo.error(quantized, model, x) < 4 / 2 ** min(dtype.format.mantissa_bits + 1, 12)
     lowered = fq.lower(quantized)
     assert zoo.error(lowered, quantized, x) < 0.02
-    assert {event.outcome for event in kit.events(lowered, "lower")} & {"kernel", "simulation"}
+    expected = "kernel" if dtype.format.bits <= 8 else "simulation"
+    assert [event.outcome for event in kit.events(lowered, "lower")] == [expected]
 
 
 @pytest.mark.parametrize("scheme", [name for name in fq.PRESETS if not name.startswith("gguf")])

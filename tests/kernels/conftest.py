@@ -4,7 +4,6 @@ With FXQUANT_TEST_NEON=1 it also runs on NEON under emulation, which needs aarch
 qemu-aarch64. docs/speed.md has the command that runs these tests under AddressSanitizer.
 """
 
-import copy
 import ctypes
 import os
 import subprocess
@@ -35,11 +34,18 @@ def emulator(tmp_path_factory):
 
 def emulated_library(process, monkeypatch):
     """NEON packs as the portable kernels do, so only running a plan is sent to the emulator."""
-    storages, data_ptr = {}, torch.Tensor.data_ptr
+    lengths, alive = {}, []
+    make_block, untyped_storage = memory.Block.__init__, torch.Tensor.untyped_storage
 
-    def noting_data_ptr(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return data_ptr(tensor)
+    def noting_block(block, array):
+        make_block(block, array)
+        alive.append(block)
+        lengths.setdefault(block.address, block.size)
+
+    def noting_storage(tensor):
+        alive.append(storage := untyped_storage(tensor))
+        lengths[storage.data_ptr()] = storage.nbytes()
+        return storage
 
     def run(words, sources, length, slots, *_):
         slots = ctypes.cast(slots, ctypes.POINTER(ctypes.c_int64))
@@ -50,13 +56,11 @@ def emulated_library(process, monkeypatch):
         )
         regions, words, sources = {}, array("q"), array("h")
         for word in (word + slots[source] for word, source in pairs):
-            starts = (
-                start for start, storage in storages.items() if start <= word < start + storage.nbytes()
-            )
+            starts = (start for start, size in lengths.items() if start <= word < start + size)
             start = next(starts, 0) if word >> 20 else 0
             words.append(word - start)
             sources.append(start and regions.setdefault(start, len(regions) + 1))
-        sizes = {start: storages[start].nbytes() for start in regions}
+        sizes = {start: lengths[start] for start in regions}
         contents = [ctypes.string_at(*region) for region in sizes.items()]
         process.stdin.write(
             b"".join([array("q", [length, len(sizes), *sizes.values()]), *contents, words, sources])
@@ -67,8 +71,9 @@ def emulated_library(process, monkeypatch):
             ctypes.memmove(start, process.stdout.read(size), size)
         return status
 
-    monkeypatch.setattr(torch.Tensor, "data_ptr", noting_data_ptr)
-    library = copy.copy(vars(build.load("portable")))
+    monkeypatch.setattr(memory.Block, "__init__", noting_block)
+    monkeypatch.setattr(torch.Tensor, "untyped_storage", noting_storage)
+    library = {**vars(build.load("portable")), "threads": lambda: 1}
     library["native"] = SimpleNamespace(**{**vars(library["native"]), "fxq_run": run})
     return SimpleNamespace(**library)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -103,7 +104,9 @@ def test_every_integer_epilogue(run, grid, size):
 def test_pooling_and_depthwise_convolution(run, grid):
     for x, window, _ in random_cases(str(grid), 10):
         source, values, coding = (x, x, None) if grid is None else coded(x, grid)
-        kernel, *geometry = vars(window).values()
+        kernel, *geometry, _ = vars(window).values()
+        overhanging = Pool(C.POOL_MAX, replace(window, ceil_mode=True), None, coding)
+        assert_close(run(overhanging, source), functional.max_pool2d(values, kernel, *geometry, True))
         expected = functional.max_pool2d(values, kernel, *geometry)
         assert_close(run(Pool(C.POOL_MAX, window, None, coding), source), expected)
         assert_close(run(Pool(C.POOL_MEAN, None, None, coding), source), values.mean((2, 3), keepdim=True))

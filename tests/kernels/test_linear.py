@@ -1,6 +1,7 @@
 """Matrix products against float64 arithmetic on the numerics' own values."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -87,15 +88,19 @@ def product(x, weight):
 
 
 @pytest.mark.parametrize("grid", WEIGHT_GRIDS)
-def test_every_weight_format_on_odd_shapes(run, grid):
+def test_every_weight_format_on_odd_shapes(run, library, grid):
     for rows, columns, depth in random_shapes(grid):
         weight = random_weight(grid, columns, depth)
         matrix, x = Matrix.of(weight), torch.randn(depth, rows).T
         assert_close(run(Linear(matrix), x), product(x, weight))
         rounder = internal_rounder(matrix)
         assert bool(integer_block(matrix, rounder)) == (not grid.startswith(("fp8", "fp6_e3m2")))
-        rounded = fake_quantize_dynamic(x, rounder.grid)
-        assert_close(run(Linear(matrix, rounder=rounder), x), product(rounded, weight))
+        rounded, exact = product(fake_quantize_dynamic(x, rounder.grid), weight), product(x, weight)
+        assert_close(run(Linear(matrix, rounder=replace(rounder, is_optional=False)), x), rounded)
+        either = run(Linear(matrix, rounder=rounder), x)
+        assert_close(either, rounded.where((either - rounded).abs() < (either - exact).abs(), exact))
+        codes = QuantizedTensor.from_codes(matrix.codes(library, 0), weight.grid, weight.params)
+        assert torch.equal(codes.dequantize(), weight.dequantize())
         indices = torch.randint(columns, (2, rows))
         assert_close(run(Lookup(matrix), indices), weight.dequantize()[indices], 1e-6)
 

@@ -1,5 +1,7 @@
 """The lowered decoding loop against transformers' own, run on the frozen graph."""
 
+import copy
+import dataclasses
 import functools
 
 import pytest
@@ -9,6 +11,8 @@ import zoo
 
 import fxquant as fq
 from fxquant.backends.cpu import generate, lookahead
+from fxquant.compat.transformers_api import cache_in, cache_name
+from fxquant.ir.guards import Guard
 from fxquant.kernels import build
 
 
@@ -55,7 +59,7 @@ def test_every_decoder_takes_the_fast_loop(name, monkeypatch):
         type(pair(name)[0]), "forward", functools.wraps(pair(name)[0].forward)(lambda *_, **__: 1 / 0)
     )
     ours, theirs = assert_same_generation(pair(name))
-    torch.testing.assert_close(ours.cache.layers[1].keys[0], theirs.cache.layers[1].keys[0])
+    torch.testing.assert_close(cache_in(ours).layers[1].keys[0], cache_in(theirs).layers[1].keys[0])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,11 @@ def test_every_decoder_takes_the_fast_loop(name, monkeypatch):
         {"num_beams": 3},
         {"use_cache": False},
         {"prefill_chunk_size": 3},
+        {"guidance_scale": 2.0},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [5 + row, 6 + int(ids.view(-1)[-1]) % 9]},
+        {"forced_eos_token_id": 5, "bad_words_ids": [[7], [8, 9]], "renormalize_logits": True},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]).expand(3, -1)},
+        {"stopping_criteria": [transformers.MaxLengthCriteria(15), transformers.MaxLengthCriteria(10)]},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -80,6 +89,16 @@ def test_plain_greedy_decoding_past_the_caches_first_room(name, monkeypatch):
     monkeypatch.setattr(generate, "_FIRST_ROOM", 2)
     options = {**padded_prompt(), "max_new_tokens": 11, "eos_token_id": None}
     assert torch.equal(*(model.generate(**options) for model in pair(name)))
+
+
+def test_guards_hold_for_every_step():
+    lowered = copy.deepcopy(pair()[0])
+    guards = (Guard(("!=", "total", 9), ""),)
+    lowered.program.signature = dataclasses.replace(lowered.program.signature, guards=guards)
+    prompt = zoo.tokens(1, 5)
+    assert lowered.generate(prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 9)
+    with pytest.raises(fq.InputError, match="total of 9"):
+        lowered.generate(prompt, min_new_tokens=5, max_new_tokens=5)
 
 
 def test_streamer_and_stopping_criteria():
@@ -111,9 +130,11 @@ def test_continuing_from_a_returned_cache():
         first = model.generate(zoo.tokens(1, 5), max_new_tokens=3, return_dict_in_generate=True)
         ids = torch.cat([first.sequences, zoo.tokens(1, 2, seed=1)], dim=1)
         results.append(
-            model.generate(ids, attention_mask=torch.ones_like(ids), cache=first.cache, max_new_tokens=5)
+            model.generate(
+                ids, attention_mask=torch.ones_like(ids), **{cache_name(): cache_in(first)}, max_new_tokens=5
+            )
         )
-        assert first.cache.get_seq_length() == 14
+        assert cache_in(first).get_seq_length() == 14
     assert torch.equal(*results)
 
 
@@ -131,22 +152,22 @@ def test_the_end_of_a_position_table():
 def test_an_eight_bit_cache(kv_cache):
     ours, _ = assert_same_generation(pair("llama", kv_cache), tolerance=5e-3)
     assert "open_cache" in pair("llama", kv_cache)[0].program.modules
-    assert ours.cache.layers[0].keys.element_size() == 1
+    assert cache_in(ours).layers[0].keys.element_size() == 1
 
 
 def test_a_half_precision_cache():
     quantized = pair()[1]
     lowered = fq.lower(quantized, round_activations=False, cache_dtype=torch.float16)
     ours, _ = assert_same_generation((lowered, quantized), tolerance=2e-3)
-    assert ours.cache.layers[0].keys.dtype is torch.float16
+    assert cache_in(ours).layers[0].keys.dtype is torch.float16
     assert_same_generation((lowered, quantized), tolerance=2e-3, num_beams=2)
 
 
 def test_forward_extends_its_cache_in_place():
     lowered, quantized = pair()
     ids = zoo.tokens(2, 9)
-    cache = lowered(ids[:, :6]).cache
+    cache = cache_in(lowered(ids[:, :6]))
     address = cache.layers[0].keys.data_ptr()
-    steps = [lowered(ids[:, at : at + 1], cache=cache).logits for at in range(6, 9)]
+    steps = [lowered(ids[:, at : at + 1], **{cache_name(): cache}).logits for at in range(6, 9)]
     assert cache.layers[0].keys.data_ptr() == address
     assert zoo.distance(torch.cat(steps, 1), quantized(ids).logits[:, 6:]) < 1e-5

@@ -8,14 +8,17 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import kit
 import pytest
 import torch
 import zoo
 from torch import nn
 
 import fxquant as fq
+from fxquant.compat.transformers_api import cache_in
 from fxquant.kernels import build
-from fxquant.kernels.weights import Matrix
+from fxquant.kernels.linear import Gather, Lookup
+from fxquant.kernels.plan import View
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some layers are simulated")
 
@@ -97,7 +100,7 @@ def test_half_precision_models(dtype):
     quantized, batch = frozen("llama", "w4a16", dtype), zoo.batch("llama")
     lowered = fq.lower(quantized)
     output = lowered(**batch)
-    assert output.logits.dtype is output.cache.layers[0].keys.dtype is dtype
+    assert output.logits.dtype is cache_in(output).layers[0].keys.dtype is dtype
     assert zoo.error(lowered, quantized, batch) < 0.03
     assert census(lowered) == census(fq.lower(frozen("llama", "w4a16")))
 
@@ -192,19 +195,33 @@ def test_one_model_from_several_python_threads():
 def test_a_copy_outlives_the_original_and_the_saved_file(tmp_path):
     fq.save(frozen("llama", "w4a16"), tmp_path)
     loaded, batch = fq.load(tmp_path), zoo.batch("llama")
-    packed = [
-        weakref.ref(weight) for weight in loaded.program.weights.values() if weight.dtype is torch.uint8
-    ]
+    packed = [weakref.ref(weight.untyped_storage()) for weight in loaded.program.weights.values()]
     lowered = fq.lower(loaded)
     expected = zoo.logits(lowered, batch)
     del loaded
     gc.collect()
     assert packed and not any(weight() is not None for weight in packed)
     twin = copy.deepcopy(lowered)
-    for operator in operators(lowered):
-        if isinstance(getattr(operator, "matrix", None), Matrix):
-            operator.matrix.data.zero_()
+    del lowered
+    gc.collect()
     assert torch.equal(zoo.logits(twin, batch), expected)
+
+
+@pytest.mark.parametrize("exclude", [(), ("*embed_tokens", "shared", "lm_head")])
+def test_an_encoder_and_its_decoder_read_one_copy_of_a_shared_embedding(exclude):
+    stages = fq.lower(kit.quantize("t5", kit.plain("w8a16", exclude=list(exclude)))).stages
+
+    def tables(stage):
+        calls = [call for part in stage.modules() if hasattr(part, "script") for call in part.script.calls]
+        packed = [kernel.matrix.data for kernel, _ in calls if isinstance(kernel, Lookup)]
+        floats = [
+            arguments[0].buffer.block
+            for kernel, arguments in calls
+            if isinstance(kernel, Gather) and isinstance(arguments[0], View)
+        ]
+        return set(floats if exclude else packed)
+
+    assert tables(stages.encoder) & tables(stages.step)
 
 
 def test_bad_calls_and_options():

@@ -7,14 +7,16 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxquant.backends import lowering, torch_kernels
-from fxquant.backends.cpu import attention, fuse, glue, layers, loud_channels, stretch
+from fxquant.backends.cpu import attention, fuse, glue, layers, layouts, loud_channels, nodes, stretch
 from fxquant.capture import as_module
+from fxquant.capture.module import ProgramModule
 from fxquant.errors import ConfigError, InputError
 from fxquant.ir.program import Program
 from fxquant.kernels import build
@@ -22,35 +24,46 @@ from fxquant.kernels import build
 CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def lower(
-    module: Any, *, round_activations: bool = True, cache_dtype: torch.dtype | None = None
-) -> nn.Module:
-    """A module that is called like `module`, a frozen program's, and runs on real kernels.
+@dataclass(frozen=True)
+class Shared:
+    """What the stages of one model hold together, so that a weight which both read is stored once."""
 
-    `round_activations` lets weight-only layers round their inputs to int8, in runs of up to 64, and multiply
-    in integers. `cache_dtype` is the type of a KV cache that is not quantized; by default it is the model's.
-    Each quantized layer gets a "kernel" or a "simulation" event in the result's `program.events`.
-    """
-    on_kernels = functools.partial(
-        lower_program, round_activations=round_activations, cache_dtype=cache_dtype, matrices={}
-    )
-    program = lowering.in_stages(module.program, on_kernels)
+    matrices: layers.Matrices = field(default_factory=dict)
+    constants: stretch.Constants = field(default_factory=dict)
+
+
+def lower(module: Any, **options: Any) -> nn.Module:
+    """A module that is called like `module`, a frozen program's, and runs on real kernels."""
+    lowering.check_options(lower_program, options)
+    return lowering.inherit(_lowered(module.program, **options), module)
+
+
+def _lowered(frozen: Program, **options: Any) -> ProgramModule:
+    on_kernels = functools.partial(lower_program, shared=Shared(), **options)
+    return lowering.lowered_module(frozen, on_kernels, _as_module, functools.partial(_lowered, **options))
+
+
+def _as_module(program: Program) -> ProgramModule:
     if not program.signature.is_causal_lm:
-        return lowering.inherit(as_module(program), module)
+        return as_module(program)
     from fxquant.backends.cpu.generate import LoweredCausalLM  # imports transformers, which is slow
 
-    return lowering.inherit(LoweredCausalLM(program), module)
+    return LoweredCausalLM(program)
 
 
 @torch.no_grad()
 def lower_program(
     frozen: Program,
+    shared: Shared | None = None,
     *,
     round_activations: bool = True,
     cache_dtype: torch.dtype | None = None,
-    matrices: layers.Matrices | None = None,
 ) -> Program:
-    """The stages of one model are given the same `matrices`, so that a weight which both read is packed once."""
+    """`round_activations` lets weight-only layers round their inputs to int8 where that is harmless, and multiply
+    in integers. `cache_dtype` is the type of a KV cache that is not quantized; by default it is the model's.
+    Each quantized layer gets a "kernel" or a "simulation" event in the result's `events`.
+    """
+    shared = shared or Shared()
     if cache_dtype is not None and cache_dtype not in CACHE_DTYPES:
         raise ConfigError(
             f"cache_dtype is {cache_dtype!r}; choose from {', '.join(map(str, CACHE_DTYPES))}. "
@@ -62,16 +75,17 @@ def lower_program(
     if library is None:
         torch_kernels.replace_layers(program, round_activations=round_activations)
     else:
+        nodes.mark_roundings(program)
+        layouts.expose(program)
         attention.select(program, cache_dtype)
         if round_activations:
             loud_channels.split_heads(program)
-        layers.select(
-            program, library, {} if matrices is None else matrices, round_activations=round_activations
-        )
+        layers.select(program, library, shared.matrices, round_activations=round_activations)
         glue.select(program)
         fuse.fuse(program)
+        layouts.shield_pools(program)
     lowering.report_simulations(program)
     if library is not None:
-        stretch.partition(program, library)
-    lowering.release_files(program)
+        stretch.partition(program, library, shared.constants)
+    lowering.own_codes(program)
     return program

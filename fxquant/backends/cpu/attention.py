@@ -203,14 +203,15 @@ def _own_cache(program: Program, sites: list[Site], layout: CacheLayout) -> None
     program.modules["open_cache"] = OpenCache(layout)
     with program.graph.inserting_after(length):
         cache = program.graph.call_module("open_cache", (ids, pasts))
-    cache.meta["samples"] = (None, None)
+    untyped = (None,) * len(program.signature.probes)
+    cache.meta["samples"] = untyped
     for site in sites:
         _replace(site, cache)
     output, results = program.output_node, program.results
     closed = program.insert_before(output, close_cache, cache, results)
     present = [program.insert_before(output, operator.getitem, closed, index) for index in range(len(pasts))]
     for node in (closed, *present):
-        node.meta["samples"] = (None, None)
+        node.meta["samples"] = untyped
     output.args = ([*results, *present],)
     inputs, kept = program.signature.inputs, len(program.placeholders) - len(pasts)
     retyped = [

@@ -8,23 +8,35 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fxquant.capture.source import Readers
 from fxquant.errors import InputError
 from fxquant.kernels.build import Library
 from fxquant.kernels.function import NativeFunction
 from fxquant.kernels.linear import Linear
 from fxquant.kernels.weights import UnsupportedError, pack
+from fxquant.numerics import packing
 from fxquant.numerics.tensor import QuantizedTensor
 
 
 class Experts(nn.Module):
     """`torch.ops.fxquant.expert_linear` on packed weights."""
 
-    def __init__(self, library: Library, layers: Sequence[Linear], dtype: torch.dtype) -> None:
+    def __init__(self, library: Library, layers: Sequence[Linear], dtype: torch.dtype, name: str) -> None:
         super().__init__()
         pack(library, [layer.matrix for layer in layers])
         self.kernels = [NativeFunction.of(library, layer) for layer in layers]
+        self.matrices = [layer.matrix for layer in layers]
         self.columns = layers[0].matrix.columns
-        self.dtype = dtype
+        self.library, self.dtype, self.name = library, dtype, name
+
+    def readers(self) -> Readers:
+        return {self.name: self._packed}
+
+    def _packed(self) -> Tensor:
+        grid, _ = self.matrices[0].forms[0]
+        return packing.pack(
+            torch.stack([matrix.codes(self.library, 0) for matrix in self.matrices]), grid.format
+        )
 
     @staticmethod
     def split(weight: QuantizedTensor) -> list[QuantizedTensor]:

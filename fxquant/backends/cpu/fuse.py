@@ -144,9 +144,9 @@ def _stack_key(node: fx.Node, shared: set[Matrix]) -> tuple[Any, ...] | None:
 
 
 def _stacked(layers: list[Linear], gated: bool) -> Linear:
-    matrix = Matrix(
-        [part for layer in layers for part in layer.matrix.parts], layers[0].matrix.storage, gated
-    )
+    parts = [part for layer in layers for part in layer.matrix.parts]
+    names = [name for layer in layers for name in layer.matrix.names]
+    matrix = Matrix(parts, layers[0].matrix.storage, gated, names)
     bias = None
     if any(layer.after.bias is not None for layer in layers):
         biases = [

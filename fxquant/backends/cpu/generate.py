@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,12 @@ from transformers.generation import EosTokenCriteria, GenerateDecoderOnlyOutput,
 
 from fxquant.backends.cpu.lookahead import SplitDecoder
 from fxquant.capture.causal_lm import CausalLMModule
+from fxquant.capture.generating import LOOP_ARGUMENTS
+from fxquant.compat.transformers_api import cache_name
+from fxquant.ir import guards
 from fxquant.kernels.cache import KVCache
 
-_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+_KNOWN_ARGUMENTS = {"attention_mask", "position_ids", cache_name(), "use_cache", "logits_to_keep"}
 # Room is made for at most this many new tokens at first, as max_length is often far beyond the real end.
 _FIRST_ROOM = 256
 
@@ -28,6 +32,11 @@ class LoweredCausalLM(CausalLMModule):
     @functools.cached_property
     def _split(self) -> SplitDecoder:
         return SplitDecoder(self.program, self.graph_module)
+
+    def store_cache(self, cache: Any, present: Sequence[Tensor]) -> None:
+        super().store_cache(cache, present)
+        if KVCache.overlaps_earlier(present):
+            super().store_cache(cache, [tensor.clone() for tensor in present])
 
     def _sample(
         self,
@@ -49,11 +58,14 @@ class LoweredCausalLM(CausalLMModule):
                 streamer,
             )
             return super()._sample(*arguments, **model_kwargs)
-        config, user_cache = generation_config, model_kwargs["cache"]
-        steps = max(stopping_criteria.max_length - input_ids.shape[1], 1)
+        config, user_cache = generation_config, model_kwargs[cache_name()]
+        most = min(rule.max_length for rule in stopping_criteria if type(rule) is MaxLengthCriteria)
+        steps = max(most - input_ids.shape[1], 1)
         cache, first, mask, positions = self._read_prompt(input_ids, model_kwargs, steps)
         chooser = _Chooser(input_ids, logits_processor, stopping_criteria, config)
         later = self._split.steps(chooser.latest, cache, mask, positions[:, -1:], steps - 1)
+        if self.program.signature.guards:
+            later = self._guarded(later, len(input_ids), range(cache.length, cache.length + steps - 1))
         for logits in itertools.chain([first], later):
             is_done = chooser.choose(logits)
             if streamer is not None:
@@ -64,32 +76,46 @@ class LoweredCausalLM(CausalLMModule):
             streamer.end()
         if config.return_dict_in_generate or getattr(user_cache, "_is_user_defined", False):
             self.store_cache(user_cache, cache.tensors())
-        sequences = chooser.sequences().contiguous()
+        sequences = chooser.sequences()
         if not config.return_dict_in_generate:
             return sequences
-        return GenerateDecoderOnlyOutput(sequences, chooser.scores, chooser.logits, cache=user_cache)
+        return GenerateDecoderOnlyOutput(
+            sequences, chooser.scores, chooser.logits, **{cache_name(): user_cache}
+        )
+
+    def _guarded(self, steps: Iterator[Tensor], batch: int, lengths: range) -> Iterator[Tensor]:
+        """The check that `bind` would make before each step."""
+        for past in lengths:
+            sizes = {"batch": batch, "length": 1, "past": past, "total": past + 1, "kept": 1}
+            guards.enforce(self.program.signature.guards, sizes)
+            yield next(steps)
 
     def _loop_suits(self, ids: Tensor, criteria: Any, config: Any, arguments: dict[str, Any]) -> bool:
         """Anything unusual is left to the library's loop, which calls `forward`."""
         given = {name for name, value in arguments.items() if value is not None}
-        if "open_cache" not in self.program.modules or "cache" not in given or given - _KNOWN_ARGUMENTS:
+        if (
+            "open_cache" not in self.program.modules
+            or cache_name() not in given
+            or given - _KNOWN_ARGUMENTS - LOOP_ARGUMENTS
+        ):
             return False
-        mask, cached = arguments.get("attention_mask"), arguments["cache"].get_seq_length()
+        mask, cached = arguments.get("attention_mask"), arguments[cache_name()].get_seq_length()
         is_whole = (mask.shape == ids.shape if mask is not None else not cached) and cached < ids.shape[1]
         is_hooked = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
         is_unusual = config.prefill_chunk_size or config.output_attentions or config.output_hidden_states
-        is_bounded = criteria.max_length is not None and arguments.get("use_cache", True)
+        is_unusual = is_unusual or isinstance(arguments.get("logits_to_keep"), Tensor)
+        is_bounded = MaxLengthCriteria in map(type, criteria) and arguments.get("use_cache", True)
         return bool(is_whole and is_bounded and "position_ids" in given and not is_hooked and not is_unusual)
 
     def _read_prompt(
         self, prompt: Tensor, arguments: dict[str, Any], steps: int
     ) -> tuple[KVCache, Tensor, Tensor, Tensor]:
         """The filled cache, the last token's logits, and the mask and positions so far."""
-        cached, layout = arguments["cache"].get_seq_length(), self.program.modules["open_cache"].layout
+        cached, layout = arguments[cache_name()].get_seq_length(), self.program.modules["open_cache"].layout
         fresh = prompt[:, cached:]
         positions = arguments["position_ids"][:, -fresh.shape[1] :]
         ids, mask, positions, keep, *past = self.bind(
-            fresh, arguments.get("attention_mask"), positions, arguments["cache"], 1
+            fresh, arguments.get("attention_mask"), positions, arguments[cache_name()], 1
         )
         if cached:
             cache = KVCache.resume(layout, past, ids.shape[1])  # type: ignore[arg-type]
@@ -123,7 +149,7 @@ class _Chooser:
         self.pad = int(config._pad_token_tensor) if pads else None
 
     def sequences(self) -> Tensor:
-        return torch.from_numpy(self.tokens[:, : self.length])
+        return torch.from_numpy(self.tokens[:, : self.length].copy())
 
     def choose(self, logits: Tensor) -> bool:
         """Appends the next tokens, puts them in `latest`, and says whether every sequence has ended."""

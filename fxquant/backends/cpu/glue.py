@@ -224,10 +224,12 @@ def _window(node: fx.Node) -> Window | None:
     is_max = node.target is aten.max_pool2d.default
     kernel, padding = pair(argument(node, "kernel_size")), pair(argument(node, "padding"))
     geometry = (kernel, pair(argument(node, "stride") or kernel), padding)
-    if argument(node, "ceil_mode") or not all(isinstance(size, int) for sizes in geometry for size in sizes):
+    if not all(isinstance(size, int) for sizes in geometry for size in sizes):
         return None
     if is_max:
-        return Window(*geometry, pair(argument(node, "dilation")))
+        return Window(*geometry, pair(argument(node, "dilation")), bool(argument(node, "ceil_mode")))
+    if argument(node, "ceil_mode"):
+        return None
     counts_padding = argument(node, "count_include_pad") or padding == (0, 0)
     return Window(*geometry) if counts_padding and argument(node, "divisor_override") is None else None
 
@@ -237,7 +239,10 @@ def _pool(program: Program, node: fx.Node) -> Choice:
     if rank_of(x) != 4 or rank_of(node) != 4:
         return None
     if node.target in (aten.adaptive_avg_pool2d.default, aten.mean.dim):
-        is_global = shape_of(node) == (*shape_of(x)[:2], 1, 1) and not node.kwargs
+        if node.target is aten.mean.dim:
+            is_global = sorted(axis % 4 for axis in argument(node, "dim") or ()) == [2, 3] and not node.kwargs
+        else:
+            is_global = pair(argument(node, "output_size")) == (1, 1)
         return (Pool(C.POOL_MEAN, None), x) if is_global and holds_floats(x) else None
     window, is_max = _window(node), node.target is aten.max_pool2d.default
     coding = _byte_coding(x) if is_max else None

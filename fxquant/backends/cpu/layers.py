@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import fx
 
 from fxquant.backends.cpu.experts import Experts
 from fxquant.backends.cpu.nodes import holds_floats, make_native, pair
-from fxquant.backends.lowering import constant_of, record, rounded_input
+from fxquant.backends.lowering import codes_name, constant_of, record, rounded_input
 from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
@@ -83,7 +82,7 @@ class _Chooser:
         """Layers that share a weight, as a tied head and embedding do, share its packed form."""
         key = (weight.grid, weight.shape, *(part.target for part in weight_of(node).all_input_nodes))
         if key not in self.matrices:
-            self.matrices[key] = Matrix.of(weight)
+            self.matrices[key] = Matrix.of(weight, codes_name(node))
         return self.matrices[key]
 
     def epilogue(self, node: fx.Node, columns: int) -> Epilogue:
@@ -140,14 +139,16 @@ class _Chooser:
 
     def convolution(self, node: fx.Node, weight: QuantizedTensor) -> str:
         x, groups, rank = node.args[0], argument(node, "groups"), len(weight.shape)
-        geometry = [pair(argument(node, name)) for name in ("stride", "padding", "dilation")]
+        geometry = (
+            pair(argument(node, "stride")),
+            pair(argument(node, "padding")),
+            pair(argument(node, "dilation")),
+        )
         if rank_of(x) != rank or not all(isinstance(size, int) for sizes in geometry for size in sizes):
             raise UnsupportedError("its input has no batch axis, or its window varies")
         window, after = Window(pair(weight.shape[2:]), *geometry), self.epilogue(node, weight.shape[0])
         if rank == 3:
-            window = Window(
-                *((low, sizes[1]) for low, sizes in zip((1, 1, 0, 1), astuple(window), strict=True))
-            )
+            window = window.along_width()
         rounded = rounded_input(self.program, x)
         coding = Coding.of(rounded.grid, rounded.params) if rounded and rounded.params else None
         coding = coding if coding and coding.grid.format.is_integer else None
@@ -171,7 +172,7 @@ class _Chooser:
         source, rounding, note = self.activations(node.args[0], matrices[0])
         name = f"experts_{len(self.program.modules)}"
         layers = [Linear(matrix, **rounding) for matrix in matrices]
-        self.program.modules[name] = Experts(self.library, layers, dtype_of(node))
+        self.program.modules[name] = Experts(self.library, layers, dtype_of(node), codes_name(node))
         with self.program.graph.inserting_before(node):
             call = self.program.graph.call_module(name, (source, argument(node, "ends")))
         call.meta["samples"] = node.meta["samples"]

@@ -135,9 +135,11 @@ class SplitDecoder:
 
     def _run(self, mask: Tensor, last_position: Tensor, count: int) -> list[Tensor]:
         ones = mask.new_ones(len(mask), count)
-        return self.context(
+        values = self.context(
             ones, torch.cat([mask, ones], dim=1), last_position + ones.cumsum(1), mask.new_zeros(1)
         )
+        # One may be a view of a weight, whose memory a callback could move before the prepared calls run.
+        return [value.clone() for value in values]
 
     def _following(self, mask: Tensor, last_position: Tensor, count: int, first: list[Tensor]) -> Any:
         """Every step's slices but the first's, or None for a model whose steps cannot be taken together."""

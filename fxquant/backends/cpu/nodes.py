@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from fxquant.capture.state import compute_dtypes
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -40,10 +41,17 @@ def holds_floats(node: Any) -> bool:
     return is_tensor(node) and dtype_of(node) in FLOATS
 
 
+def mark_roundings(program: Program) -> None:
+    """A cast to a narrow type in which no layer computes is there to round, and must stay."""
+    usual = {torch.float32, *compute_dtypes(program)}
+    for node in program.calls(aten.to.dtype):
+        node.meta["rounds"] = dtype_of(node) not in usual
+
+
 def uncast(node: Any) -> Any:
     """Kernels compute in float32 whatever the model's type, so they look through casts between floats."""
     while isinstance(node, fx.Node) and node.target is aten.to.dtype and holds_floats(node):
-        if not holds_floats(node.args[0]):
+        if not holds_floats(node.args[0]) or node.meta.get("rounds"):
             break
         node = node.args[0]
     return node

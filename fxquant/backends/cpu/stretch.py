@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +12,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.cpu.nodes import native, native_nodes, operator_of
-from fxquant.ir.ops import aten
+from fxquant.capture.source import Readers
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_tensor
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.build import Library
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.function import NativeFunction
-from fxquant.kernels.plan import Builder
+from fxquant.kernels.plan import Builder, View, constant
 from fxquant.kernels.weights import pack
 
 _MASK = 3  # the mask's place among an attention node's arguments
+Constants = dict[str, View]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    calls: list[tuple[Any, Any]]  # operators, with arguments that hold `Value`s and constant tensors
+    calls: list[tuple[Any, Any]]  # operators, with arguments that hold `Value`s and constant `View`s
     outputs: list[tuple[Value, torch.dtype | None]]
 
     def __call__(self, builder: Builder, *inputs: Any) -> list[Any]:
@@ -42,9 +44,8 @@ class Script:
         def load(item: Any) -> Any:
             if isinstance(item, Value):
                 return values[item.number]
-            if isinstance(item, (list, tuple)):
-                return [load(part) for part in item]
-            return builder.constant(item) if isinstance(item, Tensor) else item
+            is_list = isinstance(item, (list, tuple)) and not isinstance(item, View)
+            return [load(part) for part in item] if is_list else item
 
         for kernel, arguments in self.calls:
             values.append(kernel.plan(builder, *load(arguments)))
@@ -53,17 +54,30 @@ class Script:
 
 
 class Stretch(nn.Module):
-    def __init__(self, library: Library, script: Script, growing_masks: Sequence[int]) -> None:
+    def __init__(
+        self, library: Library, script: Script, growing_masks: Sequence[int], constants: Constants
+    ) -> None:
         super().__init__()
-        self.script = script
+        self.script, self.constants = script, constants
         self.function = NativeFunction(library, script, growing_masks)
 
     def forward(self, *inputs: Any) -> list[Any]:
         return self.function(*inputs)
 
+    def readers(self) -> Readers:
+        found: Readers = {name: functools.partial(_values, view) for name, view in self.constants.items()}
+        for kernel, _ in self.script.calls:
+            found |= kernel.matrix.readers(self.function.library) if hasattr(kernel, "matrix") else {}
+        return found
+
     def extra_repr(self) -> str:
         names = [type(kernel).__name__ for kernel, _ in self.script.calls]
         return ", ".join(f"{names.count(name)} {name}" for name in dict.fromkeys(names))
+
+
+def _values(view: View) -> Tensor:
+    assert view.buffer.block is not None
+    return view.buffer.block.tensor(view.dtype).view(view.shape)
 
 
 def _reads_as_growing_mask(user: fx.Node, node: fx.Node) -> bool:
@@ -92,7 +106,7 @@ def _levels(program: Program) -> dict[fx.Node, int]:
 
 
 def _make_stretch(
-    program: Program, library: Library, nodes: list[fx.Node]
+    program: Program, library: Library, nodes: list[fx.Node], shared: Constants
 ) -> tuple[Stretch, list[Any], list[Any]]:
     """The module, the nodes that it reads and the nodes that it stands for."""
     inside = set(nodes)
@@ -101,8 +115,14 @@ def _make_stretch(
     outputs = [node for node in nodes if any(user not in inside for user in node.users)]
     values = {node: Value(number) for number, node in enumerate([*inputs, *nodes])}
 
+    constants: Constants = {}
+
     def refer(node: fx.Node) -> Any:
-        return values.get(node) or program.weight(node)
+        if node in values:
+            return values[node]
+        if (name := str(node.target)) not in shared:
+            shared[name] = constant(program.weight(node))
+        return constants.setdefault(name, shared[name])
 
     calls = [(operator_of(node), fx.node.map_arg(node.args, refer)) for node in nodes]
     script = Script(calls, [(values[node], dtype_of(node) if is_tensor(node) else None) for node in outputs])
@@ -111,10 +131,10 @@ def _make_stretch(
         for i, x in enumerate(inputs)
         if any(_reads_as_growing_mask(user, x) for user in inside & set(x.users))
     ]
-    return Stretch(library, script, masks), inputs, outputs
+    return Stretch(library, script, masks, constants), inputs, outputs
 
 
-def partition(program: Program, library: Library) -> None:
+def partition(program: Program, library: Library, constants: Constants) -> None:
     pack(library, [op.matrix for op in map(operator_of, native_nodes(program)) if hasattr(op, "matrix")])
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
@@ -122,10 +142,6 @@ def partition(program: Program, library: Library) -> None:
         if node not in copies:
             copies[node] = graph.node_copy(node, copied)
         return copies[node]
-
-    def returned(node: fx.Node) -> fx.Node:
-        is_strided = node.target is native and is_tensor(node)
-        return graph.call_function(aten.contiguous.default, (copies[node],)) if is_strided else copied(node)
 
     by_level: dict[int, list[fx.Node]] = {}
     for node, level in _levels(program).items():
@@ -136,15 +152,11 @@ def partition(program: Program, library: Library) -> None:
                 copied(node)
             continue
         name = f"stretch_{level // 2}"
-        program.modules[name], inputs, outputs = _make_stretch(program, library, nodes)
+        program.modules[name], inputs, outputs = _make_stretch(program, library, nodes, constants)
         call = graph.call_module(name, tuple(map(copied, inputs)))
         for index, node in enumerate(outputs):
             copies[node] = graph.call_function(operator.getitem, (call, index))
             copies[node].meta["samples"] = node.meta["samples"]
-    results = fx.node.map_arg(program.outputs, returned)
-    for old, new in zip(program.outputs, results, strict=True):
-        if isinstance(new, fx.Node):
-            new.meta["samples"] = old.meta["samples"]
-    graph.output(results)
+    graph.output(fx.node.map_arg(program.outputs, copied))
     program.graph = graph
     program.prune()

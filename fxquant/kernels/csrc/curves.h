@@ -10,6 +10,9 @@ INLINE vi nearest_int(vf x) { return (vi)(x + ROUNDER) - (vi)splat(ROUNDER); }
 INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7fffffff); }
 INLINE vf clamp(vf x, float low, float high) { return minimum(splat(high), maximum(splat(low), x)); }
 
+/* No code stands for NaN, so on a static grid it counts as zero. */
+INLINE vf without_nan(vf x) { return (vf)((vi)x & (x == x)); }
+
 /* Exactly zero below -87, so that masked keys weigh nothing and no subnormal slows later steps. */
 INLINE vf exponential(vf x) {
     vf bounded = clamp(x, -87.0f, 88.0f);
@@ -35,18 +38,21 @@ INLINE vf hyperbolic_tangent(vf x) {
     return choose(square < 0.04f, series, 1.0f - 2.0f / (exponential(x * 2.0f) + 1.0f));
 }
 
+/* x / (1 + e^power), where the exponential may be too large for a float. */
+INLINE vf damped(vf x, vf power) { return x / choose(power > 88.0f, splat(INFINITY), 1.0f + exponential(power)); }
+
 INLINE vf apply_curve(vf x, int64_t curve, float low, float high) {
     switch (curve) {
     case CURVE_CLAMP:
         return clamp(x, low, high);
     case CURVE_SILU:
-        return x / (1.0f + exponential(-x));
+        return damped(x, -x);
     case CURVE_GELU:
         return gelu(x);
     case CURVE_GELU_TANH:
-        return x / (1.0f + exponential(x * (x * x * -0.0713548163f - 1.5957691216f)));
+        return damped(x, x * (x * x * -0.0713548163f - 1.5957691216f));
     case CURVE_SIGMOID:
-        return 1.0f / (1.0f + exponential(-x));
+        return damped(splat(1), -x);
     default:
         return x;
     }

@@ -57,14 +57,15 @@ INLINE void store_whole(char *p, int64_t type, codec grid, vf x) {
     if (type == TYPE_F32) {
         store(p, x);
     } else if (type == TYPE_U8 || type == TYPE_I8) {
-        store_bytes(p, (vi)(clamp(x, grid.low, grid.high) + ROUNDER) + (int32_t)grid.zero);
+        store_bytes(p, (vi)(clamp(without_nan(x), grid.low, grid.high) + ROUNDER) + (int32_t)grid.zero);
     } else if (type == TYPE_F16) {
         store_half(p, x);
     } else if (type == TYPE_BF16) {
+        x = choose(x == x, x, splat(NAN)); /* rounding would carry out of some NaNs */
         vh halves = __builtin_convertvector(((vu)x + 0x7fff + ((vu)x >> 16 & 1)) >> 16, vh);
         memcpy(p, &halves, sizeof halves);
     } else {
-        store_bytes(p, encode_fp8(clamp(x, grid.low, grid.high), type == TYPE_E4M3 ? 3 : 2));
+        store_bytes(p, encode_fp8(clamp(without_nan(x), grid.low, grid.high), type == TYPE_E4M3 ? 3 : 2));
     }
 }
 

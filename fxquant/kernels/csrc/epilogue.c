@@ -51,7 +51,8 @@ INLINE void finish_strip(const epilogue *e, const strip *s, const int64_t residu
         if (clamp_first)
             x = clamp(x, low, high);
         if (regridded)
-            x = (clamp(x * regrid.inverse, regrid.low, regrid.high) + ROUNDER - ROUNDER) * regrid.scale;
+            x = (clamp(without_nan(x) * regrid.inverse, regrid.low, regrid.high) + ROUNDER - ROUNDER) *
+                regrid.scale;
         if (skip)
             x += load_some(skip + r * skip_stride, residual_type, &skip_grid, count);
         if (clamp_last)
@@ -111,12 +112,13 @@ INLINE void finish_codes(const epilogue *e, const strip s[2], const bool regridd
             vf x = load(sums + r * PANEL + h * LANES) * inner.inverse + bias[h];
             if (two_stages) {
                 x = clamp(x, early.low, early.high);
+                x = regridded ? without_nan(x) : x;
                 x = (regridded ? (x + ROUNDER) - ROUNDER : x) * ratio + (added ? skip_offset : -0.0f);
             }
             if (added)
                 x += to_float(load_bytes(skip + r * skip_stride + h * LANES) ^ flip) * skip_ratio;
             store_bytes(out + r * out_stride + h * LANES,
-                        (vi)(clamp(x, late.low, late.high) + ROUNDER) + zero);
+                        (vi)(without_nan(clamp(x, late.low, late.high)) + ROUNDER) + zero);
         }
     }
 }
@@ -130,10 +132,36 @@ static void dispatch_codes(const epilogue *e, const strip s[2]) {
 
 static bool holds_codes(const operand *o) { return o->type != TYPE_F32 && o->grid.scale > 0; }
 
+static bool keeps_floats(const epilogue *e) {
+    return e->output.type == TYPE_F32 && e->residual.type == TYPE_F32 && e->regrid.scale == 0 && !e->last.curve;
+}
+
+/* One row of a whole panel, from floats to floats, as in decoding. Setting up the general epilogue would cost
+ * a tenth of the product. */
+INLINE void finish_row(const epilogue *e, const float *sums, int64_t row, int64_t column) {
+    vf x[2] = {load(sums), load(sums + LANES)};
+    UNROLL for (int h = 0; h < 2 && e->bias; h++) x[h] += load(e->bias + column + h * LANES);
+    const int halves = e->gated ? 1 : 2;
+    for (int h = 0; h < halves && e->first.curve; h++)
+        x[h] = apply_curve(x[h], e->first.curve, e->first.low, e->first.high);
+    if (e->gated) {
+        x[0] *= x[1];
+        column /= 2;
+    }
+    float *out = (float *)e->output.data + row * e->output.strides[0] + column;
+    const float *skip = (const float *)e->residual.data;
+    for (int h = 0; h < halves; h++) {
+        vf extra = skip ? load(skip + row * e->residual.strides[0] + column + h * LANES) : splat(0);
+        store(out + h * LANES, x[h] + extra);
+    }
+}
+
 /* Bias and column sums are padded to whole panels. In a gated panel the first half of the columns
  * is the gate of the second, and `column` and `columns` count both. */
 void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, int64_t column,
                   int64_t columns, row_offsets offsets, const float *column_sums) {
+    if (rows == 1 && !column_sums && columns - column >= PANEL && keeps_floats(e))
+        return finish_row(e, sums, first, column);
     const bool smooth = e->first.curve > CURVE_CLAMP;
     strip strips[2];
     for (int h = 0; h < 2; h++) {

@@ -18,6 +18,9 @@ typedef struct {
     bool bad_index;
 } worker;
 
+/* Rows whose sums are finished together. */
+#define STRIP_ROWS 32
+
 /* A step runs as phases of independent tasks; a phase ends before the next one starts. The last two
  * functions are optional. */
 typedef struct {
@@ -46,6 +49,7 @@ typedef struct {
     block_info *blocks; /* as [block][row] */
     int64_t rows;
     float *offsets;
+    float *noise; /* of each rounded row, as redo.h reads it; NaN where its codes are of no use */
 } coded_rows;
 
 /* rows.c */

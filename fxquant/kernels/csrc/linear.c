@@ -4,14 +4,13 @@
  * that it needs in its own scratch, so a layer is a single phase and its codes stay in one core. */
 #include "crossed.h"
 #include "kernels.h"
+#include "redo.h"
 #include "weights.h"
 
 /* Budgets in bytes: a block of rows should stay in L2 beside the weights that stream through. */
 #define ROW_BLOCK_BYTES (448 << 10)
 #define RESIDENT_WEIGHT_BYTES (320 << 10)
 #define MAX_BLOCK_ROWS 256
-/* Rows whose sums are finished together. */
-#define STRIP_ROWS 32
 /* Rows times weight bytes in a task: enough to dwarf the cost of claiming it. */
 #define TASK_WORK (32 << 10)
 
@@ -52,7 +51,7 @@ static division divide(const linear_step *s, int threads) {
 }
 
 typedef struct {
-    float *sums, *slab, *row;
+    float *sums, *slab, *row, *redone;
     wide_block *widened;
     coded_rows inputs;
     int64_t bytes;
@@ -63,6 +62,8 @@ static void *carve(char *base, int64_t *used, int64_t bytes) {
     *used += round_up(bytes, 64);
     return start;
 }
+
+INLINE bool may_redo(const linear_step *s) { return s->block && s->round.kind >= ROUND_SYMMETRIC; }
 
 INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     workspace w = {.bytes = 0};
@@ -76,6 +77,8 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.inputs.rows = rows;
     w.inputs.blocks = carve(base, &w.bytes, rows * blocks * sizeof(block_info));
     w.inputs.offsets = carve(base, &w.bytes, rows * sizeof(float));
+    w.inputs.noise = carve(base, &w.bytes, rows * sizeof(float));
+    w.redone = carve(base, &w.bytes, may_redo(s) ? MIN(rows, STRIP_ROWS) * depth * sizeof(float) : 0);
     return w;
 }
 
@@ -109,6 +112,8 @@ static void float_panel(const linear_step *s, const workspace *w, int64_t panel,
 
 static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
                           int64_t rows) {
+    if (s->reach.panels)
+        __builtin_prefetch(s->reach.panels + 2 * panel);
     if (CROSSED_PRODUCTS && is_crossed(s))
         widen_panel(&s->weight, panel, s->block, w->widened);
     for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
@@ -117,6 +122,9 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
             multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
         else
             multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
+        const uint32_t wrong = may_redo(s) ? rows_to_redo(s, panel, count, w->inputs.noise + r, w->sums) : 0;
+        if (wrong)
+            redo_rows(s, panel, first + r, wrong, w->inputs.offsets + r, w->sums, w->slab, w->redone);
         finish_panel(&s->after, w->sums, first + r, count, panel * PANEL, s->weight.columns,
                      (row_offsets){w->inputs.offsets + r, s->round.kind != ROUND_ASYMMETRIC}, s->weight.sums);
     }
@@ -140,6 +148,8 @@ static void linear_task(const void *step, int phase, int64_t task, worker *self)
     int64_t start = run * d.panels / d.panel_runs, stop = (run + 1) * d.panels / d.panel_runs;
     if (self->loaded != block) {
         /* Start the weights on their way while the rows are prepared. */
+        for (int64_t at = 0; self->loaded < 0 && s->reach.inputs && at < 2 * s->weight.depth; at += 64)
+            __builtin_prefetch(s->reach.inputs + at);
         const char *stream = s->weight.data + start * panel_bytes(&s->weight);
         for (int line = 0; self->loaded < 0 && line < PREFETCH_BYTES; line += 64)
             __builtin_prefetch(stream + line);

@@ -2,21 +2,22 @@
 #pragma once
 #include "elements.h"
 
-/* The grid that covers `count` values. A NaN or an infinity among them makes the scale NaN, which
- * carries it to the output although the codes cannot. */
+/* The grid that covers `count` values. A NaN among them makes the scale NaN, which carries it to the
+ * output although the codes cannot. */
 INLINE codec fit_span(const rounder *r, const float *values, int64_t count) {
     vf lowest = splat(0), highest = splat(0), poison = splat(0);
     for (int64_t k = 0; k < count; k += LANES) {
         vf x = load_floats(values + k, count - k);
         lowest = minimum(lowest, x);
         highest = maximum(highest, x);
-        poison += x * 0.0f;
+        poison = (vf)((vi)poison | (x != x));
     }
     const float up = r->up, down = r->down, quantum = r->scale_quantum;
     float scale, depth = 0, zero = 0;
     if (r->kind == ROUND_ASYMMETRIC) {
         depth = max_lanes(-lowest);
-        scale = (max_lanes(highest) + depth) / up;
+        const float height = max_lanes(highest);
+        scale = height + depth < INFINITY ? (height + depth) / up : height / up + depth / up;
     } else if (up == down) {
         scale = max_lanes(maximum(highest, -lowest)) / up;
     } else {
@@ -29,6 +30,7 @@ INLINE codec fit_span(const rounder *r, const float *values, int64_t count) {
     memcpy(&bits, &scale, sizeof bits);
     bits = (bits + (uint32_t)r->scale_carry) & (uint32_t)r->scale_mask;
     memcpy(&scale, &bits, sizeof bits);
+    scale = MIN(scale, (float)r->most_scale);
     const float low = r->grid.low, high = r->grid.high;
     if (r->kind == ROUND_ASYMMETRIC) {
         zero = (low + depth / scale + ROUNDER) - ROUNDER;

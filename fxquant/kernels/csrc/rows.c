@@ -83,7 +83,12 @@ INLINE block_info describe_block(const weights *w, float scale, int32_t sum) {
 /* Unsigned codes are held less 128, as the kernels take signed inputs. */
 INLINE int32_t signed_shift(const coding *grid) { return grid->high > 127 ? 128 : 0; }
 
-static void round_row(const linear_step *s, const float *values, const coded_rows *to, int64_t r) {
+/* Past these, a square leaves the range of a float, or a product of scales may. */
+#define LEAST_NOISE 0x1p-100f
+#define MOST_SCALE 0x1p64f
+
+INLINE void round_row(const linear_step *s, const float *values, const coded_rows *to, int64_t r,
+                      const bool is_measured) {
     const rounder round = s->round;
     const int64_t depth = padded_depth(&s->weight), block = s->block;
     /* The levels of a small float are whole multiples of its least step. */
@@ -92,17 +97,29 @@ static void round_row(const linear_step *s, const float *values, const coded_row
     block_info *info = to->blocks + r;
     codec grid = make_codec(&round.grid);
     int32_t zero = 0;
+    const char *reach = s->reach.inputs;
+    vf noise = splat(0);
+    bool is_usable = true;
     for (int64_t k = 0, span_end = 0; k < depth; info += to->rows) {
         if (k == span_end) {
             if (round.kind != ROUND_STATIC)
                 grid = fit_span(&round, values + k, MIN(round.span, depth - k));
             zero = (int32_t)grid.zero - signed_shift(&round.grid);
             span_end += round.span;
+            is_usable &= grid.scale < MOST_SCALE;
         }
         vi sum = splat_int(0);
         for (int64_t stop = MIN(k + block, depth); k < stop; k += LANES) {
-            vf x = clamp(load(values + k) / grid.scale, grid.low, grid.high);
-            vi code = nearest_int(round.relative_step ? nearest_level(&round, x) / unit : x) + zero;
+            vf x = load(values + k) / grid.scale;
+            vi code;
+            if (is_measured) { /* a symmetric int8 grid that covers its values */
+                code = nearest_int(x);
+                vf error = (x - to_float(code)) * load_whole(reach + 2 * k, TYPE_BF16, grid) * grid.scale;
+                noise += error * error;
+            } else {
+                x = clamp(without_nan(x), grid.low, grid.high);
+                code = nearest_int(round.relative_step ? nearest_level(&round, x) / unit : x) + zero;
+            }
             store_bytes(codes + k, code);
             sum += code;
         }
@@ -115,6 +132,9 @@ static void round_row(const linear_step *s, const float *values, const coded_row
         *info = describe_block(&s->weight, grid.scale * unit, total);
     }
     to->offsets[r] = -zero * grid.scale;
+    const float variance = sum_lanes(noise);
+    is_usable &= !is_measured || (variance > LEAST_NOISE && variance < INFINITY);
+    to->noise[r] = is_usable ? sqrtf(variance) : NAN;
 }
 
 void simulate_rounding(const rounder *shared, float *row, int64_t width) {
@@ -126,7 +146,7 @@ void simulate_rounding(const rounder *shared, float *row, int64_t width) {
             grid = fit_span(&round, row + start, stop - start);
         for (int64_t k = start; k < stop; k += LANES) {
             vf x = clamp(load_floats(row + k, stop - k) / grid.scale, grid.low, grid.high);
-            store_floats(row + k, nearest_level(&round, x) * grid.scale, stop - k);
+            store_floats(row + k, nearest_level(&round, without_nan(x)) * grid.scale, stop - k);
         }
     }
 }
@@ -248,7 +268,9 @@ static void round_rows(const linear_step *s, int64_t first, int64_t count, const
     memset(row + depth, 0, padding * sizeof(float));
     for (int64_t r = 0; r < count; r++) {
         const float *values = float_row(s, first + r, row);
-        round_row(s, padding && values != row ? memcpy(row, values, depth * sizeof(float)) : values, to, r);
+        if (padding && values != row)
+            values = memcpy(row, values, depth * sizeof(float));
+        s->reach.inputs ? round_row(s, values, to, r, true) : round_row(s, values, to, r, false);
     }
 }
 

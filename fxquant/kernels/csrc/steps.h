@@ -18,6 +18,8 @@ enum combine { COMBINE_NONE, COMBINE_ADD, COMBINE_MUL };
 enum pooling { POOL_MAX, POOL_MEAN, POOL_DEPTHWISE };
 enum mask { MASK_NONE, MASK_BOOL, MASK_FLOAT };
 enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128 };
+/* Sizes of a sum, in units of its noise. Of normal sums, half are redone at an error of 6%. */
+enum noise_limits { CLEAR_OF_NOISE = 24, NEAR_NOISE = 12, LOST_IN_NOISE = 2 };
 
 /* A static grid: value = (code - zero) * scale, with codes in [low, high]. Scale 0 is no grid. */
 typedef struct {
@@ -36,6 +38,7 @@ typedef struct {
     double up;
     double down;
     double least_scale;
+    double most_scale;
     double scale_quantum;
     int64_t scale_carry; /* the scale's bits become (bits + carry) & mask */
     int64_t scale_mask;
@@ -90,6 +93,12 @@ typedef struct {
     operand output;
 } epilogue;
 
+/* How far a rounding error in each input moves each panel's sums; see redo.h. */
+typedef struct {
+    const char *inputs;  /* a bfloat16 for each input, to the padded depth */
+    const float *panels; /* for each panel, a typical column's factor, and how many columns are not all zero */
+} sensitivity;
+
 /* A sliding window over a dense channels-last image. Pairs are (vertical, horizontal). */
 typedef struct {
     int64_t channels;
@@ -109,6 +118,7 @@ typedef struct {
     window patch;
     prologue before;
     rounder round;
+    sensitivity reach; /* given when the rounding is no part of the model, and only saves time */
     /* Inputs that share one integer sum; this divides the weights' group and the rounder's span.
      * Zero chooses the float kernel. */
     int64_t block;

@@ -38,6 +38,23 @@ EXPORT void fxq_pack(const weights *w, int64_t panels, const uint8_t *codes, con
     }
 }
 
+/* The codes that fxq_pack was given, as [column][input]. */
+EXPORT void fxq_unpack(const weights *w, int64_t panels, uint8_t *codes) {
+    const int64_t kind = w->codes == CODES_FP4 ? CODES_4 : w->codes; /* the codes, and not their levels */
+    const char *in = w->data;
+    for (int64_t panel = 0; panel < panels; panel++, codes += PANEL * w->depth) {
+        for (int64_t k = 0; k < w->depth; k += chunk_depth(kind), in += chunk_bytes(kind)) {
+            if (k % w->group == 0)
+                in += header_bytes(w);
+            for (int64_t at = k; at < MIN(k + chunk_depth(kind), w->depth); at += 4) {
+                vu quads[2] = {unpack_quad(in, (at - k) / 4, 0, kind), unpack_quad(in, (at - k) / 4, 1, kind)};
+                for (int column = 0; column < PANEL; column++)
+                    memcpy(codes + column * w->depth + at, (char *)quads + 4 * column, MIN(4, w->depth - at));
+            }
+        }
+    }
+}
+
 INLINE void decode_chunk(const weights *w, const char *header, const char *chunk, float *out,
                          const int64_t codes) {
     for (int line = 0; line < chunk_bytes(codes); line += 64)

@@ -1,0 +1,174 @@
+"""Gives the values whose strides can be seen, by the caller or by an operator, those of the frozen graph.
+
+Kernels lay their results out as suits them. So each value that is seen is cut from the tensor that it is a view of:
+that tensor gets the frozen graph's layout, and the views are left to PyTorch, which makes them alias as they did.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.ir.layers import kind_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Program
+from fxquant.ir.signature import TensorType
+from fxquant.ir.types import infer_node, is_float, is_tensor, rank_of
+
+Order = tuple[int, ...]  # axes, outermost first
+
+_READ_STRIDES = (
+    *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
+    *(aten.view, aten.view_as, aten._unsafe_view, aten.view_as_complex, aten.view_as_complex_copy),
+    *(aten.sym_stride, aten.sym_storage_offset),
+)
+_MAX_POOLS = (
+    *(aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
+    *(aten.max_pool1d_with_indices.default, aten.max_pool2d_with_indices.default),
+    aten.max_pool3d_with_indices.default,
+)
+
+
+def laid_out(x: Tensor, order: Order, picture: Tensor | None = None, other_order: Order = ()) -> Tensor:
+    """`x`, dense in `order`, or in `other_order` if the model's input `picture` is channels-last."""
+    if picture is not None and picture.stride(1) < picture.stride(-1):
+        order = other_order
+    dense = x.permute(order)
+    dense = dense.clone(memory_format=torch.contiguous_format) if x.storage_offset() else dense.contiguous()
+    # Through a flat view, so that axes of size one get their usual strides too.
+    return dense.view(-1).view(dense.shape).permute([order.index(axis) for axis in range(len(order))])
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and any(result.alias_info for result in schema.returns)
+
+
+def _seen(program: Program) -> list[tuple[fx.Node, fx.Node]]:
+    """(reader, value). The branches of a `cond` may hold any operator."""
+    pairs = [(program.output_node, result) for result in program.results]
+    for node in program.graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in _READ_STRIDES:
+            pairs.append((node, node.args[0]))
+        elif node.target is torch.ops.higher_order.cond:
+            pairs += [(node, operand) for operand in node.args[3]]
+    return [(reader, value) for reader, value in pairs if is_tensor(value)]
+
+
+def expose(program: Program) -> None:
+    """Runs before any node is made native."""
+    if (
+        program.signature.is_causal_lm
+    ):  # logits are always contiguous, and their last views need not cut a stretch
+        (logits,), output = program.results, program.output_node
+        output.replace_input_with(
+            logits, infer_node(program, program.insert_before(output, aten.contiguous.default, logits))
+        )
+    after_layers: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        if kind_of(node) or after_layers.intersection(node.all_input_nodes):
+            after_layers.add(node)
+    seen = [pair for pair in _seen(program) if pair[1] in after_layers]
+    seen = [pair for pair in seen if not (program.signature.is_causal_lm and pair[0].op == "output")]
+    bases = {value: _base(value) for _, value in seen}
+    orders = _Orders(program, [base for base in bases.values() if base in after_layers])
+    twins: dict[fx.Node, fx.Node] = {}
+
+    def twin(node: fx.Node) -> fx.Node:
+        if node not in twins:
+            if _is_view(node):
+                source = twin(node.all_input_nodes[0])
+                with program.graph.inserting_after(max(source, node)):
+                    twins[node] = program.graph.node_copy(node)
+                twins[node].update_arg(0, source)
+            else:
+                twins[node] = program.insert_after(node, laid_out, node, *orders.arguments(node))
+                twins[node].meta["samples"] = node.meta["samples"]
+        return twins[node]
+
+    # The last reader comes first, as a view that reads strides may lie on its way.
+    for reader, value in sorted(seen, key=lambda pair: pair[0], reverse=True):
+        if bases[value] in after_layers:
+            reader.replace_input_with(value, twin(value))
+    program.prune()
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+class _Orders:
+    """Asks PyTorch for layouts, by running on zeros what lies between some nodes and the last linear layers."""
+
+    def __init__(self, program: Program, wanted: list[fx.Node]) -> None:
+        self.program, needed = program, set(wanted)
+        for node in reversed(program.graph.nodes):
+            if node in needed and self._follows_inputs(node):
+                needed.update(node.all_input_nodes)
+        self.nodes = [node for node in program.graph.nodes if node in needed]
+        pictures = (x for x in program.placeholders if x in needed and is_float(x) and rank_of(x) > 2)
+        self.picture = next(pictures, None)
+        self.usual = self._run(None)
+        self.other = self.usual if self.picture is None else self._run(self.picture)
+
+    def arguments(self, node: fx.Node) -> tuple[Any, ...]:
+        usual, other = self.usual[node], self.other[node]
+        return (usual,) if usual == other else (usual, self.picture, other)
+
+    @staticmethod
+    def _follows_inputs(node: fx.Node) -> bool:
+        is_ours = getattr(node.target, "namespace", "") == "fxquant"
+        is_dense = is_ours or kind_of(node) in ("linear", "embedding")
+        return node.op == "call_function" and not is_dense
+
+    def _run(self, channels_last: fx.Node | None) -> dict[fx.Node, Order]:
+        values: dict[fx.Node, Any] = {}
+        orders = {}
+        last_users = {source: node for node in self.nodes for source in node.all_input_nodes}
+        with torch.random.fork_rng(devices=[]):
+            for node in self.nodes:
+                value = values[node] = self._value(node, values)
+                if node == channels_last:
+                    value = values[node] = value.movedim(1, -1).contiguous().movedim(-1, 1)
+                if isinstance(value, Tensor):
+                    places = [
+                        (-step, size == 1) for step, size in zip(value.stride(), value.shape, strict=True)
+                    ]
+                    is_plain = value.is_contiguous()
+                    orders[node] = tuple(
+                        sorted(range(value.dim()), key=None if is_plain else places.__getitem__)
+                    )
+                for source in node.all_input_nodes:
+                    if last_users[source] is node:
+                        values.pop(source, None)
+        return orders
+
+    def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if (weight := self.program.constant(node)) is not None:
+            return weight
+        if self._follows_inputs(node):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):  # zeros may not suit it
+                return node.target(*args, **kwargs)  # type: ignore[operator]
+        return _zeros(node.meta["samples"][0])
+
+
+def _zeros(sample: Any) -> Any:
+    if isinstance(sample, TensorType):
+        return torch.zeros(sample.shape, dtype=sample.dtype, device="cpu")
+    return [_zeros(item) for item in sample] if isinstance(sample, list) else sample
+
+
+def shield_pools(program: Program) -> None:
+    """PyTorch's channels-last max pools count pixels in the elements' own type, so they fail on 8-bit codes."""
+    for node in program.calls(*_MAX_POOLS):
+        if not is_float(x := node.args[0]):
+            node.update_arg(0, infer_node(program, program.insert_before(node, aten.contiguous.default, x)))

@@ -1,0 +1,89 @@
+"""Makes programs picklable. A graph is not: it is a deep chain of nodes, whose operators have no importable name."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxquant.ir.program import Program
+
+
+@dataclass(frozen=True)
+class _Reference:
+    node: int
+
+
+@dataclass(frozen=True)
+class _Operator:
+    path: str  # under torch.ops
+
+
+@dataclass(frozen=True)
+class _Graph:
+    nodes: list[tuple[Any, ...]]
+    subgraphs: dict[str, _Graph]
+
+    @staticmethod
+    def of(graph: fx.Graph, modules: dict[str, Any]) -> _Graph:
+        subgraphs = {
+            name: _Graph.of(module.graph, dict(module.named_children()))
+            for name, module in modules.items()
+            if isinstance(module, fx.GraphModule)
+        }
+        references: dict[fx.Node, Any] = {node: _Reference(number) for number, node in enumerate(graph.nodes)}
+        nodes = []
+        for node in graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
+            meta = dict(node.meta)
+            if node.op == "get_attr" and node.target in subgraphs and "samples" in meta:
+                meta["samples"] = len(meta["samples"])  # they are the subgraph itself
+            nodes.append((node.op, _named(node.target), args, kwargs, node.name, meta))
+        return _Graph(nodes, subgraphs)
+
+    def build(self) -> tuple[fx.Graph, dict[str, Any]]:
+        modules = {}
+        for name, subgraph in self.subgraphs.items():
+            graph, children = subgraph.build()
+            modules[name] = fx.GraphModule(children, graph)
+        graph, nodes = fx.Graph(), list[fx.Node]()
+        for op, target, args, kwargs, name, meta in self.nodes:
+            args, kwargs = fx.node.map_aggregate(
+                (args, kwargs), lambda item: nodes[item.node] if isinstance(item, _Reference) else item
+            )
+            if isinstance(target, _Operator):
+                target = functools.reduce(getattr, target.path.split("."), torch.ops)
+            nodes.append(graph.create_node(op, target, args, kwargs, name))
+            nodes[-1].meta = dict(meta)
+            if op == "get_attr" and target in modules and "samples" in meta:
+                nodes[-1].meta["samples"] = (modules[target],) * meta["samples"]
+        return graph, modules
+
+
+def _named(target: Any) -> Any:
+    if target is torch.ops.higher_order.cond:
+        return _Operator("higher_order.cond")
+    return _Operator(str(target)) if hasattr(target, "overloadpacket") else target
+
+
+def _reduce(program: Program) -> tuple[Any, ...]:
+    graph = _Graph.of(program.graph, program.modules)
+    modules = {name: module for name, module in program.modules.items() if name not in graph.subgraphs}
+    # The example is the user's data, and the folders are this machine's.
+    private = {"example": None, "scratch": None, "carried": dataclasses.replace(program.carried, folder=None)}
+    return _restore, (graph, {**vars(program), "graph": None, "modules": modules, **private})
+
+
+def _restore(graph: _Graph, fields: dict[str, Any]) -> Program:
+    program = Program(**fields)
+    program.graph, subgraphs = graph.build()
+    program.modules = {**program.modules, **subgraphs}
+    return program
+
+
+copyreg.pickle(Program, _reduce)
