@@ -13,6 +13,8 @@ from fxquant.errors import ConfigError, suggest
 _SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
 _RETIRED = ("num_attention_heads", "num_key_value_heads")
 
+_MOST_ITERATIONS, _MOST_SWEEPS, _WIDEST_ROTATION = 1_000_000, 1_000, 1 << 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class AlgoConfig(Record):
@@ -108,7 +110,7 @@ class EqualizationConfig(ScalingConfig):
 
     def _check(self) -> None:
         super()._check()
-        self._number("iterations", 1, whole=True)
+        self._number("iterations", 1, _MOST_ITERATIONS, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,7 @@ class RotationConfig(AlgoConfig):
         if self.trainable:
             raise self._refuse("trainable", "rotations are fixed Hadamard matrices; only False is allowed.")
         if self.rotation_size is not None:
-            self._number("rotation_size", 2, whole=True)
+            self._number("rotation_size", 2, _WIDEST_ROTATION, whole=True)
         if self.scaling_layers and not isinstance(self.scaling_layers, Mapping):
             raise self._refuse("scaling_layers", "it must map first_layer, middle_layers and last_layer.")
 
@@ -207,7 +209,7 @@ class RefitConfig(SolverConfig):
     def _check(self) -> None:
         self._number("strength", 0, 1)
         self._number("damp_percent", 0, 1)
-        self._number("sweeps", 0, whole=True)
+        self._number("sweeps", 0, _MOST_SWEEPS, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,7 +219,7 @@ class _LearnedSolverConfig(SolverConfig):
     granularity: str = "layer"
 
     def _check(self) -> None:
-        self._number("iterations", 1, whole=True)
+        self._number("iterations", 1, _MOST_ITERATIONS, whole=True)
         self._number("learning_rate", 1e-12)
         self._choice("granularity", ["layer", "block"])
 

@@ -10,6 +10,7 @@ from fxquant.config.dtypes import Dtype, QSchemeType, RoundType, ScaleRule, Scal
 from fxquant.config.fields import Record, find_subclass
 
 MX_BLOCK = 32
+LARGEST_GROUP = 1 << 24
 _SUB_SCALES = (ScaleType.uint6, ScaleType.int8)
 
 
@@ -115,7 +116,7 @@ class QuantizationSpec(Record):
     def _check_scheme(self) -> None:
         if self.qscheme is QSchemeType.per_group:
             if self.group_size != "auto":
-                self._number("group_size", 1, whole=True)
+                self._number("group_size", 1, LARGEST_GROUP, whole=True)
         elif self.group_size is not None:
             raise self._refuse("group_size", "it needs qscheme=QSchemeType.per_group, or must be None.")
         if self.qscheme is not QSchemeType.per_tensor:
@@ -149,7 +150,7 @@ class QuantizationSpec(Record):
         if two_level and not (isinstance(self.group_size, int) and (self.symmetric or self.float_offset)):
             raise self._refuse("scale_type", "a two-level scale needs a group_size and no zero point.")
         if self.scale_type in _SUB_SCALES:
-            self._number("outer_group_size", 1, whole=True)
+            self._number("outer_group_size", 1, LARGEST_GROUP, whole=True)
             if self.outer_group_size % self.group_size or self.is_dynamic:  # type: ignore[operator]
                 raise self._refuse("outer_group_size", "it must be a multiple of group_size, and static.")
         elif self.outer_group_size is not None:

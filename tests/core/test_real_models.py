@@ -24,7 +24,7 @@ def pretrained(kind, name):
 
 def test_a_chat_model_is_small_and_still_answers(tmp_path):
     model, tokenizer = pretrained(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    fq.save(fq.quantize(model, "w4a16"), tmp_path)
+    fq.save(fq.quantize(model, fq.preset("w4a16", algorithms=[])), tmp_path)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 100e6
     fast, ids = fq.lower(fq.load(tmp_path)), tokenizer(TEXT, return_tensors="pt").input_ids
     assert fast(ids, labels=ids).loss < model(ids, labels=ids).loss + 0.5

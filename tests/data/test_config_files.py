@@ -28,6 +28,7 @@ def test_a_config_as_editors_save_it(encoding, tmp_path):
         ('{"seed": 1,}', "line 1.*no comma"),
         ('{\n// mine\n"seed": 1}', "line 2.*no comments"),
         ('{"algo_config": {"name": "refit", "strength": Infinity}}', "strength"),
+        ('{"algo_config": {"name": "adaround", "iterations": 1e12}}', "from 1 to 1000000"),
         ("[" * 33 + "]" * 33, "nested over 32"),
         ("[" * 100_000, "nested over 32"),
         (" " * (17 << 20), "larger than 16 MiB"),
