@@ -112,9 +112,3 @@ def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
             return float("inf")
         worst = max(worst, float((got - want)[finite].norm() / want[finite].norm().clamp(min=1e-30)))
     return worst
-
-
-def rounding_tolerance(program: Program) -> float:
-    """How far, by `relative_error`, two correct computations in the program's precision may drift."""
-    dtypes = {weight.dtype for weight in program.weights.values()}
-    return 0.1 if torch.bfloat16 in dtypes else 0.02 if torch.float16 in dtypes else 1e-3
