@@ -1,6 +1,7 @@
 """Memory, scaling, resuming and ranks of `fxquant quantize`, each run as a process of its own. For Linux.
 
     python benchmarks/large_models.py DATA WORK memory 1b:none 1b:gptq 7b:none
+    python benchmarks/large_models.py DATA WORK exports 1b:compressed-tensors 1b:quark 1b:gguf
     python benchmarks/large_models.py DATA WORK scaling
     python benchmarks/large_models.py DATA WORK kills
     python benchmarks/large_models.py DATA WORK ranks [MODEL [WINDOWS]]
@@ -23,6 +24,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import random_checkpoint
 import transformers
 import yardstick
@@ -34,7 +36,9 @@ class Bench:
     def __init__(self, data: Path, work: Path) -> None:
         self.data, self.work, self.out = data, work, work / "out"
 
-    def start(self, model: object, algorithms: str, samples: int, length: int, ranks: int = 1) -> Any:
+    def start(
+        self, model: object, algorithms: str, samples: int, length: int, ranks: int = 1, format: str = ""
+    ) -> Any:
         launcher = [
             "-m",
             "torch.distributed.run",
@@ -43,7 +47,9 @@ class Bench:
             f"--nproc-per-node={ranks}",
         ]
         command = [sys.executable, *(launcher if ranks > 1 else ()), "-m", "fxquant", "quantize", model]
-        command += ["--scheme", "w4a16", "--algorithms", algorithms, "--no-verify", "-o", self.out]
+        command += ["--scheme", "w4a16", "--algorithms", algorithms]
+        command += ["-o", self.out / "model.gguf" if format == "gguf" else self.out]
+        command += ["--format", format] if format else ["--no-verify"]
         command += [
             "--calib",
             self.data / "wikitext2" / "calibration.txt",
@@ -59,10 +65,8 @@ class Bench:
         shutil.rmtree(self.out, ignore_errors=True)
         start, process = time.monotonic(), self.start(*arguments)
         peak = 0
-        # The kernel's figure for a child starts from its parent's size, so the child's own is read as it runs.
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            peak = int(status[0]) * 1024 if status else peak
+            peak = max(peak, resident_bytes(process.pid))
             time.sleep(0.05)
         process.returncode = ended[1]
         if process.returncode:
@@ -76,6 +80,16 @@ class Bench:
             folder = random_checkpoint.make(self.work, shape)
             size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
             report(run=run, checkpoint_mb=round(size / 1e6), **self.measure(folder, algorithms, 4, 512))
+
+    def exports(self, runs: list[str]) -> None:
+        """Plain rounding, the export and its check."""
+        for run in runs:
+            shape, format = run.split(":")
+            folder = random_checkpoint.make(self.work, shape)
+            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+            report(
+                run=run, checkpoint_mb=round(size / 1e6), **self.measure(folder, "none", 4, 512, 1, format)
+            )
 
     def scaling(self, _: list[str]) -> None:
         base = None
@@ -123,6 +137,19 @@ class Bench:
             report(model=name, windows=int(samples), ranks=ranks, seconds=seconds, perplexity=round(score, 3))
 
 
+def resident_bytes(pid: int) -> int:
+    """The most that the process has held, or what it and its children hold now.
+
+    The kernel's figure for an ended child starts from its parent's size, so this is read as the child runs.
+    """
+    try:
+        most = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        return max(int(most[0]) * 1024 if most else 0, sum(member.memory_info().rss for member in family))
+    except psutil.Error:  # one has just ended
+        return 0
+
+
 def report(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
@@ -133,8 +160,12 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("task", choices=("memory", "scaling", "kills", "ranks"))
-    parser.add_argument("runs", nargs="*", help="for memory, SHAPE:ALGORITHMS; for ranks, MODEL WINDOWS")
+    parser.add_argument("task", choices=("memory", "exports", "scaling", "kills", "ranks"))
+    parser.add_argument(
+        "runs",
+        nargs="*",
+        help="for memory, SHAPE:ALGORITHMS; for exports, SHAPE:FORMAT; for ranks, MODEL WINDOWS",
+    )
     args = parser.parse_args()
     getattr(Bench(args.data, args.work), args.task)(args.runs)
 

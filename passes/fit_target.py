@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -34,6 +35,8 @@ class FitTarget(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         config = context.config
+        if config.target is None and "hf_config" in program.metadata:  # it may be exported to any format
+            _share_scales(program, limits.shares_scale)
         if config.target not in ("gguf", *limits.CHECKPOINTS):
             return
         fitting = _Fitting(program, config.target)
@@ -97,6 +100,8 @@ class _Fitting:
         config = self.program.metadata.get("hf_config")
         if config and (reason := ggml.model_objection(config, self.program.signature.is_causal_lm)):
             self.refuse("this model", reason, "Choose a preset such as 'w4a16', and another format.")
+        if reason := ggml.carried_objection(self.program.carried.tensors):
+            self.refuse("this model", reason, "Choose a checkpoint format, or save the model without them.")
         if self.caches:
             way_out = "Leave kv_cache unset, and start llama.cpp with --cache-type-k and --cache-type-v."
             self.refuse("a quantized KV cache", "the file describes only weights", way_out)
@@ -151,7 +156,7 @@ class _Fitting:
             self.refuse("these experts", reason, "Give them the same rule.")
         if self.caches and (reason := limits.cache_objection(self.target, self.program, self.caches)):
             self.refuse("this KV cache", reason, "Or leave kv_cache unset.")
-        _share_scales(self.program)
+        _share_scales(self.program, lambda grid: limits.is_nvfp4(grid) or grid.scope == "tensor")
         self._announce_serving()
 
     def _stays_float(self, node: fx.Node, has_zero_points: bool) -> str | None:
@@ -258,10 +263,10 @@ def _with_scale_type(quantizer: Quantizer | None, scale_type: ScaleType) -> Any:
     return dataclasses.replace(quantizer, grid=dataclasses.replace(quantizer.grid, scale_type=scale_type))
 
 
-def _share_scales(program: Program) -> None:
+def _share_scales(program: Program, is_shared: Callable[[Grid], bool]) -> None:
     """A fused layer has room for one tensor-wide scale, so its parts must be rounded under one."""
     for nodes in fused_sets(program):
         grid, *others = {_scheme(node).weight for node in nodes}
-        if grid and not others and (limits.is_nvfp4(grid) or grid.scope == "tensor"):
+        if grid and not others and is_shared(grid):
             for node in nodes:
                 node.meta["scale_group"] = _name(nodes[0])

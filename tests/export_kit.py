@@ -18,9 +18,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 import fxquant as fq
 from fxquant.api import workflow
-from fxquant.backends.checkpoints.verify import PYTHON_VARIABLE, reload_checkpoints
-from fxquant.backends.exported import SAMPLE_TEXT
-from fxquant.backends.gguf.verify import PROGRAM
+from fxquant.backends import verification
+from fxquant.backends.checkpoints.consumers import PACKAGES, PYTHON_VARIABLE, reload_apart, reload_here
+from fxquant.backends.gguf.llama_cpp import PROGRAM
+from fxquant.backends.layerwise import Reference
+from fxquant.backends.rebuilding import SAMPLE_TEXT, logits_distance
 from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
 
 # Weights large enough for attention to matter, so that a wrong RoPE or head order shows in the logits.
@@ -48,6 +50,7 @@ MODELS = {
     "qwen3": lambda: hf.Qwen3Config(**SMALL, head_dim=32),
     "gemma": lambda: hf.Gemma2Config(**SMALL | {"initializer_range": 0.05}, head_dim=16),
     "neox": lambda: hf.GPTNeoXConfig(**SMALL),
+    "bigcode": lambda: hf.GPTBigCodeConfig(**SMALL),
     "mixtral": lambda: hf.MixtralConfig(**SMALL, num_local_experts=4),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=640,
@@ -112,16 +115,44 @@ def need_llama_cpp():
         absent("llama.cpp")
 
 
-def check_reloads(subtests, package, python, cases):
-    """`cases` maps a label to (folder, the logits expected on BATCH, tolerance); one process loads all."""
-    results = reload_checkpoints(package, [(folder, BATCH) for folder, _, _ in cases.values()], python)
-    if results is None:
+def arithmetic_cost(run, seen=0.0, **consumer):
+    """The tolerance for a consumer that rounds activations by our rules: what its dtype costs, by a control."""
+    with mock.patch.object(verification, "_QUANTIZER_SLACK", 0.0):
+        return verification.tolerance(
+            lambda: [run()], [run()], distance=logits_distance, seen=seen, **consumer
+        )
+
+
+def rounding_cost(quantized):
+    """The tolerance for one with rules of its own: each side is about so far from unrounded activations."""
+
+    def run():
+        return [zoo.logits(quantized, BATCH)]
+
+    return 2 * logits_distance(Reference(run, torch.float32, None).results, run())
+
+
+def check_reloads(subtests, package, folder, cases, own_rules=(), options=None, apart=True):
+    """Exports each of `cases`, by label, and has the consumer load all in one process."""
+    format = next(format for format, name in PACKAGES.items() if name == package)
+    for label, quantized in cases.items():
+        fq.export(quantized, folder / label, format, verify=False, **(options or {}).get(label, {}))
+    jobs = [(folder / label, BATCH) for label in cases]
+    results = reload_apart(package, jobs) if apart else [reload_here(package, job) for job in jobs]
+    if results is None or None in results:
         absent(package)
-    for (label, (_, expected, tolerance)), result in zip(cases.items(), results, strict=True):
+    for (label, quantized), result in zip(cases.items(), results, strict=True):
         with subtests.test(label):
             assert result.facts == {"missing_keys": [], "unexpected_keys": []}, result.facts
-            distance = zoo.distance(result.logits, expected)
-            assert distance <= tolerance, distance
+            run = functools.partial(zoo.logits, quantized, BATCH)
+            distance = logits_distance([result.logits], [run()])
+            dtype = getattr(torch, json.loads((folder / label / "config.json").read_text())["dtype"])
+            allowed = (
+                rounding_cost(quantized)
+                if label in own_rules
+                else arithmetic_cost(run, distance, dtype=dtype)
+            )
+            assert distance <= allowed
 
 
 def llama_cpp_ids(path, text):

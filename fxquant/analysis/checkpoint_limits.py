@@ -55,6 +55,11 @@ def is_nvfp4(grid: Grid) -> bool:
     return grid.element is Dtype.fp4 and grid.scale_type is ScaleType.fp8_e4m3 and grid.group_size == 16
 
 
+def shares_scale(grid: Grid) -> bool:
+    """Whether the layers that vLLM fuses must have the same tensor-wide scale, to keep their values."""
+    return is_nvfp4(grid) or (grid.scope == "tensor" and grid.format.is_scaled and not grid.format.is_integer)
+
+
 def matrix_grid(grid: Grid, rank: int) -> Grid:
     """The grid of one matrix, given that of a matrix or of a stack of experts."""
     return grid if rank == 2 else grid.of_one_expert()

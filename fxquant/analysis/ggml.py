@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fxquant.config.dtypes import Dtype, ScaleType
@@ -78,6 +78,13 @@ def type_for(grid: Grid, width: int) -> str | None:
         grid.axes == (1,) and grid.group_size % BLOCK == 0 if grid.scope == "group" else 1 not in grid.axes
     )
     return integer_type(grid) if is_constant_in_blocks else None
+
+
+def carried_objection(names: Iterable[str]) -> str | None:
+    """For the source's tensors that the graph does not read. Mere buffers may be left out."""
+    weights = [name for name in names if name.endswith(".weight")]
+    more = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
+    return f"GGUF has no place for the source's {weights[0]}{more}" if weights else None
 
 
 def model_objection(config: Mapping[str, Any], is_causal_lm: bool) -> str | None:

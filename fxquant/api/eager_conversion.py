@@ -5,25 +5,25 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.api import eager_rules, recipes
+from fxquant.api import eager_fusion, eager_rules, recipes
 from fxquant.api.eager_layers import EagerLayer, by_site
 from fxquant.api.prepared import Prepared, no_data_error
 from fxquant.calibration.observing import needs_data
 from fxquant.calibration.progress import progress
 from fxquant.calibration.storage import Batches
-from fxquant.capture import as_module
+from fxquant.capture import as_module, hugging_face
 from fxquant.capture.tracing import evaluating
 from fxquant.config.algorithms import AlgoConfig, RangeSearchConfig
 from fxquant.config.model import Config
 from fxquant.eager import lockstep
 from fxquant.eager.installation import install
-from fxquant.ir.layers import decode_weights
+from fxquant.ir.layers import decode_weights, layer_nodes
 from fxquant.ir.observer import ActivationObserver, watchers
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass
@@ -59,12 +59,20 @@ class Conversion:
     ) -> None:
         self.source, self.device, self.after_pass, self.cache = source, device, after_pass, cache
         self.has_data = len(source.batches) > 0
+        if hugging_face.is_pretrained_model(source.model):
+            eager_fusion.fuse(source.model, source.layers, self._short_runs())
         self.prepared = {layer: layer.prepared(self._algorithms(layer)) for layer in source.layers}
         self.frozen: dict[EagerLayer, Program] = {}
         self.tokens = dict.fromkeys(source.layers, 0)
         self.siblings: dict[str, list[EagerLayer]] = {}
         for layer in source.layers:
             self.siblings.setdefault(_siblings_key(layer), []).append(layer)
+
+    def _short_runs(self) -> Iterator[Callable[[], Any]]:
+        if self.has_data:
+            yield functools.partial(self.source.replay, 0)
+        elif (example := hugging_face.default_example(self.source.model)) is not None:
+            yield functools.partial(self.source.model, **example)
 
     def _algorithms(self, layer: EagerLayer) -> list[AlgoConfig]:
         config, site = self.source.quantization_config, layer.site
@@ -180,6 +188,8 @@ class Conversion:
             events.append(Event("calibrate", "fallback", name, detail + self._borrow_ranges(layer, prepared)))
         program = prepared.finish(self.device, self.after_pass, float_inputs, announces=False)
         program.events += events
+        program.metadata["fused_set"] = layer.fused_set
+        next(layer_nodes(program)).meta.pop("fused_with", None)  # it would keep float weights alive
         self.frozen[layer] = program
         prepared.batches = Batches()
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from fxquant.api import recipes
 from fxquant.api.pipeline import pipeline
 from fxquant.api.prepared import Prepared
 from fxquant.capture import as_module
@@ -15,6 +16,7 @@ from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig
 from fxquant.eager.discovery import Site, layer_program
 from fxquant.eager.modules import QuantizedLayer, ReplacedModule
+from fxquant.ir.layers import layer_nodes
 from fxquant.ir.runner import Context, run_passes
 from fxquant.passes.annotate import Annotate
 
@@ -28,15 +30,19 @@ class EagerLayer:
         self.config = Config(rule, {nn.Embedding: rule}, target=config.target, seed=config.seed)
         self.annotated = run_passes(self.program.copy(), [Annotate()], Context(self.config))
         self.in_float = as_module(self.program.copy())
+        # If a server fuses it with others: the first one's name and, if they share a scale, all their weights.
+        self.fused_set: str | None = None
+        self.fused_with: list[Tensor] | None = None
 
     def prepared(self, algorithms: Sequence[AlgoConfig]) -> Prepared:
         config = dataclasses.replace(self.config, algo_config=list(algorithms))
         steps = pipeline(config)
         # Fitting to a target looks at the whole model; the exporter refuses what it cannot hold.
         front = [step for step in steps.prepare if step.name != "fit_target"]
-        return Prepared(
-            run_passes(self.program.copy(), front, Context(config), announces=False), config, steps
-        )
+        program = run_passes(self.program.copy(), front, Context(config), announces=False)
+        if self.fused_with and not any(map(recipes.is_rewrite, algorithms)):  # no server runs those
+            next(layer_nodes(program)).meta |= {"scale_group": self.fused_set, "fused_with": self.fused_with}
+        return Prepared(program, config, steps)
 
     def module(self, run: nn.Module) -> QuantizedLayer:
         site = self.site

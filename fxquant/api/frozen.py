@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import nn
@@ -50,7 +51,9 @@ def frozen_module(model: Any, step: str, *, needs_graph: bool = True, example: A
     if state is None:
         return model
     return (
-        _traced(model, state, step, example) if needs_graph else Catalogue(model, state, stacks_experts=True)
+        _traced(model, state, step, example)
+        if needs_graph
+        else Catalogue(model, state, stacks_experts=True, example=example)
     )
 
 
@@ -71,5 +74,6 @@ def _traced(model: nn.Module, state: EagerState, step: str, example: Any) -> Pro
     for node in filter(kind_of, program.graph.nodes):
         if layer := layers.get(node.meta.get("module", "").removesuffix(".run")):
             node.meta["layer"] = layer
+    program.carried = dataclasses.replace(state.carried, weights=program.carried.weights)
     program.events, program.metadata = list(state.events), program.metadata | state.metadata
     return as_module(program)

@@ -18,6 +18,7 @@ from fxquant.capture import hugging_face
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
+from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
 
 
@@ -41,6 +42,7 @@ class ModelQuantizer:
             warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
             return quantize(model, eager, data, example_inputs=example)
         quantized = convert(prepared if data is None else calibrate(prepared, data))
+        refuse_saving(model)
         model.add_module(ADOPTED, quantized)
         for name in ("forward", "generate", "graph_module", "generation_config"):
             if hasattr(quantized, name):
@@ -92,6 +94,8 @@ class ModelExporter:
         quant_config: Config | None = None,
         tokenizer: Any = None,
         custom_mode: str = "quark",
+        *,
+        verify: bool | str = True,
     ) -> Any:
         """What is written comes from the model itself, so `quant_config` is not needed."""
         options = self.config.json_export_config
@@ -104,6 +108,7 @@ class ModelExporter:
             self.export_dir,
             "quark",
             tokenizer=tokenizer,
+            verify=verify,
             custom_mode=None if custom_mode == "quark" else custom_mode,
             pack_method=options.pack_method,
             kv_cache_group=options.kv_cache_group or None,
@@ -117,6 +122,7 @@ class ModelExporter:
         model_type: str | None = None,
         *,
         tokenizer: Any = None,
+        verify: bool | str = True,
     ) -> Any:
         """Writes <model_type>.gguf. The tokenizer is an object, a folder or a hub name."""
         tokenizer = tokenizer or tokenizer_path
@@ -125,4 +131,4 @@ class ModelExporter:
 
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         name = Path(model_type or getattr(getattr(model, "config", None), "model_type", "model")).name
-        return export(model, self.export_dir / f"{name}.gguf", tokenizer=tokenizer)
+        return export(model, self.export_dir / f"{name}.gguf", tokenizer=tokenizer, verify=verify)

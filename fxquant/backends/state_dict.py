@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.capture.side_files import public_fields
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.layers import quantized_weight
@@ -16,6 +18,7 @@ from fxquant.ir.program import Origin, Program
 from fxquant.ir.types import dtype_of
 from fxquant.numerics.tensor import QuantizedTensor
 
+_VALUES_AT_ONCE = 1 << 20
 _PARAMETER_READERS = (ops.quantize, ops.dequantize, ops.fake_quantize, ops.dequantize_weight)
 
 
@@ -27,6 +30,19 @@ class Weight:
     dtype: torch.dtype
     origin: Origin
     users: tuple[fx.Node, ...]
+
+    @staticmethod
+    def carried(name: str, value: Tensor) -> Weight:
+        return Weight(value.cpu(), value.dtype, Origin((name,)), ())
+
+    def pieces(self) -> Iterator[Tensor]:
+        """Runs of its rows, laid out as `value` is, with the values of the original parameter."""
+        if isinstance(self.value, QuantizedTensor):
+            pieces: Iterable[Tensor] = (piece.dequantize(self.dtype) for piece in self.value.pieces())
+        else:
+            rows = torch.atleast_1d(self.value)
+            pieces = rows.split(max(_VALUES_AT_ONCE * len(rows) // max(rows.numel(), 1), 1))
+        return (piece - self.origin.offset if self.origin.offset else piece for piece in pieces)
 
     def floats(self) -> Tensor:
         return self.value.dequantize(self.dtype) if isinstance(self.value, QuantizedTensor) else self.value
@@ -43,7 +59,7 @@ def hugging_face_config(program: Program, format: str) -> dict[str, Any]:
             f"The consumers of {format} rebuild a transformers architecture, and this is no transformers "
             "model. Export it to ONNX, or use fq.save."
         )
-    return copy.deepcopy(program.metadata["hf_config"])
+    return dict(public_fields(copy.deepcopy(program.metadata["hf_config"])))
 
 
 def original_weights(program: Program, format: str) -> dict[str, Weight]:

@@ -7,6 +7,8 @@ and this sample, times `MARGIN`, is all that an export may differ by.
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,7 @@ from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.paging import Scratch
 
 MARGIN = 4
 # In float32, the order of a long sum and a library's exp or erf cost more than the last bit does.
@@ -37,6 +40,7 @@ _SUMS = (
 _QUANTIZERS = (ops.quantize, ops.fake_quantize, ops.cache_encode)
 # One control says little about a result of a few values, so it is repeated until it has seen this many.
 _LEAST_VALUES, _MOST_CONTROLS = 256, 8
+_MOST_DECODED_BYTES = 128 << 20  # in memory at once, where there is a scratch folder
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,20 @@ class Check:
     """How the results of an export compare with the quantized model's."""
 
     consumer: str
-    error: float  # the relative L2 distance
-    tolerance: float
+    error: float | None = None  # the relative L2 distance; None if nothing here can run the model
+    tolerance: float = 0.0
     agreement: float | None = None  # the share of positions with the same top prediction
-    reason: str = ""  # why the format's own consumer was not the one to run it
+    reason: str = ""  # why the format's own consumer did not run it
+    earlier: Check | None = None  # one that the export passed before this
+
+    def then(self, later: Check) -> Check:
+        return dataclasses.replace(later, earlier=self)
 
     def __str__(self) -> str:
-        text = (
+        if self.error is None:
+            return f"Checked with {self.consumer}. {self.reason}."
+        text = f"{self.earlier}\n" if self.earlier else ""
+        text += (
             f"Checked with {self.consumer}: its results differ from the quantized model's by {self.error:.2g} "
             f"(relative), where rounding explains up to {self.tolerance:.2g}"
         )
@@ -59,7 +70,7 @@ class Check:
         return f"{text}. {self.reason}." if self.reason else f"{text}."
 
     def require(self, results: str = "results") -> Check:
-        if not self.error <= self.tolerance:
+        if self.error is not None and not self.error <= self.tolerance:
             raise failed_check(
                 f"{self.consumer} computes other {results} from it: they differ by {self.error:.2g}, and "
                 f"rounding explains at most {self.tolerance:.2g}",
@@ -84,6 +95,10 @@ def operator_name(function: Any) -> str:
 class Exact(TorchFunctionMode):
     """Leaves a model's results as they are, and decodes its weights with small temporaries."""
 
+    def __init__(self, scratch: Scratch | None = None) -> None:
+        super().__init__()
+        self.scratch = scratch
+
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -92,7 +107,10 @@ class Exact(TorchFunctionMode):
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is ops.dequantize_weight and not kwargs:
             packed, grid, shape, dtype, *params = args
-            return QuantizedTensor(Grid.parse(grid), tuple(shape), packed, QParams(*params)).dequantize(dtype)
+            weight = QuantizedTensor(Grid.parse(grid), tuple(shape), packed, QParams(*params))
+            if self.scratch and packed.is_cpu and math.prod(shape) * dtype.itemsize > _MOST_DECODED_BYTES:
+                return self.scratch.joined(piece.dequantize(dtype) for piece in weight.pieces())
+            return weight.dequantize(dtype)
         return function(*args, **kwargs)
 
 
@@ -141,20 +159,25 @@ def tolerance(
     dtype: torch.dtype | None = None,
     input_block: int = 0,
     distance: Callable[[Sequence[Any], Sequence[Any]], float] = relative_error,
+    seen: float = 0.0,
 ) -> float:
     """How far a correct consumer may be from `expected`, which is what `run` returns.
 
     `run` must call a module, or `run_graph`: the interpreter does not show its operators to the control.
+    Flips are rare events, so a few more controls are run while none explains the error that was `seen`.
     """
     floats = [value for value in expected if isinstance(value, Tensor) and value.is_floating_point()]
     count = min((value.numel() for value in floats), default=0)
     costs = [max(map(roundoff, {dtype or torch.float32, *(value.dtype for value in floats)}))]
-    for seed in range(min(-(-_LEAST_VALUES // max(count, 1)), _MOST_CONTROLS)):
+    for seed in range(_MOST_CONTROLS):
+        if seed * count >= _LEAST_VALUES and seen <= MARGIN * max(costs):
+            break
         with torch.no_grad(), Control(dtype, input_block, seed):
             results = run()
-        costs.append(distance(results, expected))
-    # A control that changed a shape or overflowed would excuse anything.
-    return MARGIN * max(cost for cost in costs if cost < torch.inf)
+        # A control that changed a shape or overflowed would excuse anything.
+        if (cost := distance(results, expected)) < math.inf:
+            costs.append(cost)
+    return MARGIN * max(costs)
 
 
 def run_graph(program: Program) -> Callable[[Sequence[Tensor]], list[Any]]:

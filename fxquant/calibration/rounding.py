@@ -78,10 +78,12 @@ def choose_params(
 ) -> list[QParams]:
     """Parameters for one of `scale_groups`."""
     if len(weights) == 1 and (fused := layers[0].meta.get("fused_with")):
-        # In eager mode the other members are in programs of their own.
-        before, after = ([other.to(weights[0]) for other in others] for others in fused)
-        members = [*before, weights[0], *after]
-        return [choose_params(layers, members, search=search, costs=costs, mapper=mapper)[len(before)]]
+        # In eager mode each member is a program of its own, and all must arrive at one tensor-wide scale.
+        members = [member.to(weights[0]) for member in fused]
+        if weight_quantizer(layers[0]).grid.scope != "tensor":  # NVFP4's follows from the largest value
+            largest = max(float(member.abs().max()) for member in members)
+            members = [torch.full_like(weights[0][:1], largest), weights[0].clamp(-largest, largest)]
+        return choose_params(layers, members, search=search, costs=costs, mapper=mapper)[-1:]
     quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if search and may_search(quantizer) and not joined.is_meta:

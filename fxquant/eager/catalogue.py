@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.capture import hugging_face
+from fxquant.capture import calls, general, hollow, hugging_face
 from fxquant.capture.tracing import tensor_names
 from fxquant.eager.installation import EagerState
 from fxquant.eager.modules import QuantizedLayer
@@ -26,9 +26,11 @@ from fxquant.numerics.tensor import QuantizedTensor
 class Catalogue(nn.Module):
     """Has the program of a frozen module, and runs the eager model. The graph lists layers; it is never run."""
 
-    def __init__(self, model: nn.Module, state: EagerState, *, stacks_experts: bool) -> None:
+    def __init__(
+        self, model: nn.Module, state: EagerState, *, stacks_experts: bool, example: Any = None
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.example = model, state.example if example is None else example
         self.program = _Builder(model, state, stacks_experts).program
         self.device = hugging_face.device_of(model)
         for name in ("config", "generation_config"):
@@ -38,30 +40,36 @@ class Catalogue(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
+    def sample_call(self) -> dict[str, Any]:
+        """The arguments of one call of a transformers model."""
+        example = hollow.guess_example(self.model) if self.example is None else self.example
+        if example is None:
+            raise ExportError(
+                "To check this export, fq.export needs example_inputs: one batch for the model."
+            )
+        args, kwargs = calls.split_batch(example)
+        named = calls.name_arguments(general.positional_names(self.model, len(args)), args, kwargs)
+        return hugging_face.with_decoder_ids(self.model, hugging_face.without_labels(named, self.config))
+
 
 class _Builder:
     def __init__(self, model: nn.Module, state: EagerState, stacks_experts: bool) -> None:
         self.program = Program(
             fx.Graph(), {}, Signature((), ({}, {})), metadata=dict(state.metadata), events=list(state.events)
         )
-        self.program.module_classes = state.module_classes
+        self.program.module_classes, self.program.carried = state.module_classes, state.carried
         self.output = self.program.graph.output([])
         self.inputs: list[Input] = []
         self.results: list[fx.Node] = []
         self.shared: dict[int, fx.Node] = {}  # by the id of a tied weight's packed codes
+        self.fused_inputs: dict[str, fx.Node] = {}  # layers that a server fuses read one value
         for name, origin, layers in state.layers:
             if len(layers) > 1 and stacks_experts:
                 self._add_experts(name, origin, layers)
             else:
                 for layer in layers:
                     self._add_layer(layer, origin if len(layers) == 1 else None)
-        names = tensor_names(model)
-        for parameter in model.parameters():
-            self.results.append(
-                self.program.add_weight(
-                    names[id(parameter)][0], parameter, Origin(tuple(names[id(parameter)]))
-                )
-            )
+        self._add_float_tensors(model, state)
         if state.cache is not None:
             self._add_caches(model, state.cache)
         self.output.args = (self.results,)
@@ -73,6 +81,17 @@ class _Builder:
         self.program.prune()
         infer_types(self.program)
 
+    def _add_float_tensors(self, model: nn.Module, state: EagerState) -> None:
+        names, stored = tensor_names(model), model.state_dict().keys()
+        inside = {module for _, _, layers in state.layers for layer in layers for module in layer.modules()}
+        buffers = (
+            x for module in model.modules() if module not in inside for x in module.buffers(recurse=False)
+        )
+        for tensor in dict.fromkeys((*model.parameters(), *buffers)):
+            if (own := names[id(tensor)])[0] in stored:
+                origin = Origin(tuple(own), isinstance(tensor, nn.Parameter))
+                self.results.append(self.program.add_weight(own[0], tensor, origin))
+
     def _input(self, entry: Input) -> fx.Node:
         self.inputs.append(entry)
         with self.program.graph.inserting_before(
@@ -82,7 +101,10 @@ class _Builder:
 
     def _add_layer(self, layer: QuantizedLayer, origin: Origin | None) -> fx.Node:
         own: Program = layer.frozen().program
-        copies = {own.placeholders[0]: self._input(own.signature.inputs[0])}
+        x = self._input(own.signature.inputs[0])
+        if fused_set := own.metadata.get("fused_set"):
+            x = self.fused_inputs.setdefault(fused_set, x)
+        copies = {own.placeholders[0]: x}
         for node in own.graph.nodes:
             if node.op == "get_attr":
                 value, source = own.weight(node), own.origin(node)

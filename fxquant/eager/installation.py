@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
 from fxquant.eager.discovery import Site
-from fxquant.eager.modules import QuantizedLayer, WeightHandle
-from fxquant.ir.program import Event, Origin
+from fxquant.eager.modules import QuantizedLayer, WeightHandle, guard
+from fxquant.errors import ExportError
+from fxquant.ir.program import Carried, Event, Origin
 
 STATE = "_fxquant_eager"
+_SAVING = ("save_pretrained", "push_to_hub")
 
 
 @dataclass
@@ -25,10 +28,31 @@ class EagerState:
     metadata: dict[str, Any] = field(default_factory=dict)
     module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # from before the swap
     example: Any = None
+    carried: Carried = field(default_factory=Carried)
 
 
 def state_of(model: object) -> EagerState | None:
     return vars(model).get(STATE) if isinstance(model, nn.Module) else None
+
+
+def _cannot_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ExportError(
+        "save_pretrained and push_to_hub would write a folder from which from_pretrained cannot rebuild this "
+        "quantized model. Use fq.export(model, folder, 'compressed-tensors'), which transformers loads, or fq.save."
+    )
+
+
+def refuse_saving(model: nn.Module) -> Callable[[], None]:
+    """Returns the function that allows it again."""
+    modules = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
+    for module in modules:
+        vars(module).update(dict.fromkeys(_SAVING, _cannot_save))
+
+    def undo() -> None:
+        for module, name in itertools.product(modules, _SAVING):
+            vars(module).pop(name, None)
+
+    return undo
 
 
 def install(
@@ -49,6 +73,7 @@ def install(
         vars(site.owner)[site.attribute] = WeightHandle(
             layers[site], is_stack=is_stack, transposed=transposed
         )
+    unguard, allow_saving = guard(model), refuse_saving(model)
     hook = None if cache is None else model.register_forward_pre_hook(cache, with_kwargs=True)
 
     def undo() -> None:
@@ -58,6 +83,8 @@ def install(
             for table, entries in ((module._modules, children), (module._parameters, parameters)):
                 table.clear()
                 table.update(entries)  # type: ignore[arg-type]
+        unguard()
+        allow_saving()
         if hook is not None:
             hook.remove()
         vars(model).pop(STATE, None)

@@ -1,9 +1,11 @@
 """Runs the Python examples of the manual. The blocks of one page share their names."""
 
+import copy
 import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import zoo
 
@@ -20,6 +22,28 @@ def run_page(name, replacements=()):
     names = {"__name__": __name__}
     exec(compile(code, name, "exec"), names)
     return names
+
+
+def rounded_naively(model, bits, group_size=None, rounds_inputs=False):
+    """A control: what plain rounding of the linear layers costs, with one scale a tensor or asymmetric groups."""
+
+    def rounded(x):
+        if group_size:
+            groups = [(part, part.amin(1, True), part.amax(1, True)) for part in x.split(group_size, 1)]
+            steps = [(high - low) / (2**bits - 1) for _, low, high in groups]
+            return torch.cat(
+                [(part / s).round() * s for (part, _, _), s in zip(groups, steps, strict=True)], 1
+            )
+        step = x.abs().max() / (448 if bits == "fp8" else 127)
+        return ((x / step).to(torch.float8_e4m3fn).float() if bits == "fp8" else (x / step).round()) * step
+
+    control = copy.deepcopy(model)
+    for layer in control.base_model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = rounded(layer.weight.data)
+            if rounds_inputs:
+                layer.register_forward_pre_hook(lambda _, args: rounded(args[0]))
+    return control
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +68,9 @@ def test_page(page, result):
 
 def test_the_page_on_large_models(tmp_path):
     zoo.model("llama").save_pretrained("llama-70b")
-    assert zoo.error(run_page("docs/large-models.md")["quantized"], zoo.model("llama"), zoo.tokens()) < 0.3
+    model, quantized = zoo.model("llama"), run_page("docs/large-models.md")["quantized"]
+    control = rounded_naively(model, 4, 32)
+    assert 0 < zoo.error(quantized, model, zoo.tokens()) < 1.5 * zoo.error(control, model, zoo.tokens())
     assert any(tmp_path.glob("work/run-*/*.pt"))
 
 
@@ -69,8 +95,16 @@ def test_the_quark_examples(kind, tmp_path):
     tokenizer.save_pretrained("model")
     names = run_page("docs/quark.md", [("facebook/opt-125m", "model")])
     expected = zoo.logits(model, names["ids"])
-    assert list(names["results"]) == ["int8", "uint4", "dynamic", "fp8"]
-    assert all(0 < zoo.distance(logits, expected) < 0.35 for logits in names["results"].values())
+    controls = {
+        "int8": rounded_naively(model, 8),
+        "uint4": rounded_naively(model, 4, 128),
+        "dynamic": rounded_naively(model, 8, rounds_inputs=True),
+        "fp8": rounded_naively(model, "fp8", rounds_inputs=True),
+    }
+    assert list(names["results"]) == list(controls)
+    for name, control in controls.items():
+        cost = zoo.distance(zoo.logits(control, names["ids"]), expected)
+        assert cost / 1.2 < zoo.distance(names["results"][name], expected) < 1.2 * cost, name
     assert names["model"](names["ids"]).cache.layers[0].keys.element_size() == 1
     assert (tmp_path / "fp8" / "model.safetensors").exists()
 

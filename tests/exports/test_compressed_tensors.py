@@ -8,13 +8,14 @@ import pytest
 import torch
 import zoo
 from safetensors.torch import load_file
+from torch.nn import functional
 
 import fxquant as fq
+from fxquant.backends import verification
+from fxquant.backends.checkpoints.contents import read_contents
+from fxquant.ir import ops
 
 FORMAT = "compressed-tensors"
-EXACT = 1e-5
-# Each side may round an activation the other way. bfloat16, in which block formats decode, flips more.
-FLIPS, BFLOAT16 = 0.02, 0.03
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
 
@@ -35,65 +36,81 @@ def mixed(general):
     )
 
 
-def exports(folder, cases):
-    result = {}
-    for label, (quantized, tolerance) in cases.items():
-        fq.export(quantized, folder / label, format=FORMAT)
-        result[label] = folder / label, zoo.logits(quantized, kit.BATCH), tolerance
-    return result
-
-
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
 
 
 def test_this_transformers_gives_our_logits(tmp_path, subtests):
     cases = {
-        "w4a16": (kit.quantize("llama", "w4a16"), EXACT),
-        "w3a16": (kit.quantize("llama", "w3a16"), EXACT),
-        "short last group": (kit.quantize("llama", "w4a16", group_size=64), EXACT),
-        "untied": (kit.quantize("two-layers", "w4a16"), EXACT),
-        "quantized head": (kit.quantize("two-layers", "w8a16"), EXACT),
-        "int8 per tensor": (kit.quantize("llama", "w_int8_per_tensor_sym"), EXACT),
-        "w8a8": (kit.quantize("llama", "w8a8", target=FORMAT), FLIPS),
-        "w8a8-dynamic": (kit.quantize("llama", "w8a8-dynamic"), 2 * FLIPS),
-        "fp8": (kit.quantize("llama", "fp8", target=FORMAT), FLIPS),
-        "fp8-dynamic": (kit.quantize("llama", "fp8-dynamic"), FLIPS),
-        "mixed": (kit.quantize("two-layers", mixed("w_int4_per_group_sym")), FLIPS),
-        **{
-            name: (kit.quantize("llama", weights_only(name)), BFLOAT16)
-            for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4")
-        },
-        "bfloat16": (kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target=FORMAT), BFLOAT16),
-        "rewritten": (kit.quantize("llama", "w8a16", algorithms=["rotation", "awq"]), EXACT),
-        "rewritten LayerNorms": (
-            kit.quantize("neox", "w8a16", algorithms=["rotation"], target=FORMAT),
-            EXACT,
-        ),
-        "eager": (kit.quantize_eagerly("llama3", "w4a16"), EXACT),
-        "eager experts": (kit.quantize_eagerly("mixtral", "w8a16"), EXACT),
-        "offset gains": (kit.quantize("gemma", "w4a16", algorithms=["awq"]), EXACT),
-        "renamed head": (kit.quantize("neox", "w8a16", exclude="*dense_4h_to_h"), EXACT),
-        "experts": (kit.quantize("mixtral", "w4a16", target=FORMAT), EXACT),
-        "experts with zero points": (kit.quantize("mixtral", "w4a16"), EXACT),
+        "w4a16": kit.quantize("llama", "w4a16"),
+        "w3a16": kit.quantize("llama", "w3a16"),
+        "short last group": kit.quantize("llama", "w4a16", group_size=64),
+        "untied": kit.quantize("two-layers", "w4a16"),
+        "quantized head": kit.quantize("two-layers", "w8a16"),
+        "int8 per tensor": kit.quantize("llama", "w_int8_per_tensor_sym"),
+        "zero points per channel": kit.quantize("llama", "w_uint4_per_channel_asym"),
+        "one zero point": kit.quantize("llama", "w_uint8_per_tensor_asym"),
+        "w8a8": kit.quantize("llama", "w8a8", target=FORMAT),
+        "w8a8-dynamic": kit.quantize("llama", "w8a8-dynamic"),
+        "fp8": kit.quantize("llama", "fp8", target=FORMAT),
+        "fp8-dynamic": kit.quantize("llama", "fp8-dynamic"),
+        "mixed": kit.quantize("two-layers", mixed("w_int4_per_group_sym")),
+        **{name: kit.quantize("llama", weights_only(name)) for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4")},
+        "bfloat16": kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target=FORMAT),
+        "rewritten": kit.quantize("llama", "w8a16", algorithms=["rotation", "awq"]),
+        "rewritten LayerNorms": kit.quantize("neox", "w8a16", algorithms=["rotation"], target=FORMAT),
+        "eager": kit.quantize_eagerly("llama3", "w4a16"),
+        "eager experts": kit.quantize_eagerly("mixtral", "w8a16"),
+        "an initializer that reads weights": kit.quantize_eagerly("bigcode", "w8a16"),
+        "offset gains": kit.quantize("gemma", "w4a16", algorithms=["awq"]),
+        "renamed head": kit.quantize("neox", "w8a16", exclude="*dense_4h_to_h"),
+        "experts": kit.quantize("mixtral", "w4a16", target=FORMAT),
+        "experts with zero points": kit.quantize("mixtral", "w4a16"),
     }
-    kit.check_reloads(subtests, FORMAT, sys.executable, exports(tmp_path, cases))
+    kit.check_reloads(subtests, FORMAT, tmp_path, cases, own_rules=["w8a8-dynamic"], apart=False)
 
 
 def test_an_older_transformers_also_simulates_caches_and_activations(tmp_path, subtests):
     if kit.consumer_python() == sys.executable:
         kit.absent("an older transformers")
     cases = {
-        "fp8 cache": (kit.quantize("llama", "w8a16", kv_cache="fp8"), FLIPS / 4),
-        "int8 cache": (kit.quantize("llama", "w8a16", kv_cache="int8"), FLIPS / 4),
-        "w4a16": (kit.quantize("llama", "w4a16"), EXACT),
-        "w4a8": (kit.quantize("llama", "w4a8"), 2 * FLIPS),
-        "mixed with zero points": (kit.quantize("two-layers", mixed("w4a16")), FLIPS),
-        # Rounding the activations at all moves these logits by about 0.5.
-        "mxfp4": (kit.quantize(kit.model("llama", torch.bfloat16), "mxfp4", target=FORMAT), 0.25),
-        "nvfp4": (kit.quantize(kit.model("llama", torch.bfloat16), "nvfp4", target=FORMAT), 0.25),
+        "fp8 cache": kit.quantize("llama", "w8a16", kv_cache="fp8"),
+        "int8 cache": kit.quantize("llama", "w8a16", kv_cache="int8"),
+        "w4a16": kit.quantize("llama", "w4a16"),
+        "w4a8": kit.quantize("llama", "w4a8"),
+        "mixed with zero points": kit.quantize("two-layers", mixed("w4a16")),
     }
-    kit.check_reloads(subtests, FORMAT, kit.consumer_python(), exports(tmp_path, cases))
+    kit.check_reloads(subtests, FORMAT, tmp_path, cases, own_rules=["w4a8"])
+
+
+@pytest.mark.parametrize("preset", ["mxfp4", "nvfp4"])
+def test_the_consumer_rounds_4_bit_activations_as_we_do(tmp_path, preset):
+    """One layer at a time, on the same input: in the logits, flipped codes would hide a wrong scale."""
+    quantized = kit.quantize(kit.model("llama", torch.bfloat16), preset, target=FORMAT)
+    fq.export(quantized, tmp_path, FORMAT, verify=False)
+    reloaded = kit.reload_here(FORMAT, (tmp_path, kit.BATCH)) or kit.absent(FORMAT)
+    for linear in read_contents(quantized.program, FORMAT).linears:
+        weight = linear.weight.dequantize(torch.bfloat16)
+        grid, outer = str(linear.input.quantizer.grid), linear.input.params.outer_scale
+        # In float32, which has no ties between two codes for each side to break in its own way.
+        x = torch.randn(1, 40, weight.shape[1])
+        layer = reloaded.model.get_submodule(linear.name).float()
+
+        def ours(x=x, weight=weight, grid=grid, outer=outer):
+            return functional.linear(ops.fake_quantize(x, grid, outer), weight.float())
+
+        allowed = verification.MARGIN * verification.roundoff(torch.bfloat16)
+        assert (
+            zoo.distance(layer(x).detach(), ours()) < allowed < zoo.distance(x @ weight.float().T, ours()) / 4
+        )
+
+
+@pytest.mark.parametrize("preset", ["nvfp4", "w8a8-dynamic"])
+def test_experts_that_transformers_cannot_read_make_it_raise(tmp_path, preset):
+    exported = fq.export(kit.quantize("mixtral", preset), tmp_path, FORMAT)
+    assert any("is for vLLM" in notice for notice in exported.notices)
+    reloaded = kit.reload_here(FORMAT, (tmp_path, kit.BATCH)) or kit.absent(FORMAT)
+    assert "transformers cannot read" in reloaded.facts["error"]
 
 
 def test_the_consumers_unpacker_gives_all_codes_and_zero_points_exactly(tmp_path):

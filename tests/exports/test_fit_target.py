@@ -1,5 +1,6 @@
 """A target's limits are met, or stated, before calibration."""
 
+import copy
 import dataclasses
 
 import export_kit as kit
@@ -44,9 +45,44 @@ def test_fused_layers_share_their_scales(tmp_path, lopsided, preset, scales, alg
     assert kit.weight_in(quantized, FUSED[0][2]).abs().max() > 0.7 * largest
 
 
-def test_without_a_target_unequal_scales_are_pointed_out(tmp_path, lopsided):
-    _, text = kit.said(fq.export, kit.quantize(lopsided, "fp8"), tmp_path, format="quark")
-    assert "will round their weights again" in text
+@pytest.mark.parametrize("mode", ["fx_graph_mode", "eager_mode"])
+@pytest.mark.parametrize(
+    ("preset", "algorithms", "scale"),
+    [("fp8", ["gptq"], "weight_scale"), ("nvfp4", None, "weight_global_scale")],
+)
+def test_float_scales_are_shared_with_no_target_too(tmp_path, lopsided, mode, preset, algorithms, scale):
+    config = dataclasses.replace(fq.preset(preset, algorithms=algorithms), quant_mode=mode)
+    is_eager = mode == "eager_mode"
+    quantized = (
+        fq.quantize(copy.deepcopy(lopsided), config, [kit.BATCH])
+        if is_eager
+        else kit.quantize(lopsided, config)
+    )
+    fq.export(quantized, tmp_path, format="compressed-tensors")
+    tensors = load_file(tmp_path / "model.safetensors")
+    values = [{float(tensors[f"{name}.{scale}"]) for name in names} for names in FUSED]
+    assert [len(shared) for shared in values] == [1, 1]
+    assert float(tensors[f"{ATTENTION}.o_proj.{scale}"]) not in values[0]
+
+
+@pytest.mark.parametrize("preset", ["fp8", "nvfp4"])
+def test_unequal_scales_are_refused(tmp_path, lopsided, preset):
+    with pytest.raises(fq.ExportError, match="q_proj.*tensor-wide scales differ"):
+        fq.export(kit.quantize(lopsided, preset, target="cpu"), tmp_path, format="quark")
+
+
+def test_fused_schemes_that_vllm_would_misread_are_dequantized_or_refused(tmp_path):
+    def with_other_values(preset, other):
+        rules = {"*v_proj": fq.preset(other).global_quant_config}
+        return kit.quantize(
+            "llama", dataclasses.replace(fq.preset(preset, algorithms=[]), layer_quant_config=rules)
+        )
+
+    notices = fq.export(with_other_values("w8a16", "w4a16"), tmp_path, format="compressed-tensors").notices
+    assert any("fuses" in notice and "dequantized" in notice for notice in notices)
+    assert {f"{name}.weight" for name in FUSED[0]} < load_file(tmp_path / "model.safetensors").keys()
+    with pytest.raises(fq.ExportError, match="schemes differ"):
+        fq.export(with_other_values("w8a8-dynamic", "fp8-dynamic"), tmp_path, format="compressed-tensors")
 
 
 @pytest.mark.parametrize("target", CHECKPOINTS)

@@ -139,13 +139,3 @@ def test_what_no_loader_could_read_is_refused(tmp_path):
         with pytest.raises(fq.ExportError, match=message):
             fq.export(quantized, tmp_path, format=FORMAT)
     assert snapshot(tmp_path) == {}
-
-
-def test_verify_prints_the_figure_or_why_there_is_none(tmp_path, w4, capsys, monkeypatch):
-    monkeypatch.delenv(kit.PYTHON_VARIABLE, raising=False)
-    assert fq.export(w4, tmp_path, format="quark", custom_mode="awq", verify=True).check.error is None
-    assert "Not checked with amd-quark" in capsys.readouterr().out
-    check = fq.export(w4, tmp_path, format=FORMAT, tokenizer=kit.tokenizer(), verify=True).check
-    if "not installed" in check.reason:
-        kit.absent(FORMAT)
-    assert check.error < 1e-5 and "Checked with transformers" in capsys.readouterr().out

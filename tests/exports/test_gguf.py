@@ -1,6 +1,7 @@
 """GGUF files, read by the gguf package and run by llama.cpp."""
 
 import dataclasses
+import functools
 
 import export_kit as kit
 import gguf
@@ -10,8 +11,7 @@ import zoo
 
 import fxquant as fq
 from fxquant.analysis import ggml
-from fxquant.backends.gguf import blocks
-from fxquant.backends.gguf.verify import run_llama_cpp
+from fxquant.backends.gguf import blocks, llama_cpp, reading
 from fxquant.config.dtypes import Dtype, ScaleType
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
@@ -81,10 +81,14 @@ def test_llama_cpp_gives_our_logits(tmp_path, name, preset, vocabulary, layer_ty
     quantized, path, text = kit.quantize(name, preset), tmp_path / "model.gguf", kit.SAMPLE_TEXT[:90]
     fq.export(quantized, path, tokenizer=kit.tokenizer(vocabulary))
     assert types_in(path)["blk.0.ffn_up.weight"] == layer_type
-    ids, logits = run_llama_cpp(path, text)
+    ids, logits = llama_cpp.run(path, text)
     assert ids.tolist() == kit.tokenizer(vocabulary)(text)["input_ids"]
     # llama.cpp rounds each layer's input to 8 bits.
-    assert zoo.distance(logits[None], zoo.logits(quantized, ids[None])) < 0.03
+    run = functools.partial(zoo.logits, quantized, ids[None])
+    distance = kit.logits_distance([logits[None]], [run()])
+    assert distance < kit.arithmetic_cost(
+        run, dtype=torch.float16, input_block=256 if "K" in layer_type else 32
+    )
 
 
 @pytest.mark.parametrize("kind", ["gpt-2", "smollm", "qwen2", "llama-bpe", "dbrx", "tekken", "sentencepiece"])
@@ -94,6 +98,8 @@ def test_llama_cpp_splits_awkward_text_alike(tmp_path, kind, q8):
     fq.export(q8, tmp_path / "model.gguf", tokenizer=tokenizer)
     text = kit.AWKWARD + "</s>" + ("" if kind == "sentencepiece" else " and<s>after")
     assert kit.llama_cpp_ids(tmp_path / "model.gguf", text) == tokenizer(text)["input_ids"]
+    splitter, (fields, _) = tokenizer.backend_tokenizer.pre_tokenizer, reading.read(tmp_path / "model.gguf")
+    assert reading.token_ids(fields, kit.AWKWARD, splitter) == tokenizer(kit.AWKWARD)["input_ids"]
 
 
 @pytest.mark.parametrize("algorithms", [None, ["rotation", "awq", "gptq"]], ids=["default", "rewritten"])
@@ -139,31 +145,12 @@ def test_the_target_moves_a_preset_onto_the_files_grid(tmp_path):
     assert fq.export(quantized, tmp_path / "model.gguf", tokenizer=kit.tokenizer()).notices == ()
 
 
-def test_verify_prints_the_figure_or_why_there_is_none(tmp_path, q8, capsys, monkeypatch):
-    kit.need_llama_cpp()
-    path = tmp_path / "model.gguf"
-    assert fq.export(q8, path, tokenizer=kit.tokenizer(), verify=True).check.error < 0.03
-    assert "Checked with llama.cpp" in capsys.readouterr().out
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert fq.export(q8, path, tokenizer=kit.tokenizer(), verify=True).check.error is None
-    assert "Not checked with llama.cpp" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_an_eager_model_is_exported_too(tmp_path, name):
     kit.need_llama_cpp()
     quantized = kit.quantize_eagerly(name, "gguf-q4_1")
-    assert (
-        fq.export(quantized, tmp_path / "model.gguf", tokenizer=kit.tokenizer(), verify=True).check.error
-        < 0.03
-    )
-
-
-def test_verify_catches_a_file_that_computes_something_else(tmp_path, q8, monkeypatch):
-    kit.need_llama_cpp()
-    monkeypatch.setattr("fxquant.backends.gguf.Model.in_row_order", lambda self, name, rows: rows)
-    with pytest.raises(fq.ExportError, match="computes other logits"):
-        fq.export(q8, tmp_path / "model.gguf", tokenizer=kit.tokenizer(), verify=True)
+    check = fq.export(quantized, tmp_path / "model.gguf", tokenizer=kit.tokenizer()).check
+    assert (check.consumer, check.agreement > 0.9) == ("llama.cpp", True)
 
 
 def test_what_gguf_cannot_hold_is_refused(tmp_path, q8):

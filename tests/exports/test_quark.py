@@ -6,12 +6,11 @@ import json
 import export_kit as kit
 import pytest
 import torch
-import zoo
+import transformers as hf
 from safetensors.torch import load_file
 
 import fxquant as fq
 
-EXACT, FLIPS = 1e-5, 0.02
 LAYER = "model.layers.0"
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
@@ -32,13 +31,14 @@ def mixed():
 
 def test_transformers_gives_our_logits(tmp_path, subtests):
     all_codes = kit.quantize(kit.every_code()[0], "w4a16", group_size=32)
+    symmetric = kit.quantize("llama", "w_int4_per_group_32_sym")
     cases = {
-        "uint4 reorder": (all_codes, EXACT, {}),
-        "uint4 order": (all_codes, EXACT, {"pack_method": "order"}),
-        "int4 reorder": (kit.quantize("llama", "w_int4_per_group_32_sym"), EXACT, {}),
-        "int4 order": (kit.quantize("llama", "w_int4_per_group_32_sym"), EXACT, {"pack_method": "order"}),
+        "uint4 reorder": all_codes,
+        "uint4 order": all_codes,
+        "int4 reorder": symmetric,
+        "int4 order": symmetric,
         **{
-            name: (kit.quantize("llama", name), EXACT, {})
+            name: kit.quantize("llama", name)
             for name in (
                 "w_int4_per_group_32_asym",
                 "w_int4_per_channel_sym",
@@ -47,31 +47,34 @@ def test_transformers_gives_our_logits(tmp_path, subtests):
                 "w8a16",
                 "w_mxfp4",
                 "w_mxfp6_e3m2",
+                "w8a8-dynamic",
+                "mxfp6",
             )
         },
         **{
-            name: (kit.quantize("llama", name, target="quark"), FLIPS, {})
+            name: kit.quantize("llama", name, target="quark")
             for name in ("w8a8", "int8", "fp8", "fp8-dynamic", "w_fp8_a_fp8_o_fp8")
         },
-        "w8a8-dynamic": (kit.quantize("llama", "w8a8-dynamic"), 2 * FLIPS, {}),
-        "mxfp6": (kit.quantize("llama", "mxfp6"), FLIPS, {}),
-        # transformers rounds keys before RoPE, where vLLM and the frozen graph round them after it.
-        "fp8 cache": (kit.quantize("llama", "fp8", kv_cache="fp8"), 0.15, {}),
-        "int8 cache": (kit.quantize("llama", "w8a16", kv_cache="int8"), 0.05, {}),
-        "rewritten": (
-            kit.quantize("llama", "int8", algorithms=["rotation", "smoothquant"], target="quark"),
-            FLIPS,
-            {},
-        ),
-        "eager": (kit.quantize_eagerly("llama", "fp8", kv_cache="fp8"), 0.15, {}),
-        "mixed": (kit.quantize("two-layers", mixed()), FLIPS, {}),
-        "bfloat16": (kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target="quark"), 0.03, {}),
+        "fp8 cache": kit.quantize("llama", "w8a16", kv_cache="fp8"),
+        "int8 cache": kit.quantize("llama", "w8a16", kv_cache="int8"),
+        "rewritten": kit.quantize("llama", "int8", algorithms=["rotation", "smoothquant"], target="quark"),
+        "eager": kit.quantize_eagerly("llama", "fp8", kv_cache="fp8"),
+        "mixed": kit.quantize("two-layers", mixed()),
+        "bfloat16": kit.quantize(kit.model("llama", torch.bfloat16), "w4a16", target="quark"),
     }
-    exports = {}
-    for label, (quantized, tolerance, options) in cases.items():
-        fq.export(quantized, tmp_path / label, format="quark", **options)
-        exports[label] = tmp_path / label, zoo.logits(quantized, kit.BATCH), tolerance
-    kit.check_reloads(subtests, "amd-quark", kit.consumer_python(), exports)
+    # transformers rounds keys before RoPE, where vLLM and the frozen graph round them after it.
+    own_rules = ["w8a8-dynamic", "fp8 cache", "int8 cache", "eager"]
+    options = {label: {"pack_method": "order"} for label in ("uint4 order", "int4 order")}
+    kit.check_reloads(subtests, "amd-quark", tmp_path, cases, own_rules, options)
+
+
+def test_what_transformers_would_misread_makes_it_raise(tmp_path, fp8):
+    fq.export(fp8, tmp_path / "fp8", format="quark", custom_mode="fp8")
+    with pytest.raises(ValueError, match="only vLLM reads"):
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
+    fq.export(kit.quantize("llama", "nvfp4"), tmp_path / "nvfp4", format="quark")
+    (reloaded,) = kit.reload_apart("amd-quark", [(tmp_path / "nvfp4", kit.BATCH)]) or kit.absent("amd-quark")
+    assert "transformers_cannot_read" in reloaded.facts["error"]
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class Architecture:
                         self.model, self.class_name = getattr(transformers, name)(config_of(program)), name
                 break
         self._program = program
+        self._tensors = self.model.state_dict() if self.model else {}
 
     @property
     def ties(self) -> dict[str, str]:
@@ -50,15 +51,30 @@ class Architecture:
         modules = self.model.named_modules(remove_duplicate=False)
         return [name for name, module in modules if isinstance(module, nn.Linear)]
 
+    def initializes_without_weights(self, modules: Iterable[str]) -> bool:
+        """The loader runs the model's initializer, and some read a `weight` that a packed layer does not have."""
+        if self.model is None:
+            return True
+        with torch.device("meta"):
+            model = type(self.model)(config_of(self._program))
+            for name in modules:
+                del model.get_submodule(name).weight
+            try:
+                model.initialize_weights()
+            except AttributeError:
+                return False
+        return True
+
     def on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Undoes what transformers does as it loads: it renames some tensors, and stacks experts."""
         return dict(revert_weight_conversion(self.model, dict(tensors)) if self.model else tensors)
 
     def module_on_disk(self, module: str) -> str:
         name = f"{module}.weight"
-        if self.model is None or self.model.get_parameter(name).dim() != 2:
+        weight = self._tensors.get(name)
+        if weight is None or weight.dim() != 2:
             return module
-        found = self.on_disk({name: self.model.get_parameter(name)})
+        found = self.on_disk({name: weight})
         return next(iter(found)).removesuffix(".weight") if len(found) == 1 else module
 
     def places(self, name: str, shape: tuple[int, ...]) -> list[Place] | None:

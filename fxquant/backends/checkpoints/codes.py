@@ -17,11 +17,10 @@ from fxquant.numerics.tensor import QuantizedTensor
 FP8_DTYPES = {Dtype.fp8_e4m3: torch.float8_e4m3fn, Dtype.fp8_e5m2: torch.float8_e5m2}
 
 
-class Integers(NamedTuple):
-    """value = (code - zero_point) * scale, all signed. Parameters are [rows, groups], or scalars."""
+class Parameters(NamedTuple):
+    """value = (code - zero_point) * scale, all signed. They are [rows, groups], or scalars."""
 
     grid: Grid
-    codes: Tensor
     scale: Tensor
     zero_point: Tensor | None
 
@@ -47,20 +46,26 @@ def regrouped(weight: QuantizedTensor, group_size: int) -> QuantizedTensor:
     )
 
 
-def integers(weight: QuantizedTensor, per_row: bool) -> Integers:
+def signed(weight: QuantizedTensor) -> Tensor:
+    centre = int(_centre(weight.grid, weight.affine()))
+    codes = weight.codes().view(torch.uint8)
+    return (codes - centre % 256 if centre else codes).view(torch.int8)
+
+
+def parameters(weight: QuantizedTensor, per_row: bool) -> Parameters:
     """`per_row` repeats a scale that is the whole tensor's."""
     grid, affine = weight.grid, weight.affine()
-    codes = (weight.codes().to(torch.int16) - _centre(grid, affine)).to(torch.int8)
     if grid.scope == "tensor" and per_row:
         grid = dataclasses.replace(grid, scope="channel", axes=(0,))
         affine = affine.map(lambda part: part.expand(weight.shape[0], 1))
-    return Integers(grid, codes, affine.scale, signed_zero_point(grid, affine))
+    return Parameters(grid, affine.scale, signed_zero_point(grid, affine))
 
 
 def words(fields: Tensor, bits: int) -> Tensor:
     """Each row as a little-endian bit stream in int32 words, from the low `bits` of each field."""
     stream = packing.pack(fields.contiguous().view(torch.uint8), Dtype[f"uint{bits}"].format)
-    return functional.pad(stream, (0, -stream.shape[1] % 4)).contiguous().view(torch.int32)
+    # Flat, as a matrix of one row counts as contiguous whatever its strides.
+    return functional.pad(stream, (0, -stream.shape[1] % 4)).flatten().view(torch.int32).view(len(fields), -1)
 
 
 def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
 from fxquant.backends.checkpoints import codes, folder
 from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
 from fxquant.backends.checkpoints.layers import Activation
-from fxquant.backends.checkpoints.verify import verified
-from fxquant.backends.exported import Exported, refuse_options
+from fxquant.backends.exported import Exported, Verify, check_options
 from fxquant.capture.module import ProgramModule
 from fxquant.config.dtypes import Dtype
 from fxquant.errors import ExportError
@@ -27,6 +27,7 @@ _MX_FORMATS = {
     Dtype.fp6_e2m3: "mxfp6-pack-quantized",
     Dtype.fp8_e4m3: "mxfp8-quantized",
 }
+_UNREAD_EXPERTS = {"int-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"}
 
 
 def export(
@@ -34,11 +35,11 @@ def export(
     path: Path,
     *,
     tokenizer: Any = None,
-    verify: bool = False,
+    verify: Verify = True,
     max_shard_bytes: int = folder.SHARD_BYTES,
     **unknown: Any,
 ) -> Exported:
-    refuse_options(FORMAT, unknown, ("tokenizer", "verify", "max_shard_bytes"))
+    check_options(FORMAT, verify, unknown, ("tokenizer", "verify", "max_shard_bytes"))
     contents = read_contents(module.program, FORMAT)
     tensors: dict[str, Tensor] = {}
     groups: dict[str, list[Linear]] = {}
@@ -56,27 +57,41 @@ def export(
             "config.json asks for bfloat16, the one type that loaders decode MX and NVFP4 to."
         )
     config = contents.config["quantization_config"] = _config(groups, contents)
-    excuse = _route_zero_points(config, groups, contents)
-    exported = folder.write(module, contents, tensors, path, tokenizer, max_shard_bytes)
-    return verified(module, contents, exported, tokenizer, excuse=excuse) if verify else exported
+    _allow_for_transformers(config, groups, contents)
+    return folder.write(module, contents, tensors, path, tokenizer, verify, max_shard_bytes)
 
 
-def _route_zero_points(
+def _allow_for_transformers(
     config: dict[str, Any], groups: dict[str, list[Linear]], contents: Contents
-) -> str | None:
-    """transformers 5.27 refuses packed zero points unless it decodes the weights as it loads them.
+) -> None:
+    """transformers 5.27 loads some checkpoints only if it decodes the weights as it reads them, and some never.
 
-    That route knows only one scheme. Returns why it cannot be taken, if it is needed.
+    That route knows only one scheme.
     """
-    dense = [json.loads(text) for text, linears in groups.items() if not all(x.is_expert for x in linears)]
-    if all(scheme["weights"]["symmetric"] for scheme in dense):
-        return None
-    if all(scheme["weights"] == dense[0]["weights"] for scheme in dense):
+    dense = {
+        text: own for text, linears in groups.items() if (own := [x for x in linears if not x.is_expert])
+    }
+    schemes = {text: json.loads(text) for text in dense}
+    packed = {x.names[-1] for text, own in dense.items() if "pack" in schemes[text]["format"] for x in own}
+    if not all(scheme["weights"]["symmetric"] for scheme in schemes.values()):
+        problem = "zero points"
+    elif not contents.architecture.initializes_without_weights(packed):
+        problem = f"the packed weights of {contents.architecture.class_name}"
+    else:
+        problem = None
+    if problem and len({json.dumps(scheme["weights"]) for scheme in schemes.values()}) == 1:
         config["dequantize"] = True  # vLLM ignores it
-        return None
-    excuse = "transformers 5.27 cannot load zero points in mixed precision; vLLM and transformers 5.21 can"
-    contents.notices.append(f"{excuse}.")
-    return excuse
+    elif problem:
+        contents.excuse = f"transformers 5.27 cannot load {problem} in mixed precision"
+    experts = {
+        json.loads(text)["format"] for text, linears in groups.items() if any(x.is_expert for x in linears)
+    }
+    if unread := experts & _UNREAD_EXPERTS:
+        contents.obstacle = f"transformers cannot read {unread.pop()} experts"
+        # It would drop NVFP4's outer scales in silence. It raises on a text here, and vLLM ignores the key.
+        config["global_compression_ratio"] = contents.obstacle
+    if reason := contents.obstacle or contents.excuse:
+        contents.notices.append(f"This checkpoint is for vLLM: {reason}.")
 
 
 def _config(groups: dict[str, list[Linear]], contents: Contents) -> dict[str, Any]:
@@ -166,23 +181,26 @@ def _integer_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, 
     grid, bits = linear.weight.grid, linear.weight.grid.format.bits
     is_w8a8 = bool(linear.input and linear.input.quantizer.grid.format.bits == bits == 8)
     is_packed = not (is_w8a8 and grid.symmetric and grid.scope != "group")
-    grid, values, scale, zero_point = codes.integers(linear.weight, per_row=is_packed)
+    grid, scale, zero_point = codes.parameters(linear.weight, per_row=is_packed)
     tensors = {"weight_scale": codes.stored_scale(torch.atleast_1d(scale), contents.dtype)}
     if not is_packed:
-        return "int-quantized", _arguments(grid), tensors | {"weight": values}
+        return "int-quantized", _arguments(grid), tensors | {"weight": codes.signed(linear.weight)}
+    pieces: Iterable[Tensor] = map(codes.signed, linear.weight.pieces())
     if linear.is_expert and zero_point is not None and bits < 8:
         contents.notices.append(
             f"The experts are written as symmetric 8-bit codes with the same values, as transformers cannot "
             f"load their zero points. Quantize with target={FORMAT!r} to keep them at {bits} bits."
         )
-        values, zero_point, bits = values - grid.spread(zero_point, values.shape), None, 8
-    offset = 1 << (bits - 1)
-    tensors["weight_packed"] = codes.words((values.to(torch.int16) + offset).to(torch.uint8), bits)
+        pieces = [codes.signed(linear.weight) - grid.spread(zero_point, linear.weight.shape)]
+        zero_point, bits = None, 8
+
+    def packed(values: Tensor) -> Tensor:
+        return codes.words(values.view(torch.uint8) + (1 << (bits - 1)), bits)
+
+    tensors["weight_packed"] = torch.cat(list(map(packed, pieces)))
     tensors["weight_shape"] = torch.tensor(linear.weight.shape)
     if zero_point is not None:
-        tensors["weight_zero_point"] = codes.words(
-            (zero_point.T.to(torch.int16) + offset).to(torch.uint8), bits
-        ).T
+        tensors["weight_zero_point"] = packed(zero_point.T).T
     return "pack-quantized", _arguments(grid, bits) | {"symmetric": zero_point is None}, tensors
 
 

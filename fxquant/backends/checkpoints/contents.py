@@ -58,11 +58,16 @@ class Contents:
     dtype: torch.dtype
     caches: list[Cache]
     paged: Callable[[Tensor], Tensor]  # for each finished tensor, as all of them may not fit in memory
+    # All that the source has: the model's tensors by their state_dict names, and its files' others.
+    weights: dict[str, Weight] = field(default_factory=dict)
+    extras: dict[str, Weight] = field(default_factory=dict)
     linears: list[Linear] = field(default_factory=list)
     floats: dict[str, Tensor] = field(default_factory=dict)
     # Every name of each layer that stays float. Loaders differ on patterns, so these are full paths.
     float_layers: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    obstacle: str | None = None  # why transformers cannot run the checkpoint
+    excuse: str | None = None  # why some of its versions cannot
 
     @property
     def quantizes_activations(self) -> bool:
@@ -78,8 +83,10 @@ def read_contents(program: Program, format: str) -> Contents:
         format, Architecture(program), config, dtype, layers.caches_of(program), program.paged
     )
     _check_cache(program, contents)
-    weights = _stored_weights(program, contents, weights)
-    floats = _sort_weights(program, contents, weights)
+    contents.weights = _stored_weights(program, contents, weights)
+    contents.extras = {name: Weight.carried(name, value) for name, value in program.carried.extras.items()}
+    floats = _sort_weights(program, contents, contents.weights)
+    _settle_fused_layers(program, contents, floats)
     _make_groups_whole(contents)
     _check_experts(program, contents)
     _settle_ties(contents, floats)
@@ -113,12 +120,15 @@ def _check_cache(program: Program, contents: Contents) -> None:
 
 def _stored_weights(program: Program, contents: Contents, weights: dict[str, Weight]) -> dict[str, Weight]:
     """Leaves out what the loader computes itself, and checks the rest against what it expects."""
-    model = contents.architecture.model
+    tied: dict[Tensor, Weight] = {}
+    carried = {n: tied.setdefault(x, Weight.carried(n, x)) for n, x in program.carried.weights.items()}
+    model, weights = contents.architecture.model, carried | weights
     if model is None:
-        contents.notices.append(
-            f"{contents.architecture.class_name} is not part of transformers: copy its code into the folder."
-        )
-        return {name: weight for name, weight in weights.items() if weight.origin.is_parameter}
+        if not any(name.endswith(".py") for name in program.carried.files):
+            contents.notices.append(
+                f"{contents.architecture.class_name} is not part of transformers: copy its code into the folder."
+            )
+        return weights
     expected = model.state_dict()
     for name, weight in weights.items():
         if name not in expected and weight.origin.is_parameter:
@@ -129,9 +139,9 @@ def _stored_weights(program: Program, contents: Contents, weights: dict[str, Wei
         if name.rpartition(".")[0] in running - {""}:
             refuse_rewrite(contents.format, f"a model in which {name} was folded away")
     if missing:
-        contents.notices.append(
-            f"The checkpoint lacks {some(missing)}, which the quantized graph never reads; loaders will "
-            "initialize them at random."
+        raise ExportError(
+            f"The quantized model lacks {some(missing)}, which loaders of {contents.architecture.class_name} "
+            "would fill at random. Quantize the whole model again, or use fq.save."
         )
     return {name: weight for name, weight in weights.items() if name in expected}
 
@@ -226,6 +236,42 @@ def _rows(weight: QuantizedTensor, rows: Tensor) -> QuantizedTensor:
     return QuantizedTensor.from_codes(weight.codes().flatten(0, -2)[rows], grid, params)
 
 
+def _settle_fused_layers(program: Program, contents: Contents, floats: dict[str, Weight]) -> None:
+    """vLLM joins these layers into one, with one scheme and one tensor-wide scale, and does not always check."""
+    by_node = {linear.node: linear for linear in contents.linears}
+    refused, dequantized = [], []
+    for nodes in fused_sets(program):
+        names = [node.meta["layer"].name for node in nodes]
+        members = [by_node[node] for node in nodes if node in by_node]
+        is_mixed = len({member.scheme[:2] for member in members}) > 1
+        if 0 < len(members) < len(nodes) or (is_mixed and contents.format == "quark"):
+            refused += names
+        elif is_mixed and not any(member.input or member.output for member in members):
+            dequantized += names
+        elif is_mixed or len(set(map(_shared_scales, members))) > 1:
+            raise ExportError(
+                f"vLLM fuses {', '.join(names)}, and would decode them wrongly, as their "
+                f"{'schemes' if is_mixed else 'tensor-wide scales'} differ. Quantize again in graph mode, with "
+                f"target={contents.format!r}."
+            )
+    contents.linears = [x for x in contents.linears if x.node.meta["layer"].name not in dequantized]
+    floats |= {f"{name}.weight": contents.weights[f"{name}.weight"] for name in dequantized}
+    for names, outcome in ((refused, "It will refuse them"), (dequantized, "They are written dequantized")):
+        if names:
+            contents.notices.append(
+                f"vLLM fuses layers whose schemes differ ({some(names)}). {outcome}. To avoid that, set "
+                f"target={contents.format!r}."
+            )
+
+
+def _shared_scales(linear: Linear) -> tuple[float, ...]:
+    """vLLM keeps integer scales apart, and takes the largest of static inputs' ranges, which is safe."""
+    weight = linear.weight
+    own = weight.affine().scale if limits.shares_scale(weight.grid) else None
+    own = weight.params.outer_scale if limits.is_nvfp4(weight.grid) else own
+    return () if own is None else (float(own),)
+
+
 def _make_groups_whole(contents: Contents) -> None:
     sizes = limits.whole_group_sizes(
         (linear.weight.grid, linear.weight.shape[1]) for linear in contents.linears
@@ -284,6 +330,9 @@ def _list_float_layers(program: Program, contents: Contents) -> None:
     for name in dict.fromkeys([*modules, *others]):
         if name not in quantized:
             contents.float_layers += dict.fromkeys([contents.architecture.module_on_disk(name), name])
+    contents.float_layers += [
+        name.removesuffix(".weight") for name, extra in contents.extras.items() if len(extra.value.shape) > 1
+    ]
 
 
 def _expert_names(contents: Contents, name: str) -> list[str]:
@@ -296,34 +345,6 @@ def _note_serving(program: Program, contents: Contents) -> None:
     objections = (limits.vllm_objection(contents.format, linear.scheme) for linear in contents.linears)
     contents.notices += [f"{objection}." for objection in objections if objection]
     by_node = {linear.node: linear for linear in contents.linears}
-    problems: dict[str, list[str]] = {}
-    for nodes in fused_sets(program):
-        if problem := _fusion_problem([by_node.get(node) for node in nodes]):
-            problems.setdefault(problem, [node.meta["layer"].name for node in nodes])
-    contents.notices += [
-        f"vLLM fuses {', '.join(names)}, and {problem}. To avoid that, set target={contents.format!r}."
-        for problem, names in problems.items()
-    ]
-    is_eager = program.metadata.get("config", {}).get("quant_mode") == "eager_mode"
-    if is_eager and any(limits.is_nvfp4(linear.weight.grid) for linear in contents.linears):
-        contents.notices.append(
-            "Eager mode does not share NVFP4 outer scales between the layers that vLLM fuses, so vLLM will "
-            "decode them wrongly. Use graph mode."
-        )
     sizes = {node: size for node, linear in by_node.items() if (size := linear.weight.grid.group_size)}
     if (notice := tensor_parallel_notice(program, sizes)) and notice[1]:
         contents.notices.append(notice[0])
-
-
-def _fusion_problem(members: list[Linear | None]) -> str | None:
-    schemes = {member and member.scheme[:2] for member in members}
-    if len(schemes) > 1:
-        return "will refuse or misread them, as their schemes differ"
-    weights = [member.weight for member in members if member]
-    if weights and limits.is_nvfp4(weights[0].grid):
-        outer = {float(weight.params.outer_scale) for weight in weights}  # type: ignore[arg-type]
-        return "will decode them wrongly, as their NVFP4 outer scales differ" if len(outer) > 1 else None
-    is_fp8 = weights and weights[0].grid.scope == "tensor" and not weights[0].grid.format.is_integer
-    if is_fp8 and len({float(weight.affine().scale) for weight in weights}) > 1:
-        return "will round their weights again, to the largest of their scales"
-    return None

@@ -40,8 +40,8 @@ def _as_fp8(contents: Contents, config: dict[str, Any], tensors: dict[str, Tenso
         for name, cache in zip(cache_scales, contents.caches, strict=True)
     }
     contents.notices.append(
-        "Serve custom_mode='fp8' with vLLM's quantization='fp8'. transformers loads it without its scales, "
-        "and computes wrong logits."
+        "Serve custom_mode='fp8' with vLLM's quantization='fp8'. transformers will not load it, as its FP8 "
+        "loader does not read such scales."
     )
     config = {
         "quant_method": "fp8",
@@ -49,6 +49,8 @@ def _as_fp8(contents: Contents, config: dict[str, Any], tensors: dict[str, Tenso
         "kv_cache_scheme": "static" if cached else None,
         "ignored_layers": contents.float_layers,
         "export": config["export"],
+        # transformers would drop the scales in silence. It raises on this value, which vLLM ignores.
+        "scale_fmt": "per tensor, which only vLLM reads",
     }
     return config, {renamed.get(name, name): tensor for name, tensor in tensors.items()}
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fxquant.analysis.serving import cache_projections
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.dataflow import CLAMPS, sole_user, value_users
@@ -23,7 +24,7 @@ class Cache(NamedTuple):
     module: str  # the attention module
     is_key: bool
     activation: Activation
-    append: fx.Node
+    projection: str  # the first layer that feeds it, if any is known
 
 
 def _activation(program: Program, node: Any) -> Activation | None:
@@ -62,11 +63,12 @@ def _feeds_only_layers(node: fx.Node) -> bool:
 
 def caches_of(program: Program) -> list[Cache]:
     caches = []
-    for append in (node for node in program.graph.nodes if "cache" in node.meta):
+    for append, sources in cache_projections(program).items():
         activation = _activation(program, argument(append, "tensors")[1])
         assert activation is not None
         module, _, name = append.meta["cache"].rpartition(".")
-        caches.append(Cache(module, name.startswith("key"), activation, append))
+        projection = sources[0].meta["layer"].name if sources else ""
+        caches.append(Cache(module, name.startswith("key"), activation, projection))
     return caches
 
 

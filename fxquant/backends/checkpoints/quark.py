@@ -14,17 +14,14 @@ import torch
 from torch import Tensor
 
 from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
-from fxquant.analysis.serving import cache_projections
 from fxquant.backends.checkpoints import codes, folder
 from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
 from fxquant.backends.checkpoints.custom_modes import CUSTOM_MODES
 from fxquant.backends.checkpoints.layers import Activation
-from fxquant.backends.checkpoints.verify import verified
-from fxquant.backends.exported import Exported, refuse_options, some
+from fxquant.backends.exported import Exported, Verify, check_options, some
 from fxquant.capture.module import ProgramModule
 from fxquant.config.dtypes import Dtype
 from fxquant.errors import ExportError
-from fxquant.ir.program import Program
 from fxquant.numerics.grid import Grid, QParams
 
 FORMAT = "quark"
@@ -47,7 +44,7 @@ def export(
     path: Path,
     *,
     tokenizer: Any = None,
-    verify: bool = False,
+    verify: Verify = True,
     custom_mode: str | None = None,
     pack_method: str | None = None,
     kv_cache_group: Sequence[str] | None = None,
@@ -55,7 +52,7 @@ def export(
     max_shard_bytes: int = folder.SHARD_BYTES,
     **unknown: Any,
 ) -> Exported:
-    refuse_options(FORMAT, unknown, _OPTIONS)
+    check_options(FORMAT, verify, unknown, _OPTIONS)
     custom_mode, pack_method, min_kv_scale = (
         custom_mode or FORMAT,
         pack_method or "reorder",
@@ -66,7 +63,7 @@ def export(
     writer = _Writer(contents, pack_method)
     for linear in contents.linears:
         writer.add_layer(linear)
-    patterns = writer.add_caches(module.program, kv_cache_group, min_kv_scale)
+    patterns = writer.add_caches(kv_cache_group, min_kv_scale)
     config = _config(writer.layers, patterns, contents)
     config["export"] = {
         "kv_cache_group": patterns,
@@ -75,13 +72,14 @@ def export(
         "weight_format": "real_quantized",
         "weight_merge_groups": None,
     }
-    tensors, obstacle = writer.tensors, _transformers_obstacle(contents)
-    if custom_mode != FORMAT:
+    tensors = writer.tensors
+    if custom_mode == FORMAT:
+        _allow_for_transformers(contents, config)
+    else:
         config, tensors = CUSTOM_MODES[custom_mode](contents, config, tensors)
-        obstacle = f"transformers does not hand custom_mode={custom_mode!r} to Quark's loader"
+        contents.obstacle = f"transformers does not hand custom_mode={custom_mode!r} to Quark's loader"
     contents.config["quantization_config"] = config
-    exported = folder.write(module, contents, tensors, path, tokenizer, max_shard_bytes)
-    return verified(module, contents, exported, tokenizer, obstacle) if verify else exported
+    return folder.write(module, contents, tensors, path, tokenizer, verify, max_shard_bytes)
 
 
 def _check_options(custom_mode: str, pack_method: str, min_kv_scale: float) -> None:
@@ -95,19 +93,21 @@ def _check_options(custom_mode: str, pack_method: str, min_kv_scale: float) -> N
         raise ExportError(f"min_kv_scale is {min_kv_scale!r}; it must be a number of at least 0.")
 
 
-def _transformers_obstacle(contents: Contents) -> str | None:
-    """Why transformers cannot run on a CPU what vLLM can."""
+def _allow_for_transformers(contents: Contents, config: dict[str, Any]) -> None:
+    """It cannot run all that vLLM can."""
     for linear in contents.linears:
         grid = linear.weight.grid
         if linear.is_expert or is_nvfp4(grid) or (is_mx(grid) and grid.element is Dtype.fp8_e4m3):
-            obstacle = "transformers cannot read Quark's NVFP4, MXFP8 and expert layers"
+            contents.obstacle = "transformers cannot read Quark's NVFP4, MXFP8 and expert layers"
+            # It would load them without their scales. An unknown key here makes it raise, and vLLM ignores it.
+            config["export"]["transformers_cannot_read_this_checkpoint"] = True
             contents.notices.append(
-                f"This checkpoint is for vLLM: {obstacle}. It reads them from format='compressed-tensors'."
+                f"This checkpoint is for vLLM: {contents.obstacle}, and will not load it. It reads them from "
+                "format='compressed-tensors'."
             )
-            return obstacle
-    if any(linear.input and linear.input.quantizer.grid.element is Dtype.fp4 for linear in contents.linears):
-        return "Quark computes MXFP4 activations only on a GPU"
-    return None
+            return
+        if linear.input and linear.input.quantizer.grid.element is Dtype.fp4:
+            contents.obstacle = "Quark computes MXFP4 activations only on a GPU"
 
 
 def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> Any:
@@ -188,7 +188,8 @@ class _Writer:
                 f"The {bits}-bit weights are written as {width}-bit codes with the same values: Quark's "
                 "loaders take 4 or 8 bits."
             )
-        grid, values, scale, zero_point = codes.integers(linear.weight, per_row=width == 4)
+        values = codes.signed(linear.weight)
+        grid, scale, zero_point = codes.parameters(linear.weight, per_row=width == 4)
         # vLLM takes 4-bit codes to be unsigned exactly when they are asymmetric.
         is_unsigned = width == 4 and zero_point is not None
         # Quark's loader reads zero points even for a symmetric layer.
@@ -226,15 +227,17 @@ class _Writer:
                 self.tensors[f"{prefix}_zero_point"] = torch.tensor(int(zero_point or 0), dtype=torch.int8)
         return _spec(grid, grid.element.name.removeprefix("u"), is_dynamic)
 
-    def add_caches(self, program: Program, group: Sequence[str] | None, least_scale: float) -> list[str]:
+    def add_caches(self, group: Sequence[str] | None, least_scale: float) -> list[str]:
         """A cache is written as the output of its projection. Returns the patterns that pick those out."""
         contents = self.contents
-        sources = cache_projections(program) if contents.caches else {}
+        contents.caches = [
+            c._replace(activation=self._at_least(c.activation, least_scale)) for c in contents.caches
+        ]
         names = []
         for cache in contents.caches:
-            name = sources[cache.append][0].meta["layer"].name
+            name = cache.projection
             on_disk = contents.architecture.module_on_disk(name)
-            spec = self._add_activation(f"{on_disk}.output", self._at_least(cache.activation, least_scale))
+            spec = self._add_activation(f"{on_disk}.output", cache.activation)
             config = self.layers.get(name, _FLOAT_LAYER) | {"output_tensors": spec}
             self.layers |= {on_disk: config, name: config}
             names += [on_disk, name]

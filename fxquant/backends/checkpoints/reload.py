@@ -1,6 +1,6 @@
-"""A script that loads checkpoints as their users will, with transformers alone, and saves their logits.
+"""Loads checkpoints as their users will, with transformers alone, and gives their logits.
 
-It imports nothing of fxquant's, so that it can run in an environment that suits the consumer's own pins.
+It imports nothing of fxquant's, so that it can run as a script in an environment that suits the consumer's pins.
 Usage: reload.py PACKAGE JOBS, where JOBS is a JSON list of [folder, inputs file, results file].
 """
 
@@ -10,37 +10,43 @@ import importlib.metadata
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 PACKAGE_MISSING = 3
 
 
-def run(folder: str, inputs: str, results: str) -> None:
+def versions(package: str) -> str | None:
+    try:
+        return " with ".join(
+            f"{name} {importlib.metadata.version(name)}" for name in ("transformers", package)
+        )
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def run(folder: str, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+    """The logits, the loader's report and the model; or its error, between two Nones."""
     import torch
     import transformers
-    from safetensors.torch import load_file, save_file
 
     try:
         architecture = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))["architectures"][0]
         model, loading = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
         with torch.no_grad():
-            logits = model.eval()(**load_file(inputs))[0]
-        facts = {key: sorted(loading[key]) for key in ("missing_keys", "unexpected_keys")}
-        save_file({"logits": logits.float().contiguous()}, results, {"facts": json.dumps(facts)})
+            logits = model.eval()(**inputs)[0].float()
+        return logits, {key: sorted(loading[key]) for key in ("missing_keys", "unexpected_keys")}, model
     except Exception as error:
-        save_file({}, results, {"facts": json.dumps({"error": f"{type(error).__name__}: {error}"})})
+        return None, {"error": f"{type(error).__name__}: {error}"}, None
 
 
 def main(package: str, jobs: str) -> None:
-    try:
-        print(
-            *(f"{name} {importlib.metadata.version(name)}" for name in ("transformers", package)),
-            sep=" with ",
-            flush=True,
-        )
-    except importlib.metadata.PackageNotFoundError:
+    if (consumer := versions(package)) is None:
         sys.exit(PACKAGE_MISSING)
-    for job in json.loads(Path(jobs).read_text(encoding="utf-8")):
-        run(*job)
+    print(consumer, flush=True)
+    import torch
+
+    for folder, inputs, results in json.loads(Path(jobs).read_text(encoding="utf-8")):
+        torch.save(run(folder, torch.load(inputs, weights_only=True))[:2], results)
 
 
 if __name__ == "__main__":

@@ -1,129 +1,138 @@
-"""Reloads a checkpoint with transformers and the format's own package, and compares logits."""
+"""Checks a staged checkpoint: its tensors and schemes exactly, its architecture, and then its own loader."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
+import functools
 import math
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from fxquant.backends import exported as common
-from fxquant.backends.checkpoints import reload
+from fxquant.analysis.checkpoint_limits import is_nvfp4
+from fxquant.backends import rebuilding
+from fxquant.backends.checkpoints import consumers, reading
 from fxquant.backends.checkpoints.contents import Contents
-from fxquant.backends.exported import Check, Exported
+from fxquant.backends.checkpoints.layers import Activation
+from fxquant.backends.checkpoints.reading import Checkpoint, Rounding, Spec
+from fxquant.backends.exported import Verify
+from fxquant.backends.layerwise import Reference
+from fxquant.backends.rebuilding import Sample
+from fxquant.backends.state_dict import Weight
+from fxquant.backends.verification import Check, failed_check, roundoff
 from fxquant.capture.module import ProgramModule
-from fxquant.errors import ExportError
-
-# amd-quark pins an older transformers and onnx than fxquant's, so it may need an interpreter of its own.
-PYTHON_VARIABLE = "FXQUANT_CONSUMER_PYTHON"
-PACKAGES = {"compressed-tensors": "compressed-tensors", "quark": "amd-quark"}
+from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.paging import Scratch
 
 
-class Reloaded(NamedTuple):
-    consumer: str
-    logits: Tensor | None
-    facts: dict[str, Any]  # "missing_keys" and "unexpected_keys", or "error"
+def check(module: ProgramModule, contents: Contents, stage: Path, tokenizer: Any, verify: Verify) -> Check:
+    size = rebuilding.float_bytes(contents.weights)
+    scratch = rebuilding.scratch_for(module.program, size)
+    with rebuilding.reading_back():
+        checkpoint = reading.read(stage)
+        decoded = _decode(checkpoint, contents, scratch)
+        _compare(contents.extras, checkpoint.tensors)
+        tensors = {name: x for name, x in checkpoint.tensors.items() if name not in contents.extras} | decoded
+        if contents.architecture.model is None:
+            _compare(contents.weights, tensors)
+            reason = "Its tensors are exact. It was not run, as the model's code is not part of transformers"
+            return rebuilding.without_consumer(Check("fxquant's own reader"), reason, verify)
+        cls = type(contents.architecture.model)
+        rebuilt = rebuilding.rebuild(cls, checkpoint.config, tensors, contents.dtype, scratch)
+        _compare(contents.weights, rebuilt.state_dict())
+        sample = Sample.of(module, tokenizer)
+        run = functools.partial(sample.run, module)
+        own = rebuilding.compare_layers(Reference(run, contents.dtype, scratch), rebuilt, sample)
+    dtype = getattr(torch, checkpoint.config["dtype"])
+    their_sample = sample.cast(contents.dtype, dtype)
+    package, job = consumers.PACKAGES[contents.format], (stage, their_sample.arguments)
+    if contents.obstacle:
+        return rebuilding.without_consumer(own, f"It was not run with {package}: {contents.obstacle}", verify)
+    if verify is True and (contents.format == "quark" or size > rebuilding.SMALL_BYTES):
+        return dataclasses.replace(own, reason=f"verify='consumer' also runs it with {package}")
+    reloaded = None if contents.format == "quark" else consumers.reload_here(package, job)
+    if reloaded is None and verify == "consumer":
+        reloaded = next(iter(consumers.reload_apart(package, [job]) or ()), None)
+    if reloaded is None:
+        return rebuilding.without_consumer(
+            own, f"It was not run with {package}, which is not installed", verify
+        )
+    consumer, logits, facts, model = reloaded
+    if logits is None and contents.excuse:
+        return rebuilding.without_consumer(own, contents.excuse, verify)
+    if logits is None:
+        raise failed_check(f"{consumer} cannot run it ({facts['error'].splitlines()[0]})")
+    if facts["missing_keys"]:
+        raise failed_check(f"{consumer} finds no {facts['missing_keys'][0]} in it")
+    theirs = rebuilding.compare_logits(consumer, logits, module, rebuilt, sample, dtype)
+    if (
+        model is not None and theirs.error
+    ):  # flipped codes and routes could hide a misread layer in the logits
+        for part in model.modules():
+            part.quantization_enabled = False  # compressed-tensors' switch for rounding activations
+        coarsest = max(dtype, contents.dtype, key=roundoff)
+        rebuilding.compare_layers(Reference(run, coarsest, scratch), model, their_sample, consumer)
+    return own.then(theirs)
 
 
-def reload_checkpoints(
-    package: str, jobs: Sequence[tuple[Path, dict[str, Tensor]]], python: str
-) -> list[Reloaded] | None:
-    """Runs each folder on its inputs, all in one process. None if `python` lacks the package."""
-    with tempfile.TemporaryDirectory() as scratch:
-        files = [
-            [str(folder), f"{scratch}/{n}.in", f"{scratch}/{n}.out"] for n, (folder, _) in enumerate(jobs)
-        ]
-        for (_, inputs), (_, file, _) in zip(jobs, files, strict=True):
-            save_file({name: tensor.clone() for name, tensor in inputs.items()}, file)
-        Path(scratch, "jobs.json").write_text(json.dumps(files), encoding="utf-8")
-        # Quark builds an extension on first use, with the ninja of its environment.
-        search_path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")])
-        command = [python, "-P", reload.__file__, package, f"{scratch}/jobs.json"]
-        try:
-            run = subprocess.run(
-                command, capture_output=True, text=True, env=os.environ | {"PATH": search_path}
-            )
-        except OSError as error:
-            raise ExportError(f"Cannot start {python}: {error}. Check {PYTHON_VARIABLE}.") from error
-        if run.returncode == reload.PACKAGE_MISSING:
-            return None
-        consumer = run.stdout.partition("\n")[0] or package
-        crash = Reloaded(consumer, None, {"error": run.stderr.strip().rpartition("\n")[2] or "it crashed"})
-        return [_read(consumer, file) if Path(file).exists() else crash for _, _, file in files]
+def _decode(checkpoint: Checkpoint, contents: Contents, scratch: Scratch | None) -> dict[str, Tensor]:
+    """Takes the quantized layers out of the checkpoint, and returns their weights in float."""
+    decoded = {}
+    for linear in contents.linears:
+        scheme = checkpoint.scheme(linear.name)
+        if scheme.weight is None or any(checkpoint.scheme(name) != scheme for name in linear.names):
+            raise failed_check(f"its config does not describe {linear.name}")
+        pieces = checkpoint.weight(linear.name, scheme.weight)
+        decoded[f"{linear.name}.weight"] = rebuilding.joined(pieces, contents.dtype, scratch)
+        for side, spec, ours in (
+            ("input", scheme.input, linear.input),
+            ("output", scheme.output, linear.output),
+        ):
+            theirs = checkpoint.rounding(f"{linear.name}.{side}", spec)
+            _compare_rounding(f"the {side} of {linear.name}", theirs, ours, checkpoint)
+    for cache in contents.caches:
+        projection = cache.projection and contents.architecture.module_on_disk(cache.projection)
+        theirs = checkpoint.cache(cache.module, "k" if cache.is_key else "v", projection)
+        _compare_rounding(f"the cache of {cache.module}", theirs, cache.activation, checkpoint)
+    for name in contents.float_layers:
+        if checkpoint.scheme(name).weight is not None:
+            raise failed_check(f"its config takes {name} for quantized")
+    return decoded
 
 
-def _read(consumer: str, file: str) -> Reloaded:
-    with safe_open(file, "pt") as results:
-        facts = json.loads(results.metadata()["facts"])
-        return Reloaded(consumer, None if "error" in facts else results.get_tensor("logits").clone(), facts)
+def _compare_rounding(
+    subject: str, theirs: Rounding | None, activation: Activation | None, checkpoint: Checkpoint
+) -> None:
+    ours = None if activation is None else _rounding(activation)
+    if theirs is not None and ours is not None:
+        if math.isclose(theirs.scale, ours.scale, rel_tol=roundoff(torch.float32)):
+            theirs = theirs._replace(scale=ours.scale)
+        if checkpoint.rules["quant_method"] == "fp8":  # its server chooses between tokens and tensors
+            theirs = theirs._replace(spec=theirs.spec._replace(scope=ours.spec.scope))
+    if theirs != ours:
+        raise failed_check(f"it quantizes {subject} otherwise than the model does ({theirs} for {ours})")
 
 
-def verified(
-    module: ProgramModule,
-    contents: Contents,
-    exported: Exported,
-    tokenizer: Any,
-    obstacle: str | None = None,
-    excuse: str | None = None,
-) -> Exported:
-    """`obstacle` is why no consumer here can run the checkpoint, and `excuse` why some versions cannot."""
-    package = PACKAGES[contents.format]
-    inputs = _sample_inputs(module, common.find_tokenizer(module.program, tokenizer))
-    if contents.architecture.model is None:
-        obstacle = "the model's code is not part of transformers"
-    if obstacle or inputs is None:
-        check = Check(package, reason=obstacle or "the model takes other inputs than tokens or pictures")
-    else:
-        check = _compare(module, package, exported.path, inputs, excuse)
-    tolerance = common.ACTIVATION_TOLERANCE if contents.quantizes_activations else common.WEIGHT_TOLERANCE
-    return dataclasses.replace(exported, check=common.conclude(check, tolerance, exported.path))
+def _rounding(activation: Activation) -> Rounding:
+    grid, is_dynamic, params = activation.quantizer.grid, activation.quantizer.is_dynamic, activation.params
+    element = grid.element.name.removeprefix("u")
+    spec = Spec(element, grid.scope, grid.group_size, grid.symmetric, is_dynamic, is_nvfp4(grid))
+    if is_dynamic:
+        return Rounding(spec, 1.0 if params.outer_scale is None else float(params.outer_scale))
+    scale, zero_point, _ = params.affine(grid)
+    middle = 0 if grid.format.is_signed else 1 << (grid.format.bits - 1)
+    return Rounding(spec, float(scale), 0 if zero_point is None else int(zero_point) - middle)
 
 
-def _compare(
-    module: ProgramModule, package: str, path: Path, inputs: dict[str, Tensor], excuse: str | None
-) -> Check:
-    for python in dict.fromkeys(filter(None, (os.environ.get(PYTHON_VARIABLE), sys.executable))):
-        if results := reload_checkpoints(package, [(path, inputs)], python):
-            consumer, logits, facts = results[0]
-            if logits is not None:
-                ours = module(**{name: tensor.to(module.device) for name, tensor in inputs.items()})
-                return Check.of(consumer, logits, ours[0])
-            if excuse:
-                return Check(consumer, reason=excuse)
-            raise common.failed_check(path, f"{consumer} cannot run it ({facts['error'].splitlines()[0]})")
-    return Check(package, reason=f"it is not installed, here or in a Python that {PYTHON_VARIABLE} names")
-
-
-def _sample_inputs(module: ProgramModule, tokenizer: Any) -> dict[str, Tensor] | None:
-    signature, generator = module.program.signature, torch.Generator().manual_seed(0)
-    config = module.config.get_text_config()
-
-    def tokens() -> Tensor:
-        if tokenizer is None:
-            return torch.randint(config.vocab_size, (32,), generator=generator)
-        return torch.tensor(tokenizer(common.SAMPLE_TEXT)["input_ids"]) % config.vocab_size
-
-    if signature.is_causal_lm:
-        return {"input_ids": tokens()[None, : min(64, getattr(config, "max_position_embeddings", 64))]}
-    inputs = {}
-    for entry in signature.inputs:
-        shape = [signature.probes[0][size] if isinstance(size, str) else size for size in entry.dims]
-        if entry.name == "pixel_values":
-            inputs[entry.name] = torch.randn(shape, generator=generator).to(entry.dtype)
-        elif entry.name.endswith("input_ids"):
-            ids = tokens()
-            inputs[entry.name] = ids[torch.arange(math.prod(shape)) % len(ids)].reshape(shape)
-        elif entry.default is None:
-            return None
-    return inputs
+def _compare(weights: Mapping[str, Weight], loaded: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        if name not in loaded:
+            raise failed_check(f"it lacks {name}")
+        # NVFP4's outer scale is stored as its reciprocal, which may cost the last bit.
+        is_inverted = isinstance(weight.value, QuantizedTensor) and is_nvfp4(weight.value.grid)
+        slack = roundoff(weight.dtype) if is_inverted else 0.0
+        if not rebuilding.holds(loaded[name], weight, slack):
+            raise failed_check(f"its {name} decodes to other values than the model's")

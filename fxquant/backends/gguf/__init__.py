@@ -14,11 +14,12 @@ from torch import Tensor
 
 from fxquant.analysis import ggml
 from fxquant.backends.atomic import staged_folder
-from fxquant.backends.exported import Exported, announce, find_tokenizer, refuse_options, some
+from fxquant.backends.exported import Exported, Verify, check_options, report, some
 from fxquant.backends.gguf import blocks
 from fxquant.backends.gguf import verify as checking
 from fxquant.backends.gguf.model import Model
 from fxquant.backends.gguf.vocabulary import add_vocabulary
+from fxquant.backends.side_files import tokenizer_of
 from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
 from fxquant.capture.module import ProgramModule
 from fxquant.errors import ExportError
@@ -32,17 +33,26 @@ _FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "MXFP4": "MXFP4_MOE"}
 
 
 def export(
-    module: ProgramModule, path: Path, *, tokenizer: Any = None, verify: bool = False, **unknown: Any
+    module: ProgramModule, path: Path, *, tokenizer: Any = None, verify: Verify = True, **unknown: Any
 ) -> Exported:
-    refuse_options(FORMAT, unknown, ("tokenizer", "verify"))
+    check_options(FORMAT, verify, unknown, ("tokenizer", "verify"))
+    if path.is_dir():
+        raise ExportError(
+            f"{path} is a folder, and GGUF is one file. Name it, such as {path / 'model.gguf'}."
+        )
     program = module.program
     model = _model(program)
-    tensors = _Tensors(model, original_weights(program, FORMAT), program.paged)
+    weights = {
+        n: weight for n, weight in original_weights(program, FORMAT).items() if weight.origin.is_parameter
+    }
+    tensors = _Tensors(model, weights, program.paged)
     notices = [*model.notices, *tensors.notices()]
-    tokenizer = find_tokenizer(program, tokenizer)
+    if buffers := list(program.carried.tensors):
+        notices.append(f"GGUF has no place for the source's {some(buffers)}, which the model never reads.")
+    tokenizer = tokenizer_of(program, tokenizer)
     writer = gguf.GGUFWriter(None, model.architecture)
-    writer.add_name(Path(model.config.get("_name_or_path") or path.stem).name)
     writer.add_quantized_by("fxquant")
+    writer.add_name(Path(model.config.get("_name_or_path") or path.stem).name)
     writer.add_file_type(
         gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(tensors.main_type, tensors.main_type)}"]
     )
@@ -58,16 +68,21 @@ def export(
         )
     for name, (type_name, rows) in tensors.stored.items():
         writer.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[type_name])
-    _write(writer, path)
-    announced = announce(notices)
-    check = checking.verify(module, path, tokenizer, model.context_length) if verify else None
-    return Exported(path, FORMAT, path.stat().st_size, announced, check)
+    with staged_folder(path.parent, last=path.name) as stage:
+        with contextlib.closing(writer):
+            writer.write_header_to_file(stage / path.name)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        check = checking.check(module, weights, stage / path.name, tokenizer, verify) if verify else None
+    return report(path, FORMAT, path.stat().st_size, notices, check)
 
 
 def _model(program: Program) -> Model:
     config = hugging_face_config(program, FORMAT)
     if reason := ggml.model_objection(config, program.signature.is_causal_lm):
         raise ExportError(f"{reason}. Choose another format.")
+    if reason := ggml.carried_objection(program.carried.tensors):
+        raise ExportError(f"{reason}. Choose a checkpoint format, or save the model without them.")
     for node in program.calls(ops.quantize, ops.fake_quantize, ops.cache_encode):
         raise ExportError(
             f"GGUF describes only weights, and this model also quantizes activations or its KV cache, in "
@@ -75,17 +90,6 @@ def _model(program: Program) -> Model:
             "another format."
         )
     return Model(ggml.ARCHITECTURES[config["model_type"]], config)
-
-
-def _write(writer: gguf.GGUFWriter, path: Path) -> None:
-    if path.is_dir():
-        raise ExportError(
-            f"{path} is a folder, and GGUF is one file. Name it, such as {path / 'model.gguf'}."
-        )
-    with staged_folder(path.parent, last=path.name) as stage, contextlib.closing(writer):
-        writer.write_header_to_file(stage / path.name)
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
 
 
 class _Tensors:
@@ -96,9 +100,7 @@ class _Tensors:
         self.dequantized: list[str] = []
         self.rounded: dict[str, float] = {}  # how far float16 parameters moved each weight
         self.sizes: collections.Counter[str] = collections.Counter()
-        named = {
-            model.tensor_name(name): weight for name, weight in weights.items() if weight.origin.is_parameter
-        }
+        named = {model.tensor_name(name): weight for name, weight in weights.items()}
         if named["output.weight"] is named["token_embd.weight"]:
             del named["output.weight"]
         if missing := [name for name in model.norm_names() if name not in named]:

@@ -1,10 +1,10 @@
-"""Runs a GGUF file with llama.cpp, and compares tokens and logits."""
+"""Checks a staged GGUF file: its tokens, its tensors, its architecture, and then llama.cpp itself."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,54 +12,135 @@ import gguf
 import torch
 from torch import Tensor
 
-from fxquant.backends.exported import SAMPLE_TEXT, WEIGHT_TOLERANCE, Check, conclude, failed_check
+from fxquant.analysis import ggml
+from fxquant.backends import rebuilding
+from fxquant.backends.checkpoints.architecture import Architecture
+from fxquant.backends.exported import Verify
+from fxquant.backends.gguf import llama_cpp, reading
+from fxquant.backends.gguf.reading import Stored
+from fxquant.backends.layerwise import Reference
+from fxquant.backends.rebuilding import SAMPLE_TEXT, Sample
+from fxquant.backends.state_dict import Weight
+from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff
 from fxquant.capture.module import ProgramModule
-from fxquant.errors import warn
+from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.paging import Scratch
 
-PROGRAM = "llama-results"
-_CONSUMER = "llama.cpp"
+# transformers' name for each of the file's hyperparameters.
+_COMMON_OPTIONS = {
+    "vocab_size": "vocab_size",
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    "attention.head_count": "num_attention_heads",
+}
+_GPT2_OPTIONS = {"feed_forward_length": "n_inner", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
+_LLAMA_OPTIONS = {
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+_ROPE_OPTIONS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
 
 
-def run_llama_cpp(path: Path, text: str) -> tuple[Tensor, Tensor]:
-    """The token ids that llama.cpp makes of the text, and its logits for each."""
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "results.gguf")
-        threads = str(torch.get_num_threads())
-        command = [
-            PROGRAM,
-            "-m",
-            str(path),
-            "-p",
-            text,
-            "--no-escape",
-            "-c",
-            "512",
-            "-t",
-            threads,
-            "-o",
-            str(output),
-        ]
-        run = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+def check(
+    module: ProgramModule, weights: dict[str, Weight], path: Path, tokenizer: Any, verify: Verify
+) -> Check:
+    size, dtype = rebuilding.float_bytes(weights), next(iter(weights.values())).dtype
+    scratch = rebuilding.scratch_for(module.program, size)
+    with rebuilding.reading_back():
+        fields, stored = reading.read(path)
+        architecture = fields["general.architecture"]
+        options = {key.removeprefix(f"{architecture}."): value for key, value in fields.items()}
+        # No character of it takes more than one token.
+        text = SAMPLE_TEXT[: options["context_length"] - 2]
+        if tokenizer is not None:
+            splitter = tokenizer.backend_tokenizer.pre_tokenizer
+            _compare_tokens(
+                "the file's vocabulary", reading.token_ids(fields, text, splitter), tokenizer, text
+            )
+        outline = Architecture(module.program).model
+        config = _config(outline.config, options, is_tied="output.weight" not in stored)
+        tensors = _decode(stored, weights, architecture, config, scratch)
+        rebuilt = rebuilding.rebuild(type(outline), config.to_dict(), tensors, dtype, scratch)
+        if "rope_freqs.weight" in stored:
+            rebuilt.model.rotary_emb.inv_freq /= next(stored.pop("rope_freqs.weight").pieces())
+        if stored:
+            raise failed_check(f"llama.cpp has no place for its {next(iter(stored))}")
+        sample = Sample.of(module, tokenizer, text, options["context_length"])
+        is_rounded = dtype is torch.float32 and any(map(_is_rounded, weights.values()))
+        reference = Reference(lambda: sample.run(module), torch.float16 if is_rounded else dtype, scratch)
+        own = rebuilding.compare_layers(reference, rebuilt, sample)
+    if tokenizer is None or shutil.which(llama_cpp.PROGRAM) is None:
+        cause = (
+            "the file has no tokenizer" if tokenizer is None else f"{llama_cpp.PROGRAM} is not on the PATH"
         )
-        if run.returncode or not output.exists():
-            lines = run.stderr.strip().splitlines() or ["it crashed"]
-            cause = next((line for line in lines if "error" in line.lower()), lines[-1])
-            raise failed_check(path, f"{_CONSUMER} cannot run it ({cause})")
-        results = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(output).tensors}
-    ids = results["tokens"].long().flatten()
-    return ids, results["logits"].reshape(len(ids), -1)
+        return rebuilding.without_consumer(own, f"It was not run with llama.cpp: {cause}", verify)
+    if verify is True and size > rebuilding.SMALL_BYTES:
+        return dataclasses.replace(own, reason="verify='consumer' also runs it with llama.cpp")
+    ids, logits = llama_cpp.run(path, text)
+    _compare_tokens("llama.cpp", ids.tolist(), tokenizer, text)
+    logits = logits[: sample.arguments["input_ids"].shape[1]]
+    # It keeps its cache in float16, and rounds each layer's input to 8 bits, in blocks as long as the weight's.
+    grids = (weight.value.grid for weight in weights.values() if isinstance(weight.value, QuantizedTensor))
+    block = max(grid.outer_group_size or ggml.BLOCK for grid in grids)
+    return own.then(
+        rebuilding.compare_logits("llama.cpp", logits, module, rebuilt, sample, torch.float16, block)
+    )
 
 
-def verify(module: ProgramModule, path: Path, tokenizer: Any, context_length: int) -> Check:
-    if tokenizer is None:
-        check = Check(_CONSUMER, reason="the file has no tokenizer")
-    elif shutil.which(PROGRAM) is None:
-        check = Check(_CONSUMER, reason=f"its program {PROGRAM} is not on the PATH")
-    else:
-        text = SAMPLE_TEXT[: context_length - 2]  # no character of it takes more than one token
-        ids, logits = run_llama_cpp(path, text)
-        if ids.tolist() != tokenizer(text)["input_ids"]:
-            warn(f"{_CONSUMER} splits a sample text into other tokens than the tokenizer does.")
-        check = Check.of(_CONSUMER, logits, module(ids[None].to(module.device)).logits)
-    return conclude(check, WEIGHT_TOLERANCE, path)
+def _compare_tokens(reader: str, ids: list[int], tokenizer: Any, text: str) -> None:
+    if ids != tokenizer(text)["input_ids"]:
+        raise failed_check(f"{reader} splits a sample text into other tokens than the tokenizer does")
+
+
+def _config(source: Any, options: dict[str, Any], is_tied: bool) -> Any:
+    """The source's config, with all that the file states taken from the file."""
+    config, is_gpt2 = copy.deepcopy(source), options["general.architecture"] == "gpt2"
+    for key, name in (_COMMON_OPTIONS | (_GPT2_OPTIONS if is_gpt2 else _LLAMA_OPTIONS)).items():
+        setattr(config, name, options[key])
+    if not is_gpt2:
+        rope = {name: options[key] for key, name in _ROPE_OPTIONS.items() if key in options}
+        config.rope_parameters = {"rope_type": "default"} | rope
+    config.tie_word_embeddings = is_tied
+    return config
+
+
+def _is_rounded(weight: Weight) -> bool:
+    """Whether its scales had to be rounded to float16."""
+    value = weight.value
+    return isinstance(value, QuantizedTensor) and ggml.native_type(value.grid) != ggml.type_for(
+        value.grid, value.shape[-1]
+    )
+
+
+def _decode(
+    stored: dict[str, Stored],
+    weights: dict[str, Weight],
+    architecture: str,
+    config: Any,
+    scratch: Scratch | None,
+) -> dict[str, Tensor]:
+    """Takes the model's weights out of `stored`, by the gguf package's own map of names."""
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
+    for name, weight in weights.items():
+        theirs = names.get_name(name, (".weight", ".bias")) or name
+        if theirs == "output.weight" and config.tie_word_embeddings:
+            continue
+        if theirs not in stored:
+            raise failed_check(f"it lacks {name}")
+        tensor, order = stored.pop(theirs), None
+        if architecture == "llama" and theirs.split(".")[-2] in ("attn_q", "attn_k"):
+            order = torch.arange(tensor.shape[0]).view(-1, config.head_dim // 2, 2).mT.flatten()
+        values = rebuilding.joined(tensor.pieces(order), weight.dtype, scratch)
+        tensors[name] = values.mT if weight.origin.transposed else values
+        slack = MARGIN * max(map(roundoff, (torch.float16, weight.dtype))) if _is_rounded(weight) else 0.0
+        if not rebuilding.holds(tensors[name], weight, slack):
+            raise failed_check(f"its {theirs} decodes to other values than the model's {name}")
+    return tensors

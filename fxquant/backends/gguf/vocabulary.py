@@ -125,8 +125,10 @@ def _adds_space(tokenizer: Any) -> bool:
 
 def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[int]) -> None:
     others = [index for index in stop_ids if index != tokenizer.eos_token_id and index < len(tokenizer)]
+    ids, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
+    starts = ids[: len(bare)] != bare  # the post-processor may add a token that the tokenizer has no name for
     for add, index in (
-        (writer.add_bos_token_id, tokenizer.bos_token_id),
+        (writer.add_bos_token_id, ids[0] if starts else tokenizer.bos_token_id),
         (writer.add_eos_token_id, tokenizer.eos_token_id),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),
@@ -134,8 +136,7 @@ def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[
     ):
         if index is not None:
             add(index)
-    ids = tokenizer("a")["input_ids"]
-    writer.add_add_bos_token(len(ids) > 1 and ids[0] == tokenizer.bos_token_id)
+    writer.add_add_bos_token(starts)
     writer.add_add_eos_token(len(ids) > 1 and ids[-1] == tokenizer.eos_token_id)
     if isinstance(template := tokenizer.chat_template, dict):
         writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])

@@ -1,0 +1,68 @@
+"""Loads checkpoints as their users will, with transformers and the format's own package."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.backends.checkpoints import reload
+from fxquant.backends.rebuilding import quietly
+from fxquant.errors import ExportError
+
+# amd-quark pins an older transformers and onnx than fxquant's, so it may need an interpreter of its own.
+PYTHON_VARIABLE = "FXQUANT_CONSUMER_PYTHON"
+PACKAGES = {"compressed-tensors": "compressed-tensors", "quark": "amd-quark"}
+Job = tuple[Path, dict[str, Any]]  # a folder, and the arguments to run it on
+
+
+class Reloaded(NamedTuple):
+    consumer: str
+    logits: Tensor | None
+    facts: dict[str, Any]  # "missing_keys" and "unexpected_keys", or "error"
+    model: Any = None  # if it was loaded in this process
+
+
+def reload_here(package: str, job: Job) -> Reloaded | None:
+    """None if the package is not installed."""
+    if (consumer := reload.versions(package)) is None:
+        return None
+    with quietly():
+        return Reloaded(consumer, *reload.run(str(job[0]), job[1]))
+
+
+def reload_apart(package: str, jobs: Sequence[Job]) -> list[Reloaded] | None:
+    """Runs all in one process of the consumers' Python. None if that lacks the package."""
+    python = os.environ.get(PYTHON_VARIABLE) or sys.executable
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [
+            [str(folder), f"{scratch}/{n}.in", f"{scratch}/{n}.out"] for n, (folder, _) in enumerate(jobs)
+        ]
+        for (_, inputs), (_, file, _) in zip(jobs, files, strict=True):
+            torch.save(inputs, file)
+        Path(scratch, "jobs.json").write_text(json.dumps(files), encoding="utf-8")
+        # Quark builds an extension on first use, with the ninja of its environment.
+        search_path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")])
+        command = [python, "-P", reload.__file__, package, f"{scratch}/jobs.json"]
+        try:
+            run = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | {"PATH": search_path}
+            )
+        except OSError as error:
+            raise ExportError(f"Cannot start {python}: {error}. Check {PYTHON_VARIABLE}.") from error
+        if run.returncode == reload.PACKAGE_MISSING:
+            return None
+        consumer = run.stdout.partition("\n")[0] or package
+        crash = None, {"error": run.stderr.strip().rpartition("\n")[2] or "it crashed"}
+        return [
+            Reloaded(consumer, *(torch.load(file, weights_only=True) if Path(file).exists() else crash))
+            for _, _, file in files
+        ]

@@ -1,0 +1,256 @@
+"""Runs transformers' own architecture on the tensors of an export, beside the quantized model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fxquant.backends import layerwise
+from fxquant.backends.exported import Verify
+from fxquant.backends.state_dict import Weight
+from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff, tolerance
+from fxquant.capture import shards, trees
+from fxquant.capture.tracing import evaluating
+from fxquant.errors import ExportError, first_line
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.program import Program
+from fxquant.ir.signature import Input
+from fxquant.runs.paging import Scratch
+
+SAMPLE_TEXT = (
+    "The lighthouse keeper wrote down the weather every morning. On 14 March 1921, he noted that the wind "
+    "had turned to the north, and that two ships were waiting outside the harbour for the fog to lift."
+)
+# Up to this size in float, a check may hold a whole copy of the model, as consumers do.
+SMALL_BYTES = 600_000_000
+_MOST_TOKENS = 64
+
+
+def scratch_for(program: Program, float_bytes: int) -> Scratch | None:
+    """Where a check keeps the weights that it decodes."""
+    return program.scratch or (Scratch() if float_bytes > SMALL_BYTES else None)
+
+
+def float_bytes(weights: Mapping[str, Weight]) -> int:
+    return sum(math.prod(weight.value.shape) * weight.dtype.itemsize for weight in set(weights.values()))
+
+
+def joined(pieces: Iterable[Tensor], dtype: torch.dtype, scratch: Scratch | None) -> Tensor:
+    pieces = (piece.to(dtype) for piece in pieces)
+    return torch.cat(list(pieces)) if scratch is None else scratch.joined(pieces)
+
+
+def holds(loaded: Tensor, weight: Weight, slack: float = 0.0) -> bool:
+    """Whether a loaded tensor has the weight's values, to within the relative distance `slack`."""
+    loaded, start = loaded.detach().mT if weight.origin.transposed else loaded.detach(), 0
+    if loaded.shape != tuple(weight.value.shape):
+        return False
+    for piece in weight.pieces():
+        theirs, ours = torch.atleast_1d(loaded)[start : start + len(piece)], piece.to(loaded.dtype)
+        if not (torch.equal(theirs, ours) or relative_error([theirs], [ours]) <= slack):
+            return False
+        start += len(piece)
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The call on which both sides are run."""
+
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def of(module: Any, tokenizer: Any, text: str = SAMPLE_TEXT, most_tokens: int = _MOST_TOKENS) -> Sample:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
+        arguments = _arguments(module, tokenizer, text, min(most_tokens, _MOST_TOKENS))
+        return Sample(tree_map_only(Tensor, Tensor.cpu, arguments))
+
+    def cast(self, old: torch.dtype, new: torch.dtype) -> Sample:
+        return Sample(tree_map_only(Tensor, lambda x: x.to(new) if x.dtype is old else x, self.arguments))
+
+    def run(self, model: Any) -> list[Tensor]:
+        """The model's float results."""
+        arguments = tree_map_only(Tensor, lambda x: x.to(model.device, copy=True), self.arguments)
+        with torch.no_grad(), evaluating(model):
+            output = model(**arguments)
+        if isinstance(output, Tensor):
+            return [output]
+        values = output.values() if isinstance(output, Mapping) else output
+        return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
+
+
+def _arguments(module: Any, tokenizer: Any, text: str, most_tokens: int) -> dict[str, Any]:
+    signature, generator = module.program.signature, torch.Generator().manual_seed(0)
+    config = module.config.get_text_config()
+
+    def tokens() -> Tensor:
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            # The last ids may stand for pictures.
+            return torch.randint(-(-config.vocab_size // 2), (32,), generator=generator)
+        return torch.tensor(tokenizer(text)["input_ids"]) % config.vocab_size
+
+    if signature.is_causal_lm:
+        most = getattr(config, "max_position_embeddings", None) or most_tokens
+        return {"input_ids": tokens()[None, : min(most, most_tokens)]}
+    if hasattr(module, "sample_call"):  # eager mode has no signature
+        return dict(module.sample_call())
+
+    def made_up(entry: Input, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if entry.default is not None or "mask" in entry.name:
+            return torch.full(shape, entry.default[0] if entry.default else 1, dtype=dtype)
+        if dtype.is_floating_point:
+            return torch.randn(shape, generator=generator).to(dtype)
+        ids = tokens() if entry.name.endswith("input_ids") else torch.zeros(1)  # zero is a valid index
+        return ids[torch.arange(math.prod(shape)) % len(ids)].reshape(shape).to(dtype)
+
+    types = zip(signature.inputs, signature.input_types(signature.probes[0]), strict=True)
+    tensors = module.program.example or [made_up(entry, *kind) for entry, kind in types]
+    return {name: trees.rebuild(tree, tensors) for name, tree in signature.arguments.items()}
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Loaders draw progress bars, log reports that the check makes itself, and use up random numbers."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng(devices=[]), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def rebuild(
+    cls: Any, config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, scratch: Scratch | None
+) -> Any:
+    """The model that transformers makes of these float tensors, which must be all that it needs and no more."""
+    with quietly(), shards.paging_parameters(scratch) if scratch else contextlib.nullcontext():
+        model, report = cls.from_pretrained(
+            None,
+            config=cls.config_class.from_dict(config),
+            state_dict=tensors,
+            dtype=dtype,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise failed_check(f"it lacks {missing[0]}, which loaders would fill at random")
+    if unexpected := sorted(report["unexpected_keys"]):
+        raise failed_check(f"{cls.__name__} has no place for its {unexpected[0]}")
+    return model.eval()
+
+
+@contextlib.contextmanager
+def reading_back() -> Iterator[None]:
+    """Whatever keeps the files from being read and run fails the check."""
+    try:
+        yield
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, ExportError):
+            raise
+        problem = f"{type(error).__name__}: {first_line(error)}"
+        raise failed_check(f"it cannot be read back and run ({problem})") from error
+
+
+def compare_layers(reference: layerwise.Reference, model: Any, sample: Sample, consumer: str = "") -> Check:
+    """`model` was loaded by `consumer`, or else by `rebuild`."""
+    findings, subject = [], consumer or f"transformers' {type(model).__name__}"
+    with contextlib.closing(_ways_to_load(model)) as ways:
+        for _ in ways:
+            findings.append(found := reference.compare(lambda: sample.run(model)))
+            if found.passes:
+                return Check(f"{subject} on the decoded files, layer by layer", found.error, found.tolerance)
+    error, allowed, step = findings[0]
+    names = (name for name, weight in model.named_parameters() if step and step.has_weight(weight))
+    problem = (
+        f"{subject} computes other results from it, first at {next(names, 'its end').removesuffix('.weight')} "
+        f"(by {error:.2g}, where rounding explains {allowed:.2g})"
+    )
+    if consumer:
+        raise failed_check(problem)
+    raise failed_check(
+        problem, "Consumers run the stock architecture, with no hook or other code. Use fq.save or ONNX"
+    )
+
+
+def _ways_to_load(model: Any) -> Generator[None]:
+    """Sets the model up in each way that is the loader's choice and no part of a checkpoint, and puts it back."""
+    stored = model.state_dict()
+    computed = [
+        (buffer, buffer.clone())
+        for name, buffer in model.named_buffers()
+        if name not in stored and buffer.dtype is torch.float32
+    ]
+    attention = model.config._attn_implementation
+    try:
+        # Only the eager attention caps its scores, and model.half() also rounds RoPE's frequencies.
+        for kind in dict.fromkeys((attention, "eager")):
+            _set_attention(model, kind)
+            for dtype in (torch.float32, torch.bfloat16, torch.float16)[: 3 if computed else 1]:
+                for buffer, values in computed:
+                    buffer.copy_(values.to(dtype))
+                yield
+    finally:
+        _set_attention(model, attention)
+        for buffer, values in computed:
+            buffer.copy_(values)
+
+
+def _set_attention(model: Any, kind: str) -> None:
+    if kind != model.config._attn_implementation:
+        with quietly():
+            model.set_attn_implementation(kind)
+
+
+def without_consumer(own: Check, reason: str, verify: Verify) -> Check:
+    if verify == "consumer":
+        raise ExportError(f"verify='consumer' cannot be met, so nothing was written. {reason}.")
+    return dataclasses.replace(own, reason=reason)
+
+
+def compare_logits(
+    consumer: str,
+    theirs: Tensor,
+    module: Any,
+    rebuilt: Any,
+    sample: Sample,
+    dtype: torch.dtype,
+    input_block: int = 0,
+) -> Check:
+    """For the format's own consumer, which rounds as `dtype` and `input_block` tell a `Control`."""
+    ours = sample.run(module)[:1]
+    theirs = theirs.reshape(ours[0].shape)
+    error, allowed = logits_distance([theirs], ours), MARGIN * roundoff(dtype)
+
+    def cost(model: Any, expected: list[Tensor], seen: float) -> float:
+        options = {"dtype": dtype, "input_block": input_block, "distance": logits_distance, "seen": seen}
+        return tolerance(lambda: sample.run(model)[:1], expected, **options)  # type: ignore[arg-type]
+
+    if not error <= allowed:
+        unrounded = sample.run(rebuilt)[:1]
+        allowed = cost(rebuilt, unrounded, 0.0)
+        # Whether or however a consumer rounds activations, it is about as far from unrounded ones as we are.
+        noise = logits_distance(unrounded, ours)
+        if not error <= allowed + 2 * noise:
+            noise = max(noise, cost(module, ours, MARGIN * (error - allowed) / 2) / MARGIN)
+        allowed += 2 * noise
+    agreement = float((theirs.argmax(-1) == ours[0].cpu().argmax(-1)).double().mean())
+    return Check(consumer, error, allowed, agreement).require("logits")
+
+
+def logits_distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """A softmax ignores each position's mean, whose size would hide any error."""
+
+    def centred(x: Tensor) -> Tensor:
+        mean = x.double().nan_to_num(0.0, 0.0, 0.0).mean(-1, keepdim=True)
+        return x - mean if x.shape[-1] > 2 else x
+
+    return relative_error(list(map(centred, actual)), list(map(centred, expected)))
