@@ -86,6 +86,9 @@ class ProgramModule(nn.Module):
         self.graph_module._parameters.clear()
         return self
 
+    def extra_repr(self) -> str:
+        return "" if self.source is None else "\n".join(map(repr, self.program.modules.values()))
+
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         yield from super().named_parameters(*args, **kwargs)
         if self.source is not None:  # callers ask the first parameter for a model's device and dtype

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,9 @@ class Source:
     device: torch.device
     lower: Callable[[Program], Any]  # gives the lowered module
 
+    def weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {name: self.readers[name]().to(self.device, copy=True) for name in names}
+
     def program(self) -> Program:
         """The frozen program, with weights of its own."""
-        weights = {name: read().to(self.device, copy=True) for name, read in self.readers.items()}
-        return dataclasses.replace(self.outline.copy(), weights=weights)
+        return dataclasses.replace(self.outline.copy(), weights=self.weights(self.readers))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -56,9 +57,14 @@ class QuantizedLayer(nn.Module):
         """The weight as the layer computes with it."""
         return self._constant(weight_of)
 
-    def _constant(self, argument_of: Callable[[Any], Any]) -> Tensor:
-        program = self.run.frozen_program()
-        node = argument_of(next(layer_nodes(program)))
+    def _constant(self, argument_of: Callable[[Any], Any]) -> Any:
+        source = getattr(self.run, "source", None)
+        program = self.run.program if source is None else source.outline
+        if (node := argument_of(next(layer_nodes(program)))) is None:
+            return None
+        if source is not None:
+            weights = source.weights(part.target for part in node.all_input_nodes or [node])
+            program = dataclasses.replace(program, weights=weights)
         codes = quantized_weight(program, node)
         return program.weight(node) if codes is None else codes.dequantize(self.matrix.dtype)
 
@@ -116,8 +122,6 @@ class ReplacedModule(QuantizedLayer):
 
     @property
     def bias(self) -> Tensor | None:
-        if bias_of(next(layer_nodes(self.run.outline))) is None:
-            return None
         return self._constant(bias_of)
 
     @property

@@ -141,6 +141,16 @@ def test_attention_projections_that_are_used_functionally(mode):
     assert 0 < zoo.error(quantized, model, x) < 0.01
 
 
+def test_an_eager_layer_shows_its_weight_and_bias_at_every_stage():
+    model, x = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval(), torch.randn(2, 5, 32)
+    quantized = fq.quantize(copy.deepcopy(model), kit.eager(kit.plain("w8a8")), [x])
+    lowered = fq.lower(quantized)
+    assert torch.equal(lowered.linear1.weight.tensor(), quantized.linear1.weight.tensor())
+    assert torch.equal(lowered.linear1.bias, quantized.linear1.bias)
+    assert zoo.distance(lowered.linear1.bias, model.linear1.bias.detach()) < 1e-3
+    assert zoo.error(lowered, model, x) < 0.02
+
+
 def test_cross_attention_splits_its_packed_projection():
     model = Function(
         lambda m, q, kv: m.attn(q, kv, kv)[0], attn=nn.MultiheadAttention(32, 4, batch_first=True)
