@@ -164,6 +164,11 @@ class Batches(Sequence[list[Tensor]]):
             return Batches(self._items[index], self._store)
         return self._items[index][1].get()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (
+            [(number, Held(held.get())) for number, held in self._items],
+        )  # its files are temporary
+
     def __deepcopy__(self, memo: object) -> Batches:
         return self[:]
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from fxquant.capture import calls, carrying, general, hugging_face, tracing
+from fxquant.capture import calls, carrying, general, hugging_face, state, tracing
 from fxquant.capture.module import ProgramModule
 from fxquant.errors import CaptureError
 from fxquant.ir.program import Program
@@ -43,7 +43,7 @@ def capture(model: Any, example: Any = None, *, holds_programs: bool = False) ->
         )
     if not holds_programs and any(isinstance(module, ProgramModule) for module in model.modules()):
         raise CaptureError("This model has been through fxquant already. Start from the float model.")
-    with ordinary_weights(model), tracing.evaluating(model):
+    with tracing.capturing(model), ordinary_weights(model):
         if hugging_face.is_causal_lm(model) and len(args) <= 3 and set(kwargs) <= _TEXT_ARGUMENTS:
             from fxquant.capture.decoder import capture_decoder
 
@@ -59,6 +59,7 @@ def capture(model: Any, example: Any = None, *, holds_programs: bool = False) ->
                 args, kwargs = (), hugging_face.with_decoder_ids(model, named)
             program = general.capture_module(model, args, dict(kwargs))
     program.metadata |= hugging_face.describe(model)
+    program.metadata["has_training_mode"] = state.has_training_mode(program)
     tracing.check_types(program)
     carrying.carry(model, program)
     announce(program.events)

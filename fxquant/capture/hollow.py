@@ -62,7 +62,7 @@ def _runs(model: nn.Module, example: Any) -> bool:
 
     tensors = example.values() if isinstance(example, dict) else example
     try:
-        with tracing.evaluating(model):
+        with tracing.capturing(model):
             tracing.FlatModel(model, call).run([x.to(hugging_face.device_of(model)) for x in tensors])
     except Exception:
         return False

@@ -28,11 +28,13 @@ _START_TOKENS = 4
 @click.option(
     "-p", "--prompt", help="The text to continue or answer, or a picture or sound, or their folder."
 )
-@click.option("--max-new-tokens", default=128, type=click.IntRange(1))
+@click.option("--max-new-tokens", default=128, type=click.IntRange(1, 2**20))
 @click.option(
     "--temperature", default=0.0, type=click.FloatRange(0), help="0 always takes the likeliest token."
 )
-@click.option("--beams", default=1, type=click.IntRange(1), help="Search so many continuations at once.")
+@click.option(
+    "--beams", default=1, type=click.IntRange(1, 1024), help="Search so many continuations at once."
+)
 @click.option("--language", help="The language of speech, such as fr.  [default: detected]")
 @click.option("--task", type=click.Choice(["transcribe", "translate"]), help="What to do with speech.")
 @click.option("--chat/--no-chat", default=True, help="Apply the tokenizer's chat template, if it has one.")

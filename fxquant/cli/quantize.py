@@ -164,12 +164,14 @@ class _Job:
         config, batches = budgets.within(budget, subject, self.config, self.feed, batches)
         config = config if team.size == 1 else fq.Config.from_json(team.agree(config.to_json()))
         prepared = self._prepare(subject.model, config, feeding.example_for(subject, batches))
-        data = []
-        if prepared.uses_data:
-            data = feeding.completed(subject, batches)
-            if not data and subject.is_causal_lm:
-                data = team.agree([] if team.rank else feeding.own_text(subject, self.feed, config.seed))
-        quantized = self._convert(prepared, data, subject.modality if prepared.uses_data and not data else "")
+        data = feeding.completed(subject, batches) if prepared.uses_data else []
+        if not data and subject.is_causal_lm:
+            feeding.calibrate_on_own_text(prepared, subject, self.feed, self.device)
+            quantized = fq.convert(prepared, device=self.device)
+        else:
+            quantized = self._convert(
+                prepared, data, subject.modality if prepared.uses_data and not data else ""
+            )
         if not team.rank:
             is_checked = self.output.verify and self.output.format == options.OWN_FORMAT
             sample = (batches[0] if batches else feeding.noise_for(subject)) if is_checked else None
