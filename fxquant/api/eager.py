@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from fxquant.api import eager_rules, recipes
 from fxquant.api.eager_conversion import Conversion
 from fxquant.api.eager_layers import EagerLayer, by_site
+from fxquant.api.learner import Learner
 from fxquant.api.running import Run
 from fxquant.backends import side_files
 from fxquant.calibration import acceptance
@@ -38,7 +39,7 @@ from fxquant.runs.modes import plain_modes
 _Compute = Callable[[Program, list[Tensor]], list[Any]]
 
 
-class EagerPrepared(nn.Module):
+class EagerPrepared(Learner):
     """Keeps the batches that it is called with. The model is changed only when `convert` succeeds."""
 
     def __init__(self, model: nn.Module, config: Config, example: Any) -> None:
@@ -123,6 +124,27 @@ class EagerPrepared(nn.Module):
         """Puts back the float layers that an earlier `convert` replaced."""
         self.undo()
         self.undo = lambda: None
+
+    def why_weights_are_fixed(self) -> str:
+        return "each layer has been prepared with the weights that it has"
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probes = [weight.new_zeros(1) for weight in self.model.parameters()]
+        if any(change(probe) is not probe for probe in probes):
+            raise InputError(
+                "Its layers are prepared for this dtype and device. Change the model before fq.prepare."
+            )
+        return super()._apply(change, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if state_of(self.model):
+            raise InputError(
+                "This model has been converted in place. Copy or pickle what fq.convert returned."
+            )
+        return {
+            **super().__getstate__(),
+            "undo": tuple,
+        }  # there is nothing to undo, and a lambda cannot be pickled
 
     def _uses(self) -> dict[int, Any]:
         if self.example is None:
@@ -281,16 +303,14 @@ class _Computed(nn.Module):
 
 
 def lower_eager(model: nn.Module, state: EagerState, lower: Callable[[Any], nn.Module]) -> nn.Module:
-    """A copy of the model, sharing its float weights, with each layer on kernels."""
+    """A copy of the model, with each layer on kernels. It shares no weight, so neither changes with the other."""
     layers = [layer for _, _, own in state.layers for layer in own]
-    if any(layer.before_lowering for layer in layers):
+    if any(layer.run.source for layer in layers):
         raise InputError("This model is lowered already.")
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    memo |= {id(layer.run): hide_parameters(lower(layer.run)) for layer in layers}
+    memo: dict[int, Any] = {id(layer.run): hide_parameters(lower(layer.run)) for layer in layers}
     twin = copy.deepcopy(model, memo)
     lowered = vars(twin)[STATE]
-    for original, layer in zip(layers, (layer for _, _, own in lowered.layers for layer in own), strict=True):
-        layer.before_lowering = [original.run]
+    for layer in (layer for _, _, own in lowered.layers for layer in own):
         lowered.events += [
             event for event in layer.run.program.events if event.outcome in ("kernel", "simulation")
         ]

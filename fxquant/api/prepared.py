@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.api import recipes
+from fxquant.api.learner import Learner
 from fxquant.api.pipeline import Pipeline
 from fxquant.api.running import Run
 from fxquant.backends import side_files
@@ -37,7 +39,7 @@ def no_data_error(reason: str) -> DataError:
     )
 
 
-class Prepared(nn.Module):
+class Prepared(Learner):
     """Computes in float, and learns from each batch that it is called with.
 
     `is_whole` says that the program is all of a user's model, whose data and result are then checked.
@@ -63,6 +65,7 @@ class Prepared(nn.Module):
         if pipeline.replays_data:
             program = run_passes(program.copy(), [InsertObservers()], Context(config))
         self.float_model = as_module(program)
+        self.register_load_state_dict_post_hook(Prepared._follow_weights)
         self.is_checked = is_whole and self.uses_data
         self._begin()
         self.eval()
@@ -108,6 +111,32 @@ class Prepared(nn.Module):
 
     def source_tokenizer(self) -> Any:
         return side_files.tokenizer_of(self.source, None)
+
+    def why_weights_are_fixed(self) -> str | None:
+        return "it has been calibrated with the weights that it has" if self.calls else None
+
+    def _follow_weights(self, _: Any = None) -> None:
+        self.source.weights = {name: self.program.weights[name] for name in self.source.weights}
+        self.source.carried = self.program.carried
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(change, recurse)
+        self._follow_weights()
+        return self
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        self.float_model.check_state(state_dict, "float_model.", strict)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def train(self, mode: bool = True) -> Self:
+        self.float_model.train(mode)  # first, as it may refuse
+        return super().train(mode)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.float_model.requires_grad_(requires_grad)
+        return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.float_model(*args, **kwargs)
