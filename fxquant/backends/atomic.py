@@ -39,7 +39,7 @@ def check_output(folder: Path, last: str, files: Mapping[str, bytes] | None = No
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, last: str, obsolete: object = ()) -> Iterator[Path]:
+def staged_folder(folder: Path, last: str) -> Iterator[Path]:
     """Yields an empty folder, whose files take the place of the earlier output's in `folder` if nothing is raised.
 
     `last` names the output: it is the file that refers to the rest. Files that fxquant did not write stay.
