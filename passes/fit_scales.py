@@ -12,9 +12,9 @@ from fxquant.ir.layers import layer_nodes, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of
-from fxquant.numerics.fitting import single_level
+from fxquant.numerics.fitting import single_level, value_range
 from fxquant.numerics.grid import Grid
-from fxquant.numerics.scale_limits import scale_fault
+from fxquant.numerics.scale_limits import loses_groups, scale_fault
 
 
 class FitScales(Pass):
@@ -26,11 +26,13 @@ class FitScales(Pass):
             if plan.weight is None or (weight := program.constant(weight_of(node))) is None or weight.is_meta:
                 continue
             grid, name = plan.weight.grid, node.meta["layer"].name
-            if (fault := scale_fault(weight, grid)) is None:
+            ranges, wide = value_range(weight, grid), single_level(grid)
+            fault, may_widen = scale_fault(*ranges, grid), _may_widen(node, context)
+            if fault is None and not (may_widen and loses_groups(*ranges, grid)):
                 continue
-            cause = f"too {fault} for {_type_name(grid)}"
-            can_widen = scale_fault(weight, wide := single_level(grid)) is None
-            if not (can_widen and _may_widen(node, context)):
+            cause = f"too {fault or 'small in places'} for {_type_name(grid)}"
+            can_widen = scale_fault(*ranges, wide) is None
+            if not (can_widen and may_widen):
                 fixed = f", which the target {context.config.target!r} needs" if can_widen else ""
                 raise ConfigError(
                     f"The weights of {name}, which reach {float(weight.abs().max()):.2g}, are {cause}{fixed}. "

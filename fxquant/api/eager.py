@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from fxquant.api import eager_rules, recipes
+from fxquant.api.eager_acceptance import accept
 from fxquant.api.eager_conversion import Conversion
 from fxquant.api.eager_layers import EagerLayer, by_site
 from fxquant.api.learner import Learner
@@ -31,12 +30,9 @@ from fxquant.eager.discovery import UseWatcher, find_sites
 from fxquant.eager.installation import STATE, EagerState, install, state_of
 from fxquant.eager.modules import hide_parameters
 from fxquant.errors import ConfigError, DataError, InputError, first_line, warn
-from fxquant.ir.interpreter import run_program
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, announce
 from fxquant.runs.modes import plain_modes
-
-_Compute = Callable[[Program, list[Tensor]], list[Any]]
 
 
 class EagerPrepared(Learner):
@@ -85,6 +81,7 @@ class EagerPrepared(Learner):
         """Drops the batches."""
         self.batches, self.structures, self.calls = Batches(), list[Any](), 0
         self.strays, self.limits, self.notes = Strays(), dict[str, float](), list[Event]()
+        self.probe = acceptance.Probe[int]()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("config", "generation_config", "generate"):
@@ -178,6 +175,7 @@ class EagerPrepared(Learner):
             leaves, structure = tree_flatten(part)
             tensors = self._named_tensors(*part)
             self.strays.add(tensors)
+            self.probe.offer(lambda: len(self.batches))
             self.batches.append(list(tensors.values()), number)
             blanks = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             self.structures.append((structure, blanks, list(tensors)))
@@ -220,7 +218,7 @@ class EagerPrepared(Learner):
             layer: layer.module(hide_parameters(as_module(program))) for layer, program in frozen.items()
         }
         if is_checked:
-            self._accept(frozen, cache)
+            accept(self.model, frozen, cache, [self._call(index) for index in self.probe.batches])
         state = EagerState(events=[*self.events, *notes], cache=cache, example=self.example)
         state.module_classes, state.carried = module_classes(self.model), self.carried
         state.metadata = hugging_face.describe(self.model) | {"config": self.quantization_config.to_dict()}
@@ -233,73 +231,6 @@ class EagerPrepared(Learner):
         self.undo = install(self.model, by_site(modules), cache)
         vars(self.model)[STATE] = state
         return self.model.eval()
-
-    def _accept(self, frozen: Mapping[EagerLayer, Program], cache: Any) -> None:
-        probe = acceptance.Probe[int]()
-        for index in range(len(self.batches)):
-            probe.offer(functools.partial(int, index))
-
-        def run(programs: Mapping[EagerLayer, Program], compute: _Compute, index: int) -> list[Any]:
-            with self._computing(programs, compute, cache):
-                return self._outputs(index)
-
-        def control() -> float:
-            programs = {layer: layer.prepared([]).control(self.device) for layer in self.layers}
-
-            def outputs(index: int) -> list[Any]:
-                samples = acceptance.samples_in(self._sample(index)[1])
-                return run(programs, lambda p, x: acceptance.run_control(p, x, samples, self.device), index)
-
-            return reference.error(outputs)
-
-        def drowned(index: int) -> list[acceptance.Drowned]:
-            found = []
-
-            def compute(program: Program, inputs: list[Tensor]) -> list[Any]:
-                found.extend(acceptance.drowned_ranges(program, inputs, self.device))
-                return run_program(program, inputs)
-
-            run(frozen, compute, index)
-            return found
-
-        reference = acceptance.Reference(probe.batches, self._outputs)
-        reference.check(functools.partial(run, frozen, run_program), control, drowned)
-
-    def _sample(self, index: int) -> tuple[Call, list[Tensor]]:
-        def corner(x: Tensor) -> Tensor:
-            return x[: acceptance.ROWS, : acceptance.TOKENS] if x.dim() == 2 else x
-
-        call = self._call(index)
-        is_text = self.language_model is not None and all(x.dim() == 2 for x in self.batches[index])
-        call = tree_map_only(Tensor, corner, call) if is_text else call
-        return call, [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]
-
-    def _outputs(self, index: int) -> list[Any]:
-        args, kwargs = self._sample(index)[0]
-        with evaluating(self.model):
-            return tree_leaves(self.model(*args, **kwargs))
-
-    @contextlib.contextmanager
-    def _computing(
-        self, programs: Mapping[EagerLayer, Program], compute: _Compute, cache: Any
-    ) -> Iterator[None]:
-        modules = {layer: layer.module(_Computed(program, compute)) for layer, program in programs.items()}
-        undo = install(self.model, by_site(modules), cache)
-        try:
-            yield
-        finally:
-            undo()
-
-
-class _Computed(nn.Module):
-    """A layer whose program is run by `compute`."""
-
-    def __init__(self, program: Program, compute: _Compute) -> None:
-        super().__init__()
-        self.program, self.device, self.compute = program, program.device, compute
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.compute(self.program, [x])[0]
 
 
 def lower_eager(model: nn.Module, state: EagerState, lower: Callable[[Any], nn.Module]) -> nn.Module:

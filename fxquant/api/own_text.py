@@ -51,7 +51,7 @@ def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: 
         rows = min(_WRITTEN_TOGETHER, count - done)
         first = ordinary[torch.randint(len(ordinary), (rows, 1), generator=generator)]
         ids = torch.cat([torch.tensor([start]).long().expand(rows, -1), first], dim=1)
-        fresh, past = ids, {}
+        fresh, past = ids, dict[str, Any]()
         for _ in progress(range(length - ids.shape[1]), "Writing text"):
             output = model(input_ids=fresh.to(model.device), use_cache=True, **past, **options)
             scores = output.logits[:, -1, :size].float().cpu()
@@ -66,6 +66,7 @@ def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: 
 def _vocabulary(config: Any, tokenizer: Any) -> tuple[int, list[int], list[int]]:
     """Its size, the tokens that start a text, and all special ones."""
     size = config.vocab_size
+    start: list[Any]
     if tokenizer is not None:
         size, start = min(size, len(tokenizer)), special_tokens.starting(tokenizer)
         special = tokenizer.all_special_ids

@@ -185,8 +185,7 @@ class Prepared(Learner):
 
     def _sample(self, inputs: list[Tensor]) -> list[Tensor]:
         if self.program.signature.is_causal_lm:
-            corners = (x[: acceptance.ROWS, : acceptance.TOKENS] for x in inputs[:3])
-            inputs = self.language_model.bind(*corners)
+            inputs = self.language_model.bind(*map(acceptance.text_corner, inputs[:3]))
         return [x.detach().to("cpu", copy=True) for x in inputs]
 
     def _check(self, inputs: list[Tensor]) -> None:
@@ -265,11 +264,11 @@ class Prepared(Learner):
                 lambda x: acceptance.run_control(program, x, acceptance.samples_in(x), device)[:count]
             )
 
-        def drowned(inputs: list[Tensor]) -> list[acceptance.Drowned]:
-            return acceptance.drowned_ranges(result, _with_cache_of(result, inputs), device)
+        def suspects(x: list[Tensor]) -> list[acceptance.Suspect]:
+            return acceptance.suspects(result, _with_cache_of(result, x), self.source, x, device)
 
         reference = acceptance.Reference(batches, functools.partial(run, self.source))
-        reference.check(functools.partial(run, result), control, drowned)
+        reference.check(functools.partial(run, result), control, suspects)
 
 
 def _with_cache_of(program: Program, inputs: list[Tensor]) -> list[Tensor]:

@@ -27,7 +27,8 @@ from fxquant.numerics.grid import fake_quantize
 Batch = TypeVar("Batch")
 Run = Callable[[Batch], Sequence[Any]]
 
-ROWS, TOKENS = 2, 64  # of a language model's batch; its scores are large
+_ROWS, _TOKENS = 2, 64
+_UNLIKE = "Remove or rescale the batches that are unlike the rest"
 _FAR, _TIMES_THE_CONTROL = 0.2, 4.0
 _QUANTILE = 0.7  # of the rows' errors, so that neither the loudest row nor the luckiest half decides
 _MOST_BATCHES, _VALUES_A_ROW, _LEAST_VALUES = 3, 1 << 14, 16
@@ -65,24 +66,21 @@ class Reference(Generic[Batch]):
         return max(map(_typical_error, found.values()), default=0.0)
 
     def check(
-        self, run: Run[Batch], control: Callable[[], float], drowned: Callable[[Batch], list[Drowned]]
+        self, run: Run[Batch], control: Callable[[], float], suspects: Callable[[Batch], list[Suspect]]
     ) -> None:
         """`control` gives the control's error. It is asked only if the result is far from float."""
         if (error := self.error(run)) <= _FAR or error <= _TIMES_THE_CONTROL * (usual := control()):
             return
-        found = (item for batch in self.batches for item in drowned(batch))
-        first = next((item for item in found if item.error > _FAR / 2), None)
-        cause = (
-            f"The static range at {first.layer} reaches {first.reach:.3g}, where half of its rows stay within "
-            f"{first.usual:.3g}. Remove or rescale the batches that are unlike the rest, exclude that layer, or "
-            "choose a dynamic scheme such as w8a8-dynamic."
-            if first
-            else "Its algorithms were misled by the data. Remove or rescale the batches that are unlike the "
-            "rest, or pass algorithms=[]."
-        )
+        found = [item for batch in self.batches for item in suspects(batch)]
+        worst = max((item.error for item in found if not item.is_range), default=0.0)
+        causes = [
+            *(item.cause for item in found if item.is_range and item.error > _FAR / 2),
+            *(item.cause for item in found if not item.is_range and item.error >= worst / 2),
+            "",
+        ]
         raise DataError(
             f"On its own calibration data the result is {error:.0%} off the float model, where this scheme should "
-            f"cost {usual:.1%}. {cause}"
+            f"cost {usual:.1%}. {causes[0]}"
         )
 
 
@@ -104,6 +102,11 @@ def _typical_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
     norms = torch.cat([want.nan_to_num(0, 0, 0).norm(dim=1) for _, want in pairs])
     errors = gaps.nan_to_num(torch.inf) / norms.clamp(min=max(float(norms.median()), 1e-30))
     return float(errors.sort().values[int(_QUANTILE * len(errors))])
+
+
+def text_corner(x: Tensor) -> Tensor:
+    """As much of a language model's batch as is checked: its scores are large."""
+    return x[:_ROWS, :_TOKENS]
 
 
 def samples_in(tensors: Sequence[Tensor]) -> int:
@@ -130,33 +133,58 @@ def run_control(program: Program, inputs: Sequence[Tensor], samples: int, device
 
 
 @dataclasses.dataclass(frozen=True)
-class Drowned:
-    """What one static range does to a typical row."""
+class Suspect:
+    """A static range or a layer, with the error that it leaves in a typical row."""
 
-    layer: str
     error: float
-    reach: float
-    usual: float
+    cause: str
+    is_range: bool
 
 
-def drowned_ranges(program: Program, inputs: Sequence[Tensor], device: torch.device) -> list[Drowned]:
-    """For each static range of a frozen program, in order."""
-    watched = {node.all_input_nodes[0]: node for node in program.calls(ops.quantize)}
+def suspects(
+    result: Program,
+    inputs: Sequence[Tensor],
+    source: Program,
+    float_inputs: Sequence[Tensor],
+    device: torch.device,
+) -> list[Suspect]:
+    """Each static range of the frozen `result` and each of its layers, in order."""
+    ranges = {node.all_input_nodes[0]: node for node in result.calls(ops.quantize)}
+    wanted: dict[str, dict[int, tuple[torch.Size, Tensor]]] = {}
     found = []
 
-    def visit(source: fx.Node, x: Any) -> Any:
-        if (node := watched.get(source)) is not None and x.numel():
-            grid, params = grid_of(node), params_of(program, node).map(lambda part: part.to(x.device))
-            rows, rounded = (
-                y.reshape(len(y) if y.dim() else 1, -1).double() for y in (x, fake_quantize(x, grid, params))
-            )
-            span = float(params.affine(grid).scale.max()) * grid.highest
-            usual = float(rows.abs().amax(dim=1).median())
-            found.append(Drowned(_layer_at(node), _typical_error([(rounded, rows)]), span, usual))
+    def keep(node: fx.Node, x: Any) -> Any:
+        if "layer" in node.meta:
+            wanted.setdefault(node.meta["layer"].name, _thinned([x]))
         return x
 
-    run_program(program, inputs, device, visit=visit)
+    def compare(node: fx.Node, x: Any) -> Any:
+        name = node.meta["layer"].name if "layer" in node.meta else None
+        want = wanted.pop(name, {}).get(0) if name is not None else None
+        if want is not None and want[0] == x.shape:
+            cause = f"The algorithms were misled at the layer {name!r}. {_UNLIKE}, or pass algorithms=[]."
+            found.append(Suspect(_typical_error([(_thinned([x])[0][1], want[1])]), cause, False))
+        if node in ranges and x.numel():
+            found.append(_range_suspect(result, ranges[node], x))
+        return x
+
+    run_program(source, float_inputs, device, visit=keep)
+    run_program(result, inputs, device, visit=compare)
     return found
+
+
+def _range_suspect(program: Program, node: fx.Node, x: Tensor) -> Suspect:
+    grid, params = grid_of(node), params_of(program, node).map(lambda part: part.to(x.device))
+    rows, rounded = (_thinned([y])[0][1] for y in (x, fake_quantize(x, grid, params)))
+    span, usual = (
+        float(params.affine(grid).scale.max()) * grid.highest,
+        float(rows.abs().amax(dim=1).median()),
+    )
+    cause = (
+        f"The static range at {_layer_at(node)} reaches {span:.3g}, where half of its rows stay within {usual:.3g}. "
+        f"{_UNLIKE}, exclude that layer, or choose a dynamic scheme such as w8a8-dynamic."
+    )
+    return Suspect(_typical_error([(rounded, rows)]), cause, True)
 
 
 def _layer_at(node: fx.Node) -> str:

@@ -42,12 +42,10 @@ class _Magnitudes:
         """The greatest ordinary magnitude, and how many values lie far beyond it."""
         units = self.samples if self.samples.counts.sum() >= _LEAST_SAMPLES else self.rows
         (peaks, counts), (values, totals) = units.points(), self.values.points()
-        if counts.sum() < _LEAST_SAMPLES:
-            return None
         above = counts.sum() - counts.cumsum(dim=0)
-        is_gap = (peaks[1:] > _GAP * peaks[:-1]) & (above[:-1] <= max(_MOST_SAMPLES * counts.sum(), 1))
+        is_gap = (peaks[1:] > _GAP * peaks[:-1]) & (above[:-1] <= max(_MOST_SAMPLES * float(counts.sum()), 1))
         for peak in peaks[:-1][is_gap].tolist():
-            if (count := int(totals[values > peak].sum())) <= max(_MOST_VALUES * totals.sum(), 1):
+            if (count := int(totals[values > peak].sum())) <= max(_MOST_VALUES * float(totals.sum()), 1):
                 return peak, count
         return None
 

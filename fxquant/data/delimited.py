@@ -57,7 +57,7 @@ def delimited_rows(
 
 def _start(blocks: Iterator[str], quota: Quota) -> tuple[str, bool]:
     """Enough whole lines to fill the quota, and whether they are the whole table."""
-    kept, size, lines = [], 0, 0
+    kept, size, lines = list[str](), 0, 0
     for block in blocks:
         if size >= quota.size and lines > _LINES_A_ROW * quota.least_rows + _HEAD_ROWS:
             return "".join(kept).rpartition("\n")[0], False

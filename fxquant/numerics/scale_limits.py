@@ -7,19 +7,19 @@ import math
 import torch
 from torch import Tensor
 
-from fxquant.numerics.fitting import fit_range, value_range
+from fxquant.config.dtypes import ScaleType
+from fxquant.numerics.fitting import LEAST_SCALE, fit_range, single_level
 from fxquant.numerics.grid import Affine, Grid
 
 _MOST_NOISE = 1.5  # of the squared error that exact scales leave
 _LEAST_REACH = 0.95
 
 
-def scale_fault(x: Tensor, grid: Grid) -> str | None:
-    """ "large" or "small", if the values are too much so. Dead groups are no fault: they add little to the error.
+def scale_fault(low: Tensor, high: Tensor, grid: Grid) -> str | None:
+    """Whether a tensor with these ranges is too "large" or "small" as a whole.
 
     The control is the same tensor times the power of two that brings it to 1, which no scale type fails at.
     """
-    low, high = value_range(x, grid)
     peak = float(torch.maximum(-low, high).max())
     if not 0 < peak < math.inf:
         return None
@@ -28,7 +28,7 @@ def scale_fault(x: Tensor, grid: Grid) -> str | None:
         return "large" if peak > grid.highest else "small" if is_small else None
     factor = 2.0 ** -math.ceil(math.log2(peak))
     stored = fit_range(low, high, grid).affine(grid).map(lambda part: part.double() * factor)
-    control = fit_range(*((bound.double() * factor).float() for bound in (low, high)), grid).affine(grid)
+    control = fit_range((low.double() * factor).float(), (high.double() * factor).float(), grid).affine(grid)
     if any(
         ours < _LEAST_REACH * theirs for ours, theirs in zip(_reach(stored), _reach(control), strict=True)
     ):
@@ -36,6 +36,14 @@ def scale_fault(x: Tensor, grid: Grid) -> str | None:
     is_live = high > low if grid.float_offset else (high > 0) | (low < 0)
     noise, least = (float(affine.scale.double().square().mul(is_live).sum()) for affine in (stored, control))
     return "small" if noise > _MOST_NOISE * least else None
+
+
+def loses_groups(low: Tensor, high: Tensor, grid: Grid) -> bool:
+    """Whether float16 is too coarse for some scale. A later layer may well magnify a quiet group."""
+    if grid.scale_type is not ScaleType.float16:
+        return False
+    stored, exact = (fit_range(low, high, own).affine(own).scale.abs() for own in (grid, single_level(grid)))
+    return bool(((stored > _MOST_NOISE * exact) & (exact > LEAST_SCALE)).any())
 
 
 def _reach(affine: Affine) -> list[float]:

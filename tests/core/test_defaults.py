@@ -139,6 +139,13 @@ def test_a_result_that_its_data_spoiled_is_refused(mode, config):
     assert isinstance(model[0], nn.Linear)
 
 
+@MODES
+def test_a_solver_that_its_data_misled_is_refused_by_its_layer(mode):
+    data = [torch.randn(16, 64) * (1e4 if index == 1 else 1) for index in range(8)]
+    with pytest.raises(fq.DataError, match=r"misled at the layer '\d'.*algorithms=\[\]"):
+        fq.quantize(mlp(), mode(fq.preset("w4a16", algorithms=["bias_correction"])), data)
+
+
 def test_a_range_that_the_model_itself_spoils_is_refused_by_its_layer():
     table = nn.Embedding(200, 64)
     table.weight.data[199] *= 1e5
@@ -188,11 +195,17 @@ def test_a_scale_that_cannot_be_widened_is_refused_before_the_work(config, facto
         fq.prepare(model, config)
 
 
-def test_dead_rows_leave_the_scales_narrow():
-    model = nn.Linear(64, 8)
-    model.weight.data[:4] *= 1e-9
-    result = fq.quantize(model, kit.plain("w4a16"), example_inputs=torch.randn(2, 64))
-    assert next(iter(kit.weights(result).values())).params.scale.dtype is torch.float16
+def test_only_a_layer_with_quiet_rows_gets_wider_scales():
+    model, x = mlp(bias=False), torch.randn(32, 64)
+    model[2].weight.data[:4] = 0
+    model[0].weight.data[:32] *= 1e-7
+    model[2].weight.data[:, :32] *= 1e6
+    result = fq.quantize(model, kit.plain("w4a16", group_size=32), example_inputs=x)
+    assert [codes.params.scale.dtype for codes in kit.weights(result).values()] == [
+        torch.float32,
+        torch.float16,
+    ]
+    assert zoo.error(result, model, x) < 0.15
 
 
 @pytest.mark.parametrize("algorithms", [[], ["gptq"], None])
