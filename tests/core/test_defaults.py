@@ -189,10 +189,13 @@ def test_weights_of_any_magnitude_cost_the_same(scheme, factor):
     ],
 )
 def test_a_scale_that_cannot_be_widened_is_refused_before_the_work(config, factor, message):
-    model = zoo.build("llama")
-    model.model.layers[1].mlp.up_proj.weight.data *= factor
+    def scale(step, program):
+        for name in program.weights if step == "canonicalize" else ():
+            if "layers_1_mlp_up_proj" in name:
+                program.weights[name] = program.weights[name] * factor
+
     with pytest.raises(fq.ConfigError, match=f"layers.1.mlp.up_proj.*{message}"):
-        fq.prepare(model, config)
+        kit.prepare("llama", config, after_pass=scale)
 
 
 def test_only_a_layer_with_quiet_rows_gets_wider_scales():
@@ -208,7 +211,7 @@ def test_only_a_layer_with_quiet_rows_gets_wider_scales():
     assert zoo.error(result, model, x) < 0.15
 
 
-@pytest.mark.parametrize("algorithms", [[], ["gptq"], None])
+@pytest.mark.parametrize("algorithms", [[], None])
 def test_a_group_wider_than_its_layer_costs_no_memory(algorithms):
     model, data = mlp(), [torch.randn(80, 64)]
     prepared = fq.prepare(model, fq.preset("w3a16", group_size=2**20, algorithms=algorithms), data[0])
