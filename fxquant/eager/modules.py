@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from fxquant.capture import as_module, state
+from fxquant.config.dtypes import Role
 from fxquant.ir.layers import Layer, bias_of, layer_nodes, quantized_weight, weight_of
 
 
@@ -34,7 +35,7 @@ class QuantizedLayer(nn.Module):
     def __init__(self, matrix: Matrix, run: Any) -> None:
         super().__init__()
         self.matrix, self.run = matrix, run
-        self.before_lowering: list[nn.Module] = []  # in a list, so that it is no child module
+        run.program.metadata["is_lone_head"] = matrix.layer.role is Role.head  # its graph cannot show that
 
     def frozen(self) -> Any:
         """The module from which the weight's values can be read."""

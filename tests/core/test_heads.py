@@ -81,3 +81,8 @@ def test_lowering_rounds_loud_channels_apart(monkeypatch):
     expected, *results = (zoo.logits(m, batch).log_softmax(-1) for m in (quantized, apart, together))
     assert zoo.distance(results[0], expected) < 0.5 * zoo.distance(results[1], expected)
     assert apart.program.modules.keys() == together.program.modules.keys()  # no stretch was cut
+
+
+def test_a_head_in_eager_mode_keeps_its_inputs_whole():
+    quantized = fq.quantize(zoo.build("gpt2"), kit.eager(tables_only(None)))
+    assert zoo.error(fq.lower(quantized), quantized, zoo.batch("gpt2")) < 1e-5

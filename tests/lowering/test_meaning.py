@@ -40,6 +40,19 @@ def test_extreme_inputs(scheme):
     assert_agree(fq.lower(quantized)(x), quantized(x), 0.02, 1e-6 if scheme == "w8a8" else 0)
 
 
+@pytest.mark.parametrize("scheme", ["w8a16", "w4a16"])
+@pytest.mark.parametrize("kernels", ["", "torch"])
+@pytest.mark.parametrize("norm", [nn.Identity, nn.LayerNorm, nn.RMSNorm])
+def test_extreme_inputs_to_a_norm_and_to_pytorchs_kernels(scheme, kernels, norm, monkeypatch):
+    monkeypatch.setenv("FXQUANT_KERNELS", kernels)
+    x = torch.randn(7, 128)
+    quantized = fq.quantize(nn.Sequential(norm(128), nn.Linear(128, 32, bias=False)), kit.plain(scheme), [x])
+    x[:2, 5] = torch.tensor([torch.nan, torch.inf])
+    x[2:] *= torch.tensor([0, 1e-30, 1, 1e15, 1e30])[:, None]
+    actual, expected = (model(x).nan_to_num(*[torch.nan] * 3) for model in (fq.lower(quantized), quantized))
+    assert_agree(actual, expected, 0.02)
+
+
 @pytest.mark.parametrize("scheme", ["w8a16", "w8a8", "fp8"])
 @pytest.mark.parametrize(
     "curve", [F.relu, F.silu, torch.sigmoid, functools.partial(F.gelu, approximate="tanh")]

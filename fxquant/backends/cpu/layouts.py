@@ -51,7 +51,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _seen(program: Program) -> list[tuple[fx.Node, fx.Node]]:
-    """(reader, value). The branches of a `cond` may hold any operator."""
+    """(reader, value), the results first. The branches of a `cond` may hold any operator."""
     pairs = [(program.output_node, result) for result in program.results]
     for node in program.graph.nodes:
         if getattr(node.target, "overloadpacket", None) in _READ_STRIDES:
@@ -63,19 +63,17 @@ def _seen(program: Program) -> list[tuple[fx.Node, fx.Node]]:
 
 def expose(program: Program) -> None:
     """Runs before any node is made native."""
-    if (
-        program.signature.is_causal_lm
-    ):  # logits are always contiguous, and their last views need not cut a stretch
-        (logits,), output = program.results, program.output_node
-        output.replace_input_with(
-            logits, infer_node(program, program.insert_before(output, aten.contiguous.default, logits))
-        )
+    pairs = _seen(program)
+    if program.signature.is_causal_lm:
+        # Logits are always contiguous, so their last views need not cut a stretch.
+        output, logits = pairs.pop(0)
+        dense = program.insert_before(output, aten.contiguous.default, logits)
+        output.replace_input_with(logits, infer_node(program, dense))
     after_layers: set[fx.Node] = set()
     for node in program.graph.nodes:
         if kind_of(node) or after_layers.intersection(node.all_input_nodes):
             after_layers.add(node)
-    seen = [pair for pair in _seen(program) if pair[1] in after_layers]
-    seen = [pair for pair in seen if not (program.signature.is_causal_lm and pair[0].op == "output")]
+    seen = [(reader, value) for reader, value in pairs if value in after_layers]
     bases = {value: _base(value) for _, value in seen}
     orders = _Orders(program, [base for base in bases.values() if base in after_layers])
     twins: dict[fx.Node, fx.Node] = {}
@@ -139,13 +137,7 @@ class _Orders:
                 if node == channels_last:
                     value = values[node] = value.movedim(1, -1).contiguous().movedim(-1, 1)
                 if isinstance(value, Tensor):
-                    places = [
-                        (-step, size == 1) for step, size in zip(value.stride(), value.shape, strict=True)
-                    ]
-                    is_plain = value.is_contiguous()
-                    orders[node] = tuple(
-                        sorted(range(value.dim()), key=None if is_plain else places.__getitem__)
-                    )
+                    orders[node] = _order_of(value)
                 for source in node.all_input_nodes:
                     if last_users[source] is node:
                         values.pop(source, None)
@@ -159,6 +151,13 @@ class _Orders:
             with contextlib.suppress(RuntimeError, IndexError, ValueError):  # zeros may not suit it
                 return node.target(*args, **kwargs)  # type: ignore[operator]
         return _zeros(node.meta["samples"][0])
+
+
+def _order_of(x: Tensor) -> Order:
+    axes = range(x.dim())
+    if x.is_contiguous():
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: (-x.stride()[axis], x.shape[axis] == 1)))
 
 
 def _zeros(sample: Any) -> Any:

@@ -1,7 +1,8 @@
 """Keeps a head's loudest input channels from setting the scale with which the others are rounded.
 
-A head's errors go straight into the logits. Where the last norm has a few huge gains, its loud channels and the rest
-become two rows, each rounded on its own, and their products are added. The weights are still read only once.
+Such channels shift all logits alike. That hides the noise from the kernels' own check, but not from a softmax. So where
+the last norm has a few huge gains, its loud channels and the rest become two rows, each rounded on its own, and their
+products are added. The weights are still read only once.
 """
 
 from __future__ import annotations

@@ -39,7 +39,9 @@ INLINE vf hyperbolic_tangent(vf x) {
 }
 
 /* x / (1 + e^power), where the exponential may be too large for a float. */
-INLINE vf damped(vf x, vf power) { return x / choose(power > 88.0f, splat(INFINITY), 1.0f + exponential(power)); }
+INLINE vf damped(vf x, vf power) {
+    return x / choose(power > 88.0f, splat(INFINITY), 1.0f + exponential(power));
+}
 
 INLINE vf apply_curve(vf x, int64_t curve, float low, float high) {
     switch (curve) {

@@ -133,7 +133,8 @@ static void dispatch_codes(const epilogue *e, const strip s[2]) {
 static bool holds_codes(const operand *o) { return o->type != TYPE_F32 && o->grid.scale > 0; }
 
 static bool keeps_floats(const epilogue *e) {
-    return e->output.type == TYPE_F32 && e->residual.type == TYPE_F32 && e->regrid.scale == 0 && !e->last.curve;
+    return e->output.type == TYPE_F32 && e->residual.type == TYPE_F32 && e->regrid.scale == 0 &&
+           !e->last.curve;
 }
 
 /* One row of a whole panel, from floats to floats, as in decoding. Setting up the general epilogue would cost

@@ -2,8 +2,8 @@
 #include "redo.h"
 #include "weights.h"
 
-void redo_rows(const linear_step *s, int64_t panel, int64_t first, uint32_t chosen, float *offsets, float *sums,
-               float *slab, float *room) {
+void redo_rows(const linear_step *s, int64_t panel, int64_t first, uint32_t chosen, float *offsets,
+               float *sums, float *slab, float *room) {
     const int64_t depth = s->weight.depth;
     const float *rows[STRIP_ROWS];
     for (uint32_t rest = chosen; rest; rest &= rest - 1, room += depth) {

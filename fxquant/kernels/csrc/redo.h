@@ -6,7 +6,7 @@
  * few loud columns cannot hide the rest. The outcome depends on one row and one panel alone, and so on
  * neither the batch nor the threads.
  *
- * A row with NaN, infinity or values at the ends of the float range is redone whatever its rounding is for. */
+ * A row with NaN, infinity or values at the ends of the float range is redone under any rounding. */
 #pragma once
 #include "kernels.h"
 
@@ -73,5 +73,5 @@ INLINE uint32_t rows_to_redo(const linear_step *s, int64_t panel, int64_t count,
 
 /* Replaces the sums of the chosen rows, which count from row `first` of the step. `slab` is room for decoded
  * weights, and `room` for as many rows of floats. */
-void redo_rows(const linear_step *s, int64_t panel, int64_t first, uint32_t chosen, float *offsets, float *sums,
-               float *slab, float *room);
+void redo_rows(const linear_step *s, int64_t panel, int64_t first, uint32_t chosen, float *offsets,
+               float *sums, float *slab, float *room);

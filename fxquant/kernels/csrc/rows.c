@@ -59,6 +59,8 @@ void transform_row(const prologue *p, const float *in, float *out, int64_t width
     float mean = p->norm == NORM_LAYER ? row_mean(in, width) : 0, scale = 1;
     if (p->norm != NORM_NONE)
         scale = 1.0f / sqrtf(row_variance(in, width, mean) + (float)p->epsilon);
+    if (p->norm == NORM_LAYER && scale == 0) /* the variance overflowed, which PyTorch shows too */
+        scale = NAN;
     for (int64_t k = 0; k < width; k += LANES) {
         vf x = (load_floats(in + k, width - k) - mean) * scale;
         if (gain)

@@ -96,7 +96,7 @@ typedef struct {
 /* How far a rounding error in each input moves each panel's sums; see redo.h. */
 typedef struct {
     const char *inputs;  /* a bfloat16 for each input, to the padded depth */
-    const float *panels; /* for each panel, a typical column's factor, and how many columns are not all zero */
+    const float *panels; /* for each panel, a typical column's norm, and the count of non-zero columns */
 } sensitivity;
 
 /* A sliding window over a dense channels-last image. Pairs are (vertical, horizontal). */

@@ -47,7 +47,8 @@ EXPORT void fxq_unpack(const weights *w, int64_t panels, uint8_t *codes) {
             if (k % w->group == 0)
                 in += header_bytes(w);
             for (int64_t at = k; at < MIN(k + chunk_depth(kind), w->depth); at += 4) {
-                vu quads[2] = {unpack_quad(in, (at - k) / 4, 0, kind), unpack_quad(in, (at - k) / 4, 1, kind)};
+                const int quad = (at - k) / 4;
+                const vu quads[2] = {unpack_quad(in, quad, 0, kind), unpack_quad(in, quad, 1, kind)};
                 for (int column = 0; column < PANEL; column++)
                     memcpy(codes + column * w->depth + at, (char *)quads + 4 * column, MIN(4, w->depth - at));
             }
