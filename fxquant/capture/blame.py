@@ -17,8 +17,6 @@ _NOT_THE_MODEL = tuple(
     str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, linecache.__file__)
 )
 
-Step = tuple[str, int, int, nn.Module | None]  # file, line, instruction, module
-
 WAY_OUT = (
     "Rewrite that line with torch.where or torch.cond, or quantize without tracing: "
     "dataclasses.replace(config, quant_mode=QuantizationMode.eager_mode), or --eager on the command line."
@@ -30,12 +28,6 @@ def is_model_code(filename: str) -> bool:
     in_standard_library = filename.startswith(standard_library) and "site-packages" not in filename
     ours = filename.startswith((torch_folder + "/", torch_folder + "\\", our_folder))
     return not (in_standard_library or ours or filename.startswith("<frozen") or "eval_with_key" in filename)
-
-
-def _owner(frame: FrameType | None) -> nn.Module | None:
-    while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
 
 
 def _describe(model: nn.Module, owner: nn.Module | None, filename: str, line: int) -> str:
@@ -55,27 +47,22 @@ def failing_line(model: nn.Module, error: BaseException) -> str:
     return _describe(model, owners[-1] if owners else None, frames[-1][0].f_code.co_filename, frames[-1][1])
 
 
-def branching_line(model: nn.Module, first: Callable[[], Any], second: Callable[[], Any]) -> str | None:
-    step = parting(first, second)
-    return None if step is None else _describe(model, step[3], step[0], step[1])
-
-
 def short_place(filename: str, line: int) -> str:
     """Without the file's folder, which is private. For what may be saved."""
     return f"{Path(filename).name}, line {line}"
 
 
-def parting(first: Callable[[], Any], second: Callable[[], Any]) -> Step | None:
-    """The step after which two calls of the model take different paths through its Python code."""
+def parting_place(first: Callable[[], Any], second: Callable[[], Any]) -> str:
+    """Where two calls of the model first take different paths through its Python code, if they do."""
     last = None
     for step, other in zip(_steps(first), _steps(second), strict=False):
-        if step[:3] != other[:3]:
-            return last
+        if step != other:
+            return "" if last is None else short_place(*last[:2])
         last = step
-    return None
+    return ""
 
 
-def _steps(call: Callable[[], Any]) -> list[Step]:
+def _steps(call: Callable[[], Any]) -> list[tuple[str, int, int]]:
     steps = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
@@ -87,7 +74,7 @@ def _steps(call: Callable[[], Any]) -> list[Step]:
                 return None
             frame.f_trace_opcodes = True  # both arms of a conditional expression share one line
         elif event == "opcode":
-            steps.append((filename, frame.f_lineno, frame.f_lasti, _owner(frame)))
+            steps.append((filename, frame.f_lineno, frame.f_lasti))
         return trace
 
     previous = sys.gettrace()

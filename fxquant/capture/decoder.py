@@ -175,15 +175,17 @@ class _Decoder:
             sizes = {"batch": batch, "length": length, "kept": max(length - 1, 1), "past": cached}
             if trials.verdict(sizes) != "agrees":
                 self.flat.run(inputs_at(sizes))  # the model's own failure says more than ours
-                trials.refuse_branch(sizes)
+                where = trials.parting(sizes)
+                cause = f" The model branches on a size in {where}." if where else ""
                 raise CaptureError(
                     f"The traced graph of {type(self.model).__name__} differs from the model at batch {batch} "
-                    f"with {length} new and {cached} cached tokens. Use QuantizationMode.eager_mode."
+                    f"with {length} new and {cached} cached tokens.{cause} Use QuantizationMode.eager_mode."
                 )
             if broken := next((guard for guard in needed if not guard.holds(sizes)), None):
                 raise CaptureError(
                     f"The graph of {type(self.model).__name__} holds only where {broken} "
                     f"({broken.where or 'an operator needs it'}), so it could not generate. {blame.WAY_OUT}"
                 )
+        trials.report(needed)
         program.signature = dataclasses.replace(signature, guards=tuple(needed))
         probes.separate(program, guarding.symbols_of(exported, dims).sizes(), trials.beyond)

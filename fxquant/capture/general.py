@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from fxquant.capture import blame, guarding, habits, hugging_face, memory, sizes, tracing, trees
-from fxquant.capture.calls import name_arguments
-from fxquant.errors import CaptureError, first_line
+from fxquant.capture import blame, calls, guarding, habits, hugging_face, memory, sizes, tracing, trees
+from fxquant.errors import CaptureError, InputError, first_line
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
+
+Groups = list[list[sizes.Place]]
 
 
 def positional_names(model: nn.Module, count: int) -> tuple[str, ...]:
@@ -31,7 +32,7 @@ def positional_names(model: nn.Module, count: int) -> tuple[str, ...]:
 
 def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
     positional = positional_names(model, len(args))
-    arguments = name_arguments(positional, args, kwargs)
+    arguments = calls.name_arguments(positional, args, kwargs)
     parameters = inspect.signature(model.forward).parameters
     defaults = {name: p.default for name, p in parameters.items() if trees.is_constant(p.default)}
     fixed: dict[str, Any] = {}
@@ -61,18 +62,24 @@ def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     caller = _Caller(argument_trees, positional[: len(args)], fixed)
     flat = tracing.FlatModel(model, caller)
     caller.writes = _try_example(flat, tensors)
-    exported, traced = _export(flat, [entry.name for entry in inputs], tensors)
-    caller.is_settled = True
-    signature = Signature(
-        tuple(inputs), ({}, {}), positional, argument_trees, defaults, caller.tree, writes=caller.writes
-    )
-    program = tracing.to_program(exported, model, signature)
-    if not guarding.agrees(program, tensors, flat.run(tensors)):
-        raise guarding.branch_error(flat, traced, tensors) or CaptureError(
+    for changed in _trial_sizes(flat, [entry.name for entry in inputs], tensors):
+        caller.is_settled = False
+        exported, traced = _export(flat, tensors, changed)
+        caller.is_settled = True
+        signature = Signature(
+            tuple(inputs), ({}, {}), positional, argument_trees, defaults, caller.tree, writes=caller.writes
+        )
+        program = tracing.to_program(exported, model, signature)
+        flat.run(tensors)  # so that a model that keeps state has moved on from its trace
+        if guarding.agrees(program, tensors, flat.run(tensors)):
+            views = sizes.SizeCheck(program, flat, exported, traced).settle()
+            if _takes(program, tensors):
+                break
+    else:
+        raise CaptureError(
             "The traced graph does not reproduce the model on the example. The model may be random or keep "
             "state between calls; remove that, or use QuantizationMode.eager_mode."
         )
-    views = sizes.SizeCheck(program, flat, exported, traced).settle()
     if program.device.type != "meta":
         own = [*model.parameters(), *model.buffers(), *program.weights.values()]
         layouts = memory.observe(
@@ -128,17 +135,33 @@ def _try_example(flat: tracing.FlatModel, tensors: list[Tensor]) -> tuple[int, .
         ) from error
 
 
-def _export(
-    flat: tracing.FlatModel, names: list[str], tensors: list[Tensor]
-) -> tuple[ExportedProgram, list[Tensor]]:
-    """Traces at a size of 2 wherever the example has 1, which tracing would fix, and at a batch of 2."""
-    changed: list[list[sizes.Place]] = []
+def _takes(program: Program, tensors: list[Tensor]) -> bool:
+    try:
+        calls.fitted(program.signature, tensors)
+    except InputError:
+        return False
+    return True
+
+
+def _trial_sizes(flat: tracing.FlatModel, names: list[str], tensors: list[Tensor]) -> list[Groups]:
+    """Which axes to trace at a size of 2: those of 1, which tracing would fix, and the batch.
+
+    A model that branches on those sizes is then traced on another arm than the example's, so fewer follow.
+    """
+    changed: Groups = []
     for places in sizes.size_groups(names, tensors):
         index, axis = places[0]
         size = tensors[index].shape[axis]
         if size == 1 or (size > 2 and places[0] == (0, 0)):
             trial = sizes.resized(tensors, itertools.chain(*changed, places), 2)
             changed += [places] if guarding.try_model(flat, trial) is not None else []
+    choices = [changed, changed[1:], changed[:1], []]
+    return [choice for index, choice in enumerate(choices) if choice not in choices[:index]]
+
+
+def _export(
+    flat: tracing.FlatModel, tensors: list[Tensor], changed: Groups
+) -> tuple[ExportedProgram, list[Tensor]]:
     while True:
         traced = sizes.resized(tensors, itertools.chain(*changed), 2)
         exported = _export_freely(flat, traced)

@@ -7,6 +7,7 @@ the model's results beyond it, and then a second trace says what the model tests
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,7 +19,7 @@ from fxquant.capture.probes import Sizes
 from fxquant.errors import CaptureError
 from fxquant.ir import guards
 from fxquant.ir.guards import Formula, Guard
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import reproduces
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def symbols_of(exported: ExportedProgram, dims: Sequence[Sequence[Formula]]) -> 
 def try_model(flat: tracing.FlatModel, tensors: Sequence[Tensor]) -> list[Any] | None:
     """The model's outputs, or None where the model itself refuses these inputs."""
     try:
-        return flat.run(tensors)
+        return flat.trial(tensors)
     except Exception:
         return None
 
@@ -53,19 +54,6 @@ def agrees(program: Program, tensors: Sequence[Tensor], expected: list[Any]) -> 
         return False
 
 
-def branch_error(
-    flat: tracing.FlatModel, traced: Sequence[Tensor], other: Sequence[Tensor]
-) -> CaptureError | None:
-    where = blame.branching_line(flat.model, lambda: flat.run(traced), lambda: flat.run(other))
-    if where is None:
-        return None
-    shapes = [" and ".join(str(tuple(tensor.shape)) for tensor in call[:3]) for call in (traced, other)]
-    return CaptureError(
-        f"The model branches on a size in {where}. A graph holds only one arm: traced at {shapes[0]}, "
-        f"it is wrong at {shapes[1]}. {blame.WAY_OUT}"
-    )
-
-
 def is_about_layout(guard: Guard) -> bool:
     """Whether an operator only asked if a size is 1, or if two strides are the same."""
 
@@ -75,14 +63,6 @@ def is_about_layout(guard: Guard) -> bool:
         return all(map(only_differences, condition[1:])) if is_joint else is_difference
 
     return not guard.where and only_differences(guard.condition)
-
-
-def _cuts_a_range(guard: Guard) -> bool:
-    """Whether a guard would refuse ordinary sizes of a dimension that stays free. An equation pins it instead."""
-    match guard.condition:
-        case ("==", left, right) if 0 not in (left, right):
-            return False
-    return len(guards.dimensions(guard.condition)) == 1
 
 
 def can_fail(guard: Guard, traced: Sizes) -> bool:
@@ -104,6 +84,7 @@ class Trials:
         self.program, self.flat, self.dims = program, flat, dims
         self.traced, self.inputs_at = traced, inputs_at
         self.verdicts: dict[tuple[int, ...], Verdict] = {}
+        self.answers: dict[int, tuple[Guard, dict[tuple[int, ...], bool]]] = {}
         self.traces = 0
         self.beyond: list[Sizes] = []  # good sizes at which tracing's formulas may not hold
 
@@ -117,35 +98,50 @@ class Trials:
                 self.verdicts[key] = "agrees" if agrees(self.program, tensors, expected) else "differs"
         return self.verdicts[key]
 
-    def refuse_branch(self, sizes: Sizes) -> None:
-        if error := branch_error(self.flat, self.inputs_at(self.traced), self.inputs_at(sizes)):
-            raise error
-
     def needed_guards(self, exported: ExportedProgram, assumed: Sequence[Guard] = ()) -> list[Guard]:
         """`assumed` are tests of the model's that tracing does not record."""
         recorded = symbols_of(exported, self.dims).guards(self.traced)
         recorded = [guard for guard in (*recorded, *assumed) if can_fail(guard, self.traced)]
         binding = [guard for guard in recorded if not is_about_layout(guard)]
-        needed = {guard: self._needed(guard, binding) for guard in recorded}
+        needed = {guard: self._needed(guard, binding) for guard in binding}
         loosened = [guard for guard in binding if needed[guard] != guard]
         kept = [guard for guard in needed.values() if guard is not None]
         if len(loosened) > 1:  # each was tried with the others met
             any_holds = Guard(guards.joined("or", (guard.condition for guard in loosened)))
             if any(self.verdict(sizes) == "differs" for sizes in self._witnesses(any_holds, kept)[:1]):
                 kept = list(dict.fromkeys([*binding, *kept]))
-        for guard in (guard for guard in kept if guard.where):
-            self.program.events.append(Event("capture", "note", guard.where, f"calls must meet: {guard}"))
+        for guard in filter(is_about_layout, recorded):
+            if any(self.is_wrong_at(sizes, kept) for sizes in self._witnesses(guard, kept)[:1]):
+                kept.append(guard)
         return kept
 
+    def is_wrong_at(self, sizes: Sizes, kept: Sequence[Guard]) -> bool:
+        """Whether a call of these sizes would meet the guards, and get other results than the model's."""
+        return all(guard.holds(sizes) for guard in kept) and self.verdict(sizes) == "differs"
+
+    def parting(self, sizes: Sizes) -> str:
+        """Where the model's code takes another path at these sizes, if it does."""
+        traced, other = self.inputs_at(self.traced), self.inputs_at(sizes)
+        return blame.parting_place(lambda: self.flat.trial(traced), lambda: self.flat.trial(other))
+
+    def report(self, kept: Sequence[Guard]) -> None:
+        """Notes the model's own tests, and announces any guard that was seen to refuse a call of the model's."""
+        seen = [
+            dict(zip(self.traced, key, strict=True)) for key, v in self.verdicts.items() if v == "differs"
+        ]
+        for guard in kept:
+            broken = [sizes for sizes in seen if not guard.holds(sizes)]
+            is_alone = any(all(g is guard or g.holds(sizes) for g in kept) for sizes in broken)
+            if guard.where or is_alone:
+                outcome: Outcome = "fallback" if broken else "note"
+                detail = f"the model branches on a size, and the graph takes only calls where {guard}"
+                self.program.events.append(Event("capture", outcome, guard.where or "the sizes", detail))
+
     def _needed(self, guard: Guard, binding: list[Guard]) -> Guard | None:
-        others = [other for other in binding if other != guard]
-        witnesses = self._witnesses(guard, others)
-        verdict = self.verdict(witnesses[0]) if witnesses else None
-        if is_about_layout(guard):
-            return guard if verdict == "differs" else None
-        if verdict == "differs" and _cuts_a_range(guard):
-            self.refuse_branch(witnesses[0])
-        if verdict != "agrees" or (there := self._guards_at(witnesses[0], binding)) is None:
+        witnesses = self._witnesses(guard, [other for other in binding if other != guard])
+        if not witnesses or self.verdict(witnesses[0]) != "agrees":
+            return guard
+        if (there := self._guards_at(witnesses[0], binding)) is None:
             return guard
         inside = [sizes for sizes in witnesses if all(other.holds(sizes) for other in there)]
         farthest = max(inside, key=lambda sizes: sum(sizes.values()), default=witnesses[0])
@@ -184,9 +180,21 @@ class Trials:
             and sum(size > max(64, 2 * self.traced[name]) for name, size in sizes.items()) <= 1
             and probes.elements(signature, sizes) <= most
         ]
-        faults = [(sum(not other.holds(sizes) for other in others), 1 in sizes.values()) for sizes in found]
-        fewest = min(faults, default=None)
-        return [sizes for sizes, count in zip(found, faults, strict=True) if count == fewest]
+        ranked: dict[tuple[int, bool], list[Sizes]] = {}
+        fewest = len(others)
+        for sizes in found:
+            broken = (other for other in others if not self._holds(other, sizes))
+            count = len(list(itertools.islice(broken, fewest + 1)))
+            fewest = min(fewest, count)
+            ranked.setdefault((count, 1 in sizes.values()), []).append(sizes)
+        return ranked[min(ranked)] if ranked else []
+
+    def _holds(self, guard: Guard, sizes: Sizes) -> bool:
+        """Remembered, since a model with windows has hundreds of long guards, and each meets the same sizes."""
+        answers = self.answers.setdefault(id(guard), (guard, {}))[1]
+        if (key := tuple(sizes.values())) not in answers:
+            answers[key] = guard.holds(sizes)
+        return answers[key]
 
     def _guards_at(self, sizes: Sizes, known: list[Guard]) -> list[Guard] | None:
         """The further guards of a trace at these sizes, if one can be had."""
@@ -199,7 +207,8 @@ class Trials:
             for dims, tensor in zip(self.dims, tensors, strict=True)
         ]
         try:
-            found = symbols_of(tracing.export(self.flat, tensors, dynamic), self.dims).guards(sizes)
+            with tracing.attributes_kept(self.flat.model):
+                found = symbols_of(tracing.export(self.flat, tensors, dynamic), self.dims).guards(sizes)
         except CaptureError:
             return None
         conditions = {guard.condition for guard in known}

@@ -80,7 +80,7 @@ def separate(program: Program, sizes: Sequence[Formula], beyond: Iterable[Sizes]
             if _add_probe(program, other):
                 probes = list(program.signature.probes)
                 break
-    found = (*signature.guards, *_coincidences(sizes, probes))
+    found = (*signature.guards, *(g for g in _coincidences(sizes, probes) if g.condition not in conditions))
     program.signature = dataclasses.replace(program.signature, guards=found)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from fxquant.capture import blame, hugging_face, probes
+from fxquant.capture import hugging_face, probes
 from fxquant.capture.guarding import Trials, agrees, symbols_of, try_model
 from fxquant.capture.probes import Sizes
 from fxquant.capture.tracing import FlatModel, traced_inputs
@@ -87,6 +87,7 @@ class SizeCheck:
 
         needed = [Guard(guards.substitute(guard.condition, fixed), guard.where) for guard in needed]
         needed = [guard for guard in needed if guards.dimensions(guard.condition)]
+        trials.report(needed)
         self._sign(self._broadcasts(), probes=(free(first), free(second)), guards=tuple(needed))
         symbols = symbols_of(self.exported, self._dims())
         probes.separate(self.program, symbols.sizes(), map(free, trials.beyond))
@@ -158,10 +159,8 @@ class SizeCheck:
         found = []
         for name in () if hugging_face.is_pretrained_model(self.flat.model) else self.places:
             sizes = trials.traced | {name: 1}
-            if trials.verdict(sizes) == "agrees":
-                other = self._inputs_at(sizes)
-                step = blame.parting(lambda: self.flat.run(self.tensors), lambda x=other: self.flat.run(x))
-                found += [Guard(("!=", name, 1), blame.short_place(*step[:2]))] if step else []
+            if trials.verdict(sizes) == "agrees" and (where := trials.parting(sizes)):
+                found.append(Guard(("!=", name, 1), where))
         return found
 
     def _guards_of_one(self, trials: Trials, needed: list[Guard]) -> list[Guard]:
@@ -170,10 +169,9 @@ class SizeCheck:
         alone = [(name,) for name in self.places]
         for names in [*alone, *itertools.combinations(list(self.places)[:4], 2), tuple(self.places)]:
             sizes = trials.traced | dict.fromkeys(names, 1)
-            if all(guard.holds(sizes) for guard in (*needed, *found)) and trials.verdict(sizes) == "differs":
-                if len(names) == 1:
-                    trials.refuse_branch(sizes)
-                found.append(Guard(guards.joined("or", (("!=", name, 1) for name in names))))
+            if trials.is_wrong_at(sizes, [*needed, *found]):
+                condition = guards.joined("or", (("!=", name, 1) for name in names))
+                found.append(Guard(condition, trials.parting(sizes)))
         return found
 
     def _second_size(self, trials: Trials, needed: list[Guard], name: str, second: Sizes) -> int:
@@ -190,7 +188,6 @@ class SizeCheck:
             if trials.verdict(other) == "agrees":
                 return other[name]
             if trials.verdict(other) == "differs":
-                trials.refuse_branch(other)
                 break
         return size
 

@@ -39,6 +39,7 @@ _UNARY = {
     **dict.fromkeys(("CeilToInt", "ceiling"), "ceil"),
     **dict.fromkeys(("TruncToInt", "TruncToFloat"), "trunc"),
 }
+_DEEPEST = 32  # a saved description may be nested little more
 # PyTorch's Python that runs above its operators, where tracing keeps one arm of a test as it does in a model.
 _ABOVE_OPERATORS = tuple(
     str(Path(torch.__file__).with_name(n)) for n in ("nn", "_tensor.py", "functional.py")
@@ -85,7 +86,9 @@ class Symbols:
                 continue
             condition = _formula(named)
             names = sorted({str(symbol) for symbol in named.free_symbols} & traced.keys())
-            if condition is None and where and names:  # it holds at least at the sizes that were traced
+            is_too_deep = condition is not None and _depth(condition) > _DEEPEST
+            if names and (is_too_deep or (condition is None and where)):
+                # It holds at least at the sizes that were traced.
                 condition = guards.joined("and", (("==", name, traced[name]) for name in names))
             if condition is not None:
                 found[condition] = found.get(condition) or where
@@ -106,6 +109,10 @@ class Symbols:
             for item in value if isinstance(value, (list, tuple)) else [value]:
                 sizes = item.shape if isinstance(item, Tensor) else [item]
                 yield from (size for size in sizes if isinstance(size, torch.SymInt))
+
+
+def _depth(formula: Formula) -> int:
+    return 1 + max(map(_depth, formula[1:])) if isinstance(formula, tuple) else 0
 
 
 def _expression(size: Any) -> Any:

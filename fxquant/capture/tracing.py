@@ -44,6 +44,11 @@ class FlatModel(nn.Module):
         with shapes_only(any(tensor.is_meta for tensor in copies)):
             return self(copies)
 
+    def trial(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """A run that the model does not remember."""
+        with attributes_kept(self.model):
+            return self.run(tensors)
+
 
 def exclusively() -> contextlib.AbstractContextManager[Any]:
     """Tracing patches classes and sets flags for the whole process. So does Dynamo, whose lock this is."""
@@ -70,14 +75,22 @@ def capturing(model: nn.Module) -> Iterator[None]:
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
-        attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-        try:
+        with attributes_kept(model):
             yield
-        finally:
-            for current, before in attributes:
-                for name in current.keys() - before.keys():
-                    del current[name]
-                current.update(before)
+
+
+@contextlib.contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Some models adapt to a call for good, as one that shrinks its window to a small picture does."""
+    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    copies = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, copies, strict=True):
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
 
 
 @contextlib.contextmanager

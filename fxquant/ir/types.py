@@ -17,6 +17,7 @@ from fxquant.ir.onnx_ops import recorded_sample
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
 
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _results: dict[Any, Any] = {}
 _MOST_RESULTS = 50_000
 
@@ -56,6 +57,9 @@ def _result(node: fx.Node, probe: int) -> Any:
     args, kwargs = sample_arguments(node, probe)
     if (recorded := recorded_sample(node.target, args, probe)) is not None:
         return recorded
+    if node.target in _ITEMS and args[0].dtype in (torch.int64, torch.int32):
+        # It follows a tensor's values, so what it sizes must not look fixed.
+        return min(probe, 1)
     key = (node.target, repr(args), repr(kwargs))
     is_operator = not isinstance(node.target, torch._ops.HigherOrderOperator)
     if is_operator and key in _results:

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import logging
+import sys
+import threading
 
 import kit
 import pytest
@@ -64,8 +67,7 @@ def test_results_alias_and_lie_in_memory_as_the_models_do(name, tmp_path):
         for module in (fq.load(tmp_path), fq.lower(quantized)):
             *ours, our_values = seen_by_the_caller(module, x.clone(memory_format=layout))
             assert ours[0] == facts[0]
-            # Only the layout for contiguous inputs is recorded for views, so kernels may hand that one back.
-            assert ours[1] == facts[1] or (layout is torch.channels_last and name in ("views", "halves"))
+            assert ours[1] == facts[1]
             torch.testing.assert_close(our_values, values, atol=0.25, rtol=0)
 
 
@@ -138,6 +140,25 @@ def test_layers_are_found_inside_and_under_any_context(name, is_inside, tmp_path
     assert kit.weights(quantized).keys() == set("abc")
     for module in (fq.load(tmp_path), fq.lower(quantized)):
         assert module(x).dtype is model(x).dtype and zoo.error(module, model, x) < 0.03
+
+
+def test_threads_may_capture_one_model_and_leave_nothing_changed():
+    def forward(m, x):
+        m.latest = x
+        return m.body(x)
+
+    def state():
+        flags = torch.compiler.is_compiling(), torch.backends.mkldnn.enabled, logging.root.manager.disable
+        return flags, sys.stderr, nn.Module.__call__, set(vars(model)), [m.training for m in model.modules()]
+
+    model = Function(forward, body=nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8)))
+    x, results, before = torch.randn(4, 8), [], state()
+    threads = [
+        threading.Thread(target=lambda: results.append(as_module(capture(model, x))(x))) for _ in range(4)
+    ]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert state() == before and len(results) == 4
+    assert all(torch.allclose(result, model.eval()(x)) for result in results)
 
 
 def test_two_batch_norms_in_a_row_are_both_folded():
@@ -243,6 +264,12 @@ def test_generates_options_work_as_on_the_model(name, option):
             options["assistant_model"] = zoo.model("t5")
         outputs.append(model.generate(zoo.tokens(1, 4).repeat(1, 2), max_new_tokens=8, **options))
     assert torch.equal(*outputs)
+
+
+def test_a_quantized_model_drafts_for_a_float_one():
+    model, ids = zoo.model("qwen3"), zoo.tokens(1, 4)
+    drafted = model.generate(ids, max_new_tokens=8, assistant_model=unquantized("llama"))
+    assert torch.equal(drafted, model.generate(ids, max_new_tokens=8))
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])

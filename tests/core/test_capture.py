@@ -112,22 +112,31 @@ class Branching(nn.Module):
         return self.fc(x) * 2 if self.test(x) else self.fc(x) * 3
 
 
-@pytest.mark.parametrize(
-    "test",
-    [
-        lambda x: x.sum() > 0,
-        lambda x: x.shape[1] > 1,
-        lambda x: x.shape[1] < 40,
-        lambda x: x.shape[0] % 2,
-        lambda x: x.shape[1] != 9,
-    ],
-)
-def test_a_branch_is_never_taken_silently(test):
-    model = nn.Sequential(collections.OrderedDict(inner=Branching(test)))
+def test_a_branch_on_values_is_refused_with_its_line():
+    model = nn.Sequential(collections.OrderedDict(inner=Branching(lambda x: x.sum() > 0)))
     with pytest.raises(
         fq.CaptureError, match=r"'inner' \(Branching\).*test_capture.py, line \d+.*eager_mode"
     ):
         fq.prepare(model, W8, torch.randn(2, 5, 8))
+
+
+@pytest.mark.parametrize(
+    ("test", "example", "good", "bad"),
+    [
+        (lambda x: x.shape[1] > 1, (2, 5), (1, 2), (2, 1)),
+        (lambda x: x.shape[1] < 40, (2, 5), (1, 39), (1, 40)),
+        (lambda x: x.shape[0] % 2, (2, 5), (4, 1), (1, 5)),
+        (lambda x: x.shape[0] % 2, (3, 1), (5, 7), (2, 5)),
+        (lambda x: x.shape[1] != 9, (2, 5), (3, 10), (3, 9)),
+    ],
+)
+def test_a_branch_on_a_size_is_announced_and_its_other_arm_refused(test, example, good, bad):
+    model = Branching(test)
+    with pytest.warns(fq.FxQuantWarning, match=r"test_capture.py, line \d+.*branches on a size"):
+        quantized = fq.quantize(model, W8, example_inputs=torch.randn(*example, 8))
+    assert all(zoo.error(quantized, model, torch.randn(*shape, 8)) < 0.01 for shape in (example, good))
+    with pytest.raises(fq.InputError, match=r"holds only where.*test_capture\.py"):
+        quantized(torch.randn(*bad, 8))
 
 
 def test_a_branch_beyond_the_sizes_tried_is_enforced_on_each_call():
@@ -164,6 +173,24 @@ def test_a_model_with_state_is_refused_and_left_as_it_was():
     with pytest.raises(fq.CaptureError, match="'steps'"):
         fq.prepare(model, W8, torch.randn(2, 8))
     assert model.steps == 0 and model.training
+
+
+def test_state_in_a_plain_attribute_is_refused_or_not_disturbed():
+    def counting(m, x):
+        m.number += 1
+        return m.fc(x) * m.number
+
+    def adapting(m, x):
+        m.number = min(m.number, int(x.shape[1] > 1) + 1)
+        return m.fc(x) * m.number
+
+    x = torch.randn(2, 5, 8)
+    with pytest.raises(fq.CaptureError, match="state between calls"):
+        capture(Function(counting, fc=nn.Linear(8, 4), number=0), x)
+    model = Function(adapting, fc=nn.Linear(8, 4), number=2)
+    with pytest.warns(fq.FxQuantWarning, match="length != 1"):
+        module = as_module(capture(model, x))
+    assert model.number == 2 and zoo.error(module, model, torch.randn(3, 9, 8)) < 1e-6
 
 
 @dataclasses.dataclass

@@ -55,11 +55,7 @@ def random_test(generator):
 def test_no_random_branch_on_sizes_takes_the_wrong_arm(seed, tmp_path):
     test, shapes = random_test(random.Random(seed))
     model = two_arms(test)
-    try:
-        fq.save(fq.quantize(model, W8, example_inputs=torch.randn(3, 10, 8)), tmp_path)
-    except fq.CaptureError as error:
-        assert "branches on a size" in str(error)
-        return
+    fq.save(fq.quantize(model, W8, example_inputs=torch.randn(3, 10, 8)), tmp_path)
     loaded, taken = fq.load(tmp_path), []
     for shape in [(3, 10), *shapes]:
         try:
@@ -135,6 +131,12 @@ def test_a_size_that_two_probes_share_is_not_taken_as_fixed():
     program = capture(strided(), torch.randn(2, 1, 16000))
     assert shape_of(program.outputs[0]) == (None, 4, None)
     assert shape_of(loaded(as_version_1(program), program).outputs[0]) == (None, 4, None)
+
+
+def test_a_size_that_follows_values_is_not_taken_as_fixed():
+    model = Function(lambda m, x, lengths: m.fc(x[:, : lengths.max().item()]), fc=nn.Linear(8, 8))
+    program = capture(model, (torch.randn(2, 6, 8), torch.tensor([3, 4])))
+    assert shape_of(program.outputs[0]) == (None, None, 8)
 
 
 def test_sizes_that_agree_only_on_short_inputs_are_not_merged():
