@@ -256,7 +256,7 @@ class _Tracer:
 
 def _signature(exported: ExportedProgram, examples: Sequence[Tensor], writes: tuple[int, ...]) -> Signature:
     """With the example's sizes as both probes."""
-    inputs, sizes = [], {}
+    inputs, sizes = [], dict[str, int]()
     for index, (example, traced) in enumerate(zip(examples, tracing.traced_inputs(exported), strict=True)):
         dims = tuple(int(size) if str(size).isdigit() else str(size) for size in traced.shape)
         inputs.append(Input(f"input_{index}", example.dtype, dims))

@@ -202,7 +202,7 @@ class EncoderDecoderModule(GeneratingModule):
             )
         if stages.signature.guards:
             dims = next(entry.dims for entry in stages.signature.inputs if entry.name == IDS)
-            stages.enforce(getattr(encoded, "sizes", {}) | dict(zip(dims, shape, strict=True)))
+            stages.enforce(getattr(encoded, "sizes", {}) | dict(zip(map(str, dims), shape, strict=True)))
         mask = mask.to(stages.step.program.signature.inputs[1].dtype)
         logits, *present = stages.step.run_graph([ids.long(), mask, *memory, *past])  # type: ignore[list-item]
         if cache is not None:

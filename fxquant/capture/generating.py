@@ -55,7 +55,7 @@ class GeneratingModule(ProgramModule, GenerationMixin):
             raise InputError(_OWN_CACHE)
         return super().generate(*args, **kwargs)
 
-    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         kept = {name: value for name, value in kwargs.items() if name not in LOOP_ARGUMENTS}
         return super().prepare_inputs_for_generation(input_ids, *args, **kept)
 

@@ -103,7 +103,7 @@ def first_alias(tensor: Tensor, others: Sequence[Any]) -> int | None:
 
 def _order(tensor: Tensor) -> tuple[int, ...]:
     axes = range(tensor.dim())
-    return tuple(axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis)))
+    return tuple(axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride()[axis]))
 
 
 def _has_order(tensor: Tensor, order: tuple[int, ...]) -> bool:
