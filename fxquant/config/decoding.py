@@ -12,24 +12,22 @@ from fxquant.errors import FxQuantError, warn
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]
 # Only for files with zero bytes: any other even number of bytes, "mañana" too, would pass for Chinese in UTF-16.
 _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-_MOST_MESS, _LEAST_JUDGED = 1.0, 16  # the library's measure of nonsense means nothing on a few bytes
+_MOST_CHAOS = 0.75  # the library's measure of nonsense: tables and code reach 0.7, other code pages exceed 1
+_LEAST_JUDGED = 16  # bytes; on fewer that measure means nothing
 
 
 def encoding_of(
     content: bytes, what: str, refusal: type[FxQuantError], given: str | None = None, way_out: str = ""
 ) -> str:
     """Only a byte-order mark overrules `given`. `way_out` ends the advice to save the file as UTF-8."""
-    has_zeros = b"\0" in content
+    encodings = _ENCODINGS + _UNMARKED if b"\0" in content else _ENCODINGS
     readings = charset_normalizer.from_bytes(
-        content,
-        cp_isolation=_ENCODINGS + _UNMARKED * has_zeros,
-        threshold=_MOST_MESS if has_zeros or len(content) >= _LEAST_JUDGED else math.inf,
-        preemptive_behaviour=False,
+        content, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
     )
-    best = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
+    best = min(readings, key=_doubt, default=None)
     if given and not (best and best.bom):
         return given
-    if best is None:
+    if best is None or (_doubt(best) > _MOST_CHAOS and len(content) >= _LEAST_JUDGED):
         raise refusal(
             f"{what} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: it has another encoding, is damaged, or "
             f"holds binary data. Save it as UTF-8{way_out}."
@@ -38,6 +36,12 @@ def encoding_of(
         name = "Windows-1252" if best.encoding == "cp1252" else best.encoding.upper().replace("_", "-")
         warn(f"{what} is not UTF-8, so it was read as {name}. If that is wrong, save it as UTF-8{way_out}.")
     return best.encoding
+
+
+def _doubt(reading: charset_normalizer.CharsetMatch) -> float:
+    """Marked or valid UTF-8 text is what it seems, however odd its content."""
+    is_certain = reading.bom or (reading.encoding == "utf_8" and b"\0" not in reading.raw)
+    return -1.0 if is_certain else reading.chaos
 
 
 def decode(content: bytes, what: str, refusal: type[FxQuantError]) -> str:

@@ -90,6 +90,18 @@ def test_parquet_gzip_plain_text_and_unquoted_tsv(tmp_path):
     assert texts(tmp_path / "a.csv", "a,b,c\n1,2,3", columns=("C", "a")) == ["3\n1"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_unicode_is_read_as_it_is_however_odd(encoding, tmp_path):
+    for text in (
+        "mañana" * 30,
+        "é" * 200,
+        "😀§¤→" * 50,
+        "a[i]=(b<<2)|~c;//é$%^&*" * 30,
+        "# coding: cp1252 é",
+    ):
+        assert texts(tmp_path / "a.txt", text.encode(encoding)) == [text]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_short_texts_in_each_encoding(encoding, tmp_path):
     for text in ("é", "café", "mañana", "été\nx", "£5", "ÀÉÈ", "l'été à Noël", "naïve “quoted” – €5"):
@@ -136,6 +148,7 @@ def test_chats(row, tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": "b",}', "Line 2 .* not valid JSON"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", '[{"text": [1, 2]}]', "item 1 .* neither text"),
+        ("a.txt", b"\xff" + "Le café était fermé à côté de la forêt. Où êtes-vous ?".encode(), "damaged"),
         ("a.txt", "привет мир, как дела".encode("cp1251"), "another encoding.*--encoding"),
         ("a.txt", bytes(range(128)), "binary"),
         ("a.xlsx", b"PK\x03\x04", "save its sheet as CSV"),
