@@ -113,6 +113,7 @@ class DynamoGraph:
         self.floats: list[int] = []
         self.dynamic: dict[int, list[int]] = {}  # each tensor's axes that may vary
         self.sizes: dict[int, tuple[int, int]] = {}  # integer arguments that are a tensor's size
+        self.autocast = tracing.autocast_dtypes()  # Dynamo makes another graph for another state
         self._read_placeholders()
 
     def _read_placeholders(self) -> None:
@@ -150,7 +151,8 @@ class DynamoGraph:
 
         def call(copies: Sequence[Tensor]) -> list[Any]:
             values.update(zip(places, copies, strict=True))
-            results.extend(self.module(*values.values()))
+            with tracing.autocast(self.autocast):
+                results.extend(self.module(*values.values()))
             return results
 
         written = [places[index] for index in memory.written_inputs(call, [arguments[p] for p in places])]
@@ -225,7 +227,8 @@ class _Tracer:
             is_boxed = place in self.graph.floats
             values[place] = SimpleNamespace(item=lambda number=number: number) if is_boxed else number
         replay = _Replay(self.graph.module, self.root, self.paths)
-        return list(replay.run(*[values[place] for place in sorted(values)]))
+        with tracing.autocast(self.graph.autocast):
+            return list(replay.run(*[values[place] for place in sorted(values)]))
 
     def trace(self) -> tuple[Program, Traced]:
         traced = self.traced

@@ -42,13 +42,14 @@ class CompiledGraph:
         if not self.graph.weights:
             return self.graph.module(*arguments)
         key = tuple(id(arguments[place]) for place in self.graph.weights)
-        if (found := self._find(key, arguments)) is None:
-            with tracing.exclusively():
-                found = self._find(key, arguments) or self._build(key, arguments)
-        variant, sizes = found
-        if variant.run is None:
-            return self.graph.module(*arguments)
-        return variant.traced.call(variant.run, arguments, sizes)
+        with tracing.autocast(dict.fromkeys(self.graph.autocast)):  # a program spells its casts out
+            if (found := self._find(key, arguments)) is None:
+                with tracing.exclusively():
+                    found = self._find(key, arguments) or self._build(key, arguments)
+            variant, sizes = found
+            if variant.run is not None:
+                return variant.traced.call(variant.run, arguments, sizes)
+        return self.graph.module(*arguments)
 
     def _find(self, key: tuple[int, ...], arguments: Sequence[Any]) -> tuple[_Variant, dict[str, int]] | None:
         for variant in self._variants.get(key, ()):

@@ -8,7 +8,7 @@ import io
 import logging
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,12 +71,25 @@ def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def capturing(model: nn.Module) -> Iterator[None]:
     """As `evaluating`, whatever context the caller is in. Attributes that the model sets on itself are put back."""
-    with exclusively(), torch.inference_mode(False), evaluating(model), contextlib.ExitStack() as stack:
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        with attributes_kept(model):
-            yield
+    off = dict.fromkeys(autocast_dtypes())
+    with exclusively(), torch.inference_mode(False), autocast(off), evaluating(model), attributes_kept(model):
+        yield
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """For each kind of device on which autocast is on."""
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+    }
+
+
+@contextlib.contextmanager
+def autocast(dtypes: Mapping[str, torch.dtype | None]) -> Iterator[None]:
+    """None turns it off."""
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
 
 
 @contextlib.contextmanager

@@ -174,6 +174,15 @@ def test_training_is_refused(layer):
         (fast(x).sum() + model(x).sum()).backward()
 
 
+@torch.no_grad()
+def test_the_callers_autocast_gives_the_models_dtypes():
+    model, x = Net(breaks=True), torch.randn(3, 64)
+    fast = compiled(model, W8)
+    for is_on in (True, False):
+        with torch.autocast("cpu", enabled=is_on):
+            assert fast(x).dtype is model(x).dtype and is_quantized_and_near(fast, model, x)
+
+
 def test_calls_from_four_threads():
     model, errors = Net(breaks=True), []
     fast, expected = compiled(model), reference(model)
