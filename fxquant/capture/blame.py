@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -52,17 +52,33 @@ def short_place(filename: str, line: int) -> str:
     return f"{Path(filename).name}, line {line}"
 
 
-def parting_place(first: Callable[[], Any], second: Callable[[], Any]) -> str:
+class Step(NamedTuple):
+    filename: str
+    line: int
+    instruction: int
+    owner: nn.Module | None
+
+    def describe(self, model: nn.Module) -> str:
+        return _describe(model, self.owner, self.filename, self.line)
+
+
+def parting(first: Callable[[], Any], second: Callable[[], Any]) -> Step | None:
     """Where two calls of the model first take different paths through its Python code, if they do."""
     last = None
     for step, other in zip(_steps(first), _steps(second), strict=False):
-        if step != other:
-            return "" if last is None else short_place(*last[:2])
+        if step[:3] != other[:3]:
+            return last
         last = step
-    return ""
+    return None
 
 
-def _steps(call: Callable[[], Any]) -> list[tuple[str, int, int]]:
+def _owner(frame: FrameType | None) -> nn.Module | None:
+    while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def _steps(call: Callable[[], Any]) -> list[Step]:
     steps = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
@@ -74,7 +90,7 @@ def _steps(call: Callable[[], Any]) -> list[tuple[str, int, int]]:
                 return None
             frame.f_trace_opcodes = True  # both arms of a conditional expression share one line
         elif event == "opcode":
-            steps.append((filename, frame.f_lineno, frame.f_lasti))
+            steps.append(Step(filename, frame.f_lineno, frame.f_lasti, _owner(frame)))
         return trace
 
     previous = sys.gettrace()

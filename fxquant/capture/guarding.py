@@ -65,6 +65,14 @@ def is_about_layout(guard: Guard) -> bool:
     return not guard.where and only_differences(guard.condition)
 
 
+def _cuts_ordinary_calls(guard: Guard) -> bool:
+    """Pictures mostly keep their size, and an equation only fixes a size as the example has it."""
+    match guard.condition:
+        case ("==", left, right) if 0 not in (left, right):
+            return False
+    return set(guards.dimensions(guard.condition)) in ({"batch"}, {"length"}, {"past", "length"})
+
+
 def can_fail(guard: Guard, traced: Sizes) -> bool:
     """Operators leave many guards that are always true, in forms that sympy does not see through."""
     return bool(guard.where) or not all(map(guard.holds, probes.candidates(traced, [guard.condition])))
@@ -119,20 +127,32 @@ class Trials:
         """Whether a call of these sizes would meet the guards, and get other results than the model's."""
         return all(guard.holds(sizes) for guard in kept) and self.verdict(sizes) == "differs"
 
+    def _parting_step(self, sizes: Sizes) -> blame.Step | None:
+        traced, other = self.inputs_at(self.traced), self.inputs_at(sizes)
+        return blame.parting(lambda: self.flat.trial(traced), lambda: self.flat.trial(other))
+
     def parting(self, sizes: Sizes) -> str:
         """Where the model's code takes another path at these sizes, if it does."""
-        traced, other = self.inputs_at(self.traced), self.inputs_at(sizes)
-        return blame.parting_place(lambda: self.flat.trial(traced), lambda: self.flat.trial(other))
+        step = self._parting_step(sizes)
+        return "" if step is None else blame.short_place(step.filename, step.line)
 
     def report(self, kept: Sequence[Guard]) -> None:
-        """Notes the model's own tests, and announces any guard that was seen to refuse a call of the model's."""
+        """Notes the model's own tests, and announces any guard that was seen to refuse a call of the model's.
+
+        One that would refuse ordinary batches or lengths is an error now, and not after the long work.
+        """
         seen = [
             dict(zip(self.traced, key, strict=True)) for key, v in self.verdicts.items() if v == "differs"
         ]
         for guard in kept:
             broken = [sizes for sizes in seen if not guard.holds(sizes)]
-            is_alone = any(all(g is guard or g.holds(sizes) for g in kept) for sizes in broken)
-            if guard.where or is_alone:
+            alone = [sizes for sizes in broken if all(g is guard or g.holds(sizes) for g in kept)]
+            if alone and _cuts_ordinary_calls(guard) and (step := self._parting_step(alone[0])):
+                raise CaptureError(
+                    f"The model branches on a size in {step.describe(self.flat.model)}. A graph holds only one "
+                    f"arm, and this one would take only calls where {guard}. {blame.WAY_OUT}"
+                )
+            if guard.where or alone:
                 outcome: Outcome = "fallback" if broken else "note"
                 detail = f"the model branches on a size, and the graph takes only calls where {guard}"
                 self.program.events.append(Event("capture", outcome, guard.where or "the sizes", detail))

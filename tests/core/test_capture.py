@@ -112,8 +112,18 @@ class Branching(nn.Module):
         return self.fc(x) * 2 if self.test(x) else self.fc(x) * 3
 
 
-def test_a_branch_on_values_is_refused_with_its_line():
-    model = nn.Sequential(collections.OrderedDict(inner=Branching(lambda x: x.sum() > 0)))
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.sum() > 0,
+        lambda x: x.shape[1] > 1,
+        lambda x: x.shape[1] < 40,
+        lambda x: x.shape[0] % 2,
+        lambda x: x.shape[1] != 9,
+    ],
+)
+def test_a_branch_is_never_taken_silently(test):
+    model = nn.Sequential(collections.OrderedDict(inner=Branching(test)))
     with pytest.raises(
         fq.CaptureError, match=r"'inner' \(Branching\).*test_capture.py, line \d+.*eager_mode"
     ):
@@ -121,22 +131,20 @@ def test_a_branch_on_values_is_refused_with_its_line():
 
 
 @pytest.mark.parametrize(
-    ("test", "example", "good", "bad"),
+    ("test", "good", "bad"),
     [
-        (lambda x: x.shape[1] > 1, (2, 5), (1, 2), (2, 1)),
-        (lambda x: x.shape[1] < 40, (2, 5), (1, 39), (1, 40)),
-        (lambda x: x.shape[0] % 2, (2, 5), (4, 1), (1, 5)),
-        (lambda x: x.shape[0] % 2, (3, 1), (5, 7), (2, 5)),
-        (lambda x: x.shape[1] != 9, (2, 5), (3, 10), (3, 9)),
+        (lambda x: x.shape[2] < 40, 39, 40),
+        (lambda x: x.shape[2] % 2, 9, 4),
+        (lambda x: x.shape[2] != 9, 10, 9),
     ],
 )
-def test_a_branch_on_a_size_is_announced_and_its_other_arm_refused(test, example, good, bad):
+def test_a_branch_on_a_pictures_size_is_announced_and_its_other_arm_refused(test, good, bad):
     model = Branching(test)
     with pytest.warns(fq.FxQuantWarning, match=r"test_capture.py, line \d+.*branches on a size"):
-        quantized = fq.quantize(model, W8, example_inputs=torch.randn(*example, 8))
-    assert all(zoo.error(quantized, model, torch.randn(*shape, 8)) < 0.01 for shape in (example, good))
+        quantized = fq.quantize(model, W8, example_inputs=torch.randn(2, 3, 5, 8))
+    assert all(zoo.error(quantized, model, torch.randn(3, 3, height, 8)) < 0.01 for height in (5, good))
     with pytest.raises(fq.InputError, match=r"holds only where.*test_capture\.py"):
-        quantized(torch.randn(*bad, 8))
+        quantized(torch.randn(2, 3, bad, 8))
 
 
 def test_a_branch_beyond_the_sizes_tried_is_enforced_on_each_call():
