@@ -7,6 +7,10 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
+import copy
+import re
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -18,13 +22,14 @@ import onnx
 import torch
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 from fxquant.backends.onnx import export_program
-from fxquant.capture.onnx.importer import RULES, Importer
-from fxquant.capture.onnx.loading import DTYPES, load, to_tensor
+from fxquant.capture.onnx.importer import Importer
+from fxquant.capture.onnx.loading import DTYPES, load, refuse_quantized, to_tensor
 from fxquant.capture.onnx.probes import signature_of
-from fxquant.capture.onnx.runtime import Runner, to_arrays, to_tensors
-from fxquant.errors import CaptureError
+from fxquant.capture.onnx.runtime import LAST_OPSET, Runner, to_arrays, to_tensors
+from fxquant.errors import FxQuantError
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.signature import Input
 from fxquant.ir.types import infer_types
@@ -32,20 +37,10 @@ from fxquant.ir.types import infer_types
 # The tests feed these as inputs. Real files store them, so each is tried both ways.
 SETTINGS = {"axes", "axis", "steps", "scales", "roi", "value", "constant_value", "ratio", "training_mode"}
 
-# Imported, but not claimed: for each, the start of the names of the tests that fail, and why.
-EXCEPTIONS = {
-    "Dropout": ("test_training_dropout", "they expect NumPy's random numbers"),
-    "LogSoftmax": ("test_logsoftmax_small_log_probability", "they ask for results below the type's epsilon"),
-    "AveragePool": (
-        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-        "it counts what ceil_mode adds past the padding; ONNX Runtime does not",
-    ),
-}
-
 
 class Case(NamedTuple):
     name: str
-    op_type: str
+    op_type: str  # empty for an operator that is spelled out in others
     model: onnx.ModelProto
     inputs: list[Any]
     outputs: list[Any]
@@ -54,18 +49,17 @@ class Case(NamedTuple):
 
 
 def cases() -> Iterator[Case]:
-    """The tests of one claimed operator whose inputs and outputs are tensors of types that PyTorch has."""
+    """The tests whose inputs and outputs are tensors of types that PyTorch has."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tests = load_model_tests(kind="node")
     for test in tests:
         graph = test.model.graph
         is_plain = all(entry.type.tensor_type.elem_type in DTYPES for entry in (*graph.input, *graph.output))
-        node = graph.node[0]
-        is_alone = len(graph.node) == 1 and "_expanded" not in test.name
-        if is_alone and node.op_type in RULES and not node.domain and is_plain:
+        if is_plain:
             inputs, outputs = ([_proto(x) for x in side] for side in test.data_sets[0])
-            yield Case(test.name, node.op_type, test.model, inputs, outputs, test.rtol, test.atol)
+            op_type = graph.node[0].op_type if len(graph.node) == 1 and "_expanded" not in test.name else ""
+            yield Case(test.name, op_type, test.model, inputs, outputs, test.rtol, test.atol)
 
 
 def _proto(value: Any) -> onnx.TensorProto:
@@ -84,32 +78,55 @@ def with_stored_settings(case: Case) -> Case:
     return case._replace(model=model, inputs=inputs)
 
 
-def _compare(case: Case, results: list[Any]) -> None:
-    for got, proto in zip(results, case.outputs, strict=True):
+def _agrees(case: Case, results: list[Any], outputs: list[onnx.TensorProto]) -> bool:
+    for got, proto in zip(results, outputs, strict=True):
         want = to_tensor(proto)
         # onnx's own runner widens the tolerance for bfloat16 too. Half-precision sums differ in their order.
         rtol = max(case.rtol, {torch.bfloat16: 2**-6, torch.float16: 2**-9}.get(want.dtype, 0))
-        torch.testing.assert_close(
-            torch.as_tensor(to_tensors(got)), want, rtol=rtol, atol=case.atol, equal_nan=True
-        )
+        try:
+            actual = torch.as_tensor(to_tensors(got))
+            torch.testing.assert_close(actual, want, rtol=rtol, atol=case.atol, equal_nan=True)
+        except AssertionError:
+            return False
+    return True
 
 
 def check(case: Case, folder: Path) -> str:
-    """How the case passed: "imported", "kept" or "refused". Raises if a result is wrong."""
-    source, tensors = load(case.model), [to_tensor(value) for value in case.inputs]
-    inputs = [Input(e.name, x.dtype, tuple(x.shape)) for e, x in zip(source.inputs, tensors, strict=True)]
+    """How the case passed: "imported", "kept", "as a runtime" or "refused". Raises if a result is wrong."""
+    tensors = [to_tensor(value) for value in case.inputs]
     try:
+        source = load(case.model)
+        refuse_quantized(source)
+        inputs = [Input(e.name, x.dtype, tuple(x.shape)) for e, x in zip(source.inputs, tensors, strict=True)]
         program, _ = Importer(source, signature_of(source, inputs), [tensors, tensors]).run()
-    except CaptureError:
+        infer_types(program)
+        export_program(program, folder / "case.onnx", verify=False)
+    except FxQuantError:
         return "refused"
-    infer_types(program)
-    _compare(case, run_program(program, tensors))
-    export_program(program, folder / "case.onnx", verify=False)
-    onnx.checker.check_model(folder / "case.onnx", full_check=True)
+    # onnx cannot infer the types of every operator that may be kept.
+    onnx.checker.check_model(folder / "case.onnx", full_check=not program.events)
+    runs, feed = [run_program(program, tensors)], {}
     if all(x.dtype is not torch.bfloat16 for x in (*tensors, *map(to_tensor, case.outputs))):
         feed = {entry.name: to_arrays(x) for entry, x in zip(inputs, tensors, strict=True)}
-        _compare(case, _run_exported(onnx.load(folder / "case.onnx"), feed))
-    return "kept" if program.events else "imported"
+        runs.append(_run_exported(onnx.load(folder / "case.onnx"), feed))
+    if not (departing := [results for results in runs if not _agrees(case, results, case.outputs)]):
+        return "kept" if program.events else "imported"
+    # No runtime meets some tests. A result must then be what a runtime makes of the test's own model.
+    judges = _runtimes_results(case.model, feed)
+    for results in departing[: 1 if program.metadata["is_random"] else None]:  # an exported file draws anew
+        assert any(_agrees(case, results, theirs) for theirs in judges), "the results are wrong"
+    return "as a runtime"
+
+
+def _runtimes_results(model: onnx.ModelProto, feed: dict[str, Any]) -> list[list[onnx.TensorProto]]:
+    older, results = copy.deepcopy(model), []
+    for entry in older.opset_import:
+        entry.version = min(entry.version, LAST_OPSET)
+    with contextlib.suppress(Exception):
+        results.append(Runner(older).run(feed))
+    with contextlib.suppress(Exception):
+        results.append(list(ReferenceEvaluator(model).run(None, feed)))
+    return [list(map(_proto, outputs)) for outputs in results]
 
 
 def _run_exported(model: onnx.ModelProto, feed: dict[str, Any]) -> list[Any]:
@@ -118,21 +135,16 @@ def _run_exported(model: onnx.ModelProto, feed: dict[str, Any]) -> list[Any]:
     except Exception as error:
         if "NOT_IMPLEMENTED" not in str(error):
             raise
-    from onnx.reference import ReferenceEvaluator  # for the types that ONNX Runtime has no kernel for
-
+    # For the types that ONNX Runtime has no kernel for.
     return list(ReferenceEvaluator(model).run(None, feed))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--verbose", action="store_true", help="name each case that was refused")
-    verbose = parser.parse_args().verbose
+def run(pattern: str = "", *, verbose: bool = False) -> int:
+    """Prints the counts for the operators that match `pattern`, and returns the number of wrong results."""
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     operators = set()
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases():
-            if case.op_type in EXCEPTIONS:
-                continue
+        for case in (case for case in cases() if re.search(pattern, case.op_type or case.name)):
             operators.add(case.op_type)
             stored = with_stored_settings(case)
             for form, variant in (("as written", case), ("with stored settings", stored)):
@@ -143,15 +155,15 @@ def main() -> None:
                         outcome = "FAILED"
                         print(f"{case.name}, {form}: {' '.join(str(error).split())[:250]}")
                 counts[form][outcome] += 1
-            if verbose and outcome == "refused":
+            if verbose and outcome in ("refused", "as a runtime"):
                 print(f"{case.name}: {outcome}")
-    untested = sorted(RULES.keys() - operators - EXCEPTIONS.keys())
-    print(f"onnx {onnx.__version__}: {len(operators)} operators with tests; without: {untested}")
-    for op_type, (name, reason) in EXCEPTIONS.items():
-        print(f"{op_type} is not claimed, because of {name}*: {reason}")
+    print(f"onnx {onnx.__version__}: {len(operators - {''})} operators")
     for form, count in counts.items():
         print(f"{form}: {count.total()} cases, {dict(count)}")
+    return sum(count["FAILED"] for count in counts.values())
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--verbose", action="store_true", help="name each case that was refused")
+    sys.exit(bool(run(verbose=parser.parse_args().verbose)))

@@ -210,3 +210,66 @@ def test_what_torch_onnx_writes(kit, tmp_path, dynamo):
     )
     program = check(kit, path, [{"x": noise(1, 4, 3)}, {"x": noise(3, 4, 21)}])
     assert not kept(program) and operators(program).count("linear") == 2 and "gelu" in operators(program)
+
+
+@pytest.mark.parametrize("last", ["Relu(s)", "MatMul(s, v)", "ReduceMax<axes=[-1]>(s)"])
+def test_a_squeeze_with_no_axes_drops_a_batch_of_one(kit, last):
+    model = kit.build(
+        f"g (float[n, 1, 8] x) => (float[n, a] y) {{ h = MatMul(x, w) s = Squeeze(h) y = {last} }}",
+        w=(8, 8),
+        v=(8, 4),
+    )
+    check(kit, model, [{"x": noise(batch, 1, 8)} for batch in (1, 2, 5)])
+
+
+def test_negative_ids_count_from_the_end_of_a_table(kit):
+    model = kit.build("g (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=(9, 8))
+    feed = {"ids": np.array([-1, 0, -9, 8])}
+    assert "embedding" in operators(check(kit, model, [feed]))
+    quantized = fq.quantize(
+        model, fq.Config(layer_type_quant_config={"Gather": fq.preset("w8a16").global_quant_config})
+    )
+    assert 0 < kit.error(kit.run(kit.export(quantized), feed)[0], kit.run(model, feed)[0]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"), [(-6, -99, -1), (-99, -99, -2), (6, 1, -2), (-1, -6, -1), (0, -99, -1)]
+)
+def test_a_backward_slice_starts_inside_the_tensor(kit, start, end, step):
+    model = kit.build(
+        "g (float[n] x) => (float[a] y) { y = Slice(x, start, end, zero, step) }",
+        start=[start],
+        end=[end],
+        zero=[0],
+        step=[step],
+    )
+    check(kit, model, [{"x": noise(size)} for size in (1, 3, 6, 20)])
+
+
+def test_dropout_in_training_mode_drops(kit):
+    model = kit.build(
+        "g (float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, w) y = Dropout(h, half, on) }",
+        w=(64, 64),
+        half=np.float32(0.5),
+        on=np.array(True),
+    )
+    quantized, feed = fq.quantize(model, "w8a16"), {"x": noise(32, 64)}
+    for y in (quantized(feed)[0].numpy(), kit.run(kit.export(quantized), feed)[0]):
+        assert 0.4 < (y == 0).mean() < 0.6
+
+
+def test_sizes_after_a_long_stride_stay_free(kit):
+    model = kit.build(
+        """g (float[n, 1, length] x) => (float[n, 4, a] y) { c = Conv<strides=[320]>(x, k)
+        first = ReduceMax<axes=[2]>(c) s = Shape(c) y = Expand(first, s) }""",
+        k=(4, 1, 400),
+    )
+    check(kit, model, [{"x": noise(1, 1, 4000)}], example={"x": noise(2, 1, 416)})
+
+
+def test_a_mismatch_that_rounding_does_not_explain_is_an_error(kit, monkeypatch):
+    """Each node is off by too little to be kept, and together they are off by too much."""
+    monkeypatch.setitem(RULES, "Neg", lambda b, x: b.like(torch.ops.aten.mul.Tensor, x, -1.00005))
+    chain = " ".join(f"h{index + 1} = Neg(h{index})" for index in range(60))
+    with pytest.raises(fq.CaptureError, match="cannot be imported faithfully"):
+        capture(kit.build(f"g (float[n, 8] h0) => (float[n, 8] h60) {{ {chain} }}"))

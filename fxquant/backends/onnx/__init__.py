@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from fxquant.backends import side_files
 from fxquant.backends.atomic import check_output, staged_folder
-from fxquant.backends.onnx import files, samples, verification
+from fxquant.backends.onnx import files, interface, samples, verification
 from fxquant.backends.onnx.convert import Trail, convert
 from fxquant.backends.onnx.translation import Options
 from fxquant.errors import ExportError, suggest, warn
@@ -64,6 +64,7 @@ def export_program(
     _check(path, external_data_threshold, beside)
     if example_inputs is not None:
         program = samples.with_example(program, example_inputs)
+    program = interface.without_writes(program)
     converted = convert(program, Options(keep_int8, widen_fp4, round_activations))
     has_fp4 = any(item.dtype == TensorProto.FLOAT4E2M1 for item in converted.initializers.values())
     trail, error = converted.trail, None

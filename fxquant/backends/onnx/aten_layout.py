@@ -6,6 +6,8 @@ import functools
 import operator
 from typing import Any
 
+import torch
+
 from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, LAST_INDEX, STORED_TYPES, UINT8, Value
 from fxquant.backends.onnx.translation import RULES, Call, rule
@@ -30,7 +32,8 @@ def _cast(call: Call, x: Value, *_: Any) -> Value:
     dtype = dtype_of(call.node)
     if dtype is dtype_of(call.node.args[0]):
         return x
-    return call.cast(x if dtype in call.translation.widened else x.to(STORED_TYPES[dtype]))
+    rounds = dtype in (torch.float16, torch.bfloat16) and dtype not in call.translation.widened
+    return call.cast(x.to(STORED_TYPES[dtype]) if rounds else x)
 
 
 @rule(operator.getitem)

@@ -246,13 +246,19 @@ def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
 
 @rule(aten.einsum.default)
 def _einsum(call: Call, equation: str, operands: list[Value], *_: Any) -> Value:
-    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
     spans = {index: operands[index].rank + 3 - len(term) for index, term in enumerate(terms) if "..." in term}
     for index, span in spans.items():  # ONNX wants each ellipsis to stand for the same number of axes
         start = terms[index].index("...")
         if added := list(range(start, start + max(spans.values()) - span)):
             operands = [*operands[:index], operands[index].then("Unsqueeze", added), *operands[index + 1 :]]
-    return call.graph.op("Einsum", *map(call.cast, operands), equation=equation)
+    if not spans or not arrow or "..." in result:
+        return call.graph.op("Einsum", *map(call.cast, operands), equation=equation)
+    y = call.graph.op(
+        "Einsum", *map(call.cast, operands), equation=f"{given}->...{result}"
+    )  # it sums no ellipsis
+    return y.then("ReduceSum", list(range(max(spans.values()))), keepdims=0, noop_with_empty_axes=1)
 
 
 @rule(aten.cumsum.default)

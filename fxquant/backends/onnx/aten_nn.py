@@ -108,7 +108,10 @@ def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance:
     if 0 in x.shape:
         return x
     if call["training"]:
-        return NotImplemented
+        others = [0, *range(2, x.rank)]
+        mean = x.then("ReduceMean", others)
+        variance = ((x - mean) * (x - mean)).then("ReduceMean", others, keepdims=0)
+        mean = mean.reshape(-1)
     gain = call.cast(1).then("Expand", mean.sizes()) if gain is None else gain
     bias = call.cast(0).then("Expand", mean.sizes()) if bias is None else bias
     return x.then("BatchNormalization", gain, bias, mean, variance, epsilon=float(call["eps"]))

@@ -231,7 +231,7 @@ class Graph:
 
     def raw(self, name: str, dtype: int, shape: tuple[int, ...], data: np.ndarray) -> Value:
         name = self.name(name)
-        data = np.require(data, requirements="CW").ravel().view(np.uint8)
+        data = np.require(data, requirements=["C", "W"]).ravel().view(np.uint8)
         self.initializers[name] = Initializer(dtype, shape, self.keep(torch.from_numpy(data)).numpy())
         return Value(self, name, dtype)
 

@@ -172,7 +172,7 @@ def _trials(program: Program, sources: list[fx.Node]) -> Iterator[list[Tensor]]:
             values = noise * magnitude if dtype.is_floating_point else noise > 0  # 0 and 1 are valid indices
             constant = program.constant(source)
             tensors.append(
-                (values if constant is None else constant.cpu()).to(
+                (values if constant is None else constant.to("cpu", copy=True)).to(
                     torch.float32 if dtype in _HALVES else dtype
                 )
             )

@@ -62,7 +62,7 @@ def measure(program: Program) -> dict[str, Rounding]:
     imagines = any(entry.dtype.is_floating_point for entry in own)
     calls = calls_needed_for(program, blocks)
     dying = last_uses(calls)
-    stepper = Stepper(program, samples.first_inputs(program), Exact())
+    stepper = Stepper(program, samples.first_inputs(program), Exact(program.scratch))
     with contextlib.suppress(IndexError, RuntimeError, ValueError):  # made-up inputs need not suit the model
         for node in calls:
             stepper.values[node] = stepper.compute(node)

@@ -31,6 +31,17 @@ _DECODER_DIMS = {
 }
 
 
+def without_writes(program: Program) -> Program:
+    """A file cannot write to its caller's inputs, so the outputs that hold their new values go."""
+    if not (count := len(program.signature.writes)):
+        return program
+    program = program.copy()
+    program.output_node.args = (program.outputs[:-count],)
+    program.signature = dataclasses.replace(program.signature, writes=())
+    program.prune()
+    return program
+
+
 def exportable(program: Program) -> Program:
     """A typed copy in which a decoder returns the logits of every token."""
     program = program.copy()

@@ -108,6 +108,7 @@ def from_bit_patterns(codes: Value, format: Format) -> Value:
 
 def split_groups(x: Value, length: int | None, size: int, mode: str = "edge") -> Value:
     """Cuts the last axis into [groups, size]. By default a short last group repeats its last value."""
+    size = min(size, length or size)
     total = x.size(-1) if length is None else length
     if length is None or length % size:
         none = x.sizes() * 0
@@ -116,7 +117,7 @@ def split_groups(x: Value, length: int | None, size: int, mode: str = "edge") ->
 
 
 def join_groups(grouped: Value, length: int | Value, size: int) -> Value:
-    if isinstance(length, int) and length % size == 0:
+    if isinstance(length, int) and length % min(size, length) == 0:
         return grouped.reshape(grouped.sizes(0, -2), length)
     return grouped.reshape(grouped.sizes(0, -2), grouped.size(-2) * size).slice(-1, 0, length)
 

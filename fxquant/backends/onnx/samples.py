@@ -81,6 +81,6 @@ def decoder_steps(program: Program, inputs: list[Tensor]) -> list[list[Tensor]]:
     prompt = [*_step(ids, 0, length - 1), *empty]
     if not empty:
         return [prompt]
-    with Exact():
+    with Exact(program.scratch):
         _, *past = run_graph(program)([x.to(program.device) for x in prompt])
     return [prompt, [*_step(ids, length - 1, length), *past]]

@@ -15,21 +15,21 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxquant.backends.onnx import samples
-from fxquant.backends.onnx.activations import UNSIGNED_SHIFT, codes_from_carrier
+from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import UINT8
 from fxquant.backends.onnx.convert import Trail
 from fxquant.backends.onnx.files import nbytes
 from fxquant.backends.onnx.fusions import is_static
-from fxquant.backends.onnx.input_rounding import Rounding
 from fxquant.backends.onnx.interface import input_names
+from fxquant.backends.onnx.lockstep import CONSUMER, Lockstep, is_drawn
 from fxquant.backends.onnx.pieces import Pieces, Shown, open_session, to_tensor, to_value
-from fxquant.backends.onnx.stepping import Stepper
+from fxquant.backends.onnx.translation import widened_types
 from fxquant.backends.verification import (
     MARGIN,
     Check,
-    Control,
     Exact,
     failed_check,
     roundoff,
@@ -38,20 +38,15 @@ from fxquant.backends.verification import (
 )
 from fxquant.errors import ExportError, first_line
 from fxquant.ir import ops
-from fxquant.ir.interpreter import calls_needed_for, last_uses, relative_error
-from fxquant.ir.layers import grid_of, kind_of, params_of, takes_activations
+from fxquant.ir.dataflow import CLAMPS, reach, value_users
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.layers import kind_of, takes_activations
 from fxquant.ir.program import Program
-from fxquant.ir.types import dtype_of, infer_types, is_float, is_tensor
-from fxquant.numerics import grid as grids
+from fxquant.ir.types import infer_types, is_float, is_tensor
 
 WHOLE_BYTES = 1 << 28  # a larger file is run in pieces only
-_CONSUMER = "ONNX Runtime"
 _DYNAMIC = (ops.fake_quantize, ops.cache_encode)
 _CHAOTIC = 0.25  # results that float32's rounding alone moves this far cannot be checked
-# Integer kernels round once more than the graph does, as for a bias or in a table.
-_KERNEL_SLACK = 2.0**-8
-# One control says little about fewer values, so the step's tolerance is then at least this.
-_FEW_VALUES, _FEW_VALUES_SLACK = 64, 2.0**-6
 
 
 @torch.no_grad()
@@ -65,23 +60,22 @@ def verify(
     program = program.copy()
     infer_types(program)
     checker = _Checker(program, trail, outline, path, is_portable)
-    errors = [checker.check(inputs, expected) for inputs, expected in checker.calls()]
-    return None if program.metadata.get("is_random") else max(errors)
+    errors = [checker.check(*call, is_first=not index) for index, call in enumerate(checker.calls())]
+    return None if program.metadata.get("is_random") else errors[0]
 
 
 def _is_stop(node: fx.Node) -> bool:
     """Whether the file is asked for this value. None lies within what ONNX Runtime makes one integer kernel."""
-    if node.target is ops.quantize or _is_drawn(node):
+    if node.target is ops.quantize or is_drawn(node):
         return True
     if not is_float(node):
         return False
-    is_layer = kind_of(node) is not None and not (takes_activations(node) and is_static(node.args[0]))
+    readers = reach([node], value_users, lambda step: step.target not in CLAMPS)
+    is_fused = (
+        takes_activations(node) and is_static(node.args[0]) and any(r.target is ops.quantize for r in readers)
+    )
+    is_layer = kind_of(node) is not None and not is_fused
     return is_layer or any(user.target in _DYNAMIC and user.args[0] is node for user in node.users)
-
-
-def _is_drawn(node: fx.Node) -> bool:
-    """Whether this is a random operator's result, which can only be taken as the file gives it."""
-    return any(getattr(source.target, "is_random", False) for source in node.all_input_nodes)
 
 
 def _size(node: fx.Node, probe: int = 0) -> int:
@@ -94,7 +88,7 @@ def _running() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = f"{_CONSUMER} cannot run it ({first_line(error)})"
+        problem = f"{CONSUMER} cannot run it ({first_line(error)})"
         raise failed_check(problem, "Pass verify=False to write it for another runtime") from error
 
 
@@ -139,13 +133,14 @@ class _Checker:
         first, second = program.signature.probes[:2]
         is_cheap = self.is_small and sum(_size(node, 1) for node in self.stops) <= WHOLE_BYTES
         if is_cheap and first != second and not program.signature.is_causal_lm:
-            with contextlib.suppress(Exception):  # repeated values need not suit the model
+            # Repeated values need not suit the model, and only the plain attention refuses sizes that do not fit.
+            with contextlib.suppress(Exception), sdpa_kernel(SDPBackend.MATH):
                 other = samples.at_second_probe(program, inputs)
                 known.append((other, self._outputs(other)))
         yield from known
 
     def _outputs(self, inputs: Sequence[Tensor]) -> list[Any]:
-        with Exact():
+        with Exact(self.program.scratch):
             return self.run([x.to(self.program.device) for x in inputs])
 
     def _feed(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -157,7 +152,7 @@ class _Checker:
                 feed[name] = x.float() if self.input_types[name] == onnx.TensorProto.FLOAT else x
         return feed
 
-    def check(self, inputs: list[Tensor], outputs: list[Any]) -> float:
+    def check(self, inputs: list[Tensor], outputs: list[Any], *, is_first: bool) -> float:
         feed = self._feed(inputs)
         stepwise = self._check_steps(inputs, self.pieces.run(feed))
         names = [name for name, index in self.outputs.items() if outputs[index].is_floating_point()]
@@ -177,16 +172,18 @@ class _Checker:
             results = self.run([x.to(self.program.device) for x in inputs])
             return [results[self.outputs[name]] for name in names]
 
-        flips_codes = any(self.program.calls(ops.quantize, *_DYNAMIC))
-        if error > _CHAOTIC and not flips_codes and tolerance(run, expected) > MARGIN * _CHAOTIC:
+        # Codes and half-precision values fall either way by design, and the steps have shown that they fall right.
+        is_coarse = any(self.program.calls(ops.quantize, *_DYNAMIC)) or widened_types(self.program)
+        # A later call repeats values, and their ties would look the same.
+        if is_first and error > _CHAOTIC and not is_coarse and tolerance(run, expected) > MARGIN * _CHAOTIC:
             raise failed_check(
-                f"the results of {_CONSUMER} differ by {error:.2g}, and the model magnifies rounding errors as much",
+                f"the results of {CONSUMER} differ by {error:.2g}, and the model magnifies rounding errors as much",
                 "If any such result will do, as with the phases of a sound, pass verify=False",
             )
         # Showing a value can keep operators from being fused, so the steps may not have been the file's own.
         if relative_error(actual, [stepwise[name] for name in names]) > MARGIN * roundoff(torch.float32):
             block = max((rounding.block for rounding in self.roundings.values()), default=0)
-            Check(_CONSUMER, error, tolerance(run, expected, input_block=block)).require()
+            Check(CONSUMER, error, tolerance(run, expected, input_block=block)).require()
         return error
 
     def _check_steps(self, inputs: list[Tensor], pieces: Iterator[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -199,10 +196,10 @@ class _Checker:
                     shown.update(next(pieces))
             return shown[name].to(program.device)
 
-        steps = _Lockstep(program, inputs)
+        steps = Lockstep(program, inputs, self.roundings)
         readers = {name: node for node, name in self.stops.items()}
         for node in steps.calls:
-            steps.compute(node, self.roundings.get(node.name))
+            steps.compute(node)
             if name := self.stops.get(node):
                 steps.follow(node, theirs(name))
                 if readers[name] is node and name not in self.outputs:
@@ -210,78 +207,5 @@ class _Checker:
             steps.release(node)
         results = {name: theirs(name) for name in self.outputs}
         for name, index in self.outputs.items():
-            node = program.outputs[index]
-            _require(
-                results[name],
-                *steps.both(node),
-                repr(name),
-                roundoff(dtype_of(node)) if is_float(node) else 0,
-            )
+            steps.require_output(program.outputs[index], results[name], name)
         return results
-
-
-class _Lockstep:
-    """The frozen graph's values, beside those of the control."""
-
-    def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
-        self.program, self.control = program, Control()
-        self.calls = calls_needed_for(program, program.output_node.all_input_nodes)
-        self.dying = last_uses([*self.calls, program.output_node])
-        self.exact, self.loose = Stepper(program, inputs, Exact()), Stepper(program, inputs, self.control)
-
-    def both(self, item: Any) -> tuple[Any, Any]:
-        return self.exact.load(item), self.loose.load(item)
-
-    def compute(self, node: fx.Node, rounding: Rounding | None) -> None:
-        loose = self.loose.values
-        self.exact.values[node] = loose[node] = self.exact.compute(node)
-        if node.target is ops.dequantize_weight:
-            return
-        if rounding is not None:
-            self.loose.values = loose | {node.all_input_nodes[0]: rounding(self.loose.load(node.args[0]))}
-        with contextlib.suppress(IndexError, RuntimeError):  # its noise may have moved a size or an index
-            loose[node] = self.loose.compute(node)
-        self.loose.values = loose
-
-    def follow(self, node: fx.Node, theirs: Tensor) -> None:
-        """Checks the file's value of `node`, and goes on from it."""
-        place, ours = f"{node.name} in {node.meta.get('module') or 'the model'}", self.exact.values[node]
-        if node.target is ops.quantize and theirs.shape == ours.shape:
-            theirs = codes_from_carrier(theirs, grid_of(node))
-            self._require_codes(node, theirs, place)
-        elif not _is_drawn(node):
-            _require(theirs, *self.both(node), place)
-        self.exact.values[node] = theirs.to(ours.dtype)
-        self.loose.values[node] = self.control.jitter(theirs.to(ours.dtype))
-
-    def _require_codes(self, node: fx.Node, codes: Tensor, place: str) -> None:
-        """By how much farther from the unrounded values they are than ours, which is little for a near tie."""
-        x, loose = self.both(node.args[0])
-        grid, params = grid_of(node), params_of(self.program, node)
-        theirs, ours = (
-            grids.dequantize(c, grid, params, torch.float32) for c in (codes, self.exact.values[node])
-        )
-        excess = ((theirs - x).abs() - (ours - x).abs()).nan_to_num(0, 0, 0).clamp(min=0)
-        error = float(
-            excess.norm()
-            / torch.maximum(ours.nan_to_num().norm(), theirs.nan_to_num().norm()).clamp(min=1e-30)
-        )
-        Check(_CONSUMER, error, _allowed(x, loose, _KERNEL_SLACK)).require(f"codes for {place}")
-
-    def release(self, node: fx.Node) -> None:
-        for source in self.dying[node]:
-            self.exact.values.pop(source, None)
-            self.loose.values.pop(source, None)
-
-
-def _allowed(exact: Tensor, loose: Tensor, least: float = 0.0) -> float:
-    cost = relative_error([loose], [exact])
-    least = max(least, roundoff(exact.dtype if exact.is_floating_point() else torch.float32))
-    least = max(least, _FEW_VALUES_SLACK if exact.numel() < _FEW_VALUES else 0.0)
-    return MARGIN * max(least, cost if cost < math.inf else 0.0)
-
-
-def _require(theirs: Tensor, exact: Tensor, loose: Tensor, place: str, least: float = 0.0) -> None:
-    Check(_CONSUMER, relative_error([theirs], [exact]), _allowed(exact, loose, least)).require(
-        f"values for {place}"
-    )

@@ -105,7 +105,12 @@ def _softmax(target: Any, b: Builder, x: Value, *, axis: int | None = None) -> V
 
 
 RULES["Softmax"] = functools.partial(_softmax, aten.softmax.int)
-RULES["LogSoftmax"] = functools.partial(_softmax, aten.log_softmax.int)
+
+
+@rule("LogSoftmax")
+def _log_softmax(b: Builder, x: Value, *, axis: int | None = None) -> Value:
+    wide = b.to(x, torch.promote_types(x.dtype, torch.float32))  # in float16, small results would become zero
+    return b.to(_softmax(aten.log_softmax.int, b, wide, axis=axis), x.dtype)
 
 
 @rule("Dropout")
