@@ -136,7 +136,7 @@ def check_reloads(subtests, package, folder, cases, own_rules=(), options=None, 
     """Exports each of `cases`, by label, and has the consumer load all in one process."""
     format = next(format for format, name in PACKAGES.items() if name == package)
     for label, quantized in cases.items():
-        fq.export(quantized, folder / label, format, verify=False, **(options or {}).get(label, {}))
+        fq.export(quantized, folder / label, format, **(options or {}).get(label, {}))
     jobs = [(folder / label, BATCH) for label in cases]
     results = reload_apart(package, jobs) if apart else [reload_here(package, job) for job in jobs]
     if results is None or None in results:

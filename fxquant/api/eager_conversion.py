@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from fxquant.analysis import ggml
 from fxquant.api import eager_fusion, eager_rules, recipes
 from fxquant.api.eager_layers import EagerLayer, by_site
 from fxquant.api.prepared import Prepared, no_data_error
@@ -23,9 +24,10 @@ from fxquant.config.algorithms import AlgoConfig, RangeSearchConfig
 from fxquant.config.model import Config
 from fxquant.eager import lockstep
 from fxquant.eager.installation import install
+from fxquant.errors import ConfigError
 from fxquant.ir.layers import decode_weights, layer_nodes
 from fxquant.ir.observer import ActivationObserver, watchers
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Carried, Event, Program
 from fxquant.ir.runner import AfterPass
 
 
@@ -37,6 +39,7 @@ class Recording(Protocol):
     layers: list[EagerLayer]
     batches: Batches
     cache_specs: Any
+    carried: Carried
 
     def replay(self, index: int) -> None: ...
 
@@ -58,6 +61,10 @@ class Conversion:
         self, source: Recording, device: torch.device, after_pass: AfterPass | None, cache: Any
     ) -> None:
         self.source, self.device, self.after_pass, self.cache = source, device, after_pass, cache
+        if source.quantization_config.target == "gguf" and (
+            reason := ggml.carried_objection(source.carried.extras)
+        ):
+            raise ConfigError(f"{reason}. Choose a checkpoint format, or save the model without them.")
         self.has_data = len(source.batches) > 0
         if hugging_face.is_pretrained_model(source.model):
             eager_fusion.fuse(source.model, source.layers, self._short_runs())

@@ -69,9 +69,11 @@ class Sample:
     arguments: dict[str, Any]
 
     @staticmethod
-    def of(module: Any, tokenizer: Any, text: str = SAMPLE_TEXT, most_tokens: int = _MOST_TOKENS) -> Sample:
+    def of(
+        module: Any, rebuilt: Any, tokenizer: Any, text: str = SAMPLE_TEXT, most_tokens: int = _MOST_TOKENS
+    ) -> Sample:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
-        arguments = _arguments(module, tokenizer, text, min(most_tokens, _MOST_TOKENS))
+        arguments = _arguments(module, rebuilt, tokenizer, text, min(most_tokens, _MOST_TOKENS))
         return Sample(tree_map_only(Tensor, Tensor.cpu, arguments))
 
     def cast(self, old: torch.dtype, new: torch.dtype) -> Sample:
@@ -88,7 +90,7 @@ class Sample:
         return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
 
 
-def _arguments(module: Any, tokenizer: Any, text: str, most_tokens: int) -> dict[str, Any]:
+def _arguments(module: Any, rebuilt: Any, tokenizer: Any, text: str, most_tokens: int) -> dict[str, Any]:
     signature, generator = module.program.signature, torch.Generator().manual_seed(0)
     config = module.config.get_text_config()
 
@@ -102,7 +104,7 @@ def _arguments(module: Any, tokenizer: Any, text: str, most_tokens: int) -> dict
         most = getattr(config, "max_position_embeddings", None) or most_tokens
         return {"input_ids": tokens()[None, : min(most, most_tokens)]}
     if hasattr(module, "sample_call"):  # eager mode has no signature
-        return dict(module.sample_call())
+        return dict(module.sample_call(rebuilt))
 
     def made_up(entry: Input, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if entry.default is not None or "mask" in entry.name:
@@ -160,12 +162,21 @@ def reading_back() -> Iterator[None]:
         raise failed_check(f"it cannot be read back and run ({problem})") from error
 
 
-def compare_layers(reference: layerwise.Reference, model: Any, sample: Sample, consumer: str = "") -> Check:
+def reference(
+    module: Any, sample: Sample, scratch: Scratch | None, *dtypes: torch.dtype
+) -> layerwise.Reference:
+    """`dtypes` are those that the model, the format or the loader rounds to."""
+    if module.device.type != "cpu":  # a GPU may compute float32 with float16's precision
+        dtypes = (*dtypes, torch.float16)
+    return layerwise.Reference(lambda: sample.run(module), max(dtypes, key=roundoff), scratch)
+
+
+def compare_layers(ours: layerwise.Reference, model: Any, sample: Sample, consumer: str = "") -> Check:
     """`model` was loaded by `consumer`, or else by `rebuild`."""
     findings, subject = [], consumer or f"transformers' {type(model).__name__}"
     with contextlib.closing(_ways_to_load(model)) as ways:
         for _ in ways:
-            findings.append(found := reference.compare(lambda: sample.run(model)))
+            findings.append(found := ours.compare(lambda: sample.run(model)))
             if found.passes:
                 return Check(f"{subject} on the decoded files, layer by layer", found.error, found.tolerance)
     error, allowed, step = findings[0]

@@ -40,9 +40,9 @@ class Catalogue(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def sample_call(self) -> dict[str, Any]:
-        """The arguments of one call of a transformers model."""
-        example = hollow.guess_example(self.model) if self.example is None else self.example
+    def sample_call(self, float_model: nn.Module) -> dict[str, Any]:
+        """The arguments of one call of a transformers model. With no example, its float twin suggests them."""
+        example = hollow.guess_example(float_model) if self.example is None else self.example
         if example is None:
             raise ExportError(
                 "To check this export, fq.export needs example_inputs: one batch for the model."

@@ -98,9 +98,10 @@ def test_tensors_that_the_class_does_not_load_travel_unchanged(tmp_path, with_dr
         fq.export(quantized, tmp_path / "model.gguf")
 
 
-def test_gguf_refuses_them_before_the_work(with_draft_layer):
+@MODES
+def test_gguf_refuses_them_before_the_work(with_draft_layer, mode):
     with pytest.raises(fq.ConfigError, match="no place for the source's"):
-        fq.prepare(with_draft_layer[0], "gguf-q4_0")
+        fq.quantize(with_draft_layer[0], config_for(mode, "gguf-q4_0"))
 
 
 def test_an_eager_models_buffers_are_written(tmp_path):

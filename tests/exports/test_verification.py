@@ -149,6 +149,12 @@ def test_a_relu_that_the_quantizer_absorbed_is_no_fault(tmp_path):
     assert fq.export(model, tmp_path, "quark").check.error < 1e-5
 
 
+@pytest.mark.parametrize("name", ["vit", "t5"])
+def test_a_model_that_is_no_decoder_is_run_with_no_example(tmp_path, name):
+    config = dataclasses.replace(fq.preset("w8a16", algorithms=[]), quant_mode="eager_mode")
+    assert fq.export(fq.quantize(zoo.build(name), config), tmp_path, FORMAT).check.error < 1e-5
+
+
 def test_a_loader_that_misreads_is_found_among_flipped_codes(tmp_path, monkeypatch):
     """transformers drops the outer scales of NVFP4 experts."""
     reload.versions(FORMAT) or kit.absent(FORMAT)

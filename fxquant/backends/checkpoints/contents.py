@@ -91,7 +91,7 @@ def read_contents(program: Program, format: str) -> Contents:
     _check_experts(program, contents)
     _settle_ties(contents, floats)
     contents.floats = contents.architecture.on_disk(
-        {name: program.paged(_in_model_dtype(weight, contents)) for name, weight in floats.items()}
+        {name: _as_stored(program, weight, contents) for name, weight in floats.items()}
     )
     _list_float_layers(program, contents)
     _note_serving(program, contents)
@@ -311,10 +311,13 @@ def _settle_ties(contents: Contents, floats: dict[str, Weight]) -> None:
             config["tie_word_embeddings"] = False
 
 
-def _in_model_dtype(weight: Weight, contents: Contents) -> Tensor:
+def _as_stored(program: Program, weight: Weight, contents: Contents) -> Tensor:
+    if program.scratch and isinstance(weight.value, QuantizedTensor):  # an embedding may be most of the model
+        value = program.scratch.joined(weight.pieces())
+        return value.mT if weight.origin.transposed else value
     value = weight.as_original()
     # The graph may keep a gain in float32. Loaders would round it, and some refuse mixed types.
-    return value.to(contents.dtype) if weight.origin.offset else value
+    return program.paged(value.to(contents.dtype) if weight.origin.offset else value)
 
 
 def _list_float_layers(program: Program, contents: Contents) -> None:

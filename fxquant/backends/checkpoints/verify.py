@@ -19,7 +19,6 @@ from fxquant.backends.checkpoints.contents import Contents
 from fxquant.backends.checkpoints.layers import Activation
 from fxquant.backends.checkpoints.reading import Checkpoint, Rounding, Spec
 from fxquant.backends.exported import Verify
-from fxquant.backends.layerwise import Reference
 from fxquant.backends.rebuilding import Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import Check, failed_check, roundoff
@@ -43,9 +42,9 @@ def check(module: ProgramModule, contents: Contents, stage: Path, tokenizer: Any
         cls = type(contents.architecture.model)
         rebuilt = rebuilding.rebuild(cls, checkpoint.config, tensors, contents.dtype, scratch)
         _compare(contents.weights, rebuilt.state_dict())
-        sample = Sample.of(module, tokenizer)
-        run = functools.partial(sample.run, module)
-        own = rebuilding.compare_layers(Reference(run, contents.dtype, scratch), rebuilt, sample)
+        sample = Sample.of(module, rebuilt, tokenizer)
+        reference = functools.partial(rebuilding.reference, module, sample, scratch, contents.dtype)
+        own = rebuilding.compare_layers(reference(), rebuilt, sample)
     dtype = getattr(torch, checkpoint.config["dtype"])
     their_sample = sample.cast(contents.dtype, dtype)
     package, job = consumers.PACKAGES[contents.format], (stage, their_sample.arguments)
@@ -73,8 +72,7 @@ def check(module: ProgramModule, contents: Contents, stage: Path, tokenizer: Any
     ):  # flipped codes and routes could hide a misread layer in the logits
         for part in model.modules():
             part.quantization_enabled = False  # compressed-tensors' switch for rounding activations
-        coarsest = max(dtype, contents.dtype, key=roundoff)
-        rebuilding.compare_layers(Reference(run, coarsest, scratch), model, their_sample, consumer)
+        rebuilding.compare_layers(reference(dtype), model, their_sample, consumer)
     return own.then(theirs)
 
 

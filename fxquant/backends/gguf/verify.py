@@ -18,7 +18,6 @@ from fxquant.backends.checkpoints.architecture import Architecture
 from fxquant.backends.exported import Verify
 from fxquant.backends.gguf import llama_cpp, reading
 from fxquant.backends.gguf.reading import Stored
-from fxquant.backends.layerwise import Reference
 from fxquant.backends.rebuilding import SAMPLE_TEXT, Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff
@@ -72,9 +71,9 @@ def check(
             rebuilt.model.rotary_emb.inv_freq /= next(stored.pop("rope_freqs.weight").pieces())
         if stored:
             raise failed_check(f"llama.cpp has no place for its {next(iter(stored))}")
-        sample = Sample.of(module, tokenizer, text, options["context_length"])
-        is_rounded = dtype is torch.float32 and any(map(_is_rounded, weights.values()))
-        reference = Reference(lambda: sample.run(module), torch.float16 if is_rounded else dtype, scratch)
+        sample = Sample.of(module, rebuilt, tokenizer, text, options["context_length"])
+        rounded = [torch.float16] if any(map(_is_rounded, weights.values())) else []
+        reference = rebuilding.reference(module, sample, scratch, dtype, *rounded)
         own = rebuilding.compare_layers(reference, rebuilt, sample)
     if tokenizer is None or shutil.which(llama_cpp.PROGRAM) is None:
         cause = (
