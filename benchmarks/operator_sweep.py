@@ -96,7 +96,8 @@ def _distance(actual: list[Tensor], expected: list[Tensor]) -> float:
 def _allowed(case: Case, inputs: list[Tensor], expected: list[Tensor], noise: float) -> float:
     case.noise = noise
     try:
-        case(case.inputs)  # which shows it the calibrated ranges
+        for (own,) in _calls([case]):  # which show it the calibrated ranges
+            case(own)
         errors = [_distance(case(inputs), expected) for _ in range(_DRAWS)]
     finally:
         case.noise = None

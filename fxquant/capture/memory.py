@@ -155,6 +155,8 @@ def restore(
             known.append(output)
             continue
         base, order = layout.base, layout.channels_last if is_channels_last else layout.order
+        if len(order) != output.dim():  # a squeeze has met a size of 1
+            layout, order = dataclasses.replace(layout, view=None), tuple(range(output.dim()))
         if base is not None and layout.copies_strided:
             is_strided = not given[base].is_contiguous() if base < len(given) else is_channels_last
             base = None if is_strided else base

@@ -90,7 +90,8 @@ def test_a_batch_of_one_is_squeezed(preset, squeeze, export):
     module = fq.quantize(model, fq.preset(preset, algorithms=[]), [torch.randn(1, 32) for _ in range(40)])
     session = export(module).session
     for x in (torch.randn(1, 32), torch.randn(3, 32)):
-        torch.testing.assert_close(run(session, x)[0], model(x), rtol=0, atol=0.03)
+        for y in (run(session, x)[0], module(x), fq.lower(module)(x)):
+            torch.testing.assert_close(y, model(x), rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def laid_out(x: Tensor, order: Order, picture: Tensor | None = None, other_order
     """`x`, dense in `order`, or in `other_order` if the model's input `picture` is channels-last."""
     if picture is not None and picture.stride(1) < picture.stride(-1):
         order = other_order
+    if len(order) != x.dim():  # a squeeze has met a size of 1
+        return x.contiguous()
     dense = x.permute(order)
     dense = dense.clone(memory_format=torch.contiguous_format) if x.storage_offset() else dense.contiguous()
     # Through a flat view, so that axes of size one get their usual strides too.

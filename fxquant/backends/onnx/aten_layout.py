@@ -90,7 +90,7 @@ def _reshape(call: Call, x: Value, sizes: list[Any]) -> Value:
 @rule(aten.flatten.using_ints)
 def _flatten(call: Call, x: Value, start: int, end: int) -> Value:
     start, end = start % max(x.rank, 1), end % max(x.rank, 1)
-    merged = call.shape[start]
+    merged = None if call.node in call.translation.of_any_rank else call.shape[start]
     if end == x.rank - 1:  # a zero copies the input's size, which keeps the shape a constant
         return x.then("Reshape", [0] * start + [-1 if merged is None else merged])
     return x.reshape(x.sizes(0, start), -1, x.sizes(end + 1))

@@ -238,7 +238,8 @@ RULES[aten.mean.default] = lambda call, x, dtype: _reduce("ReduceMean", call, x)
 @rule(aten.mean.dim)
 def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
     # This spelling has an integer kernel.
-    if x.rank == 4 and 0 not in x.shape and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
+    is_picture = x.rank == 4 and 0 not in x.shape and call.node not in call.translation.of_any_rank
+    if is_picture and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
         pooled = call.cast(x).then("GlobalAveragePool")
         return pooled if keep else pooled.then("Squeeze", [2, 3])
     return _reduce("ReduceMean", call, x, axes, keep)

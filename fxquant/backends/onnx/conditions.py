@@ -17,6 +17,7 @@ from fxquant.ir.dataflow import MATMULS, SOFTMAXES, reach
 from fxquant.ir.layers import grid_of, weight_of
 from fxquant.ir.onnx_ops import Foreign
 from fxquant.ir.ops import aten
+from fxquant.ir.program import argument
 from fxquant.ir.types import rank_of
 
 # Their results' rank does not follow their input's.
@@ -29,6 +30,7 @@ _ANY_RANK = {
     *(aten.log_softmax.int, aten.layer_norm.default, aten.rms_norm.default, aten.to.dtype),
     *(aten.unsqueeze.default, aten.slice.Tensor, aten.stack.default, aten.squeeze.default, ops.hadamard),
     *(aten.sum.default, aten.mean.default, aten.sum.dim_IntList, aten.amax.default, aten.amin.default),
+    *(aten.mean.dim, aten.cat.default, aten.select.int),
     *(aten.argmax.default, aten.argmin.default, aten.cumsum.default, aten._prelu_kernel.default),
 }
 _ONNX_NAMES = {"floor": "Floor", "ceil": "Ceil", "not": "Not", "**": "Pow", "min": "Min", "max": "Max"}
@@ -108,6 +110,8 @@ def _takes_any_rank(node: fx.Node) -> bool:
     if target in (ops.quantize, ops.dequantize, ops.fake_quantize):
         grid = grid_of(node)
         return grid.scope == "tensor" or (grid.scope == "token" and all(axis < 0 for axis in grid.axes))
+    if target is aten.flatten.using_ints:
+        return argument(node, "start_dim") >= 0 and argument(node, "end_dim") == -1
     if target is aten.linear.default:
         return rank_of(weight_of(node)) == 2
     is_foreign = any(isinstance(step.target, Foreign) for step in (node, *node.all_input_nodes[:1]))
