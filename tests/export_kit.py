@@ -22,7 +22,8 @@ from fxquant.backends import verification
 from fxquant.backends.checkpoints.consumers import PACKAGES, PYTHON_VARIABLE, reload_apart, reload_here
 from fxquant.backends.gguf.llama_cpp import PROGRAM
 from fxquant.backends.layerwise import Reference
-from fxquant.backends.rebuilding import SAMPLE_TEXT, logits_distance
+from fxquant.backends.rebuilding import logits_distance
+from fxquant.backends.sample import SAMPLE_TEXT
 from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
 
 # Weights large enough for attention to matter, so that a wrong RoPE or head order shows in the logits.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -42,13 +43,24 @@ def _cannot_save(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _guard_outer_model(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """A module does not know the model around it, whose save_pretrained shows only as a call for its state."""
+    callers = (
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)
+    )
+    if prefix and ("transformers.modeling_utils", "save_pretrained") in callers:
+        _cannot_save()
+
+
 def refuse_saving(model: nn.Module) -> Callable[[], None]:
     """Returns the function that allows it again."""
     modules = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
     for module in modules:
         vars(module).update(dict.fromkeys(_SAVING, _cannot_save))
+    hook = model.register_state_dict_pre_hook(_guard_outer_model)
 
     def undo() -> None:
+        hook.remove()
         for module, name in itertools.product(modules, _SAVING):
             vars(module).pop(name, None)
 

@@ -126,6 +126,23 @@ def test_save_pretrained_is_refused_before_it_writes(tmp_path, mode):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_model_around_a_quantized_part_cannot_save_either(tmp_path):
+    model = kit.build("llama")
+    fq.quantize(model.model.layers[0].mlp, config_for("eager_mode"))
+    with pytest.raises(fq.ExportError, match="save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert model.state_dict() and not list(tmp_path.glob("*.safetensors"))
+
+
+def test_an_eager_models_tower_is_run_on_its_example(tmp_path):
+    model, picture = gemma3()
+    model.model.multi_modal_projector.register_forward_hook(lambda module, args, output: output * 1.1)
+    example = {"input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 7]]), "pixel_values": picture}
+    quantized = fq.quantize(model.eval(), config_for("eager_mode"), example_inputs=example)
+    with pytest.raises(fq.ExportError, match="other results"):
+        fq.export(quantized, tmp_path, "quark")
+
+
 def test_a_conversion_that_fails_leaves_saving_allowed(tmp_path):
     model = kit.build("llama")
     prepared = fq.prepare(model, config_for("eager_mode", "w8a8"))
@@ -135,3 +152,28 @@ def test_a_conversion_that_fails_leaves_saving_allowed(tmp_path):
         fq.convert(prepared)
     model.save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").exists()
+
+
+class OwnModel(hf.PreTrainedModel):
+    config_class = hf.PreTrainedConfig
+    main_input_name = "x"
+
+    def __init__(self):
+        super().__init__(hf.PreTrainedConfig())
+        self.used, self.unused = torch.nn.Linear(32, 8), torch.nn.Linear(8, 8)
+        self.register_buffer("shift", torch.randn(2, 8))
+
+    def forward(self, x):
+        return self.used(x)[:, None] + self.shift
+
+
+@MODES
+def test_a_class_outside_transformers_keeps_every_tensor_and_is_not_run(tmp_path, mode):
+    model = OwnModel().eval()
+    quantized = fq.quantize(model, config_for(mode, exclude="unused"), example_inputs=torch.randn(3, 32))
+    check = fq.export(quantized, tmp_path, FORMAT).check
+    assert check.error is None and "not run" in check.reason
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert torch.equal(tensors["shift"], model.shift) and torch.equal(
+        tensors["unused.weight"], model.unused.weight
+    )

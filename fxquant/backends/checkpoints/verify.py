@@ -19,7 +19,7 @@ from fxquant.backends.checkpoints.contents import Contents
 from fxquant.backends.checkpoints.layers import Activation
 from fxquant.backends.checkpoints.reading import Checkpoint, Rounding, Spec
 from fxquant.backends.exported import Verify
-from fxquant.backends.rebuilding import Sample
+from fxquant.backends.sample import Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import Check, failed_check, roundoff
 from fxquant.capture.module import ProgramModule
@@ -50,7 +50,7 @@ def check(module: ProgramModule, contents: Contents, stage: Path, tokenizer: Any
     package, job = consumers.PACKAGES[contents.format], (stage, their_sample.arguments)
     if contents.obstacle:
         return rebuilding.without_consumer(own, f"It was not run with {package}: {contents.obstacle}", verify)
-    if verify is True and (contents.format == "quark" or size > rebuilding.SMALL_BYTES):
+    if verify != "consumer" and (contents.format == "quark" or size > rebuilding.SMALL_BYTES):
         return dataclasses.replace(own, reason=f"verify='consumer' also runs it with {package}")
     reloaded = None if contents.format == "quark" else consumers.reload_here(package, job)
     if reloaded is None and verify == "consumer":
@@ -67,9 +67,8 @@ def check(module: ProgramModule, contents: Contents, stage: Path, tokenizer: Any
     if facts["missing_keys"]:
         raise failed_check(f"{consumer} finds no {facts['missing_keys'][0]} in it")
     theirs = rebuilding.compare_logits(consumer, logits, module, rebuilt, sample, dtype)
-    if (
-        model is not None and theirs.error
-    ):  # flipped codes and routes could hide a misread layer in the logits
+    # Flipped codes and routes could hide a misread layer in the logits.
+    if model is not None and theirs.error:
         for part in model.modules():
             part.quantization_enabled = False  # compressed-tensors' switch for rounding activations
         rebuilding.compare_layers(reference(dtype), model, their_sample, consumer)

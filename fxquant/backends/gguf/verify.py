@@ -18,7 +18,7 @@ from fxquant.backends.checkpoints.architecture import Architecture
 from fxquant.backends.exported import Verify
 from fxquant.backends.gguf import llama_cpp, reading
 from fxquant.backends.gguf.reading import Stored
-from fxquant.backends.rebuilding import SAMPLE_TEXT, Sample
+from fxquant.backends.sample import SAMPLE_TEXT, Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff
 from fxquant.capture.module import ProgramModule
@@ -80,7 +80,7 @@ def check(
             "the file has no tokenizer" if tokenizer is None else f"{llama_cpp.PROGRAM} is not on the PATH"
         )
         return rebuilding.without_consumer(own, f"It was not run with llama.cpp: {cause}", verify)
-    if verify is True and size > rebuilding.SMALL_BYTES:
+    if verify != "consumer" and size > rebuilding.SMALL_BYTES:
         return dataclasses.replace(own, reason="verify='consumer' also runs it with llama.cpp")
     ids, logits = llama_cpp.run(path, text)
     _compare_tokens("llama.cpp", ids.tolist(), tokenizer, text)

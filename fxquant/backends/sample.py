@@ -1,0 +1,88 @@
+"""The call on which an export of a transformers model is checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fxquant.capture import trees
+from fxquant.capture.tracing import evaluating
+from fxquant.ir.signature import Input
+
+SAMPLE_TEXT = (
+    "The lighthouse keeper wrote down the weather every morning. On 14 March 1921, he noted that the wind "
+    "had turned to the north, and that two ships were waiting outside the harbour for the fog to lift."
+)
+_MOST_TOKENS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The call on which both sides are run."""
+
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def of(
+        module: Any, rebuilt: Any, tokenizer: Any, text: str = SAMPLE_TEXT, most_tokens: int = _MOST_TOKENS
+    ) -> Sample:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
+        arguments = _arguments(module, rebuilt, tokenizer, text, min(most_tokens, _MOST_TOKENS))
+        return Sample(tree_map_only(Tensor, Tensor.cpu, arguments))
+
+    def cast(self, old: torch.dtype, new: torch.dtype) -> Sample:
+        return Sample(tree_map_only(Tensor, lambda x: x.to(new) if x.dtype is old else x, self.arguments))
+
+    def run(self, model: Any) -> list[Tensor]:
+        """The model's float results."""
+        arguments = tree_map_only(Tensor, lambda x: x.to(model.device, copy=True), self.arguments)
+        with torch.no_grad(), evaluating(model):
+            output = model(**arguments)
+        if isinstance(output, Tensor):
+            return [output]
+        values = output.values() if isinstance(output, Mapping) else output
+        return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
+
+
+def _has_media(arguments: dict[str, Any]) -> bool:
+    """Whether a language model's call has pictures or sound, which run its towers."""
+    values = (value for name, value in arguments.items() if "mask" not in name and "embeds" not in name)
+    return any(isinstance(value, Tensor) and value.is_floating_point() for value in values)
+
+
+def _arguments(module: Any, rebuilt: Any, tokenizer: Any, text: str, most_tokens: int) -> dict[str, Any]:
+    signature, generator = module.program.signature, torch.Generator().manual_seed(0)
+    config = module.config.get_text_config()
+
+    def tokens() -> Tensor:
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            # The last ids may stand for pictures.
+            return torch.randint(-(-config.vocab_size // 2), (32,), generator=generator)
+        return torch.tensor(tokenizer(text)["input_ids"]) % config.vocab_size
+
+    if hasattr(module, "sample_call"):  # eager mode has no signature
+        example = dict(module.sample_call(rebuilt))
+        if not signature.is_causal_lm or _has_media(example):
+            return example
+    if signature.is_causal_lm:
+        most = getattr(config, "max_position_embeddings", None) or most_tokens
+        return {"input_ids": tokens()[None, : min(most, most_tokens)]}
+
+    def made_up(entry: Input, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if entry.default is not None or "mask" in entry.name:
+            return torch.full(shape, entry.default[0] if entry.default else 1, dtype=dtype)
+        if dtype.is_floating_point:
+            return torch.randn(shape, generator=generator).to(dtype)
+        ids = tokens() if entry.name.endswith("input_ids") else torch.zeros(1)  # zero is a valid index
+        return ids[torch.arange(math.prod(shape)) % len(ids)].reshape(shape).to(dtype)
+
+    types = zip(signature.inputs, signature.input_types(signature.probes[0]), strict=True)
+    tensors = module.program.example or [made_up(entry, *kind) for entry, kind in types]
+    return {name: trees.rebuild(tree, tensors) for name, tree in signature.arguments.items()}
