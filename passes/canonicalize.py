@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxquant.compat import torch_api
 from fxquant.ir import ops
 from fxquant.ir.dataflow import reach
 from fxquant.ir.interpreter import evaluate
@@ -115,8 +116,7 @@ def _transposed(program: Program, place: fx.Node, weight: fx.Node) -> Any:
 
 
 def _is_view(node: fx.Node) -> bool:
-    results = getattr(getattr(node.target, "_schema", None), "returns", ())
-    return node.target in (operator.getitem, *_DROPOUTS) or any(result.alias_info for result in results)
+    return node.target in (operator.getitem, *_DROPOUTS) or torch_api.returns_view(node.target)
 
 
 def _has_strides_read(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ from fxquant.api.pipeline import pipeline
 from fxquant.api.prepared import Prepared
 from fxquant.backends import cpu, cuda
 from fxquant.backends.torch_compile import CompiledGraph
+from fxquant.compat import torch_api
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.errors import ConfigError, DataError, InputError, suggest
@@ -79,9 +80,7 @@ def _freeze(program: Program, config: Config | None) -> Program | None:
 
 def _refuse_training(program: Program) -> None:
     for node in program.graph.nodes:
-        names = {
-            parameter.name for parameter in getattr(getattr(node.target, "_schema", None), "arguments", ())
-        }
+        names = set(torch_api.parameter_names(node.target))
         values = {name: argument(node, name) for name in names & {*_TRAINING_FLAGS, *_TRAINING_WORK}}
         is_on = all(values.get(name, True) for name in _TRAINING_FLAGS)
         is_marked = "dropout_p" in values or not names.isdisjoint(_TRAINING_FLAGS)

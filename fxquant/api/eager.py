@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from fxquant.api import eager_rules, recipes
 from fxquant.api.eager_acceptance import accept
@@ -25,6 +24,7 @@ from fxquant.capture import as_module, calls, carrying, hugging_face
 from fxquant.capture.general import positional_names
 from fxquant.capture.module_calls import Call, unpadded_calls
 from fxquant.capture.tracing import evaluating, module_classes
+from fxquant.compat.torch_api import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from fxquant.config.model import Config
 from fxquant.eager.discovery import UseWatcher, find_sites
 from fxquant.eager.installation import STATE, EagerState, install, state_of

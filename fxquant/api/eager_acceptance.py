@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxquant.api.eager_layers import EagerLayer, by_site
 from fxquant.calibration import acceptance
 from fxquant.capture import hugging_face
 from fxquant.capture.module_calls import Call
 from fxquant.capture.tracing import evaluating
+from fxquant.compat.torch_api import tree_leaves, tree_map_only
 from fxquant.eager.installation import install
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Program

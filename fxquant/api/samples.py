@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from fxquant.api.workflow import peek
 from fxquant.calibration.storage import Batches
 from fxquant.capture import hugging_face
 from fxquant.capture.calls import split_batch
 from fxquant.capture.module_calls import Call, unpadded_calls
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import DataError, InputError, warn
 
 _MOST_TOKENS = 1024  # in one run of a language model, whose scores and slopes are large

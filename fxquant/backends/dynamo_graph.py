@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from fxquant.backends import dynamo_paths
 from fxquant.capture import calls, gradients, guarding, memory, probes, tracing
+from fxquant.compat import torch_api
 from fxquant.config.fields import class_name
 from fxquant.errors import CaptureError, InputError
 from fxquant.ir.guards import Formula
@@ -146,7 +147,7 @@ class DynamoGraph:
             place
             for place in self.dynamic
             if not isinstance(arguments[place], nn.Parameter)
-            or self.placeholders[place].meta["example_value"]._version
+            or torch_api.write_count(self.placeholders[place].meta["example_value"])
         ]
 
         def call(copies: Sequence[Tensor]) -> list[Any]:

@@ -16,6 +16,7 @@ from torch import fx
 from fxquant.backends.dynamo_graph import DynamoGraph, Traced
 from fxquant.backends.weight_watch import WeightWatch
 from fxquant.capture import tracing
+from fxquant.compat import torch_api
 from fxquant.ir.program import Program
 
 # Turns a float or frozen program into a lowered one; None leaves the graph to PyTorch.
@@ -44,7 +45,7 @@ class CompiledGraph:
         key = tuple(id(arguments[place]) for place in self.graph.weights)
         with tracing.autocast(dict.fromkeys(self.graph.autocast)):  # a program spells its casts out
             if (found := self._find(key, arguments)) is None:
-                with tracing.exclusively():
+                with torch_api.tracing_lock():
                     found = self._find(key, arguments) or self._build(key, arguments)
             variant, sizes = found
             if variant.run is not None:

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from fxquant.backends.lowering import Rounded, codes_name, record, rounded_input
 from fxquant.capture.source import Readers
+from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
@@ -96,7 +97,7 @@ class Int8Product(_Rounding):
             codes, zero = (codes ^ 128).view(torch.int8), zero - 128
         # cuBLASLt needs more than 16 rows.
         padded = functional.pad(codes, (0, 0, 0, max(32 - len(rows), 0))) if rows.is_cuda else codes
-        sums = torch._int_mm(padded, self.codes.T)[: len(rows)].float()
+        sums = torch_api.int_mm(padded, self.codes.T)[: len(rows)].float()
         return (sums if zero is None else sums - zero * self.sums) * scale * self.scales
 
 
@@ -109,7 +110,7 @@ class Float8Product(_Rounding):
         kind, unit = (torch.float8_e4m3fnuz, 2.0) if _uses_fnuz(rows.device) else (torch.float8_e4m3fn, 1.0)
         left, right = (part if unit == 1 else part * (part != 128) for part in (codes, self.codes))
         one = torch.full((), unit, device=rows.device)
-        sums = torch._scaled_mm(left.view(kind), right.view(kind).T, one, one, out_dtype=torch.float32)
+        sums = torch_api.scaled_mm(left.view(kind), right.view(kind).T, one, one, out_dtype=torch.float32)
         return sums * params.affine(self.grid).scale * self.scales
 
 
@@ -129,7 +130,7 @@ class Int8Weights(_Kernel):
     def product(self, rows: Tensor) -> Tensor:
         if len(rows) > _FEW_ROWS:
             return functional.linear(rows, (self.codes * self.scales[:, None]).to(rows.dtype))
-        return torch._weight_int8pack_mm(rows.float(), self.codes, self.scales)
+        return torch_api.int8_weight_mm(rows.float(), self.codes, self.scales)
 
 
 class Int4Weights(_Kernel):
@@ -161,12 +162,12 @@ class Int4Weights(_Kernel):
         self.reach = nn.Buffer(terms.median(dim=0).values.sqrt() * _BFLOAT16_NOISE)
         if codes.is_cuda:
             pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
-            self.codes = nn.Buffer(torch._convert_weight_to_int4pack(pairs, _INT4_INNER_TILES))
+            self.codes = nn.Buffer(torch_api.pack_int4_for_gpu(pairs, _INT4_INNER_TILES))
         else:
-            self.codes = nn.Buffer(torch._convert_weight_to_int4pack_for_cpu(codes, 1))
+            self.codes = nn.Buffer(torch_api.pack_int4_for_cpu(codes, 1))
 
     def layer(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        kernel = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
+        kernel = torch_api.int4_weight_mm_on_gpu if rows.is_cuda else torch_api.int4_weight_mm_on_cpu
         sums = kernel(rows.to(self.params.dtype), self.codes, self.group, self.params)
         if self.params.dtype is torch.float32:
             return sums if bias is None else sums + bias

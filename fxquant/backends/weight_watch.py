@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxquant.compat import torch_api
+
 # PyTorch counts no version for a write through `.data`, by a fused optimizer or BatchNorm, or in inference mode.
 # So values are compared too: all of a tensor up to this size, and one in each row and column of a larger one.
 _WHOLE = 1 << 16
@@ -36,7 +38,7 @@ class WeightWatch:
 
 
 def _states(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(0 if weight.is_inference() else weight._version, weight.data_ptr()) for weight in weights]
+    return [(torch_api.write_count(weight), weight.data_ptr()) for weight in weights]
 
 
 @functools.lru_cache(256)

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, overload
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import ConfigError, DataError
 from fxquant.runs.folders import make_private
 from fxquant.runs.limits import free_memory

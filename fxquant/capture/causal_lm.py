@@ -77,6 +77,7 @@ class CausalLMModule(GeneratingModule):
             logits = self._run_apart(inputs[0], inputs[2])[:, inputs[3]]
         else:
             logits, *present = self.run_graph(inputs)
+            del inputs  # a lowered cache grows in place only if nobody holds its past
             if cache is not None:
                 self.store_cache(cache, present)
         loss = None if labels is None else habits.loss_as_the_model(self._habits, logits, labels)
@@ -102,7 +103,7 @@ class CausalLMModule(GeneratingModule):
         way_out = "Leave it out, or use QuantizationMode.eager_mode."
         calls.refuse_extras(asked, _OUTPUT_OPTIONS, _ARGUMENTS, way_out)
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
         self._refuse_extras(
             {name: value for name, value in model_kwargs.items() if name not in (*_ARGUMENTS, *CACHE_NAMES)}
         )

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from fxquant.compat.transformers_api import find_file
+from fxquant.compat.transformers_api import find_file, read_weights
 from fxquant.errors import LoadError, first_line
 from fxquant.runs.paging import MappedFile
 
@@ -61,11 +61,9 @@ def _shards(source: str, index: Path) -> list[Path]:
 
 def tensors_in(files: list[Path]) -> dict[str, Tensor]:
     """Those of safetensors files are mapped, and read only when they are used."""
-    from transformers.modeling_utils import load_state_dict
-
     tensors: dict[str, Tensor] = {}
     for file in files:
-        tensors |= mapped_tensors(file) if file.suffix == ".safetensors" else load_state_dict(str(file))
+        tensors |= mapped_tensors(file) if file.suffix == ".safetensors" else read_weights(file)
     for key, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.element_size() == 1:
             raise LoadError(f"{key} is {tensor.dtype}: the model is quantized already. Pass the float model.")

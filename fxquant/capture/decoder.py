@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 from fxquant.capture import blame, general, guarding, habits, hugging_face, probes, tracing
 from fxquant.capture.positions import POSITION_RULES, default_positions
+from fxquant.compat import transformers_api
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
 from fxquant.ir.interpreter import relative_error
@@ -66,7 +67,7 @@ def _position_rule(model: Any) -> str | None:
 
 def _cache_tensors(model: Any) -> list[Tensor]:
     """One call's cache, for its shapes. Raises where the model keeps anything else between steps."""
-    if not model._supports_default_dynamic_cache() or not (name := cache_argument(model)):
+    if not transformers_api.takes_dynamic_cache(model) or not (name := cache_argument(model)):
         raise TypeError("the model takes no DynamicCache")
     cache = DynamicCache()  # with no config every layer is a plain one, sliding windows included
     ids = hugging_face.sample_tokens(model, 2, 5)

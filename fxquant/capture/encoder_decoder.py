@@ -220,21 +220,16 @@ class EncoderDecoderModule(GeneratingModule):
         # The cache lacks cross-attention's half, which a model's own generate() would look for.
         return type(output)(**{name: value for name, value in output.items() if name != cache_name()})
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
         self._refuse_extras({name: value for name, value in model_kwargs.items() if name != "input_ids"})
 
-    def _prepare_text_encoder_decoder_kwargs_for_generation(
-        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *_: Any, **__: Any
-    ) -> dict[str, Any]:
+    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         names = [
             name for name in (*self.program.signature.arguments, "attention_mask") if name not in (IDS, MASK)
         ]
         given = {name: model_kwargs.pop(name) for name in names if name in model_kwargs}
-        encoded = self.encode(**{**given, self.main_input_name: inputs_tensor})
+        encoded = self.encode(**{**given, self.main_input_name: inputs})
         return {**model_kwargs, "encoder_outputs": encoded}
-
-    # Its name in older versions of transformers.
-    _prepare_encoder_decoder_kwargs_for_generation = _prepare_text_encoder_decoder_kwargs_for_generation
 
     def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
         """A batch with no decoder tokens gets those that the model writes for it."""

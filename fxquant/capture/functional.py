@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxquant.compat import torch_api
 from fxquant.ir.program import Program
 
 aten = torch.ops.aten
@@ -37,7 +38,7 @@ def remove_mutations(program: Program) -> bool:
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     aliases: dict[fx.Node, list[fx.Node]] = {}
     for node in list(program.graph.nodes):
-        schema = getattr(node.target, "_schema", None)
+        schema = torch_api.schema_of(node.target)
         source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
         shared = aliases.get(source, []) if source else []
         if schema is not None and schema.is_mutable:
@@ -71,7 +72,10 @@ def _functional_twin(target: Any) -> Any:
     packet = getattr(aten, name, None) if target.namespace == "aten" else None
 
     def parameters(overload: Any) -> list[tuple[str, str]]:
-        return [(entry.name, str(entry.type)) for entry in overload._schema.arguments]
+        return [(entry.name, str(entry.type)) for entry in torch_api.parameters_of(overload)]
 
     twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((t for t in twins if not t._schema.is_mutable and parameters(t) == parameters(target)), None)
+    return next(
+        (t for t in twins if not torch_api.schema_of(t).is_mutable and parameters(t) == parameters(target)),
+        None,
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicLayer
 
 from fxquant.capture.module import ProgramModule
-from fxquant.compat.transformers_api import cache_name
+from fxquant.compat.transformers_api import GenerationHooks, cache_name
 from fxquant.errors import InputError
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input
@@ -22,11 +21,10 @@ LOOP_ARGUMENTS = frozenset({"tokenizer", "assistant_tokenizer"})
 _OWN_CACHE = "The graph keeps its own kind of cache. Leave cache_implementation unset."
 
 
-class GeneratingModule(ProgramModule, GenerationMixin):
+class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
     input_modalities = "text"
     base_model_prefix = ""
     hf_quantizer = None
-    _is_stateful = False
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -59,24 +57,16 @@ class GeneratingModule(ProgramModule, GenerationMixin):
         kept = {name: value for name, value in kwargs.items() if name not in LOOP_ARGUMENTS}
         return super().prepare_inputs_for_generation(input_ids, *args, **kept)
 
-    def _optimize_model_for_decode(self) -> Any:
-        """Some versions of transformers swap a model's experts' code here."""
-        return contextlib.nullcontext()
-
     def new_cache(self) -> Any:
         """Plain layers only: the graph applies any sliding window itself, through the mask."""
         return DynamicCache()
 
-    def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any
-    ) -> None:
+    def prepare_cache(self, generation_config: Any, model_kwargs: dict[str, Any]) -> None:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise InputError(_OWN_CACHE)
         if not self.cache_inputs:
             generation_config.use_cache = False
-        if model_kwargs.get(cache_name()) is not None:
-            model_kwargs[cache_name()]._is_user_defined = True
-        elif generation_config.use_cache is not False:
+        if model_kwargs.get(cache_name()) is None and generation_config.use_cache is not False:
             model_kwargs[cache_name()] = self.new_cache()
 
     def load_cache(self, cache: Any, batch: int) -> list[Tensor]:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.compat import torch_api
 from fxquant.errors import InputError
 from fxquant.ir import guards
 from fxquant.ir.dataflow import reach
@@ -32,9 +33,9 @@ Call = Callable[[Sequence[Tensor]], list[Any]]
 def written_inputs(call: Call, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     with torch.inference_mode(False), torch.no_grad():  # or tensors count no versions
         copies = [tensor.clone() for tensor in tensors]
-        versions = [copy._version for copy in copies]
+        versions = [torch_api.write_count(copy) for copy in copies]
         call(copies)
-    return tuple(index for index, copy in enumerate(copies) if copy._version != versions[index])
+    return tuple(index for index, copy in enumerate(copies) if torch_api.write_count(copy) != versions[index])
 
 
 def observe(

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from fxquant.capture import hugging_face, padding_trial
 from fxquant.capture.calls import name_arguments
 from fxquant.capture.general import positional_names
 from fxquant.capture.padding import Padding, config_pad_id
 from fxquant.capture.tracing import evaluating
+from fxquant.compat.torch_api import tree_leaves
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxquant.compat import torch_api
 from fxquant.errors import InputError
 from fxquant.ir import ops
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, SPLITS, reach, value_inputs, value_users
@@ -184,9 +185,7 @@ class _Splitter:
         )
 
     def works_along_length(self, node: fx.Node, tensors: list[fx.Node]) -> bool:
-        names = [
-            parameter.name for parameter in getattr(getattr(node.target, "_schema", None), "arguments", ())
-        ]
+        names = torch_api.parameter_names(node.target)
         source = next((tensor for tensor in tensors if tensor is not node), None)
         if "dim" not in names or source is None or node.target is aten.unsqueeze.default:
             return False

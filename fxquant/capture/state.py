@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.compat import torch_api
 from fxquant.errors import InputError
 from fxquant.ir import ops
 from fxquant.ir.program import Program, argument
@@ -42,10 +43,6 @@ def with_entries(program: Program, given: Mapping[str, Tensor]) -> Program:
     return dataclasses.replace(
         program, weights=weights, carried=dataclasses.replace(program.carried, weights=carried)
     )
-
-
-def _parameter_names(target: Any) -> set[str]:
-    return {parameter.name for parameter in getattr(getattr(target, "_schema", None), "arguments", ())}
 
 
 def formats_of(program: Program) -> str:
@@ -104,7 +101,7 @@ def compute_dtypes(program: Program) -> set[torch.dtype]:
 def has_training_mode(program: Program) -> bool:
     """Whether a freshly traced graph has an operator, such as dropout, that train() would change."""
     for node in program.graph.nodes:
-        names = _parameter_names(node.target)
+        names = set(torch_api.parameter_names(node.target))
         if names & {"train", "training"} and all(argument(node, rate) for rate in names & {"p", "dropout"}):
             return True
     return False

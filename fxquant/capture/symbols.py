@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from fxquant.capture import blame
 from fxquant.capture.tracing import traced_inputs
+from fxquant.compat import torch_api
 from fxquant.ir import guards
 from fxquant.ir.guards import Formula, Guard
 
@@ -52,7 +53,7 @@ class Symbols:
     def __init__(self, exported: ExportedProgram, dims: Sequence[Sequence[Formula]]) -> None:
         self.exported = exported
         inputs = traced_inputs(exported)
-        self.environment: Any = inputs[0].fake_mode.shape_env  # type: ignore[attr-defined]
+        self.fake = inputs[0]
         self.axes = [
             (_expression(size), _meaning(dim))
             for tensor, names in zip(inputs, dims, strict=True)
@@ -61,7 +62,7 @@ class Symbols:
         self.meanings = {size: meaning for size, meaning in reversed(self.axes) if size.is_Symbol}
 
     def _named(self, expression: Any) -> Any:
-        return self.environment.replace(expression).xreplace(self.meanings)
+        return torch_api.simplified(self.fake, expression).xreplace(self.meanings)
 
     def views(self) -> list[tuple[Formula, ...] | None]:
         """The offset and strides of each result, where formulas can say them."""
@@ -78,7 +79,7 @@ class Symbols:
     def guards(self, traced: dict[str, int]) -> list[Guard]:
         """All that tracing assumed. A guard has no `where` if only an operator tested it."""
         tests = [(sympy.Eq(size, meaning), "") for size, meaning in self.axes]
-        tests += [(guard.expr, _place(guard.sloc.framework_loc)) for guard in self.environment.guards]
+        tests += [(test, _place(frame)) for test, frame in torch_api.recorded_guards(self.fake)]
         found: dict[Formula, str] = {}
         for expression, where in tests:
             named = self._named(expression)

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -50,13 +49,6 @@ class FlatModel(nn.Module):
             return self.run(tensors)
 
 
-def exclusively() -> contextlib.AbstractContextManager[Any]:
-    """Tracing patches classes and sets flags for the whole process. So does Dynamo, whose lock this is."""
-    from torch._dynamo.convert_frame import compile_lock
-
-    return compile_lock
-
-
 def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
     """For calling a model that has no values. Libraries skip their checks of values when they meet fake tensors."""
     if not is_meta:
@@ -64,7 +56,7 @@ def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
     stack = contextlib.ExitStack()
     stack.enter_context(quiet())
     stack.enter_context(torch_api.as_if_compiling())
-    stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+    stack.enter_context(torch_api.fake_tensors())
     return stack
 
 
@@ -72,7 +64,13 @@ def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
 def capturing(model: nn.Module) -> Iterator[None]:
     """As `evaluating`, whatever context the caller is in. Attributes that the model sets on itself are put back."""
     off = dict.fromkeys(autocast_dtypes())
-    with exclusively(), torch.inference_mode(False), autocast(off), evaluating(model), attributes_kept(model):
+    with (
+        torch_api.tracing_lock(),
+        torch.inference_mode(False),
+        autocast(off),
+        evaluating(model),
+        attributes_kept(model),
+    ):
         yield
 
 
@@ -128,7 +126,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """A failed export logs and prints the partial graph, which would bury our message."""
-    with exclusively(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+    with torch_api.tracing_lock(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
         level = logging.root.manager.disable
         logging.disable(logging.CRITICAL)
@@ -151,25 +149,12 @@ def lean() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _unsolved() -> Iterator[None]:
-    """Export solves its guards only to word advice, and sympy fails on many, such as a U-Net's."""
-    from torch.fx.experimental.symbolic_shapes import DimConstraints
-
-    solve = DimConstraints.solve
-    DimConstraints.solve = lambda self: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        DimConstraints.solve = solve  # type: ignore[method-assign]
-
-
 def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequence[int]]) -> ExportedProgram:
     """Traces with the `dynamic` axes of each tensor left free where the model allows."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with quiet(), lean(), _unsolved():
+        with quiet(), lean(), torch_api.without_solving_guards():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise

@@ -1,13 +1,92 @@
-"""All that fxquant uses of PyTorch's internals."""
+"""All that fxquant uses of PyTorch's internals, but for `nn.Module`'s tables of children and tensors."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+# Operators
+
+
+def is_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def has_kernel(overload: Any) -> bool:
+    """False for those that only TorchScript can run."""
+    return torch._C._dispatch_has_kernel(overload.name())
+
+
+def schema_of(target: Any) -> Any:
+    """None for what is no operator."""
+    return getattr(target, "_schema", None)
+
+
+def parameters_of(target: Any) -> list[Any]:
+    return list(getattr(schema_of(target), "arguments", ()))
+
+
+def parameter_names(target: Any) -> list[str]:
+    return [parameter.name for parameter in parameters_of(target)]
+
+
+def returns_view(target: Any) -> bool:
+    return any(result.alias_info for result in getattr(schema_of(target), "returns", ()))
+
+
+sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
+
+# Kernels
+
+int_mm, scaled_mm, int8_weight_mm = torch._int_mm, torch._scaled_mm, torch._weight_int8pack_mm
+int4_weight_mm_on_gpu, pack_int4_for_gpu = torch._weight_int4pack_mm, torch._convert_weight_to_int4pack
+int4_weight_mm_on_cpu = torch._weight_int4pack_mm_for_cpu
+pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# Tensors, modules and graphs
+
+
+def write_count(tensor: Tensor) -> int:
+    """Of the writes that autograd sees. It sees none to a tensor that was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """For tensors on the meta device, which have no address."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it runs anything but its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+# Tracing
 
 
 @contextlib.contextmanager
@@ -29,3 +108,52 @@ def without_stack_traces() -> contextlib.AbstractContextManager[None]:
     """Tracing is quicker without them. torch 2.11 always records them."""
     name = "do_not_emit_stack_traces"
     return _setting(fx.config, name, True) if hasattr(fx.config, name) else contextlib.nullcontext()
+
+
+def without_solving_guards() -> contextlib.AbstractContextManager[None]:
+    """Export solves its guards only to word advice, and sympy fails on many, such as a U-Net's."""
+    from torch.fx.experimental.symbolic_shapes import DimConstraints
+
+    return _setting(DimConstraints, "solve", lambda self: None)
+
+
+def fake_tensors() -> contextlib.AbstractContextManager[Any]:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def tracing_lock() -> contextlib.AbstractContextManager[Any]:
+    """Tracing patches classes and sets flags for the whole process. So does Dynamo, whose lock this is."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
+def is_under_make_fx() -> bool:
+    return get_proxy_mode() is not None
+
+
+def recorded_guards(fake: Any) -> list[tuple[Any, Any]]:
+    """What the trace that made this fake tensor assumed: each sympy condition, with the frame that tested it."""
+    return [(guard.expr, guard.sloc.framework_loc) for guard in fake.fake_mode.shape_env.guards]
+
+
+def simplified(fake: Any, expression: Any) -> Any:
+    """With the symbols replaced that the trace found equal to something."""
+    return fake.fake_mode.shape_env.replace(expression)
+
+
+def is_dynamo_frame(frame: FrameType) -> bool:
+    from torch._dynamo import eval_frame
+
+    return frame.f_code.co_filename == eval_frame.__file__
+
+
+def frame_owner(frame: FrameType) -> Any:
+    """The object whose method runs in a frame. For `torch.compile`'s wrappers, it is what they wrap."""
+    from torch._dynamo import eval_frame
+
+    owner = frame.f_locals.get("self")
+    if is_dynamo_frame(frame) and frame.f_code.co_name == "compile_wrapper":
+        function = inspect.unwrap(frame.f_locals["fn"])
+        owner = getattr(function, "__self__", function)
+    return owner._orig_mod if isinstance(owner, eval_frame.OptimizedModule) else owner

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 # Older versions, and models with code of their own, use the second name.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -88,3 +90,76 @@ def generation_config_in_model_config(source: str) -> Any:
     from transformers import GenerationConfig
 
     return GenerationConfig.from_pretrained(source, config_file_name="config.json", _from_model_config=True)
+
+
+def checkpoint_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes what the loader does to a checkpoint: it renames some tensors, and stacks experts."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, tensors))
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Those of a PyTorch file, with no code run."""
+    from transformers.modeling_utils import load_state_dict
+
+    return load_state_dict(str(file))
+
+
+def attention_kind(model: Any) -> str:
+    return model.config._attn_implementation
+
+
+def takes_dynamic_cache(model: Any) -> bool:
+    return model._supports_default_dynamic_cache()
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def pad_token(generation_config: Any) -> int:
+    """As generate() has settled it."""
+    return int(generation_config._pad_token_tensor)
+
+
+class GenerationHooks:
+    """The private methods of `GenerationMixin` that fxquant overrides, under names of its own. List it first."""
+
+    _is_stateful = False
+
+    def prepare_cache(self, generation_config: Any, model_kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def decode_tokens(self, usual_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Greedy or sampled decoding."""
+        return usual_loop(*args, **kwargs)
+
+    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
+        if model_kwargs.get(cache_name()) is not None:
+            model_kwargs[cache_name()]._is_user_defined = True
+        self.prepare_cache(config, model_kwargs)
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        self.check_arguments(model_kwargs)
+
+    def _prepare_text_encoder_decoder_kwargs_for_generation(
+        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *_: Any, **__: Any
+    ) -> dict[str, Any]:
+        return self.with_encoder_outputs(inputs_tensor, model_kwargs)
+
+    # Its name in older versions.
+    _prepare_encoder_decoder_kwargs_for_generation = _prepare_text_encoder_decoder_kwargs_for_generation
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self.decode_tokens(super()._sample, *args, **kwargs)  # type: ignore[misc]
+
+    def _optimize_model_for_decode(self) -> Any:
+        """Some versions swap a model's experts' code here."""
+        return contextlib.nullcontext()

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.analysis.sites import LEAST_EMBEDDING_WIDTH
 from fxquant.capture.tracing import module_classes, tensor_names
+from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.eager.modules import Matrix, product_operands
@@ -136,7 +137,7 @@ def _site(
     is_ordinary = (
         torch_class not in (None, nn.EmbeddingBag)
         and type(owner).forward is torch_class.forward
-        and not (owner._forward_hooks or owner._forward_pre_hooks or "forward" in vars(owner))
+        and not torch_api.is_hooked(owner)
         and getattr(owner, "padding_mode", "zeros") == "zeros"
         and getattr(owner, "max_norm", None) is None
     )

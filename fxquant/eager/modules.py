@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from fxquant.capture import as_module, state
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.config.dtypes import Role
 from fxquant.ir.layers import Layer, bias_of, layer_nodes, quantized_weight, weight_of
 

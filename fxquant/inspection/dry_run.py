@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxquant.calibration.rounding import unsolved_layers, weight_quantizer
+from fxquant.compat import torch_api
 from fxquant.config.model import Config
 from fxquant.ir.layers import weight_of
 from fxquant.ir.observer import observer_at
@@ -43,7 +44,7 @@ def without_values(program: Program) -> Program:
 
 def storage_key(weight: Tensor) -> object:
     """Equal for weights that are stored once."""
-    place = weight.untyped_storage()._cdata if weight.is_meta else weight.data_ptr() or id(weight)
+    place = torch_api.storage_identity(weight) if weight.is_meta else weight.data_ptr() or id(weight)
     return place, weight.dtype, weight.shape, weight.stride()
 
 

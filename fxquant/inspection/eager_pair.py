@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxquant.compat.torch_api import tree_leaves, tree_map_only
 from fxquant.errors import InputError
 from fxquant.inspection.pairs import Call, Pair, Part, Rounding
 from fxquant.ir import ops

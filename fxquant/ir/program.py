@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.compat import torch_api
 from fxquant.ir.signature import Signature
 from fxquant.runs.paging import Scratch, is_borrowed
 
@@ -152,7 +153,7 @@ class Program:
     def calls(self, *targets: Any) -> Iterator[fx.Node]:
         """The nodes that call any of `targets`, in order. The graph may be edited meanwhile."""
         found = [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
-        return (node for node in found if not node._erased)
+        return (node for node in found if not torch_api.is_erased(node))
 
     def constant(self, argument: Any) -> Tensor | None:
         """The tensor that an argument stands for, if it is a weight."""
@@ -251,7 +252,7 @@ def attribute_name(name: str) -> str:
 
 def argument(node: fx.Node, name: str) -> Any:
     """An operator's argument by its name in the schema, wherever the call put it."""
-    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+    for position, parameter in enumerate(torch_api.parameters_of(node.target)):
         if parameter.name == name:
             if position < len(node.args):
                 return node.args[position]
@@ -260,7 +261,7 @@ def argument(node: fx.Node, name: str) -> Any:
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
-    names = [parameter.name for parameter in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = torch_api.parameter_names(node.target)
     position = names.index(name)
     if position < len(node.args):
         node.update_arg(position, value)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.compat import torch_api
 from fxquant.ir.onnx_ops import recorded_sample
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
@@ -61,7 +62,7 @@ def _result(node: fx.Node, probe: int) -> Any:
         # It follows a tensor's values, so what it sizes must not look fixed.
         return min(probe, 1)
     key = (node.target, repr(args), repr(kwargs))
-    is_operator = not isinstance(node.target, torch._ops.HigherOrderOperator)
+    is_operator = not torch_api.is_higher_order(node.target)
     if is_operator and key in _results:
         return _results[key]
     try:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fxquant.compat import torch_api
 from fxquant.errors import InputError
 
 ALIGNMENT = 64
@@ -96,7 +96,9 @@ def _no_values(what: str) -> InputError:
 def refuse_tracing(arguments: Sequence[Any]) -> None:
     """A tracer would miss the native call, and record its outputs as uninitialized memory."""
     # make_fx always has a function mode on, which is far cheaper to ask about.
-    if torch.jit.is_tracing() or (torch.overrides.has_torch_function(arguments) and get_proxy_mode()):
+    if torch.jit.is_tracing() or (
+        torch.overrides.has_torch_function(arguments) and torch_api.is_under_make_fx()
+    ):
         raise _no_values("under a tracer")
 
 

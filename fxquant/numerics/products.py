@@ -12,18 +12,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fxquant.compat import torch_api
+
 _LEAST_WORK = 1 << 24  # multiplications; below it, setting oneDNN up costs more than it saves
 _NARROWEST_STRIP, _MOST_STRIPS = 192, 8
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_plain = x.is_cpu and x.dtype is weight.dtype is torch.float32 and weight.dim() == 2 and x.dim() >= 2
     is_plain = is_plain and (bias is None or bias.dim() == 1)
     is_learned = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if _HAS_ONEDNN and is_plain and not is_learned and math.prod(x.shape) * len(weight) >= _LEAST_WORK:
+    if (
+        torch_api.HAS_ONEDNN
+        and is_plain
+        and not is_learned
+        and math.prod(x.shape) * len(weight) >= _LEAST_WORK
+    ):
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return torch_api.onednn_linear(x.contiguous(), weight, bias)
     return functional.linear(x, weight, bias)
 
 

@@ -98,8 +98,8 @@ def _begin(folder: Path, identity: Mapping[str, str]) -> str:
         warn(f"{folder.parent} has checkpoints that were made with another {changed}. They are not used.")
     shutil.rmtree(folder, ignore_errors=True)
     name = uuid.uuid4().hex
-    manifest = json.dumps({**identity, "name": name}).encode()
-    _write_whole(folder / _MANIFEST, lambda file: file.write(manifest))
+    content = json.dumps({**identity, "name": name}).encode()
+    _write_whole(folder / _MANIFEST, lambda file: file.write(content))
     return name
 
 

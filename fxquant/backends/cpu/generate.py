@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from transformers.generation import EosTokenCriteria, GenerateDecoderOnlyOutput,
 from fxquant.backends.cpu.lookahead import SplitDecoder
 from fxquant.capture.causal_lm import CausalLMModule
 from fxquant.capture.generating import LOOP_ARGUMENTS
+from fxquant.compat import torch_api, transformers_api
 from fxquant.compat.transformers_api import cache_name
 from fxquant.ir import guards
 from fxquant.kernels.cache import KVCache
@@ -38,8 +39,9 @@ class LoweredCausalLM(CausalLMModule):
         if KVCache.overlaps_earlier(present):
             super().store_cache(cache, [tensor.clone() for tensor in present])
 
-    def _sample(
+    def decode_tokens(
         self,
+        usual_loop: Callable[..., Any],
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -57,7 +59,7 @@ class LoweredCausalLM(CausalLMModule):
                 synced_gpus,
                 streamer,
             )
-            return super()._sample(*arguments, **model_kwargs)
+            return usual_loop(*arguments, **model_kwargs)
         config, user_cache = generation_config, model_kwargs[cache_name()]
         most = min(rule.max_length for rule in stopping_criteria if type(rule) is MaxLengthCriteria)
         steps = max(most - input_ids.shape[1], 1)
@@ -74,7 +76,7 @@ class LoweredCausalLM(CausalLMModule):
                 break
         if streamer is not None:
             streamer.end()
-        if config.return_dict_in_generate or getattr(user_cache, "_is_user_defined", False):
+        if config.return_dict_in_generate or transformers_api.is_callers_cache(user_cache):
             self.store_cache(user_cache, cache.tensors())
         sequences = chooser.sequences()
         if not config.return_dict_in_generate:
@@ -101,7 +103,7 @@ class LoweredCausalLM(CausalLMModule):
             return False
         mask, cached = arguments.get("attention_mask"), arguments[cache_name()].get_seq_length()
         is_whole = (mask.shape == ids.shape if mask is not None else not cached) and cached < ids.shape[1]
-        is_hooked = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
+        is_hooked = torch_api.is_hooked(self)
         is_unusual = config.prefill_chunk_size or config.output_attentions or config.output_hidden_states
         is_unusual = is_unusual or isinstance(arguments.get("logits_to_keep"), Tensor)
         is_bounded = MaxLengthCriteria in map(type, criteria) and arguments.get("use_cache", True)
@@ -146,7 +148,7 @@ class _Chooser:
         self.ends = {token for rule in plain for token in rule.eos_token_id.flatten().tolist()}
         self.criteria = [rule for rule in criteria if type(rule) not in (EosTokenCriteria, MaxLengthCriteria)]
         pads = any(hasattr(rule, "eos_token_id") for rule in criteria)
-        self.pad = int(config._pad_token_tensor) if pads else None
+        self.pad = transformers_api.pad_token(config) if pads else None
 
     def sequences(self) -> Tensor:
         return torch.from_numpy(self.tokens[:, : self.length].copy())

@@ -24,6 +24,7 @@ from fxquant.backends.cpu.nodes import (
     pair,
     uncast,
 )
+from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
@@ -127,7 +128,7 @@ def _curve(program: Program, node: fx.Node) -> Choice:
     elif node.target is aten.gelu.default:
         curve = Curve(C.CURVE_GELU_TANH if argument(node, "approximate") == "tanh" else C.CURVE_GELU)
     else:
-        names = [parameter.name for parameter in node.target._schema.arguments[1:]]  # type: ignore[union-attr]
+        names = torch_api.parameter_names(node.target)[1:]
         low, high = [*(argument(node, name) for name in names), None][:2]
         if isinstance(low, fx.Node) or isinstance(high, fx.Node):
             return None

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.compat import torch_api
 from fxquant.ir.layers import kind_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -48,8 +49,7 @@ def laid_out(x: Tensor, order: Order, picture: Tensor | None = None, other_order
 def _is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and any(result.alias_info for result in schema.returns)
+    return torch_api.returns_view(node.target)
 
 
 def _seen(program: Program) -> list[tuple[fx.Node, fx.Node]]:

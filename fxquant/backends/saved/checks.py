@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.backends.saved import limits, operators
+from fxquant.compat import torch_api
 from fxquant.errors import first_line
 from fxquant.ir import guards, ops
 from fxquant.ir.layers import LAYER_OPS, grid_of
@@ -123,9 +124,9 @@ class _Checker:
         args, kwargs = sample_arguments(node, probe)
         key = (target, repr((args, kwargs)))
         if key not in self.known:
-            if isinstance(target, torch._ops.OpOverload):
+            if torch_api.is_overload(target):
                 _check_pieces(target, args, kwargs)
-                if any(p.name == "device" and p.kwarg_only for p in target._schema.arguments):
+                if any(p.name == "device" and p.kwarg_only for p in torch_api.parameters_of(target)):
                     kwargs = {**kwargs, "device": torch.device("meta")}
             else:
                 _check_numbers(target, args)
@@ -202,7 +203,7 @@ def _check_pieces(target: Any, args: Any, kwargs: Any) -> None:
     packet = target.overloadpacket
     if packet not in (aten.unbind, aten.unbind_copy, *_SPLITS_BY_SIZE, *_SPLITS_BY_COUNT):
         return
-    named = dict(zip((p.name for p in target._schema.arguments), args, strict=False)) | dict(kwargs)
+    named = dict(zip(torch_api.parameter_names(target), args, strict=False)) | dict(kwargs)
     length, step = named["self"].shape[named.get("dim", 0)], named.get("split_size", 1)
     count = named.get("chunks") or named.get("sections") or 0
     if packet not in _SPLITS_BY_COUNT and "split_sizes" not in named and isinstance(step, int):

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.backends.saved import operators
+from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.errors import ExportError, LoadError
 from fxquant.ir.layers import Layer
@@ -137,7 +138,7 @@ def _function(name: str, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     function = operators.find(name)
     if function is None:
         raise LoadError(f"The graph calls {name[:60]!r}, which is not an allowed operator in this version.")
-    known = [parameter.name for parameter in getattr(getattr(function, "_schema", None), "arguments", ())]
+    known = torch_api.parameter_names(function)
     for key in kwargs:
         if key not in known:
             raise LoadError(f"The graph gives {name} the argument {key[:60]!r}, which it does not take.")

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from fxquant.compat import torch_api
+
 _ATEN = """
 __and__ __lshift__ __or__ __rshift__ __xor__ _adaptive_avg_pool2d _adaptive_avg_pool3d _assert_scalar
 _assert_tensor_metadata _convolution _fft_c2c _fft_c2r _fft_r2c _grouped_mm _int_mm _local_scalar_dense
@@ -87,7 +89,7 @@ FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
-    "torch._sym_sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
+    "torch._sym_sqrt": torch_api.sym_sqrt,
     "cond": COND,
 }
 _NAMES = {function: name for name, function in FUNCTIONS.items()}
@@ -101,9 +103,9 @@ def find(name: str) -> Any:
     if parts is None or (parts[1] == "aten" and parts[2] not in ATEN):
         return None
     target = getattr(getattr(getattr(torch.ops, parts[1]), parts[2], None), parts[3], None)
-    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+    if not torch_api.is_overload(target) or torch_api.schema_of(target).is_mutable:
         return None
-    return target if torch._C._dispatch_has_kernel(target.name()) else None  # the others are TorchScript's
+    return target if torch_api.has_kernel(target) else None
 
 
 def name_of(target: Any) -> str | None:
