@@ -19,6 +19,7 @@ from fxquant.backends.sample import Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff, tolerance
 from fxquant.capture import shards
+from fxquant.compat import transformers_api
 from fxquant.errors import ExportError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
@@ -136,7 +137,7 @@ def _ways_to_load(model: Any) -> Generator[None]:
         for name, buffer in model.named_buffers()
         if name not in stored and buffer.dtype is torch.float32
     ]
-    attention = model.config._attn_implementation
+    attention = transformers_api.attention_kind(model)
     try:
         # Only the eager attention caps its scores, and model.half() also rounds RoPE's frequencies.
         for kind in dict.fromkeys((attention, "eager")):
@@ -152,7 +153,7 @@ def _ways_to_load(model: Any) -> Generator[None]:
 
 
 def _set_attention(model: Any, kind: str) -> None:
-    if kind != model.config._attn_implementation:
+    if kind != transformers_api.attention_kind(model):
         with quietly():
             model.set_attn_implementation(kind)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from fxquant.compat.torch_api import tree_map_only
 
 from fxquant.capture import trees
 from fxquant.capture.tracing import evaluating

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from fxquant.capture.hugging_face import config_of
+from fxquant.compat.transformers_api import checkpoint_names
 from fxquant.ir.program import Program
 
 
@@ -66,8 +66,7 @@ class Architecture:
         return True
 
     def on_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Undoes what transformers does as it loads: it renames some tensors, and stacks experts."""
-        return dict(revert_weight_conversion(self.model, dict(tensors)) if self.model else tensors)
+        return checkpoint_names(self.model, dict(tensors)) if self.model else dict(tensors)
 
     def module_on_disk(self, module: str) -> str:
         name = f"{module}.weight"
