@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from fxquant.compat.torch_api import tree_map_only
 
 from fxquant.capture import trees
 from fxquant.capture.tracing import evaluating
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.ir.signature import Input
 
 SAMPLE_TEXT = (

@@ -13,6 +13,7 @@ from fxquant.backends.onnx import conditions, fallback, imported, input_rounding
 from fxquant.backends.onnx.builder import Initializer, Value
 from fxquant.backends.onnx.translation import NODE_RULES, RULES, Call, Options, Translation, is_weight
 from fxquant.capture.onnx.kept import KeptNode
+from fxquant.compat import torch_api
 from fxquant.errors import ExportError
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
@@ -115,7 +116,7 @@ def _is_always_empty(call: Call) -> bool:
 
 
 def _names_axis_of_scalar(call: Call) -> bool:
-    schema, first = getattr(call.node.target, "_schema", None), next(iter(call.node.args), None)
+    schema, first = torch_api.schema_of(call.node.target), next(iter(call.node.args), None)
     has_axis = schema is not None and any(entry.name in _AXIS_ARGUMENTS for entry in schema.arguments)
     is_layout = call.node.target in LAYOUT_OPS
     return has_axis and not is_layout and is_tensor(first) and not rank_of(first)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxquant.backends.onnx.builder import BOOL, COMPUTED_TYPES, DOUBLE, INT64, Graph, Value
+from fxquant.compat import torch_api
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.program import Program, argument
@@ -125,7 +126,7 @@ class Call:
         return self.translation.read(argument(self.node, name))
 
     def arguments(self) -> list[Any]:
-        if (schema := getattr(self.node.target, "_schema", None)) is None:
+        if (schema := torch_api.schema_of(self.node.target)) is None:
             return list(self.translation.read(self.node.args))
         return [self[parameter.name] for parameter in schema.arguments]
 
