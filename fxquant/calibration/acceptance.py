@@ -162,7 +162,8 @@ def suspects(
         name = node.meta["layer"].name if "layer" in node.meta else None
         want = wanted.pop(name, {}).get(0) if name is not None else None
         if want is not None and want[0] == x.shape:
-            cause = f"The algorithms were misled at the layer {name!r}. {_UNLIKE}, or pass algorithms=[]."
+            way_out = f"{_UNLIKE}, exclude that layer, or turn any algorithms off with algorithms=[]"
+            cause = f"The error arises at the layer {name!r}. {way_out}."
             found.append(Suspect(_typical_error([(_thinned([x])[0][1], want[1])]), cause, False))
         if node in ranges and x.numel():
             found.append(_range_suspect(result, ranges[node], x))

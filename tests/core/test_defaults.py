@@ -142,7 +142,7 @@ def test_a_result_that_its_data_spoiled_is_refused(mode, config):
 @MODES
 def test_a_solver_that_its_data_misled_is_refused_by_its_layer(mode):
     data = [torch.randn(16, 64) * (1e4 if index == 1 else 1) for index in range(8)]
-    with pytest.raises(fq.DataError, match=r"misled at the layer '\d'.*algorithms=\[\]"):
+    with pytest.raises(fq.DataError, match=r"arises at the layer '\d'.*algorithms=\[\]"):
         fq.quantize(mlp(), mode(fq.preset("w4a16", algorithms=["bias_correction"])), data)
 
 
