@@ -24,11 +24,16 @@ _COMPARED_ROWS = 4096  # of the embedding, at a time
 def carry(model: nn.Module, program: Program) -> None:
     """Sets `program.carried`, and records what it holds."""
     read = {name for origin in program.origins.values() for name in origin.names}
-    pretrained.refuse_missing(model, read)
-    accounted = read | set(pretrained.record_of(model).missing)
+    missing = pretrained.record_of(model).missing
+    # A decoder's graph is only its path for text, so it cannot show that a tensor is unused.
+    pretrained.refuse_missing(model, missing if program.signature.is_causal_lm else read)
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     state = model.state_dict(keep_vars=True)
-    weights = {name: tensor for name, tensor in state.items() if id(tensor) in own and name not in accounted}
+    weights = {name: tensor for name, tensor in state.items() if id(tensor) in own and name not in read}
+    if missing:
+        weights |= {name: torch.zeros_like(state[name]) for name in missing}
+        detail = "its files lack them and the model never reads them, so they are zeros"
+        program.events.append(Event(_STEP, "note", _parts(missing, read), detail))
     carried = from_files(model, program.events)
     program.carried = dataclasses.replace(carried, weights=weights).mapped(Tensor.detach)
     total = sum(weight.nbytes for weight in program.weights.values())

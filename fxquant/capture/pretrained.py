@@ -17,6 +17,7 @@ from fxquant.errors import FxQuantError, LoadError, first_line
 
 Name = str | os.PathLike[str]
 _RECORD = "_fxquant_loaded"
+_MOST_MISSING = 0.02  # of the weights
 
 
 class Record(NamedTuple):
@@ -177,13 +178,11 @@ def recorded(model: Any, source: str, report: Mapping[str, Any]) -> Any:
     # A BatchNorm's counter is only for training.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith(".num_batches_tracked"))
     vars(model)[_RECORD] = Record(config_file.parent, tuple(missing))
-    refuse_missing(model, [key for key in missing if not _may_be_unused(model, key)])
+    # A few may be unused, as a pooler often is, or the token that masks inputs in training. The graph will tell.
+    sizes = {name: tensor.numel() for name, tensor in model.state_dict().items()}
+    if sum(sizes[key] for key in missing) > _MOST_MISSING * sum(sizes.values()):
+        refuse_missing(model, missing)
     return model
-
-
-def _may_be_unused(model: nn.Module, key: str) -> bool:
-    """A parameter outside any layer, such as the token that masks inputs in training. The graph will tell."""
-    return bool(list(model.get_submodule(key.rpartition(".")[0]).children()))
 
 
 def record_of(model: nn.Module) -> Record:

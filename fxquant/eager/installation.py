@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from torch import nn
@@ -30,6 +31,15 @@ class EagerState:
     module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # from before the swap
     example: Any = None
     carried: Carried = field(default_factory=Carried)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may be shipped. The example is the user's data, and the folder this machine's."""
+        return vars(self) | {"example": None, "carried": replace(self.carried, folder=None)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> EagerState:
+        twin = memo[id(self)] = EagerState()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
 
 def state_of(model: object) -> EagerState | None:

@@ -234,3 +234,10 @@ def test_a_model_prepared_in_eager_mode_keeps_its_weights():
     prepared.load_state_dict(prepared.float().state_dict())
     for twin in (copy.deepcopy(prepared), through_torch_save(prepared), prepared):
         assert torch.equal(fq.convert(twin)(X), converted(is_eager=True)(X))
+
+
+def test_a_pickled_eager_model_drops_the_example():
+    x = torch.randn(4, 32)
+    model = fq.quantize(nn.Sequential(nn.Linear(32, 8)), kit.eager(kit.plain("w8a16")), example_inputs=x)
+    content = pickle.dumps(model)
+    assert x.numpy().tobytes() not in content and torch.equal(pickle.loads(content)(x), model(x))

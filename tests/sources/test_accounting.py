@@ -146,10 +146,18 @@ def test_a_missing_vector_is_refused_only_if_the_model_reads_it(tmp_path):
     ).save_pretrained(tmp_path)
     example = {"pixel_values": torch.randn(2, 3, 16, 16)}
     sources.edit_tensors(tmp_path, lambda own: {k: x for k, x in own.items() if "mask_token" not in k})
-    assert not fq.quantize(tmp_path, PLAIN, example_inputs=example).program.carried.tensors
+    carried = fq.quantize(tmp_path, PLAIN, example_inputs=example).program.carried.tensors
+    assert list(carried) == ["embeddings.mask_token"] and not carried["embeddings.mask_token"].any()
     sources.edit_tensors(tmp_path, lambda own: {k: x for k, x in own.items() if "cls_token" not in k})
     with pytest.raises(fq.LoadError, match="cls_token"):
         fq.quantize(tmp_path, PLAIN, example_inputs=example)
+
+
+def test_a_tower_that_lacks_a_tensor_is_refused(tmp_path):
+    sources.vision_language_model().save_pretrained(tmp_path)
+    sources.edit_tensors(tmp_path, lambda own: {k: x for k, x in own.items() if "linear_1.bias" not in k})
+    with pytest.raises(fq.LoadError, match="linear_1.bias"):
+        fq.quantize(tmp_path, PLAIN)
 
 
 def test_a_program_outlives_its_source(tmp_path, monkeypatch):
