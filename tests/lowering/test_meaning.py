@@ -138,6 +138,7 @@ POOLS = {
     "ceil": (lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True), 2),
     "after a cat": (lambda x: F.max_pool2d(torch.cat([x, x], 2), 3, 2, ceil_mode=True), 2),
     "with indices": (lambda x: F.max_pool2d(x, 2, return_indices=True)[0], 2),
+    "as one volume": (lambda x: F.max_pool3d(x, (1, 2, 2)), 2),
     "sequence": (lambda x: F.max_pool1d(x, 3, 2, ceil_mode=True), 1),
 }
 

@@ -27,10 +27,11 @@ _READ_STRIDES = (
     *(aten.view, aten.view_as, aten._unsafe_view, aten.view_as_complex, aten.view_as_complex_copy),
     *(aten.sym_stride, aten.sym_storage_offset),
 )
+_VOLUME_POOLS = (aten.max_pool3d.default, aten.max_pool3d_with_indices.default)
 _MAX_POOLS = (
-    *(aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
-    *(aten.max_pool1d_with_indices.default, aten.max_pool2d_with_indices.default),
-    aten.max_pool3d_with_indices.default,
+    *(aten.max_pool1d.default, aten.max_pool1d_with_indices.default),
+    *(aten.max_pool2d.default, aten.max_pool2d_with_indices.default),
+    *_VOLUME_POOLS,
 )
 
 
@@ -169,7 +170,8 @@ def _zeros(sample: Any) -> Any:
 
 
 def shield_pools(program: Program) -> None:
-    """PyTorch's channels-last max pools count pixels in the elements' own type, so they fail on 8-bit codes."""
+    """PyTorch's channels-last max pools fail on 8-bit codes, in which they count pixels, and on an unbatched volume."""
     for node in program.calls(*_MAX_POOLS):
-        if not is_float(x := node.args[0]):
+        x = node.all_input_nodes[0]
+        if not is_float(x) or (node.target in _VOLUME_POOLS and rank_of(x) == 4):
             node.update_arg(0, infer_node(program, program.insert_before(node, aten.contiguous.default, x)))
