@@ -46,6 +46,20 @@ class _Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+class _InnerNoise(TorchDispatchMode):
+    """A module's own layers, such as attention's projections, get quantized too."""
+
+    def __init__(self, noise: float) -> None:
+        super().__init__()
+        self.noise = noise
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        y = operator(*args, **(kwargs or {}))
+        if operator not in (aten.mm.default, aten.addmm.default) or not y.numel():
+            return y
+        return y + (2 * torch.rand_like(y) - 1) * self.noise * y.abs().max()
+
+
 def _operators(sample: Sample) -> set[Any]:
     """What tracing would see: inference mode leaves composite operators whole. Empty if the sample fails."""
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (sample.args, sample.kwargs))
@@ -81,12 +95,14 @@ class Case(nn.Module):
     All weights survive quantization unchanged, so a weight-only model must match the float one closely.
     """
 
-    def __init__(self, name: str, sample: Sample, is_layer: bool) -> None:
+    def __init__(self, name: str, sample: Sample, operators: set[Any]) -> None:
         super().__init__()
         self.name, self.function = name, sample.function
         self.noise: float | None = None
         self.peaks: dict[nn.Module, float] = {}
         self.is_fixed = False
+        is_layer = bool(operators & _PRODUCTS)
+        self.has_inner_layers = is_layer and len(operators) > 1
         self.leaves, self.tree = pytree.tree_flatten((sample.args, sample.kwargs))
         places = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         floats = [index for index in places if self.leaves[index].is_floating_point()]
@@ -127,7 +143,9 @@ class Case(nn.Module):
                 x if like.dtype is x.dtype else (x if like.is_floating_point() else x.round()).to(like)
             )
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
-        results = [y for y in pytree.tree_leaves(self.function(*args, **kwargs)) if isinstance(y, Tensor)]
+        with _InnerNoise(self.noise) if self.noise and self.has_inner_layers else contextlib.nullcontext():
+            output = self.function(*args, **kwargs)
+        results = [y for y in pytree.tree_leaves(output) if isinstance(y, Tensor)]
         results = [y if y.dtype is torch.float32 else y.float() for y in results]
         return [y if y.dim() else y.reshape(1) for y in results] + ([] if self.fed else made)
 
@@ -172,5 +190,5 @@ def cases(entry: str, most: int | None = None) -> list[Case]:
             break
         operators = _operators(sample)
         if operators and operators <= RULED:
-            found.append(Case(f"{entry}[{index}]", sample, bool(operators & _PRODUCTS)))
+            found.append(Case(f"{entry}[{index}]", sample, operators))
     return found
