@@ -34,13 +34,15 @@ def pictures(data: Path, count: int) -> list[Image.Image]:
 
 @torch.no_grad()
 def descriptions(source: str, images: list[Image.Image]) -> list[str]:
-    model, report = transformers.AutoModelForImageTextToText.from_pretrained(source, output_loading_info=True)
+    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
     print(f"{source}: {len(report['missing_keys'])} missing, {len(report['unexpected_keys'])} unexpected")
     processor: Any = transformers.AutoProcessor.from_pretrained(source)
     prompt, texts = processor.apply_chat_template(_QUESTION, add_generation_prompt=True), []
     for image in images:
         inputs = processor(text=prompt, images=[image], do_image_splitting=False, return_tensors="pt")
-        tokens = model.float().generate(**inputs, max_new_tokens=_NEW_TOKENS, do_sample=False)
+        tokens = model.generate(**inputs, max_new_tokens=_NEW_TOKENS, do_sample=False)
         texts.append(processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     return texts
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.capture import as_module, capture
+from fxquant.compat.transformers_api import cache_in
 
 W8 = kit.plain("w8a16")
 
@@ -61,7 +62,7 @@ def test_a_language_model_keeps_its_interface_and_refuses_the_rest():
     )
     assert quantized.config.hidden_size == 64 and isinstance(quantized.graph_module, torch.fx.GraphModule)
     first = quantized(ids[:, :5])
-    rest = quantized(ids[:, 5:], past_key_values=first.cache, output_attentions=False, logits_to_keep=2)
+    rest = quantized(ids[:, 5:], past_key_values=cache_in(first), output_attentions=False, logits_to_keep=2)
     assert zoo.distance(rest.logits, quantized(ids, return_dict=False)[0][:, -2:]) < 1e-5
     for bad in (
         {"output_hidden_states": True},
