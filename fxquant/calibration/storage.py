@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import ConfigError, DataError
+from fxquant.numerics.strides import extent
 from fxquant.runs.folders import make_private
 from fxquant.runs.limits import free_memory
 from fxquant.runs.paging import Scratch, default_folder
@@ -57,8 +58,7 @@ class _Span:
     @staticmethod
     def write(file: BinaryIO, x: Tensor) -> _Span:
         x = x.detach().resolve_conj().resolve_neg()
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        flat = x.as_strided([last + 1 if x.numel() else 0], [1]).cpu()
+        flat = x.as_strided([extent(x.shape, x.stride())], [1]).cpu()
         data = flat.view(torch.uint8).numpy().data
         file.write(data)
         return _Span(x.shape, x.stride(), x.dtype, x.device, len(flat), zlib.crc32(data))

@@ -24,6 +24,7 @@ from fxquant.ir.guards import Formula
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Layout, Signature
+from fxquant.numerics.strides import extent
 
 # These read only the type of their second argument.
 _TYPED_LIKE = (aten.expand_as.default, aten.view_as.default, aten.reshape_as.default, aten.type_as.default)
@@ -115,16 +116,11 @@ def _geometry(view: tuple[Formula, ...], sizes: dict[str, int]) -> list[int]:
     return [int(guards.evaluate(formula, sizes)) for formula in view]
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of memory a tensor reaches over."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-
-
 def refuse_overlaps(signature: Signature, given: Sequence[Tensor]) -> None:
     """The model would see its write to one input in another, and the graph would not."""
 
-    def extent(tensor: Tensor) -> tuple[int, int]:
-        return tensor.data_ptr(), tensor.data_ptr() + _span(tensor.shape, tensor.stride()) * tensor.itemsize
+    def addresses(tensor: Tensor) -> tuple[int, int]:
+        return tensor.data_ptr(), tensor.data_ptr() + extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
     if (
         not signature.writes
@@ -133,8 +129,8 @@ def refuse_overlaps(signature: Signature, given: Sequence[Tensor]) -> None:
     ):
         return  # there are no addresses while a call is traced
     for index in signature.writes:
-        start, end = extent(given[index])
-        for other, (low, high) in enumerate(map(extent, given)):
+        start, end = addresses(given[index])
+        for other, (low, high) in enumerate(map(addresses, given)):
             if other != index and max(start, low) < min(end, high):
                 raise InputError(
                     f"The model writes to {signature.inputs[index].name}, which shares memory with "
@@ -198,7 +194,7 @@ def _view_of(base: Tensor, output: Tensor, geometry: list[int]) -> Tensor:
     offset, *strides = geometry
     if (
         min(geometry) < 0
-        or offset + _span(output.shape, strides) > base.numel()
+        or offset + extent(output.shape, strides) > base.numel()
         or base.dtype is not output.dtype
     ):
         return output
@@ -229,7 +225,7 @@ def _share(
         is_recorded = not is_channels_last or all(x.order == x.channels_last for x in members.values())
         if not is_recorded or all(list(known[place].stride()) == g[1:] for place, g in wanted.items()):
             return
-    memory = first.new_empty(max(g[0] + _span(known[place].shape, g[1:]) for place, g in wanted.items()))
+    memory = first.new_empty(max(g[0] + extent(known[place].shape, g[1:]) for place, g in wanted.items()))
     for place in sorted(wanted, key=lambda place: known[place].numel()):  # the whole overwrites its parts
         offset, *strides = wanted[place]
         once = tuple(slice(None) if step else slice(1) for step in strides)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fxquant.compat import torch_api
 from fxquant.errors import InputError
+from fxquant.numerics.strides import extent
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -116,11 +117,6 @@ def plain(x: Tensor) -> Tensor:
     if x.layout is not torch.strided:
         x = x.to_dense()
     return x.resolve_neg() if x.is_neg() else x
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
 
 
 def address_of(x: Tensor, held: list[Any]) -> int:

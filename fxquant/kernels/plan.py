@@ -20,7 +20,8 @@ from fxquant.errors import InputError
 from fxquant.kernels import layout
 from fxquant.kernels.build import Library
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.memory import ALIGNMENT, Block, address_of, extent, plain, round_up, workspace
+from fxquant.kernels.memory import ALIGNMENT, Block, address_of, plain, round_up, workspace
+from fxquant.numerics.strides import extent
 
 
 class Slot(NamedTuple):
