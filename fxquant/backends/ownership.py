@@ -26,9 +26,8 @@ def record_name(last: str) -> str:
 def _listed(record: Path) -> dict[str, str]:
     try:
         fields = json.loads(record.read_bytes())
-        if (
-            fields.get("version") == 1
-        ):  # a saved model that lists nothing, and whose other files are its tokenizer's
+        # A saved model of version 1 lists nothing, and its other files are its tokenizer's.
+        if fields.get("version") == 1:
             return {name: checksum_of(record.parent / name) for name in tokenizer_files(record.parent)}
         return {name: entry["checksum"] for name, entry in fields["files"].items() if is_plain(name)}
     except (OSError, ValueError, RecursionError, AttributeError, KeyError, TypeError):
@@ -57,12 +56,22 @@ def has_content(path: Path, checksum: str) -> bool:
     return path.is_file() and checksum_of(path) == checksum
 
 
+def _listed_alone(record: Path) -> dict[str, str]:
+    """Without the files that another output in the folder shares."""
+    shared = {name for other in _records(record.parent) if other != record for name in _listed(other)}
+    return {name: checksum for name, checksum in _listed(record).items() if name not in shared}
+
+
+def users_tokenizer_files(folder: Path, last: str) -> set[str]:
+    """Those that are not the earlier output's. Unlike `earlier_files`, this reads none of its weights."""
+    listed = _listed_alone(folder / record_name(last))
+    return {n for n in tokenizer_files(folder) if not (n in listed and has_content(folder / n, listed[n]))}
+
+
 def earlier_files(folder: Path, last: str) -> set[str]:
-    """The files of the earlier output that are as it wrote them, and that no other output in the folder shares."""
+    """The files that belong to the earlier output alone, and are as it wrote them."""
     record = folder / record_name(last)
-    shared = {name for other in _records(folder) if other != record for name in _listed(other)}
-    listed = _listed(record)
-    names = {name for name, checksum in listed.items() if has_content(folder / name, checksum)} - shared
+    names = {name for name, checksum in _listed_alone(record).items() if has_content(folder / name, checksum)}
     if last == DESCRIPTION:
         names |= set(filter(OWN_NAMES.fullmatch, _matching(folder, ("weights-*",))))
     elif last not in names:  # an ONNX file that was renamed still needs its data

@@ -18,7 +18,7 @@ from fxquant.ir.program import Program
 def write(program: Program, stage: Path, tokenizer: Any, folder: Path, last: str) -> None:
     """A given tokenizer or processor takes the place of the source's. So does one that the user put in `folder`."""
     files, given = dict(program.carried.files), files_of(tokenizer)
-    users = ownership.tokenizer_files(folder) - ownership.earlier_files(folder, last)
+    users = ownership.users_tokenizer_files(folder, last)
     for kind in (TOKENIZER, PROCESSOR):
         own = {name for name in files if is_of(name, kind)}
         is_given = any(is_of(name, kind) for name in given)
