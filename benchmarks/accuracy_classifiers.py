@@ -22,8 +22,8 @@ import transformers
 import yardstick
 
 import fxquant as fq
-from fxquant.capture import as_module
 from fxquant.ir.layers import decode_weights
+from fxquant.models import as_module
 
 Batches = Sequence[dict[str, torch.Tensor]]
 

@@ -16,8 +16,8 @@ import transformers
 import fxquant as fq
 from fxquant.analysis.residual import find_streams
 from fxquant.analysis.scale_groups import find_scale_groups
-from fxquant.capture import as_module
 from fxquant.ir.layers import layer_nodes, weight_of
+from fxquant.models import as_module
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import zoo
@@ -27,7 +27,7 @@ EQUAL_HEADS = {**zoo.DECODER, "num_key_value_heads": 4}
 EXPERTS = {**SMALL, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GPT = {"vocab_size": zoo.VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2}
 TEXT = {**zoo.ENCODER, "vocab_size": zoo.VOCAB}
-PICTURES = {**zoo.ENCODER, "image_size": 32, "patch_size": 8}
+IMAGES = {**zoo.ENCODER, "image_size": 32, "patch_size": 8}
 SEQ2SEQ = {"vocab_size": zoo.VOCAB, "d_model": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SEQ2SEQ |= {
     f"{side}_{name}": size
@@ -89,7 +89,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "max_source_positions": 12,
         "decoder_start_token_id": 1,
     },
-    "ViTForImageClassification": PICTURES,
+    "ViTForImageClassification": IMAGES,
     "ConvNextForImageClassification": {"hidden_sizes": [32, 64], "depths": [1, 1], "num_stages": 2},
     "ResNetForImageClassification": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]},
     "MobileNetV2ForImageClassification": {"depth_multiplier": 0.25, "initializer_range": 0.2},

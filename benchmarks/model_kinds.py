@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import fxquant as fq
 from fxquant import data
-from fxquant.cli import feeding, main, measuring, models, quality
+from fxquant.cli import dataloader, main, measuring, models, quality
 
 
 class Case(NamedTuple):
@@ -87,9 +87,9 @@ def measure(key: str, folder: Path, scheme: str, work: Path) -> None:
     subject = models.open_model(output)
     original, lowered = models.open_reference(subject, None), fq.lower(subject.model)
     source = write_source(key, folder, work / "eval", True, case.evaluation)
-    batches = feeding.read_batches(subject, feeding.Feed((str(source),), case.evaluation, WINDOW))
+    batches = dataloader.read_batches(subject, dataloader.Feed((str(source),), case.evaluation, WINDOW))
     rows = measuring.size(subject.model, original.model)
-    rows |= quality.measure(lowered, original, feeding.completed(original, batches))
+    rows |= quality.measure(lowered, original, dataloader.completed(original, batches))
     if key == "whisper":
         spoken = sentences(folder, True, case.evaluation)
         errors = [spoken_error(model, subject, batches, spoken) for model in (original.model, lowered)]

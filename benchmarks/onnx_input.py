@@ -26,7 +26,8 @@ from onnxruntime import quantization
 from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
+from fxquant.frontends import capture
+from fxquant.models import as_module
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

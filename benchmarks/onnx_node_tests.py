@@ -25,11 +25,11 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 from fxquant.backends.onnx import export_program
-from fxquant.capture.onnx.importer import Importer
-from fxquant.capture.onnx.loading import DTYPES, load, refuse_quantized, to_tensor
-from fxquant.capture.onnx.probes import signature_of
-from fxquant.capture.onnx.runtime import LAST_OPSET, Runner, to_arrays, to_tensors
 from fxquant.errors import FxQuantError
+from fxquant.frontends.onnx.importer import Importer
+from fxquant.frontends.onnx.loading import DTYPES, load, refuse_quantized, to_tensor
+from fxquant.frontends.onnx.probes import signature_of
+from fxquant.frontends.onnx.runtime import LAST_OPSET, Runner, to_arrays, to_tensors
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.signature import Input
 from fxquant.ir.types import infer_types

@@ -72,10 +72,10 @@ def _operators(sample: Sample) -> set[Any]:
 
 def _layer(shape: torch.Size, weight: Callable[[int], Tensor]) -> nn.Module:
     """A pointwise convolution for a picture, and else a linear layer."""
-    is_picture = 3 <= len(shape) <= 5
-    matrix = weight(shape[1] if is_picture else shape[-1] if shape else 1)
-    build = getattr(nn, f"Conv{len(shape) - 2}d") if is_picture else nn.Linear
-    layer = build(*matrix.shape[::-1], *[1] * is_picture)
+    is_image = 3 <= len(shape) <= 5
+    matrix = weight(shape[1] if is_image else shape[-1] if shape else 1)
+    build = getattr(nn, f"Conv{len(shape) - 2}d") if is_image else nn.Linear
+    layer = build(*matrix.shape[::-1], *[1] * is_image)
     layer.weight.data, layer.bias.data = matrix.view_as(layer.weight), torch.zeros(len(matrix))
     return layer
 

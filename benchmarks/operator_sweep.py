@@ -29,10 +29,9 @@ from operator_cases import ENTRIES, Case, cases
 from torch import Tensor, nn
 
 import fxquant as fq
-from fxquant.api import workflow
-from fxquant.capture import capture
-from fxquant.capture.onnx.runtime import onnxruntime
 from fxquant.errors import first_line
+from fxquant.frontends import capture
+from fxquant.frontends.onnx.runtime import onnxruntime
 from fxquant.ir.interpreter import relative_error
 
 # The size of each scheme's own rounding, as a share of a tensor's largest value. The control runs the float model
@@ -128,7 +127,7 @@ def _faults(members: Sequence[Case]) -> dict[str, str]:
     expected = [[case(own) for case, own in zip(members, call, strict=True)] for call in calls]
     traced = capture(model, (calls[0],))
     for scheme, noise in NOISE.items():
-        with mock.patch.object(workflow, "capture", lambda *_, **__: traced.copy()):
+        with mock.patch("fxquant.frontends.capture", lambda *_, **__: traced.copy()):
             prepared = fq.prepare(model, fq.preset(scheme, algorithms=[]), (calls[0],))
         taken = [0, *(index for index in range(1, len(calls)) if _accepts(prepared, calls[index]))]
         converted = fq.convert(fq.calibrate(prepared, [(calls[index],) for index in taken]))

@@ -2,7 +2,6 @@
 
 from fxquant.api.inspecting import inspect
 from fxquant.api.outputs import export, load, lower, save
-from fxquant.api.pipeline import Pipeline, pipeline
 from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.searching import search
@@ -76,6 +75,7 @@ from fxquant.numerics.observers import (
     PerTensorPercentileObserver,
     PlaceholderObserver,
 )
+from fxquant.recipes.pipeline import Pipeline, pipeline
 
 __version__ = "0.2.0"
 

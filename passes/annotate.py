@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.analysis import quantizers
+from fxquant.analysis.layers import cache_appends, find_layers, producers
 from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
-from fxquant.analysis.sites import cache_appends, find_layers, producers
 from fxquant.config.dtypes import Dtype, Role
 from fxquant.config.fields import class_name
 from fxquant.config.model import Config
@@ -18,7 +18,7 @@ from fxquant.errors import ConfigError
 from fxquant.ir.layers import (
     LAYER_OPS,
     Layer,
-    Plan,
+    LayerPlan,
     Quantizer,
     bias_of,
     plan_of,
@@ -59,7 +59,7 @@ class Annotate(Pass):
             if node in cached:
                 ruling = ruling._replace(rule=dataclasses.replace(ruling.rule, output_tensors=None))
             plan = self._plan(program, node, layer, ruling, group_size)
-            if layer.kind != "matmul" or plan != Plan(inputs=(None, None)):
+            if layer.kind != "matmul" or plan != LayerPlan(inputs=(None, None)):
                 node.meta |= {"layer": layer, "plan": plan}
         self._separate_unequal_ties(program, list(layers))
         self._report_other_weights(program)
@@ -92,7 +92,9 @@ class Annotate(Pass):
             detail = "7-bit weights, for ONNX Runtime's fast kernel; reduce_range_for_onnx=False keeps 8"
             self.record(program, "note", f"{count} linear layers", detail)
 
-    def _plan(self, program: Program, node: fx.Node, layer: Layer, ruling: Ruling, group_size: int) -> Plan:
+    def _plan(
+        self, program: Program, node: fx.Node, layer: Layer, ruling: Ruling, group_size: int
+    ) -> LayerPlan:
         rule = ruling.rule
 
         def activation(
@@ -112,14 +114,14 @@ class Annotate(Pass):
             inputs = [
                 activation(rule.input_tensors, x, "input", a) for x, a in zip(node.args, axes, strict=True)
             ]
-            return Plan(inputs=tuple(inputs), output=output)
+            return LayerPlan(inputs=tuple(inputs), output=output)
         if layer.kind == "experts" and not takes_activations(node):
             if rule.input_tensors or output:
                 self.record(
                     program, "fallback", layer.name, "activations stay float: its weights are gathered"
                 )
             output = None
-        weight, plan = weight_of(node), Plan(output=output)
+        weight, plan = weight_of(node), LayerPlan(output=output)
         if takes_activations(node):
             plan = dataclasses.replace(plan, inputs=(activation(rule.input_tensors, node.args[0], "input"),))
         if rule.bias and program.constant(bias_of(node)) is not None:
@@ -172,7 +174,7 @@ class Annotate(Pass):
                     "."
                 )
                 quantizer = quantizers.cache_quantizer(specs[0], shape_of(new), dtype_of(new), subject)
-                append.meta |= {"plan": Plan(output=quantizer), "cache": subject}
+                append.meta |= {"plan": LayerPlan(output=quantizer), "cache": subject}
         if isinstance(rules, dict):
             for pattern in rules:
                 if not any(matches(pattern, layers[node].name) for node in feeding):

@@ -20,7 +20,7 @@ from fxquant.config.algorithms import BiasCorrectionConfig, RotationConfig, Scal
 from fxquant.config.dtypes import Dtype, Role, ScaleType
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, warn
-from fxquant.ir.layers import Plan, Quantizer, bias_of, layer_nodes, plan_of, takes_bias, weight_of
+from fxquant.ir.layers import LayerPlan, Quantizer, bias_of, layer_nodes, plan_of, takes_bias, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, sample_shape
@@ -72,7 +72,7 @@ class _Fitting:
     def refuse(self, subject: str, reason: str, way_out: str) -> NoReturn:
         raise ConfigError(f"The target {self.target!r} cannot hold {subject}: {reason}. {way_out}")
 
-    def change(self, node: fx.Node, plan: Plan, detail: str) -> None:
+    def change(self, node: fx.Node, plan: LayerPlan, detail: str) -> None:
         node.meta["plan"] = plan
         self.changes.setdefault(detail, []).append(_name(node))
 
@@ -113,7 +113,7 @@ class _Fitting:
             self._fit_ggml_type(node, plan, plan.weight)
         self._refuse_if_all_float("its types need rows that are a multiple of 32 long")
 
-    def _fit_ggml_type(self, node: fx.Node, plan: Plan, quantizer: Quantizer) -> None:
+    def _fit_ggml_type(self, node: fx.Node, plan: LayerPlan, quantizer: Quantizer) -> None:
         shape, grid = sample_shape(weight_of(node)), quantizer.grid
         if len(shape) != 2:  # not a layer of any architecture that is exported
             return
@@ -123,7 +123,7 @@ class _Fitting:
             reason = f"no type has room for {grid.describe()}; the types are {', '.join(ggml.TYPES)}"
             self.refuse(f"the weight of {_name(node)}", reason, "Choose a gguf-* preset.")
         if shape[1] % ggml.BLOCK:
-            self.change(node, Plan(), f"stays float: rows of {shape[1]} are no multiple of {ggml.BLOCK}")
+            self.change(node, LayerPlan(), f"stays float: rows of {shape[1]} are no multiple of {ggml.BLOCK}")
         elif name in ggml.K_FALLBACKS and shape[1] % ggml.SUPER_BLOCK:
             fallback = ggml.K_FALLBACKS[name]
             detail = (
@@ -138,7 +138,7 @@ class _Fitting:
         has_zero_points = any((grid := _scheme(node).weight) and not grid.symmetric for node in self.planned)
         reasons = {node: why for node in self.planned if (why := self._stays_float(node, has_zero_points))}
         for node, why in reasons.items():
-            self.change(node, Plan(), f"stays float: {why}")
+            self.change(node, LayerPlan(), f"stays float: {why}")
         self._refuse_if_all_float(statistics.mode(reasons.values() or [""]))
         self._make_groups_whole()
         for node in self.planned:
@@ -252,7 +252,7 @@ def _scheme(node: fx.Node) -> Scheme:
     return Scheme(weight, unobserved(plan.input), unobserved(plan.output))
 
 
-def _with_grid(plan: Plan, grid: Grid) -> Plan:
+def _with_grid(plan: LayerPlan, grid: Grid) -> LayerPlan:
     assert plan.weight is not None
     return dataclasses.replace(plan, weight=dataclasses.replace(plan.weight, grid=grid))
 

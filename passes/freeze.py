@@ -31,7 +31,7 @@ class Freeze(Pass):
     def run(self, program: Program, context: Context) -> None:
         rest = unsolved_layers(program, context.solved)
         solved = context.solved | round_to_nearest(
-            program, rest, context.device, search=False, team=context.team, journal=context.journal
+            program, rest, context.device, search=False, world=context.world, resume=context.resume
         )
         for node in layer_nodes(program):
             plan, name = plan_of(node), node.meta["layer"].name

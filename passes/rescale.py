@@ -11,7 +11,6 @@ from fxquant.analysis.hints import hinted_groups
 from fxquant.analysis.labels import NONE
 from fxquant.analysis.scale_groups import ScaleGroup, find_scale_groups
 from fxquant.calibration.channel_stats import ChannelSurvey
-from fxquant.calibration.progress import progress
 from fxquant.calibration.scale_search import ScaleSearch, equalizing_scales, scaled_weight
 from fxquant.config.algorithms import (
     AutoSmoothQuantConfig,
@@ -25,6 +24,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of
+from fxquant.runs.progress import progress
 
 
 class Rescale(Pass):
@@ -42,7 +42,7 @@ class Rescale(Pass):
         survey = ChannelSurvey(program, [sink.layer for group in groups for sink in group.sinks], context)
         online: list[tuple[ScaleGroup, Tensor]] = []
         for group in progress(groups, "Scaling channels"):
-            chosen = context.journal.step(
+            chosen = context.resume.step(
                 "scales", functools.partial(self._choose, program, group, survey, context)
             )
             survey.forget([sink.layer for sink in group.sinks])
@@ -65,9 +65,9 @@ class Rescale(Pass):
         config = self.config
         search = ScaleSearch(program, group, survey.of([sink.layer for sink in group.sinks]), context.device)
         if isinstance(config, SmoothQuantConfig):
-            return context.team.agree((search.smooth(config), f"alpha {config.alpha:g}"))
+            return context.world.agree((search.smooth(config), f"alpha {config.alpha:g}"))
         assert isinstance(config, (AutoSmoothQuantConfig, AWQConfig))
-        return context.team.agree(search.best(config, context.team))
+        return context.world.agree(search.best(config, context.world))
 
     def _groups(self, program: Program, context: Context) -> list[ScaleGroup]:
         """The groups that reach a quantized layer, and that the hints and the target allow."""

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxquant.analysis.hints import hinted_layers
 from fxquant.calibration.engine import Engine, Task
-from fxquant.calibration.patches import is_matrix_product
+from fxquant.calibration.im2col import is_matrix_product
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers, weight_quantizer
 from fxquant.config.algorithms import (
     AdaQuantConfig,
@@ -49,8 +49,8 @@ class SolveWeights(Pass):
                 rest,
                 context.device,
                 search=task.searches,
-                team=context.team,
-                journal=context.journal,
+                world=context.world,
+                resume=context.resume,
             )
         )
         if not len(context.batches):

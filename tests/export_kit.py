@@ -10,6 +10,7 @@ import sys
 import warnings
 from unittest import mock
 
+import kit
 import pytest
 import torch
 import transformers as hf
@@ -17,7 +18,6 @@ import zoo
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import fxquant as fq
-from fxquant.api import workflow
 from fxquant.backends import verification
 from fxquant.backends.checkpoints.consumers import PACKAGES, PYTHON_VARIABLE, reload_apart, reload_here
 from fxquant.backends.gguf.llama_cpp import PROGRAM
@@ -74,13 +74,10 @@ def build(name, dtype=torch.float32):
 
 
 model = functools.cache(build)
-_capture = functools.cache(workflow.capture)
 
 
 def prepare(network, config):
-    """Tracing is the slow part, so each model is traced once."""
-    with mock.patch.object(workflow, "capture", lambda traced, _: _capture(traced, None).copy()):
-        return fq.prepare(model(network) if isinstance(network, str) else network, config)
+    return kit.prepare(model(network) if isinstance(network, str) else network, config)
 
 
 def quantize(network, config, **options):

@@ -10,9 +10,10 @@ import zoo
 from torch import nn
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
+from fxquant.frontends import capture
 from fxquant.ir import ops
 from fxquant.ir.layers import layer_nodes, params_of, quantized_weight, weight_of
+from fxquant.models import as_module
 
 Spec = fq.QuantizationSpec
 
@@ -47,9 +48,14 @@ def _captured(name):
     return capture(zoo.model(name), zoo.batch(name)) if isinstance(name, str) else capture(name)
 
 
+def tracing_gives(trace):
+    """Tracing is the slow part of most tests. In this context `trace(model, example)` takes its place."""
+    return mock.patch("fxquant.frontends.capture", lambda model, example=None: trace(model, example).copy())
+
+
 def prepare(name, config, **options):
     """`fq.prepare` on a model of the zoo, or on a language model that never changes. It is traced only once."""
-    with mock.patch("fxquant.api.workflow.capture", lambda *_: _captured(name).copy()):
+    with tracing_gives(lambda *_: _captured(name)):
         return fq.prepare(zoo.model(name) if isinstance(name, str) else name, config, **options)
 
 

@@ -176,7 +176,7 @@ def error(module, reference, inputs):
     return distance(logits(module, inputs), logits(reference, inputs))
 
 
-def with_loud_channels():
+def with_outlier_channels():
     """A GPT-2 whose last norm makes three channels huge and nearly constant, as the real one's does."""
     loud = build("gpt2")
     with torch.no_grad():

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.analysis.layers import cache_appends, find_layers
 from fxquant.analysis.residual import moved_axis
-from fxquant.analysis.sites import cache_appends, find_layers
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program

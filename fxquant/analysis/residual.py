@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis import labels as labelling
-from fxquant.analysis.scale_groups import gain_of, operator_name
+from fxquant.analysis.scale_groups import norm_weight_of, operator_name
 from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
 from fxquant.ir.dataflow import LAYOUT_OPS, value_users
@@ -203,7 +203,7 @@ class _Search:
     def _gain(self, node: fx.Node, user: fx.Node) -> Gain | None:
         if user.target is aten.layer_norm.default and self.axes[node] == -1 and len(user.args[1]) == 1:  # type: ignore[arg-type]
             weight, bias = argument(user, "weight"), argument(user, "bias")
-        elif (found := gain_of(self.program, user)) and found[2] == self.axes[node] == -1:
+        elif (found := norm_weight_of(self.program, user)) and found[2] == self.axes[node] == -1:
             weight, bias = found[1], None
         else:
             return None

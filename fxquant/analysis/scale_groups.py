@@ -32,7 +32,7 @@ _ROTATABLE = {
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Producer:
     name: str
     calls: tuple[fx.Node, ...]
     axis: int  # of the channels in the calls' outputs
@@ -53,7 +53,7 @@ class Sink:
 
 @dataclass(eq=False)
 class ScaleGroup:
-    source: Source | None  # None where the scale can only be a multiplication at run time
+    source: Producer | None  # None where the scale can only be a multiplication at run time
     width: int
     sinks: list[Sink]
     heads: Tensor | None = None  # [heads, size] channels, where attention alone lies between source and sinks
@@ -111,7 +111,7 @@ def operator_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", node.name).partition(".")[0] + where
 
 
-def gain_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:
+def norm_weight_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:
     """(input, gain, axis from the end), if the node multiplies each channel by a constant."""
     if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
         return None
@@ -126,42 +126,44 @@ def gain_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, int] | N
     return (x, gain, axes[0]) if len(axes) == 1 and shape_of(x) == shape_of(node) else None
 
 
-def _source_at(program: Program, node: fx.Node) -> Source | None:
+def _source_at(program: Program, node: fx.Node) -> Producer | None:
     module = node.meta.get("module") or node.name
     if _is_sink(node):
         parts = [(weight_of(node), 1 if kind_of(node) == "experts" else 0), (bias_of(node), 0)]
-        source = Source(node.meta["layer"].name, (node,), channel_axis(node), tuple(parts), True)
-    elif found := gain_of(program, node):
-        source = Source(module, (node,), found[2], ((found[1], found[2]),))
+        source = Producer(node.meta["layer"].name, (node,), channel_axis(node), tuple(parts), True)
+    elif found := norm_weight_of(program, node):
+        source = Producer(module, (node,), found[2], ((found[1], found[2]),))
     elif node.target in (aten.layer_norm.default, aten.group_norm.default, aten.batch_norm.default):
         gain = argument(node, "weight")
         if gain is None or rank_of(gain) != 1:
             return None
         axis = -1 if node.target is aten.layer_norm.default else 1
-        source = Source(module, (node,), axis, ((gain, 0), (argument(node, "bias"), 0)))
+        source = Producer(module, (node,), axis, ((gain, 0), (argument(node, "bias"), 0)))
     else:
         return None
     parts = [part for part in source.parts if part[0] is not None]
     is_constant = all(program.constant(weight) is not None for weight, _ in parts)
     return (
-        Source(source.name, source.calls, source.axis, tuple(parts), source.is_layer) if is_constant else None
+        Producer(source.name, source.calls, source.axis, tuple(parts), source.is_layer)
+        if is_constant
+        else None
     )
 
 
-def _sources(program: Program) -> list[Source]:
+def _sources(program: Program) -> list[Producer]:
     """A module that is called twice is one source. Weights that anything else reads cannot be one."""
-    merged: dict[object, Source] = {}
+    merged: dict[object, Producer] = {}
     for node in program.graph.nodes:
         if source := _source_at(program, node):
             calls = merged[source.parts].calls if source.parts in merged else ()
-            merged[source.parts] = Source(
+            merged[source.parts] = Producer(
                 source.name, (*calls, node), source.axis, source.parts, source.is_layer
             )
     return [s for s in merged.values() if all(set(weight.users) == set(s.calls) for weight, _ in s.parts)]
 
 
 class _Trace:
-    def __init__(self, program: Program, source: Source, order: dict[fx.Node, int]) -> None:
+    def __init__(self, program: Program, source: Producer, order: dict[fx.Node, int]) -> None:
         self.source, self.order = source, order
         self.caches = {present: past for past, present in program.cache_pairs}
         self.width = labelling.shape(source.calls[0])[source.axis]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from fxquant.analysis.sites import producers
+from fxquant.analysis.layers import producers
 from fxquant.ir import ops
 from fxquant.ir.layers import kind_of, layer_nodes, weight_of
 from fxquant.ir.program import Program, argument

@@ -9,21 +9,21 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.analysis.layers import find_layers
 from fxquant.analysis.rules import matches
-from fxquant.analysis.sites import find_layers
-from fxquant.api.pipeline import pipeline
-from fxquant.api.prepared import Prepared
-from fxquant.backends import cpu, cuda
-from fxquant.backends.torch_compile import CompiledGraph
+from fxquant.backends import cpu, gpu
 from fxquant.compat import torch_api
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.errors import ConfigError, DataError, InputError, suggest
+from fxquant.frontends.dynamo.compiled_graph import CompiledGraph
 from fxquant.ir import ops
 from fxquant.ir.program import Program, argument
 from fxquant.ir.runner import Context, run_passes
 from fxquant.passes.annotate import NothingToQuantizeError
 from fxquant.passes.canonicalize import Canonicalize
+from fxquant.recipes.pipeline import pipeline
+from fxquant.workflow.prepared import Prepared
 
 _OPTIONS = ("config", "round_activations")
 # Operators' arguments that turn training on, and those that then give it something to do.
@@ -48,7 +48,7 @@ def _compile(options: Mapping[str, Any], program: Program) -> Program | None:
     config = None if options.get("config") is None else as_config(options["config"])
     is_frozen = any(program.calls(ops.dequantize_weight, ops.quantize, ops.fake_quantize))
     frozen = program if is_frozen else _freeze(program, config)
-    lower = cpu.lower_program if program.device.type == "cpu" else cuda.lower_program
+    lower = cpu.lower_program if program.device.type == "cpu" else gpu.lower_program
     return frozen and lower(frozen, round_activations=options.get("round_activations", True))
 
 

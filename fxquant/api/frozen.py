@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.api.eager import EagerPrepared
-from fxquant.api.prepared import Prepared
-from fxquant.capture import as_module, capture
-from fxquant.capture.module import ProgramModule
+from fxquant import frontends
 from fxquant.config.model import Config
 from fxquant.eager.catalogue import Catalogue
 from fxquant.eager.installation import EagerState, state_of
+from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import CaptureError, ExportError, InputError
 from fxquant.ir.layers import kind_of
 from fxquant.ir.runner import Context, run_passes
+from fxquant.models import as_module
+from fxquant.models.module import ProgramModule
 from fxquant.passes.canonicalize import Canonicalize
+from fxquant.workflow.prepared import Prepared
 
 # The child under which `ModelQuantizer` keeps a frozen graph inside the user's own model.
 ADOPTED = "fxquant_model"
@@ -64,7 +65,7 @@ def _traced(model: nn.Module, state: EagerState, step: str, example: Any) -> Pro
             f"fq.{step} cannot trace eager mode's quantized KV cache. Use graph mode. {way_out}"
         )
     try:
-        program = capture(model, state.example if example is None else example, holds_programs=True)
+        program = frontends.capture(model, state.example if example is None else example, holds_programs=True)
     except CaptureError as error:
         cause = str(error).partition(". ")[0]
         raise ExportError(f"fq.{step} needs this eager model's graph. {cause}. {way_out}") from error

@@ -9,28 +9,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fxquant.api import sources
-from fxquant.api.foreseeing import algorithms_for, canonical, differentiable
 from fxquant.api.frozen import quantized_model
 from fxquant.api.outputs import lower
-from fxquant.api.samples import eager_batches, graph_inputs
-from fxquant.api.workflow import peek
-from fxquant.capture import hugging_face, pretrained, tracing
-from fxquant.capture.module import ProgramModule
 from fxquant.config.model import Config
+from fxquant.data.batches import peek
 from fxquant.eager.catalogue import Catalogue
 from fxquant.eager.installation import EagerState, state_of
 from fxquant.errors import ConfigError, FxQuantError, FxQuantWarning, InputError, warn
 from fxquant.inspection.eager_pair import EagerPair, Swapped
 from fxquant.inspection.graph_pair import GraphPair
+from fxquant.inspection.inputs import eager_batches, graph_inputs
 from fxquant.inspection.measuring import Comparison, Measurement
 from fxquant.inspection.mixing import annotated
+from fxquant.inspection.reference_model import rewrite_alike
 from fxquant.inspection.report import Report
 from fxquant.inspection.summary import Summary, summarize, with_kernels
-from fxquant.inspection.twin import rewrite_alike
 from fxquant.ir.layers import decode_weights
 from fxquant.ir.program import Program
+from fxquant.models import float_model, hugging_face, pretrained
+from fxquant.models.module import ProgramModule
+from fxquant.recipes.foreseeing import algorithms_for, canonical, differentiable
 from fxquant.runs.modes import plain_modes
+from fxquant.workflow import sources
 
 _FROZEN_IS_GONE = (
     "Only the outputs were compared: kernels do not show their layers, and the converted model that this one was "
@@ -152,7 +152,7 @@ def _inspect_eager(
         )
     swapped = [Swapped(*entry) for entry in state.layers]
     pair = EagerPair(model, reference, swapped, is_causal=hugging_face.is_causal_lm(reference))
-    with tracing.evaluating(model), tracing.evaluating(reference):
+    with float_model.evaluating(model), float_model.evaluating(reference):
         measurement = Measurement(
             pair, eager_batches(reference, data), state.metadata.get("hf_class"), outputs
         )

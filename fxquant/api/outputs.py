@@ -8,15 +8,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fxquant.api.eager import lower_eager
 from fxquant.api.frozen import frozen_module, quantized_model
 from fxquant.backends import ownership, saved, side_files
 from fxquant.backends.atomic import check_output
-from fxquant.capture import as_module
 from fxquant.eager.installation import state_of
+from fxquant.eager.prepared import lower_eager
 from fxquant.errors import ExportError
 from fxquant.inspection.summary import summarize
 from fxquant.ir.program import Program
+from fxquant.models import as_module
 from fxquant.runs.modes import plain_modes
 
 # Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
@@ -36,10 +36,10 @@ def lower(quantized: Any, **options: Any) -> Any:
 
     `round_activations=False` keeps weight-only kernels from rounding their inputs to 8 bits.
     """
-    from fxquant.backends import cpu, cuda
+    from fxquant.backends import cpu, gpu
 
     def on_kernels(module: Any) -> Any:
-        lowered: Any = (cuda if module.device.type == "cuda" else cpu).lower(
+        lowered: Any = (gpu if module.device.type == "cuda" else cpu).lower(
             frozen_module(module, "lower"), **options
         )
         lowered.program.metadata["summary"] = summarize(module.program)  # kernels no longer show their grids

@@ -11,18 +11,16 @@ import torch
 from torch import nn
 
 from fxquant.analysis.residual import find_streams
-from fxquant.api import recipes, sources
-from fxquant.api.eager import EagerPrepared
-from fxquant.api.foreseeing import algorithms_for, canonical
 from fxquant.backends import saved
 from fxquant.backends.saved.description import describe
-from fxquant.capture import pretrained, tracing
-from fxquant.capture.hollow import capture_hollow
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
+from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import ConfigError, ExportError, FxQuantWarning, LoadError
+from fxquant.frontends.meta_capture import capture_meta
+from fxquant.frontends.torch import tracing
 from fxquant.inspection import footprint
 from fxquant.inspection.dry_run import META, frozen_shell, without_values
 from fxquant.inspection.forecast import Forecast, Leftover, leftovers_of, pattern_matches, sites_of
@@ -31,11 +29,15 @@ from fxquant.ir.layers import weight_of
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import infer_types
+from fxquant.models import pretrained
 from fxquant.passes.annotate import Annotate
 from fxquant.passes.check_hints import CheckHints
 from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.plan_all_operators import PlanAllOperators
+from fxquant.recipes import best
+from fxquant.recipes.foreseeing import algorithms_for, canonical
 from fxquant.runs.modes import plain_modes
+from fxquant.workflow import sources
 
 
 @plain_modes()
@@ -73,7 +75,7 @@ def plan(
         warnings.simplefilter("ignore", FxQuantWarning)
         if config.quant_mode is QuantizationMode.eager_mode:
             return _plan_eager(model, config, example_inputs, calibration_tokens)
-        return _plan_graph(without_values(capture_hollow(model, example_inputs)), config, calibration_tokens)
+        return _plan_graph(without_values(capture_meta(model, example_inputs)), config, calibration_tokens)
 
 
 def _plan_graph(program: Program, config: Config, tokens: int) -> Forecast:
@@ -155,7 +157,7 @@ def _demands(
         summary.float_bytes,
         summary.nbytes,
         tokens,
-        rewrites=folds or any(map(recipes.is_rewrite, algorithms)),
+        rewrites=folds or any(map(best.is_rewrite, algorithms)),
         solves=any(isinstance(algorithm, SolverConfig) for algorithm in algorithms),
     )
 
@@ -196,9 +198,7 @@ def _plan_eager(model: nn.Module, config: Config, example: Any, tokens: int) -> 
     ] = {}  # (float, quantized) bytes; a tied weight counts once
     for layer in prepared.layers:
         own = [
-            a
-            for a in algorithms_for(layer.annotated, config)
-            if config.algorithms or not recipes.is_rewrite(a)
+            a for a in algorithms_for(layer.annotated, config) if config.algorithms or not best.is_rewrite(a)
         ]
         summary = summarize(frozen_shell(layer.annotated, config))
         entry = dataclasses.replace(summary.layers[0], name=layer.matrix.layer.name)

@@ -13,13 +13,14 @@ from torch import nn
 
 from fxquant.api.frozen import ADOPTED, quantized_model
 from fxquant.api.outputs import export
-from fxquant.api.workflow import calibrate, convert, peek, prepare, quantize
-from fxquant.capture import hugging_face
+from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
+from fxquant.data.batches import peek
 from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
+from fxquant.models import hugging_face
 
 
 class ModelQuantizer:

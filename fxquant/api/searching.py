@@ -9,27 +9,27 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fxquant.api import candidates as formats
-from fxquant.api import sources
-from fxquant.api.foreseeing import algorithms_for, canonical, differentiable
-from fxquant.api.pipeline import pipeline
-from fxquant.api.samples import graph_inputs
-from fxquant.api.workflow import peek
 from fxquant.calibration.storage import Batches
-from fxquant.capture import as_module, pretrained
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.model import Config
+from fxquant.data.batches import peek
 from fxquant.errors import ConfigError, DataError, FxQuantWarning, InputError
+from fxquant.inspection import candidates as formats
 from fxquant.inspection.divergence import Divergence
 from fxquant.inspection.gradients import run_visiting
+from fxquant.inspection.inputs import graph_inputs
 from fxquant.inspection.knapsack import Knapsack
 from fxquant.inspection.mixing import Mixture, annotated
 from fxquant.inspection.sensitivity import Sensitivity
 from fxquant.ir.layers import decode_weights
 from fxquant.ir.runner import Context, run_passes
+from fxquant.models import as_module, pretrained
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.rotate import Rotate
+from fxquant.recipes.foreseeing import algorithms_for, canonical, differentiable
+from fxquant.recipes.pipeline import pipeline
 from fxquant.runs.modes import plain_modes
+from fxquant.workflow import sources
 
 _MOST_TOKENS = 8192  # of a language model's data; sensitivities settle long before a solver's Hessians do
 _TRIALS, _AIM, _NEAR_ENOUGH = 4, 0.9, 0.7

@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from fxquant.api.frozen import without_host
-from fxquant.api.pipeline import Pipeline
-from fxquant.api.pipeline import pipeline as default_pipeline
 from fxquant.api.workflow import quantize
 from fxquant.config.model import Config
 from fxquant.errors import InputError
@@ -16,6 +14,8 @@ from fxquant.inspection.graphs import GraphView
 from fxquant.inspection.pass_log import PassLog
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
+from fxquant.recipes.pipeline import Pipeline
+from fxquant.recipes.pipeline import pipeline as default_pipeline
 
 
 def graph(model: Any) -> GraphView:

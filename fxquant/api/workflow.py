@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from fxquant.api import own_text, sources
-from fxquant.api.eager import EagerPrepared
-from fxquant.api.pipeline import Pipeline
-from fxquant.api.pipeline import pipeline as default_pipeline
-from fxquant.api.prepared import Prepared
-from fxquant.api.running import Run
-from fxquant.calibration.progress import progress
-from fxquant.capture import as_module, capture
-from fxquant.capture.calls import split_batch
-from fxquant.capture.tracing import evaluating
+from fxquant import frontends
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
-from fxquant.data import array_batches, holds_arrays
+from fxquant.data import own_text
+from fxquant.data.batches import batches_of, empty_data_error, peek
+from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import ConfigError, DataError, InputError, first_line
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.models import as_module
+from fxquant.models.calls import split_batch
+from fxquant.models.float_model import evaluating
+from fxquant.recipes.pipeline import Pipeline
+from fxquant.recipes.pipeline import pipeline as default_pipeline
+from fxquant.runs.distributed import own_device
 from fxquant.runs.modes import plain_modes
-from fxquant.runs.team import own_device
+from fxquant.runs.progress import progress
+from fxquant.workflow import sources
+from fxquant.workflow.prepared import Prepared
+from fxquant.workflow.running import Run
 
 Device = torch.device | str | None
 _CPU = torch.device("cpu")
@@ -71,7 +69,7 @@ def prepare(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    program = capture(source.model, example_inputs)
+    program = frontends.capture(source.model, example_inputs)
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
@@ -82,7 +80,7 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
     """Shows the batches to a prepared model, and returns it. `data` is read once."""
     learner = _learner(prepared, "calibrate")
     where = checked_device(device, learner.compute_device)
-    batches = _batches(data)
+    batches = batches_of(data)
     count = 0
     for count, batch in enumerate(
         progress(batches, "Calibrating", len(data) if isinstance(data, Sized) else None), 1
@@ -92,7 +90,7 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
         except InputError as error:
             raise DataError(f"Calibration batch {count - 1}: {error}") from error
     if not count:
-        raise _empty_data_error()
+        raise empty_data_error()
     return prepared
 
 
@@ -133,14 +131,14 @@ def calibrate_on_own_text(
     count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
     if isinstance(prepared, EagerPrepared):
         prepared.restore()
-    team, windows = prepared.run.team(where), []
-    if not team.rank:
+    world, windows = prepared.run.world(where), []
+    if not world.rank:
         tokenizer = prepared.source_tokenizer()
         with evaluating(model):
             windows = own_text.written_by_model(
                 model, tokenizer, count, length, prepared.quantization_config.seed
             )
-    batches = [ids.to(model.device) for ids in own_text.in_batches(team.agree(windows))]
+    batches = [ids.to(model.device) for ids in own_text.in_batches(world.agree(windows))]
     calibrate(
         prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], device=where
     )
@@ -184,49 +182,10 @@ def quantize(
     return convert(prepared, device=device, after_pass=after_pass)
 
 
-def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
-    """The first batch, and data that still has it, even where it can be read only once."""
-    batches = _batches(data)
-    first = next(batches, None)
-    if first is None:
-        raise _empty_data_error()
-    return first, data if isinstance(data, (list, tuple)) and first is data[0] else itertools.chain(
-        [first], batches
-    )
-
-
 def _learner(prepared: Any, step: str) -> Any:
     if not isinstance(prepared, (Prepared, EagerPrepared)):
         raise InputError(f"fq.{step} takes the result of fq.prepare, not a {type(prepared).__name__}.")
     return prepared
-
-
-def _batches(data: Any) -> Iterator[Any]:
-    if callable(getattr(data, "get_next", None)):  # onnxruntime's CalibrationDataReader
-        return itertools.takewhile(
-            lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
-        )
-    paths = data if isinstance(data, (list, tuple)) else [data]
-    if paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
-        if not holds_arrays(paths):
-            raise DataError(
-                f"data must be batches, or the paths of .npy or .npz files, and {str(paths[0])[:60]!r} is neither. "
-                "Tokenize text first."
-            )
-        return iter(array_batches(paths))
-    if isinstance(data, (Tensor, np.ndarray, Mapping)) or not (
-        isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    ):
-        raise DataError(
-            f"data must be an iterable of batches, not a {type(data).__name__}. For one batch, pass [batch]."
-        )
-    return iter(data)
-
-
-def _empty_data_error() -> DataError:
-    return DataError(
-        "The calibration data is empty. Pass at least one batch; a generator can be read only once."
-    )
 
 
 @plain_modes()

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from fxquant.backends import ownership
 from fxquant.errors import ExportError
 from fxquant.runs.checksums import checksum, checksum_of
-from fxquant.runs.journal import digest
+from fxquant.runs.resume import digest
 from fxquant.runs.workspace import exclusively
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fxquant.capture import hugging_face, state
-from fxquant.capture.module import ProgramModule
-from fxquant.capture.source import Readers, Source
 from fxquant.errors import ConfigError, InputError, suggest, warn
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of, kind_of, params_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.types import infer_types
+from fxquant.models import hugging_face, module_state
+from fxquant.models.frozen_source import FrozenSource, Readers
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid, QParams
 
 STEP = "lower"
@@ -52,7 +52,9 @@ def lowered_module(
     _refuse_lowered(frozen)
     codes = _codes(frozen)
     own = frozen.copy()
-    own.weights |= state.map_tied(Tensor.clone, {n: w for n, w in own.weights.items() if n not in codes})
+    own.weights |= module_state.map_tied(
+        Tensor.clone, {n: w for n, w in own.weights.items() if n not in codes}
+    )
     module = as_module(_in_stages(own, lower_program))
     held: Readers = {}
     for part in module.modules():
@@ -64,7 +66,7 @@ def lowered_module(
     }
     shapes = {name: weight.to("meta") for name, weight in own.weights.items()}
     outline = dataclasses.replace(own, weights=shapes, example=None)
-    return module.set_source(Source(outline, readers, frozen.device, again))
+    return module.set_source(FrozenSource(outline, readers, frozen.device, again))
 
 
 def _codes(program: Program) -> set[Any]:
@@ -73,14 +75,16 @@ def _codes(program: Program) -> set[Any]:
 
 
 def own_codes(program: Program) -> None:
-    program.weights |= state.map_tied(Tensor.clone, {name: program.weights[name] for name in _codes(program)})
+    program.weights |= module_state.map_tied(
+        Tensor.clone, {name: program.weights[name] for name in _codes(program)}
+    )
 
 
 def _in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> Program:
     """Lowers an encoder-decoder's encoder and decoding step apart, and any other program whole."""
     if hugging_face.writes_text_from_encoder(frozen):
-        from fxquant.capture.encoder_decoder import staged_program
-        from fxquant.capture.stages import CannotGenerateError
+        from fxquant.models.encoder_decoder import staged_program
+        from fxquant.models.stages import CannotGenerateError
 
         with contextlib.suppress(CannotGenerateError):  # generate() will say why
             return staged_program(frozen, lower_program)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fxquant.capture import side_files
 from fxquant.errors import ExportError
+from fxquant.models import side_files
 from fxquant.runs.checksums import checksum_of
 from fxquant.runs.own_files import OWN_NAMES, refuse_foreign
 

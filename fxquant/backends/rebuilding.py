@@ -18,11 +18,11 @@ from fxquant.backends.exported import Verify
 from fxquant.backends.sample import Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff, tolerance
-from fxquant.capture import shards
 from fxquant.compat import transformers_api
 from fxquant.errors import ExportError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
+from fxquant.models import shards
 from fxquant.runs.paging import Scratch
 
 # Up to this size in float, a check may hold a whole copy of the model, as consumers do.

@@ -11,10 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from fxquant.capture import trees
-from fxquant.capture.tracing import evaluating
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.ir.signature import Input
+from fxquant.models import trees
+from fxquant.models.float_model import evaluating
 
 SAMPLE_TEXT = (
     "The lighthouse keeper wrote down the weather every morning. On 14 March 1921, he noted that the wind "

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fxquant.backends import ownership
-from fxquant.capture.hugging_face import config_of
-from fxquant.capture.side_files import PROCESSOR, TOKENIZER, is_of, without_local_paths
 from fxquant.errors import ExportError, warn
 from fxquant.ir.program import Program
+from fxquant.models.hugging_face import config_of
+from fxquant.models.side_files import PROCESSOR, TOKENIZER, is_of, without_local_paths
 
 
 def write(program: Program, stage: Path, tokenizer: Any, folder: Path, last: str) -> None:

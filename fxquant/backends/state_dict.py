@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from fxquant.capture.side_files import public_fields
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.layers import quantized_weight
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.types import dtype_of
+from fxquant.models.side_files import public_fields
 from fxquant.numerics.tensor import QuantizedTensor
 
 _VALUES_AT_ONCE = 1 << 20

@@ -13,7 +13,6 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from fxquant.backends.lowering import Rounded, codes_name, record, rounded_input
-from fxquant.capture.source import Readers
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
@@ -21,6 +20,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import dtype_of, rank_of
 from fxquant.kernels.layout import C
+from fxquant.models.frozen_source import Readers
 from fxquant.numerics import packing
 from fxquant.numerics.fitting import fit
 from fxquant.numerics.grid import Grid, QParams, dequantize, quantize

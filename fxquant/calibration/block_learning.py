@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.solvers.learning import learner_for
-from fxquant.calibration.streams import Stream, run_stretch
+from fxquant.calibration.streams import Stream, run_partition
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig
 from fxquant.ir.dataflow import reach, value_users
 from fxquant.ir.layers import weight_of
 from fxquant.ir.types import is_float
 from fxquant.numerics.learned import learn
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
 
 
 def learn_block(
@@ -25,7 +25,7 @@ def learn_block(
     batches: Sequence[int],
     config: AdaRoundConfig | AdaQuantConfig,
     generator: torch.Generator,
-    team: Team,
+    world: World,
 ) -> dict[str, QuantizedTensor] | None:
     """Codes by weight, or None if they are no better than those which the simulation has for `layers`.
 
@@ -46,7 +46,7 @@ def learn_block(
 
     def outputs(source: Stream, batch: int, weights: dict[fx.Node, Tensor]) -> list[Tensor]:
         values = source.inputs_of(block, batch) | weights
-        run_stretch(program, block, values, device, quantized=source is stream, dying=dying)
+        run_partition(program, block, values, device, quantized=source is stream, dying=dying)
         return [values[node].float() for node in ends]
 
     targets = {batch: stream.store.hold(outputs(reference, batch, {})) for batch in batches}
@@ -64,7 +64,9 @@ def learn_block(
 
     def mean_error(weights: Sequence[Tensor]) -> float:
         errors = [
-            own for share in team.gather([float(error(weights, batch)) for batch in batches]) for own in share
+            own
+            for share in world.gather([float(error(weights, batch)) for batch in batches])
+            for own in share
         ]
         return sum(errors) / len(errors)
 
@@ -79,16 +81,16 @@ def learn_block(
     ]
 
     def averaged(gradient: Tensor) -> Tensor:
-        share = gradient / team.size
-        team.add_up(share)
+        share = gradient / world.size
+        world.add_up(share)
         return share
 
     def loss(weights: list[Tensor]) -> Tensor:
-        for weight in weights if team.size > 1 else ():
+        for weight in weights if world.size > 1 else ():
             weight.register_hook(averaged)
         return error(weights, batches[int(torch.randint(len(batches), (), generator=generator))]) / unit
 
     learned = learn(learners, loss, config.iterations, config.learning_rate)
     if not mean_error([codes.dequantize() for codes in learned]) < unit:
         return None
-    return {node.target: codes for node, codes in zip(nodes, team.agree(learned), strict=True)}
+    return {node.target: codes for node, codes in zip(nodes, world.agree(learned), strict=True)}

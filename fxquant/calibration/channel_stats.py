@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.scale_groups import entry_of
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.gathering import token_importance
 from fxquant.calibration.storage import Store
 from fxquant.calibration.streams import Share, Stream
@@ -53,7 +53,7 @@ class ChannelStats:
     def add_sample(self, x: Tensor, count: int, index: int, seed: int) -> None:
         """The choice depends on the batch alone, so it is the same however the batches are shared out."""
         if kind_of(self.layer) == "conv":
-            rows = patches.input_rows(self.layer, x[patches.pieces(self.layer, x)[0]])
+            rows = im2col.input_rows(self.layer, x[im2col.pieces(self.layer, x)[0]])
         else:
             rows = self._tokens(x)[None]
         generator = torch.Generator().manual_seed((seed * _SAMPLED_TOKENS + index) % 2**63)
@@ -98,7 +98,7 @@ class ChannelSurvey:
     """Walks the float program as it is now, as far as is asked, so that few statistics are held at a time."""
 
     def __init__(self, program: Program, layers: Sequence[fx.Node], context: Context) -> None:
-        self.context, self.share = context, Share.of(context.batches, context.team)
+        self.context, self.share = context, Share.of(context.batches, context.world)
         self.keys = {layer: _input_key(layer) for layer in layers}
         self.readers = collections.Counter(_input_key(layer) for layer in layers)
         self.ahead = collections.deque(sorted(layers, key=entry_of))
@@ -133,10 +133,10 @@ class ChannelSurvey:
             if x.numel() and index * count < _SAMPLED_TOKENS:
                 own.add_sample(x, count, index, context.config.seed)
         total = ChannelStats(layer)
-        for state in context.team.gather(own.state(), context.device):
+        for state in context.world.gather(own.state(), context.device):
             total.merge(*state)
         return total
 
 
 def _input_key(layer: fx.Node) -> tuple[Any, ...]:
-    return entry_of(layer).args[0], *(patches.input_key(layer)[1:] if kind_of(layer) == "conv" else ())
+    return entry_of(layer).args[0], *(im2col.input_key(layer)[1:] if kind_of(layer) == "conv" else ())

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.blocks import find_blocks, residual_add
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.block_learning import learn_block
 from fxquant.calibration.gathering import Sources, gather, gather_hessian
-from fxquant.calibration.progress import progress
 from fxquant.calibration.rounding import weight_quantizer
 from fxquant.calibration.snapshots import Snapshots
 from fxquant.calibration.solvers import solve
@@ -33,6 +32,7 @@ from fxquant.ir.program import Outcome, Program
 from fxquant.ir.runner import Context
 from fxquant.numerics.moments import Moments
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.progress import progress
 from fxquant.runs.values import on_cpu
 
 
@@ -70,7 +70,7 @@ class Engine:
         self.simulation = Simulation(context.solved)
         self.pending, self.heads = dict.fromkeys(layers), heads
         self.weights = {weight_of(node).target: weight_of(node) for node in (*layers, *heads)}
-        self.shares = [Share.of(batches, context.team) for batches in (context.batches, context.held_out)]
+        self.shares = [Share.of(batches, context.world) for batches in (context.batches, context.held_out)]
         numbers = [number for share in self.shares for number in share.numbers]
         self.fitted = range(len(self.shares[0].numbers))
         self.held_out = range(len(self.fitted), len(numbers))
@@ -93,7 +93,7 @@ class Engine:
         streams = [
             stream for stream in (self.sources.quantized, self.sources.reference) if stream is not None
         ]
-        self.snapshots = Snapshots(context.journal, streams)
+        self.snapshots = Snapshots(context.resume, streams)
 
     def _stream(self, simulation: Simulation | None) -> Stream:
         own = self.context.float_batches if simulation is None and self.task.simulates else None
@@ -121,7 +121,7 @@ class Engine:
             is_done = True
             return *fresh, self.generator.get_state()
 
-        *fields, random_state = self.context.journal.step("block", compute)
+        *fields, random_state = self.context.resume.step("block", compute)
         found = Progress(*fields)
         if is_done:
             self.snapshots.save_if_due()
@@ -167,12 +167,12 @@ class Engine:
                 self._solve(layers, moments, checks, solver)
 
     def _improve_head(self, node: fx.Node, sources: Sources) -> None:
-        team, weight = self.context.team, weight_of(node)
+        world, weight = self.context.world, weight_of(node)
         sources.quantized.advance_to(node)
-        team.add_up(hessian := gather_hessian(node, sources, self.fitted))
+        world.add_up(hessian := gather_hessian(node, sources, self.fitted))
         rounded = self.context.solved[weight.target]
         codes, name = (
-            with_feedback(self.program.weight(weight), rounded, hessian, team),
+            with_feedback(self.program.weight(weight), rounded, hessian, world),
             node.meta["layer"].name,
         )
         if codes is None:
@@ -182,7 +182,7 @@ class Engine:
             self.progress.events.append(("changed", name, "rounded with feedback"))
 
     def _key(self, node: fx.Node) -> tuple[object, ...]:
-        return patches.input_key(node), weight_quantizer(node).grid, self._owns_bias(node)
+        return im2col.input_key(node), weight_quantizer(node).grid, self._owns_bias(node)
 
     def _owns_bias(self, node: fx.Node) -> bool:
         corrects = self.task.corrects_bias or isinstance(self.task.solver, (RefitConfig, AdaQuantConfig))
@@ -195,7 +195,7 @@ class Engine:
         return watcher
 
     def _observe(self, node: fx.Node, sources: Sources) -> None:
-        watcher, team = self._watcher(str(node.target)), self.context.team
+        watcher, world = self._watcher(str(node.target)), self.context.world
         if not watcher.wants_data:
             return
         sources.quantized.advance_to(node)
@@ -207,12 +207,12 @@ class Engine:
             except DataError as error:
                 raise DataError(f"Calibration batch {number}: {error}") from error
         # States are kept on the CPU, which is where those of checkpoints and other processes arrive.
-        for state in team.gather(on_cpu(own.state())) if watcher.can_merge else ():
+        for state in world.gather(on_cpu(own.state())) if watcher.can_merge else ():
             watcher.merge(state)
             self.progress.observed.append((str(node.target), state))
 
     def _summed(self, moments: Moments) -> Moments:
-        self.context.team.add_up(*vars(moments).values())
+        self.context.world.add_up(*vars(moments).values())
         return moments
 
     def _solve(
@@ -229,7 +229,7 @@ class Engine:
             weights,
             moments.centred() if has_bias else moments,
             self.task.searches,
-            team=self.context.team,
+            world=self.context.world,
         )
         if kind_of(layers[0]) == "experts" and (unreached := (moments.tokens == 0).nonzero()[:, 0].tolist()):
             problem.remarks.append(
@@ -243,22 +243,22 @@ class Engine:
         ):
             name, shift = node.meta["layer"].name, None
             if has_bias or checks is not None:
-                change = patches.as_stack(node, codes.dequantize() - weight)
+                change = im2col.as_stack(node, codes.dequantize() - weight)
                 shift = moments.rows(rows).best_bias_change(change) if has_bias else None
             if checks is not None:
-                rounding = patches.as_stack(node, rounded.dequantize() - weight)
+                rounding = im2col.as_stack(node, rounded.dequantize() - weight)
                 if not self._does_better(checks.rows(rows), (change, shift), (rounding, None)):
                     self.progress.events.append(
                         ("skipped", name, "plain rounding did better on the held-out batches, and was kept")
                     )
                     codes, shift = rounded, None
             chosen = {weight_of(node).target: codes}, self._shifted_bias(node, shift)
-            self._accept(*self.context.team.agree(chosen))
+            self._accept(*self.context.world.agree(chosen))
             self.progress.events.extend(("fallback", name, remark) for remark in problem.remarks)
 
     def _does_better(self, checks: Moments, *changes: tuple[Tensor, Tensor | None]) -> bool:
         """Whether the first change to a weight and its bias leaves no more error than the second."""
-        first, second = self.context.team.map(lambda change: checks.error(*change), changes)
+        first, second = self.context.world.map(lambda change: checks.error(*change), changes)
         return first <= second
 
     def _shifted_bias(self, node: fx.Node, shift: Tensor | None) -> dict[str, Tensor]:
@@ -291,10 +291,10 @@ class Engine:
             self._solve([min(weight.users)], self._summed(moments), None, self.task.solver)
 
     def _learn(self, block: list[fx.Node], solver: AdaRoundConfig | AdaQuantConfig) -> None:
-        team = self.context.team
-        if len(self.context.batches) < team.size:
+        world = self.context.world
+        if len(self.context.batches) < world.size:
             raise DataError(
-                f"Learning by block needs a batch for each of the {team.size} processes. Pass more."
+                f"Learning by block needs a batch for each of the {world.size} processes. Pass more."
             )
         main, reference = self.sources.quantized, self.sources.reference
         assert reference is not None
@@ -306,7 +306,9 @@ class Engine:
         )
         self._walk(block, scouts, None)  # the ranges, and the rounding that learning starts from
         if layers:
-            learned = learn_block(block, layers, (main, reference), self.fitted, solver, self.generator, team)
+            learned = learn_block(
+                block, layers, (main, reference), self.fitted, solver, self.generator, world
+            )
             self._accept(learned or {}, {})
             remark = "learning did not beat rounding to nearest, which was kept"
             for node in layers if learned is None else ():

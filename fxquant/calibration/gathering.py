@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.blocks import residual_add
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.streams import Stream
 from fxquant.ir.layers import kind_of, weight_of
 from fxquant.ir.observer import check_finite
@@ -36,7 +36,7 @@ class Sources:
 
 
 def stacked_weights(layers: Sequence[fx.Node], stream: Stream) -> Tensor:
-    stacks = [patches.as_stack(node, stream.value(weight_of(node), 0).float()) for node in layers]
+    stacks = [im2col.as_stack(node, stream.value(weight_of(node), 0).float()) for node in layers]
     return torch.cat(stacks, dim=1)
 
 
@@ -57,21 +57,21 @@ def gather(
     for batch in batches:
         x = _input(node, sources, batch)
         if is_routed and (ends := argument(node, "ends")) is not None:
-            for group, run in patches.expert_runs(x, stream.value(ends, batch)):
+            for group, run in im2col.expert_runs(x, stream.value(ends, batch)):
                 moments.add(run, group=group)
             continue
         clean = None if reference is None else reference.value(node.all_input_nodes[0], batch)
-        for piece in patches.pieces(node, x) if x.numel() else ():
-            rows, miss = patches.input_rows(node, x[piece]), None
+        for piece in im2col.pieces(node, x) if x.numel() else ():
+            rows, miss = im2col.input_rows(node, x[piece]), None
             if reference is not None and clean is not None and clean.shape == x.shape:
-                miss = patches.input_rows(node, clean[piece].float() - x[piece].float())
+                miss = im2col.input_rows(node, clean[piece].float() - x[piece].float())
                 miss = miss if is_wide else matmul(miss, weight.mT)
                 if residual is not None:
                     drift = (
                         reference.value(residual[1], batch)[piece].float()
                         - stream.value(residual[1], batch)[piece]
                     )
-                    miss += patches.output_rows(node, drift)
+                    miss += im2col.output_rows(node, drift)
             moments.add(rows, miss, token_importance(rows) if sources.balances_tokens else None)
     if reference is not None and is_wide:
         moments.cross, moments.miss_sum = matmul(weight, moments.cross), weight @ moments.miss_sum
@@ -83,7 +83,7 @@ def gather_hessian(node: fx.Node, sources: Sources, batches: Iterable[int]) -> T
     width = sample_shape(weight_of(node))[1]
     hessian = torch.zeros(1, width, width, device=sources.quantized.device)
     for batch in batches:
-        rows = patches.input_rows(node, _input(node, sources, batch))
+        rows = im2col.input_rows(node, _input(node, sources, batch))
         if rows.numel():
             add_symmetric_product(hessian, rows * token_importance(rows), rows)
     return hessian

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.progress import progress
 from fxquant.config.dtypes import ScaleRule
 from fxquant.errors import ConfigError
 from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, plan_of, weight_of
@@ -19,8 +18,9 @@ from fxquant.numerics.grid import QParams
 from fxquant.numerics.observers import MinMaxObserver
 from fxquant.numerics.range_search import Mapper, search_params
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.journal import Journal
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
+from fxquant.runs.progress import progress
+from fxquant.runs.resume import ResumeLog
 
 # With nothing known of the inputs, large errors must count for more: large weights tend to be the ones that matter.
 _DATA_FREE_POWER = 3.0
@@ -118,8 +118,8 @@ def round_to_nearest(
     device: torch.device,
     *,
     search: bool,
-    team: Team | None = None,
-    journal: Journal | None = None,
+    world: World | None = None,
+    resume: ResumeLog | None = None,
 ) -> dict[str, QuantizedTensor]:
     """Codes by weight. Rounding 8-bit rows loses too little for a search to pay."""
 
@@ -133,10 +133,10 @@ def round_to_nearest(
             for node, weight, params in zip(group, weights, chosen, strict=True)
         }
 
-    team, journal = team or Team(), journal or Journal()
+    world, resume = world or World(), resume or ResumeLog()
     solved: dict[str, QuantizedTensor] = {}
     for groups in progress(_in_rounds(program, scale_groups(layers)), "Rounding weights"):
-        for found in journal.step("rounded", functools.partial(team.map, rounded, groups)):
+        for found in resume.step("rounded", functools.partial(world.map, rounded, groups)):
             solved |= {target: codes.map(program.stored) for target, codes in found.items()}
     return solved
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fxquant.analysis.labels import NONE
 from fxquant.analysis.scale_groups import ScaleGroup, Sink
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.channel_stats import ChannelStats
 from fxquant.config.algorithms import AutoSmoothQuantConfig, AWQConfig, SmoothQuantConfig
 from fxquant.ir.layers import Quantizer, kind_of, plan_of, weight_of
@@ -22,7 +22,7 @@ from fxquant.numerics.fitting import fake_quantize_dynamic, fit_range
 from fxquant.numerics.grid import Grid, fake_quantize
 from fxquant.numerics.hadamard import hadamard_transform
 from fxquant.numerics.products import matmul
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
 
 _LOSS_POWERS = {"MSE": 2.0, "MAE": 1.0, "RMSE": 0.5}
 _JUDGED_ROWS = 256  # of a weight whose rows are quantized apart, this many stand for all
@@ -43,7 +43,7 @@ def _per_column(sink: Sink, scales: Tensor, stack: Tensor) -> Tensor:
 
 def _stack(program: Program, sink: Sink, device: torch.device) -> Tensor:
     weight = program.weight(weight_of(sink.layer)).to(device).float()
-    return _rotated(sink, patches.as_stack(sink.layer, weight))
+    return _rotated(sink, im2col.as_stack(sink.layer, weight))
 
 
 def scaled_weight(program: Program, sink: Sink, scales: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class ScaleSearch:
         )
         return torch.where((self.largest > 0) & (columns > 0), scales, 1)
 
-    def best(self, config: AutoSmoothQuantConfig | AWQConfig, team: Team) -> tuple[Tensor, str] | None:
+    def best(self, config: AutoSmoothQuantConfig | AWQConfig, world: World) -> tuple[Tensor, str] | None:
         """The candidate with the least output error and its description, or None if no scaling is best."""
         power = _LOSS_POWERS[config.compute_scale_loss] if isinstance(config, AutoSmoothQuantConfig) else 2.0
         judges = [
@@ -116,7 +116,7 @@ class ScaleSearch:
             for sink in self.group.sinks
         ]
         candidates = [(torch.ones_like(self.largest), "none"), *self._candidates(config)]
-        errors = team.map(lambda candidate: sum(judge.error(candidate[0]) for judge in judges), candidates)
+        errors = world.map(lambda candidate: sum(judge.error(candidate[0]) for judge in judges), candidates)
         best = errors.index(min(errors))
         return candidates[best] if best else None
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxquant.calibration.streams import Stream
-from fxquant.runs.journal import Journal, read_file, write_file
+from fxquant.runs.resume import ResumeLog, read_file, write_file
 
 LEAST_SECONDS = 60.0  # between two snapshots
 MOST_TIME_SHARE = 0.05
@@ -18,19 +18,19 @@ _INDEX = "places.pt"
 class Snapshots:
     """Each process keeps its own latest. Without one the streams start from the inputs, to the same values."""
 
-    def __init__(self, journal: Journal, streams: Sequence[Stream]) -> None:
-        self.journal, self.streams = journal, streams
+    def __init__(self, resume: ResumeLog, streams: Sequence[Stream]) -> None:
+        self.resume, self.streams = resume, streams
         self.due = time.monotonic() + LEAST_SECONDS
         self.latest: Path | None = None
 
     def _folder(self) -> Path:
-        journal, team = self.journal, self.journal.team
-        assert journal.folder is not None
-        return journal.folder / f"streams-{journal.name}-{team.rank}-of-{team.size}-at-{journal.steps}"
+        resume, world = self.resume, self.resume.world
+        assert resume.folder is not None
+        return resume.folder / f"streams-{resume.name}-{world.rank}-of-{world.size}-at-{resume.steps}"
 
     def save_if_due(self) -> None:
         start = time.monotonic()
-        if not self.journal.is_recording or start < self.due:
+        if not self.resume.is_recording or start < self.due:
             return
         folder = self._folder()
         for index, stream in enumerate(self.streams):
@@ -44,10 +44,7 @@ class Snapshots:
         self.due = time.monotonic() + max(LEAST_SECONDS, (time.monotonic() - start) / MOST_TIME_SHARE)
 
     def restore_if_here(self) -> None:
-        if (
-            not self.journal.is_recording
-            or (places := read_file((folder := self._folder()) / _INDEX)) is None
-        ):
+        if not self.resume.is_recording or (places := read_file((folder := self._folder()) / _INDEX)) is None:
             return
         for index, (stream, place) in enumerate(zip(self.streams, places, strict=True)):
             nodes = {node.name: node for node in stream.program.graph.nodes}

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.progress import progress
 from fxquant.calibration.storage import Held, Store, batch_numbers
 from fxquant.ir.interpreter import evaluate, last_uses
 from fxquant.ir.observer import observer_at
 from fxquant.ir.program import Program
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
+from fxquant.runs.progress import progress
 
 _MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has more
 
@@ -52,13 +52,13 @@ class Share:
     numbers: Sequence[int]
 
     @staticmethod
-    def of(batches: Sequence[list[Tensor]], team: Team) -> Share:
-        own = team.share(len(batches))
+    def of(batches: Sequence[list[Tensor]], world: World) -> Share:
+        own = world.share(len(batches))
         part = slice(own.start, None, own.step)
         return Share(batches[part], own, batch_numbers(batches)[part])
 
 
-def run_stretch(
+def run_partition(
     program: Program,
     nodes: Sequence[fx.Node],
     values: dict[fx.Node, Any],
@@ -146,7 +146,7 @@ class Stream:
         for batch, live in enumerate(self.live):
             values = self.inputs_of(stretch, batch) | weights
             quantized = self.simulation is not None
-            run_stretch(self.program, stretch, values, self.device, quantized=quantized, dying=self.dying)
+            run_partition(self.program, stretch, values, self.device, quantized=quantized, dying=self.dying)
             for source in sources - values.keys():
                 live.pop(source, None)
             live |= {call: self.store.hold(values[call]) for call in stretch if call in values}

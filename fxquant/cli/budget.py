@@ -10,15 +10,15 @@ from typing import Any
 import click
 
 import fxquant as fq
-from fxquant.api.candidates import candidate_config
 from fxquant.api.outputs import FORMATS
 from fxquant.api.searching import check_budget
 from fxquant.backends.atomic import check_folder
-from fxquant.cli import feeding, models, options, recipe
-from fxquant.cli.feeding import Batch, Feed
+from fxquant.cli import dataloader, models, options, recipe
+from fxquant.cli.dataloader import Batch, Feed
 from fxquant.cli.models import Subject
 from fxquant.cli.options import with_options
 from fxquant.config.presets import adjusted
+from fxquant.inspection.candidates import candidate_config
 from fxquant.inspection.writing import check_file, write_text
 
 _POSITIVE = click.FloatRange(0, min_open=True)
@@ -75,7 +75,7 @@ def within(
     if not batches and not subject.is_causal_lm:
         raise click.UsageError(f"Mixing formats needs data. Give --calib with {subject.modality}.")
     candidates = budget.candidates and [_candidate(name, budget.group_size) for name in budget.candidates]
-    batches = feeding.completed(subject, batches) or feeding.own_text(subject, feed, config.seed)
+    batches = dataloader.completed(subject, batches) or dataloader.own_text(subject, feed, config.seed)
     limits: dict[str, Any] = {"bits": budget.bits, "size": budget.size, "max_kl": budget.max_kl}
     return fq.search(subject.model, candidates, batches, base=config, **limits), batches
 
@@ -94,7 +94,7 @@ def _candidate(name: str, group_size: int | None) -> Any:
 @budget_options
 @recipe.recipe_options
 @click.option("--format", type=click.Choice(FORMATS), help="The export format whose limits to keep.")
-@feeding.feed_options("--calib")
+@dataloader.feed_options("--calib")
 @options.dtype
 @options.trust
 @options.reported
@@ -123,7 +123,7 @@ def search(
         recipe.config_from(format, **choices),
         models.open_float(model, dtype, trust_remote_code),
     )
-    config, batches = within(budget, subject, config, feed, feeding.read_batches(subject, feed))
+    config, batches = within(budget, subject, config, feed, dataloader.read_batches(subject, feed))
     write_text(output, config.to_json())
-    click.echo(fq.plan(subject.outline, config, feeding.example_for(subject, batches)))
+    click.echo(fq.plan(subject.outline, config, dataloader.example_for(subject, batches)))
     click.echo(f"Wrote {output}")

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 import fxquant as fq
-from fxquant.cli import feeding, measuring, models, options, quality
+from fxquant.cli import dataloader, measuring, models, options, quality
 from fxquant.cli import tasks as scoring
-from fxquant.cli.feeding import Feed
+from fxquant.cli.dataloader import Feed
 
 # Keeps the text that a model is scored on apart from the text that it was calibrated on.
 _HELD_OUT_SEED = 1_000_003
@@ -18,7 +18,7 @@ _HELD_OUT_SEED = 1_000_003
 @click.command("eval")
 @click.argument("model")
 @click.option("--reference", help="The float model.  [default: the one that MODEL came from]")
-@feeding.feed_options("--data", "--text", held_out=True)
+@dataloader.feed_options("--data", "--text", held_out=True)
 @scoring.task_options
 @click.option("--speed/--no-speed", default=True, help="Time both models too.")
 @options.lowered
@@ -49,7 +49,7 @@ def evaluate(
     subject = models.open_model(model, trust_remote_code)
     chosen = scoring.open_tasks(tasks, subject)
     original = models.open_reference(subject, reference)
-    batches = feeding.completed(original, feeding.read_batches(subject, feed))
+    batches = dataloader.completed(original, dataloader.read_batches(subject, feed))
     if not batches and not subject.is_causal_lm:
         raise click.UsageError(f"Give --data with {subject.modality} to compare the models on.")
     runner = fq.lower(subject.model) if lower and subject.is_quantized else subject.model
@@ -58,6 +58,6 @@ def evaluate(
         click.echo(scoring.task_table(chosen, subject.tokenizer, columns))
         if not batches:
             return
-    batches = batches or feeding.own_text(original, feed, (seed or 0) + _HELD_OUT_SEED)
+    batches = batches or dataloader.own_text(original, feed, (seed or 0) + _HELD_OUT_SEED)
     rows = measuring.size(subject.model, original.model) | quality.measure(runner, original, batches)
     click.echo(measuring.table(rows | (measuring.speed(runner, original, batches[0]) if speed else {})))

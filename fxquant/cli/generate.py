@@ -12,10 +12,10 @@ import torch
 
 import fxquant as fq
 from fxquant import data
-from fxquant.capture import hugging_face
-from fxquant.cli import feeding, models, options, quality, text
-from fxquant.cli.feeding import Batch
+from fxquant.cli import dataloader, models, options, quality, text
+from fxquant.cli.dataloader import Batch
 from fxquant.cli.models import Subject
+from fxquant.models import hugging_face
 
 _LABELS_SHOWN = 5
 # Room for the tokens with which a decoder starts, such as a language and a task.
@@ -129,11 +129,11 @@ def _batches(subject: Subject, sample: Any) -> Iterator[Batch]:
             options.note(
                 f"The text has {length} tokens, of which the model reads {subject.fitting_length(length)}."
             )
-        yield feeding.process(subject, sample, length)
+        yield dataloader.process(subject, sample, length)
     elif subject.modality == "pictures":
-        yield feeding.process(subject, sample.load())
+        yield dataloader.process(subject, sample.load())
     else:
-        yield from (feeding.process(subject, clip) for clip in feeding.clips_of(subject, sample))
+        yield from (dataloader.process(subject, clip) for clip in dataloader.clips_of(subject, sample))
 
 
 def _result(subject: Subject, runner: Any, batch: Batch, settings: dict[str, Any]) -> str:

@@ -10,10 +10,10 @@ import click
 import fxquant as fq
 from fxquant.api.outputs import FORMATS
 from fxquant.backends.atomic import check_folder
-from fxquant.capture import is_onnx
-from fxquant.cli import budget, feeding, models, options, recipe
-from fxquant.cli.feeding import Feed
+from fxquant.cli import budget, dataloader, models, options, recipe
+from fxquant.cli.dataloader import Feed
 from fxquant.data import array_batches
+from fxquant.frontends import is_onnx
 from fxquant.inspection.writing import check_file
 
 _ARRAY_SAMPLES = 64
@@ -70,7 +70,7 @@ def plan(
 @click.command("inspect")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--reference", help="The float model to compare with.  [default: the one that MODEL came from]")
-@feeding.feed_options("--data", "--calib", held_out=True)
+@dataloader.feed_options("--data", "--calib", held_out=True)
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the report as one page, too."
 )
@@ -124,10 +124,10 @@ def _reference_and_data(
             raise click.UsageError("Give --data with .npy or .npz files to compare the models on.")
         return source, array_batches(feed.sources, subject.inputs, samples=feed.samples or _ARRAY_SAMPLES)
     original = models.open_reference(subject, reference)
-    batches = feeding.completed(original, feeding.read_batches(subject, feed))
+    batches = dataloader.completed(original, dataloader.read_batches(subject, feed))
     if not batches and not subject.is_causal_lm:
         raise click.UsageError(f"Give --data with {subject.modality} to compare the models on.")
-    return original.model, batches or feeding.own_text(original, feed, seed + _HELD_OUT_SEED)
+    return original.model, batches or dataloader.own_text(original, feed, seed + _HELD_OUT_SEED)
 
 
 COMMANDS = (plan, inspect_model, budget.search)

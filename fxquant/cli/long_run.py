@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from fxquant.api.workflow import checked_device
 from fxquant.cli import options
-from fxquant.runs import team as teams
+from fxquant.runs import distributed as teams
 from fxquant.runs.workspace import Workspace
 
 work_dir = click.option(
@@ -29,15 +29,15 @@ work_dir = click.option(
 def working(output: Path, folder: Path | None, device: str | None) -> Iterator[Workspace]:
     """The checkpoints are removed only once the body, which writes `output` in the first process, has succeeded."""
     start = time.monotonic()
-    team = teams.join(teams.is_launched(), checked_device(device))
-    with _logging(is_on=not team.rank), Workspace(folder or _usual_folder(output), team) as workspace:
+    world = teams.join(teams.is_launched(), checked_device(device))
+    with _logging(is_on=not world.rank), Workspace(folder or _usual_folder(output), world) as workspace:
         try:
             yield workspace
         except BaseException:
-            if workspace.has_checkpoints and not team.rank:
+            if workspace.has_checkpoints and not world.rank:
                 options.note(f"The finished work is in {workspace.folder}. The same command resumes from it.")
             raise
-        if not team.rank:
+        if not world.rank:
             workspace.discard_checkpoints()
             click.echo(_summary(output, workspace, time.monotonic() - start))
 
@@ -77,8 +77,8 @@ def _summary(output: Path, workspace: Workspace, seconds: float) -> str:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         facts.append(f"with at most {peak / 1e9:.1f} GB of memory")
-    if workspace.team.size > 1:
-        facts.append(f"in each of {workspace.team.size} processes")
-    journal = workspace.journal
-    resumed = f" {journal.reused} of {journal.steps} steps came from checkpoints." if journal.reused else ""
+    if workspace.world.size > 1:
+        facts.append(f"in each of {workspace.world.size} processes")
+    resume = workspace.resume
+    resumed = f" {resume.reused} of {resume.steps} steps came from checkpoints." if resume.reused else ""
     return f"Wrote {output}: {' '.join(facts)}.{resumed}"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxquant.cli import models
-from fxquant.cli.feeding import Batch
+from fxquant.cli.dataloader import Batch
 from fxquant.cli.models import Subject
 from fxquant.cli.quality import Rows
 

@@ -15,9 +15,9 @@ import torch
 
 import fxquant as fq
 from fxquant.backends.saved import is_saved_model
-from fxquant.capture import hugging_face, pretrained, shards
 from fxquant.data import Expected, Modality
 from fxquant.errors import LoadError, require, warn
+from fxquant.models import hugging_face, pretrained, shards
 from fxquant.runs.paging import Scratch
 
 _MODALITIES: dict[str, Modality] = {

@@ -6,11 +6,11 @@ from typing import Any
 
 import fxquant as fq
 from fxquant import data
-from fxquant.cli.feeding import Feed
+from fxquant.cli.dataloader import Feed
 
 
 def read_batches(path: str, feed: Feed) -> list[Any]:
-    from fxquant.capture.onnx.loading import DTYPES, load
+    from fxquant.frontends.onnx.loading import DTYPES, load
 
     if not feed.sources:
         return []

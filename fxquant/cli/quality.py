@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import fxquant as fq
-from fxquant.calibration.progress import progress
 from fxquant.cli import models
-from fxquant.cli.feeding import Batch
+from fxquant.cli.dataloader import Batch
 from fxquant.cli.models import Subject
+from fxquant.runs.progress import progress
 
 Rows = dict[str, tuple[float, float]]  # each figure for (the float model, the model)
 _LOUDEST_DB = 200.0

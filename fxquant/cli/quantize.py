@@ -13,14 +13,15 @@ import fxquant as fq
 from fxquant.api.outputs import FORMATS, check_destination, format_of, program_to_save
 from fxquant.backends import saved
 from fxquant.backends.verification import failed_check
-from fxquant.capture import as_module, hugging_face, is_onnx
 from fxquant.cli import budget as budgets
-from fxquant.cli import feeding, long_run, models, onnx_files, options, quality, recipe
+from fxquant.cli import dataloader, long_run, models, onnx_files, options, quality, recipe
 from fxquant.cli import tasks as scoring
-from fxquant.cli.feeding import Batch, Feed
+from fxquant.cli.dataloader import Batch, Feed
 from fxquant.cli.models import Subject
+from fxquant.frontends import is_onnx
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
+from fxquant.models import as_module, hugging_face
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
 
@@ -40,7 +41,7 @@ _MOST_LOWERED_BYTES = 256 << 20  # kernels hold the weights in memory, which a l
     type=click.Choice([options.OWN_FORMAT, *FORMATS]),
     help="[default: from the suffix, or fxquant]",
 )
-@feeding.feed_options("--calib")
+@dataloader.feed_options("--calib")
 @budgets.budget_options
 @scoring.task_options
 @options.dtype
@@ -99,7 +100,7 @@ def quantize(
         subject = models.open_float(model, dtype, trust_remote_code, scratch)
         chosen = scoring.open_tasks(tasks, subject)
         quantized = job.run(subject, budget)
-    if chosen is not None and not workspace.team.rank:
+    if chosen is not None and not workspace.world.rank:
         click.echo(scoring.task_table(chosen, subject.tokenizer, {"quantized": fq.lower(quantized)}))
 
 
@@ -159,22 +160,22 @@ class _Job:
         return self.config.quant_mode is fq.QuantizationMode.eager_mode
 
     def run(self, subject: Subject, budget: budgets.Budget | None) -> Any:
-        team, batches = self.workspace.team, feeding.read_batches(subject, self.feed)
-        processor = None if team.rank else self.output.processor_for(subject)
+        world, batches = self.workspace.world, dataloader.read_batches(subject, self.feed)
+        processor = None if world.rank else self.output.processor_for(subject)
         config, batches = budgets.within(budget, subject, self.config, self.feed, batches)
-        config = config if team.size == 1 else fq.Config.from_json(team.agree(config.to_json()))
-        prepared = self._prepare(subject.model, config, feeding.example_for(subject, batches))
-        data = feeding.completed(subject, batches) if prepared.uses_data else []
+        config = config if world.size == 1 else fq.Config.from_json(world.agree(config.to_json()))
+        prepared = self._prepare(subject.model, config, dataloader.example_for(subject, batches))
+        data = dataloader.completed(subject, batches) if prepared.uses_data else []
         if not data and subject.is_causal_lm:
-            feeding.calibrate_on_own_text(prepared, subject, self.feed, self.device)
+            dataloader.calibrate_on_own_text(prepared, subject, self.feed, self.device)
             quantized = fq.convert(prepared, device=self.device)
         else:
             quantized = self._convert(
                 prepared, data, subject.modality if prepared.uses_data and not data else ""
             )
-        if not team.rank:
+        if not world.rank:
             is_checked = self.output.verify and self.output.format == options.OWN_FORMAT
-            sample = (batches[0] if batches else feeding.noise_for(subject)) if is_checked else None
+            sample = (batches[0] if batches else dataloader.noise_for(subject)) if is_checked else None
             self.output.write(quantized, processor, sample)
         return quantized
 
@@ -182,11 +183,11 @@ class _Job:
         batches = onnx_files.read_batches(path, self.feed)
         prepared = self._prepare(path, self.config, batches[0] if batches else None)
         quantized = self._convert(prepared, batches if prepared.uses_data else [], ".npy or .npz files")
-        if not self.workspace.team.rank:
+        if not self.workspace.world.rank:
             self.output.write(quantized, None, batches[0] if batches else None)
 
     def _prepare(self, model: Any, config: fq.Config, example: Any) -> Any:
-        is_plain = self.is_eager and self.workspace.team.size == 1  # eager mode keeps no checkpoints
+        is_plain = self.is_eager and self.workspace.world.size == 1  # eager mode keeps no checkpoints
         prepared = fq.prepare(model, config, example, work_dir=None if is_plain else self.workspace)
         if self.feed.sources and not prepared.uses_data:
             options.note("This recipe needs no calibration data, so --calib is not used.")

@@ -2,13 +2,13 @@
 
 from fxquant.data.arrays import Expected, array_batches, holds_arrays
 from fxquant.data.reading import read_samples
-from fxquant.data.samples import Chat, Modality, Picture, Prose, Reading, Sample, Sound, spread, spread_over
+from fxquant.data.samples import Chat, Image, Modality, Prose, Reading, Sample, Sound, spread, spread_over
 
 __all__ = [
     "Chat",
     "Expected",
     "Modality",
-    "Picture",
+    "Image",
     "Prose",
     "Reading",
     "Sample",

@@ -17,14 +17,14 @@ from fxquant.errors import DataError, first_line, suggest, warn
 
 Source = str | os.PathLike[str]
 
-PICTURES = frozenset(
+IMAGES = frozenset(
     {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 )
 SOUNDS = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"})
 TABLES = frozenset({".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet"})
 TEXTS = frozenset({".txt", ".text", ".md", ".rst", ".raw", ".tokens"})
 ARRAYS = frozenset({".npy", ".npz"})
-KNOWN = PICTURES | SOUNDS | TABLES | TEXTS | ARRAYS
+KNOWN = IMAGES | SOUNDS | TABLES | TEXTS | ARRAYS
 LARGEST_TEXT_BYTES = 1 << 30
 BLOCK = 1 << 20
 _HEAD_BYTES = 8 * BLOCK  # which tell the encoding

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fxquant.data import columns, files, hub, records
 from fxquant.data.files import Source
-from fxquant.data.samples import Modality, Picture, Prose, Quota, Reading, Sample, Sound, spread
+from fxquant.data.samples import Image, Modality, Prose, Quota, Reading, Sample, Sound, spread
 from fxquant.data.tables import Row, table_rows
 from fxquant.errors import DataError
 
@@ -20,7 +20,7 @@ _QUOTAS: dict[Modality, Quota] = {
 _MOST_TEXT_FILES = 2_000
 _SUFFIXES: dict[Modality, frozenset[str]] = {
     "text": files.TEXTS | files.TABLES,
-    "pictures": files.PICTURES,
+    "pictures": files.IMAGES,
     "sound": files.SOUNDS,
 }
 
@@ -83,7 +83,7 @@ def _read_file(path: Path, quota: Quota, modality: Modality, reading: Reading) -
     elif suffix in files.KNOWN - _SUFFIXES[modality]:
         raise DataError(f"This model takes {modality}, which {path} does not hold. Pass {modality} instead.")
     elif modality != "text":
-        yield (Picture if modality == "pictures" else Sound)(str(path), path)
+        yield (Image if modality == "pictures" else Sound)(str(path), path)
     elif (text := files.spread_text(path, reading.encoding, quota.size)).strip():
         yield Prose(records.clean(text).rstrip(), is_file=True)
 
@@ -99,6 +99,6 @@ def _from_rows(
 
 
 def _size(sample: Sample) -> int:
-    if isinstance(sample, (Picture, Sound)):
+    if isinstance(sample, (Image, Sound)):
         return len(sample.content) if isinstance(sample.content, bytes) else 0
     return len(sample.text if isinstance(sample, Prose) else str(sample))

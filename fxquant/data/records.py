@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fxquant.data import columns
-from fxquant.data.samples import Chat, Modality, Picture, Prose, Sample, Sound
+from fxquant.data.samples import Chat, Image, Modality, Prose, Sample, Sound
 from fxquant.data.tables import Row, is_message
 from fxquant.errors import DataError
 
@@ -46,7 +46,7 @@ def samples_of(
         if all(cell is None or cell in ([], {}) or cell != cell or not str(cell).strip() for cell in cells):
             continue
         if modality != "text":
-            yield _media(cells[0], Picture if modality == "pictures" else Sound, where, folder)
+            yield _media(cells[0], Image if modality == "pictures" else Sound, where, folder)
         else:
             rest = (
                 {k: v for k, v in row.items() if k not in choice.columns}
@@ -131,7 +131,7 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     }
 
 
-def _media(cell: Any, kind: type[Picture] | type[Sound], where: str, folder: Path) -> Picture | Sound:
+def _media(cell: Any, kind: type[Image] | type[Sound], where: str, folder: Path) -> Image | Sound:
     content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
         return kind(f"in {where}", content)

@@ -68,7 +68,7 @@ class _Media:
         return io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb")
 
 
-class Picture(_Media):
+class Image(_Media):
     def load(self) -> Any:
         """An upright RGB `PIL.Image`. What is transparent becomes white."""
         image, operations = (require(f"PIL.{m}", "vision", "Reading pictures") for m in ("Image", "ImageOps"))
@@ -122,7 +122,7 @@ class Sound(_Media):
             ) from error
 
 
-Sample = Prose | Chat | Picture | Sound
+Sample = Prose | Chat | Image | Sound
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

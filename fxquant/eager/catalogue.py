@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.capture import calls, general, hollow, hugging_face
-from fxquant.capture.tracing import tensor_names
 from fxquant.eager.installation import EagerState
 from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import ExportError
+from fxquant.frontends import meta_capture
 from fxquant.ir import ops
 from fxquant.ir.layers import Layer, add_params, bias_of, layer_nodes, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types
+from fxquant.models import calls, hugging_face
+from fxquant.models.float_model import tensor_names
 from fxquant.numerics.grid import QParams
 from fxquant.numerics.tensor import QuantizedTensor
 
@@ -42,13 +43,13 @@ class Catalogue(nn.Module):
 
     def sample_call(self, float_model: nn.Module) -> dict[str, Any]:
         """The arguments of one call of a transformers model. With no example, its float twin suggests them."""
-        example = hollow.guess_example(float_model) if self.example is None else self.example
+        example = meta_capture.guess_example(float_model) if self.example is None else self.example
         if example is None:
             raise ExportError(
                 "To check this export, fq.export needs example_inputs: one batch for the model."
             )
         args, kwargs = calls.split_batch(example)
-        named = calls.name_arguments(general.positional_names(self.model, len(args)), args, kwargs)
+        named = calls.name_arguments(calls.positional_names(self.model, len(args)), args, kwargs)
         return hugging_face.with_decoder_ids(self.model, hugging_face.without_labels(named, self.config))
 
 

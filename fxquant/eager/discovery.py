@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxquant.analysis.sites import LEAST_EMBEDDING_WIDTH
-from fxquant.capture.tracing import module_classes, tensor_names
+from fxquant.analysis.layers import LEAST_EMBEDDING_WIDTH
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
@@ -22,6 +21,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types
+from fxquant.models.float_model import module_classes, tensor_names
 from fxquant.runs.modes import ordinary
 
 _CLASSES = {
@@ -30,7 +30,7 @@ _CLASSES = {
 
 
 @dataclass(eq=False)
-class Site:
+class WeightSite:
     """One parameter to quantize. A stack of experts gives one layer for each."""
 
     layer: Layer
@@ -70,7 +70,7 @@ class UseWatcher(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def find_sites(model: nn.Module, uses: dict[int, Use]) -> tuple[list[Site], list[str]]:
+def find_sites(model: nn.Module, uses: dict[int, Use]) -> tuple[list[WeightSite], list[str]]:
     """The sites, and the names of the matrices that are not known to belong to any layer."""
     names, classes = tensor_names(model), module_classes(model)
     sites, others = [], []
@@ -101,7 +101,7 @@ def _site(
     use: Use | None,
     names: list[str],
     classes: Sequence[str],
-) -> Site | None:
+) -> WeightSite | None:
     weight = getattr(owner, attribute).detach()
     torch_class = (
         next((cls for cls in _CLASSES if isinstance(owner, cls)), None) if attribute == "weight" else None
@@ -120,7 +120,7 @@ def _site(
     ):
         return None
     transposed = torch_class is None and (use.transposed if use else is_flipped)
-    site = Site(
+    site = WeightSite(
         Layer(name, kind),
         path,
         owner,
@@ -146,7 +146,7 @@ def _site(
     return site
 
 
-def _assign_roles(model: nn.Module, sites: list[Site]) -> None:
+def _assign_roles(model: nn.Module, sites: list[WeightSite]) -> None:
     tables = {site.origin.names for site in sites if site.layer.kind == "embedding"}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     modules = dict(model.named_modules())
@@ -171,7 +171,7 @@ def _expert_counts(module: nn.Module) -> set[int]:
     return stacks | {len(child) for child in holders[1:] if isinstance(child, (nn.ModuleList, nn.ModuleDict))}
 
 
-def layer_program(site: Site, index: int) -> tuple[Matrix, Program]:
+def layer_program(site: WeightSite, index: int) -> tuple[Matrix, Program]:
     weight, kind, owner = site.matrices[index], site.layer.kind, site.owner
     layer = site.layer if len(site.matrices) == 1 else Layer(f"{site.layer.name}.{index}", kind)
     if kind.startswith("conv"):
@@ -204,7 +204,7 @@ def layer_program(site: Site, index: int) -> tuple[Matrix, Program]:
     return Matrix(layer, tuple(weight.shape), weight.dtype, len(dims)), program
 
 
-def _call(site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> tuple[Any, tuple[Any, ...]]:
+def _call(site: WeightSite, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> tuple[Any, tuple[Any, ...]]:
     owner: Any = site.owner
     if site.layer.kind == "embedding":
         return aten.embedding.default, (weight, x)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from fxquant.eager.discovery import Site
+from fxquant.eager.discovery import WeightSite
 from fxquant.eager.modules import QuantizedLayer, WeightHandle, guard
 from fxquant.errors import ExportError
 from fxquant.ir.program import Carried, Event, Origin
@@ -78,7 +78,7 @@ def refuse_saving(model: nn.Module) -> Callable[[], None]:
 
 
 def install(
-    model: nn.Module, layers: Mapping[Site, Sequence[QuantizedLayer]], cache: Any = None
+    model: nn.Module, layers: Mapping[WeightSite, Sequence[QuantizedLayer]], cache: Any = None
 ) -> Callable[[], None]:
     """Returns the function that puts the model back as it was."""
     touched = [(m, dict(m._modules), dict(m._parameters)) for m in model.modules()]

@@ -19,7 +19,7 @@ class _Abandoned(BaseException):
     pass
 
 
-class Call:
+class Coroutine:
     """One call of the model. While it is not finished, `waiting` is what it passed to `pause`."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
@@ -62,7 +62,7 @@ class Call:
 
 
 def pause(value: Any) -> Any:
-    call: Call = _current.call
+    call: Coroutine = _current.call
     call.waiting = value
     call._has_stopped.release()
     return call._wait()

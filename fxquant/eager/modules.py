@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fxquant.capture import as_module, state
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.config.dtypes import Role
 from fxquant.ir.layers import Layer, bias_of, layer_nodes, quantized_weight, weight_of
+from fxquant.models import as_module, module_state
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _guarded_load(
 ) -> Any:
     for path, layer in _quantized_layers(model).items():
         if (name := f"{layer.matrix.layer.name}.weight") in state_dict:
-            raise state.StateError.about(f"it holds the float {name}")
+            raise module_state.StateError.about(f"it holds the float {name}")
         layer.run.check_state(state_dict, f"{path}.run.", strict)
     return type(model).load_state_dict(model, state_dict, strict, assign)
 

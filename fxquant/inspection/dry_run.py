@@ -49,13 +49,13 @@ def storage_key(weight: Tensor) -> object:
 
 
 @functools.lru_cache(maxsize=256)
-def _hollow_codes(grid: Grid, shape: tuple[int, ...]) -> QuantizedTensor:
+def _meta_codes(grid: Grid, shape: tuple[int, ...]) -> QuantizedTensor:
     return QuantizedTensor.from_float(torch.empty(shape, device=META), grid)
 
 
 def stored_bytes(grid: Grid, shape: tuple[int, ...]) -> int:
     """Codes, scales and zero points."""
-    return _hollow_codes(grid, shape).nbytes
+    return _meta_codes(grid, shape).nbytes
 
 
 def frozen_shell(annotated: Program, config: Config) -> Program:
@@ -66,7 +66,7 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
         if observer := observer_at(program, node):
             observer.observe(torch.ones([size or 1 for size in _observed_shape(node, observer.watched)]))
     for node in unsolved_layers(program, {}):
-        codes = _hollow_codes(weight_quantizer(node).grid, sample_shape(weight_of(node)))
+        codes = _meta_codes(weight_quantizer(node).grid, sample_shape(weight_of(node)))
         context.solved[weight_of(node).target] = QuantizedTensor(
             codes.grid, codes.shape, _fresh(codes.packed), codes.params.map(_fresh)
         )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxquant.compat.torch_api import tree_leaves, tree_map_only
 from fxquant.errors import InputError
-from fxquant.inspection.pairs import Call, Pair, Part, Rounding
+from fxquant.inspection.pairs import Pair, Part, PartCall, Rounding
 from fxquant.ir import ops
 from fxquant.ir.layers import channel_axis, layer_nodes, quantized_weight, weight_of
 from fxquant.ir.program import Origin
@@ -65,14 +65,14 @@ class EagerPair(Pair):
     def samples(self, batch: Batch) -> int:
         return next((len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.dim()), 1)
 
-    def run_float(self, batch: Batch, visit: Callable[[Call], Tensor]) -> Sequence[Any]:
+    def run_float(self, batch: Batch, visit: Callable[[PartCall], Tensor]) -> Sequence[Any]:
         def seen(part: Part, args: Any, kwargs: Any, y: Tensor) -> Tensor:
             def alone() -> Tensor:
                 own = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
                 return _first(self.model.get_submodule(self.paths[part])(*own[0], **own[1]))
 
             x = next((x for x in args[:1] if isinstance(x, Tensor) and x.is_floating_point()), None)
-            return visit(Call(part, x, y, alone))
+            return visit(PartCall(part, x, y, alone))
 
         return self._run(self.reference, batch, seen)
 

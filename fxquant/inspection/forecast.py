@@ -35,7 +35,7 @@ class Leftover:
 
 
 @dataclass(frozen=True)
-class Site:
+class RewriteSite:
     """A place where scales can be moved or a rotation can go."""
 
     name: str
@@ -55,8 +55,8 @@ class Forecast:
     memory_bytes: int  # an estimate of the run's peak, with the model in memory
     streamed_memory_bytes: int  # the same, for a model that is given by name or folder
     recipe: tuple[str, ...]  # the algorithms that run with data
-    scale_groups: tuple[Site, ...]
-    rotation_sites: tuple[Site, ...]
+    scale_groups: tuple[RewriteSite, ...]
+    rotation_sites: tuple[RewriteSite, ...]
     refusals: tuple[str, ...]  # why `prepare` would raise; the other fields then ignore the target
     events: tuple[Event, ...]
 
@@ -126,8 +126,8 @@ def _match_line(match: Match) -> str:
     return f"{match.field} {match.pattern!r} matches {count}: {text.folded(match.layers) or 'none'}{taken}"
 
 
-def _site_lines(sites: tuple[Site, ...]) -> list[str]:
-    alike: dict[str, list[Site]] = {}
+def _site_lines(sites: tuple[RewriteSite, ...]) -> list[str]:
+    alike: dict[str, list[RewriteSite]] = {}
     for site in sites:
         alike.setdefault(text.without_numbers(site.name), []).append(site)
     lines = [
@@ -182,18 +182,20 @@ def leftovers_of(frozen: Program, events: list[Event]) -> list[Leftover]:
     return leftovers
 
 
-def sites_of(annotated: Program) -> tuple[tuple[Site, ...], tuple[Site, ...]]:
+def sites_of(annotated: Program) -> tuple[tuple[RewriteSite, ...], tuple[RewriteSite, ...]]:
     """(scale groups, rotation sites)"""
     analysis = find_scale_groups(annotated)
-    groups = [Site(group.name) for group in analysis.groups]
-    groups += [Site(group.name, reason) for group, reason in analysis.unfoldable]
+    groups = [RewriteSite(group.name) for group in analysis.groups]
+    groups += [RewriteSite(group.name, reason) for group, reason in analysis.unfoldable]
     rotations = [
-        Site(
+        RewriteSite(
             f"r1: {stream.name}, {len(stream.writers)} writers and {len(stream.readers)} readers",
             stream.obstacle,
         )
         for stream in find_streams(annotated)
     ]
-    rotations += [Site(f"r2: {group.name}") for group in analysis.groups if group.heads is not None]
-    rotations += [Site(f"r3, at run time: {site.name}", site.obstacle) for site in query_key_sites(annotated)]
+    rotations += [RewriteSite(f"r2: {group.name}") for group in analysis.groups if group.heads is not None]
+    rotations += [
+        RewriteSite(f"r3, at run time: {site.name}", site.obstacle) for site in query_key_sites(annotated)
+    ]
     return tuple(groups), tuple(rotations)

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from fxquant.inspection.gradients import Values, run_visiting
-from fxquant.inspection.pairs import Call, Pair, Part, Rounding
-from fxquant.inspection.twin import paired_layers
+from fxquant.inspection.pairs import Pair, Part, PartCall, Rounding
+from fxquant.inspection.reference_model import paired_layers
 from fxquant.ir.dataflow import CLAMPS, sole_user, value_users
 from fxquant.ir.interpreter import evaluate
 from fxquant.ir.layers import channel_axis, kind_of, layer_nodes, plan_of, quantized_weight, weight_of
@@ -66,17 +66,17 @@ class GraphPair(Pair):
     def samples(self, batch: list[Tensor]) -> int:
         return len(batch[0]) if batch[0].dim() else 1
 
-    def run_float(self, batch: list[Tensor], visit: Callable[[Call], Tensor]) -> Sequence[Any]:
+    def run_float(self, batch: list[Tensor], visit: Callable[[PartCall], Tensor]) -> Sequence[Any]:
         def seen(node: fx.Node, value: Any, values: Values) -> Any:
             part = self.part_at.get(node)
             if part is None:
                 return value
             if part.kind == "cache" and part.rounding:
                 return visit(
-                    Call(part, value, value, functools.partial(part.rounding.__call__, value.detach()))
+                    PartCall(part, value, value, functools.partial(part.rounding.__call__, value.detach()))
                 )
             x = values.get(node.args[0]) if is_float(node.args[0]) else None  # type: ignore[arg-type]
-            return visit(Call(part, x, value, lambda: self._alone(node, values).to(value.dtype)))
+            return visit(PartCall(part, x, value, lambda: self._alone(node, values).to(value.dtype)))
 
         return run_visiting(self.twin, batch, seen)
 

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.calibration.progress import progress
 from fxquant.errors import FxQuantError, first_line
 from fxquant.inspection import spread
 from fxquant.inspection.divergence import Divergence, energy
 from fxquant.inspection.gradients import Tape, effect_of, recording
-from fxquant.inspection.pairs import Call, Pair, Part
+from fxquant.inspection.pairs import Pair, Part, PartCall
 from fxquant.inspection.summary import LayerSummary
+from fxquant.runs.progress import progress
 
 BROKEN = 1e30  # stands for an error that is NaN or infinite, as it sorts and is valid JSON
 _LEAST_PROBES, _LEAST_MEASURED = 8, 3
@@ -101,7 +101,7 @@ class Measurement:
                 change, slope, self.pair.samples(batch), is_causal=self.pair.is_causal
             )
 
-        def visit(call: Call) -> Tensor:
+        def visit(call: PartCall) -> Tensor:
             with torch.no_grad():
                 change = self._tally(call, drifted[call.part].popleft() if drifted[call.part] else None)
             if change is None or self.without_slopes:
@@ -128,7 +128,7 @@ class Measurement:
         if self.divergence.is_scores:
             self.agreements += int((got[0].argmax(dim=-1) == wanted[0].argmax(dim=-1)).sum())
 
-    def _tally(self, call: Call, drifted: Tensor | None) -> Tensor | None:
+    def _tally(self, call: PartCall, drifted: Tensor | None) -> Tensor | None:
         """Returns by how much quantizing this part alone changes its output."""
         part, tally, x, y = call.part, self.tallies[call.part], call.x, call.y
         if not y.numel():

@@ -19,7 +19,7 @@ from fxquant.config.spec import QuantizationConfig
 from fxquant.errors import ConfigError, FxQuantWarning, warn
 from fxquant.inspection.dry_run import frozen_shell, stored_bytes, without_values
 from fxquant.inspection.summary import summarize
-from fxquant.ir.layers import Plan, kind_of, layer_nodes, plan_of, weight_of
+from fxquant.ir.layers import LayerPlan, kind_of, layer_nodes, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import dtype_of, sample_shape
@@ -40,7 +40,7 @@ class Mixture:
     def __init__(self, canonical: Program, candidates: Sequence[Config], *, is_asked_for: bool) -> None:
         self.hollow = without_values(canonical)
         self.candidates: list[Config] = []
-        self.plans: list[dict[str, Plan]] = []  # for each candidate, by the layer's name
+        self.plans: list[dict[str, LayerPlan]] = []  # for each candidate, by the layer's name
         refusals, usable = [], []
         for config in candidates:
             try:
@@ -62,8 +62,8 @@ class Mixture:
         if not self.units:
             raise _no_choice_error()
 
-    def options(self, node: fx.Node) -> list[Plan]:
-        return [plans.get(node.meta["layer"].name, Plan()) for plans in self.plans]
+    def options(self, node: fx.Node) -> list[LayerPlan]:
+        return [plans.get(node.meta["layer"].name, LayerPlan()) for plans in self.plans]
 
     def _units(self, target: str | None) -> list[list[fx.Node]]:
         import networkx  # slow to import
@@ -83,7 +83,7 @@ class Mixture:
     def costs(self, *, in_bytes: bool) -> list[list[int]]:
         """For each unit and candidate, its weights' stored bytes, or the bits of their codes."""
 
-        def cost(node: fx.Node, plan: Plan) -> int:
+        def cost(node: fx.Node, plan: LayerPlan) -> int:
             shape = sample_shape(weight_of(node))
             if plan.weight is None:
                 return math.prod(shape) * dtype_of(weight_of(node)).itemsize * (1 if in_bytes else 8)
@@ -95,7 +95,7 @@ class Mixture:
             for unit in self.units
         ]
 
-    def losses(self, measured: Mapping[fx.Node, Mapping[Plan, float]]) -> list[list[float]]:
+    def losses(self, measured: Mapping[fx.Node, Mapping[LayerPlan, float]]) -> list[list[float]]:
         return [
             [sum(measured[node][self.options(node)[index]] for node in unit) for index in self._indices]
             for unit in self.units

@@ -57,7 +57,7 @@ class Part:
     clamp: Callable[[Tensor], Tensor] = lambda y: y
 
 
-class Call(NamedTuple):
+class PartCall(NamedTuple):
     """One call of a part in the float model."""
 
     part: Part
@@ -72,7 +72,7 @@ class Pair(Protocol):
 
     def samples(self, batch: Any) -> int: ...
 
-    def run_float(self, batch: Any, visit: Callable[[Call], Tensor]) -> Sequence[Any]:
+    def run_float(self, batch: Any, visit: Callable[[PartCall], Tensor]) -> Sequence[Any]:
         """The outputs. The run goes on with what `visit` returns for each call."""
 
     def run_quantized(self, batch: Any, visit: Callable[[Part, Tensor], None]) -> Sequence[Any]: ...

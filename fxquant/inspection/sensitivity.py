@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.gathering import token_importance
-from fxquant.calibration.progress import progress
 from fxquant.calibration.rounding import observed_params
 from fxquant.calibration.storage import Store, memory_budget
 from fxquant.calibration.streams import Stream
@@ -27,12 +26,13 @@ from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.inspection.divergence import Divergence
 from fxquant.inspection.gradients import Tape, Values, effect_of, recording, run_visiting
 from fxquant.ir.interpreter import calls_needed_for, evaluate
-from fxquant.ir.layers import Plan, Quantizer, kind_of, weight_of
+from fxquant.ir.layers import LayerPlan, Quantizer, kind_of, weight_of
 from fxquant.ir.program import Program
-from fxquant.numerics import feedback
+from fxquant.numerics import gptq
 from fxquant.numerics.fitting import fake_quantize_dynamic
 from fxquant.numerics.grid import fake_quantize
 from fxquant.numerics.products import matmul
+from fxquant.runs.progress import progress
 
 _DAMPING = 0.01
 _USUAL_TOKENS = 0.99
@@ -44,7 +44,7 @@ class Sensitivity:
     def __init__(
         self,
         program: Program,
-        plans: Mapping[fx.Node, Collection[Plan]],
+        plans: Mapping[fx.Node, Collection[LayerPlan]],
         batches: Sequence[list[Tensor]],
         divergence: Divergence,
         *,
@@ -63,7 +63,7 @@ class Sensitivity:
         self.activations: dict[tuple[fx.Node, _Rounding], float] = collections.defaultdict(float)
         self.weights: dict[tuple[fx.Node, Quantizer | None], float] = collections.defaultdict(float)
 
-    def measure(self) -> dict[fx.Node, dict[Plan, float]]:
+    def measure(self) -> dict[fx.Node, dict[LayerPlan, float]]:
         for index, inputs in enumerate(progress(self.batches, "Measuring slopes")):
             try:
                 with recording() as tape:
@@ -96,13 +96,13 @@ class Sensitivity:
             operands = {x: values[x] for x in node.all_input_nodes if x in values} if roundings else {}
             if self.has_feedback and kind_of(node) == "linear":
                 energies[node] = (
-                    patches.input_rows(node, values[node.all_input_nodes[0]].detach()).square().sum(2, True)
+                    im2col.input_rows(node, values[node.all_input_nodes[0]].detach()).square().sum(2, True)
                 )
             return tape.watch(value, functools.partial(listen, node, operands, roundings))
 
         def listen(node: fx.Node, operands: Values, roundings: set[_Rounding], slope: Tensor) -> None:
             if node in self.products:
-                squares = patches.output_rows(node, slope).square()
+                squares = im2col.output_rows(node, slope).square()
                 if node in energies:
                     squares *= _tempering(squares.sum(dim=2, keepdim=True) * energies[node])
                 self.rows[node] += squares.sum(dim=1)[..., None]
@@ -144,7 +144,7 @@ class Sensitivity:
         stream = Stream(self.program, calls, self.batches, self.program.device, Store(memory_budget()))
         readers: dict[object, list[fx.Node]] = {}
         for node in sorted(node for node in self.products if node in self.rows):
-            readers.setdefault(patches.input_key(node), []).append(node)
+            readers.setdefault(im2col.input_key(node), []).append(node)
         shares = []
         for layers in progress(readers.values(), "Measuring layers"):
             stream.advance_to(layers[0])
@@ -153,7 +153,7 @@ class Sensitivity:
                 shares.append(float(solved.sum() / plain.sum().clamp(min=1e-30)))
                 for quantizer, errors in self._squared_errors(node):
                     columns = solved if quantizer.grid.format.bits <= 8 else plain
-                    costs = patches.as_stack(node, errors) @ columns[..., None]
+                    costs = im2col.as_stack(node, errors) @ columns[..., None]
                     self.weights[node, quantizer] = float((costs * rows).sum())
         return statistics.median(shares or [1.0])
 
@@ -164,8 +164,8 @@ class Sensitivity:
         def pieces() -> Any:
             for batch in range(len(stream)):
                 x, start = stream.value(first.all_input_nodes[0], batch), 0
-                for piece in patches.pieces(first, x) if x.numel() else ():
-                    rows = patches.input_rows(first, x[piece])
+                for piece in im2col.pieces(first, x) if x.numel() else ():
+                    rows = im2col.input_rows(first, x[piece])
                     span = slice(start, start := start + rows.shape[1])
                     slopes = [self.tokens.get((node, batch)) for node in layers]
                     if all(slope is not None for slope in slopes):
@@ -182,7 +182,7 @@ class Sensitivity:
     def _cost_other_weights(self, solved_share: float) -> None:
         for node in self.plans:
             if kind_of(node) and node not in self.products:
-                share = solved_share if patches.is_matrix_product(node) else 1.0
+                share = solved_share if im2col.is_matrix_product(node) else 1.0
                 for quantizer, errors in self._squared_errors(node):
                     cost = float((errors * self.elements[weight_of(node)]).sum())
                     self.weights[node, quantizer] = share * cost
@@ -204,15 +204,15 @@ def _tempering(costs: Tensor) -> Tensor:
     return torch.where((costs > usual) & (usual > 0), (usual / costs).sqrt(), 1)
 
 
-def _rounding(plan: Plan) -> _Rounding:
+def _rounding(plan: LayerPlan) -> _Rounding:
     return plan.inputs, plan.output
 
 
 def _carriers(hessian: Tensor) -> Tensor | None:
     """[groups, in, in]: column j is what is left of input j once the columns rounded after it have made up for it."""
     diagonal = hessian.diagonal(dim1=1, dim2=2)
-    damping = _DAMPING * (diagonal + feedback.mean_diagonal(hessian)) / 2
-    factor = feedback.factorize(hessian, damping, by_activity=True)
+    damping = _DAMPING * (diagonal + gptq.mean_diagonal(hessian)) / 2
+    factor = gptq.factorize(hessian, damping, by_activity=True)
     if factor is None:
         return None
     unit = factor.upper / factor.upper.diagonal(dim1=1, dim2=2)[:, None]

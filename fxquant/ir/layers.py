@@ -60,7 +60,7 @@ class Quantizer:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayerPlan:
     """`node.meta["plan"]`, from annotation until freezing. A cache's append has only `output`."""
 
     weight: Quantizer | None = None
@@ -77,8 +77,8 @@ def layer_nodes(program: Program) -> Iterator[fx.Node]:
     return (node for node in list(program.graph.nodes) if "layer" in node.meta)
 
 
-def plan_of(node: fx.Node) -> Plan:
-    return node.meta.get("plan") or Plan()
+def plan_of(node: fx.Node) -> LayerPlan:
+    return node.meta.get("plan") or LayerPlan()
 
 
 def kind_of(node: fx.Node) -> Kind | None:

@@ -15,8 +15,8 @@ from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.types import infer_types
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.journal import Journal
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
+from fxquant.runs.resume import ResumeLog
 
 
 @dataclass
@@ -35,8 +35,8 @@ class Context:
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)
     # The processes that share the work. All of them hold all the batches.
-    team: Team = field(default_factory=Team)
-    journal: Journal = field(default_factory=Journal)
+    world: World = field(default_factory=World)
+    resume: ResumeLog = field(default_factory=ResumeLog)
 
 
 class Pass:

@@ -50,7 +50,7 @@ class Layout:
 class Signature:
     """The inputs of a graph, in the order of its placeholders, and the structure of calls and results.
 
-    `arguments` and `output` are the JSON-like trees of `capture.trees`. A causal language model has
+    `arguments` and `output` are the JSON-like trees of `models.trees`. A causal language model has
     neither: its graph is (input_ids, attention_mask, position_ids, logits_to_keep, *past) -> (logits,
     *present), where `past` and `present` pair up in order, each layer's keys before its values.
     """

@@ -2,7 +2,7 @@
 
 `node.meta["samples"]` holds the node's value at each of the signature's probes, with tensors reduced to a
 `TensorType`. A dimension is fixed when it is the same at all of them, and two dimensions are the same when they
-agree at all of them. Capture chooses the probes and guards so that this is true of every call (`capture.probes`).
+agree at all of them. Capture chooses the probes and guards so that this is true of every call.
 So no symbolic arithmetic is needed, and a loaded program is as well typed as a fresh one.
 """
 

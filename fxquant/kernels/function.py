@@ -15,7 +15,7 @@ from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.memory import address_of, plain, refuse_tracing
-from fxquant.kernels.plan import Builder, Call, Plan, Results, View, dense_strides
+from fxquant.kernels.plan import BoundSchedule, Builder, Results, Schedule, View, dense_strides
 
 _MOST_PLANS = 32
 
@@ -33,7 +33,7 @@ class NativeFunction:
         self.library = library
         self.describe = describe
         self.growing_masks = frozenset(growing_masks)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], Schedule] = {}
 
     @staticmethod
     def of(library: Library, operator: Any) -> NativeFunction:
@@ -52,7 +52,7 @@ class NativeFunction:
         refuse_tracing(arguments)
         return self.prepare(arguments).run()
 
-    def prepare(self, arguments: Sequence[Any], results: Results | None = None) -> Call:
+    def prepare(self, arguments: Sequence[Any], results: Results | None = None) -> BoundSchedule:
         """A checked call, to be run later. It overwrites an earlier call's `results` if they suit it."""
         key: list[Any] = []
         slots = array("q")
@@ -74,9 +74,9 @@ class NativeFunction:
             else:
                 key.append(argument)
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
-        return Call(results if results and results.plan is plan else plan.allocate(), slots, held)
+        return BoundSchedule(results if results and results.plan is plan else plan.allocate(), slots, held)
 
-    def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan:
+    def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Schedule:
         builder = Builder(self.library)
         inputs: list[Any] = []
         for position, (argument, traits) in enumerate(zip(arguments, key, strict=True)):
@@ -89,7 +89,7 @@ class NativeFunction:
                 )
             else:
                 inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
-        plan = Plan(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
+        plan = Schedule(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
         # With no lock, which a fork could catch held: at worst two threads lose each other's new plan.
         self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :]) | {key: plan}
         return plan

@@ -13,7 +13,7 @@ from fxquant.errors import InputError
 from fxquant.kernels.elementwise import Curve, as_rows, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import round_up
-from fxquant.kernels.plan import Builder, Call, Plan, View, constant, dense_strides
+from fxquant.kernels.plan import BoundSchedule, Builder, Schedule, View, constant, dense_strides
 from fxquant.kernels.rounding import Coding, Rounder
 from fxquant.kernels.weights import Matrix, pack
 from fxquant.numerics.grid import Grid
@@ -131,7 +131,7 @@ def _column_sums(outer: Builder, matrix: Matrix) -> Tensor:
         "after": {"output": operand(sums)},
     }
     builder.emit("linear", step)
-    return Call(Plan(builder, [sums]).allocate()).run()[0]
+    return BoundSchedule(Schedule(builder, [sums]).allocate()).run()[0]
 
 
 def integer_block(matrix: Matrix, rounder: Rounder | None = None) -> int:

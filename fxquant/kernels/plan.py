@@ -136,7 +136,7 @@ def _place(buffers: list[Buffer]) -> int:
     return total
 
 
-class Plan:
+class Schedule:
     """Finished steps. A plan holds no state between calls, so any number of threads may run it at once."""
 
     def __init__(self, builder: Builder, outputs: Sequence[View | int]) -> None:
@@ -188,13 +188,13 @@ class Plan:
 class Results(NamedTuple):
     """Room for a plan's outputs."""
 
-    plan: Plan
+    plan: Schedule
     outputs: list[Any]
     addresses: list[int]
     storages: list[Any]
 
 
-class Call:
+class BoundSchedule:
     """A plan with every address settled. Only the thread that made it may run it."""
 
     def __init__(self, results: Results, inputs: Iterable[int] = (), held: Any = None) -> None:

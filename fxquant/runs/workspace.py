@@ -11,9 +11,9 @@ from pathlib import Path
 import filelock
 
 from fxquant.errors import BusyError, DiskError
+from fxquant.runs.distributed import World
 from fxquant.runs.folders import make_private
-from fxquant.runs.journal import Journal
-from fxquant.runs.team import Team
+from fxquant.runs.resume import ResumeLog
 
 
 @contextlib.contextmanager
@@ -37,16 +37,16 @@ def exclusively(lock_file: Path, subject: Path) -> Iterator[None]:
 class Workspace:
     """One run at a time has it. Only entries with our own names are ever removed from it."""
 
-    def __init__(self, folder: str | os.PathLike[str], team: Team | None = None) -> None:
-        self.folder, self.team = Path(folder).absolute(), team or Team()
-        self.scratch = self.folder / f"scratch-{os.environ.get('RANK', self.team.rank)}"
-        self.journal = Journal()  # the latest
+    def __init__(self, folder: str | os.PathLike[str], world: World | None = None) -> None:
+        self.folder, self.world = Path(folder).absolute(), world or World()
+        self.scratch = self.folder / f"scratch-{os.environ.get('RANK', self.world.rank)}"
+        self.resume = ResumeLog()  # the latest
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> Workspace:
         try:
             make_private(self.folder)
-            self._held.enter_context(exclusively(self.folder / f"lock-{self.team.rank}", self.folder))
+            self._held.enter_context(exclusively(self.folder / f"lock-{self.world.rank}", self.folder))
         except OSError as error:
             raise DiskError(
                 f"Cannot work in {self.folder}: {error.strerror}. Choose another folder."
@@ -56,19 +56,19 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if self.journal.folder is not None and not self.team.rank and not self.has_checkpoints:
-            shutil.rmtree(self.journal.folder, ignore_errors=True)
+        if self.resume.folder is not None and not self.world.rank and not self.has_checkpoints:
+            shutil.rmtree(self.resume.folder, ignore_errors=True)
         self._held.close()
         with contextlib.suppress(OSError):
             self.folder.rmdir()
 
     @property
     def has_checkpoints(self) -> bool:
-        return self.journal.folder is not None and any(self.journal.folder.glob("*.pt"))
+        return self.resume.folder is not None and any(self.resume.folder.glob("*.pt"))
 
-    def open_journal(self, identity: Mapping[str, str]) -> Journal:
-        self.journal = Journal.open(self.folder, identity, self.team)
-        return self.journal
+    def open_resume_log(self, identity: Mapping[str, str]) -> ResumeLog:
+        self.resume = ResumeLog.open(self.folder, identity, self.world)
+        return self.resume
 
     def discard_checkpoints(self) -> None:
         for folder in self.folder.glob("run-" + "[0-9a-f]" * 16):

@@ -15,7 +15,7 @@ from command_kit import run_command
 from PIL import Image
 
 import fxquant as fq
-from fxquant.cli import feeding, models, quality, text
+from fxquant.cli import dataloader, models, quality, text
 from fxquant.data import Reading
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
@@ -118,7 +118,7 @@ def test_chats_go_through_the_template_and_start_their_windows(run, tmp_path):
     chats = [[{"from": "human", "value": f"w{i}"}, {"from": "gpt", "value": "w7 w8"}] for i in range(4)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"conversations": chat}) for chat in chats))
     subject = models.open_float("model")
-    batches = feeding.read_batches(subject, feeding.Feed(("a.jsonl",), samples=2, seq_len=9))
+    batches = dataloader.read_batches(subject, dataloader.Feed(("a.jsonl",), samples=2, seq_len=9))
     assert [subject.tokenizer.decode(batch["input_ids"][0]) for batch in batches] == [
         "w90 w0 </s> w91 w7 w8 </s> w90 w1",
         "w90 w2 </s> w91 w7 w8 </s> w90 w3",
@@ -140,7 +140,7 @@ def test_the_template_gets_the_whole_row(run, tmp_path):
     row = {"messages": messages, "tools": tools, "mood": "w2", "chat_template": "w9 w9", "eos_token": "w9"}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
     subject = models.open_float("model")
-    (batch,) = feeding.read_batches(subject, feeding.Feed(("a.jsonl",), samples=1))
+    (batch,) = dataloader.read_batches(subject, dataloader.Feed(("a.jsonl",), samples=1))
     assert subject.tokenizer.decode(batch["input_ids"][0]) == "w1 w2 w3 w4 w5 w6 w7 </s>"
 
 
@@ -161,8 +161,8 @@ def test_two_columns_are_a_classifiers_pair(run, tmp_path):
     tokenizer = word_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
     saved(zoo.model("bert"), tokenizer)
     (tmp_path / "a.csv").write_text("query,passage\nw1 w2,w3\n")
-    feed = feeding.Feed(("a.csv",), reading=Reading(("query", "passage")))
-    (batch,) = feeding.read_batches(models.open_float("model"), feed)
+    feed = dataloader.Feed(("a.csv",), reading=Reading(("query", "passage")))
+    (batch,) = dataloader.read_batches(models.open_float("model"), feed)
     assert batch["token_type_ids"].tolist() == [[0, 0, 1]] and batch["input_ids"].tolist() == [[4, 5, 6]]
 
 
@@ -173,7 +173,7 @@ def test_raw_pictures_in_arrays_go_through_the_processor(run):
     expected = processor(list(map(Image.fromarray, pixels)), return_tensors="pt").pixel_values
     for array in (pixels, pixels.transpose(0, 3, 1, 2), pixels.astype(np.float32), expected.numpy()):
         np.save("a.npy", array)
-        batches = feeding.read_batches(models.open_float("model"), feeding.Feed(("a.npy",)))
+        batches = dataloader.read_batches(models.open_float("model"), dataloader.Feed(("a.npy",)))
         assert torch.equal(torch.cat([batch["pixel_values"] for batch in batches]), expected)
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import fxquant as fq
 from fxquant.analysis.blocks import find_blocks
-from fxquant.calibration import patches, streams
+from fxquant.calibration import im2col, streams
 from fxquant.calibration.solvers.problem import nearest
 from fxquant.calibration.storage import Store
 from fxquant.ir.layers import kind_of
@@ -261,9 +261,9 @@ def test_a_weight_that_is_called_twice_is_solved_for_both_calls():
 def test_unfolded_inputs_reproduce_the_convolution(layer, shape):
     x = torch.randn(shape)
     node = next(n for n in fq.prepare(layer, kit.plain("w8a16"), x).program.graph.nodes if kind_of(n))
-    product = patches.input_rows(node, x) @ patches.as_stack(node, layer.weight).mT
+    product = im2col.input_rows(node, x) @ im2col.as_stack(node, layer.weight).mT
     bias = layer.bias.view(-1, *[1] * (len(shape) - 2))
-    assert torch.allclose(product, patches.output_rows(node, layer(x) - bias), atol=1e-5)
+    assert torch.allclose(product, im2col.output_rows(node, layer(x) - bias), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from torch import nn
 from torch.nn import functional
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
+from fxquant.frontends import capture
+from fxquant.models import as_module
 
 W8 = kit.plain("w8a16")
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")

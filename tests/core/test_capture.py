@@ -10,8 +10,9 @@ from kit import Function
 from torch import nn
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
 from fxquant.compat.transformers_api import cache_in
+from fxquant.frontends import capture
+from fxquant.models import as_module
 
 W8 = kit.plain("w8a16")
 

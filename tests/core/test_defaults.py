@@ -14,7 +14,7 @@ from torch import nn
 from torch.profiler import profile
 
 import fxquant as fq
-from fxquant.api import own_text
+from fxquant.data import own_text
 
 MODES = pytest.mark.parametrize("mode", [lambda config: config, kit.eager], ids=["graph", "eager"])
 pytestmark = pytest.mark.filterwarnings("ignore:(solve_weights|eager)")

@@ -10,7 +10,8 @@ import transformers as hf
 import zoo
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
+from fxquant.frontends import capture
+from fxquant.models import as_module
 
 SEARCHES = [
     {},
@@ -113,10 +114,10 @@ def test_whisper_keeps_its_own_generate(whisper, frames, options):
     )
 
 
-def test_whisper_after_saving_and_lowering(whisper, tmp_path, monkeypatch):
+def test_whisper_after_saving_and_lowering(whisper, tmp_path):
     model, program = whisper
-    monkeypatch.setattr("fxquant.api.workflow.capture", lambda *_, **__: program.copy())
-    quantized = fq.quantize(model, kit.plain("w8a16"), example_inputs=speech_kit.features())
+    with kit.tracing_gives(lambda *_: program):
+        quantized = fq.quantize(model, kit.plain("w8a16"), example_inputs=speech_kit.features())
     fq.save(quantized, tmp_path)
     lowered, inputs = (
         fq.lower(fq.load(tmp_path), round_activations=False),

@@ -10,14 +10,14 @@ from fxquant.calibration.solvers.head import with_feedback
 from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
 
 TABLES = kit.plain("w8a16").role_quant_config
 
 
 @pytest.fixture(scope="module")
 def model():
-    return zoo.with_loud_channels()
+    return zoo.with_outlier_channels()
 
 
 def tables_only(algorithms):
@@ -40,7 +40,7 @@ def test_without_a_solver_the_scales_spare_loud_columns(scheme):
     with torch.no_grad():
         model.transformer.ln_f.weight[[3, 20]] = 30.0
     plain, spared = (fq.quantize(model, config) for config in (kit.plain(scheme), scheme))
-    assert "2 loudest" in kit.events(spared, "spare_loud_channels", "changed")[0].detail
+    assert "2 loudest" in kit.events(spared, "spare_outlier_channels", "changed")[0].detail
     assert spared.program.weights.keys() == plain.program.weights.keys()  # the tie is kept
     errors = [(head_of(quantized) - model.lm_head.weight).square() for quantized in (plain, spared)]
     assert errors[1][:, [3, 20]].mean() < 0.2 * errors[0][:, [3, 20]].mean()
@@ -62,7 +62,7 @@ def test_a_quiet_head_is_rounded_to_nearest():
 )
 def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
     weight, x = torch.randn(50, 32), torch.randn(1, 200, 32) + 3
-    arguments = weight, QuantizedTensor.from_float(weight, grid), x.mT @ x, Team()
+    arguments = weight, QuantizedTensor.from_float(weight, grid), x.mT @ x, World()
     whole = with_feedback(*arguments)
     monkeypatch.setattr("fxquant.calibration.solvers.head._VALUES_AT_ONCE", 7 * 32)
     assert torch.equal(with_feedback(*arguments).codes(), whole.codes())
@@ -71,12 +71,12 @@ def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
 
 def test_lowering_rounds_loud_channels_apart(monkeypatch):
     """They shift all logits alike, which hides the noise from the kernels' own check, but not from softmax."""
-    model = zoo.with_loud_channels()
+    model = zoo.with_outlier_channels()
     model.lm_head.weight.data[:, [3, 20, 41]] = -0.05
     quantized, batch = fq.quantize(model, tables_only(None)), zoo.batch("gpt2")
     apart = fq.lower(quantized)
     assert "3 loudest" in kit.events(apart, "lower", "note")[0].detail
-    monkeypatch.setattr("fxquant.analysis.loud_channels._LOUD", torch.inf)
+    monkeypatch.setattr("fxquant.analysis.outlier_channels._OUTLIER", torch.inf)
     together = fq.lower(quantized)
     expected, *results = (zoo.logits(m, batch).log_softmax(-1) for m in (quantized, apart, together))
     assert zoo.distance(results[0], expected) < 0.5 * zoo.distance(results[1], expected)

@@ -14,7 +14,7 @@ from fxquant.ir.pattern import Op, rewrite
 
 aten = torch.ops.aten
 W8, W8A8 = kit.plain("w8a16"), kit.plain("w8a8")
-PICTURES = [torch.randn(2, 4, 8, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(3)]
+IMAGES = [torch.randn(2, 4, 8, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(3)]
 
 
 def conv(inputs=4, outputs=4):
@@ -80,13 +80,13 @@ def test_batch_norm_from_train_mode_folds_with_its_own_eps():
     model = nn.Sequential(conv(), nn.BatchNorm2d(4, eps=1e-3), nn.Dropout())
     zoo.randomize(model)[1].running_var.fill_(1e-4)
     before = copy.deepcopy(model)
-    prepared = fq.prepare(model, W8, PICTURES[0]).eval()
+    prepared = fq.prepare(model, W8, IMAGES[0]).eval()
     assert kit.operators(prepared) == ["conv2d"] and all(module.training for module in model.modules())
     assert all(
         torch.equal(a, b)
         for a, b in zip(model.state_dict().values(), before.state_dict().values(), strict=True)
     )
-    assert zoo.error(prepared, before.eval(), PICTURES[1]) < 1e-5
+    assert zoo.error(prepared, before.eval(), IMAGES[1]) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,13 @@ def test_batch_norm_is_folded_once_cloned_or_declined(forward, left):
         "up": nn.ConvTranspose2d(4, 4, 3, groups=2),
     }
     model = zoo.randomize(Function(forward, **parts)).eval()
-    prepared = fq.prepare(model, W8, PICTURES[0])
+    prepared = fq.prepare(model, W8, IMAGES[0])
     assert (
         kit.operators(prepared).count("batch_norm")
         == len(kit.events(prepared, "fold_batch_norm", "skipped"))
         == left
     )
-    assert zoo.error(prepared, model, PICTURES[1]) < 1e-5 and not kit.events(
+    assert zoo.error(prepared, model, IMAGES[1]) < 1e-5 and not kit.events(
         prepared, "fold_batch_norm", "fallback"
     )
 
@@ -126,12 +126,10 @@ def test_a_residual_block_stays_in_integers_however_it_is_written():
 
     parts = {"a": conv(), "b": conv(), "c": conv()}
     spelled = (in_place, lambda m, x: m.c((m.b(m.a(x).relu()) + x).relu()))
-    first, second = (fq.quantize(Function(forward, **parts), W8A8, PICTURES) for forward in spelled)
+    first, second = (fq.quantize(Function(forward, **parts), W8A8, IMAGES) for forward in spelled)
     pair = ["quantize", "dequantize"]
     assert kit.operators(first) == [*pair, "conv2d", *pair, "conv2d", *pair, "add", *pair, "conv2d", *pair]
-    assert kit.operators(second) == kit.operators(first) and torch.equal(
-        first(PICTURES[0]), second(PICTURES[0])
-    )
+    assert kit.operators(second) == kit.operators(first) and torch.equal(first(IMAGES[0]), second(IMAGES[0]))
 
 
 @pytest.mark.parametrize("spec", [Spec(fq.Dtype.uint8), Spec(fq.Dtype.int8), Spec(fq.Dtype.fp8_e4m3)])
@@ -144,8 +142,8 @@ def test_folding_moves_layout_pooling_and_relu_onto_codes_and_changes_nothing(sp
     config = kit.config(
         Spec(fq.Dtype.int8), spec, layer_type_quant_config={nn.Conv2d: fq.QuantizationConfig(spec, spec)}
     )
-    unfolded, folded = (kit.after(step, model, config, PICTURES) for step in ("insert_qdq", "fold_qdq"))
-    assert torch.equal(unfolded(PICTURES[0] * 2), folded(PICTURES[0] * 2))
+    unfolded, folded = (kit.after(step, model, config, IMAGES) for step in ("insert_qdq", "fold_qdq"))
+    assert torch.equal(unfolded(IMAGES[0] * 2), folded(IMAGES[0] * 2))
     assert kit.operators(unfolded).count("quantize") == 4
     assert kit.operators(folded).count("quantize") == (2 if spec.dtype.format.is_integer else 4)
 
@@ -158,7 +156,7 @@ def test_exclude_beats_name_beats_type_beats_global():
     model = nn.Sequential(conv(), conv(), conv(), nn.Linear(8, 8))
     rules = {name: fq.QuantizationConfig(weight=Spec(fq.Dtype[name])) for name in ("int4", "int8", "int16")}
     config = fq.Config(rules["int16"], {nn.Conv2d: rules["int8"]}, {"[01]": rules["int4"]}, exclude=["0"])
-    found = kit.weights(fq.quantize(model, config, example_inputs=PICTURES[0]))
+    found = kit.weights(fq.quantize(model, config, example_inputs=IMAGES[0]))
     assert {name: codes.grid.element.name for name, codes in found.items()} == {
         "1": "int4",
         "2": "int8",

@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import kit
 import pytest
@@ -12,7 +11,7 @@ import zoo
 
 import fxquant as fq
 from fxquant.backends import saved
-from fxquant.capture import capture
+from fxquant.frontends import capture
 
 SAMPLES = Path(__file__).parent.parent / "saved_samples"
 
@@ -147,7 +146,7 @@ def test_every_preset_passes_the_loaders_checks(tmp_path):
         kit.config(kit.Spec("float16")),
     ]
     for config in configs:
-        with mock.patch("fxquant.api.workflow.capture", lambda *_, **__: program.copy()):
+        with kit.tracing_gives(lambda *_: program):
             quantized = fq.quantize(model, config, [x])
         fq.save(quantized, tmp_path)
         assert torch.equal(fq.load(tmp_path)(x), quantized(x))

@@ -14,8 +14,9 @@ from torch.nn import functional
 
 import fxquant as fq
 from fxquant.backends.saved import checks, description
-from fxquant.capture import as_module, capture
+from fxquant.frontends import capture
 from fxquant.ir.types import shape_of
+from fxquant.models import as_module
 
 W8 = kit.plain("w8a16")
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")

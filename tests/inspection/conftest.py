@@ -1,11 +1,9 @@
-from unittest import mock
-
 import kit
 import pytest
 import zoo
 
 import fxquant as fq
-from fxquant.capture import capture
+from fxquant.frontends import capture
 
 
 @pytest.fixture(autouse=True)
@@ -16,12 +14,9 @@ def traced_once():
         name = next(
             (name for name in ("llama", "bert", "resnet", "depthwise") if zoo.model(name) is model), None
         )
-        return capture(model, example) if name is None else kit._captured(name).copy()
+        return capture(model, example) if name is None else kit._captured(name)
 
-    with (
-        mock.patch("fxquant.api.foreseeing.capture", cached),
-        mock.patch("fxquant.api.workflow.capture", cached),
-    ):
+    with kit.tracing_gives(cached):
         yield
 
 

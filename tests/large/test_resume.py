@@ -81,7 +81,7 @@ def test_a_disk_that_keeps_filling_changes_nothing(
 def test_finished_blocks_are_neither_solved_nor_run_again(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "LEAST_SECONDS", 0)
     monkeypatch.setattr(snapshots, "MOST_TIME_SHARE", float("inf"))
-    solve, run_stretch, solved, run = engine.solve, streams.run_stretch, [], set()
+    solve, run_partition, solved, run = engine.solve, streams.run_partition, [], set()
 
     def solving(problem, solver):
         solved.append(problem.layers[0].meta["layer"].name)
@@ -91,7 +91,7 @@ def test_finished_blocks_are_neither_solved_nor_run_again(tmp_path, monkeypatch)
 
     def running(program, nodes, *args, **kwargs):
         run.update(node.meta["layer"].name for node in nodes if "layer" in node.meta)
-        run_stretch(program, nodes, *args, **kwargs)
+        run_partition(program, nodes, *args, **kwargs)
 
     monkeypatch.setattr(engine, "solve", solving)
     with pytest.raises(KeyboardInterrupt):

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import fxquant as fq
 from fxquant.calibration import storage
-from fxquant.capture import shards
+from fxquant.models import shards
 from fxquant.runs import paging
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
@@ -158,7 +158,7 @@ def test_a_full_disk_is_an_error_that_leaves_no_file(tmp_path, monkeypatch):
 
 
 def test_each_long_stage_logs_the_time_left(folder_of, monkeypatch, caplog):
-    monkeypatch.setattr("fxquant.calibration.progress.LOG_SECONDS", 0)
+    monkeypatch.setattr("fxquant.runs.progress.LOG_SECONDS", 0)
     monkeypatch.setattr("fxquant.calibration.streams._MOST_WEIGHT_BYTES", 1024)
     with caplog.at_level("INFO", logger="fxquant"):
         fq.quantize(folder_of("llama"), "w4a16", [zoo.tokens(1, 32, seed=seed) for seed in range(4)])

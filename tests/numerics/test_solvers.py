@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fxquant as fq
-from fxquant.numerics import feedback
+from fxquant.numerics import gptq
 from fxquant.numerics.fitting import fit
 from fxquant.numerics.grid import Affine, Grid
 from fxquant.numerics.learned import AdaQuant, AdaRound, learn
@@ -94,9 +94,9 @@ def test_qronos():
 def test_coordinate_descent_ends_where_no_single_code_can_improve():
     weight, x = torch.randn(1, 6, 16), correlated(100, 16)
     grid, affine = Grid(fq.Dtype.int4), Affine(torch.full((1, 6, 16), 0.6))
-    factor = feedback.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=True)
-    start = feedback.round_with_feedback(weight, factor, grid, affine)
-    elements = feedback.descend(weight, start, factor, grid, affine, sweeps=20)[0]
+    factor = gptq.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=True)
+    start = gptq.round_with_feedback(weight, factor, grid, affine)
+    elements = gptq.descend(weight, start, factor, grid, affine, sweeps=20)[0]
 
     def errors(codes):
         return ((codes * 0.6 - weight[0]) @ x.T).square().sum(dim=-1)
@@ -174,18 +174,18 @@ def test_moments_give_the_true_error():
 
 def test_a_singular_hessian_gets_more_damping_and_a_broken_one_none():
     x = torch.randn(3, 10)
-    assert feedback.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=False).extra_damping > 0
-    assert feedback.factorize(torch.full((1, 4, 4), torch.nan), torch.zeros(1, 1), by_activity=False) is None
+    assert gptq.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=False).extra_damping > 0
+    assert gptq.factorize(torch.full((1, 4, 4), torch.nan), torch.zeros(1, 1), by_activity=False) is None
 
 
 def test_best_scales_converge_to_the_least_squares_fit():
     weight, x = torch.randn(1, 5, 24), torch.randn(200, 24) @ torch.randn(24, 24)
     hessian, elements = (x.T @ x)[None], torch.randint(8, (1, 5, 24)).float()
     weight = 0.3 * (elements - 4) + 0.1 * weight
-    factor = feedback.factorize(hessian, torch.full((1, 1), 50.0), by_activity=True)
+    factor = gptq.factorize(hessian, torch.full((1, 1), 50.0), by_activity=True)
     affine = Affine(torch.full((1, 5, 24), 0.28), torch.full((1, 5, 24), 4.0))
     for _ in range(30):
-        affine = feedback.best_scales(weight, elements, factor, affine, 8, torch.float32)
+        affine = gptq.best_scales(weight, elements, factor, affine, 8, torch.float32)
     damped = hessian[0] + 50 * torch.eye(24)
     for row in range(5):
         basis = torch.block_diag(*(elements[0, row] - 4).split(8))

@@ -8,8 +8,8 @@ from torch.nn import functional
 import fxquant as fq
 from fxquant.backends.onnx import export_program
 from fxquant.backends.onnx.translation import RULES
-from fxquant.capture import capture
-from fxquant.capture.onnx.runtime import onnxruntime
+from fxquant.frontends import capture
+from fxquant.frontends.onnx.runtime import onnxruntime
 
 
 class Then(nn.Module):

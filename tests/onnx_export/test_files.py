@@ -12,8 +12,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.backends.onnx import export_program, files
-from fxquant.capture.onnx import runtime
-from fxquant.capture.onnx.runtime import onnxruntime
+from fxquant.frontends.onnx import runtime
+from fxquant.frontends.onnx.runtime import onnxruntime
 
 X = torch.linspace(-1, 1, 192).reshape(3, 64)
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 import fxquant as fq
 from fxquant import Dtype
 from fxquant.backends.onnx import export_program, fallback
-from fxquant.capture import capture
 from fxquant.config.specs import per_channel, per_group
+from fxquant.frontends import capture
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fxquant as fq
-from fxquant.capture import as_module, capture
-from fxquant.capture.onnx.builder import RULES
+from fxquant.frontends import capture
+from fxquant.frontends.onnx.builder import RULES
 from fxquant.ir.runner import Context, run_passes
+from fxquant.models import as_module
 from fxquant.passes.canonicalize import Canonicalize
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")

@@ -4,7 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
-from fxquant.capture.onnx.builder import RULES
+from fxquant.frontends.onnx.builder import RULES
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.backends.saved import weights_file
 from fxquant.calibration.storage import Store
-from fxquant.runs import journal, limits
+from fxquant.runs import limits, resume
 
 GPTQ = fq.preset("w4a16", algorithms=["gptq"], group_size=32)
 
@@ -55,7 +55,7 @@ def test_a_flipped_byte_anywhere_in_a_work_folder(tmp_path, model):
         for _ in range(30):
             path.write_bytes(flipped(content, chance))
             with pytest.warns(fq.FxQuantWarning, match="damaged"):
-                assert journal.read_file(path) is None
+                assert resume.read_file(path) is None
     with pytest.warns(fq.FxQuantWarning, match="damaged"):
         assert kit.same_codes(fq.quantize(model, GPTQ, data, work_dir=work), expected)
 

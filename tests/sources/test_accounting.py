@@ -14,8 +14,8 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 import fxquant as fq
-from fxquant.capture import pretrained, shards
 from fxquant.cli import main
+from fxquant.models import pretrained, shards
 from fxquant.runs import paging
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")

@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from fxquant.capture.hugging_face import config_of
 from fxquant.compat.transformers_api import checkpoint_names
 from fxquant.ir.program import Program
+from fxquant.models.hugging_face import config_of
 
 
 class Place(NamedTuple):

@@ -16,9 +16,9 @@ from fxquant.backends.checkpoints import codes, folder
 from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
 from fxquant.backends.checkpoints.layers import Activation
 from fxquant.backends.exported import Exported, Verify, check_options
-from fxquant.capture.module import ProgramModule
 from fxquant.config.dtypes import Dtype
 from fxquant.errors import ExportError
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid
 
 FORMAT = "compressed-tensors"

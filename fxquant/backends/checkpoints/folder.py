@@ -15,8 +15,8 @@ from fxquant.backends.checkpoints import verify as checking
 from fxquant.backends.checkpoints.contents import Contents
 from fxquant.backends.exported import Exported, Verify, report
 from fxquant.backends.saved import weights_file
-from fxquant.capture.module import ProgramModule
 from fxquant.errors import ExportError
+from fxquant.models.module import ProgramModule
 
 SHARD_BYTES = 5_000_000_000
 _INDEX = "model.safetensors.index.json"

@@ -19,9 +19,9 @@ from fxquant.backends.checkpoints.contents import Contents, Linear, read_content
 from fxquant.backends.checkpoints.custom_modes import CUSTOM_MODES
 from fxquant.backends.checkpoints.layers import Activation
 from fxquant.backends.exported import Exported, Verify, check_options, some
-from fxquant.capture.module import ProgramModule
 from fxquant.config.dtypes import Dtype
 from fxquant.errors import ExportError
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid, QParams
 
 FORMAT = "quark"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fxquant.capture.checkpoint import mapped_tensors
+from fxquant.models.checkpoint import mapped_tensors
 
 _VALUES_AT_ONCE = 1 << 20
 _FLOAT_ELEMENTS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8_e4m3"}

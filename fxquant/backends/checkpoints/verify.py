@@ -22,7 +22,7 @@ from fxquant.backends.exported import Verify
 from fxquant.backends.sample import Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import Check, failed_check, roundoff
-from fxquant.capture.module import ProgramModule
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.paging import Scratch
 

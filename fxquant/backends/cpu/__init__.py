@@ -14,12 +14,21 @@ import torch
 from torch import nn
 
 from fxquant.backends import lowering, torch_kernels
-from fxquant.backends.cpu import attention, fuse, glue, layers, layouts, loud_channels, nodes, stretch
-from fxquant.capture import as_module
-from fxquant.capture.module import ProgramModule
+from fxquant.backends.cpu import (
+    attention,
+    elementwise,
+    fuse,
+    layers,
+    layouts,
+    nodes,
+    outlier_channels,
+    partition,
+)
 from fxquant.errors import ConfigError, InputError
 from fxquant.ir.program import Program
 from fxquant.kernels import build
+from fxquant.models import as_module
+from fxquant.models.module import ProgramModule
 
 CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -29,7 +38,7 @@ class Shared:
     """What the stages of one model hold together, so that a weight which both read is stored once."""
 
     matrices: layers.Matrices = field(default_factory=dict)
-    constants: stretch.Constants = field(default_factory=dict)
+    constants: partition.Constants = field(default_factory=dict)
 
 
 def lower(module: Any, **options: Any) -> nn.Module:
@@ -81,13 +90,13 @@ def lower_program(
         layouts.expose(program)
         attention.select(program, cache_dtype)
         if round_activations:
-            loud_channels.split_heads(program)
+            outlier_channels.split_heads(program)
         layers.select(program, library, shared.matrices, round_activations=round_activations)
-        glue.select(program)
+        elementwise.select(program)
         fuse.fuse(program)
         layouts.shield_pools(program)
     lowering.report_simulations(program)
     if library is not None:
-        stretch.partition(program, library, shared.constants)
+        partition.partition(program, library, shared.constants)
     lowering.own_codes(program)
     return program

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native
-from fxquant.backends.cpu.spellings import Product, find_products, find_rope
+from fxquant.backends.cpu.operator_variants import Product, find_products, find_rope
 from fxquant.backends.lowering import STEP
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of
@@ -95,12 +95,12 @@ def _find_append(program: Program, node: Any, cache_dtype: torch.dtype | None) -
     return Append(index, fresh.args[0], Entry(heads, width, dtype_of(joined), rounder))
 
 
-class Site(NamedTuple):
+class AttentionSite(NamedTuple):
     call: Product
     appends: tuple[Append | None, ...]
 
 
-def _find_site(program: Program, call: Product, cache_dtype: torch.dtype | None) -> Site | None:
+def _find_site(program: Program, call: Product, cache_dtype: torch.dtype | None) -> AttentionSite | None:
     query, key, value, mask = call.query, call.key, call.value, call.mask
     if not all(holds_floats(x) and rank_of(x) == 4 for x in (query, key, value)):
         return None
@@ -120,10 +120,10 @@ def _find_site(program: Program, call: Product, cache_dtype: torch.dtype | None)
     if any(axis_sizes(query, axis) != axis_sizes(call.node, axis) for axis in range(4)):
         return None
     appends = tuple(_find_append(program, x, cache_dtype) for x in (key, value))
-    return Site(call._replace(key=key, value=value), appends)
+    return AttentionSite(call._replace(key=key, value=value), appends)
 
 
-def _replace(site: Site, cache: fx.Node | None) -> None:
+def _replace(site: AttentionSite, cache: fx.Node | None) -> None:
     call, entries = site.call, None
     query, key, value = call.query, call.key, call.value
     if cache is not None and site.appends[0] and site.appends[1]:
@@ -165,7 +165,7 @@ def select(program: Program, cache_dtype: torch.dtype | None) -> None:
     program.prune()
 
 
-def _covers_cache(program: Program, sites: list[Site], appends: list[Append]) -> bool:
+def _covers_cache(program: Program, sites: list[AttentionSite], appends: list[Append]) -> bool:
     """Whether each cached tensor is appended to by one of `sites`, and read by nothing else."""
     if [append.place for append in appends] != list(range(len(program.cache_pairs))):
         return False
@@ -190,7 +190,7 @@ def _covers_cache(program: Program, sites: list[Site], appends: list[Append]) ->
     )
 
 
-def _own_cache(program: Program, sites: list[Site], layout: CacheLayout) -> None:
+def _own_cache(program: Program, sites: list[AttentionSite], layout: CacheLayout) -> None:
     ids, mask = program.placeholders[:2]
     pasts = [past for past, _ in program.cache_pairs]
     first = next(node for node in program.graph.nodes if node.op.startswith("call_"))

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fxquant.capture.source import Readers
 from fxquant.errors import InputError
 from fxquant.kernels.build import Library
 from fxquant.kernels.function import NativeFunction
 from fxquant.kernels.linear import Linear
 from fxquant.kernels.weights import UnsupportedError, pack
+from fxquant.models.frozen_source import Readers
 from fxquant.numerics import packing
 from fxquant.numerics.tensor import QuantizedTensor
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from transformers.generation import EosTokenCriteria, GenerateDecoderOnlyOutput, MaxLengthCriteria
 
 from fxquant.backends.cpu.lookahead import SplitDecoder
-from fxquant.capture.causal_lm import CausalLMModule
-from fxquant.capture.generating import LOOP_ARGUMENTS
 from fxquant.compat import torch_api, transformers_api
 from fxquant.compat.transformers_api import cache_name
 from fxquant.ir import guards
 from fxquant.kernels.cache import KVCache
+from fxquant.models.causal_lm import CausalLMModule
+from fxquant.models.generating import LOOP_ARGUMENTS
 
 _KNOWN_ARGUMENTS = {"attention_mask", "position_ids", cache_name(), "use_cache", "logits_to_keep"}
 # Room is made for at most this many new tokens at first, as max_length is often far beyond the real end.

@@ -39,7 +39,7 @@ def _extract(root: fx.GraphModule, inputs: list[fx.Node], outputs: list[fx.Node]
     return fx.GraphModule(root, graph)
 
 
-def _only_stretch(program: Program, root: fx.GraphModule) -> Any:
+def _only_partition(program: Program, root: fx.GraphModule) -> Any:
     """The call that goes from the very ids to the very logits, if there is one."""
     found = match(Op(aten.contiguous.default, Op(operator.getitem, "call", 0)), program.results[0])
     calls = [node for node in root.graph.nodes if node.op == "call_module" and node.target != "open_cache"]
@@ -80,7 +80,7 @@ class SplitDecoder:
                 frontier += node.all_input_nodes
         self.context = _extract(root, inputs, list(shared)).forward
         self.body = _extract(root, [ids, cache, *shared], program.results[:1]).forward
-        self.stretch = _only_stretch(program, root)
+        self.stretch = _only_partition(program, root)
         if self.stretch is not None:
             self.function: Any = root.get_submodule(self.stretch.target).function
             self.arguments = _extract(root, [ids, cache, *shared], list(self.stretch.args)).forward

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from fxquant.capture.state import compute_dtypes
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_tensor
 from fxquant.kernels.rounding import Coding, code_type
+from fxquant.models.module_state import compute_dtypes
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

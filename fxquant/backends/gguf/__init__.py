@@ -21,10 +21,10 @@ from fxquant.backends.gguf.model import Model
 from fxquant.backends.gguf.vocabulary import add_vocabulary
 from fxquant.backends.side_files import tokenizer_of
 from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
-from fxquant.capture.module import ProgramModule
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.program import Program
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.tensor import QuantizedTensor
 
 FORMAT = "gguf"

@@ -21,7 +21,7 @@ from fxquant.backends.gguf.reading import Stored
 from fxquant.backends.sample import SAMPLE_TEXT, Sample
 from fxquant.backends.state_dict import Weight
 from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff
-from fxquant.capture.module import ProgramModule
+from fxquant.models.module import ProgramModule
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.paging import Scratch
 

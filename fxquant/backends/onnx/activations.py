@@ -16,7 +16,7 @@ from fxquant.backends.onnx import rounding
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import changes_grid, fence, invites_wrong_kernel
 from fxquant.backends.onnx.rounding import FLOAT32, FP8_TYPES, Affine
-from fxquant.backends.onnx.translation import Call, Translation, node_rule, rule
+from fxquant.backends.onnx.translation import NodeTranslation, Translation, node_rule, rule
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.errors import ExportError
 from fxquant.ir import ops
@@ -33,7 +33,7 @@ _WIDE_TYPES = {Dtype.int16.format: TensorProto.INT16, Dtype.uint16.format: Tenso
 _BYTE_PLACES = [256**index for index in range(4)]
 
 
-def _carrier(call: Call, grid: Grid) -> int:
+def _carrier(call: NodeTranslation, grid: Grid) -> int:
     format = grid.format
     if format.is_integer and format.bits <= 8:
         return INT8 if format.is_signed and call.translation.options.keep_int8 else UINT8
@@ -62,7 +62,7 @@ def _is_standard(grid: Grid, carrier: int) -> bool:
     return (is_native or carrier == _WIDE_TYPES.get(grid.format)) and not grid.float_offset
 
 
-def _stored_params(call: Call) -> QParams:
+def _stored_params(call: NodeTranslation) -> QParams:
     params = params_of(call.translation.program, call.node)
     if any(part is None and argument(call.node, name) is not None for name, part in params._asdict().items()):
         raise ExportError(
@@ -72,14 +72,14 @@ def _stored_params(call: Call) -> QParams:
     return params
 
 
-def _constant_affine(call: Call, grid: Grid) -> Affine:
+def _constant_affine(call: NodeTranslation, grid: Grid) -> Affine:
     shape: Any = call.shape
     exact = rounding.exact_type(grid.format)
     parts = _stored_params(call).spread(grid, shape)
     return Affine(*(None if part is None else call.graph.constant(part, exact) for part in parts))  # type: ignore[arg-type]
 
 
-def _linear(op_type: str, call: Call, x: Value, grid: Grid, carrier: int) -> Value:
+def _linear(op_type: str, call: NodeTranslation, x: Value, grid: Grid, carrier: int) -> Value:
     scale, zero_point, _ = _stored_params(call).affine(grid)
     zero_point = (scale * 0 if zero_point is None else zero_point) + _shift(grid, carrier)
     if grid.scope == "channel":
@@ -95,13 +95,13 @@ def _linear(op_type: str, call: Call, x: Value, grid: Grid, carrier: int) -> Val
 
 
 @node_rule(ops.quantize)
-def _quantize(call: Call) -> Value:
+def _quantize(call: NodeTranslation) -> Value:
     if call.node in call.translation.values:  # the layer before it wrote these codes
         return call.translation.values[call.node]
     return quantize(call, call["x"].to(FLOAT))
 
 
-def quantize(call: Call, x: Value) -> Value:
+def quantize(call: NodeTranslation, x: Value) -> Value:
     """What the quantize node of `call` makes of `x`, which may be its input in another shape."""
     grid = grid_of(call.node)
     if not grid.format.is_scaled:
@@ -122,11 +122,11 @@ def quantize(call: Call, x: Value) -> Value:
 
 
 @node_rule(ops.dequantize)
-def _dequantize(call: Call) -> Value:
+def _dequantize(call: NodeTranslation) -> Value:
     return dequantize(call, call["codes"])
 
 
-def dequantize(call: Call, codes: Value) -> Value:
+def dequantize(call: NodeTranslation, codes: Value) -> Value:
     """What the dequantize node of `call` makes of `codes`, which may be some rows of its own."""
     grid = grid_of(call.node)
     if not grid.format.is_scaled:
@@ -143,7 +143,7 @@ def dequantize(call: Call, codes: Value) -> Value:
 
 
 @node_rule(aten.clamp_min.default)
-def _relu_of_codes(call: Call) -> Any:
+def _relu_of_codes(call: NodeTranslation) -> Any:
     codes, low = call["self"], call["min"]
     if codes.dtype == call.dtype or dtype_of(call.node) is not dtype_of(call.node.args[0]):
         return NotImplemented
@@ -176,7 +176,7 @@ def round_dynamically(translation: Translation, node: fx.Node) -> Rounded:
 
 
 @rule(ops.fake_quantize)
-def _fake_quantize(call: Call, x: Value, *_: Any) -> Value:
+def _fake_quantize(call: NodeTranslation, x: Value, *_: Any) -> Value:
     grid = grid_of(call.node)
     if not grid.format.is_scaled:
         return call.cast(rounding.to_float(x.to(FLOAT), grid.format))
@@ -189,7 +189,7 @@ def _fake_quantize(call: Call, x: Value, *_: Any) -> Value:
 
 
 @rule(ops.cache_encode)
-def _cache_encode(call: Call, x: Value, *_: Any) -> Value:
+def _cache_encode(call: NodeTranslation, x: Value, *_: Any) -> Value:
     """The same bytes as `numerics.cache_rows`."""
     grid, leading = grid_of(call.node), x.sizes(0, -1)
     elements, affine = round_dynamically(call.translation, call.node)
@@ -206,7 +206,7 @@ def _cache_encode(call: Call, x: Value, *_: Any) -> Value:
 
 
 @rule(ops.cache_decode)
-def _cache_decode(call: Call, rows: Value, _: str, width: int, *__: Any) -> Value:
+def _cache_decode(call: NodeTranslation, rows: Value, _: str, width: int, *__: Any) -> Value:
     grid, codes = grid_of(call.node), rows.slice(-1, 0, width)
     if not grid.format.is_integer:
         elements = rounding.from_bit_patterns(codes, grid.format)

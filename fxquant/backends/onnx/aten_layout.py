@@ -10,25 +10,25 @@ import torch
 
 from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, LAST_INDEX, STORED_TYPES, UINT8, Value
-from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir.ops import aten
 from fxquant.ir.types import dtype_of
 
 
 @rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
 @rule(aten.lift_fresh_copy.default)
-def _identity(call: Call, x: Value, *_: Any) -> Value:
+def _identity(call: NodeTranslation, x: Value, *_: Any) -> Value:
     return x
 
 
 @rule(aten.dropout.default, aten.feature_dropout.default)
-def _dropout(call: Call, x: Value, share: float, is_training: bool) -> Any:
+def _dropout(call: NodeTranslation, x: Value, share: float, is_training: bool) -> Any:
     return NotImplemented if share and is_training else x
 
 
 @rule(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
 @rule(aten.type_as.default, aten._to_copy.default)
-def _cast(call: Call, x: Value, *_: Any) -> Value:
+def _cast(call: NodeTranslation, x: Value, *_: Any) -> Value:
     dtype = dtype_of(call.node)
     if dtype is dtype_of(call.node.args[0]):
         return x
@@ -37,16 +37,16 @@ def _cast(call: Call, x: Value, *_: Any) -> Value:
 
 
 @rule(operator.getitem)
-def _part(call: Call, parts: Any, index: int) -> Value:
+def _part(call: NodeTranslation, parts: Any, index: int) -> Value:
     return parts[index]
 
 
 @rule(aten.sym_size.int)
-def _size(call: Call, x: Value, axis: int) -> Value:
+def _size(call: NodeTranslation, x: Value, axis: int) -> Value:
     return x.size(axis)
 
 
-def _fill(call: Call, sizes: Any, fill: Any) -> Value:
+def _fill(call: NodeTranslation, sizes: Any, fill: Any) -> Value:
     return call.cast(fill).then("Expand", sizes if isinstance(sizes, Value) else list(sizes))
 
 
@@ -66,7 +66,7 @@ RULES[aten.scalar_tensor.default] = lambda call, number, *_: call.cast(number)
 
 
 @rule(aten.arange.start_step)
-def _range(call: Call, start: Any, end: Any, step: Any, *_: Any) -> Value:
+def _range(call: NodeTranslation, start: Any, end: Any, step: Any, *_: Any) -> Value:
     if call.dtype == INT64 and not any(isinstance(number, float) for number in (start, end, step)):
         return call.graph.op("Range", call.cast(start), call.cast(end), call.cast(step))
     # As in PyTorch, the count is found in float64, and no rounding error adds up.
@@ -83,12 +83,12 @@ RULES[aten.arange.start] = lambda call, start, end, *_: _range(call, start, end,
 
 
 @rule(aten.reshape.default, aten.view.default, aten.view_copy.default, aten._unsafe_view.default)
-def _reshape(call: Call, x: Value, sizes: list[Any]) -> Value:
+def _reshape(call: NodeTranslation, x: Value, sizes: list[Any]) -> Value:
     return x.reshape(*sizes)
 
 
 @rule(aten.flatten.using_ints)
-def _flatten(call: Call, x: Value, start: int, end: int) -> Value:
+def _flatten(call: NodeTranslation, x: Value, start: int, end: int) -> Value:
     start, end = start % max(x.rank, 1), end % max(x.rank, 1)
     merged = None if call.node in call.translation.of_any_rank else call.shape[start]
     if end == x.rank - 1:  # a zero copies the input's size, which keeps the shape a constant
@@ -97,12 +97,12 @@ def _flatten(call: Call, x: Value, start: int, end: int) -> Value:
 
 
 @rule(aten.unflatten.int)
-def _unflatten(call: Call, x: Value, axis: int, sizes: list[Any]) -> Value:
+def _unflatten(call: NodeTranslation, x: Value, axis: int, sizes: list[Any]) -> Value:
     return x.reshape(x.sizes(0, axis % x.rank), *sizes, x.sizes(axis % x.rank + 1))
 
 
 @rule(aten.permute.default)
-def _permute(call: Call, x: Value, order: list[int]) -> Value:
+def _permute(call: NodeTranslation, x: Value, order: list[int]) -> Value:
     return x.permute([axis % x.rank for axis in order])
 
 
@@ -110,12 +110,12 @@ RULES[aten.numpy_T.default] = lambda call, x: x.permute(range(x.rank)[::-1])
 
 
 @rule(aten.transpose.int, aten.swapaxes.default, aten.t.default, aten.mT.default)
-def _transpose(call: Call, x: Value, first: int = -2, second: int = -1) -> Value:
+def _transpose(call: NodeTranslation, x: Value, first: int = -2, second: int = -1) -> Value:
     return x.swap(first, second, x.rank) if x.rank > 1 else x
 
 
 @rule(aten.movedim.int, aten.movedim.intlist)
-def _move(call: Call, x: Value, sources: Any, destinations: Any) -> Value:
+def _move(call: NodeTranslation, x: Value, sources: Any, destinations: Any) -> Value:
     pairs = [(destinations, sources)] if isinstance(sources, int) else zip(destinations, sources, strict=True)
     moved = {destination % x.rank: source % x.rank for destination, source in pairs}
     rest = (axis for axis in range(x.rank) if axis not in moved.values())
@@ -123,12 +123,12 @@ def _move(call: Call, x: Value, sources: Any, destinations: Any) -> Value:
 
 
 @rule(aten.unsqueeze.default)
-def _unsqueeze(call: Call, x: Value, axis: int) -> Value:
+def _unsqueeze(call: NodeTranslation, x: Value, axis: int) -> Value:
     return x.then("Unsqueeze", [axis])
 
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
+def _squeeze(call: NodeTranslation, x: Value, axes: Any = None) -> Value:
     given = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     named = [axis % x.rank for axis in given] if x.rank else []
     ones, free = ([axis for axis in named if x.shape[axis] == size] for size in (1, None))
@@ -146,54 +146,54 @@ def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
 
 
 @rule(aten.expand.default, aten.broadcast_to.default)
-def _expand(call: Call, x: Value, sizes: list[Any], *_: Any) -> Value:
+def _expand(call: NodeTranslation, x: Value, sizes: list[Any], *_: Any) -> Value:
     return x.then("Expand", [1 if size == -1 else size for size in sizes])
 
 
 @rule(aten.expand_as.default)
-def _expand_as(call: Call, x: Value, other: Value) -> Value:
+def _expand_as(call: NodeTranslation, x: Value, other: Value) -> Value:
     return x.then("Expand", other.sizes())
 
 
 @rule(aten.repeat.default)
-def _repeat(call: Call, x: Value, times: list[Any]) -> Value:
+def _repeat(call: NodeTranslation, x: Value, times: list[Any]) -> Value:
     added = list(range(len(times) - x.rank))
     return (x.then("Unsqueeze", added) if added else x).then("Tile", times)
 
 
 @rule(aten.repeat_interleave.self_int)
-def _repeat_each(call: Call, x: Value, times: Any, axis: int | None, *_: Any) -> Value:
+def _repeat_each(call: NodeTranslation, x: Value, times: Any, axis: int | None, *_: Any) -> Value:
     if axis is None:
         x, axis = x.reshape(-1), 0
     return x.then("Gather", call.graph.range(x.size(axis) * times) / times, axis=axis)
 
 
 @rule(aten.slice.Tensor)
-def _slice(call: Call, x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
+def _slice(call: NodeTranslation, x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
     return x.then(
         "Slice", [0 if start is None else start], [LAST_INDEX if end is None else end], [axis], [step]
     )
 
 
 @rule(aten.flip.default)
-def _flip(call: Call, x: Value, axes: list[int]) -> Value:
+def _flip(call: NodeTranslation, x: Value, axes: list[int]) -> Value:
     count = len(axes)
     return x.then("Slice", [-1] * count, [-LAST_INDEX] * count, list(axes), [-1] * count) if axes else x
 
 
 @rule(aten.narrow.default)
-def _narrow(call: Call, x: Value, axis: int, start: Any, length: Any) -> Value:
+def _narrow(call: NodeTranslation, x: Value, axis: int, start: Any, length: Any) -> Value:
     return x.slice(axis, start).slice(axis, 0, length)
 
 
 @rule(aten.select.int, aten.index_select.default)
-def _select(call: Call, x: Value, axis: int, index: Any) -> Value:
+def _select(call: NodeTranslation, x: Value, axis: int, index: Any) -> Value:
     index = call.cast(index, INT64)
     return x.then("Gather", index.reshape(-1) if len(call.shape) == x.rank else index, axis=axis)
 
 
 @rule(aten.cat.default, aten.concat.default)
-def _concatenate(call: Call, parts: list[Value], axis: int) -> Value:
+def _concatenate(call: NodeTranslation, parts: list[Value], axis: int) -> Value:
     parts = [part for part in parts if part.rank == len(call.shape)]  # PyTorch skips an empty vector
     if len({part.dtype for part in parts}) > 1:  # codes keep the type that carries them
         parts = [call.cast(part) for part in parts]
@@ -201,17 +201,17 @@ def _concatenate(call: Call, parts: list[Value], axis: int) -> Value:
 
 
 @rule(aten.stack.default)
-def _stack(call: Call, parts: list[Value], axis: int) -> Value:
+def _stack(call: NodeTranslation, parts: list[Value], axis: int) -> Value:
     return call.graph.op("Concat", *(call.cast(part).then("Unsqueeze", [axis]) for part in parts), axis=axis)
 
 
 @rule(aten.split_with_sizes.default, aten.split.sizes)
-def _split(call: Call, x: Value, sizes: list[Any], axis: int) -> list[Value]:
+def _split(call: NodeTranslation, x: Value, sizes: list[Any], axis: int) -> list[Value]:
     return call.graph.ops("Split", x, list(sizes), dtypes=[x.dtype] * len(sizes), axis=axis)
 
 
 @rule(aten.split.Tensor, aten.chunk.default)
-def _split_evenly(call: Call, x: Value, size: Any, axis: int) -> list[Value]:
+def _split_evenly(call: NodeTranslation, x: Value, size: Any, axis: int) -> list[Value]:
     parts = call.node.meta["samples"][0]
     if x.shape[axis] is not None and not isinstance(size, Value):
         return _split(call, x, [part.shape[axis] for part in parts], axis)
@@ -223,13 +223,13 @@ def _split_evenly(call: Call, x: Value, size: Any, axis: int) -> list[Value]:
 
 
 @rule(aten.unbind.int)
-def _unbind(call: Call, x: Value, axis: int) -> list[Value]:
+def _unbind(call: NodeTranslation, x: Value, axis: int) -> list[Value]:
     count = len(call.node.meta["samples"][0])
     return [x.then("Gather", call.cast(index, INT64), axis=axis) for index in range(count)]
 
 
 @rule(aten.index.Tensor)
-def _index(call: Call, x: Value, indices: list[Value | None]) -> Any:
+def _index(call: NodeTranslation, x: Value, indices: list[Value | None]) -> Any:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (BOOL, UINT8) for index in given.values()):
         return NotImplemented
@@ -252,19 +252,19 @@ def _index(call: Call, x: Value, indices: list[Value | None]) -> Any:
 
 
 @rule(aten.gather.default)
-def _gather(call: Call, x: Value, axis: int, index: Value, *_: Any) -> Value:
+def _gather(call: NodeTranslation, x: Value, axis: int, index: Value, *_: Any) -> Value:
     return x.then("GatherElements", index.to(INT64), axis=axis)
 
 
 @rule(aten.scatter.src, aten.scatter_add.default)
-def _scatter(call: Call, x: Value, axis: int, index: Value, source: Value) -> Value:
+def _scatter(call: NodeTranslation, x: Value, axis: int, index: Value, source: Value) -> Value:
     source = source.then("Slice", [0] * x.rank, index.sizes())  # PyTorch lets it be larger than the index
     reduction = "add" if call.node.target is aten.scatter_add.default else None
     return x.then("ScatterElements", index, source, axis=axis, reduction=reduction)
 
 
 @rule(aten.index_copy.default)
-def _index_copy(call: Call, x: Value, axis: int, index: Value, source: Value) -> Value:
+def _index_copy(call: NodeTranslation, x: Value, axis: int, index: Value, source: Value) -> Value:
     copied = x.swap(0, axis, x.rank).then("ScatterND", index.reshape(-1, 1), source.swap(0, axis, x.rank))
     return copied.swap(0, axis, x.rank)
 
@@ -274,12 +274,12 @@ RULES[aten.tril.default] = lambda call, x, diagonal: x.then("Trilu", call.cast(d
 
 
 @rule(aten.constant_pad_nd.default)
-def _pad_with(call: Call, x: Value, widths: list[Any], fill: Any) -> Value:
+def _pad_with(call: NodeTranslation, x: Value, widths: list[Any], fill: Any) -> Value:
     return _pad(call, x, widths, "constant", fill)
 
 
 @rule(aten.pad.default)
-def _pad(call: Call, x: Value, widths: list[Any], mode: str, fill: Any) -> Value:
+def _pad(call: NodeTranslation, x: Value, widths: list[Any], mode: str, fill: Any) -> Value:
     axes = [x.rank - 1 - index for index in range(len(widths) // 2)]
     sides = list(zip(axes, widths[::2], widths[1::2], strict=True))
     if mode == "circular":  # ONNX Runtime wraps only some shapes

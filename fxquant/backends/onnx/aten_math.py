@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from fxquant.backends.onnx.builder import BOOL, DOUBLE, FLOAT, INT8, INT32, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import add_apart, is_integer_product, precedes_fp8
-from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir.ops import aten
 
 _WIDENING: tuple[int, ...] = (
@@ -27,7 +27,7 @@ _WIDENING: tuple[int, ...] = (
 _WIDENING += (TensorProto.UINT64, INT64, FLOAT, DOUBLE)
 
 
-def promote(call: Call, *items: Any) -> list[Value]:
+def promote(call: NodeTranslation, *items: Any) -> list[Value]:
     """The items in their widest type. A number widens only a tensor of a lower kind."""
     types = [item.dtype for item in items if isinstance(item, Value)]
     if {UINT8, INT8} <= set(types):
@@ -39,15 +39,15 @@ def promote(call: Call, *items: Any) -> list[Value]:
     return [call.cast(item, max(types, key=_WIDENING.index)) for item in items]
 
 
-def _unary(op_type: str, call: Call, x: Value) -> Value:
+def _unary(op_type: str, call: NodeTranslation, x: Value) -> Value:
     return call.cast(x).then(op_type)
 
 
-def _binary(op_type: str, on_booleans: str, call: Call, a: Any, b: Any) -> Value:
+def _binary(op_type: str, on_booleans: str, call: NodeTranslation, a: Any, b: Any) -> Value:
     return call.cast(a).then(on_booleans if call.dtype == BOOL else op_type, call.cast(b))
 
 
-def _compare(op_type: str, call: Call, a: Any, b: Any) -> Value:
+def _compare(op_type: str, call: NodeTranslation, a: Any, b: Any) -> Value:
     a, b = promote(call, a, b)
     return a.to(INT32).then(op_type, b.to(INT32)) if a.dtype == BOOL else a.then(op_type, b)
 
@@ -89,17 +89,17 @@ for _name, _op_type in _COMPARISONS.items():
 
 
 @rule(aten.ne.Tensor, aten.ne.Scalar, operator.ne)
-def _not_equal(call: Call, a: Any, b: Any) -> Value:
+def _not_equal(call: NodeTranslation, a: Any, b: Any) -> Value:
     return _compare("Equal", call, a, b).then("Not")
 
 
 @rule(aten.bitwise_not.default)
-def _invert(call: Call, x: Value) -> Value:
+def _invert(call: NodeTranslation, x: Value) -> Value:
     return x.then("Not" if x.dtype == BOOL else "BitwiseNot")
 
 
 @rule(aten.add.Tensor, aten.add.Scalar, operator.add)
-def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _add(call: NodeTranslation, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = call.cast(a), call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha)
     if is_integer_product(a) or is_integer_product(b):
         return add_apart(a, b)
@@ -107,17 +107,17 @@ def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar, operator.sub)
-def _subtract(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _subtract(call: NodeTranslation, a: Any, b: Any, alpha: Any = 1) -> Value:
     return call.cast(a) - (call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha))
 
 
 @rule(aten.rsub.Scalar, aten.rsub.Tensor)
-def _subtract_from(call: Call, a: Any, b: Any, alpha: Any) -> Value:
+def _subtract_from(call: NodeTranslation, a: Any, b: Any, alpha: Any) -> Value:
     return _subtract(call, b, a, alpha)
 
 
 @rule(aten.floor_divide.default, operator.floordiv)
-def _floor_divide(call: Call, a: Any, b: Any) -> Value:
+def _floor_divide(call: NodeTranslation, a: Any, b: Any) -> Value:
     a, b = call.cast(a), call.cast(b)
     # ONNX's integer division truncates, and a float quotient may have been rounded up to a whole number.
     quotient = (a - _remainder(call, a, b)) / b
@@ -129,7 +129,7 @@ def _floor_divide(call: Call, a: Any, b: Any) -> Value:
 
 
 @rule(aten.div.Tensor_mode)
-def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Value:
+def _divide_and_round(call: NodeTranslation, a: Any, b: Any, mode: str | None) -> Value:
     if mode == "floor":
         return _floor_divide(call, a, b)
     quotient = call.cast(a) / call.cast(b)
@@ -137,12 +137,12 @@ def _divide_and_round(call: Call, a: Any, b: Any, mode: str | None) -> Value:
 
 
 @rule(aten.fmod.Tensor, aten.fmod.Scalar)
-def _truncated_remainder(call: Call, a: Any, b: Any) -> Value:
+def _truncated_remainder(call: NodeTranslation, a: Any, b: Any) -> Value:
     return call.cast(a).then("Mod", call.cast(b), fmod=1)
 
 
 @rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
-def _remainder(call: Call, a: Any, b: Any) -> Value:
+def _remainder(call: NodeTranslation, a: Any, b: Any) -> Value:
     a, b = call.cast(a), call.cast(b)
     if not a.is_float:
         return a % b
@@ -151,7 +151,7 @@ def _remainder(call: Call, a: Any, b: Any) -> Value:
 
 
 @rule(aten.rsqrt.default)
-def _rsqrt(call: Call, x: Value) -> Value:
+def _rsqrt(call: NodeTranslation, x: Value) -> Value:
     return call.cast(x).then("Sqrt").then("Reciprocal")
 
 
@@ -168,7 +168,7 @@ rule(aten.log1p.default, aten.special_log1p.default)(lambda call, x: log1p(call.
 
 
 @rule(aten.expm1.default, aten.special_expm1.default)
-def _expm1(call: Call, x: Value) -> Value:
+def _expm1(call: NodeTranslation, x: Value) -> Value:
     x = call.cast(x)
     power = x.then("Exp")
     near_zero = power.then("Equal", 1).where(x, (power - 1) * (x / power.then("Log")))
@@ -176,7 +176,7 @@ def _expm1(call: Call, x: Value) -> Value:
 
 
 @rule(aten.logaddexp.default, aten.logaddexp2.default)
-def _log_add_exp(call: Call, a: Value, b: Value) -> Value:
+def _log_add_exp(call: NodeTranslation, a: Value, b: Value) -> Value:
     a, b = call.cast(a), call.cast(b)
     unit = math.log(2) if call.node.target is aten.logaddexp2.default else 1
     gap = a.then("Equal", b).where(0, abs(a - b))  # equal infinities have no difference
@@ -184,7 +184,7 @@ def _log_add_exp(call: Call, a: Value, b: Value) -> Value:
 
 
 @rule(torch.sym_float, torch.sym_int, math.trunc)
-def _convert_number(call: Call, x: Value) -> Value:
+def _convert_number(call: NodeTranslation, x: Value) -> Value:
     return call.cast(x)
 
 
@@ -193,7 +193,7 @@ for _function, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
 
 
 @rule(aten.clamp.default, aten.hardtanh.default)
-def clamp(call: Call, x: Value, low: Any, high: Any = None) -> Value:
+def clamp(call: NodeTranslation, x: Value, low: Any, high: Any = None) -> Value:
     x, (low, high) = call.cast(x), (None if bound is None else call.cast(bound) for bound in (low, high))
     if not precedes_fp8(call.node):
         return x.then("Clip", low, high)
@@ -207,17 +207,19 @@ RULES[aten.relu6.default] = lambda call, x: clamp(call, x, 0, 6)
 
 
 @rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
-def _where(call: Call, condition: Value, chosen: Any, other: Any) -> Value:
+def _where(call: NodeTranslation, condition: Value, chosen: Any, other: Any) -> Value:
     dtype = UINT8 if call.dtype == BOOL else call.dtype  # ONNX Runtime cannot choose between booleans
     return call.cast(condition.where(*(call.cast(call.cast(item), dtype) for item in (chosen, other))))
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def _masked_fill(call: Call, x: Value, mask: Value, fill: Any) -> Value:
+def _masked_fill(call: NodeTranslation, x: Value, mask: Value, fill: Any) -> Value:
     return _where(call, mask, fill, x)
 
 
-def _reduce(op_type: str, call: Call, x: Value, axes: Any = None, keep: bool = False, *_: Any) -> Value:
+def _reduce(
+    op_type: str, call: NodeTranslation, x: Value, axes: Any = None, keep: bool = False, *_: Any
+) -> Value:
     axes = [axes] if isinstance(axes, int) else list(axes or ()) or None
     x = call.cast(x).to(INT32) if call.dtype == BOOL else call.cast(x)
     return call.cast(x.then(op_type, axes, keepdims=int(keep)))
@@ -236,17 +238,17 @@ RULES[aten.mean.default] = lambda call, x, dtype: _reduce("ReduceMean", call, x)
 
 
 @rule(aten.mean.dim)
-def _mean(call: Call, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
+def _mean(call: NodeTranslation, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
     # This spelling has an integer kernel.
-    is_picture = x.rank == 4 and 0 not in x.shape and call.node not in call.translation.of_any_rank
-    if is_picture and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
+    is_image = x.rank == 4 and 0 not in x.shape and call.node not in call.translation.of_any_rank
+    if is_image and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
         pooled = call.cast(x).then("GlobalAveragePool")
         return pooled if keep else pooled.then("Squeeze", [2, 3])
     return _reduce("ReduceMean", call, x, axes, keep)
 
 
 @rule(aten.einsum.default)
-def _einsum(call: Call, equation: str, operands: list[Value], *_: Any) -> Value:
+def _einsum(call: NodeTranslation, equation: str, operands: list[Value], *_: Any) -> Value:
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     spans = {index: operands[index].rank + 3 - len(term) for index, term in enumerate(terms) if "..." in term}
@@ -263,12 +265,12 @@ def _einsum(call: Call, equation: str, operands: list[Value], *_: Any) -> Value:
 
 
 @rule(aten.cumsum.default)
-def _cumulative_sum(call: Call, x: Value, axis: int, dtype: Any) -> Value:
+def _cumulative_sum(call: NodeTranslation, x: Value, axis: int, dtype: Any) -> Value:
     return call.cast(x).then("CumSum", call.cast(axis, INT64))
 
 
 @rule(aten.argmax.default, aten.argmin.default)
-def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+def _argmax(call: NodeTranslation, x: Value, axis: int | None, keep: bool) -> Value:
     op_type = "ArgMax" if call.node.target is aten.argmax.default else "ArgMin"
     x = x.to(x.dtype if x.is_float else DOUBLE)
     if axis is None:
@@ -277,12 +279,12 @@ def _argmax(call: Call, x: Value, axis: int | None, keep: bool) -> Value:
 
 
 @rule(aten.topk.default)
-def _top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> list[Value]:
+def _top(call: NodeTranslation, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> list[Value]:
     return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
 
 
 @rule(aten.sort.default, aten.sort.stable)
-def _sort(call: Call, x: Value, *_: Any) -> list[Value]:
+def _sort(call: NodeTranslation, x: Value, *_: Any) -> list[Value]:
     return _top(call, x, x.size(call["dim"]), call["dim"], call["descending"])
 
 
@@ -290,7 +292,7 @@ rule(aten.argsort.default, aten.argsort.stable)(lambda call, x, *_: _sort(call, 
 
 
 @rule(aten.histc.default)
-def _histogram(call: Call, x: Value, bins: int, low: Any, high: Any) -> Any:
+def _histogram(call: NodeTranslation, x: Value, bins: int, low: Any, high: Any) -> Any:
     if low == high:
         return NotImplemented
     x = x.to(DOUBLE).reshape(-1, 1)

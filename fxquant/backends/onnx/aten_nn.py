@@ -10,7 +10,7 @@ import torch
 from fxquant.backends.onnx.aten_math import log1p
 from fxquant.backends.onnx.builder import BOOL, FLOAT, Value
 from fxquant.backends.onnx.fusions import precedes_fp8
-from fxquant.backends.onnx.translation import RULES, Call, rule
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir import ops
 from fxquant.ir.dataflow import ATTENTION, SOFTMAXES, value_users
 from fxquant.ir.ops import aten
@@ -23,7 +23,7 @@ _EXACT_SOFTPLUS = 20  # from here on, softplus(x) is x in float32
 
 
 @rule(aten.relu.default)
-def _relu(call: Call, x: Value) -> Value:
+def _relu(call: NodeTranslation, x: Value) -> Value:
     return x.then("Max", 0) if not x.is_float or precedes_fp8(call.node) else x.then("Relu")
 
 
@@ -38,14 +38,14 @@ rule(*SOFTMAXES)(lambda call, x, axis, _: call.cast(x).then("Softmax", axis=axis
 
 
 @rule(aten.softplus.default)
-def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Any:
+def _softplus(call: NodeTranslation, x: Value, beta: float, threshold: float) -> Any:
     if beta == 1 and threshold >= _EXACT_SOFTPLUS:
         return x.then("Softplus")
     return (x * beta > threshold).where(x, (x * beta).then("Softplus") / beta)
 
 
 @rule(aten.sigmoid.default)
-def _sigmoid(call: Call, x: Value) -> Value:
+def _sigmoid(call: NodeTranslation, x: Value) -> Value:
     """ONNX Runtime's kernel is off by up to 1e-7, which a gate or a quantizer does not notice but a log does."""
     if all(user.target in (aten.mul.Tensor, ops.quantize) for user in value_users(call.node)):
         return call.cast(x).then("Sigmoid")
@@ -53,12 +53,12 @@ def _sigmoid(call: Call, x: Value) -> Value:
 
 
 @rule(aten.log_sigmoid.default)
-def _log_sigmoid(call: Call, x: Value) -> Value:
+def _log_sigmoid(call: NodeTranslation, x: Value) -> Value:
     return x.then("Min", 0) - log1p((-abs(x)).then("Exp"))
 
 
 @rule(aten.elu.default)
-def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
+def _elu(call: NodeTranslation, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
     if input_scale != 1:
         return NotImplemented
     if scale == 1:
@@ -67,7 +67,9 @@ def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -
 
 
 @rule(aten.grid_sampler.default)
-def _grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, aligned: bool) -> Value:
+def _grid_sample(
+    call: NodeTranslation, x: Value, grid: Value, mode: int, padding: int, aligned: bool
+) -> Value:
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
     return x.then(
         "GridSample", grid, mode=modes[mode], padding_mode=paddings[padding], align_corners=int(aligned)
@@ -75,7 +77,9 @@ def _grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, ali
 
 
 @rule(aten.group_norm.default)
-def _group_norm(call: Call, x: Value, groups: int, gain: Any, bias: Any, eps: float, *_: Any) -> Value:
+def _group_norm(
+    call: NodeTranslation, x: Value, groups: int, gain: Any, bias: Any, eps: float, *_: Any
+) -> Value:
     """As an instance norm, for which every runtime has a kernel."""
     if 0 in x.shape:
         return x
@@ -89,13 +93,15 @@ def _group_norm(call: Call, x: Value, groups: int, gain: Any, bias: Any, eps: fl
 
 
 @rule(aten.layer_norm.default)
-def _layer_norm(call: Call, x: Value, shape: list[Any], gain: Any, bias: Any, eps: float, *_: Any) -> Value:
+def _layer_norm(
+    call: NodeTranslation, x: Value, shape: list[Any], gain: Any, bias: Any, eps: float, *_: Any
+) -> Value:
     gain = call.cast(1).then("Expand", shape) if gain is None else gain
     return x.then("LayerNormalization", gain, bias, axis=-len(shape), epsilon=float(eps))
 
 
 @rule(aten.rms_norm.default)
-def _rms_norm(call: Call, x: Value, shape: list[Any], gain: Any, eps: float | None) -> Value:
+def _rms_norm(call: NodeTranslation, x: Value, shape: list[Any], gain: Any, eps: float | None) -> Value:
     if eps is None:
         eps = torch.finfo(torch.float32 if x.dtype == FLOAT else torch.float64).eps
     mean_square = x.then("Pow", 2).then("ReduceMean", list(range(-len(shape), 0)))
@@ -104,7 +110,9 @@ def _rms_norm(call: Call, x: Value, shape: list[Any], gain: Any, eps: float | No
 
 
 @rule(aten.batch_norm.default)
-def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
+def _batch_norm(
+    call: NodeTranslation, x: Value, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any
+) -> Any:
     if 0 in x.shape:
         return x
     if call["training"]:
@@ -118,7 +126,9 @@ def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance:
 
 
 @rule(ATTENTION)
-def _attention(call: Call, query: Value, key: Value, value: Value, mask: Value | None, *_: Any) -> Any:
+def _attention(
+    call: NodeTranslation, query: Value, key: Value, value: Value, mask: Value | None, *_: Any
+) -> Any:
     rank, graph, scale = key.rank, call.graph, call["scale"]
     if call["dropout_p"]:
         return NotImplemented
@@ -146,7 +156,7 @@ def _attention(call: Call, query: Value, key: Value, value: Value, mask: Value |
 
 
 @rule(ops.hadamard)
-def _hadamard(call: Call, x: Value, block: int) -> Value:
+def _hadamard(call: NodeTranslation, x: Value, block: int) -> Value:
     """A wide transform is the Kronecker product of two small ones, which are all that the file holds."""
     inner = block if block <= _WIDEST_DENSE_HADAMARD else min(block & -block, 64)
     y = x.reshape(-1, inner) @ call.graph.constant(hadamard_matrix(inner), x.dtype)

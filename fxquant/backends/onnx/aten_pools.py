@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 
 from fxquant.backends.onnx.builder import Value
-from fxquant.backends.onnx.translation import RULES, Call
+from fxquant.backends.onnx.translation import RULES, NodeTranslation
 from fxquant.ir.layers import per_axis
 from fxquant.ir.ops import aten
 
@@ -18,7 +18,7 @@ from fxquant.ir.ops import aten
 class _Window:
     """Runtimes, their kernels and ONNX's shape inference disagree on `ceil_mode`, so it becomes padding."""
 
-    def __init__(self, call: Call, spatial: int, dilation: Any = 1) -> None:
+    def __init__(self, call: NodeTranslation, spatial: int, dilation: Any = 1) -> None:
         self.kernel = per_axis(call["kernel_size"], spatial)
         self.strides = per_axis(call["stride"] or self.kernel, spatial)
         self.dilations, self.before = per_axis(dilation, spatial), per_axis(call["padding"], spatial)
@@ -35,7 +35,7 @@ class _Window:
         return y if is_batched else y.then("Squeeze", [0])
 
 
-def _max_pool(spatial: int, call: Call, x: Value, *_: Any) -> Value:
+def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Value:
     window = _Window(call, spatial, call["dilation"])
     pads = [*window.before, *window.after]
     if any(pad >= size for pad, size in zip(pads, window.kernel * 2, strict=True)):  # too wide for a pool
@@ -44,7 +44,7 @@ def _max_pool(spatial: int, call: Call, x: Value, *_: Any) -> Value:
     return window.pool("MaxPool", x, pads, dilations=window.dilations)
 
 
-def _average_pool(spatial: int, call: Call, x: Value, *_: Any) -> Value:
+def _average_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Value:
     window, divisor = _Window(call, spatial), call["divisor_override"] if spatial > 1 else None
     pads, counts_padding = [*window.before, *window.after], call["count_include_pad"] and any(window.before)
     if not divisor and not (counts_padding and window.after != window.before):
@@ -60,7 +60,7 @@ def _average_pool(spatial: int, call: Call, x: Value, *_: Any) -> Value:
     return y * factor
 
 
-def _adaptive_pool(spatial: int, call: Call, x: Value, sizes: Any) -> Any:
+def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: Any) -> Any:
     sizes = per_axis(sizes, spatial)
     if x.rank == spatial + 2 and all(size == 1 for size in sizes):
         return x.then("GlobalAveragePool")

@@ -11,10 +11,17 @@ from onnx import helper
 
 from fxquant.backends.onnx import conditions, fallback, imported, input_rounding, interface
 from fxquant.backends.onnx.builder import Initializer, Value
-from fxquant.backends.onnx.translation import NODE_RULES, RULES, Call, Options, Translation, is_weight
-from fxquant.capture.onnx.kept import KeptNode
+from fxquant.backends.onnx.translation import (
+    NODE_RULES,
+    RULES,
+    NodeTranslation,
+    Options,
+    Translation,
+    is_weight,
+)
 from fxquant.compat import torch_api
 from fxquant.errors import ExportError
+from fxquant.frontends.onnx.kept import KeptNode
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
@@ -68,7 +75,7 @@ def convert(program: Program, options: Options) -> Converted:
     for node in program.graph.nodes:
         if node.op == "call_function" and not is_weight(node):
             graph.scope = f"{node.meta.get('module', '')}/{node.name}"
-            translation.bind(node, _translate(Call(translation, node)))
+            translation.bind(node, _translate(NodeTranslation(translation, node)))
     if program.signature.is_file:
         model = imported.original_interface(translation)
     else:
@@ -97,7 +104,7 @@ def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Round
     return roundings, list(dict.fromkeys(node.meta.get("module") or node.name for node in others))
 
 
-def _translate(call: Call) -> Any:
+def _translate(call: NodeTranslation) -> Any:
     target = call.node.target
     if isinstance(target, KeptNode):
         return imported.kept(call, target)
@@ -109,20 +116,20 @@ def _translate(call: Call) -> Any:
     return fallback.translate(call) if result is NotImplemented else result
 
 
-def _is_always_empty(call: Call) -> bool:
+def _is_always_empty(call: NodeTranslation) -> bool:
     """In a graph that came from a file, a size may follow the data, and so be 0 only at the probes."""
     is_traced = not call.translation.program.signature.is_file
     return is_traced and is_float(call.node) and 0 in call.shape and None not in call.shape
 
 
-def _names_axis_of_scalar(call: Call) -> bool:
+def _names_axis_of_scalar(call: NodeTranslation) -> bool:
     schema, first = torch_api.schema_of(call.node.target), next(iter(call.node.args), None)
     has_axis = schema is not None and any(entry.name in _AXIS_ARGUMENTS for entry in schema.arguments)
     is_layout = call.node.target in LAYOUT_OPS
     return has_axis and not is_layout and is_tensor(first) and not rank_of(first)
 
 
-def _on_scalar(call: Call) -> Any:
+def _on_scalar(call: NodeTranslation) -> Any:
     """PyTorch lets an operator take a scalar for a vector of one value, and ONNX does not."""
     arguments = [
         dataclasses.replace(item.reshape(1), shape=(1,))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.onnx.builder import BASE_OPSET, Value
-from fxquant.backends.onnx.translation import Call, computed_type
+from fxquant.backends.onnx.translation import NodeTranslation, computed_type
 from fxquant.backends.verification import MARGIN
-from fxquant.capture.onnx.runtime import Runner, to_arrays, to_tensors
-from fxquant.capture.tracing import quiet
 from fxquant.errors import ExportError, first_line
+from fxquant.frontends.onnx.runtime import Runner, to_arrays, to_tensors
+from fxquant.frontends.torch.tracing import quiet
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
@@ -49,7 +49,7 @@ class _OneCall(nn.Module):
         return self.node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def translate(call: Call) -> Any:
+def translate(call: NodeTranslation) -> Any:
     node, translation = call.node, call.translation
     sources = [s for s in node.all_input_nodes if is_tensor(s) or _varies(s)]
     key = _form(node)
@@ -179,7 +179,7 @@ def _trials(program: Program, sources: list[fx.Node]) -> Iterator[list[Tensor]]:
         yield tensors
 
 
-def splice(call: Call, part: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
+def splice(call: NodeTranslation, part: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
     """Copies a graph in, under names of its own."""
     graph = call.graph
     prefix = graph.name(f"{graph.scope}/part") + "/"

@@ -13,10 +13,10 @@ from onnx import helper
 from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import FLOAT, INT64, STORED_TYPES, Graph, Value
 from fxquant.backends.onnx.fallback import splice
-from fxquant.backends.onnx.translation import RULES, Call, Translation, computed_type, rule
-from fxquant.capture.onnx.kept import KeptNode
-from fxquant.capture.onnx.loading import all_nodes
-from fxquant.capture.onnx.runtime import LAST_OPSET
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, Translation, computed_type, rule
+from fxquant.frontends.onnx.kept import KeptNode
+from fxquant.frontends.onnx.loading import all_nodes
+from fxquant.frontends.onnx.runtime import LAST_OPSET
 from fxquant.ir import onnx_ops
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import dtype_of, is_tensor
@@ -27,18 +27,18 @@ RULES[onnx_ops.gather_nd] = lambda call, x, indices: x.then("GatherND", indices.
 
 
 @rule(onnx_ops.scatter_nd)
-def _scatter_nd(call: Call, x: Value, indices: Value, updates: Value, adds: bool) -> Value:
+def _scatter_nd(call: NodeTranslation, x: Value, indices: Value, updates: Value, adds: bool) -> Value:
     return x.then("ScatterND", indices.to(INT64), updates, reduction="add" if adds else None)
 
 
 @rule(onnx_ops.top_k)
-def _top_k(call: Call, x: Value, count: Any, axis: int, largest: bool) -> list[Value]:
+def _top_k(call: NodeTranslation, x: Value, count: Any, axis: int, largest: bool) -> list[Value]:
     return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
 
 
 @rule(onnx_ops.resize)
 def _resize(
-    call: Call, x: Value, sizes: Any, scales: Any, mode: str, coordinates: str, nearest: str
+    call: NodeTranslation, x: Value, sizes: Any, scales: Any, mode: str, coordinates: str, nearest: str
 ) -> Value:
     target = (None, list(sizes)) if sizes else (call.graph.constant(scales, FLOAT),)
     return x.then(
@@ -46,7 +46,7 @@ def _resize(
     )
 
 
-def kept(call: Call, node: KeptNode) -> list[Value]:
+def kept(call: NodeTranslation, node: KeptNode) -> list[Value]:
     """The node as the file had it, on the types that it had there."""
     for entry in node.model.opset_import:
         call.graph.opsets[entry.domain] = max(call.graph.opsets.get(entry.domain, 0), entry.version)

@@ -20,7 +20,7 @@ from fxquant.ir.program import Program
 
 # The error of a layer's results, relative to their size. Inputs without outliers cost about 0.005.
 HARMLESS = 0.05
-_LOUD = 8  # times the median feature
+_OUTLIER = 8  # times the median feature
 _MOST_ROWS, _IMAGINED_ROWS = 256, 8
 _LOUDEST_IMAGINED = 1000
 _LEAST_WIDTH = 16  # a narrower result is often near zero by chance
@@ -91,7 +91,7 @@ def _choose(
         imagined = noise.to(x.device) * sizes
         cases.append((imagined, imagined.square() @ gains))
     peaks = [rows.abs().amax(0) for rows, _ in cases]
-    loud = torch.stack([peak > _LOUD * peak.median() for peak in peaks]).any(0)
+    loud = torch.stack([peak > _OUTLIER * peak.median() for peak in peaks]).any(0)
     for rounding in (Rounding(block), Rounding(block, loud.cpu())):
         shares = [
             ((rounding(rows) - rows).square() @ gains / energy.clamp(min=1e-30)) for rows, energy in cases

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from fxquant.backends.onnx import activations, rounding
 from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import add_apart, fence, has_row_scales, is_quantized, rounded_block
-from fxquant.backends.onnx.translation import Call, node_rule, rule
+from fxquant.backends.onnx.translation import NodeTranslation, node_rule, rule
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.ir import ops
@@ -33,12 +33,12 @@ Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is
 _CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
 
 
-def _stored(call: Call, node: Any) -> StoredWeight | None:
+def _stored(call: NodeTranslation, node: Any) -> StoredWeight | None:
     packed = packed_node(node)
     return stored_weight(call.translation, packed) if packed else None
 
 
-def _input(call: Call, weight: StoredWeight | None) -> Value:
+def _input(call: NodeTranslation, weight: StoredWeight | None) -> Value:
     """The input of a layer that must not become an integer kernel. Small floats never do."""
     source = call.node.args[0]
     x = call.translation.read(source)
@@ -52,13 +52,13 @@ def _has_wide_codes(source: fx.Node) -> bool:
     return grid.element in (Dtype.int16, Dtype.uint16) and grid.scope == "tensor" and not grid.float_offset
 
 
-def _product(call: Call, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
+def _product(call: NodeTranslation, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
     source: Any = call.node.args[0]
     if weight.suits_integer_product and has_row_scales(source) and call.dtype == FLOAT:
         if source.target is ops.fake_quantize:
             return _dynamic_product(call, source, weight, rows)
         codes = rows(call.translation.read(source.args[0]))
-        return activations.dequantize(Call(call.translation, source), codes) @ weight.values()
+        return activations.dequantize(NodeTranslation(call.translation, source), codes) @ weight.values()
     x = rows(_input(call, weight))
     if (
         weight.offset is None
@@ -75,7 +75,9 @@ def _product(call: Call, weight: StoredWeight, rows: Rows = lambda x: x) -> Valu
     )
 
 
-def _weight_only_product(call: Call, x: Value, weight: StoredWeight, *, is_centred: bool = False) -> Value:
+def _weight_only_product(
+    call: NodeTranslation, x: Value, weight: StoredWeight, *, is_centred: bool = False
+) -> Value:
     """ONNX Runtime rounds `x` if it finds a DequantizeLinear here. See `input_rounding`."""
     allowed = call.translation.roundings.get(call.node.name)
     in_float = allowed is None and rounded_block(weight.grid) > 0
@@ -86,7 +88,7 @@ def _weight_only_product(call: Call, x: Value, weight: StoredWeight, *, is_centr
     return ((x.then("Unsqueeze", [-2]) * masks) @ values).then("ReduceSum", [-2], keepdims=0)
 
 
-def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Rows) -> Value:
+def _dynamic_product(call: NodeTranslation, source: fx.Node, weight: StoredWeight, rows: Rows) -> Value:
     """Integer kernels take one activation scale, so they get the bare codes, and each row is scaled after."""
     grid, graph = grid_of(source), call.graph
     elements, (scale, zero_point, _) = activations.round_dynamically(call.translation, source)
@@ -103,7 +105,7 @@ def _dynamic_product(call: Call, source: fx.Node, weight: StoredWeight, rows: Ro
 
 
 @node_rule(aten.linear.default)
-def _linear(call: Call) -> Value:
+def _linear(call: NodeTranslation) -> Value:
     weight, bias = _stored(call, weight_of(call.node)), call["bias"]
     if weight is not None and weight.rank == 2 and call.dtype == FLOAT and _stored(call, bias_of(call.node)):
         unit = _product_scale(call, weight)
@@ -118,30 +120,32 @@ def _linear(call: Call) -> Value:
     return add_apart(product, bias) if is_quantized(call.node.args[0]) else product + bias
 
 
-def _integer_gemm(call: Call, weight: StoredWeight, bias: Value) -> Value:
+def _integer_gemm(call: NodeTranslation, weight: StoredWeight, bias: Value) -> Value:
     """With an int32 bias the whole layer is one integer operator. It takes matrices, so the codes are reshaped."""
     translation, source, user = call.translation, call.node.all_input_nodes[0], sole_user(call.node)
     codes, (inputs, outputs) = translation.read(source.args[0]), weight.shape
     is_matrix = codes.rank == 2 and call.node not in translation.of_any_rank
-    x = activations.dequantize(Call(translation, source), codes if is_matrix else codes.reshape(-1, inputs))
+    x = activations.dequantize(
+        NodeTranslation(translation, source), codes if is_matrix else codes.reshape(-1, inputs)
+    )
     y = x.then("Gemm", weight.values(), bias)
     if is_matrix:
         return y
     shape = codes.sizes(0, -1), outputs
     if user is not None and user.target is ops.quantize and grid_of(user).scope == "tensor":
-        translation.bind(user, activations.quantize(Call(translation, user), y).reshape(*shape))
+        translation.bind(user, activations.quantize(NodeTranslation(translation, user), y).reshape(*shape))
     return y.reshape(*shape)
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+def _addmm(call: NodeTranslation, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
     product = a @ b if alpha == 1 else (a @ b) * call.cast(alpha)
     bias = bias if beta == 1 else bias * call.cast(beta)
     return product if beta == 0 else add_apart(product, bias) if a.is_float else product + bias
 
 
 @node_rule(ops.expert_linear)
-def _expert_linear(call: Call) -> Value:
+def _expert_linear(call: NodeTranslation) -> Value:
     ends, stack, translation = call["ends"], weight_of(call.node), call.translation
     if ends is None:
         weight = _stored(call, stack)
@@ -170,7 +174,7 @@ def _expert_linear(call: Call) -> Value:
     return call.graph.op("Concat", *parts, unrouted, axis=0)
 
 
-def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
+def _product_scale(call: NodeTranslation, weight: StoredWeight | None) -> Tensor | None:
     """The scale of a layer's integer products; None if it does not suit an integer convolution or Gemm."""
     source: Any = call.node.args[0]
     is_static = source.target is ops.dequantize and (has_row_scales(source) or _has_wide_codes(source))
@@ -182,7 +186,7 @@ def _product_scale(call: Call, weight: StoredWeight | None) -> Tensor | None:
     return params_of(call.translation.program, source).affine(grid_of(source)).scale.cpu() * scale.flatten()
 
 
-def _takes_bias(call: Call, unit: Tensor) -> bool:
+def _takes_bias(call: NodeTranslation, unit: Tensor) -> bool:
     """An integer kernel adds its bias as an int32 at its products' scale, whatever the file says."""
     program, bias = call.translation.program, bias_of(call.node)
     if stored := _stored(call, bias):
@@ -194,7 +198,7 @@ def _takes_bias(call: Call, unit: Tensor) -> bool:
 
 
 @node_rule(*_CONVOLUTIONS)
-def _convolution(call: Call) -> Value:
+def _convolution(call: NodeTranslation) -> Value:
     stored, is_transposed = _stored(call, weight_of(call.node)), kind_of(call.node) != "conv"
     weight, bias, unit = call["weight"], call["bias"], _product_scale(call, stored)
     x = _input(call, stored) if unit is None else call["input"]
@@ -232,18 +236,18 @@ def _convolution(call: Call) -> Value:
     return y if is_batched else y.then("Squeeze", [0])
 
 
-def _rows(call: Call, table: Any, ids: Value) -> Value:
+def _rows(call: NodeTranslation, table: Any, ids: Value) -> Value:
     stored = _stored(call, table)
     return stored.rows(ids) if stored else call.translation.read(table).then("Gather", ids)
 
 
 @node_rule(aten.embedding.default)
-def _embedding(call: Call) -> Value:
+def _embedding(call: NodeTranslation) -> Value:
     return call.cast(_rows(call, weight_of(call.node), call["indices"]))
 
 
 @node_rule(aten.index.Tensor, aten.index_select.default, aten.select.int)
-def _gathered_experts(call: Call) -> Any:
+def _gathered_experts(call: NodeTranslation) -> Any:
     table = call.node.args[0]
     if packed_node(table) is None:
         return NotImplemented
@@ -257,7 +261,7 @@ def _gathered_experts(call: Call) -> Any:
 
 
 @node_rule(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
-def _embedding_bag(call: Call) -> list[Value]:
+def _embedding_bag(call: NodeTranslation) -> list[Value]:
     """Only the first result: the others serve the backward pass."""
     graph, table = call.graph, weight_of(call.node)
     ids, offsets, factors = call["indices"].to(INT64), call["offsets"].to(INT64), call["per_sample_weights"]

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fxquant.backends.onnx.builder import FLOAT
 from fxquant.backends.onnx.files import nbytes
-from fxquant.capture.onnx.kept import parsed_type
-from fxquant.capture.onnx.loading import reads
-from fxquant.capture.onnx.runtime import QUIET, is_random, onnxruntime
+from fxquant.frontends.onnx.kept import parsed_type
+from fxquant.frontends.onnx.loading import reads
+from fxquant.frontends.onnx.runtime import QUIET, is_random, onnxruntime
 
 PIECE_BYTES = 1 << 26  # of weights and shown values; a session takes a few times that
 _NO_ARRAYS = (TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2)

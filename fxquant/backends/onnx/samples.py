@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fxquant.backends.onnx.interface import KEPT_INPUT
 from fxquant.backends.verification import Exact, run_graph
-from fxquant.capture.calls import bind, split_batch
-from fxquant.capture.onnx.probes import tiled
 from fxquant.errors import InputError
+from fxquant.frontends.onnx.probes import tiled
 from fxquant.ir.dataflow import LAYOUT_OPS, reach
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.types import sample_shape
+from fxquant.models.calls import bind, split_batch
 
 _PROMPT_LENGTH, _LONGEST_PROMPT = 8, 64
 _KEEP_IDS = {*LAYOUT_OPS, aten.to.dtype, aten.where.self}

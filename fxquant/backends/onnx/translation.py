@@ -22,7 +22,7 @@ from fxquant.ir.types import is_tensor, shape_of
 # or NotImplemented for arguments that it leaves to `fallback`.
 RULES: dict[Any, Callable[..., Any]] = {}
 # These take only the `Call`, and are tried first. They choose the form in which their inputs are written.
-NODE_RULES: dict[Any, Callable[[Call], Any]] = {}
+NODE_RULES: dict[Any, Callable[[NodeTranslation], Any]] = {}
 
 _NUMBER_TYPES = {bool: BOOL, int: INT64, float: DOUBLE}
 
@@ -96,7 +96,7 @@ class Translation:
     def _value(self, node: fx.Node) -> Any:
         if node not in self.values:
             if node.op != "get_attr":
-                self.bind(node, NODE_RULES[node.target](Call(self, node)))
+                self.bind(node, NODE_RULES[node.target](NodeTranslation(self, node)))
             elif (tensor := self.program.constant(node)) is None:
                 return self.program.modules[str(node.target)]
             else:
@@ -106,7 +106,7 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeTranslation:
     translation: Translation
     node: fx.Node
 

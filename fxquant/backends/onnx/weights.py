@@ -17,7 +17,7 @@ from fxquant.backends.onnx.fusions import (
     rounded_block,
 )
 from fxquant.backends.onnx.rounding import FP8_TYPES, Affine, exact_type
-from fxquant.backends.onnx.translation import Call, Translation, node_rule
+from fxquant.backends.onnx.translation import NodeTranslation, Translation, node_rule
 from fxquant.config.dtypes import Dtype, Format, ScaleType
 from fxquant.errors import ExportError
 from fxquant.ir import ops
@@ -306,7 +306,7 @@ def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight
 
 
 @node_rule(ops.dequantize_weight)
-def _dequantize_weight(call: Call) -> Value:
+def _dequantize_weight(call: NodeTranslation) -> Value:
     stored = stored_weight(call.translation, call.node)
     # As the factor of a plain product, a matrix would have the other factor rounded without being measured.
     readers = reach([call.node], value_users, lambda node: node.target not in _TRANSPOSES)
@@ -316,5 +316,5 @@ def _dequantize_weight(call: Call) -> Value:
 
 
 @node_rule(ops.expert_weights)
-def _expert_weights(call: Call) -> Value:
+def _expert_weights(call: NodeTranslation) -> Value:
     return call["weight"]

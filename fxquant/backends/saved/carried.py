@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from fxquant.backends import ownership
-from fxquant.capture import side_files
 from fxquant.errors import LoadError, warn
 from fxquant.ir.program import Carried, Program
+from fxquant.models import side_files
 from fxquant.runs.checksums import checksum
 from fxquant.runs.folders import cache_folder, make_private
 

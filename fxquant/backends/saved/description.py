@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from fxquant.backends.saved import graph_json, limits, version_1
-from fxquant.capture import trees
 from fxquant.config.fields import containers, is_nested_deeper
 from fxquant.ir import guards
 from fxquant.ir.program import Event, Origin, Outcome, Program
 from fxquant.ir.signature import Input, Layout, Signature
+from fxquant.models import trees
 
 # A list stands for a list of its one item, a tuple for alternatives, {str: x} for a mapping to x.
 _NONE = type(None)

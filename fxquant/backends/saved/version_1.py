@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 from fxquant.backends.saved import checks, limits
-from fxquant.capture.probes import elements
+from fxquant.frontends.torch.probes import elements
 from fxquant.ir import guards
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input

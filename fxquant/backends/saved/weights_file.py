@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fxquant.capture.checkpoint import DTYPES, mapped_tensors
 from fxquant.errors import ExportError, warn
+from fxquant.models.checkpoint import DTYPES, mapped_tensors
 from fxquant.runs.checksums import checksum, checksum_of
 from fxquant.runs.paging import default_folder
 

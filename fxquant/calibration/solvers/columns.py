@@ -12,8 +12,8 @@ from fxquant.config.algorithms import (
     GPTQConfig,
     QronosConfig,
 )
-from fxquant.numerics import feedback, formats
-from fxquant.numerics.feedback import Factor
+from fxquant.numerics import formats, gptq
+from fxquant.numerics.gptq import Factor
 from fxquant.numerics.grid import Affine, QParams
 from fxquant.numerics.tensor import QuantizedTensor
 
@@ -21,9 +21,9 @@ from fxquant.numerics.tensor import QuantizedTensor
 def by_columns(problem: Problem, config: GPTQConfig | QronosConfig) -> list[QuantizedTensor] | None:
     moments, grid = problem.moments, problem.grid
     if isinstance(config, GPTQConfig):
-        damping = config.damp_percent * feedback.mean_diagonal(moments.hessian)
+        damping = config.damp_percent * gptq.mean_diagonal(moments.hessian)
     else:
-        damping = config.alpha * feedback.largest_eigenvalue(moments.hessian)
+        damping = config.alpha * gptq.largest_eigenvalue(moments.hessian)
     factor = problem.factor(damping, by_activity=config.desc_act)
     if factor is None:
         return None
@@ -40,7 +40,7 @@ def by_columns(problem: Problem, config: GPTQConfig | QronosConfig) -> list[Quan
     affine = problem.affine(params)
 
     def codes(rows: slice, regroup: _Regrouping | None = None) -> Tensor:
-        elements = feedback.round_with_feedback(
+        elements = gptq.round_with_feedback(
             target[:, rows],
             factor,
             grid,

@@ -11,18 +11,18 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from fxquant.numerics import feedback, formats, packing
+from fxquant.numerics import formats, gptq, packing
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
 
 _VALUES_AT_ONCE = 1 << 22
 
 
 def with_feedback(
-    weight: Tensor, rounded: QuantizedTensor, hessian: Tensor, team: Team
+    weight: Tensor, rounded: QuantizedTensor, hessian: Tensor, world: World
 ) -> QuantizedTensor | None:
     """New codes under the parameters of `rounded`; None if the Hessian cannot be factorized."""
-    factor = feedback.factorize(hessian, feedback.mean_diagonal(hessian), by_activity=True)
+    factor = gptq.factorize(hessian, gptq.mean_diagonal(hessian), by_activity=True)
     if factor is None:
         return None
     # Only a piece of the weight is in float32 at a time.
@@ -32,9 +32,9 @@ def with_feedback(
     def packed(index: int) -> Tensor:
         own = weights[index].to(hessian.device).float()
         affine = pieces[index].to(own.device).params.spread(grid, own.shape)
-        elements = feedback.round_with_feedback(
+        elements = gptq.round_with_feedback(
             own[None], factor, grid, affine.map(lambda part: part.expand(1, *own.shape))
         )
         return packing.pack(formats.encode(elements[0], grid.format), grid.format).cpu()
 
-    return dataclasses.replace(rounded, packed=torch.cat(team.map(packed, range(len(pieces)))))
+    return dataclasses.replace(rounded, packed=torch.cat(world.map(packed, range(len(pieces)))))

@@ -13,7 +13,7 @@ from fxquant.config.algorithms import (
     AdaQuantConfig,
     AdaRoundConfig,
 )
-from fxquant.numerics import feedback
+from fxquant.numerics import gptq
 from fxquant.numerics.grid import QParams
 from fxquant.numerics.learned import AdaQuant, AdaRound, Learner, learn
 from fxquant.numerics.moments import Moments
@@ -34,9 +34,7 @@ def by_learning(problem: Problem, config: AdaRoundConfig | AdaQuantConfig) -> li
     """The layer's error is quadratic, so each step takes its exact gradient over all the data at once."""
     start, plain = problem.stack(problem.weights), nearest(problem)
     hessian = problem.moments.hessian.clone()
-    hessian.diagonal(dim1=1, dim2=2).add_(
-        (0.01 + _scarcity(problem.moments)) * feedback.mean_diagonal(hessian)
-    )
+    hessian.diagonal(dim1=1, dim2=2).add_((0.01 + _scarcity(problem.moments)) * gptq.mean_diagonal(hessian))
     moments = dataclasses.replace(problem.moments, hessian=hessian)
 
     def change(solved: Sequence[QuantizedTensor]) -> Tensor:

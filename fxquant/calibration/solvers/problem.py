@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration import patches
+from fxquant.calibration import im2col
 from fxquant.calibration.rounding import choose_params, scale_groups, weight_quantizer
 from fxquant.config.dtypes import ScaleType
 from fxquant.ir.layers import kind_of
-from fxquant.numerics import feedback
-from fxquant.numerics.feedback import Factor
+from fxquant.numerics import gptq
+from fxquant.numerics.gptq import Factor
 from fxquant.numerics.grid import Affine, Grid, QParams
 from fxquant.numerics.moments import Moments
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.team import Team
+from fxquant.runs.distributed import World
 
 # With fewer tokens than inputs the Hessian is singular, and light damping would fit its noise.
 SCARCE_DATA_DAMPING = 0.1
@@ -36,7 +36,7 @@ class Problem:
     moments: Moments
     searches: bool  # whether to search ranges
     remarks: list[str] = field(default_factory=list)  # fallbacks that the user should hear of
-    team: Team = field(default_factory=Team)
+    world: World = field(default_factory=World)
 
     @property
     def grid(self) -> Grid:
@@ -45,7 +45,7 @@ class Problem:
     @property
     def rows(self) -> list[slice]:
         sizes = [
-            patches.as_stack(node, weight).shape[1]
+            im2col.as_stack(node, weight).shape[1]
             for node, weight in zip(self.layers, self.weights, strict=True)
         ]
         return [slice(a, b) for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
@@ -61,7 +61,7 @@ class Problem:
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """Tensors that broadcast against the weights, as one [groups, out, in] stack."""
         parts = zip(self.layers, tensors, self.weights, strict=True)
-        return torch.cat([patches.as_stack(node, x.expand(weight.shape)) for node, x, weight in parts], dim=1)
+        return torch.cat([im2col.as_stack(node, x.expand(weight.shape)) for node, x, weight in parts], dim=1)
 
     def unstack(self, stack: Tensor) -> list[Tensor]:
         return [
@@ -80,7 +80,7 @@ class Problem:
                 costs = costs[0] if kind_of(group[0]) == "linear" else costs
             chosen |= zip(
                 group,
-                choose_params(group, members, search=costs is not None, costs=costs, mapper=self.team.map),
+                choose_params(group, members, search=costs is not None, costs=costs, mapper=self.world.map),
                 strict=True,
             )
         return [chosen[node] for node in self.layers]
@@ -100,9 +100,9 @@ class Problem:
     def row_pieces(self, work: Callable[[slice], Any]) -> list[Any]:
         """Works on the stack's rows in pieces, which the processes share. Given the Hessian, rows are independent."""
         count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
-        pieces = min(self.team.size * -(-values // (_VALUES_AT_ONCE * self.team.size)), count)
+        pieces = min(self.world.size * -(-values // (_VALUES_AT_ONCE * self.world.size)), count)
         rows = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
-        return self.team.map(work, rows, self.weights[0].device)
+        return self.world.map(work, rows, self.weights[0].device)
 
     def encoded(self, codes: Tensor, params: Sequence[QParams]) -> list[QuantizedTensor]:
         parts = zip(self.unstack(codes), params, strict=True)
@@ -114,13 +114,13 @@ class Problem:
     def factor(self, damping: Tensor, *, by_activity: bool) -> Factor | None:
         hessian, tokens = self.moments.hessian, self.moments.tokens
         is_scarce = (tokens < hessian.shape[1])[:, None]
-        floor = SCARCE_DATA_DAMPING * feedback.mean_diagonal(hessian) * is_scarce
+        floor = SCARCE_DATA_DAMPING * gptq.mean_diagonal(hessian) * is_scarce
         if bool(is_scarce.any()):
             self.remarks.append(
                 f"only {int(tokens.min())} tokens for {hessian.shape[1]} inputs, so the damping is at least "
                 f"{SCARCE_DATA_DAMPING:.0%}; more calibration data would help"
             )
-        factor = feedback.factorize(hessian, torch.maximum(damping, floor), by_activity=by_activity)
+        factor = gptq.factorize(hessian, torch.maximum(damping, floor), by_activity=by_activity)
         if factor is None:
             self.remarks.append(UNFACTORIZABLE)
         elif factor.extra_damping:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxquant.calibration.solvers.problem import Problem
 from fxquant.config.algorithms import RefitConfig
-from fxquant.numerics import feedback, formats
+from fxquant.numerics import formats, gptq
 from fxquant.numerics.grid import QParams
 from fxquant.numerics.tensor import QuantizedTensor
 
@@ -20,7 +20,7 @@ _SAMPLING_NOISE = 2.0
 def refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | None:
     moments, grid = problem.moments, problem.grid
     # Half in proportion to each input's own energy, so that a few loud inputs do not drown the quiet ones.
-    unit = (problem.diagonal()[:, 0] + feedback.mean_diagonal(moments.hessian)) / 2
+    unit = (problem.diagonal()[:, 0] + gptq.mean_diagonal(moments.hessian)) / 2
     noise = _SAMPLING_NOISE * moments.hessian.shape[1] / moments.tokens.clamp(min=1)[:, None]
     factor = problem.factor((config.damp_percent + noise.clamp(max=1)) * unit, by_activity=True)
     if factor is None:
@@ -34,11 +34,11 @@ def refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | None
 
     def solved(rows: slice) -> tuple[Tensor, Tensor]:
         weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
-        elements = feedback.round_with_feedback(weight, factor, grid, own)
+        elements = gptq.round_with_feedback(weight, factor, grid, own)
         for _ in range(config.sweeps):
-            elements = feedback.descend(weight, elements, factor, grid, own, 1)
+            elements = gptq.descend(weight, elements, factor, grid, own, 1)
             if scale_type is not None:
-                own = feedback.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
+                own = gptq.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
         scales = own.scale[..., :: grid.group_size or weight.shape[2]]
         return formats.encode(elements, grid.format), scales.clone()
 

@@ -1,0 +1,41 @@
+"""Keeps a head's loudest input channels from setting the scale with which the others are rounded.
+
+Such channels shift all logits alike. That hides the noise from the kernels' own check, but not from a softmax. So where
+the last norm has a few huge gains, its loud channels and the rest become two rows, each rounded on its own, and their
+products are added. The weights are still read only once.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.analysis.outlier_channels import outlier_heads
+from fxquant.backends.lowering import STEP
+from fxquant.ir.layers import bias_of, quantized_weight, weight_of
+from fxquant.ir.ops import aten
+from fxquant.ir.program import Event, Program
+from fxquant.ir.types import dtype_of, infer_node
+
+
+def split_heads(program: Program) -> None:
+    for node, _, is_outlier in outlier_heads(program):
+        if quantized_weight(program, weight_of(node)):
+            detail = f"its {int(is_outlier.sum())} loudest input channels are rounded apart from the rest"
+            program.events.append(Event(STEP, "note", node.meta["layer"].name, detail))
+            _split(program, node, is_outlier)
+
+
+def _split(program: Program, head: fx.Node, is_outlier: Tensor) -> None:
+    def call(target: Any, *args: Any) -> fx.Node:
+        return infer_node(program, program.insert_before(head, target, *args))
+
+    masks = program.add_weight("head_masks", torch.stack([is_outlier, ~is_outlier]).to(dtype_of(head)))
+    rows = call(aten.mul.Tensor, call(aten.unsqueeze.default, head.args[0], -2), infer_node(program, masks))
+    products = call(aten.linear.default, rows, weight_of(head))
+    products.meta["layer"] = head.meta["layer"]
+    terms = [*(call(aten.select.int, products, -2, row) for row in (0, 1)), *filter(None, [bias_of(head)])]
+    program.replace(head, functools.reduce(functools.partial(call, aten.add.Tensor), terms))

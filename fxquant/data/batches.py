@@ -1,0 +1,53 @@
+"""The batches of whatever the user passes as `data`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fxquant.data.arrays import array_batches, holds_arrays
+from fxquant.errors import DataError
+
+
+def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """The first batch, and data that still has it, even where it can be read only once."""
+    batches = batches_of(data)
+    first = next(batches, None)
+    if first is None:
+        raise empty_data_error()
+    return first, data if isinstance(data, (list, tuple)) and first is data[0] else itertools.chain(
+        [first], batches
+    )
+
+
+def batches_of(data: Any) -> Iterator[Any]:
+    if callable(getattr(data, "get_next", None)):  # onnxruntime's CalibrationDataReader
+        return itertools.takewhile(
+            lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
+        )
+    paths = data if isinstance(data, (list, tuple)) else [data]
+    if paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
+        if not holds_arrays(paths):
+            raise DataError(
+                f"data must be batches, or the paths of .npy or .npz files, and {str(paths[0])[:60]!r} is neither. "
+                "Tokenize text first."
+            )
+        return iter(array_batches(paths))
+    if isinstance(data, (Tensor, np.ndarray, Mapping)) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        raise DataError(
+            f"data must be an iterable of batches, not a {type(data).__name__}. For one batch, pass [batch]."
+        )
+    return iter(data)
+
+
+def empty_data_error() -> DataError:
+    return DataError(
+        "The calibration data is empty. Pass at least one batch; a generator can be read only once."
+    )

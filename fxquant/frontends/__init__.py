@@ -1,0 +1,67 @@
+"""From a model to a program, and from a program back to a callable model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from fxquant.errors import CaptureError
+from fxquant.frontends.torch import carrying, general, tracing
+from fxquant.ir.program import Program
+from fxquant.ir.runner import announce
+from fxquant.models import calls, hugging_face, module_state
+from fxquant.models.module import ProgramModule
+from fxquant.runs.modes import ordinary_weights
+
+_TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
+
+
+def is_onnx(model: object) -> bool:
+    """Whether `model` is an `onnx.ModelProto`, or the path of an ONNX file."""
+    if isinstance(model, (str, os.PathLike)):
+        return os.fspath(model).lower().endswith(".onnx") and not os.path.isdir(model)
+    return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+
+
+def capture(model: Any, example: Any = None, *, holds_programs: bool = False) -> Program:
+    """Traces the model, and checks the graph against it at other sizes. The model is left as it was."""
+    if is_onnx(model):
+        from fxquant.frontends.onnx import capture_onnx
+
+        return capture_onnx(model, example)
+    args, kwargs = ((), {}) if example is None else calls.split_batch(example)
+    if isinstance(model, ExportedProgram):
+        if example is None and model.example_inputs is not None:
+            args, kwargs = model.example_inputs
+        model = model.module()
+    if not isinstance(model, nn.Module):
+        raise CaptureError(
+            f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
+    if not holds_programs and any(isinstance(module, ProgramModule) for module in model.modules()):
+        raise CaptureError("This model has been through fxquant already. Start from the float model.")
+    with tracing.capturing(model), ordinary_weights(model):
+        if hugging_face.is_causal_lm(model) and len(args) <= 3 and set(kwargs) <= _TEXT_ARGUMENTS:
+            from fxquant.frontends.torch.decoder import capture_decoder
+
+            program = capture_decoder(model)
+        else:
+            kwargs = kwargs if args or kwargs else hugging_face.default_example(model) or {}
+            if not args and not kwargs:
+                raise CaptureError(
+                    f"{type(model).__name__} needs example_inputs: one batch, as you would call it."
+                )
+            if hugging_face.is_encoder_decoder_lm(model):
+                named = calls.name_arguments(calls.positional_names(model, len(args)), args, kwargs)
+                args, kwargs = (), hugging_face.with_decoder_ids(model, named)
+            program = general.capture_module(model, args, dict(kwargs))
+    program.metadata |= hugging_face.describe(model)
+    program.metadata["has_training_mode"] = module_state.has_training_mode(program)
+    tracing.check_types(program)
+    carrying.carry(model, program)
+    announce(program.events)
+    return program

@@ -1,0 +1,1 @@
+"""From the graphs that torch.compile hands to a backend, to programs."""

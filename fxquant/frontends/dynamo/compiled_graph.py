@@ -1,0 +1,77 @@
+"""Runs the graphs that Dynamo hands to a backend as lowered programs.
+
+Dynamo passes weights as inputs, and calls a backend only once for all the instances of a class and all the
+values of their weights. So programs are made at call time, and looked up by the weights of each call.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fxquant.compat import torch_api
+from fxquant.frontends.dynamo.graph import DynamoGraph, Traced
+from fxquant.frontends.dynamo.weight_watch import WeightWatch
+from fxquant.frontends.torch import tracing
+from fxquant.ir.program import Program
+
+# Turns a float or frozen program into a lowered one; None leaves the graph to PyTorch.
+Compiler = Callable[[Program], Program | None]
+
+_MOST_VARIANTS = 16
+
+
+@dataclass(eq=False)
+class _Variant:
+    traced: Traced
+    run: Callable[..., Sequence[Any]] | None
+    watch: WeightWatch | None  # None where PyTorch runs the graph
+    watchers: list[Any]  # weak references to the weights
+
+
+class CompiledGraph:
+    def __init__(self, module: fx.GraphModule, compiler: Compiler) -> None:
+        self.graph = DynamoGraph(module)
+        self.compiler = compiler
+        self._variants: dict[tuple[int, ...], list[_Variant]] = {}
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        if not self.graph.weights:
+            return self.graph.module(*arguments)
+        key = tuple(id(arguments[place]) for place in self.graph.weights)
+        with tracing.autocast(dict.fromkeys(self.graph.autocast)):  # a program spells its casts out
+            if (found := self._find(key, arguments)) is None:
+                with torch_api.tracing_lock():
+                    found = self._find(key, arguments) or self._build(key, arguments)
+            variant, sizes = found
+            if variant.run is not None:
+                return variant.traced.call(variant.run, arguments, sizes)
+        return self.graph.module(*arguments)
+
+    def _find(self, key: tuple[int, ...], arguments: Sequence[Any]) -> tuple[_Variant, dict[str, int]] | None:
+        for variant in self._variants.get(key, ()):
+            if variant.watch is None:
+                return variant, {}
+            if (sizes := variant.traced.fit(arguments)) is not None:
+                if not variant.watch.has_changed([arguments[place] for place in variant.traced.constants]):
+                    return variant, sizes
+                self._variants.pop(key, None)
+                break
+        return None
+
+    def _build(self, key: tuple[int, ...], arguments: Sequence[Any]) -> tuple[_Variant, dict[str, int]]:
+        program, traced = self.graph.trace(arguments)
+        lowered = self.compiler(program)
+        # An id can be reused once its tensor is gone, and the packed weights should go with the model.
+        weights = (arguments[place] for place in self.graph.weights)
+        watchers = [weakref.ref(weight, lambda _: self._variants.pop(key, None)) for weight in weights]
+        variant = _Variant(traced, None, None, watchers)
+        if lowered is not None:
+            variant.run = lowered.to_graph_module().forward
+            variant.watch = WeightWatch([arguments[place] for place in traced.constants])
+        self._variants[key] = [*self._variants.get(key, ()), variant][-_MOST_VARIANTS:]
+        return variant, traced.signature.probes[0]

@@ -1,0 +1,158 @@
+"""Accounts for all of the source that the graph leaves out, so that no output lacks a part of the model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.compat import transformers_api
+from fxquant.errors import LoadError
+from fxquant.ir.program import Carried, Event, Program
+from fxquant.models import checkpoint, hugging_face, pretrained, side_files
+
+_STEP = "source"
+_ANNOUNCED_SHARE = 0.01  # of the weights; less than this is only listed in the report
+_COMPARED_VALUES = 256  # at each end of a tensor
+_COMPARED_ROWS = 4096  # of the embedding, at a time
+
+
+def carry(model: nn.Module, program: Program) -> None:
+    """Sets `program.carried`, and records what it holds."""
+    read = {name for origin in program.origins.values() for name in origin.names}
+    missing = pretrained.record_of(model).missing
+    # A decoder's graph is only its path for text, so it cannot show that a tensor is unused.
+    pretrained.refuse_missing(model, missing if program.signature.is_causal_lm else read)
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    state = model.state_dict(keep_vars=True)
+    weights = {name: tensor for name, tensor in state.items() if id(tensor) in own and name not in read}
+    if missing:
+        weights |= {name: torch.zeros_like(state[name]) for name in missing}
+        detail = "its files lack them and the model never reads them, so they are zeros"
+        program.events.append(Event(_STEP, "note", _parts(missing, read), detail))
+    carried = from_files(model, program.events)
+    program.carried = dataclasses.replace(carried, weights=weights).mapped(Tensor.detach)
+    total = sum(weight.nbytes for weight in program.weights.values())
+    for tensors, reason in (
+        (program.carried.weights, "the traced call never reads them"),
+        (program.carried.extras, f"{type(model).__name__} does not load them"),
+    ):
+        if floats := {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}:
+            is_large = sum(tensor.nbytes for tensor in floats.values()) > _ANNOUNCED_SHARE * total
+            detail = f"not quantized, and carried unchanged: {reason}"
+            program.events.append(
+                Event(_STEP, "fallback" if is_large else "skipped", _parts(floats, read), detail)
+            )
+
+
+def _parts(names: Collection[str], others: Collection[str]) -> str:
+    """The largest modules that hold these tensors and none of the others."""
+    shared = {prefix for name in others for prefix in _prefixes(name)}
+    parts = dict.fromkeys(next((p for p in _prefixes(name) if p not in shared), name) for name in names)
+    shown = list(parts)[:4]
+    return ", ".join(shown) + (f" and {len(parts) - len(shown)} more" if len(parts) > len(shown) else "")
+
+
+def _prefixes(name: str) -> list[str]:
+    words = name.split(".")
+    return [".".join(words[:count]) for count in range(1, len(words) + 1)]
+
+
+def from_files(model: Any, events: list[Event]) -> Carried:
+    """What a float transformers model's files hold beside it.
+
+    One that the user loaded does not say from which revision or subfolder, and may have been trained since. So only
+    a folder that holds these very weights is taken for its source.
+    """
+    name = model.name_or_path if hugging_face.is_pretrained_model(model) else None
+    if not name:
+        return Carried()
+    bare = Carried(folder=str(Path(name).resolve()) if Path(name).is_dir() else None)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return bare
+    known = pretrained.record_of(model).folder
+    candidates = [known] if known else _candidates(name)
+    sources = {folder: found for folder in candidates if (found := _unloaded(model, folder)) is not None}
+    files: dict[str, bytes] = {}
+    for folder in sources:
+        own = side_files.read(folder)
+        if any(files.get(file, content) != content for file, content in own.items()):
+            events.append(Event(_STEP, "skipped", "its side files", "they differ between its revisions"))
+            files = {}
+            break
+        files |= own
+    if not sources:
+        if candidates:
+            detail = "they are not taken along, as they belong to other weights than the model has now"
+            events.append(Event(_STEP, "skipped", "the files that the model was loaded from", detail))
+        return bare
+    folder, extras = next(iter(sources.items()))
+    if obsolete := [key for key in extras if _is_obsolete(model, key)]:
+        detail = f"left out: {type(model).__name__} computes these buffers itself"
+        events.append(Event(_STEP, "note", _parts(obsolete, obsolete), detail))
+    extras = {key: tensor for key, tensor in extras.items() if key not in obsolete}
+    if extras and not known and not _is_whole(model, folder):
+        events.append(
+            Event(_STEP, "note", _parts(extras, model.state_dict()), "the model was loaded without")
+        )
+        extras = {}
+    return Carried({}, extras, files, bare.folder and str(folder.resolve()))
+
+
+def _candidates(name: str) -> list[Path]:
+    """The folder, or every revision in the hub's cache, with their subfolders."""
+    from huggingface_hub import constants
+
+    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    roots = [Path(name)] if side_files.is_local(name) else sorted(cached.glob("*"))
+    configs = (
+        path for root in roots for p in ("config.json", "*/config.json") for path in sorted(root.glob(p))
+    )
+    return [path.parent for path in configs]
+
+
+def _unloaded(model: Any, folder: Path) -> dict[str, Tensor] | None:
+    """The folder's tensors that the model's class does not load. None if the others are not the model's."""
+    try:
+        tensors = checkpoint.tensors_in(checkpoint.weight_files(str(folder), model.config))
+    except (LoadError, OSError, ValueError):  # it is no float checkpoint, so not this model's
+        return None
+    places, state = transformers_api.destinations(model, tensors), model.state_dict()
+    pairs = [(tensors[key], state[place.name]) for key, place in places.items() if not place.is_converted]
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+    if not pairs or not all(_is_same(stored, own, vocabulary) for stored, own in pairs):
+        return None
+    return {key: tensor for key, tensor in tensors.items() if key not in places}
+
+
+def _is_same(stored: Tensor, own: Tensor, vocabulary: int | None) -> bool:
+    """Training moves every value, so a few show it. A new token changes one row, so its table is compared whole."""
+    if stored.shape != own.shape:
+        return False
+    if stored.dim() == 2 and len(stored) == vocabulary:
+        pieces = list(zip(stored.split(_COMPARED_ROWS), own.split(_COMPARED_ROWS), strict=True))
+    else:
+        ends = (slice(_COMPARED_VALUES), slice(-_COMPARED_VALUES, None))
+        pieces = [(stored.flatten()[end], own.flatten()[end]) for end in ends]
+    return all(torch.equal(theirs.to(ours), ours) for theirs, ours in pieces)
+
+
+def _is_obsolete(model: Any, key: str) -> bool:
+    """A mask or a table of a module that the class still has. It also ignores whole modules, which are weights."""
+    if not transformers_api.ignores_on_load(model, key):
+        return False
+    owner = key.rpartition(".")[0]
+    paths = {path for path, _ in model.named_modules()}
+    return key.endswith(".inv_freq") or bool({owner, f"{model.base_model_prefix}.{owner}"} & paths)
+
+
+def _is_whole(model: Any, folder: Path) -> bool:
+    """Whether the user loaded all that the folder's own class would, and not just its first layers or its base."""
+    try:
+        return pretrained.skeleton(folder).state_dict().keys() == model.state_dict().keys()
+    except LoadError:  # its code is not run for this
+        return True

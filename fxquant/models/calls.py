@@ -1,0 +1,192 @@
+"""From a user's call or batch to a graph's inputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import DataError, InputError, suggest
+from fxquant.ir import guards
+from fxquant.ir.signature import Input, Signature
+from fxquant.models import gradients, hugging_face, memory, trees
+
+Run = Callable[[Sequence[Tensor]], Sequence[Any]]
+
+_WAY_OUT = "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
+_UNSET_BY_NONE = {*hugging_face.OUTPUT_OPTIONS, "use_cache"}
+
+
+def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A batch as (args, kwargs). It is a tensor, a tuple of arguments, or a mapping of keywords."""
+
+    def tensor(value: Any) -> Any:
+        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        return (
+            torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if is_numeric else value
+        )
+
+    if isinstance(batch, (Tensor, np.ndarray)):
+        return (tensor(batch),), {}
+    if isinstance(batch, (tuple, list)):
+        return tuple(map(tensor, batch)), {}
+    if isinstance(batch, Mapping):
+        return (), {name: tensor(value) for name, value in batch.items()}
+    hint = " Tokenize text first." if isinstance(batch, str) else ""
+    raise DataError(
+        f"A batch must be a tensor, a tuple of arguments or a mapping of keywords, not {type(batch).__name__}.{hint}"
+    )
+
+
+def name_arguments(
+    positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    if len(args) > len(positional):
+        raise InputError(
+            f"Got {len(args)} positional arguments, but the model takes {len(positional)}. "
+            "If a batch holds labels too, pass only its inputs."
+        )
+    named = dict(zip(positional, args, strict=False))
+    if repeated := named.keys() & kwargs.keys():
+        raise InputError(f"Got {repeated.pop()!r} both by position and by keyword.")
+    return {**named, **kwargs}
+
+
+def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call to an ONNX model. Names need not be identifiers, so one mapping may stand for the keywords."""
+    if len(args) == 1 and isinstance(feed := args[0], Mapping) and not kwargs:
+        args, kwargs = (), feed
+    named = split_batch(name_arguments(names, args, kwargs))[1]
+    listed = ", ".join(map(repr, names))
+    for name in named:
+        if name not in names:
+            raise InputError(
+                f"The model has no input {name!r}.{suggest(str(name), names)} It takes {listed}."
+            )
+    for name in names:
+        if name not in named:
+            raise InputError(f"The input {name!r} is missing. The model takes {listed}.")
+    return named
+
+
+def refuse_extras(
+    extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str], way_out: str = _WAY_OUT
+) -> None:
+    """Arguments that the graph does not take are fine only where they ask for nothing."""
+    for name, value in extras.items():
+        is_unset = value is None and (name in _UNSET_BY_NONE or defaults.get(name) is None)
+        if not (is_unset or (trees.is_constant(value) and name in defaults and defaults[name] == value)):
+            raise InputError(
+                f"The graph cannot honour the argument {name!r}; it takes {', '.join(known)}.{suggest(name, known)} "
+                f"{way_out}"
+            )
+
+
+def call(signature: Signature, run: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call as the model would have answered it, from `run`, which runs the graph."""
+    given = _given(signature, args, kwargs)
+    tensors, sizes = fitted(signature, given)
+    memory.refuse_overlaps(signature, given)
+    outputs = run(tensors)
+    if not torch.compiler.is_dynamo_compiling():
+        outputs = gradients.refusing_backward(outputs, given)
+    return trees.rebuild(signature.output, memory.restore(signature, given, sizes, outputs))
+
+
+def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return fitted(signature, _given(signature, args, kwargs))[0]
+
+
+def _given(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    naming = name_file_inputs if signature.is_file else name_arguments
+    named = naming(signature.positional, args, kwargs)
+    extras = {name: value for name, value in named.items() if name not in signature.arguments}
+    refuse_extras(extras, signature.defaults, list(signature.arguments))
+    for entry in signature.inputs:
+        if (
+            entry.default
+            and named.get(entry.name) is None
+            and isinstance(named.get(entry.default[1]), Tensor)
+        ):
+            named[entry.name] = torch.full_like(named[entry.default[1]], entry.default[0], dtype=entry.dtype)
+    leaves: list[Any] = [None] * len(signature.inputs)
+    for name, tree in signature.arguments.items():
+        if name not in named and ("value" not in tree or name not in signature.defaults):
+            raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
+        trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
+    return leaves
+
+
+def fitted(signature: Signature, given: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:
+    tensors = [checked(entry, leaf, signature) for entry, leaf in zip(signature.inputs, given, strict=True)]
+    tensors, sizes = sized(signature.inputs, tensors)
+    guards.enforce(signature.guards, sizes)
+    return tensors, sizes
+
+
+def sized(entries: Sequence[Input], tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:
+    """The tensors, expanded where the model broadcasts them, and the size of each named dimension."""
+    sizes: dict[str, int] = {}
+    owners: dict[str, str] = {}
+    ones: dict[str, int] = {}
+    for entry, tensor in zip(entries, tensors, strict=True):
+        for axis, (dim, size) in enumerate(zip(entry.dims, tensor.shape, strict=True)):
+            if isinstance(dim, int):
+                continue
+            if size == 1 and axis in entry.broadcasts:
+                ones[dim] = 1
+                continue
+            owner = owners.setdefault(dim, entry.name)
+            if sizes.setdefault(dim, size) != size:
+                raise InputError(
+                    f"{entry.name} has the shape {tuple(tensor.shape)}, with a {dim} of {size}, but {owner} has "
+                    f"one of {sizes[dim]}. If the two may differ, pass example_inputs in which they do."
+                )
+    if not ones:
+        return list(tensors), sizes
+    sizes = ones | sizes
+    shapes = [tuple(dim if isinstance(dim, int) else sizes[dim] for dim in entry.dims) for entry in entries]
+    return [
+        x if x.shape == shape else x.expand(shape) for x, shape in zip(tensors, shapes, strict=True)
+    ], sizes
+
+
+def checked(entry: Input, tensor: Tensor, signature: Signature) -> Tensor:
+    """The tensor as the graph takes it. Integer and boolean types are converted where nothing is lost."""
+    fits = tensor.dim() == len(entry.dims)
+    if not fits or any(
+        isinstance(dim, int) and dim != size for dim, size in zip(entry.dims, tensor.shape, strict=True)
+    ):
+        way_out = "Capture the model with an example of the shape that you need."
+        raise InputError(
+            f"{entry.name} has the shape {tuple(tensor.shape)}, but the graph takes "
+            f"({', '.join(map(str, entry.dims))}). {'Reshape the data.' if signature.is_file else way_out}"
+        )
+    if tensor.dtype is entry.dtype:
+        return tensor
+    converted = tensor.to(entry.dtype)
+    is_exact = torch.equal(converted.to(tensor.dtype), tensor)
+    # As an index, a boolean picks where an integer points.
+    changes_meaning = torch.bool in (tensor.dtype, entry.dtype) and not (
+        entry.marks_another or signature.is_file
+    )
+    if (entry.dtype.is_floating_point or changes_meaning or not is_exact) and not (
+        "mask" in entry.name and entry.default and is_exact
+    ):
+        raise InputError(
+            f"{entry.name} is {tensor.dtype}, but the graph takes {entry.dtype}. Convert it first."
+        )
+    return converted
+
+
+def positional_names(model: nn.Module, count: int) -> tuple[str, ...]:
+    """The names of `forward`'s positional parameters, with made-up ones for up to `count` in `*args`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        names += [f"arg{index}" for index in range(len(names), count)]
+    return tuple(names)

@@ -1,0 +1,184 @@
+"""A causal language model's program, with the interface of transformers: generate(), config and labels."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
+from fxquant.errors import InputError
+from fxquant.ir import guards
+from fxquant.ir.program import Program
+from fxquant.ir.signature import Input
+from fxquant.ir.types import dtype_of
+from fxquant.models import calls, habits, hugging_face, padding
+from fxquant.models.generating import GeneratingModule
+from fxquant.models.positions import default_positions
+
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache", "labels", "use_cache", "logits_to_keep")
+_MEDIA = re.compile(r"pixel|image|video|audio|input_features|mm_encoder")
+_OUTPUT_OPTIONS = {**hugging_face.OUTPUT_OPTIONS, "output_router_logits": False}
+_HABITS_OF_VERSION_1 = {"loss": "shifted"}
+
+
+def _by_the_models_order(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Positional arguments mean what they mean to the float model. generate() reads the wrapped signature."""
+
+    @functools.wraps(forward)
+    def named(self: CausalLMModule, *args: Any, **kwargs: Any) -> Any:
+        order = self.program.signature.positional or _ARGUMENTS
+        return forward(self, **calls.name_arguments(order, args, kwargs))
+
+    return named
+
+
+class CausalLMModule(GeneratingModule):
+    main_input_name = "input_ids"
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.dtype = dtype_of(program.results[0])
+
+    @property
+    def cache_inputs(self) -> Sequence[Input]:
+        return self.program.signature.inputs[4:]
+
+    @_by_the_models_order
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        return_dict: bool | None = None,
+        **extras: Any,
+    ) -> Any:
+        cache = extras.pop("past_key_values", None) if cache is None else cache
+        self._refuse_extras(extras)
+        if use_cache is None:
+            use_cache = getattr(self.config, "use_cache", True)
+        may_be_packed = (
+            position_ids is not None and attention_mask is None and cache is None and not use_cache
+        )
+        if cache is None and use_cache and self.cache_inputs:
+            cache = self.new_cache()
+        inputs = self.bind(input_ids, attention_mask, position_ids, cache, logits_to_keep)
+        if may_be_packed and self._keeps_apart(inputs[2]):
+            logits = self._run_apart(inputs[0], inputs[2])[:, inputs[3]]
+        else:
+            logits, *present = self.run_graph(inputs)
+            del inputs  # a lowered cache grows in place only if nobody holds its past
+            if cache is not None:
+                self.store_cache(cache, present)
+        loss = None if labels is None else habits.loss_as_the_model(self._habits, logits, labels)
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{cache_name(): cache})
+        return (
+            output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+        )
+
+    @property
+    def _habits(self) -> dict[str, Any]:
+        return self.program.metadata.get("habits", _HABITS_OF_VERSION_1)
+
+    def _refuse_extras(self, extras: dict[str, Any]) -> None:
+        if not extras:
+            return
+        for name in (name for name, value in extras.items() if value is not None and _MEDIA.search(name)):
+            raise InputError(
+                f"The graph holds only the model's path for text, so it cannot take {name!r}. Export it with "
+                "fq.export and load that in transformers, which then runs the rest of the model in float."
+            )
+        idle = self._habits.get("idle_zeros", ())
+        asked = {n: x for n, x in extras.items() if not (n in idle and isinstance(x, Tensor) and not x.any())}
+        way_out = "Leave it out, or use QuantizationMode.eager_mode."
+        calls.refuse_extras(asked, _OUTPUT_OPTIONS, _ARGUMENTS, way_out)
+
+    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
+        self._refuse_extras(
+            {name: value for name, value in model_kwargs.items() if name not in (*_ARGUMENTS, *CACHE_NAMES)}
+        )
+
+    def _keeps_apart(self, positions: Tensor) -> bool:
+        """Whether the positions start anew within a row, and the model then sees texts packed together."""
+        if bool((positions.diff() == 1).all()):
+            return False
+        if (packing := self._habits.get("packing")) is None:
+            raise InputError(
+                "These position_ids pack several texts into a row, and it is not known what the model makes of "
+                "that. Give each text its own row, or pass an attention_mask if they should see each other."
+            )
+        return bool(packing == "apart")
+
+    def _run_apart(self, ids: Tensor, positions: Tensor) -> Tensor:
+        rows = []
+        for row, places in zip(ids.split(1), positions.split(1), strict=True):
+            starts = ((places[0].diff() != 1).nonzero()[:, 0] + 1).tolist()
+            texts = zip(row.tensor_split(starts, 1), places.tensor_split(starts, 1), strict=True)
+            rows.append(torch.cat([self.run_graph(self.bind(text, None, at))[0] for text, at in texts], 1))
+        return torch.cat(rows)
+
+    def bind(
+        self, ids: Any, mask: Any = None, positions: Any = None, cache: Any = None, keep: int | Tensor = 0
+    ) -> list[Tensor]:
+        """The graph's inputs for one step."""
+        signature = self.program.signature
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.numel() == 0:
+            raise InputError("input_ids must be a non-empty integer tensor of shape (batch, length).")
+        ids = calls.checked(signature.inputs[0], ids, signature)
+        batch, length = ids.shape
+        past = self.load_cache(cache, batch)
+        total = length + (past[0].shape[2] if past else 0)
+        mask = ids.new_ones(batch, total) if mask is None else _whole(mask, "attention_mask")
+        if mask.shape != (batch, total):
+            raise InputError(
+                f"attention_mask has the shape {tuple(mask.shape)}, but the cached and new tokens need "
+                f"{(batch, total)}. The graph takes only a two-dimensional mask."
+            )
+        if positions is None:
+            positions = default_positions(self.program.metadata.get("position_rule"), mask, length)
+        elif (positions := _whole(positions, "position_ids")).shape not in ((batch, length), (1, length)):
+            raise InputError(f"position_ids has the shape {tuple(positions.shape)}, not {(batch, length)}.")
+        if not isinstance(keep, Tensor):
+            keep = torch.arange(length, device=ids.device)[-operator.index(keep) :]
+        keep = calls.checked(signature.inputs[3], keep, signature)
+        if signature.guards:
+            sizes = {
+                "batch": batch,
+                "length": length,
+                "past": total - length,
+                "total": total,
+                "kept": len(keep),
+            }
+            guards.enforce(signature.guards, sizes)
+        return [ids, mask, positions.expand(batch, length), keep, *past]
+
+    def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
+        named = calls.name_arguments(_ARGUMENTS[:3], args, kwargs)
+        unused = {"labels", "use_cache", "token_type_ids", "logits_to_keep"}
+        extras = {name: value for name, value in named.items() if name not in {*_ARGUMENTS[:3], *unused}}
+        self._refuse_extras(extras)
+        ids, mask, positions = map(named.get, _ARGUMENTS[:3])
+        tensors = self.bind(ids, mask, positions)
+        count = 2 if named.get("position_ids") is None else 3
+        entries = [Input(name, torch.int64, ("batch", "length")) for name in _ARGUMENTS[:count]]
+        given = {name for name, value in named.items() if value is not None}
+        unpadded = padding.remove_padding(self.program, entries, tensors[:count], given)
+        return unpadded._replace(inputs=[self.bind(*part) for part in unpadded.inputs])
+
+
+def _whole(tensor: Any, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.is_floating_point() and tensor.dim() == 2 and not torch.equal(tensor.long().to(tensor), tensor):
+        raise InputError(f"{name} must hold whole numbers.")
+    return tensor.long()

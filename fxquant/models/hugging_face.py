@@ -1,0 +1,152 @@
+"""What is known about transformers models in general. Importing this does not import transformers."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import warn
+from fxquant.ir.program import Program
+from fxquant.models import side_files
+
+# What these arguments mean when they are left out.
+OUTPUT_OPTIONS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
+
+
+def is_pretrained_model(model: object) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def is_causal_lm(model: Any) -> bool:
+    return (
+        is_pretrained_model(model)
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+        and model.main_input_name == "input_ids"
+    )
+
+
+def accepts(model: nn.Module, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
+
+
+def accepts_in_generate(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.generate).parameters
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def sample_tokens(model: Any, batch: int, length: int, device: Any = None) -> Tensor:
+    vocabulary = model.config.get_text_config().vocab_size
+    generator = torch.Generator().manual_seed(1000 * batch + length)
+    ids = torch.randint(min(4, vocabulary - 1), min(vocabulary, 1000), (batch, length), generator=generator)
+    return ids.to(device or device_of(model))
+
+
+def default_example(model: Any) -> dict[str, Tensor] | None:
+    if not is_pretrained_model(model) or model.main_input_name != "input_ids":
+        return None
+    return with_decoder_ids(model, {"input_ids": sample_tokens(model, 2, 7)})
+
+
+def is_encoder_decoder_lm(model: Any) -> bool:
+    """For a transformers model, or one of ours that stands in for it."""
+    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return bool(is_encoder_decoder and hasattr(model, "can_generate") and model.can_generate())
+
+
+def with_decoder_ids(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with some tokens for the decoder of an encoder-decoder model that was given none."""
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    given = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+    if not (tensors and is_encoder_decoder_lm(model)) or any(
+        arguments.get(name) is not None for name in given
+    ):
+        return arguments
+    return {**arguments, "decoder_input_ids": sample_tokens(model, len(tensors[0]), 5, tensors[0].device)}
+
+
+def optional_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, tuple[int, str]]:
+    """Inputs that the graph should take whether or not the example has them: (fill value, shaped like)."""
+    if not is_pretrained_model(model):
+        return {}
+    optional = {
+        "attention_mask": (1, "input_ids"),
+        "decoder_attention_mask": (1, "decoder_input_ids"),
+    }
+    if getattr(model.config, "type_vocab_size", 0):
+        optional["token_type_ids"] = (0, "input_ids")
+    return {
+        name: default
+        for name, default in optional.items()
+        if accepts(model, name) and isinstance(arguments.get(default[1]), Tensor)
+    }
+
+
+def without_labels(arguments: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Data sets carry labels, which a graph has no use for, except as an encoder-decoder's decoder input."""
+    labels = arguments.get("labels")
+    arguments = {name: value for name, value in arguments.items() if name != "labels"}
+    start = getattr(config, "decoder_start_token_id", None)
+    if labels is not None and start is not None and config.is_encoder_decoder and labels.dim() == 2:
+        shifted = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
+        if arguments.get("decoder_input_ids") is None:
+            arguments["decoder_input_ids"] = shifted.clamp(min=0)
+            arguments.setdefault("decoder_attention_mask", (labels >= 0).long())
+    return arguments
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """The JSON facts that let a program stand in for the model."""
+    if not is_pretrained_model(model):
+        return {}
+    config = side_files.public_fields(json.loads(model.config.to_json_string(use_diff=False)))
+    config.pop("transformers_weights", None)  # it names a file of the source
+    facts = {"hf_class": type(model).__name__, "hf_config": config}
+    if model.name_or_path and not side_files.is_local(model.name_or_path):
+        facts["source"] = model.name_or_path
+    if getattr(model, "generation_config", None) is not None:
+        facts["generation_config"] = json.loads(model.generation_config.to_json_string())
+    if is_encoder_decoder_lm(model):  # a speech model's own generate() reads these, to turn frames into time
+        convolutions = {
+            path: module for path, module in model.named_modules() if isinstance(module, nn.Conv1d)
+        }
+        facts["strides"] = {path: list(module.stride) for path, module in convolutions.items()}
+    return facts
+
+
+def writes_text_from_encoder(program: Program) -> bool:
+    """Whether the program is an encoder-decoder's that takes plain tensors and gives logits for its tokens."""
+    signature, metadata = program.signature, program.metadata
+    return (
+        "generation_config" in metadata
+        and bool(metadata.get("hf_config", {}).get("is_encoder_decoder"))
+        and "leaf" in signature.arguments.get("decoder_input_ids", {})
+        and all(entry.name in signature.arguments for entry in signature.inputs)
+        and "leaf" in signature.output.get("fields", {}).get("logits", {})
+    )
+
+
+def config_of(program: Program) -> Any:
+    """The transformers config that `describe` recorded, or None."""
+    if "hf_config" not in program.metadata:
+        return None
+    import transformers
+
+    # A config keeps and changes what it is given.
+    fields = json.loads(json.dumps(program.metadata["hf_config"]))
+    model_type = fields.get("model_type", "")
+    if model_type in transformers.CONFIG_MAPPING:
+        try:
+            return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+        except Exception as error:
+            warn(f"This version of transformers refuses the model's config ({error}); using a generic one.")
+    return transformers.PreTrainedConfig.from_dict(fields)

@@ -1,0 +1,288 @@
+"""A program as a module that is called like the model it came from."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import FxQuantError, InputError, first_line
+from fxquant.ir import pickling  # noqa: F401 (it makes programs picklable)
+from fxquant.ir.program import Program
+from fxquant.models import calls, hugging_face, module_state, padding
+from fxquant.models.frozen_source import FrozenSource
+
+
+class ProgramModule(nn.Module):
+    """Takes ownership of `program`. It is for inference: its weights take no gradients.
+
+    Its tensors may be another model's too, so nn.Module's methods replace them, and never write to them.
+    """
+
+    source: FrozenSource | None = None  # only a lowered model has one
+    hides_parameters = False
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.program = program
+        self.graph_module = program.to_graph_module()
+        if (config := hugging_face.config_of(program)) is not None:
+            self.config = config
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.program.device if self.source is None else self.source.device
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return calls.call(self.program.signature, self.run_graph, args, kwargs)
+
+    def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
+        try:
+            with torch.no_grad():
+                return self.graph_module.forward(*inputs)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, FxQuantError):
+                raise
+            entries = zip(self.program.signature.inputs[:3], inputs, strict=False)
+            shapes = ", ".join(f"{entry.name} {tuple(tensor.shape)}" for entry, tensor in entries)
+            raise InputError(
+                f"The model cannot run on {shapes}: {first_line(error)}. Check the sizes and the range of any ids."
+            ) from error
+
+    def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
+        """A calibration batch as one or more sets of graph inputs with no padding in them."""
+        signature = self.program.signature
+        named = calls.name_arguments(signature.positional, args, kwargs)
+        if "labels" not in signature.arguments:
+            named = hugging_face.without_labels(named, getattr(self, "config", None))
+        given = {name for name, value in named.items() if value is not None}
+        return padding.remove_padding(self.program, signature.inputs, calls.bind(signature, (), named), given)
+
+    def set_source(self, source: FrozenSource) -> Self:
+        """Marks the model as lowered. What is left of the weights in its graph is then no part of its state."""
+        self.source = source
+        vars(self)["graph_module"] = self._modules.pop("graph_module")
+        return self
+
+    def frozen_program(self) -> Program:
+        """The program from before lowering, if there was any."""
+        return self.program if self.source is None else self.source.program()
+
+    @property
+    def outline(self) -> Program:
+        """`frozen_program`, for questions that need no values."""
+        return self.program if self.source is None else self.source.outline
+
+    def hide_parameters(self) -> Self:
+        """Makes the weights buffers: a model reads its dtype off its first parameter, which must not be a scale."""
+        self.hides_parameters = True
+        self.graph_module._buffers.update(self.graph_module._parameters)
+        self.graph_module._parameters.clear()
+        return self
+
+    def extra_repr(self) -> str:
+        return "" if self.source is None else "\n".join(map(repr, self.program.modules.values()))
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from super().named_parameters(*args, **kwargs)
+        if self.source is not None:  # callers ask the first parameter for a model's device and dtype
+            dtype = min(module_state.compute_dtypes(self.outline), key=str, default=None)
+            yield "empty", nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), requires_grad=False)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self.program.metadata.get("has_training_mode"):
+            raise InputError(
+                "This model has dropout or batch norm, and its graph was traced in eval mode. Call train() only "
+                "on the modules that you train, or use QuantizationMode.eager_mode."
+            )
+        return super().train(mode)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise InputError(
+                "A graph's weights take no gradients. Train the float model, and quantize it again."
+            )
+        return super().requires_grad_(False)
+
+    def check_change(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Refuses what `to`, `half` or their like would do to each tensor, if the model cannot follow."""
+        probes = [
+            torch.zeros(1, dtype=dtype, device=self.device)
+            for dtype in module_state.compute_dtypes(self.outline)
+        ]
+        changed = [(probe, change(probe)) for probe in probes]
+        if any(new.dtype is not old.dtype for old, new in changed):
+            raise InputError("A graph's dtypes are fixed. Convert the float model before you quantize it.")
+        if self.source is not None and any(new is not old for old, new in changed):
+            raise InputError(
+                f"A lowered model's weights are packed for {self.device}, and stay there. Move the converted "
+                "model, and lower that."
+            )
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def moved(weight: Tensor) -> Tensor:
+            new = change(weight)
+            new = new if new.dtype is weight.dtype else weight.to(new.device)
+            return new.contiguous() if weight.is_contiguous() else new
+
+        self.check_change(change)
+        if self.source is None and recurse:
+            self._set_weights(module_state.map_tied(moved, self.program.weights))
+        return self
+
+    def _set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        device = self.device
+        self.program.weights = {
+            name: nn.Parameter(w.detach(), requires_grad=False) for name, w in weights.items()
+        }
+        for name, weight in self.program.weights.items():
+            self.graph_module._parameters[name] = weight  # type: ignore[assignment]
+        if self.hides_parameters:
+            self.hide_parameters()
+        self._forget_derived()
+        if self.device != device:
+            for node in self.graph_module.graph.nodes:
+                if "device" in node.kwargs:
+                    node.update_kwarg("device", self.device)
+            self.graph_module.recompile()
+
+    def _derived(self) -> list[str]:
+        """The attributes that subclasses have worked out from the program."""
+        return [
+            name
+            for name in vars(self)
+            if isinstance(getattr(type(self), name, None), functools.cached_property)
+        ]
+
+    def _forget_derived(self) -> None:
+        for name in self._derived():
+            del vars(self)[name]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, tensor in module_state.entries(self.frozen_program()).items():
+            destination[prefix + key] = tensor.detach()
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["formats"] = module_state.formats_of(self.outline)
+
+    def check_state(self, state_dict: Mapping[str, Any], prefix: str, strict: bool) -> None:
+        """Refuses a state dict that does not fit. PyTorch would first load as much of it as does."""
+        formats = getattr(state_dict, "_metadata", {}).get(prefix[:-1], {}).get("formats")
+        given = module_state.checked_entries(self.outline, self.device, state_dict, prefix, formats)
+        if strict and (missing := [key for key in module_state.entries(self.outline) if key not in given]):
+            raise module_state.StateError.about(f"it lacks {prefix}{missing[0]} ({len(missing)} in all)")
+        if strict and (strays := self._strays(state_dict, prefix)):
+            raise module_state.StateError.about(f"the model has no {strays[0]} ({len(strays)} in all)")
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        self.check_state(state_dict, "", strict)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _strays(self, state_dict: Mapping[str, Any], prefix: str) -> list[str]:
+        own = module_state.entries(self.outline)
+        added = {*self._modules, *self._parameters, *self._buffers} - {"graph_module"}
+        keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        return [prefix + key for key in keys if key not in own and key.partition(".")[0] not in added]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """This is what a parent module calls too."""
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, False, [], [], error_msgs)
+        given = module_state.checked_entries(
+            self.outline, self.device, state_dict, prefix, local_metadata.get("formats")
+        )
+        own, strays = module_state.entries(self.outline), self._strays(state_dict, prefix)
+        missing_keys += [prefix + key for key in own if key not in given]
+        unexpected_keys += strays
+        if given:
+            self._load(given, assigns=local_metadata.get("assign_to_params_buffers", False))
+        if self.source is None:  # PyTorch goes on to the graph module, where each weight now meets itself
+            for key in strays:
+                del state_dict[key]
+            state_dict |= {prefix + key: tensor for key, tensor in module_state.entries(self.program).items()}
+
+    def _load(self, given: Mapping[str, Tensor], assigns: bool) -> None:
+        own, device = module_state.entries(self.outline), self.device
+        given = given if assigns else module_state.map_tied(torch.clone, given)
+        given = {key: new.to(own[key].dtype) for key, new in given.items()}
+        if device.type != "meta":
+            graph = {key: new for key, new in given.items() if key.startswith(module_state.WEIGHTS)}
+            given |= module_state.map_tied(lambda new: new.to(device).contiguous(), graph)
+        program = module_state.with_entries(self.frozen_program(), given)
+        if self.source is None:
+            self.program.carried = program.carried
+            return self._set_weights(program.weights)
+        twin = self.source.lower(program)
+        twin.program.metadata = self.program.metadata
+        vars(self).update(program=twin.program, graph_module=twin.graph_module, source=twin.source)
+        return self._forget_derived()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What the user may have set or added."""
+        rebuilt = {"program", "graph_module", "source", *self._derived()}
+        kept = {name: value for name, value in super().__getstate__().items() if name not in rebuilt}
+        return kept | {
+            "_modules": {name: child for name, child in self._modules.items() if name not in rebuilt}
+        }
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        super().__setstate__(kept | {"_modules": self._modules | kept["_modules"]})
+        if self.hides_parameters:
+            self.hide_parameters()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A lowered model is lowered again when it is read, for the CPU that reads it."""
+        lower = None if self.source is None else self.source.lower
+        return _rebuild, (self.frozen_program(), lower, self.program.metadata), self.__getstate__()
+
+    def _twin(self, program: Program) -> Self:
+        twin = type(self)(program)
+        return twin if self.source is None else twin.set_source(self.source)
+
+    def _shallow_program(self) -> Program:
+        """Nothing ever changes a lowered program's kernels, so its copies share them."""
+        if self.source is None:
+            return self.program.copy()
+        return dataclasses.replace(
+            dataclasses.replace(self.program, modules={}).copy(), modules=self.program.modules
+        )
+
+    def __copy__(self) -> Self:
+        twin = self._twin(self._shallow_program())
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        program = self._shallow_program()
+        if self.source is None:
+            program = module_state.with_entries(
+                program, module_state.map_tied(torch.clone, module_state.entries(program))
+            )
+        twin = self._twin(program)
+        memo |= {id(self): twin, id(self.program): program, id(self.graph_module): twin.graph_module}
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+def _rebuild(program: Program, lower: Any, metadata: dict[str, Any]) -> ProgramModule:
+    from fxquant.models import as_module
+
+    module: ProgramModule = (lower or as_module)(program)
+    module.program.metadata = metadata
+    return module

@@ -1,0 +1,57 @@
+"""Batches for a module that has no graph, and so no signature to bind them to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxquant.compat.torch_api import tree_leaves
+from fxquant.models import hugging_face, padding_trial
+from fxquant.models.calls import name_arguments, positional_names
+from fxquant.models.float_model import evaluating
+from fxquant.models.padding import Padding, config_pad_id
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def unpadded_calls(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Arguments], str | None]:
+    """Calls that hold the batch's real tokens and no labels, and a notice if the padding had to be guessed."""
+    positional = positional_names(model, len(args))[: len(args)]
+    named, config = name_arguments(positional, args, kwargs), {}
+    if is_transformers := hugging_face.is_pretrained_model(model):
+        own: Any = model.config
+        named, config = hugging_face.without_labels(named, own), own.to_dict()
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+    def as_call(values: list[Tensor]) -> Arguments:
+        part = named | dict(zip(tensors, values, strict=True))
+        return tuple(part.pop(name) for name in positional), part
+
+    def run(values: list[Tensor]) -> list[Any]:
+        args, kwargs = as_call([value.to(hugging_face.device_of(model)) for value in values])
+        with evaluating(model):
+            return tree_leaves(model(*args, **kwargs))
+
+    marks = [name for name, x in tensors.items() if x.dim() == 2 and not name.startswith("decoder_")]
+    for name in [*(name for name in marks if name.endswith("mask")), *{"input_ids"}.intersection(marks)]:
+        dims = [_dims(other, x, tensors[name]) for other, x in tensors.items()]
+        padding = Padding(model, padding_trial.PaddedBatch(list(tensors.values()), dims, run))
+        index = list(tensors).index(name)
+        if name == "input_ids":
+            padding.infer(index, name, *config_pad_id(config), is_causal=hugging_face.is_causal_lm(model))
+        else:
+            padding.add_mask(index, name, is_transformers=is_transformers)
+        if padding.masks or padding.notice:
+            return [as_call(part) for part in padding.parts()], padding.notice
+    return [as_call(list(tensors.values()))], None
+
+
+def _dims(name: str, x: Tensor, mask: Tensor) -> padding_trial.Dims:
+    """A tensor that starts with the mask's shape is cut like it."""
+    if x.shape[:1] != mask.shape[:1]:
+        return ()
+    has_tokens = x.shape[:2] == mask.shape and not name.startswith("decoder_")
+    return ("batch", "length") if has_tokens else ("batch",)

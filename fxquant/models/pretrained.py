@@ -1,0 +1,198 @@
+"""Hugging Face models from a hub name or a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxquant.compat import transformers_api
+from fxquant.errors import FxQuantError, LoadError, first_line
+from fxquant.models import checkpoint, side_files
+
+Name = str | os.PathLike[str]
+_RECORD = "_fxquant_loaded"
+_MOST_MISSING = 0.02  # of the weights
+
+
+class Record(NamedTuple):
+    """What is known of a model that fxquant loaded itself."""
+
+    folder: Path | None = None  # for a hub model, in the hub's cache
+    missing: tuple[str, ...] = ()  # parameters that the files lack, and that inference may not need
+
+
+@contextlib.contextmanager
+def loading(name: Name, what: str) -> Iterator[str]:
+    """Gives the name as transformers takes it, and turns that library's failures into ours."""
+    import transformers
+
+    path = Path(name).expanduser()
+    is_local = path.exists() or path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2
+    if is_local and not path.is_dir():
+        raise LoadError(
+            f"{name} is not a folder. Pass a model's folder, or its name on the Hugging Face hub."
+        )
+    shows_progress = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield str(path) if is_local else str(name)
+    except FxQuantError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise _own_code_error(name) from error
+        raise LoadError(
+            f"Cannot load {what} from {str(name)!r} ({first_line(error)}). Check the folder or the hub name."
+        ) from error
+    finally:
+        if shows_progress:
+            transformers.logging.enable_progress_bar()
+
+
+def _own_code_error(name: Name) -> LoadError:
+    return LoadError(
+        f"{name} has Python code of its own. If you trust it, pass --trust-remote-code "
+        "(in Python, trust_remote_code=True)."
+    )
+
+
+def load_config(name: Name, *, trust_remote_code: bool = False) -> Any:
+    import transformers
+
+    with loading(name, "a model") as source:
+        if transformers_api.find_file(source, "adapter_config.json"):
+            raise LoadError(f"{name} holds an adapter. Merge it into its base model, and pass that.")
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise LoadError(f"{name} is quantized already. Pass the float model.")
+    return config
+
+
+def model_class(source: str, config: Any, *, trust_remote_code: bool = False) -> Any:
+    """The class that the checkpoint was saved from, so that its head is kept."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    saved_as = (config.architectures or [""])[0]
+    if own := _own_class(config, saved_as):
+        if trust_remote_code:
+            return get_class_from_dynamic_module(own, source)
+        if not _stock_class(own.rpartition(".")[2]):
+            raise _own_code_error(source)
+    if saved_as.endswith("ForMaskedLM") and _is_pooled_encoder(source):
+        mappings = [transformers.MODEL_MAPPING]
+    elif known := _stock_class(saved_as):
+        return known
+    elif saved_as:
+        raise LoadError(
+            f"{source} was saved from a {saved_as}, which transformers lacks and the folder has no code for. "
+            "Load it with its class, and pass the model to fq.quantize."
+        )
+    else:
+        mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING]
+    for classes in mappings:
+        if type(config) in classes:
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    raise LoadError(f"transformers has no class for {source}. Load it yourself, and pass the model.")
+
+
+def _own_class(config: Any, saved_as: str) -> str | None:
+    """As "module.Class", where the folder's code has a class for the model."""
+    own = {
+        auto: str(ref)
+        for auto, ref in getattr(config, "auto_map", {}).items()
+        if auto.startswith("AutoModel")
+    }
+    named = [ref for ref in own.values() if ref.endswith(f".{saved_as}")]
+    with_head = [ref for auto, ref in own.items() if auto != "AutoModel"]
+    return next(iter([*named, *with_head, *own.values()]), None)
+
+
+def _stock_class(name: str) -> Any:
+    """Old checkpoints spell some names in other letter cases."""
+    import transformers
+
+    spelt = name if name in dir(transformers) else {n.lower(): n for n in dir(transformers)}.get(name.lower())
+    found = getattr(transformers, spelt) if spelt else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _is_pooled_encoder(source: str) -> bool:
+    """sentence-transformers saves the base model alone, and may leave the name of the class that it came from."""
+    modules = transformers_api.find_file(source, "modules.json")
+    return modules is not None and b".Pooling" in modules.read_bytes()
+
+
+def dtype_for(source: str | None, config: Any, dtype: str | torch.dtype) -> torch.dtype:
+    """`dtype` is a type, its name, or "auto" for the checkpoint's own. With no `source`, only the config is asked."""
+    chosen = dtype
+    if dtype == "auto":
+        files = checkpoint.weight_files(source, config)[:1] if source and not config.dtype else []
+        stored = (
+            tensor.dtype for tensor in checkpoint.tensors_in(files).values() if tensor.is_floating_point()
+        )
+        chosen = config.dtype or next(stored, torch.float32)
+    found = getattr(torch, chosen, None) if isinstance(chosen, str) else chosen
+    if not isinstance(found, torch.dtype) or found not in (torch.float32, torch.bfloat16, torch.float16):
+        raise LoadError(
+            f"Cannot load a model as {chosen}; allowed values are auto, float32, bfloat16, float16."
+        )
+    return found
+
+
+def skeleton(
+    name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False, downloads: bool = False
+) -> Any:
+    """The model on the meta device. `downloads` allows fetching its weights where only they show its dtype."""
+    config = load_config(name, trust_remote_code=trust_remote_code)
+    with loading(name, "a model") as source:
+        cls = model_class(source, config, trust_remote_code=trust_remote_code)
+        chosen = dtype_for(source if downloads or Path(source).is_dir() else None, config, dtype)
+        with torch.device("meta"):
+            return transformers_api.from_config(cls, config, chosen).eval()
+
+
+def load(name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False) -> Any:
+    config = load_config(name, trust_remote_code=trust_remote_code)
+    with loading(name, "a model") as source:
+        cls = model_class(source, config, trust_remote_code=trust_remote_code)
+        model, report = cls.from_pretrained(
+            source, config=config, dtype=dtype_for(source, config, dtype), output_loading_info=True
+        )
+        return recorded(model, source, report)
+
+
+def recorded(model: Any, source: str, report: Mapping[str, Any]) -> Any:
+    """The model with its `Record`. transformers fills what the files lack with random values, which is refused."""
+    if not Path(source).is_dir():
+        side_files.download(source)
+    config_file = transformers_api.find_file(source, "config.json")
+    assert config_file is not None
+    # A BatchNorm's counter is only for training.
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith(".num_batches_tracked"))
+    vars(model)[_RECORD] = Record(config_file.parent, tuple(missing))
+    # A few may be unused, as a pooler often is, or the token that masks inputs in training. The graph will tell.
+    sizes = {name: tensor.numel() for name, tensor in model.state_dict().items()}
+    if sum(sizes[key] for key in missing) > _MOST_MISSING * sum(sizes.values()):
+        refuse_missing(model, missing)
+    return model
+
+
+def record_of(model: nn.Module) -> Record:
+    return vars(model).get(_RECORD, Record())
+
+
+def refuse_missing(model: Any, needed: Collection[str]) -> None:
+    if missing := [key for key in record_of(model).missing if key in needed]:
+        raise LoadError(
+            f"{model.name_or_path} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as "
+            f"{missing[0]}, and they would be random. Check their names in its files, and 'architectures' in its "
+            "config.json; or load it yourself, and pass the model to fq.quantize."
+        )

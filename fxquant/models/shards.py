@@ -1,0 +1,66 @@
+"""A Hugging Face model whose weights stay in their safetensors files until they are read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.compat import transformers_api
+from fxquant.errors import warn
+from fxquant.models import checkpoint, pretrained
+from fxquant.runs.paging import Scratch
+
+
+def load(
+    name: pretrained.Name,
+    scratch: Scratch,
+    dtype: str | torch.dtype = "auto",
+    *,
+    trust_remote_code: bool = False,
+) -> Any:
+    """transformers builds it on the meta device and renames its tensors; those that it converts go to `scratch`."""
+    import transformers
+
+    config = pretrained.load_config(name, trust_remote_code=trust_remote_code)
+    with pretrained.loading(name, "a model") as source, paging_parameters(scratch):
+        cls = pretrained.model_class(source, config, trust_remote_code=trust_remote_code)
+        files = checkpoint.weight_files(source, config)
+        if not files or any(file.suffix != ".safetensors" for file in files):
+            model = pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
+            warn(f"{name} has no safetensors files, so all its weights were read into memory to load it.")
+            return model
+        model, report = cls.from_pretrained(
+            None,
+            config=config,
+            state_dict=checkpoint.tensors_in(files),
+            dtype=pretrained.dtype_for(source, config, dtype),
+            output_loading_info=True,
+        )
+        model.name_or_path = model.config.name_or_path = source
+        if model.can_generate():
+            try:
+                model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+            except OSError:
+                model.generation_config = transformers_api.generation_config_in_model_config(source)
+        return pretrained.recorded(model, source, report)
+
+
+@contextlib.contextmanager
+def paging_parameters(scratch: Scratch) -> Iterator[None]:
+    def page(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if not parameter.is_meta:
+            parameter.data = scratch.keep(parameter.data)
+
+    variable = "HF_DEACTIVATE_ASYNC_LOAD"  # its threads would convert all tensors before the first is paged
+    earlier, os.environ[variable] = os.environ.get(variable), "1"
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(page):
+            yield
+    finally:
+        os.environ.pop(variable)
+        os.environ.update({} if earlier is None else {variable: earlier})

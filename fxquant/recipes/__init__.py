@@ -1,0 +1,1 @@
+"""Which passes a config stands for, and in what order."""

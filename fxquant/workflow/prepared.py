@@ -1,0 +1,278 @@
+"""The model between `prepare` and `convert`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fxquant.backends import side_files
+from fxquant.calibration import acceptance
+from fxquant.calibration.observing import needs_data, observe, wants_data
+from fxquant.calibration.storage import Batches
+from fxquant.calibration.strays import Strays, clipped
+from fxquant.config.model import Config
+from fxquant.errors import DataError, warn
+from fxquant.ir.interpreter import run_program
+from fxquant.ir.observer import watchers
+from fxquant.ir.program import Event, Program
+from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.models import as_module
+from fxquant.passes.calibrate import Calibrate
+from fxquant.passes.freeze import Freeze
+from fxquant.passes.insert_observers import InsertObservers
+from fxquant.recipes import best
+from fxquant.recipes.pipeline import Pipeline
+from fxquant.runs.modes import plain_modes
+from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.running import Run
+
+
+def no_data_error(reason: str) -> DataError:
+    return DataError(
+        f"{reason}, but no calibration data was seen. Pass data to fq.quantize or fq.calibrate, "
+        "or choose a weight-only or dynamic scheme."
+    )
+
+
+class Prepared(Calibrating):
+    """Computes in float, and learns from each batch that it is called with.
+
+    `is_whole` says that the program is all of a user's model, whose data and result are then checked.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        config: Config,
+        pipeline: Pipeline,
+        run: Run | None = None,
+        device: torch.device | None = None,
+        *,
+        is_whole: bool = False,
+    ) -> None:
+        super().__init__()
+        self.quantization_config, self.pipeline = config, pipeline
+        self.run, self._device = run or Run(), device
+        # Taking each batch through the whole model would read all the weights each time, in every process.
+        self.keeps_batches = pipeline.replays_data or program.scratch is not None or not self.run.is_plain
+        # Rewrites need the graph without observers; the user is shown where they will stand.
+        self.source = program
+        if pipeline.replays_data:
+            program = run_passes(program.copy(), [InsertObservers()], Context(config))
+        self.float_model = as_module(program)
+        self.register_load_state_dict_post_hook(Prepared._follow_weights)
+        self.is_checked = is_whole and self.uses_data
+        self._begin()
+        self.eval()
+
+    def _begin(self) -> None:
+        self.batches, self.calls = Batches(), 0
+        self.strays, self.probe = Strays(), acceptance.Probe[list[Tensor]]()
+        self.notes: list[Event] = []
+
+    def forget(self) -> None:
+        """Drops all that was learned."""
+        self._begin()
+        for watcher in watchers(self.program):
+            vars(watcher).update(vars(watcher.blank()))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("graph_module", "program", "config", "generation_config", "device", "dtype"):
+            return getattr(self.float_model, name)
+        if name == "generate" and hasattr(self.float_model, name):
+            return self._generate
+        return super().__getattr__(name)
+
+    @property
+    def compute_device(self) -> torch.device:
+        return self._device or self.float_model.device
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        return wants_data(self.program) or best.learns(self.source, self.quantization_config)
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether a static range has seen none."""
+        return bool(needs_data(self.program))
+
+    @property
+    def language_model(self) -> Any:
+        """What can write text, if the model is a causal one with values."""
+        return (
+            self.float_model if self.program.signature.is_causal_lm and self.device.type != "meta" else None
+        )
+
+    def source_tokenizer(self) -> Any:
+        return side_files.tokenizer_of(self.source, None)
+
+    def why_weights_are_fixed(self) -> str | None:
+        return "it has been calibrated with the weights that it has" if self.calls else None
+
+    def _follow_weights(self, _: Any = None) -> None:
+        self.source.weights = {name: self.program.weights[name] for name in self.source.weights}
+        self.source.carried = self.program.carried
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(change, recurse)
+        self._follow_weights()
+        return self
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        self.float_model.check_state(state_dict, "float_model.", strict)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def train(self, mode: bool = True) -> Self:
+        self.float_model.train(mode)  # first, as it may refuse
+        return super().train(mode)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.float_model.requires_grad_(requires_grad)
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.float_model(*args, **kwargs)
+        if kwargs.get("cache") is None and kwargs.get("past_key_values") is None:
+            self.learn(args, kwargs, self.float_model.device)
+        return output
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.float_model.generate(*args, **kwargs)  # type: ignore[operator]
+        sequences, signature = getattr(output, "sequences", output), self.program.signature
+        if signature.is_causal_lm:
+            self.learn((sequences,), {}, self.float_model.device)
+        else:  # the model answers these inputs again, greedily, for its decoder's share
+            given = {name: value for name, value in kwargs.items() if name in signature.arguments}
+            self.learn(
+                args[:1] or tuple(kwargs[name] for name in ("inputs",) if name in kwargs),
+                given,
+                self.float_model.device,
+            )
+        return output
+
+    @plain_modes()
+    def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:
+        number, self.calls = self.calls, self.calls + 1
+        unpadded = self.float_model.unpadded_inputs(args, kwargs)
+        if unpadded.notice and all(note.detail != unpadded.notice for note in self.notes):
+            self.notes.append(Event("calibrate", "note", "padding", unpadded.notice))
+            warn(unpadded.notice)
+        try:
+            for inputs in unpadded.inputs:
+                self._check(inputs)
+                # What may hold a stray value waits until all is known, and so does what follows, to keep the order.
+                if self._is_suspect(inputs) or self.keeps_batches or len(self.batches):
+                    self.batches.append(inputs, number)
+                elif wants_data(self.program):
+                    observe(self.program, inputs, device)
+        except DataError as error:
+            raise DataError(f"Calibration batch {number}: {error}") from error
+
+    def _is_suspect(self, inputs: list[Tensor]) -> bool:
+        if not self.is_checked:
+            return False
+        self.probe.offer(functools.partial(self._sample, inputs))
+        names = (entry.name for entry in self.program.signature.inputs)
+        return self.strays.add(dict(zip(names, inputs, strict=True)))
+
+    def _sample(self, inputs: list[Tensor]) -> list[Tensor]:
+        if self.program.signature.is_causal_lm:
+            inputs = self.language_model.bind(*map(acceptance.text_corner, inputs[:3]))
+        return [x.detach().to("cpu", copy=True) for x in inputs]
+
+    def _check(self, inputs: list[Tensor]) -> None:
+        if inputs[0].numel() == 0:
+            raise DataError("it is empty. Remove it.")
+        for entry, tensor in zip(self.program.signature.inputs, inputs, strict=True):
+            is_additive_mask = "mask" in entry.name and not tensor.isnan().any()
+            if tensor.is_floating_point() and not is_additive_mask and not bool(tensor.isfinite().all()):
+                layer = next(
+                    node.meta["layer"].name for node in self.program.graph.nodes if "layer" in node.meta
+                )
+                raise DataError(
+                    f"{entry.name} holds NaN or infinity, which would reach {layer}. Remove that batch."
+                )
+
+    def finish(
+        self,
+        device: torch.device,
+        after_pass: AfterPass | None,
+        float_batches: list[list[Tensor]] | None = None,
+        *,
+        announces: bool = True,
+    ) -> Program:
+        if not len(self.batches) and (waiting := needs_data(self.program)):
+            raise no_data_error(f"The range of {waiting[0].subject} is static")
+        hungry = [
+            algorithm for algorithm in self.quantization_config.algorithms if best.needs_data(algorithm)
+        ]
+        if not len(self.batches) and hungry:
+            raise no_data_error(f"{hungry[0].name} learns from data")
+        program = (self.source if self.pipeline.replays_data else self.program).copy()
+        limits, notices = self.strays.limits()
+        program.events += [
+            *self.notes,
+            *(Event("calibrate", "fallback", "the data", text) for text in notices),
+        ]
+        for notice in notices:
+            warn(notice)
+        batches = self._clipped(limits) if limits else self.batches
+        context = Context(self.quantization_config, batches, float_batches=float_batches, device=device)
+        is_deferred = (self.keeps_batches or len(batches) > 0) and not self.pipeline.replays_data
+        steps = [*[Calibrate()] * is_deferred, *self.pipeline.convert]
+        with self.run.started(program, context, steps) as context:
+            run_passes(program, steps, context, after_pass, announces=announces and not context.world.rank)
+            if self.probe.batches and self.pipeline.only_quantizes and program.device.type != "meta":
+                self._accept(program, [self._within(limits, inputs) for inputs in self.probe.batches], device)
+        program.metadata["config"] = self.quantization_config.to_dict()
+        program.leave_source()
+        return program
+
+    def _within(self, limits: dict[str, float], inputs: list[Tensor]) -> list[Tensor]:
+        entries = self.program.signature.inputs
+        return [clipped(x, limits.get(entry.name)) for entry, x in zip(entries, inputs, strict=True)]
+
+    def _clipped(self, limits: dict[str, float]) -> Batches:
+        batches = Batches()
+        for index, inputs in enumerate(self.batches):
+            batches.append(self._within(limits, inputs), self.batches.number(index))
+        return batches
+
+    def control(self, device: torch.device) -> Program:
+        """Plain rounding of the weights, with observers still where activations are rounded."""
+        steps = [*[InsertObservers()] * self.pipeline.replays_data, Freeze()]
+        context = Context(dataclasses.replace(self.quantization_config, algo_config=None), device=device)
+        return run_passes(self.source.copy(), steps, context, announces=False)
+
+    def _accept(self, result: Program, batches: list[list[Tensor]], device: torch.device) -> None:
+        count = len(result.results)
+
+        def run(program: Program, inputs: list[Tensor]) -> list[Any]:
+            return run_program(program, _with_cache_of(program, inputs), device)[:count]
+
+        def control() -> float:
+            program = self.control(device)
+            return reference.error(
+                lambda x: acceptance.run_control(program, x, acceptance.samples_in(x), device)[:count]
+            )
+
+        def suspects(x: list[Tensor]) -> list[acceptance.Suspect]:
+            return acceptance.suspects(result, _with_cache_of(result, x), self.source, x, device)
+
+        reference = acceptance.Reference(batches, functools.partial(run, self.source))
+        reference.check(functools.partial(run, result), control, suspects)
+
+
+def _with_cache_of(program: Program, inputs: list[Tensor]) -> list[Tensor]:
+    """A quantized cache has another type and width, even while it is empty."""
+    start = len(inputs) - program.signature.cache_size
+    past = zip(inputs[start:], program.signature.inputs[start:], strict=True)
+    return [*inputs[:start], *(x.new_zeros((*x.shape[:-1], int(e.dims[-1])), dtype=e.dtype) for x, e in past)]

@@ -1,0 +1,52 @@
+"""From whatever the user names as the model to one that can be captured."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxquant.backends.saved import is_saved_model
+from fxquant.errors import ConfigError, LoadError
+from fxquant.frontends import is_onnx
+from fxquant.models import dispatched, pretrained, shards
+from fxquant.runs.paging import Scratch, is_paged
+
+
+class ModelSource(NamedTuple):
+    model: Any
+    scratch: Scratch | None = None  # set where the weights are on disk
+    device: torch.device | None = None  # where the model computes, if not where its weights are
+
+
+def is_named(model: object) -> bool:
+    """Whether `model` is the hub name or the folder of a Hugging Face model."""
+    return isinstance(model, (str, os.PathLike)) and not is_onnx(model)
+
+
+def resolve(
+    model: Any, scratch: Scratch, dtype: str | torch.dtype, *, trust_remote_code: bool, in_memory: bool
+) -> ModelSource:
+    if is_named(model):
+        if is_saved_model(model):
+            raise LoadError(f"{model} is quantized already. Pass the float model.")
+        if not in_memory:
+            return ModelSource(
+                shards.load(model, scratch, dtype, trust_remote_code=trust_remote_code), scratch
+            )
+        model = pretrained.load(model, dtype, trust_remote_code=trust_remote_code)
+    elif dtype != "auto":
+        raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
+    if in_memory and isinstance(model, nn.Module):  # no graph will show which tensors are not needed
+        pretrained.refuse_missing(model, pretrained.record_of(model).missing)
+    if dispatched.is_dispatched(model):
+        if in_memory:
+            raise ConfigError(
+                "Eager mode changes the model in place, which accelerate's hooks do not allow. Use graph mode, "
+                "or load the model without device_map."
+            )
+        return ModelSource(dispatched.gathered(model, scratch), scratch, dispatched.execution_device(model))
+    is_on_disk = isinstance(model, nn.Module) and any(map(is_paged, model.parameters()))
+    return ModelSource(model, scratch if is_on_disk else None)

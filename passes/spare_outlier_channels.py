@@ -1,0 +1,38 @@
+"""Without data, gives each row of an 8-bit head the scale under which its loud columns lose least."""
+
+from __future__ import annotations
+
+from fxquant.analysis.outlier_channels import outlier_heads
+from fxquant.calibration.rounding import check_weight, may_search
+from fxquant.ir.layers import plan_of, weight_of
+from fxquant.ir.program import Program
+from fxquant.ir.runner import Context, Pass
+from fxquant.numerics.grid import Grid
+from fxquant.numerics.range_search import spare_columns
+from fxquant.numerics.tensor import QuantizedTensor
+
+# A channel with a huge gain tends to be large before the norm as well, so its square grows faster than the gain's.
+_GAIN_POWER = 4
+
+
+class SpareOutlierChannels(Pass):
+    name = "spare_outlier_channels"
+
+    def run(self, program: Program, context: Context) -> None:
+        for node, gain, is_outlier in outlier_heads(program):
+            quantizer, weight = plan_of(node).weight, program.constant(weight_of(node))
+            if weight is None or not (quantizer and may_search(quantizer) and _has_fine_rows(quantizer.grid)):
+                continue
+            name, weight, gain = node.meta["layer"].name, weight.to(context.device), gain.to(context.device)
+            check_weight(weight, name)
+            costs = (gain / gain.max()) ** _GAIN_POWER
+            params = spare_columns(weight, quantizer.grid, costs, is_outlier.to(context.device))
+            codes = QuantizedTensor.from_float(weight, quantizer.grid, params)
+            context.solved[weight_of(node).target] = codes.map(program.stored)
+            self.record(
+                program, "changed", name, f"scales that suit its {int(is_outlier.sum())} loudest inputs"
+            )
+
+
+def _has_fine_rows(grid: Grid) -> bool:
+    return (grid.scope, grid.axes, grid.format.is_integer, grid.format.bits) == ("channel", (0,), True, 8)
