@@ -22,6 +22,8 @@ from fxquant.models import as_module
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import zoo
 
+from fxquant.ir.layers import PLAN, layer_of
+
 SMALL = {**zoo.DECODER, "head_dim": 16}
 EQUAL_HEADS = {**zoo.DECODER, "num_key_value_heads": 4}
 EXPERTS = {**SMALL, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -122,13 +124,13 @@ def batch(model: Any, size: int, length: int) -> dict[str, torch.Tensor]:
 
 
 def shares(program: fq.Program) -> tuple[str, str]:
-    sizes = {n: program.weight(weight_of(n)).numel() for n in layer_nodes(program) if n.meta["plan"].input}
+    sizes = {n: program.weight(weight_of(n)).numel() for n in layer_nodes(program) if PLAN.of(n).input}
     analysis = find_scale_groups(program)
     folded = {sink.layer for group in analysis.groups for sink in group.sinks}
     online = {sink.layer for group, _ in analysis.unfoldable for sink in group.sinks}
     rotated = {sink.layer for group in analysis.groups if group.heads is not None for sink in group.sinks}
     rotated |= {layer for stream in find_streams(program) if not stream.obstacle for layer in stream.readers}
-    linear = {node for node in sizes if node.meta["layer"].kind in ("linear", "experts")}
+    linear = {node for node in sizes if layer_of(node).kind in ("linear", "experts")}
 
     def cell(*sets: set[torch.fx.Node]) -> str:
         first, second = (sum(sizes.get(node, 0) for node in nodes) / sum(sizes.values()) for nodes in sets)

@@ -113,7 +113,7 @@ def check(case: Case, folder: Path) -> str:
         return "kept" if program.events else "imported"
     # No runtime meets some tests. A result must then be what a runtime makes of the test's own model.
     judges = _runtimes_results(case.model, feed)
-    for results in departing[: 1 if program.metadata["is_random"] else None]:  # an exported file draws anew
+    for results in departing[: 1 if program.metadata.is_random else None]:  # an exported file draws anew
         assert any(_agrees(case, results, theirs) for theirs in judges), "the results are wrong"
     return "as a runtime"
 

@@ -15,12 +15,17 @@ from fxquant.config.fields import class_name
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationSpec
 from fxquant.errors import ConfigError
+from fxquant.ir.annotations import module_of
 from fxquant.ir.layers import (
+    CACHE,
+    LAYER,
     LAYER_OPS,
+    PLAN,
     Layer,
     LayerPlan,
     Quantizer,
     bias_of,
+    layer_of,
     plan_of,
     takes_activations,
     weight_of,
@@ -60,7 +65,8 @@ class Annotate(Pass):
                 ruling = ruling._replace(rule=dataclasses.replace(ruling.rule, output_tensors=None))
             plan = self._plan(program, node, layer, ruling, group_size)
             if layer.kind != "matmul" or plan != LayerPlan(inputs=(None, None)):
-                node.meta |= {"layer": layer, "plan": plan}
+                LAYER.set(node, layer)
+                PLAN.set(node, plan)
         self._separate_unequal_ties(program, list(layers))
         self._report_other_weights(program)
         plans = [plan_of(node) for node in program.graph.nodes]
@@ -170,11 +176,10 @@ class Annotate(Pass):
                 specs += [rule.output_tensors for rule in named if rule.output_tensors]
                 specs += [spec] if node in moved and (spec := rulings[node].rule.output_tensors) else []
             if specs:
-                subject = f"{append.meta.get('module', '')}.{'value' if index % 2 else 'key'}_cache".lstrip(
-                    "."
-                )
+                subject = f"{module_of(append)}.{'value' if index % 2 else 'key'}_cache".lstrip(".")
                 quantizer = quantizers.cache_quantizer(specs[0], shape_of(new), dtype_of(new), subject)
-                append.meta |= {"plan": LayerPlan(output=quantizer), "cache": subject}
+                PLAN.set(append, LayerPlan(output=quantizer))
+                CACHE.set(append, subject)
         if isinstance(rules, dict):
             for pattern in rules:
                 if not any(matches(pattern, layers[node].name) for node in feeding):
@@ -196,7 +201,7 @@ class Annotate(Pass):
                 twin = program.add_weight(weight.target, program.weight(weight), program.origin(weight))
                 for user in group:
                     user.replace_input_with(weight, infer_node(program, twin))
-                names = [user.meta["layer"].name if "layer" in user.meta else user.name for user in group]
+                names = [layer_of(user).name if LAYER.has(user) else user.name for user in group]
                 self.record(
                     program,
                     "note",
@@ -212,7 +217,7 @@ class Annotate(Pass):
                 is_matrix
                 and origin
                 and origin.is_parameter
-                and not any("layer" in user.meta for user in node.users)
+                and not any(LAYER.has(user) for user in node.users)
             ):
                 operator = getattr(next(iter(node.users)).target, "__name__", "the output")
                 # A stack of matrices that no layer reads is most likely a model's experts.

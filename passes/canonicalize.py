@@ -27,6 +27,7 @@ from fxquant.ir.types import (
     rank_of,
     same_type,
     sample_shape,
+    samples_of,
     shape_of,
 )
 
@@ -302,7 +303,7 @@ def _absorb_bias(program: Program, node: fx.Node, layer: fx.Node, bias: fx.Node)
 
 
 def _unflatten_linear(program: Program, node: fx.Node, x: fx.Node, layer: fx.Node) -> fx.Node | None:
-    samples = zip(x.meta["samples"], node.meta["samples"], strict=True)
+    samples = zip(samples_of(x), samples_of(node), strict=True)
     fits = all(a.shape[:-1] == b.shape[:-1] for a, b in samples) and shape_of(node)[-1] == shape_of(layer)[-1]
     if not fits or len(layer.users) > 1:
         return None

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.config.dtypes import Role
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
@@ -24,7 +25,7 @@ class ExpandAttention(Pass):
         rule = context.config.role_quant_config.get(Role.attention)
         is_wanted = context.config.all_operators or (rule and (rule.input_tensors or rule.output_tensors))
         for node in program.calls(ATTENTION) if is_wanted else ():
-            query, subject = argument(node, "query"), node.meta.get("module") or node.name
+            query, subject = argument(node, "query"), module_of(node) or node.name
             if shape_of(query)[-1] is None or (argument(node, "enable_gqa") and shape_of(query)[-3] is None):
                 self.record(
                     program, "fallback", subject, "its heads vary with the input, so it stays in float"

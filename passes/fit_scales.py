@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxquant.errors import ConfigError
-from fxquant.ir.layers import layer_nodes, plan_of, weight_of
+from fxquant.ir.layers import PLAN, layer_nodes, layer_of, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of
@@ -25,7 +25,7 @@ class FitScales(Pass):
             plan = plan_of(node)
             if plan.weight is None or (weight := program.constant(weight_of(node))) is None or weight.is_meta:
                 continue
-            grid, name = plan.weight.grid, node.meta["layer"].name
+            grid, name = plan.weight.grid, layer_of(node).name
             ranges, wide = value_range(weight, grid), single_level(grid)
             fault, may_widen = scale_fault(*ranges, grid), _may_widen(node, context)
             if fault is None and not (may_widen and loses_groups(*ranges, grid)):
@@ -39,7 +39,7 @@ class FitScales(Pass):
                     "Exclude that layer, or choose another scheme or target."
                 )
             quantizer = dataclasses.replace(plan.weight, grid=wide)
-            node.meta["plan"] = dataclasses.replace(plan, weight=quantizer)
+            PLAN.set(node, dataclasses.replace(plan, weight=quantizer))
             self.record(program, "changed", name, f"float32 scales: its weights are {cause}")
 
 

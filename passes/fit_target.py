@@ -20,7 +20,19 @@ from fxquant.config.algorithms import BiasCorrectionConfig, RotationConfig, Scal
 from fxquant.config.dtypes import Dtype, Role, ScaleType
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, warn
-from fxquant.ir.layers import LayerPlan, Quantizer, bias_of, layer_nodes, plan_of, takes_bias, weight_of
+from fxquant.ir.layers import (
+    CACHE,
+    PLAN,
+    SCALE_GROUP,
+    LayerPlan,
+    Quantizer,
+    bias_of,
+    layer_nodes,
+    layer_of,
+    plan_of,
+    takes_bias,
+    weight_of,
+)
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, sample_shape
@@ -35,13 +47,15 @@ class FitTarget(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         config = context.config
-        if config.target is None and "hf_config" in program.metadata:  # it may be exported to any format
+        if (
+            config.target is None and program.metadata.hf_config is not None
+        ):  # it may be exported to any format
             _share_scales(program, limits.shares_scale)
         if config.target not in ("gguf", *limits.CHECKPOINTS):
             return
         fitting = _Fitting(program, config.target)
         fitting.refuse_online_rewrites(config)
-        if "hf_config" not in program.metadata:
+        if program.metadata.hf_config is None:
             detail = f"it is fitted to {config.target}, but only a transformers model can be exported so"
             self.record(program, "fallback", "the model", detail)
         if config.target == "gguf":
@@ -58,9 +72,7 @@ class FitTarget(Pass):
 class _Fitting:
     def __init__(self, program: Program, target: str) -> None:
         self.program, self.target = program, target
-        self.caches = [
-            q for node in program.graph.nodes if "cache" in node.meta and (q := plan_of(node).output)
-        ]
+        self.caches = [q for node in program.graph.nodes if CACHE.has(node) and (q := plan_of(node).output)]
         self.changes: dict[str, list[str]] = {}  # the layers that each adjustment was made to
         self.notes: list[str] = []
 
@@ -73,7 +85,7 @@ class _Fitting:
         raise ConfigError(f"The target {self.target!r} cannot hold {subject}: {reason}. {way_out}")
 
     def change(self, node: fx.Node, plan: LayerPlan, detail: str) -> None:
-        node.meta["plan"] = plan
+        PLAN.set(node, plan)
         self.changes.setdefault(detail, []).append(_name(node))
 
     def refuse_online_rewrites(self, config: Config) -> None:
@@ -97,7 +109,7 @@ class _Fitting:
                 self.refuse(algorithm.name, reason, "Leave it out, or choose the target 'cpu' or 'onnx'.")
 
     def fit_gguf(self) -> None:
-        config = self.program.metadata.get("hf_config")
+        config = self.program.metadata.hf_config
         if config and (reason := ggml.model_objection(config, self.program.signature.is_causal_lm)):
             self.refuse("this model", reason, "Choose a preset such as 'w4a16', and another format.")
         if reason := ggml.carried_objection(self.program.carried.tensors):
@@ -149,9 +161,7 @@ class _Fitting:
                 self.target, _scheme(node), sample_shape(weight_of(node))[-2:]
             ):
                 self.refuse(_name(node), reason, "Choose another scheme for it, or exclude it.")
-        experts = {
-            _name(n): _scheme(n) for n in layer_nodes(self.program) if n.meta["layer"].kind == "experts"
-        }
+        experts = {_name(n): _scheme(n) for n in layer_nodes(self.program) if layer_of(n).kind == "experts"}
         if reason := limits.experts_objection(self.target, experts):
             self.refuse("these experts", reason, "Give them the same rule.")
         if self.caches and (reason := limits.cache_objection(self.target, self.program, self.caches)):
@@ -160,7 +170,7 @@ class _Fitting:
         self._announce_serving()
 
     def _stays_float(self, node: fx.Node, has_zero_points: bool) -> str | None:
-        layer = node.meta["layer"]
+        layer = layer_of(node)
         if layer.kind == "matmul":
             self.refuse(
                 layer.name, "it has no quantized attention", "Remove the rule for the attention role."
@@ -171,7 +181,7 @@ class _Fitting:
     def _refuse_if_all_float(self, reason: str) -> None:
         if (
             not self.caches
-            and all(node.meta["layer"].role is Role.head for node in self.planned)
+            and all(layer_of(node).role is Role.head for node in self.planned)
             and self.changes
         ):
             self.refuse("this model's layers", reason, "Choose another format.")
@@ -212,7 +222,7 @@ class _Fitting:
         # Loaders keep scales in the model's dtype, which would round any others a second time.
         if scale_type := HALF_SCALES.get(dtype_of(weight_of(node))):
             weight, *inputs = (_with_scale_type(q, scale_type) for q in (plan.weight, *plan.inputs))
-            node.meta["plan"] = dataclasses.replace(plan, weight=weight, inputs=tuple(inputs))
+            PLAN.set(node, dataclasses.replace(plan, weight=weight, inputs=tuple(inputs)))
 
     def _unify_fused_layers(self) -> None:
         def precision(node: fx.Node) -> tuple[float, ...]:
@@ -240,7 +250,7 @@ class _Fitting:
 
 
 def _name(node: fx.Node) -> str:
-    return str(node.meta["layer"].name)
+    return str(layer_of(node).name)
 
 
 def _scheme(node: fx.Node) -> Scheme:
@@ -269,4 +279,4 @@ def _share_scales(program: Program, is_shared: Callable[[Grid], bool]) -> None:
         grid, *others = {_scheme(node).weight for node in nodes}
         if grid and not others and is_shared(grid):
             for node in nodes:
-                node.meta["scale_group"] = _name(nodes[0])
+                SCALE_GROUP.set(node, _name(nodes[0]))

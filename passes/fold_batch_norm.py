@@ -7,6 +7,7 @@ import dataclasses
 import torch
 from torch import Tensor, fx
 
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import sole_user
 from fxquant.ir.layers import bias_of, kind_of, takes_bias, weight_of
 from fxquant.ir.ops import aten
@@ -25,7 +26,7 @@ class FoldBatchNorm(Pass):
         # A layer and norm that are called twice are folded once, and go on sharing their weight.
         folded: dict[tuple[object, ...], tuple[fx.Node, fx.Node]] = {}
         for norm in program.calls(aten.batch_norm.default):
-            layer, subject = argument(norm, "input"), norm.meta.get("module") or norm.name
+            layer, subject = argument(norm, "input"), module_of(norm) or norm.name
             if reason := _obstacle(program, layer, norm):
                 self.record(program, "skipped", subject, reason)
                 continue
@@ -35,7 +36,7 @@ class FoldBatchNorm(Pass):
             set_argument(layer, "weight", folded[key][0])
             set_argument(layer, "bias", folded[key][1])
             program.replace(norm, layer)
-            self.record(program, "changed", subject, f"folded into {layer.meta.get('module') or layer.name}")
+            self.record(program, "changed", subject, f"folded into {module_of(layer) or layer.name}")
 
 
 def _obstacle(program: Program, layer: fx.Node, norm: fx.Node) -> str | None:
@@ -69,7 +70,7 @@ def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.
         scaled = weight * scale.view(-1, 1, *spatial)
     origin = program.origin(weight_node)
     origin = origin and dataclasses.replace(origin, part=origin.part or "")
-    bias_name = f"{layer.meta.get('module') or layer.name}.bias"
+    bias_name = f"{module_of(layer) or layer.name}.bias"
     new_weight = program.add_weight(weight_node.target, scaled.to(weight.dtype), origin)
     new_bias = program.add_weight(bias_name, bias.to(weight.dtype), Origin((bias_name,), part=""))
     return infer_node(program, new_weight), infer_node(program, new_bias)

@@ -10,11 +10,13 @@ from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.layers import (
     LARGEST_BIAS_CODE,
+    PLAN,
     Quantizer,
     add_params,
     bias_of,
     grid_of,
     layer_nodes,
+    layer_of,
     params_of,
     plan_of,
     weight_of,
@@ -34,7 +36,7 @@ class Freeze(Pass):
             program, rest, context.device, search=False, world=context.world, resume=context.resume
         )
         for node in layer_nodes(program):
-            plan, name = plan_of(node), node.meta["layer"].name
+            plan, name = plan_of(node), layer_of(node).name
             if plan.weight and program.constant(weight := weight_of(node)) is not None:
                 codes = solved[weight.target]
                 if plan.bias and plan.bias.grid.element is Dtype.int32 and len(weight.users) == 1:
@@ -44,12 +46,12 @@ class Freeze(Pass):
             if plan.bias:
                 self._freeze_bias(program, node, plan.bias, context)
         for node in program.graph.nodes:
-            node.meta.pop("plan", None)
+            PLAN.pop(node)
         program.prune()
         _release_model(program)
 
     def _freeze_bias(self, program: Program, node: fx.Node, quantizer: Quantizer, context: Context) -> None:
-        name, bias = node.meta["layer"].name, program.own_weight(node, bias_of(node))
+        name, bias = layer_of(node).name, program.own_weight(node, bias_of(node))
         scale = _accumulator_scale(program, node) if quantizer.grid.element is Dtype.int32 else None
         if scale is None:
             _install(program, bias, _rounded(program, bias, quantizer, name, context))
@@ -71,7 +73,7 @@ def _rounded(
 
 
 def _is_per_output(node: fx.Node, grid: Grid) -> bool:
-    return grid.scope == "channel" and grid.axes == (0,) and node.meta["layer"].kind != "conv_transpose"
+    return grid.scope == "channel" and grid.axes == (0,) and layer_of(node).kind != "conv_transpose"
 
 
 def _with_room_for_bias(program: Program, node: fx.Node, codes: QuantizedTensor) -> QuantizedTensor:

@@ -11,8 +11,9 @@ from fxquant.analysis import integer_graph, quantizers
 from fxquant.analysis.scale_groups import operator_name
 from fxquant.config.algorithms import RangeSearchConfig
 from fxquant.ir import ops
+from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, is_part, sole_user, value_users
-from fxquant.ir.layers import Quantizer, plan_of
+from fxquant.ir.layers import CACHE, LAYER, OPERANDS, Quantizer, layer_of, plan_of
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
@@ -56,11 +57,11 @@ class _Placement:
 
     def visit(self, node: fx.Node) -> None:
         plan = plan_of(node)
-        if "cache" in node.meta and plan.output:
+        if CACHE.has(node) and plan.output:
             past, new = argument(node, "tensors")
-            node.update_arg(0, [past, self._call(node, self._observer(node.meta["cache"], plan.output), new)])
-        elif "layer" in node.meta:
-            name = node.meta["layer"].name
+            node.update_arg(0, [past, self._call(node, self._observer(CACHE.of(node), plan.output), new)])
+        elif LAYER.has(node):
+            name = layer_of(node).name
             for index, quantizer in enumerate(plan.inputs):
                 if quantizer is not None:
                     node.update_arg(
@@ -91,7 +92,7 @@ class _Placement:
                 reader.replace_input_with(
                     source, self._input(reader, source, quantizer, f"the input of {subject}")
                 )
-        node.meta["operands"] = quantizer
+        OPERANDS.set(node, quantizer)
         earlier = reader.all_input_nodes[0]
         if integer_graph.keeps_grid(node) and observer_at(self.program, earlier) is not None:
             self._observe_after(node, earlier.target, True)
@@ -111,7 +112,7 @@ class _Placement:
     def _call(self, place: fx.Node, target: Any, *args: Any) -> fx.Node:
         with self.program.graph.inserting_before(place):
             node = self.program.graph.call_module(target, args)
-        node.meta["module"] = place.meta.get("module", "")
+        MODULE.set(node, module_of(place))
         return infer_node(self.program, node)
 
     def _quantizer_at(self, observer: fx.Node) -> Quantizer:
@@ -169,7 +170,7 @@ class _Placement:
             return
         for source, copy in copies.items():
             node.replace_input_with(source, copy)  # type: ignore[arg-type]
-        subject = f"{node.name} in {node.meta.get('module') or 'the model'}"
+        subject = f"{node.name} in {module_of(node) or 'the model'}"
         self._output(node, quantizer, subject)
         self.joined.append(subject)
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.ir import ops
-from fxquant.ir.layers import add_params
+from fxquant.ir.layers import CACHE, add_params
 from fxquant.ir.observer import ActivationObserver, ExpertCounter
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
@@ -32,7 +32,7 @@ class InsertQDQ(Pass):
                 params[node.target] = add_params(program, f"{x.name}_activation", watcher.params())
                 self._report(program, watcher)
             user = next(iter(node.users))
-            if "cache" in user.meta:
+            if CACHE.has(user):
                 _quantize_cache(program, node, user, watcher, params[node.target])
             else:
                 program.replace(node, _round_trip(program, node, x, watcher, params[node.target]))

@@ -8,7 +8,7 @@ from fxquant.analysis import quantizers
 from fxquant.analysis.integer_graph import activation_spec
 from fxquant.config import specs
 from fxquant.config.dtypes import Dtype
-from fxquant.ir.layers import bias_of, layer_nodes, plan_of, takes_activations
+from fxquant.ir.layers import PLAN, bias_of, layer_nodes, plan_of, takes_activations
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, rewrite
 from fxquant.ir.program import Program
@@ -47,4 +47,4 @@ class PlanAllOperators(Pass):
             ):
                 bias = quantizers.bias_quantizer(specs.per_channel(Dtype.int32), dtype_of(node), 0)
                 plan = dataclasses.replace(plan, bias=bias)
-            node.meta["plan"] = plan
+            PLAN.set(node, plan)

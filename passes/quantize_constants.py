@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fxquant.analysis.integer_graph import ARITHMETIC
 from fxquant.ir import ops
-from fxquant.ir.layers import add_params
+from fxquant.ir.layers import OPERANDS, add_params
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
@@ -25,7 +25,7 @@ class QuantizeConstants(Pass):
     def run(self, program: Program, context: Context) -> None:
         count = 0
         for node in list(program.graph.nodes):
-            quantizer = node.meta.pop("operands", None)
+            quantizer = OPERANDS.pop(node)
             if quantizer is None or node.target is aten.batch_norm.default:  # a small variance would become 0
                 continue
             if node.target in ARITHMETIC:

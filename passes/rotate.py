@@ -16,10 +16,12 @@ from fxquant.config.dtypes import Role
 from fxquant.errors import ConfigError
 from fxquant.ir import ops
 from fxquant.ir.layers import (
+    LAYER,
     bias_of,
     ensure_bias,
     kind_of,
     layer_nodes,
+    layer_of,
     plan_of,
     takes_activations,
     weight_of,
@@ -143,7 +145,7 @@ class Rotate(Pass):
         transforms: dict[tuple[Any, int], fx.Node] = {}
         edits = _Edits(program, device)
         for node in layers:
-            plan, layer, x = plan_of(node), node.meta["layer"], node.all_input_nodes[0]
+            plan, layer, x = plan_of(node), layer_of(node), node.all_input_nodes[0]
             is_wanted = plan.input or (plan.weight and layer.role is not Role.head)
             if (
                 not (is_wanted and takes_activations(node) and layer.kind in ("linear", "experts"))
@@ -209,9 +211,7 @@ class _Edits:
                     own = self.program.add_weight(str(weight.target), original, self.program.origin(weight))
                     for user in users:
                         user.replace_input_with(weight, infer_node(self.program, own))
-                    copies += (
-                        [(users[0].meta["layer"].name, original.nbytes)] if "layer" in users[0].meta else []
-                    )
+                    copies += [(layer_of(users[0]).name, original.nbytes)] if LAYER.has(users[0]) else []
                 value = original.to(self.device).float()
                 for _, edit in by_user.get(users[0], ()):
                     value = edit(value)

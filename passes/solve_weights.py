@@ -20,7 +20,7 @@ from fxquant.config.algorithms import (
     SolverConfig,
 )
 from fxquant.config.dtypes import Role
-from fxquant.ir.layers import bias_of, ensure_bias, takes_bias, weight_of
+from fxquant.ir.layers import LAYER, bias_of, ensure_bias, layer_of, takes_bias, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 
@@ -39,7 +39,7 @@ class SolveWeights(Pass):
             if reason and isinstance(task.solver, RefitConfig) and (head := _head_of(node, allowed)):
                 heads.append(head)
             elif reason:
-                self.record(program, "skipped", node.meta["layer"].name, f"rounded to nearest: {reason}")
+                self.record(program, "skipped", layer_of(node).name, f"rounded to nearest: {reason}")
             else:
                 solvable.append(node)
         rest = sorted(set(planned) - set(solvable))
@@ -59,12 +59,12 @@ class SolveWeights(Pass):
         for node in solvable if task.corrects_bias else ():
             if takes_bias(node) and len(weight_of(node).users) == 1 and bias_of(node) is None:
                 ensure_bias(program, node)
-                self.record(program, "note", node.meta["layer"].name, "it was given a bias to correct")
+                self.record(program, "note", layer_of(node).name, "it was given a bias to correct")
         layers = sorted(user for node in solvable for user in weight_of(node).users)
         biases = Engine(program, context, layers, task, functools.partial(self.record, program), heads).run()
         program.weights.update(biases)
         for node in solvable:
-            self.record(program, "changed", node.meta["layer"].name, label)
+            self.record(program, "changed", layer_of(node).name, label)
 
 
 def _task(context: Context) -> Task:
@@ -83,7 +83,7 @@ def _task(context: Context) -> Task:
 def _head_of(node: fx.Node, allowed: set[fx.Node] | None) -> fx.Node | None:
     """The head that reads this layer's weight, if its codes can be improved."""
     users = [user for user in weight_of(node).users if allowed is None or user in allowed]
-    heads = (user for user in users if "layer" in user.meta and user.meta["layer"].role is Role.head)
+    heads = (user for user in users if LAYER.has(user) and layer_of(user).role is Role.head)
     return next(heads, None) if weight_quantizer(node).grid.format.bits <= 8 else None
 
 
@@ -91,7 +91,7 @@ def _obstacle(node: fx.Node, allowed: set[fx.Node] | None) -> str | None:
     users, format = weight_of(node).users, weight_quantizer(node).grid.format
     if not all(map(is_matrix_product, users)):
         return "a table, a transposed convolution or gathered experts have no Hessian here"
-    if format.bits > 8 or (format.bits == 8 and node.meta["layer"].role is Role.head):
+    if format.bits > 8 or (format.bits == 8 and layer_of(node).role is Role.head):
         return "there is too little to gain"
     if allowed is not None and node not in allowed:
         return "the hints leave it out"

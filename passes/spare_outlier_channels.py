@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fxquant.analysis.outlier_channels import outlier_heads
 from fxquant.calibration.rounding import check_weight, may_search
-from fxquant.ir.layers import plan_of, weight_of
+from fxquant.ir.layers import layer_of, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.numerics.grid import Grid
@@ -23,7 +23,7 @@ class SpareOutlierChannels(Pass):
             quantizer, weight = plan_of(node).weight, program.constant(weight_of(node))
             if weight is None or not (quantizer and may_search(quantizer) and _has_fine_rows(quantizer.grid)):
                 continue
-            name, weight, gain = node.meta["layer"].name, weight.to(context.device), gain.to(context.device)
+            name, weight, gain = layer_of(node).name, weight.to(context.device), gain.to(context.device)
             check_weight(weight, name)
             costs = (gain / gain.max()) ** _GAIN_POWER
             params = spare_columns(weight, quantizer.grid, costs, is_outlier.to(context.device))

@@ -24,7 +24,7 @@ from fxquant.backends.gguf.llama_cpp import PROGRAM
 from fxquant.backends.layerwise import Reference
 from fxquant.backends.rebuilding import logits_distance
 from fxquant.backends.sample import SAMPLE_TEXT
-from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
+from fxquant.ir.layers import layer_nodes, layer_of, quantized_weight, weight_of
 
 # Weights large enough for attention to matter, so that a wrong RoPE or head order shows in the logits.
 SMALL = zoo.DECODER | {"vocab_size": 640, "num_hidden_layers": 1, "initializer_range": 0.15}
@@ -235,5 +235,5 @@ def every_code():
 
 
 def weight_in(quantized, name):
-    node = next(node for node in layer_nodes(quantized.program) if node.meta["layer"].name == name)
+    node = next(node for node in layer_nodes(quantized.program) if layer_of(node).name == name)
     return quantized_weight(quantized.program, weight_of(node)).dequantize()

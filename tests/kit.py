@@ -12,7 +12,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.frontends import capture
 from fxquant.ir import ops
-from fxquant.ir.layers import layer_nodes, params_of, quantized_weight, weight_of
+from fxquant.ir.layers import layer_nodes, layer_of, params_of, quantized_weight, weight_of
 from fxquant.models import as_module
 
 Spec = fq.QuantizationSpec
@@ -90,7 +90,7 @@ def program_of(quantized):
 def weights(quantized):
     """Each quantized layer's codes and parameters, by name."""
     program = program_of(quantized)
-    found = {n.meta["layer"].name: quantized_weight(program, weight_of(n)) for n in layer_nodes(program)}
+    found = {layer_of(n).name: quantized_weight(program, weight_of(n)) for n in layer_nodes(program)}
     return {name: codes for name, codes in found.items() if codes is not None}
 
 

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxquant.analysis.layers import cache_appends, find_layers
 from fxquant.analysis.residual import moved_axis
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -33,7 +34,7 @@ def query_key_sites(program: Program) -> list[QueryKeySite]:
 
 
 def _site(node: fx.Node, appends: dict[fx.Node, fx.Node]) -> QueryKeySite:
-    name = node.meta.get("module") or node.name
+    name = module_of(node) or node.name
     query: Any = node.args[0]
     reader, key, axis = node, node.all_input_nodes[1], -1 if node.target is ATTENTION else -2
     edge = (reader, key) if axis == -1 else None

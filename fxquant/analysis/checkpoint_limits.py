@@ -14,7 +14,7 @@ from torch import fx, nn
 from fxquant.analysis.serving import cache_projections
 from fxquant.config.dtypes import Dtype, Role, RoundType, ScaleRule, ScaleType
 from fxquant.config.fields import class_name
-from fxquant.ir.layers import Quantizer, weight_of
+from fxquant.ir.layers import Quantizer, layer_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.numerics.grid import Grid
@@ -79,7 +79,7 @@ def whole_group_sizes(matrices: Iterable[tuple[Grid, int]]) -> dict[Grid, int]:
 
 def float_reason(format: str, node: fx.Node, has_zero_points: bool) -> str | None:
     """Why consumers want an embedding or a head in float. `has_zero_points` is said of the other layers."""
-    layer = node.meta["layer"]
+    layer = layer_of(node)
     is_head = layer.role is Role.head
     if layer.kind == "embedding" or (is_head and (format == "quark" or len(weight_of(node).users) > 1)):
         return f"vLLM reads it only in float from {format}"
@@ -88,7 +88,7 @@ def float_reason(format: str, node: fx.Node, has_zero_points: bool) -> str | Non
 
 def module_objection(program: Program, node: fx.Node) -> str | None:
     """Loaders put quantized layers in the place of nn.Linear modules and of experts, and of nothing else."""
-    layer = node.meta["layer"]
+    layer = layer_of(node)
     classes = program.module_classes.get(layer.name, ())
     if layer.kind == "experts" or (layer.kind == "linear" and class_name(nn.Linear) in classes):
         return None

@@ -13,7 +13,8 @@ from fxquant.analysis.rules import near_matches
 from fxquant.analysis.scale_groups import ScaleAnalysis, ScaleGroup
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.errors import ConfigError
-from fxquant.ir.layers import layer_nodes
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import layer_nodes, layer_of
 from fxquant.ir.program import Program
 
 
@@ -22,9 +23,7 @@ def hinted_paths(program: Program, config: AlgoConfig, relative: str) -> list[st
     prefix = (
         re.escape(config.model_decoder_layers) + r"\.\d+\." if config.model_decoder_layers else r"(.*\.)?"
     )
-    names = list(
-        dict.fromkeys([*program.module_classes, *(n.meta["layer"].name for n in layer_nodes(program))])
-    )
+    names = list(dict.fromkeys([*program.module_classes, *(layer_of(n).name for n in layer_nodes(program))]))
     paths = [name for name in names if re.fullmatch(prefix + re.escape(relative), name)]
     if not paths:
         where = f" under {config.model_decoder_layers!r}" if config.model_decoder_layers else ""
@@ -57,7 +56,7 @@ def hinted_layers(program: Program, config: AlgoConfig) -> set[fx.Node] | None:
     found: set[fx.Node] = set()
     for relative in config.inside_layer_modules:
         paths = set(hinted_paths(program, config, relative))
-        layers = {node for node in layer_nodes(program) if node.meta["layer"].name in paths}
+        layers = {node for node in layer_nodes(program) if layer_of(node).name in paths}
         if not layers:
             raise ConfigError(
                 f"inside_layer_modules names {relative!r}, which is no layer with weights. Remove it."
@@ -72,7 +71,7 @@ def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalys
     if not config.scaling_layers:
         return None
     groups = [*analysis.groups, *(group for group, _ in analysis.unfoldable)]
-    by_layer = {sink.layer.meta["layer"].name: (group, sink) for group in groups for sink in group.sinks}
+    by_layer = {layer_of(sink.layer).name: (group, sink) for group in groups for sink in group.sinks}
     found = set()
     for entry in config.scaling_layers:
         sources = hinted_paths(program, config, entry["prev_op"])
@@ -84,7 +83,7 @@ def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalys
             feeder = (
                 group.source.name
                 if group and group.source
-                else sink and sink.entry.all_input_nodes[0].meta.get("module")
+                else sink and module_of(sink.entry.all_input_nodes[0])
             )
             if group is None or feeder not in sources:
                 actual = (
@@ -104,9 +103,9 @@ def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequ
     anywhere = dataclasses.replace(config, model_decoder_layers=None)
     for name in filter(None, (config.backbone, config.self_attn, config.mlp, config.v_proj, config.o_proj)):
         hinted_paths(program, anywhere, name)
-    writers = [layer.meta["layer"].name for stream in streams for layer in stream.writers]
+    writers = [layer_of(layer).name for stream in streams for layer in stream.writers]
     edges = [
-        (gain.node.meta.get("module", ""), layer.meta["layer"].name)
+        (module_of(gain.node), layer_of(layer).name)
         for stream in streams
         for gain in stream.gains
         for layer in gain.readers

@@ -13,6 +13,7 @@ from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationSpec
 from fxquant.errors import ConfigError
 from fxquant.ir import onnx_ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import (
     AVERAGE_POOLS,
     CLAMPS,
@@ -25,7 +26,7 @@ from fxquant.ir.dataflow import (
     value_inputs,
     value_users,
 )
-from fxquant.ir.layers import kind_of
+from fxquant.ir.layers import CACHE, LAYER, kind_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_float
@@ -137,11 +138,12 @@ def sort_operators(program: Program, config: Config) -> tuple[set[fx.Node], dict
         if (
             node not in activations
             or node.op != "call_function"
-            or node.meta.keys() & {"layer", "cache"}
+            or LAYER.has(node)
+            or CACHE.has(node)
             or not is_float(node)
         ):
             continue
-        if pattern := next((p for p in config.exclude if matches(p, node.meta.get("module", ""))), None):
+        if pattern := next((p for p in config.exclude if matches(p, module_of(node))), None):
             left[node] = f"excluded by {pattern!r}"
         elif _grows_a_cache(program, node):
             left[node] = "it appends to a cache, which calibration sees empty"

@@ -16,7 +16,7 @@ from fxquant.ir import onnx_ops
 from fxquant.ir.dataflow import ATTENTION, AVERAGE_POOLS, LAYOUT_OPS, MATMULS, MAX_POOLS, SPLITS, is_part
 from fxquant.ir.ops import aten
 from fxquant.ir.program import argument
-from fxquant.ir.types import is_tensor, sample_arguments, sample_shape
+from fxquant.ir.types import is_tensor, sample_arguments, sample_shape, samples_of
 
 NONE = -1
 PROBE = 1  # its sizes differ from each other, so that no two axes can be mistaken
@@ -84,7 +84,7 @@ def step(node: fx.Node, labels: Labels) -> tuple[Any, list[fx.Node]]:
 def _unary(node: fx.Node, labels: Any) -> Any:
     target: Any = node.target
     if target in SAME_VALUES or target in HOMOGENEOUS:
-        return labels if node.meta["samples"][0].dtype.is_floating_point else None
+        return labels if samples_of(node)[0].dtype.is_floating_point else None
     args, kwargs = sample_arguments(node, PROBE)
     if target in LAYOUT_OPS or target in SPLITS or is_part(node):
         return target(labels, *args[1:], **kwargs)

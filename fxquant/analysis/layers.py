@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from fxquant.config.dtypes import Role
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import MATMULS, SOFTMAXES, reach, value_inputs, value_users
 from fxquant.ir.layers import Layer, kind_of, weight_of
 from fxquant.ir.ops import aten
@@ -37,8 +38,8 @@ def find_layers(program: Program) -> dict[fx.Node, Layer]:
 
 def layer_name(program: Program, node: fx.Node) -> str:
     """The module's path; for a weight that is used functionally, the weight's own."""
-    origin, module = program.origin(weight_of(node)), node.meta.get("module", "")
-    if origin is None or program.metadata.get("names_layers_by_node"):
+    origin, module = program.origin(weight_of(node)), module_of(node)
+    if origin is None or program.metadata.names_layers_by_node:
         return module or node.name
     # A tied weight has several names. The layer's is the one in the module that was running.
     name = next((name for name in origin.names if name.startswith(f"{module}.")), origin.names[0])
@@ -86,7 +87,7 @@ def _attention_products(program: Program) -> dict[fx.Node, Layer]:
         mixes = [n for n in reach([softmax], value_users, is_boundary) if n.target in MATMULS]
         for nodes, label in ((scores, "scores"), (mixes, "mix")) if scores and mixes else ():
             for node in nodes:
-                name = f"{node.meta.get('module', '')}.{label}".lstrip(".")
+                name = f"{module_of(node)}.{label}".lstrip(".")
                 products[node] = Layer(name, "matmul", Role.attention)
     return products
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from fxquant.analysis.scale_groups import norm_weight_of
 from fxquant.config.dtypes import Role
 from fxquant.ir.dataflow import LAYOUT_OPS
+from fxquant.ir.layers import LAYER
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import shape_of
@@ -26,7 +27,7 @@ class OutlierHead(NamedTuple):
 def outlier_heads(program: Program) -> list[OutlierHead]:
     found = []
     for node in program.calls(aten.linear.default):
-        layer = node.meta.get("layer")
+        layer = LAYER.get(node)
         gain = _gain_before(program, node) if layer and layer.role is Role.head else None
         if gain is not None and not gain.is_meta:
             gain = gain.float().abs()

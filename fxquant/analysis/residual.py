@@ -12,8 +12,9 @@ from fxquant.analysis import labels as labelling
 from fxquant.analysis.scale_groups import norm_weight_of, operator_name
 from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import LAYOUT_OPS, value_users
-from fxquant.ir.layers import bias_of, channel_axis, kind_of, takes_activations
+from fxquant.ir.layers import LAYER, bias_of, channel_axis, kind_of, layer_of, takes_activations
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_tensor, rank_of, shape_of
@@ -60,9 +61,7 @@ def find_streams(program: Program) -> list[ResidualStream]:
         x, width = norm.args[0], shape_of(norm)[-1]
         if x in seen or width is None:
             continue
-        search = _Search(
-            program, ResidualStream(f"the stream into {norm.meta.get('module') or norm.name}", width)
-        )
+        search = _Search(program, ResidualStream(f"the stream into {module_of(norm) or norm.name}", width))
         search.run(x)
         seen.update(search.axes)
         # A norm on a single layer's output (on queries, say) has no stream behind it.
@@ -151,11 +150,7 @@ class _Search:
         axis = self.axes[node]
         if self.program.constant(node) is not None:
             self.stream.constants.append((node, axis))
-        elif (
-            "layer" in node.meta
-            and kind_of(node) not in (None, "conv_transpose")
-            and axis == channel_axis(node)
-        ):
+        elif LAYER.has(node) and kind_of(node) not in (None, "conv_transpose") and axis == channel_axis(node):
             is_grouped = kind_of(node) == "conv" and argument(node, "groups") > 1
             bias = bias_of(node)
             if (
@@ -163,7 +158,7 @@ class _Search:
                 or node.target is ops.expert_weights
                 or (bias and self.program.constant(bias) is None)
             ):
-                raise _Declined(f"{node.meta['layer'].name} writes to it in a way that cannot be rotated")
+                raise _Declined(f"{layer_of(node).name} writes to it in a way that cannot be rotated")
             self.stream.writers.append(node)
         elif (operands := self._operands(node, axis)) is not None:
             for operand in operands:
@@ -181,7 +176,7 @@ class _Search:
             self._include(source, source_axis)
 
     def _is_reader(self, node: fx.Node, user: fx.Node, axis: int) -> bool:
-        is_layer = "layer" in user.meta and takes_activations(user) and kind_of(user) in ("linear", "experts")
+        is_layer = LAYER.has(user) and takes_activations(user) and kind_of(user) in ("linear", "experts")
         return is_layer and user.args[0] is node and axis == -1
 
     def _follow(self, node: fx.Node, user: fx.Node) -> None:

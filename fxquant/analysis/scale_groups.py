@@ -13,8 +13,9 @@ from fxquant.analysis import labels as labelling
 from fxquant.analysis.labels import NONE
 from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, AVERAGE_POOLS, LAYOUT_OPS, MATMULS, SPLITS, is_part, value_users
-from fxquant.ir.layers import bias_of, channel_axis, kind_of, takes_activations, weight_of
+from fxquant.ir.layers import LAYER, bias_of, channel_axis, kind_of, layer_of, takes_activations, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_float, rank_of, sample_shape, shape_of
@@ -60,7 +61,7 @@ class ScaleGroup:
 
     @property
     def name(self) -> str:
-        sinks = ", ".join(dict.fromkeys(sink.layer.meta["layer"].name for sink in self.sinks))
+        sinks = ", ".join(dict.fromkeys(layer_of(sink.layer).name for sink in self.sinks))
         return f"{self.source.name if self.source else '(run time)'} -> {sinks}"
 
 
@@ -76,7 +77,7 @@ def entry_of(layer: fx.Node) -> fx.Node:
 
 
 def _is_sink(node: fx.Node) -> bool:
-    return "layer" in node.meta and takes_activations(node) and kind_of(node) != "conv_transpose"
+    return LAYER.has(node) and takes_activations(node) and kind_of(node) != "conv_transpose"
 
 
 def find_scale_groups(program: Program) -> ScaleAnalysis:
@@ -87,7 +88,7 @@ def find_scale_groups(program: Program) -> ScaleAnalysis:
     traces = [_Trace(program, source, order).group(reasons) for source in _sources(program)]
     taken: set[fx.Node] = set()
     for group in reversed([group for group in traces if group]):  # the nearest source wins a layer
-        parent = group.sinks[0].layer.meta["layer"].name.rpartition(".")[0]
+        parent = layer_of(group.sinks[0].layer).name.rpartition(".")[0]
         if reason := unseen_reader(program, group.width, parent):
             reasons |= dict.fromkeys((sink.layer for sink in group.sinks), reason)
         elif taken.isdisjoint(sink.layer for sink in group.sinks):
@@ -107,7 +108,7 @@ def find_scale_groups(program: Program) -> ScaleAnalysis:
 def operator_name(node: fx.Node) -> str:
     if node.op in ("placeholder", "output"):
         return f"the model's {'input' if node.op == 'placeholder' else 'output'}"
-    where = f" in {node.meta['module']}" if node.meta.get("module") else ""
+    where = f" in {module_of(node)}" if module_of(node) else ""
     return getattr(node.target, "__name__", node.name).partition(".")[0] + where
 
 
@@ -127,10 +128,10 @@ def norm_weight_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, i
 
 
 def _source_at(program: Program, node: fx.Node) -> Producer | None:
-    module = node.meta.get("module") or node.name
+    module = module_of(node) or node.name
     if _is_sink(node):
         parts = [(weight_of(node), 1 if kind_of(node) == "experts" else 0), (bias_of(node), 0)]
-        source = Producer(node.meta["layer"].name, (node,), channel_axis(node), tuple(parts), True)
+        source = Producer(layer_of(node).name, (node,), channel_axis(node), tuple(parts), True)
     elif found := norm_weight_of(program, node):
         source = Producer(module, (node,), found[2], ((found[1], found[2]),))
     elif node.target in (aten.layer_norm.default, aten.group_norm.default, aten.batch_norm.default):
@@ -183,7 +184,7 @@ class _Trace:
             if any(twin is None or not torch.equal(twin, channels) for twin in twins):
                 self._block(
                     channels,
-                    f"{layer.meta['layer'].name} shares its weight with a layer that reads other values",
+                    f"{layer_of(layer).name} shares its weight with a layer that reads other values",
                 )
         self.blocked[NONE] = True
         sinks = [Sink(layer, c.masked_fill(self.blocked[c], NONE)) for layer, c in self.maps.items()]

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxquant.analysis.layers import producers
 from fxquant.ir import ops
-from fxquant.ir.layers import kind_of, layer_nodes, weight_of
+from fxquant.ir.layers import CACHE, kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import sample_shape
 
@@ -19,7 +19,7 @@ def fused_sets(program: Program) -> list[list[fx.Node]]:
     """Linear layers of one parent module that read the same value, such as q, k and v."""
     sets: dict[tuple[fx.Node, str], list[fx.Node]] = {}
     for node in layer_nodes(program):
-        layer = node.meta["layer"]
+        layer = layer_of(node)
         if layer.kind == "linear" and layer.role is None:
             source = node.all_input_nodes[0]
             while source.target in (ops.quantize, ops.dequantize, ops.fake_quantize):
@@ -30,11 +30,11 @@ def fused_sets(program: Program) -> list[list[fx.Node]]:
 
 def cache_projections(program: Program) -> dict[fx.Node, list[fx.Node]]:
     """For the append of each quantized cache, the layers that produce what it stores."""
-    layers = {node.meta["layer"].name: node for node in layer_nodes(program)}
+    layers = {layer_of(node).name: node for node in layer_nodes(program)}
     projections = {}
-    for append in (node for node in program.graph.nodes if "cache" in node.meta):
+    for append in (node for node in program.graph.nodes if CACHE.has(node)):
         # Eager mode lists layers without their dataflow. vLLM reads the scales under these names.
-        name = append.meta["cache"].replace("key_cache", "k_proj").replace("value_cache", "v_proj")
+        name = CACHE.of(append).replace("key_cache", "k_proj").replace("value_cache", "v_proj")
         named = [layers[name]] if name in layers else []
         projections[append] = producers(argument(append, "tensors")[1]) or named
     return projections
@@ -42,7 +42,7 @@ def cache_projections(program: Program) -> dict[fx.Node, list[fx.Node]]:
 
 def tensor_parallel_notice(program: Program, group_sizes: Mapping[fx.Node, int]) -> tuple[str, bool] | None:
     """The numbers of GPUs over which the model can be split, and whether its groups rule any out."""
-    config = program.metadata.get("hf_config", {})
+    config = program.metadata.hf_config or {}
     heads = config.get("num_attention_heads")
     if not (heads and group_sizes and program.signature.is_causal_lm):
         return None
@@ -69,7 +69,7 @@ def tensor_parallel_notice(program: Program, group_sizes: Mapping[fx.Node, int])
     if lost := [size for size in possible if size not in loading]:
         node = obstacles(lost[0])[0]
         text += (
-            f" Size {lost[0]} would cut the {split[node]} inputs of {node.meta['layer'].name} inside a group "
+            f" Size {lost[0]} would cut the {split[node]} inputs of {layer_of(node).name} inside a group "
             f"of {group_sizes[node]}; a smaller group_size allows more."
         )
     return text, bool(lost)

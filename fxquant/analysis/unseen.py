@@ -7,7 +7,7 @@ from fxquant.ir.program import Program
 
 def unseen_reader(program: Program, width: int, module: str = "") -> str | None:
     """Why values of this width, in the module at that path, must stay as they are; None if they need not."""
-    if "hf_config" not in program.metadata:  # no consumer rebuilds this model
+    if program.metadata.hf_config is None:  # no consumer rebuilds this model
         return None
     for name, tensor in program.carried.tensors.items():
         if tensor.dim() > 1 and width in tensor.shape and (not module or name.startswith(f"{module}.")):

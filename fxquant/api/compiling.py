@@ -95,7 +95,7 @@ def _for_piece(config: Config, layers: list[str], program: Program) -> Config:
     """A graph break cuts a model into pieces, so a pattern that matches nothing here need not be a typo."""
     patterns, here = [*config.exclude, *config.layer_quant_config], [*layers, *program.module_classes]
     idle = [pattern for pattern in patterns if not any(matches(pattern, name) for name in here)]
-    known = program.metadata.pop("paths_in_model", here)
+    known = program.metadata.paths_in_model or here
     for pattern in idle:
         if not any(matches(pattern, name) for name in known):
             raise ConfigError(

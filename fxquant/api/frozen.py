@@ -13,7 +13,8 @@ from fxquant.eager.catalogue import Catalogue
 from fxquant.eager.installation import EagerState, state_of
 from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import CaptureError, ExportError, InputError
-from fxquant.ir.layers import kind_of
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import LAYER, kind_of
 from fxquant.ir.runner import Context, run_passes
 from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
@@ -73,8 +74,9 @@ def _traced(model: nn.Module, state: EagerState, step: str, example: Any) -> Pro
     layers = {paths[layer]: layer.matrix.layer for _, _, own in state.layers for layer in own}
     run_passes(program, [Canonicalize()], Context(Config()))
     for node in filter(kind_of, program.graph.nodes):
-        if layer := layers.get(node.meta.get("module", "").removesuffix(".run")):
-            node.meta["layer"] = layer
+        if layer := layers.get(module_of(node).removesuffix(".run")):
+            LAYER.set(node, layer)
     program.carried = dataclasses.replace(state.carried, weights=program.carried.weights)
-    program.events, program.metadata = list(state.events), program.metadata | state.metadata
+    program.events = list(state.events)
+    program.metadata.config = state.metadata.config
     return as_module(program)

@@ -25,6 +25,7 @@ from fxquant.inspection.reference_model import rewrite_alike
 from fxquant.inspection.report import Report
 from fxquant.inspection.summary import Summary, summarize, with_kernels
 from fxquant.ir.layers import decode_weights
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import float_model, hugging_face, pretrained
 from fxquant.models.module import ProgramModule
@@ -64,7 +65,7 @@ def inspect(
     summary, facts = summarize(program), program.metadata
     report = Report(
         summary,
-        title=str(facts.get("source") or facts.get("hf_class") or "model"),
+        title=facts.source or facts.hf_class or "model",
         config=_config(facts),
         program=summary.frozen.get() if state is None else None,
     )
@@ -81,14 +82,14 @@ def inspect(
     if state is not None:
         return _inspect_eager(report, model, state, reference, data, outputs, measured)
     pair, notes, batches = _graph_pair(report, model, reference, data)
-    measurement = Measurement(pair, batches, facts.get("hf_class"), outputs)
+    measurement = Measurement(pair, batches, facts.hf_class, outputs)
     return _filled(report, model, measurement, measurement.run(measured), notes)
 
 
-def _config(facts: dict[str, Any]) -> Config | None:
+def _config(facts: Metadata) -> Config | None:
     try:
-        return Config.from_dict(facts["config"])
-    except (KeyError, ConfigError):  # it names a class of the user's that is not imported
+        return None if facts.config is None else Config.from_dict(facts.config)
+    except ConfigError:  # it names a class of the user's that is not imported
         return None
 
 
@@ -119,7 +120,7 @@ def _graph_pair(
 
 def _planned_alike(twin: Program, frozen: Program) -> tuple[Program, Config]:
     try:
-        config = Config.from_dict(frozen.metadata.get("config", {}))
+        config = Config.from_dict(frozen.metadata.config or {})
         return annotated(twin, config), config
     except ConfigError as error:
         raise InputError(
@@ -153,9 +154,7 @@ def _inspect_eager(
     swapped = [Swapped(*entry) for entry in state.layers]
     pair = EagerPair(model, reference, swapped, is_causal=hugging_face.is_causal_lm(reference))
     with float_model.evaluating(model), float_model.evaluating(reference):
-        measurement = Measurement(
-            pair, eager_batches(reference, data), state.metadata.get("hf_class"), outputs
-        )
+        measurement = Measurement(pair, eager_batches(reference, data), state.metadata.hf_class, outputs)
         comparison = measurement.run(count)
     notes = ["In eager mode the KV cache counts in the totals, but has no rows."] * (state.cache is not None)
     return _filled(report, model, measurement, comparison, notes)

@@ -42,7 +42,7 @@ def lower(quantized: Any, **options: Any) -> Any:
         lowered: Any = (gpu if module.device.type == "cuda" else cpu).lower(
             frozen_module(module, "lower"), **options
         )
-        lowered.program.metadata["summary"] = summarize(module.program)  # kernels no longer show their grids
+        lowered.program.metadata.summary = summarize(module.program)  # kernels no longer show their grids
         return lowered
 
     model = quantized_model(quantized, "lower")
@@ -106,7 +106,7 @@ def save(quantized: Any, folder: str | os.PathLike[str], tokenizer: Any = None) 
 def program_to_save(quantized: Any) -> Program:
     module = frozen_module(quantized, "save")
     if hasattr(module, "generation_config"):  # users set their defaults on it
-        module.program.metadata["generation_config"] = json.loads(module.generation_config.to_json_string())
+        module.program.metadata.generation_config = json.loads(module.generation_config.to_json_string())
     return module.program
 
 

@@ -25,7 +25,7 @@ from fxquant.inspection import footprint
 from fxquant.inspection.dry_run import META, frozen_shell, without_values
 from fxquant.inspection.forecast import Forecast, Leftover, leftovers_of, pattern_matches, sites_of
 from fxquant.inspection.summary import Summary, summarize
-from fxquant.ir.layers import weight_of
+from fxquant.ir.layers import CACHE, layer_of, weight_of
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import infer_types
@@ -89,7 +89,7 @@ def _plan_graph(program: Program, config: Config, tokens: int) -> Forecast:
     frozen = frozen_shell(annotated, config)
     target = None if refusals or config.target == "cpu" else config.target
     if target is None:
-        frozen.metadata["config"] = config.to_dict()
+        frozen.metadata.config = config.to_dict()
         file_bytes = footprint.weights_file_bytes(frozen) + footprint.json_bytes(_description(frozen))
     else:
         file_bytes = footprint.exported_bytes(frozen, target)
@@ -115,7 +115,7 @@ def _fitted(program: Program, config: Config) -> tuple[Program, tuple[str, ...]]
         context = Context(variant, device=META)
         program = annotated.copy()
         for node in program.graph.nodes if not variant.kv_cache_quant_config and refusals else ():
-            node.meta.pop("cache", None)
+            CACHE.pop(node)
         try:
             run_passes(program, [FitTarget()], context)
         except ConfigError as error:
@@ -134,9 +134,7 @@ def _untie_for_rotation(program: Program, algorithms: Sequence[AlgoConfig]) -> N
         for layer in (reader for reader in stream.readers if weight_of(reader) in written):
             own = program.own_weight(layer, weight_of(layer))
             program.weights[str(own.target)] = torch.empty_like(program.weight(own))
-            program.events.append(
-                Event("rotation", "note", layer.meta["layer"].name, "its tie will be undone")
-            )
+            program.events.append(Event("rotation", "note", layer_of(layer).name, "its tie will be undone"))
     infer_types(program)
 
 

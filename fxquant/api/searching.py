@@ -108,7 +108,7 @@ class Search:
         canonical(self.canonical, self.base)
         self.mixture = Mixture(self.canonical, configs, is_asked_for=candidates is not None)
         self.batches = graph_inputs(as_module(self.canonical.copy()), data)
-        hf_class = self.canonical.metadata.get("hf_class")
+        hf_class = self.canonical.metadata.hf_class
         self.divergence = Divergence.choose(run_visiting(self.canonical, self.batches[0]), hf_class, outputs)
         self._losses: list[list[float]] | None = None
 

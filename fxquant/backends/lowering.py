@@ -13,19 +13,22 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError, InputError, suggest, warn
 from fxquant.ir import ops
-from fxquant.ir.layers import grid_of, kind_of, params_of, quantized_weight, weight_of
+from fxquant.ir.annotations import MODULE, Annotation
+from fxquant.ir.layers import LAYER, grid_of, kind_of, layer_of, params_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Outcome, Program
-from fxquant.ir.types import infer_types
+from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.models import hugging_face, module_state
 from fxquant.models.frozen_source import FrozenSource, Readers
 from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid, QParams
 
+REPORTED = Annotation[bool]("reported")
+
 STEP = "lower"
 
 
 def _refuse_lowered(program: Program) -> None:
-    if program.metadata.get("lowered"):
+    if program.metadata.is_lowered:
         raise InputError("This model is lowered already. Lower the converted model that it came from.")
 
 
@@ -92,12 +95,12 @@ def _in_stages(frozen: Program, lower_program: Callable[[Program], Program]) -> 
 
 
 def working_copy(frozen: Program) -> Program:
-    """A typed copy to lower. `metadata["lowered"]` tells it from a program that can be saved or exported."""
+    """A typed copy to lower. `is_lowered` tells it from a program that can be saved or exported."""
     _refuse_lowered(frozen)
     program = frozen.copy()
-    program.metadata["lowered"] = True
+    program.metadata.is_lowered = True
     program.example = None
-    if any("samples" not in node.meta for node in program.graph.nodes if node.op != "output"):
+    if any(not SAMPLES.has(node) for node in program.graph.nodes if node.op != "output"):
         infer_types(program)
     return program
 
@@ -133,16 +136,16 @@ def rounded_input(program: Program, x: Any) -> Rounded | None:
 
 
 def record(program: Program, layer: fx.Node, outcome: Outcome, detail: str) -> None:
-    name = layer.meta["layer"].name if "layer" in layer.meta else layer.meta.get("module", layer.name)
+    name = layer_of(layer).name if LAYER.has(layer) else MODULE.get(layer, layer.name)
     event = Event(STEP, outcome, name, detail)
-    layer.meta["reported"] = True
+    REPORTED.set(layer, True)
     program.events.append(event)
 
 
 def report_simulations(program: Program) -> None:
     """Records each quantized layer that no kernel took, and announces them all in one warning."""
     for node in program.graph.nodes:
-        if kind_of(node) and not node.meta.get("reported") and quantized_weight(program, weight_of(node)):
+        if kind_of(node) and not REPORTED.get(node) and quantized_weight(program, weight_of(node)):
             record(
                 program, node, "simulation", f"no kernel runs {node.target.__name__.partition('.')[0]} here"
             )

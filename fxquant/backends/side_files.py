@@ -63,7 +63,7 @@ def tokenizer_of(program: Program, given: Any) -> Any:
     if not files.keys() - {"tokenizer_config.json", "chat_template.jinja"}:  # it would make up an empty one
         return None
     with tempfile.TemporaryDirectory() as folder:
-        put(files | {"config.json": json.dumps(program.metadata.get("hf_config", {})).encode()}, Path(folder))
+        put(files | {"config.json": json.dumps(program.metadata.hf_config or {}).encode()}, Path(folder))
         try:
             return transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, config=config_of(program)

@@ -12,7 +12,8 @@ from torch import Tensor, fx
 
 from fxquant.errors import ExportError
 from fxquant.ir import ops
-from fxquant.ir.layers import quantized_weight
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import LAYER, layer_of, quantized_weight
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.types import dtype_of
 from fxquant.models.side_files import public_fields
@@ -54,12 +55,12 @@ class Weight:
 
 
 def hugging_face_config(program: Program, format: str) -> dict[str, Any]:
-    if "hf_config" not in program.metadata:
+    if program.metadata.hf_config is None:
         raise ExportError(
             f"The consumers of {format} rebuild a transformers architecture, and this is no transformers "
             "model. Export it to ONNX, or use fq.save."
         )
-    return dict(public_fields(copy.deepcopy(program.metadata["hf_config"])))
+    return dict(public_fields(copy.deepcopy(program.metadata.hf_config)))
 
 
 def original_weights(program: Program, format: str) -> dict[str, Weight]:
@@ -82,10 +83,7 @@ def original_weights(program: Program, format: str) -> dict[str, Weight]:
                 "written. Export this model to ONNX, or use fq.save."
             )
         weight = _weight(program, node, origin)
-        modules = {
-            user.meta["layer"].name if "layer" in user.meta else user.meta.get("module")
-            for user in weight.users
-        }
+        modules = {layer_of(user).name if LAYER.has(user) else module_of(user) for user in weight.users}
         # Where a tie was undone, both halves have all the names. Each goes to the module that reads it.
         for name in [name for name in origin.names if name.rpartition(".")[0] in modules] or origin.names:
             earlier = own.setdefault(name, weight)
@@ -103,7 +101,7 @@ def refuse_rewrite(format: str, what: str) -> NoReturn:
 
 
 def _module(node: fx.Node) -> str:
-    return node.meta.get("module") or "the model"
+    return module_of(node) or "the model"
 
 
 def _weight(program: Program, node: fx.Node, origin: Origin) -> Weight:

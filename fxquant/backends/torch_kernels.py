@@ -18,7 +18,7 @@ from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import dtype_of, rank_of
+from fxquant.ir.types import SAMPLES, dtype_of, rank_of, samples_of
 from fxquant.kernels.layout import C
 from fxquant.models.frozen_source import Readers
 from fxquant.numerics import packing
@@ -251,7 +251,7 @@ def _install(
     record(program, node, "kernel", detail)
     with program.graph.inserting_before(node):
         call = program.graph.call_module(name, arguments)
-    call.meta["samples"] = node.meta["samples"]
+    SAMPLES.set(call, samples_of(node))
     program.replace(node, call)
 
 

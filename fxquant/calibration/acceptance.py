@@ -18,7 +18,7 @@ from fxquant.errors import DataError
 from fxquant.ir import ops
 from fxquant.ir.dataflow import reach
 from fxquant.ir.interpreter import run_program
-from fxquant.ir.layers import grid_of, params_of
+from fxquant.ir.layers import LAYER, grid_of, layer_of, params_of
 from fxquant.ir.observer import observer_at
 from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fake_quantize_dynamic
@@ -154,12 +154,12 @@ def suspects(
     found = []
 
     def keep(node: fx.Node, x: Any) -> Any:
-        if "layer" in node.meta:
-            wanted.setdefault(node.meta["layer"].name, _thinned([x]))
+        if LAYER.has(node):
+            wanted.setdefault(layer_of(node).name, _thinned([x]))
         return x
 
     def compare(node: fx.Node, x: Any) -> Any:
-        name = node.meta["layer"].name if "layer" in node.meta else None
+        name = layer_of(node).name if LAYER.has(node) else None
         want = wanted.pop(name, {}).get(0) if name is not None else None
         if want is not None and want[0] == x.shape:
             way_out = f"{_UNLIKE}, exclude that layer, or turn any algorithms off with algorithms=[]"
@@ -190,7 +190,7 @@ def _range_suspect(program: Program, node: fx.Node, x: Tensor) -> Suspect:
 
 def _layer_at(node: fx.Node) -> str:
     """The first layer that reads the value, or else the last before it."""
-    later = [other for other in reach([node], lambda n: list(n.users)) if "layer" in other.meta]
-    earlier = [other for other in reach([node], lambda n: n.all_input_nodes) if "layer" in other.meta]
+    later = [other for other in reach([node], lambda n: list(n.users)) if LAYER.has(other)]
+    earlier = [other for other in reach([node], lambda n: n.all_input_nodes) if LAYER.has(other)]
     layer = min(later, default=None) or max(earlier, default=None)
-    return f"the layer {layer.meta['layer'].name!r}" if layer else node.name
+    return f"the layer {layer_of(layer).name!r}" if layer else node.name

@@ -16,7 +16,7 @@ from fxquant.calibration.gathering import token_importance
 from fxquant.calibration.storage import Store
 from fxquant.calibration.streams import Share, Stream
 from fxquant.ir.interpreter import calls_needed_for
-from fxquant.ir.layers import channel_axis, kind_of
+from fxquant.ir.layers import channel_axis, kind_of, layer_of
 from fxquant.ir.observer import check_finite
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
@@ -127,7 +127,7 @@ class ChannelSurvey:
         own, count = ChannelStats(layer), -(-_SAMPLED_TOKENS // len(context.batches))
         for batch, (index, number) in enumerate(zip(self.share.indices, self.share.numbers, strict=True)):
             x = self.stream.value(entry.all_input_nodes[0], batch)
-            check_finite(x, f"{layer.meta['layer'].name} in calibration batch {number}")
+            check_finite(x, f"{layer_of(layer).name} in calibration batch {number}")
             if x.numel():
                 own.add(x)
             if x.numel() and index * count < _SAMPLED_TOKENS:

@@ -26,7 +26,7 @@ from fxquant.calibration.streams import Share, Simulation, Stream
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig, GPTQConfig, RefitConfig, SolverConfig
 from fxquant.errors import DataError
 from fxquant.ir.interpreter import calls_needed_for
-from fxquant.ir.layers import bias_of, kind_of, weight_of
+from fxquant.ir.layers import bias_of, kind_of, layer_of, weight_of
 from fxquant.ir.observer import Watcher
 from fxquant.ir.program import Outcome, Program
 from fxquant.ir.runner import Context
@@ -173,7 +173,7 @@ class Engine:
         rounded = self.context.solved[weight.target]
         codes, name = (
             with_feedback(self.program.weight(weight), rounded, hessian, world),
-            node.meta["layer"].name,
+            layer_of(node).name,
         )
         if codes is None:
             self.progress.events.append(("fallback", name, UNFACTORIZABLE))
@@ -241,7 +241,7 @@ class Engine:
         for node, weight, rows, codes, rounded in zip(
             layers, weights, problem.rows, solved, plain, strict=True
         ):
-            name, shift = node.meta["layer"].name, None
+            name, shift = layer_of(node).name, None
             if has_bias or checks is not None:
                 change = im2col.as_stack(node, codes.dequantize() - weight)
                 shift = moments.rows(rows).best_bias_change(change) if has_bias else None
@@ -312,4 +312,4 @@ class Engine:
             self._accept(learned or {}, {})
             remark = "learning did not beat rounding to nearest, which was kept"
             for node in layers if learned is None else ():
-                self.progress.events.append(("fallback", node.meta["layer"].name, remark))
+                self.progress.events.append(("fallback", layer_of(node).name, remark))

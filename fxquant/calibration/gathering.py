@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from fxquant.analysis.blocks import residual_add
 from fxquant.calibration import im2col
 from fxquant.calibration.streams import Stream
-from fxquant.ir.layers import kind_of, weight_of
+from fxquant.ir.layers import kind_of, layer_of, weight_of
 from fxquant.ir.observer import check_finite
 from fxquant.ir.program import argument
 from fxquant.ir.types import sample_shape
@@ -91,7 +91,7 @@ def gather_hessian(node: fx.Node, sources: Sources, batches: Iterable[int]) -> T
 
 def _input(node: fx.Node, sources: Sources, batch: int) -> Tensor:
     x = sources.quantized.value(node.all_input_nodes[0], batch)
-    check_finite(x, f"{node.meta['layer'].name} in calibration batch {sources.numbers[batch]}")
+    check_finite(x, f"{layer_of(node).name} in calibration batch {sources.numbers[batch]}")
     return x
 
 

@@ -10,7 +10,16 @@ from torch import Tensor, fx
 
 from fxquant.config.dtypes import ScaleRule
 from fxquant.errors import ConfigError
-from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, plan_of, weight_of
+from fxquant.ir.layers import (
+    FUSED_WITH,
+    SCALE_GROUP,
+    Quantizer,
+    kind_of,
+    layer_nodes,
+    layer_of,
+    plan_of,
+    weight_of,
+)
 from fxquant.ir.observer import checked_range
 from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fit, fit_range
@@ -56,7 +65,7 @@ def scale_groups(layers: Sequence[fx.Node]) -> list[list[fx.Node]]:
     """The layers, with those together that a server fuses and that must therefore share a tensor-wide scale."""
     groups: dict[object, list[fx.Node]] = {}
     for node in layers:
-        name = node.meta.get("scale_group") if kind_of(node) == "linear" else None
+        name = SCALE_GROUP.get(node) if kind_of(node) == "linear" else None
         groups.setdefault(node if name is None else (name, weight_quantizer(node)), []).append(node)
     return list(groups.values())
 
@@ -77,14 +86,14 @@ def choose_params(
     mapper: Mapper = map,
 ) -> list[QParams]:
     """Parameters for one of `scale_groups`."""
-    if len(weights) == 1 and (fused := layers[0].meta.get("fused_with")):
+    if len(weights) == 1 and (fused := FUSED_WITH.get(layers[0])):
         # In eager mode each member is a program of its own, and all must arrive at one tensor-wide scale.
         members = [member.to(weights[0]) for member in fused]
         if weight_quantizer(layers[0]).grid.scope != "tensor":  # NVFP4's follows from the largest value
             largest = max(float(member.abs().max()) for member in members)
             members = [torch.full_like(weights[0][:1], largest), weights[0].clamp(-largest, largest)]
         return choose_params(layers, members, search=search, costs=costs, mapper=mapper)[-1:]
-    quantizer, name = weight_quantizer(layers[0]), layers[0].meta["layer"].name
+    quantizer, name = weight_quantizer(layers[0]), layer_of(layers[0]).name
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if search and may_search(quantizer) and not joined.is_meta:
         check_weight(joined, name)

@@ -11,7 +11,7 @@ from fxquant.calibration.storage import Held, Store
 from fxquant.calibration.streams import Share, Simulation, Stream
 from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import calls_needed_for
-from fxquant.ir.layers import kind_of
+from fxquant.ir.layers import LAYER, kind_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float
@@ -23,7 +23,7 @@ def _gives_scores(program: Program, result: fx.Node) -> bool:
     if program.signature.is_causal_lm:
         return True
     layers = [result] if kind_of(result) else reach([result], value_inputs, lambda node: bool(kind_of(node)))
-    return any(getattr(node.meta.get("layer"), "role", None) and kind_of(node) == "linear" for node in layers)
+    return any(getattr(LAYER.get(node), "role", None) and kind_of(node) == "linear" for node in layers)
 
 
 def _results(program: Program) -> list[fx.Node]:

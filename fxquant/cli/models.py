@@ -66,7 +66,7 @@ class Subject:
     @property
     def class_name(self) -> str:
         return (
-            self.outline.program.metadata.get("hf_class", "")
+            (self.outline.program.metadata.hf_class or "")
             if self.is_quantized
             else type(self.outline).__name__
         )
@@ -111,7 +111,7 @@ class Subject:
         """Where the float model is."""
         if not self.is_quantized:
             return self.name
-        source = self.outline.program.metadata.get("source") or self.outline.program.carried.folder
+        source = self.outline.program.metadata.source or self.outline.program.carried.folder
         if not source:
             raise LoadError(
                 f"It is not known here which model {self.name} came from. Save it with its tokenizer or "
@@ -219,7 +219,7 @@ def open_reference(subject: Subject, reference: str | None) -> Subject:
     """The float model to compare with: the one named, or else the one that `subject` came from."""
     if reference is None and not subject.is_quantized:
         return subject
-    weights = subject.outline.program.metadata.get("hf_config", {}) if subject.is_quantized else {}
+    weights = (subject.outline.program.metadata.hf_config or {}) if subject.is_quantized else {}
     takes_floats = any(entry.dtype and entry.dtype.is_floating_point for entry in subject.inputs)
     dtype = weights.get("dtype") if takes_floats else None  # both must take the same batches
     original = open_float(reference or subject.source, dtype, subject.trust_remote_code)

@@ -212,7 +212,7 @@ class _Job:
 def _check_saved(program: Program, batch: Batch | None, folder: Path) -> None:
     """What is read back must compute the very same."""
     loaded = as_module(saved.load_program(folder, paged=True)).to(program.device)
-    if batch is None or program.metadata.get("is_random"):
+    if batch is None or program.metadata.is_random:
         click.echo("Reloaded.")
         return
     if program.signature.is_causal_lm:

@@ -19,6 +19,9 @@ LARGEST_FILE_BYTES = 16 << 20
 DEEPEST_NESTING = 32
 
 
+JsonObject = dict[str, Any]
+
+
 class Record:
     """Base of the frozen configuration dataclasses: field checks and a JSON form."""
 

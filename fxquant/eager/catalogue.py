@@ -13,7 +13,17 @@ from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import ExportError
 from fxquant.frontends import meta_capture
 from fxquant.ir import ops
-from fxquant.ir.layers import Layer, add_params, bias_of, layer_nodes, quantized_weight, weight_of
+from fxquant.ir.annotations import MODULE
+from fxquant.ir.layers import (
+    CACHE,
+    LAYER,
+    Layer,
+    add_params,
+    bias_of,
+    layer_nodes,
+    quantized_weight,
+    weight_of,
+)
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Input, Signature
@@ -56,7 +66,11 @@ class Catalogue(nn.Module):
 class _Builder:
     def __init__(self, model: nn.Module, state: EagerState, stacks_experts: bool) -> None:
         self.program = Program(
-            fx.Graph(), {}, Signature((), ({}, {})), metadata=dict(state.metadata), events=list(state.events)
+            fx.Graph(),
+            {},
+            Signature((), ({}, {})),
+            metadata=dataclasses.replace(state.metadata),
+            events=list(state.events),
         )
         self.program.module_classes, self.program.carried = state.module_classes, state.carried
         self.output = self.program.graph.output([])
@@ -103,7 +117,7 @@ class _Builder:
     def _add_layer(self, layer: QuantizedLayer, origin: Origin | None) -> fx.Node:
         own: Program = layer.frozen().program
         x = self._input(own.signature.inputs[0])
-        if fused_set := own.metadata.get("fused_set"):
+        if fused_set := own.metadata.fused_set:
             x = self.fused_inputs.setdefault(fused_set, x)
         copies = {own.placeholders[0]: x}
         for node in own.graph.nodes:
@@ -117,7 +131,7 @@ class _Builder:
                 copies[node] = self._copy(own, node, copies)
         self.results.append(copies[own.outputs[0]])
         node = copies[next(layer_nodes(own))]
-        node.meta["layer"] = layer.matrix.layer
+        LAYER.set(node, layer.matrix.layer)
         return node
 
     def _copy(self, own: Program, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -150,7 +164,8 @@ class _Builder:
         weight = self._call(ops.dequantize_weight, packed, str(stack.grid), list(stack.shape), dtype, *params)
         rows = rows if x.op == "placeholder" else self._call(ops.fake_quantize, rows, x.args[1])
         self.results.append(self._call(ops.expert_linear, rows, weight))
-        self.results[-1].meta |= {"layer": Layer(name, "experts"), "module": name.rpartition(".")[0]}
+        LAYER.set(self.results[-1], Layer(name, "experts"))
+        MODULE.set(self.results[-1], name.rpartition(".")[0])
 
     def _call(self, target: Any, *args: Any) -> fx.Node:
         return self.program.insert_before(self.output, target, *args)
@@ -179,7 +194,8 @@ class _Builder:
                     ops.quantize, new, grid, *add_params(self.program, name, observer.params())
                 )
             self.results.append(self._call(aten.cat.default, [codes, codes], -2))
-            self.results[-1].meta |= {"cache": name, "module": paths.get(index, "")}
+            CACHE.set(self.results[-1], name)
+            MODULE.set(self.results[-1], paths.get(index, ""))
 
 
 def _stacked(parts: list[QuantizedTensor]) -> QuantizedTensor:

@@ -20,7 +20,7 @@ from fxquant.eager import fusion, lockstep, rules
 from fxquant.eager.installation import install
 from fxquant.eager.layers import EagerLayer, by_site
 from fxquant.errors import ConfigError
-from fxquant.ir.layers import decode_weights, layer_nodes
+from fxquant.ir.layers import FUSED_WITH, decode_weights, layer_nodes
 from fxquant.ir.observer import ActivationObserver, watchers
 from fxquant.ir.program import Carried, Event, Program
 from fxquant.ir.runner import AfterPass
@@ -195,8 +195,8 @@ class Conversion:
             events.append(Event("calibrate", "fallback", name, detail + self._borrow_ranges(layer, prepared)))
         program = prepared.finish(self.device, self.after_pass, float_inputs, announces=False)
         program.events += events
-        program.metadata["fused_set"] = layer.fused_set
-        next(layer_nodes(program)).meta.pop("fused_with", None)  # it would keep float weights alive
+        program.metadata.fused_set = layer.fused_set
+        FUSED_WITH.pop(next(layer_nodes(program)))  # it would keep float weights alive
         self.frozen[layer] = program
         prepared.batches = Batches()
 

@@ -16,6 +16,7 @@ from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.eager.modules import Matrix, product_operands
+from fxquant.ir.annotations import MODULE
 from fxquant.ir.layers import LAYER_OPS, Kind, Layer
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
@@ -199,7 +200,7 @@ def layer_program(site: WeightSite, index: int) -> tuple[Matrix, Program]:
     )
     target, args = _call(site, x, weight_node, bias_node)
     output.args = ([program.insert_before(output, target, *args)],)
-    next(program.calls(target)).meta["module"] = layer.name
+    MODULE.set(next(program.calls(target)), layer.name)
     infer_types(program)
     return Matrix(layer, tuple(weight.shape), weight.dtype, len(dims)), program
 

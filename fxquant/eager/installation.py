@@ -14,6 +14,7 @@ from torch import nn
 from fxquant.eager.discovery import WeightSite
 from fxquant.eager.modules import QuantizedLayer, WeightHandle, guard
 from fxquant.errors import ExportError
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Origin
 
 STATE = "_fxquant_eager"
@@ -27,7 +28,7 @@ class EagerState:
     layers: list[tuple[str, Origin, list[QuantizedLayer]]] = field(default_factory=list)  # by site
     events: list[Event] = field(default_factory=list)
     cache: Any = None  # a CacheCodec
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
     module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # from before the swap
     example: Any = None
     carried: Carried = field(default_factory=Carried)

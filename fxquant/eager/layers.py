@@ -12,7 +12,7 @@ from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig
 from fxquant.eager.discovery import WeightSite, layer_program
 from fxquant.eager.modules import QuantizedLayer, ReplacedModule
-from fxquant.ir.layers import layer_nodes
+from fxquant.ir.layers import FUSED_WITH, SCALE_GROUP, layer_nodes
 from fxquant.ir.runner import Context, run_passes
 from fxquant.models import as_module
 from fxquant.passes.annotate import Annotate
@@ -41,7 +41,9 @@ class EagerLayer:
         front = [step for step in steps.prepare if step.name != "fit_target"]
         program = run_passes(self.program.copy(), front, Context(config), announces=False)
         if self.fused_with and not any(map(best.is_rewrite, algorithms)):  # no server runs those
-            next(layer_nodes(program)).meta |= {"scale_group": self.fused_set, "fused_with": self.fused_with}
+            node = next(layer_nodes(program))
+            SCALE_GROUP.set(node, str(self.fused_set))
+            FUSED_WITH.set(node, self.fused_with)
         return Prepared(program, config, steps)
 
     def module(self, run: nn.Module) -> QuantizedLayer:

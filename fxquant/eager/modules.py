@@ -35,7 +35,7 @@ class QuantizedLayer(nn.Module):
     def __init__(self, matrix: Matrix, run: Any) -> None:
         super().__init__()
         self.matrix, self.run = matrix, run
-        run.program.metadata["is_lone_head"] = matrix.layer.role is Role.head  # its graph cannot show that
+        run.program.metadata.is_lone_head = matrix.layer.role is Role.head  # its graph cannot show that
 
     def frozen(self) -> Any:
         """The module from which the weight's values can be read."""

@@ -25,6 +25,7 @@ from fxquant.eager.layers import EagerLayer, by_site
 from fxquant.eager.modules import hide_parameters
 from fxquant.errors import ConfigError, DataError, InputError, first_line, warn
 from fxquant.frontends.torch import carrying
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, announce
 from fxquant.models import as_module, calls, hugging_face
@@ -113,7 +114,7 @@ class EagerPrepared(Calibrating):
         return self.model if hugging_face.is_causal_lm(self.model) and self.device.type != "meta" else None
 
     def source_tokenizer(self) -> Any:
-        facts = hugging_face.describe(self.model)
+        facts = hugging_face.describe(self.model, Metadata())
         stand_in = dataclasses.replace(self.layers[0].program, carried=self.carried, metadata=facts)
         return side_files.tokenizer_of(stand_in, None)
 
@@ -221,7 +222,7 @@ class EagerPrepared(Calibrating):
             accept(self.model, frozen, cache, [self._call(index) for index in self.probe.batches])
         state = EagerState(events=[*self.events, *notes], cache=cache, example=self.example)
         state.module_classes, state.carried = module_classes(self.model), self.carried
-        state.metadata = hugging_face.describe(self.model) | {"config": self.quantization_config.to_dict()}
+        state.metadata = hugging_face.describe(self.model, Metadata(self.quantization_config.to_dict()))
         for layer, program in frozen.items():
             state.events += [event for event in program.events if event.step != "canonicalize"]
             if layer.index == 0:

@@ -19,8 +19,9 @@ from fxquant.analysis.scale_groups import find_scale_groups
 from fxquant.inspection.dry_run import META, without_values
 from fxquant.inspection.graphs import ROUNDING_OPS, laid_out, operator_of, type_of
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import LAYOUT_OPS, SPLITS, is_part, value_inputs
-from fxquant.ir.layers import grid_of, kind_of, weight_of
+from fxquant.ir.layers import CACHE, LAYER, grid_of, kind_of, layer_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, infer_node, is_float, is_tensor, sample_shape
@@ -82,7 +83,7 @@ def _block(
     place: dict[fx.Node, int],
     results: set[fx.Node],
 ) -> dict[str, Any]:
-    names = [node.meta["layer"].name for node in nodes if "layer" in node.meta]
+    names = [layer_of(node).name for node in nodes if LAYER.has(node)]
     title = ".".join(os.path.commonprefix([name.split(".") for name in names]))
     outside = list(dict.fromkeys(x for node in nodes for x in sources[node] if place.get(x) != index))
     boxes = [_entry(node, place.get(node)) for node in outside] + [_box(node, title) for node in nodes]
@@ -115,23 +116,23 @@ def _entry(node: fx.Node, block: int | None) -> dict[str, Any]:
 
 
 def _box(node: fx.Node, title: str) -> dict[str, Any]:
-    hint = " ".join(filter(None, (type_of(node), node.meta.get("module"))))
+    hint = " ".join(filter(None, (type_of(node), module_of(node))))
     box = {"role": "operator", "label": operator_of(node), "hint": hint, "id": node.name}
     if node.target in ROUNDING_OPS:
         grid = grid_of(node)
         label = f"{ROUNDING_OPS[node.target]} {grid.element.name}"
         return box | {"role": "rounding", "label": label, "hint": f"{grid.describe()}; {hint}"}
-    if "cache" in node.meta:
-        name = node.meta["cache"]
+    if CACHE.has(node):
+        name = CACHE.of(node)
         return box | {"role": "layer", "label": name.rpartition(".")[2], "layer": name, "note": "KV cache"}
-    if "layer" not in node.meta:
+    if not LAYER.has(node):
         return box | (
             {"label": "attention"} if node.target is aten.scaled_dot_product_attention.default else {}
         )
-    name = node.meta["layer"].name
+    name = layer_of(node).name
     label = name.removeprefix(f"{title}.") if name != title else ".".join(name.split(".")[-2:])
     label = label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]
-    note = node.meta["layer"].kind
+    note: str = layer_of(node).kind
     if kind_of(node):
         weight = weight_of(node)
         is_packed = weight.target is ops.dequantize_weight

@@ -14,7 +14,7 @@ from fxquant.calibration.storage import memory_budget
 from fxquant.inspection.dry_run import storage_key
 from fxquant.inspection.summary import carried_bytes, float_parameters
 from fxquant.ir import ops
-from fxquant.ir.layers import kind_of, layer_nodes, quantized_weight, weight_of
+from fxquant.ir.layers import kind_of, layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import sample_shape
 from fxquant.numerics.tensor import QuantizedTensor
@@ -47,7 +47,7 @@ def exported_bytes(program: Program, target: str) -> int:
         total += _exported_codes(codes, target, argument(node, "dtype").itemsize)
     for weight in (program.weights[name] for name in float_parameters(program)):
         total += 4 * weight.numel() if target == "gguf" and weight.dim() == 1 else weight.nbytes
-    vocabulary = program.metadata.get("hf_config", {}).get("vocab_size", 0) if target == "gguf" else 0
+    vocabulary = (program.metadata.hf_config or {}).get("vocab_size", 0) if target == "gguf" else 0
     return total + _GGUF_TOKEN * vocabulary
 
 
@@ -99,11 +99,11 @@ def demands_of(
 ) -> Demands:
     layers = [node for node in layer_nodes(annotated) if kind_of(node)]
     shapes = {node: sample_shape(weight_of(node)) for node in layers}
-    body = [node for node in layers if kind_of(node) != "embedding" and not node.meta["layer"].role]
+    body = [node for node in layers if kind_of(node) != "embedding" and not layer_of(node).role]
     calls = [node for node in annotated.graph.nodes if node.op == "call_function"]
     blocks = [[shapes[node] for node in block if node in body] for block in find_blocks(calls)]
-    columns = [_columns(shapes[node], node.meta["layer"].kind) for node in body]
-    widest = max((shapes[node][input_axis(node.meta["layer"].kind)] for node in body), default=0)
+    columns = [_columns(shapes[node], layer_of(node).kind) for node in body]
+    widest = max((shapes[node][input_axis(layer_of(node).kind)] for node in body), default=0)
     return Demands(
         float_bytes,
         nbytes,

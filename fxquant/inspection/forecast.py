@@ -14,6 +14,7 @@ from fxquant.analysis.scale_groups import find_scale_groups
 from fxquant.config.model import Config
 from fxquant.inspection import text
 from fxquant.inspection.summary import LayerSummary, float_parameters
+from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.program import Event, Program
 
 _LEFTOVERS_SHOWN, _KINDS_SHOWN = 5, 8
@@ -167,7 +168,7 @@ def leftovers_of(frozen: Program, events: list[Event]) -> list[Leftover]:
     leftovers = []
     for target in float_parameters(frozen):
         weight, name = frozen.weights[target], frozen.origins[target].names[0]
-        layers = [user.meta["layer"].name for user in nodes[target].users if "layer" in user.meta]
+        layers = [layer_of(user).name for user in nodes[target].users if LAYER.has(user)]
         if sum(size > 1 for size in weight.shape) < 2:
             reason = "a bias or a gain"
         else:

@@ -13,7 +13,16 @@ from fxquant.inspection.pairs import Pair, Part, PartCall, Rounding
 from fxquant.inspection.reference_model import paired_layers
 from fxquant.ir.dataflow import CLAMPS, sole_user, value_users
 from fxquant.ir.interpreter import evaluate
-from fxquant.ir.layers import channel_axis, kind_of, layer_nodes, plan_of, quantized_weight, weight_of
+from fxquant.ir.layers import (
+    CACHE,
+    channel_axis,
+    kind_of,
+    layer_nodes,
+    layer_of,
+    plan_of,
+    quantized_weight,
+    weight_of,
+)
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_float
 
@@ -40,7 +49,7 @@ class GraphPair(Pair):
         self.parts = list(self.named.values())
 
     def _add_layer(self, decoded: Program, node: fx.Node, partner: fx.Node, codes: Any) -> None:
-        layer, plan = node.meta["layer"], plan_of(node)
+        layer, plan = layer_of(node), plan_of(node)
         part = Part(layer.name, layer.kind, bool(codes or plan.output or plan.bias or any(plan.inputs)))
         part.weights = [(self.twin.weight(weight_of(node)), codes)] if codes else []
         part.rounding = Rounding.at(decoded, partner.args[0]) if plan.input else None
@@ -55,11 +64,11 @@ class GraphPair(Pair):
         self.part_at[node] = self.part_at[partner] = self.named.setdefault(layer.name, part)
 
     def _add_caches(self, decoded: Program) -> None:
-        appends = {node.meta["cache"]: node for node in self.twin.graph.nodes if "cache" in node.meta}
-        for append in (node for node in decoded.graph.nodes if node.meta.get("cache") in appends):
+        appends = {CACHE.of(node): node for node in self.twin.graph.nodes if CACHE.has(node)}
+        for append in (node for node in decoded.graph.nodes if CACHE.get(node) in appends):
             reader = next((user for user in append.users if Rounding.at(decoded, user)), None)
             if reader is not None:
-                name = append.meta["cache"]
+                name = CACHE.of(append)
                 self.named[name] = Part(name, "cache", True, rounding=Rounding.at(decoded, reader))
                 self.part_at[appends[name]] = self.part_at[reader] = self.named[name]
 

@@ -11,9 +11,11 @@ from torch import fx
 from fxquant.inspection import text
 from fxquant.inspection.writing import write_text
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import LAYER
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import shape_of
+from fxquant.ir.types import SAMPLES, shape_of
 
 ROUNDING_OPS = {
     ops.quantize: "Q",
@@ -59,7 +61,7 @@ def operator_of(node: fx.Node) -> str:
 
 
 def type_of(node: fx.Node) -> str:
-    sample = node.meta.get("samples", [None])[0]
+    sample = SAMPLES.get(node, (None,))[0]
     if not isinstance(sample, TensorType):
         return ""
     sizes = ", ".join("?" if size is None else str(size) for size in shape_of(node))
@@ -68,7 +70,7 @@ def type_of(node: fx.Node) -> str:
 
 def _role(node: fx.Node) -> str:
     if node.op == "call_function":
-        return "layer" if "layer" in node.meta else "rounding" if node.target in ROUNDING_OPS else "operator"
+        return "layer" if LAYER.has(node) else "rounding" if node.target in ROUNDING_OPS else "operator"
     return {"get_attr": "weight", "call_module": "observer"}.get(node.op, "port")
 
 
@@ -81,8 +83,8 @@ def _node(node: fx.Node) -> Node:
         tuple(source.name for source in node.all_input_nodes),
         type_of(node),
         _role(node),
-        node.meta.get("module", ""),
-        getattr(node.meta.get("layer"), "name", None),
+        module_of(node),
+        getattr(LAYER.get(node), "name", None),
     )
 
 

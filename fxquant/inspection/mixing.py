@@ -19,7 +19,7 @@ from fxquant.config.spec import QuantizationConfig
 from fxquant.errors import ConfigError, FxQuantWarning, warn
 from fxquant.inspection.dry_run import frozen_shell, stored_bytes, without_values
 from fxquant.inspection.summary import summarize
-from fxquant.ir.layers import LayerPlan, kind_of, layer_nodes, plan_of, weight_of
+from fxquant.ir.layers import LayerPlan, kind_of, layer_nodes, layer_of, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import dtype_of, sample_shape
@@ -45,7 +45,7 @@ class Mixture:
         for config in candidates:
             try:
                 layers = layer_nodes(annotated(self.hollow, config))
-                self.plans.append({node.meta["layer"].name: plan_of(node) for node in layers})
+                self.plans.append({layer_of(node).name: plan_of(node) for node in layers})
                 usable.append(config)
             except NothingToQuantizeError:
                 self.plans.append({})
@@ -63,7 +63,7 @@ class Mixture:
             raise _no_choice_error()
 
     def options(self, node: fx.Node) -> list[LayerPlan]:
-        return [plans.get(node.meta["layer"].name, LayerPlan()) for plans in self.plans]
+        return [plans.get(layer_of(node).name, LayerPlan()) for plans in self.plans]
 
     def _units(self, target: str | None) -> list[list[fx.Node]]:
         import networkx  # slow to import
@@ -71,7 +71,7 @@ class Mixture:
         layers = [node for node in layer_nodes(self.program) if len(set(self.options(node))) > 1]
         bonds = networkx.Graph()
         for node in layers:
-            bonds.add_edge(node, node.meta["layer"].name)
+            bonds.add_edge(node, layer_of(node).name)
             bonds.add_edge(node, weight_of(node) if kind_of(node) else node)
             if target in CHECKPOINTS and kind_of(node) == "experts":
                 bonds.add_edge(node, ("all experts",))
@@ -117,8 +117,8 @@ class Mixture:
         }
         rules: dict[str, QuantizationConfig] = {}
         # A rule covers what lies under its path, so inner layers are named too, and listed first.
-        for node in sorted(layer_nodes(self.program), key=lambda node: node.meta["layer"].name.count(".")):
-            layer = node.meta["layer"]
+        for node in sorted(layer_nodes(self.program), key=lambda node: layer_of(node).name.count(".")):
+            layer = layer_of(node)
             classes = layer_classes(self.program, node, layer) if kind_of(node) else []
             rule, default = (rule_for(c, layer, classes).rule for c in (chosen.get(node, usual), usual))
             if rule != default or any(matches(pattern, layer.name) for pattern in rules):

@@ -20,7 +20,7 @@ from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir import ops
-from fxquant.ir.layers import channel_axis, kind_of, layer_nodes, weight_of
+from fxquant.ir.layers import channel_axis, kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
@@ -35,10 +35,10 @@ def paired_layers(twin: Program, frozen: Program) -> dict[fx.Node, fx.Node]:
     """The frozen program's layer for each of the twin's."""
     calls: dict[str, list[fx.Node]] = {}
     for node in layer_nodes(twin):
-        calls.setdefault(node.meta["layer"].name, []).append(node)
+        calls.setdefault(layer_of(node).name, []).append(node)
     pairs = {}
     for node in layer_nodes(frozen):
-        name = node.meta["layer"].name
+        name = layer_of(node).name
         own = calls[name].pop(0) if calls.get(name) else None
         if own is None or (kind_of(node) and sample_shape(weight_of(own)) != sample_shape(weight_of(node))):
             problem = "no layer" if own is None else "another shape in"
@@ -103,7 +103,7 @@ def _folded_scales(
     shrunk, least = _ratios(frozen, twin.weight(weight), axis)
     scales = 1 / shrunk
     for sink in group.sinks:
-        axis = input_axis(sink.layer.meta["layer"].kind)
+        axis = input_axis(layer_of(sink.layer).kind)
         grown, misfit = _ratios(
             decoded.weight(weight_of(pairs[sink.layer])), twin.weight(weight_of(sink.layer)), axis
         )

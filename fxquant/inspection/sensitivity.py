@@ -26,7 +26,7 @@ from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.inspection.divergence import Divergence
 from fxquant.inspection.gradients import Tape, Values, effect_of, recording, run_visiting
 from fxquant.ir.interpreter import calls_needed_for, evaluate
-from fxquant.ir.layers import LayerPlan, Quantizer, kind_of, weight_of
+from fxquant.ir.layers import LayerPlan, Quantizer, kind_of, layer_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.numerics import gptq
 from fxquant.numerics.fitting import fake_quantize_dynamic
@@ -188,7 +188,7 @@ class Sensitivity:
                     self.weights[node, quantizer] = share * cost
 
     def _squared_errors(self, node: fx.Node) -> Any:
-        weight, name = self.program.weight(weight_of(node)).float(), node.meta["layer"].name
+        weight, name = self.program.weight(weight_of(node)).float(), layer_of(node).name
         for quantizer in {plan.weight for plan in self.plans[node] if plan.weight}:
             rounded = fake_quantize(weight, quantizer.grid, observed_params(weight, quantizer, name))
             yield quantizer, (rounded - weight).square_()

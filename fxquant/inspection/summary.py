@@ -12,7 +12,7 @@ from torch import fx
 
 from fxquant.inspection.dry_run import storage_key
 from fxquant.ir import ops
-from fxquant.ir.layers import grid_of, kind_of, layer_nodes, quantized_weight, weight_of
+from fxquant.ir.layers import grid_of, kind_of, layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Program, argument
 
 
@@ -65,8 +65,8 @@ class Summary:
 
 
 def summarize(program: Program) -> Summary:
-    if "summary" in program.metadata:  # from before it was lowered
-        return with_events(program.metadata["summary"], program.events)
+    if isinstance(program.metadata.summary, Summary):  # from before it was lowered
+        return with_events(program.metadata.summary, program.events)
     quantized = sum(
         math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize
         for node in program.calls(ops.dequantize_weight)
@@ -110,7 +110,7 @@ def with_kernels(summary: Summary, events: list[Event]) -> Summary:
 
 
 def _layer_summary(program: Program, node: fx.Node) -> LayerSummary:
-    layer, inputs = node.meta["layer"], input_format(node.args[0])
+    layer, inputs = layer_of(node), input_format(node.args[0])
     codes = quantized_weight(program, weight_of(node)) if kind_of(node) else None
     if codes is not None:
         return LayerSummary(

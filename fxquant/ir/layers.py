@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.config.dtypes import Role
 from fxquant.ir import ops
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
 from fxquant.ir.types import infer_node, rank_of
@@ -45,7 +46,7 @@ LAYER_OPS: dict[Any, tuple[Kind, str]] = {
 
 @dataclass(frozen=True)
 class Layer:
-    """`node.meta["layer"]`. A module that is called twice gives two nodes with equal layers."""
+    """A module that is called twice gives two nodes with equal layers."""
 
     name: str
     kind: Kind
@@ -61,7 +62,7 @@ class Quantizer:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """`node.meta["plan"]`, from annotation until freezing. A cache's append has only `output`."""
+    """What a layer quantizes, and how. A cache's append has only `output`."""
 
     weight: Quantizer | None = None
     bias: Quantizer | None = None
@@ -73,12 +74,26 @@ class LayerPlan:
         return self.inputs[0] if self.inputs else None
 
 
+LAYER = Annotation[Layer]("layer")
+PLAN = Annotation[LayerPlan]("plan")  # from annotation until freezing
+CACHE = Annotation[str]("cache")  # the name of a quantized cache, on its append
+SCALE_GROUP = Annotation[str]("scale_group")  # equal for the layers that share a tensor-wide scale
+FUSED_WITH = Annotation[Sequence[Tensor]](
+    "fused_with"
+)  # the group's weights, if the others are in other programs
+OPERANDS = Annotation[Quantizer]("operands")  # for the constants of an operator in a fully integer graph
+
+
+def layer_of(node: fx.Node) -> Layer:
+    return LAYER.of(node)
+
+
 def layer_nodes(program: Program) -> Iterator[fx.Node]:
-    return (node for node in list(program.graph.nodes) if "layer" in node.meta)
+    return (node for node in list(program.graph.nodes) if LAYER.has(node))
 
 
 def plan_of(node: fx.Node) -> LayerPlan:
-    return node.meta.get("plan") or LayerPlan()
+    return PLAN.get(node) or LayerPlan()
 
 
 def kind_of(node: fx.Node) -> Kind | None:
@@ -115,7 +130,7 @@ def ensure_bias(program: Program, node: fx.Node) -> fx.Node:
         size = (
             weight.shape[1] * argument(node, "groups") if kind_of(node) == "conv_transpose" else len(weight)
         )
-        bias = program.add_weight(f"{node.meta['layer'].name}.bias", weight.new_zeros(size))
+        bias = program.add_weight(f"{layer_of(node).name}.bias", weight.new_zeros(size))
         set_argument(node, "bias", infer_node(program, bias))
     return bias_of(node)
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fxquant.ir.program import Program
+from fxquant.ir.types import SAMPLES
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class _Graph:
         for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
             meta = dict(node.meta)
-            if node.op == "get_attr" and node.target in subgraphs and "samples" in meta:
-                meta["samples"] = len(meta["samples"])  # they are the subgraph itself
+            if node.op == "get_attr" and node.target in subgraphs and SAMPLES.key in meta:
+                meta[SAMPLES.key] = len(meta[SAMPLES.key])  # they are the subgraph itself
             nodes.append((node.op, _named(node.target), args, kwargs, node.name, meta))
         return _Graph(nodes, subgraphs)
 
@@ -60,8 +61,8 @@ class _Graph:
                 target = functools.reduce(getattr, target.path.split("."), torch.ops)
             nodes.append(graph.create_node(op, target, args, kwargs, name))
             nodes[-1].meta = dict(meta)
-            if op == "get_attr" and target in modules and "samples" in meta:
-                nodes[-1].meta["samples"] = (modules[target],) * meta["samples"]
+            if op == "get_attr" and target in modules and SAMPLES.key in meta:
+                SAMPLES.set(nodes[-1], (modules[target],) * meta[SAMPLES.key])
         return graph, modules
 
 

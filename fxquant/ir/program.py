@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.compat import torch_api
+from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.signature import Signature
 from fxquant.runs.paging import Scratch, is_borrowed
 
@@ -74,9 +76,6 @@ class Carried:
 class Program:
     """Each weight has one `get_attr` node. Tensors may be shared with other programs and with the user's
     model, so they are replaced, never written to.
-
-    Keys of `node.meta`: "module" (the path of the module that made the node), "samples" (see `ir.types`),
-    "layer" and "plan" (see `ir.layers`), and "cache" (the name of a quantized cache, on its append).
     """
 
     graph: fx.Graph
@@ -87,9 +86,7 @@ class Program:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     # For each module path of the original model, the full names of its class and that class's bases.
     module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # JSON facts that travel with the program: "config" (ours), and a Hugging Face model's "hf_config",
-    # "generation_config" and "hf_class".
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
     events: list[Event] = field(default_factory=list)
     # Real inputs on which rewrites are checked. They are the user's data, so they are never saved.
     example: list[Tensor] | None = None
@@ -109,7 +106,7 @@ class Program:
             weights=dict(self.weights),
             origins=dict(self.origins),
             modules=copy.deepcopy(self.modules),
-            metadata=dict(self.metadata),
+            metadata=copy.copy(self.metadata),
             events=list(self.events),
         )
 
@@ -214,7 +211,7 @@ class Program:
         """A new call just before `place`, attributed to the same module."""
         with self.graph.inserting_before(place):
             node = self.graph.call_function(target, args, kwargs)
-        node.meta["module"] = place.meta.get("module", "")
+        MODULE.set(node, module_of(place))
         return node
 
     def insert_after(self, place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -222,7 +219,7 @@ class Program:
         while following.op in ("placeholder", "get_attr"):
             following = following.next
         node = self.insert_before(following, target, *args, **kwargs)
-        node.meta["module"] = place.meta.get("module", "")
+        MODULE.set(node, module_of(place))
         return node
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxquant.config.model import Config
 from fxquant.errors import FxQuantError, PassError, first_line, warn
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
-from fxquant.ir.types import infer_types
+from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 from fxquant.runs.resume import ResumeLog
@@ -110,7 +110,7 @@ def _is_unchanged(program: Program, before: Program) -> bool:
 
 
 def _result_types(program: Program) -> list[object]:
-    return [getattr(result, "meta", {}).get("samples") for result in program.results]
+    return [SAMPLES.get(result) if isinstance(result, fx.Node) else None for result in program.results]
 
 
 def _verify(program: Program, step: Pass, types: list[object]) -> None:

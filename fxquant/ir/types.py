@@ -1,6 +1,6 @@
 """The shape and dtype of every node.
 
-`node.meta["samples"]` holds the node's value at each of the signature's probes, with tensors reduced to a
+`SAMPLES` holds the node's value at each of the signature's probes, with tensors reduced to a
 `TensorType`. A dimension is fixed when it is the same at all of them, and two dimensions are the same when they
 agree at all of them. Capture chooses the probes and guards so that this is true of every call.
 So no symbolic arithmetic is needed, and a loaded program is as well typed as a fresh one.
@@ -14,9 +14,14 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.compat import torch_api
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.onnx_ops import recorded_sample
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
+
+# A `TensorType`, a number, or a list of these.
+Sample = Any
+SAMPLES = Annotation[tuple[Sample, ...]]("samples")
 
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _results: dict[Any, Any] = {}
@@ -28,7 +33,7 @@ def infer_types(program: Program) -> None:
     signature = program.signature
     inputs = zip(*(signature.input_types(probe) for probe in signature.probes), strict=True)
     for node, samples in zip(program.placeholders, inputs, strict=True):
-        node.meta["samples"] = samples
+        SAMPLES.set(node, samples)
     for node in program.graph.nodes:
         if node.op not in ("placeholder", "output"):
             infer_node(program, node)
@@ -37,17 +42,17 @@ def infer_types(program: Program) -> None:
 def infer_node(program: Program, node: fx.Node) -> fx.Node:
     """Types one node, and any of its inputs that are new."""
     for source in node.all_input_nodes:
-        if "samples" not in source.meta:
+        if not SAMPLES.has(source):
             infer_node(program, source)
     probes = range(len(program.signature.probes))
     if node.op == "get_attr":
         value = program.weights.get(node.target, program.modules.get(node.target))  # type: ignore[arg-type]
-        node.meta["samples"] = tuple(abstract(value) for _ in probes)
+        SAMPLES.set(node, tuple(abstract(value) for _ in probes))
     elif node.op == "call_module":  # observers return what they are given
-        node.meta["samples"] = node.all_input_nodes[0].meta["samples"]
+        SAMPLES.set(node, samples_of(node.all_input_nodes[0]))
     else:
         try:
-            node.meta["samples"] = tuple(_result(node, probe) for probe in probes)
+            SAMPLES.set(node, tuple(_result(node, probe) for probe in probes))
         except Exception as error:
             error.add_note(f"in {node.format_node()}")
             raise
@@ -75,8 +80,12 @@ def _result(node: fx.Node, probe: int) -> Any:
     return result
 
 
+def samples_of(node: fx.Node) -> tuple[Sample, ...]:
+    return SAMPLES.of(node)
+
+
 def sample_arguments(node: fx.Node, probe: int = 0) -> tuple[Any, Any]:
-    return fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["samples"][probe])
+    return fx.node.map_arg((node.args, node.kwargs), lambda source: samples_of(source)[probe])
 
 
 def _run(target: Any, args: Any, kwargs: Any, device: str) -> Any:
@@ -101,7 +110,7 @@ def abstract(value: Any) -> Any:
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(node, fx.Node) and isinstance(node.meta["samples"][0], TensorType)
+    return isinstance(node, fx.Node) and isinstance(samples_of(node)[0], TensorType)
 
 
 def is_float(node: Any) -> bool:
@@ -109,11 +118,11 @@ def is_float(node: Any) -> bool:
 
 
 def dtype_of(node: Any) -> torch.dtype:
-    return node.meta["samples"][0].dtype
+    return samples_of(node)[0].dtype
 
 
 def sample_shape(node: Any, probe: int = 0) -> tuple[int, ...]:
-    return node.meta["samples"][probe].shape
+    return samples_of(node)[probe].shape
 
 
 def rank_of(node: Any) -> int:
@@ -122,14 +131,14 @@ def rank_of(node: Any) -> int:
 
 def axis_sizes(node: Any, axis: int) -> tuple[int, ...]:
     """One dimension at each probe."""
-    return tuple(sample.shape[axis] for sample in node.meta["samples"])
+    return tuple(sample.shape[axis] for sample in samples_of(node))
 
 
 def shape_of(node: Any) -> tuple[int | None, ...]:
     """The node's shape, with None for each size that varies."""
-    sizes = zip(*(sample.shape for sample in node.meta["samples"]), strict=True)
+    sizes = zip(*(sample.shape for sample in samples_of(node)), strict=True)
     return tuple(size[0] if len(set(size)) == 1 else None for size in sizes)
 
 
 def same_type(a: Any, b: Any) -> bool:
-    return bool(a.meta["samples"] == b.meta["samples"])
+    return bool(samples_of(a) == samples_of(b))

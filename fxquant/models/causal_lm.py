@@ -88,7 +88,7 @@ class CausalLMModule(GeneratingModule):
 
     @property
     def _habits(self) -> dict[str, Any]:
-        return self.program.metadata.get("habits", _HABITS_OF_VERSION_1)
+        return self.program.metadata.habits or _HABITS_OF_VERSION_1
 
     def _refuse_extras(self, extras: dict[str, Any]) -> None:
         if not extras:
@@ -145,7 +145,7 @@ class CausalLMModule(GeneratingModule):
                 f"{(batch, total)}. The graph takes only a two-dimensional mask."
             )
         if positions is None:
-            positions = default_positions(self.program.metadata.get("position_rule"), mask, length)
+            positions = default_positions(self.program.metadata.position_rule, mask, length)
         elif (positions := _whole(positions, "position_ids")).shape not in ((batch, length), (1, length)):
             raise InputError(f"position_ids has the shape {tuple(positions.shape)}, not {(batch, length)}.")
         if not isinstance(keep, Tensor):

@@ -21,7 +21,7 @@ from fxquant.errors import InputError, warn
 from fxquant.ir import guards
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
-from fxquant.ir.types import dtype_of
+from fxquant.ir.types import SAMPLES, dtype_of
 from fxquant.models import calls, habits, padding
 from fxquant.models.generating import GeneratingModule
 from fxquant.models.module import ProgramModule
@@ -87,7 +87,8 @@ def staged_program(frozen: Program, change: Callable[[Program], Program]) -> Pro
     results = graph.call_module("stages", tuple(graph.placeholder(n.name) for n in frozen.placeholders))
     outputs = [graph.call_method("get", (results, index)) for index in range(len(frozen.outputs))]
     for new, old in zip(outputs, frozen.outputs, strict=True):
-        new.meta["samples"] = getattr(old, "meta", {}).get("samples")
+        if isinstance(old, fx.Node) and SAMPLES.has(old):
+            SAMPLES.set(new, SAMPLES.of(old))
     graph.output(outputs)
     return dataclasses.replace(
         frozen,
@@ -95,7 +96,7 @@ def staged_program(frozen: Program, change: Callable[[Program], Program]) -> Pro
         weights={},
         origins={},
         modules={"stages": StagedModel(stages, frozen.signature)},
-        metadata={**frozen.metadata, **stages.step.metadata},
+        metadata=dataclasses.replace(frozen.metadata, is_lowered=stages.step.metadata.is_lowered),
         events=[*frozen.events, *dict.fromkeys([*stages.encoder.events, *stages.step.events])],
         example=None,
     )
@@ -108,7 +109,7 @@ class EncoderDecoderModule(GeneratingModule):
         self.main_input_name = next(name for name in signature.positional if name in signature.arguments)
         self.dtype = dtype_of(program.outputs[signature.output["fields"]["logits"]["leaf"]])
         if type(self) is not EncoderDecoderModule:
-            _show_strides(self, program.metadata.get("strides", {}))
+            _show_strides(self, program.metadata.strides)
 
     @functools.cached_property
     def stages(self) -> StagedModel:
@@ -136,7 +137,7 @@ class EncoderDecoderModule(GeneratingModule):
         labels, cache = options["labels"], options["cache"]
         cache = options["past_key_values"] if cache is None else cache
         # Format version 1 has no habits.
-        known = self.program.metadata.get("habits", {"loss": "aligned", "shifts_labels": True})
+        known = self.program.metadata.habits or {"loss": "aligned", "shifts_labels": True}
         if labels is not None and named.get(IDS) is None:
             if not known.get("shifts_labels"):
                 raise InputError(f"This model has its own way to make {IDS} from labels. Pass both.")

@@ -28,9 +28,7 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.generation_config = GenerationConfig.from_dict(
-            dict(program.metadata.get("generation_config", {}))
-        )
+        self.generation_config = GenerationConfig.from_dict(dict(program.metadata.generation_config or {}))
         self.generation_config.cache_implementation = None
 
     @property

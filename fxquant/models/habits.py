@@ -1,6 +1,6 @@
 """What a language model does with the arguments that its graph does not take, found by trying them.
 
-The answers go into `program.metadata["habits"]`. An argument with no answer there is refused.
+The answers go into `program.metadata.habits`. An argument with no answer there is refused.
 """
 
 from __future__ import annotations

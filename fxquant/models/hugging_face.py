@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 import sys
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import warn
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import side_files
 
@@ -104,22 +106,20 @@ def without_labels(arguments: dict[str, Any], config: Any) -> dict[str, Any]:
     return arguments
 
 
-def describe(model: Any) -> dict[str, Any]:
-    """The JSON facts that let a program stand in for the model."""
+def describe(model: Any, metadata: Metadata) -> Metadata:
+    """`metadata` with the facts that let a program stand in for the model."""
     if not is_pretrained_model(model):
-        return {}
+        return metadata
     config = side_files.public_fields(json.loads(model.config.to_json_string(use_diff=False)))
     config.pop("transformers_weights", None)  # it names a file of the source
-    facts = {"hf_class": type(model).__name__, "hf_config": config}
+    facts = dataclasses.replace(metadata, hf_class=type(model).__name__, hf_config=config)
     if model.name_or_path and not side_files.is_local(model.name_or_path):
-        facts["source"] = model.name_or_path
+        facts.source = model.name_or_path
     if getattr(model, "generation_config", None) is not None:
-        facts["generation_config"] = json.loads(model.generation_config.to_json_string())
+        facts.generation_config = json.loads(model.generation_config.to_json_string())
     if is_encoder_decoder_lm(model):  # a speech model's own generate() reads these, to turn frames into time
-        convolutions = {
-            path: module for path, module in model.named_modules() if isinstance(module, nn.Conv1d)
-        }
-        facts["strides"] = {path: list(module.stride) for path, module in convolutions.items()}
+        modules = model.named_modules()
+        facts.strides = {path: list(m.stride) for path, m in modules if isinstance(m, nn.Conv1d)}
     return facts
 
 
@@ -127,8 +127,8 @@ def writes_text_from_encoder(program: Program) -> bool:
     """Whether the program is an encoder-decoder's that takes plain tensors and gives logits for its tokens."""
     signature, metadata = program.signature, program.metadata
     return (
-        "generation_config" in metadata
-        and bool(metadata.get("hf_config", {}).get("is_encoder_decoder"))
+        metadata.generation_config is not None
+        and bool((metadata.hf_config or {}).get("is_encoder_decoder"))
         and "leaf" in signature.arguments.get("decoder_input_ids", {})
         and all(entry.name in signature.arguments for entry in signature.inputs)
         and "leaf" in signature.output.get("fields", {}).get("logits", {})
@@ -137,12 +137,12 @@ def writes_text_from_encoder(program: Program) -> bool:
 
 def config_of(program: Program) -> Any:
     """The transformers config that `describe` recorded, or None."""
-    if "hf_config" not in program.metadata:
+    if program.metadata.hf_config is None:
         return None
     import transformers
 
     # A config keeps and changes what it is given.
-    fields = json.loads(json.dumps(program.metadata["hf_config"]))
+    fields = json.loads(json.dumps(program.metadata.hf_config))
     model_type = fields.get("model_type", "")
     if model_type in transformers.CONFIG_MAPPING:
         try:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import FxQuantError, InputError, first_line
 from fxquant.ir import pickling  # noqa: F401 (it makes programs picklable)
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import calls, hugging_face, module_state, padding
 from fxquant.models.frozen_source import FrozenSource
@@ -96,7 +97,7 @@ class ProgramModule(nn.Module):
             yield "empty", nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), requires_grad=False)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and self.program.metadata.get("has_training_mode"):
+        if mode and self.program.metadata.has_training_mode:
             raise InputError(
                 "This model has dropout or batch norm, and its graph was traced in eval mode. Call train() only "
                 "on the modules that you train, or use QuantizationMode.eager_mode."
@@ -280,7 +281,7 @@ class ProgramModule(nn.Module):
         return twin
 
 
-def _rebuild(program: Program, lower: Any, metadata: dict[str, Any]) -> ProgramModule:
+def _rebuild(program: Program, lower: Any, metadata: Metadata) -> ProgramModule:
     from fxquant.models import as_module
 
     module: ProgramModule = (lower or as_module)(program)

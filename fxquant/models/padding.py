@@ -117,7 +117,9 @@ def remove_padding(
         return Unpadded([tensors], obstacle)
     for index in masks:
         if not _obstacle(program, entries, [entries[index].dims]):
-            padding.add_mask(index, entries[index].name, is_transformers="hf_config" in program.metadata)
+            padding.add_mask(
+                index, entries[index].name, is_transformers=program.metadata.hf_config is not None
+            )
     for index, entry in enumerate(entries):
         if len(entry.dims) == 2 and not _obstacle(program, entries, [*padded, entry.dims], needs_mask=False):
             pad_id, least_run = _pad_id(program, index, entry.name)
@@ -166,8 +168,8 @@ def config_pad_id(config: dict[str, object]) -> tuple[int | None, int]:
 
 
 def _pad_id(program: Program, index: int, name: str) -> tuple[int | None, int]:
-    if name == "input_ids" and "hf_config" in program.metadata:
-        return config_pad_id(program.metadata["hf_config"])
+    if name == "input_ids" and program.metadata.hf_config is not None:
+        return config_pad_id(program.metadata.hf_config)
     for user in program.placeholders[index].users:
         if user.target is aten.embedding.default and argument(user, "padding_idx") >= 0:
             return argument(user, "padding_idx"), 1

@@ -25,11 +25,12 @@ from torch import fx
 from fxquant.compat import torch_api
 from fxquant.errors import InputError
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, SPLITS, reach, value_inputs, value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
 from fxquant.ir.signature import Input, Signature
-from fxquant.ir.types import axis_sizes, dtype_of, infer_types, is_tensor, rank_of
+from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_types, is_tensor, rank_of, samples_of
 
 IDS, MASK = "decoder_input_ids", "decoder_attention_mask"
 Sizes = tuple[int, ...]  # one dimension at each probe
@@ -74,7 +75,7 @@ def _after(starts: Iterable[fx.Node]) -> set[fx.Node]:
 
 def split(program: Program) -> Stages:
     """The stages share the program's weights."""
-    if any("samples" not in node.meta for node in program.graph.nodes if node.op != "output"):
+    if any(not SAMPLES.has(node) for node in program.graph.nodes if node.op != "output"):
         infer_types(program)
     return _Splitter(program).stages()
 
@@ -91,7 +92,7 @@ class _Splitter:
                 "The decoder's length is fixed in this graph, so it cannot generate. Use QuantizationMode.eager_mode."
             )
         self.per_token = _after([self.ids])
-        lengths = [node for node in program.calls(aten.sym_size.int) if node.meta["samples"] == self.length]
+        lengths = [node for node in program.calls(aten.sym_size.int) if samples_of(node) == self.length]
         self.encoded = _after(self.sources) - self.per_token - _after(filter(None, [self.mask, *lengths]))
         self.logits = program.outputs[signature.output["fields"]["logits"]["leaf"]]
 
@@ -113,7 +114,7 @@ class _Splitter:
         if node.target is not aten.sym_size.int:
             return None
         places = ((source, axis) for source in among for axis in range(rank_of(source)))
-        return next((place for place in places if axis_sizes(*place) == node.meta["samples"]), None)
+        return next((place for place in places if axis_sizes(*place) == samples_of(node)), None)
 
     def needed(self, wanted: list[fx.Node], inputs: list[fx.Node], is_given: Any) -> list[fx.Node]:
         """What `wanted` depends on, in order, down to the nodes that are given."""
@@ -180,9 +181,7 @@ class _Splitter:
             fits = fits and not self.works_along_length(node, tensors)
         else:
             fits = fits and _is_pointwise(node)
-        return (
-            None if fits else f"{node.target} in {node.meta.get('module') or 'the decoder'} may mix positions"
-        )
+        return None if fits else f"{node.target} in {module_of(node) or 'the decoder'} may mix positions"
 
     def works_along_length(self, node: fx.Node, tensors: list[fx.Node]) -> bool:
         names = torch_api.parameter_names(node.target)
@@ -251,7 +250,7 @@ class _Step:
             if node in self.copies:
                 continue
             if place := splitter.size_source(node, [splitter.ids, *splitter.sources]):
-                is_length = node.meta["samples"] == splitter.length
+                is_length = samples_of(node) == splitter.length
                 self.copies[node] = (
                     self.total if is_length else self.call(node.target, self.copies[place[0]], place[1])
                 )
@@ -270,7 +269,7 @@ class _Step:
         def operand(source: fx.Node) -> fx.Node:
             if source in splitter.per_token:
                 return self.copies[source]
-            if source.meta["samples"] == splitter.length:
+            if samples_of(source) == splitter.length:
                 return self.fresh
             axes = splitter.length_axes(source)  # a mask keeps its last axis, that of the keys
             return self.cut(source, tuple(a for a in axes if not (is_cached and a == rank_of(source) - 1)))

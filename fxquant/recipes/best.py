@@ -20,7 +20,7 @@ from fxquant.config.algorithms import (
     ScalingConfig,
 )
 from fxquant.config.model import Config
-from fxquant.ir.layers import kind_of, layer_nodes, plan_of
+from fxquant.ir.layers import kind_of, layer_nodes, layer_of, plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass, run_passes
 from fxquant.passes.calibrate import Calibrate
@@ -70,16 +70,14 @@ def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]
 
 def best_algorithms(program: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
     """What measures best for the planned grids; docs/algorithms.md has the reasons."""
-    body = [node for node in layer_nodes(program) if not node.meta["layer"].role] or list(
-        layer_nodes(program)
-    )
+    body = [node for node in layer_nodes(program) if not layer_of(node).role] or list(layer_nodes(program))
     plans = [plan_of(node) for node in body]
     weight_bits = min((plan.weight.grid.format.bits for plan in plans if plan.weight), default=16)
     inputs = [plan.input for plan in plans if plan.input and plan.input.grid.format.bits <= 8]
     is_coarse = weight_bits < 8
     if not inputs:
         return [RefitConfig() if has_data else RangeSearchConfig()] if is_coarse else []
-    if 2 * sum(node.meta["layer"].kind == "conv" for node in body) > len(body):
+    if 2 * sum(layer_of(node).kind == "conv" for node in body) > len(body):
         # Anything between two convolutions would take the values out of the integers.
         return [RangeSearchConfig(), RefitConfig()] if has_data else [RangeSearchConfig()] * is_coarse
     grid = min((quantizer.grid for quantizer in inputs), key=lambda grid: grid.format.bits)
@@ -132,7 +130,7 @@ class BestRecipe(Pass):
         _apply(program, context, list(map(_rewrite_pass, fixed_algorithms(program, context.config))))
         algorithms = best_algorithms(program, context.config, has_data=len(context.batches) > 0)
         is_judged = bool(algorithms) and len(context.batches) > 0
-        if is_judged and program.metadata.get("sizes_follow_data"):  # speech or boxes do not line up
+        if is_judged and program.metadata.sizes_follow_data:  # speech or boxes do not line up
             detail = "not compared with plain rounding: the outputs' sizes follow the data"
             self.record(program, "note", "the recipe", detail)
             is_judged = False

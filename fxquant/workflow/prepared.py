@@ -18,6 +18,7 @@ from fxquant.calibration.strays import Strays, clipped
 from fxquant.config.model import Config
 from fxquant.errors import DataError, warn
 from fxquant.ir.interpreter import run_program
+from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, run_passes
@@ -194,9 +195,7 @@ class Prepared(Calibrating):
         for entry, tensor in zip(self.program.signature.inputs, inputs, strict=True):
             is_additive_mask = "mask" in entry.name and not tensor.isnan().any()
             if tensor.is_floating_point() and not is_additive_mask and not bool(tensor.isfinite().all()):
-                layer = next(
-                    node.meta["layer"].name for node in self.program.graph.nodes if "layer" in node.meta
-                )
+                layer = next(layer_of(node).name for node in self.program.graph.nodes if LAYER.has(node))
                 raise DataError(
                     f"{entry.name} holds NaN or infinity, which would reach {layer}. Remove that batch."
                 )
@@ -232,7 +231,7 @@ class Prepared(Calibrating):
             run_passes(program, steps, context, after_pass, announces=announces and not context.world.rank)
             if self.probe.batches and self.pipeline.only_quantizes and program.device.type != "meta":
                 self._accept(program, [self._within(limits, inputs) for inputs in self.probe.batches], device)
-        program.metadata["config"] = self.quantization_config.to_dict()
+        program.metadata.config = self.quantization_config.to_dict()
         program.leave_source()
         return program
 

@@ -7,7 +7,7 @@ import zoo
 
 import fxquant as fq
 from fxquant.calibration.solvers.head import with_feedback
-from fxquant.ir.layers import layer_nodes, quantized_weight, weight_of
+from fxquant.ir.layers import layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
@@ -48,7 +48,7 @@ def test_without_a_solver_the_scales_spare_loud_columns(scheme):
 
 
 def head_of(quantized):
-    (head,) = (node for node in layer_nodes(quantized.program) if node.meta["layer"].name == "lm_head")
+    (head,) = (node for node in layer_nodes(quantized.program) if layer_of(node).name == "lm_head")
     return quantized_weight(quantized.program, weight_of(head)).dequantize()
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import fxquant as fq
 from fxquant.ir import ops
-from fxquant.ir.layers import layer_nodes
+from fxquant.ir.layers import layer_nodes, layer_of
 
 FORMAT = "compressed-tensors"
 
@@ -114,7 +114,7 @@ def test_ctrl_c_between_two_renames_waits_for_the_rest(tmp_path, monkeypatch, w4
 def test_what_the_original_architecture_lacks_is_refused(tmp_path, w4, format, addition):
     changed = copy.deepcopy(w4)
     program = changed.program
-    layer = next(node for node in layer_nodes(program) if node.meta["layer"].name.endswith("down_proj"))
+    layer = next(node for node in layer_nodes(program) if layer_of(node).name.endswith("down_proj"))
     if addition == "rotation":
         layer.update_arg(0, program.insert_before(layer, ops.hadamard, layer.args[0], 32))
     elif addition == "scale":

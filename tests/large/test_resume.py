@@ -12,6 +12,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.backends.atomic import staged_folder
 from fxquant.calibration import engine, snapshots, streams
+from fxquant.ir.layers import LAYER, layer_of
 from fxquant.runs import values
 from fxquant.runs.workspace import Workspace
 
@@ -84,13 +85,13 @@ def test_finished_blocks_are_neither_solved_nor_run_again(tmp_path, monkeypatch)
     solve, run_partition, solved, run = engine.solve, streams.run_partition, [], set()
 
     def solving(problem, solver):
-        solved.append(problem.layers[0].meta["layer"].name)
+        solved.append(layer_of(problem.layers[0]).name)
         if solved[-1] == "model.layers.1.mlp.down_proj" and solved.count(solved[-1]) == 1:
             raise KeyboardInterrupt
         return solve(problem, solver)
 
     def running(program, nodes, *args, **kwargs):
-        run.update(node.meta["layer"].name for node in nodes if "layer" in node.meta)
+        run.update(layer_of(node).name for node in nodes if LAYER.has(node))
         run_partition(program, nodes, *args, **kwargs)
 
     monkeypatch.setattr(engine, "solve", solving)

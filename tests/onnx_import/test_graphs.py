@@ -93,7 +93,7 @@ def test_a_detector_that_finds_nothing_on_the_probes_still_finds_boxes(kit):
     )
     feeds = [{"boxes": noise(1, 9, 4), "scores": noise(9) * gain} for gain in (0.1, 6, 100)]
     program = check(kit, model, feeds)
-    assert kept(program) == ["/chosen/NonMaxSuppression"] and program.metadata["sizes_follow_data"]
+    assert kept(program) == ["/chosen/NonMaxSuppression"] and program.metadata.sizes_follow_data
 
 
 def test_subgraphs_sequences_and_other_domains_are_kept(kit):

@@ -26,7 +26,7 @@ class Architecture:
 
     def __init__(self, program: Program) -> None:
         self.model: Any = None
-        self.class_name = program.metadata["hf_class"]
+        self.class_name = program.metadata.hf_class
         # A user's subclass is loaded as the class that it derives from.
         for path in program.module_classes.get("", ()):
             name = path.rpartition(".")[2]

@@ -19,7 +19,8 @@ from fxquant.backends.checkpoints.layers import Activation, Cache
 from fxquant.backends.exported import some
 from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
 from fxquant.errors import ExportError
-from fxquant.ir.layers import layer_nodes
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import LAYER, layer_nodes, layer_of
 from fxquant.ir.program import Program
 from fxquant.numerics.tensor import QuantizedTensor
 
@@ -36,14 +37,12 @@ class Linear:
 
     @property
     def is_expert(self) -> bool:
-        return bool(self.node.meta["layer"].kind == "experts")
+        return bool(layer_of(self.node).kind == "experts")
 
     @property
     def names(self) -> list[str]:
         """vLLM knows a layer by its name in the checkpoint, and transformers by its own."""
-        return (
-            [self.name] if self.is_expert else list(dict.fromkeys([self.name, self.node.meta["layer"].name]))
-        )
+        return [self.name] if self.is_expert else list(dict.fromkeys([self.name, layer_of(self.node).name]))
 
     @property
     def scheme(self) -> Scheme:
@@ -133,7 +132,7 @@ def _stored_weights(program: Program, contents: Contents, weights: dict[str, Wei
     for name, weight in weights.items():
         if name not in expected and weight.origin.is_parameter:
             refuse_rewrite(contents.format, f"{name}, which {contents.architecture.class_name} does not have")
-    running = {node.meta.get("module") for node in program.graph.nodes}
+    running = {module_of(node) for node in program.graph.nodes}
     missing = [name for name, _ in model.named_parameters() if name not in weights]
     for name in missing:
         if name.rpartition(".")[0] in running - {""}:
@@ -148,7 +147,7 @@ def _stored_weights(program: Program, contents: Contents, weights: dict[str, Wei
 
 def _sort_weights(program: Program, contents: Contents, weights: dict[str, Weight]) -> dict[str, Weight]:
     """Adds the quantized layers to `contents`, and returns the other weights."""
-    nodes = {node.meta["layer"].name: node for node in layer_nodes(program)}
+    nodes = {layer_of(node).name: node for node in layer_nodes(program)}
     floats: dict[str, Weight] = {}
     dequantized: dict[str, list[str]] = {}
     for name, weight in weights.items():
@@ -177,7 +176,7 @@ def _sort_weights(program: Program, contents: Contents, weights: dict[str, Weigh
 
 def _add_layer(program: Program, contents: Contents, name: str, weight: Weight, node: fx.Node) -> str | None:
     """Returns why the layer must be written in float, if it must."""
-    value, layer = weight.value, node.meta["layer"]
+    value, layer = weight.value, layer_of(node)
     input, output = layers.input_of(program, node), layers.output_of(program, node)
     has_activations = input is not None or output is not None
     if not isinstance(value, QuantizedTensor) and not has_activations:
@@ -185,7 +184,7 @@ def _add_layer(program: Program, contents: Contents, name: str, weight: Weight, 
     has_zero_points = any(not linear.weight.grid.symmetric for linear in contents.linears)
     if (preference := limits.float_reason(contents.format, node, has_zero_points)) and not has_activations:
         return preference
-    for call in (user for user in weight.users if user.meta.get("layer") == layer and user is not node):
+    for call in (user for user in weight.users if LAYER.get(user) == layer and user is not node):
         if has_activations and not _same(layers.input_of(program, call), input):
             raise ExportError(f"{layer.name} is called with several input scales, and has room for one.")
     shape = tuple(value.shape)
@@ -241,7 +240,7 @@ def _settle_fused_layers(program: Program, contents: Contents, floats: dict[str,
     by_node = {linear.node: linear for linear in contents.linears}
     refused, dequantized = [], []
     for nodes in fused_sets(program):
-        names = [node.meta["layer"].name for node in nodes]
+        names = [layer_of(node).name for node in nodes]
         members = [by_node[node] for node in nodes if node in by_node]
         is_mixed = len({member.scheme[:2] for member in members}) > 1
         if 0 < len(members) < len(nodes) or (is_mixed and contents.format == "quark"):
@@ -254,7 +253,7 @@ def _settle_fused_layers(program: Program, contents: Contents, floats: dict[str,
                 f"{'schemes' if is_mixed else 'tensor-wide scales'} differ. Quantize again in graph mode, with "
                 f"target={contents.format!r}."
             )
-    contents.linears = [x for x in contents.linears if x.node.meta["layer"].name not in dequantized]
+    contents.linears = [x for x in contents.linears if layer_of(x.node).name not in dequantized]
     floats |= {f"{name}.weight": contents.weights[f"{name}.weight"] for name in dequantized}
     for names, outcome in ((refused, "It will refuse them"), (dequantized, "They are written dequantized")):
         if names:
@@ -293,7 +292,7 @@ def _check_experts(program: Program, contents: Contents) -> None:
     experts = {
         layer.name: schemes.get(node, Scheme())
         for node in layer_nodes(program)
-        if (layer := node.meta["layer"]).kind == "experts"
+        if (layer := layer_of(node)).kind == "experts"
     }
     if reason := limits.experts_objection(contents.format, experts):
         raise ExportError(f"{contents.format} cannot hold these experts: {reason}. Give them the same rule.")
@@ -321,10 +320,10 @@ def _as_stored(program: Program, weight: Weight, contents: Contents) -> Tensor:
 
 
 def _list_float_layers(program: Program, contents: Contents) -> None:
-    quantized = {linear.node.meta["layer"].name for linear in contents.linears}
+    quantized = {layer_of(linear.node).name for linear in contents.linears}
     modules, others = contents.architecture.linear_modules, []
     for node in layer_nodes(program):
-        layer = node.meta["layer"]
+        layer = layer_of(node)
         # Servers build a router that is a bare parameter as a linear layer too.
         if layer.kind == "linear" and layer.name not in modules:
             others.append(layer.name)

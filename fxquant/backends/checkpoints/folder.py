@@ -65,7 +65,7 @@ def _has_finer_scales(tensors: dict[str, Tensor]) -> bool:
 def _generation_config(module: ProgramModule) -> dict[str, Any] | None:
     if hasattr(module, "generation_config"):  # users set their defaults on it
         return dict(json.loads(module.generation_config.to_json_string()))  # type: ignore[operator,union-attr]
-    return module.program.metadata.get("generation_config")
+    return module.program.metadata.generation_config
 
 
 def _write_json(file: Path, value: Any) -> None:

@@ -9,8 +9,9 @@ from torch import fx
 from fxquant.analysis.serving import cache_projections
 from fxquant.errors import ExportError
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import CLAMPS, sole_user, value_users
-from fxquant.ir.layers import Quantizer, grid_of, params_of, takes_activations
+from fxquant.ir.layers import CACHE, Quantizer, grid_of, layer_of, params_of, takes_activations
 from fxquant.ir.program import Program, argument
 from fxquant.numerics.grid import QParams
 
@@ -66,8 +67,8 @@ def caches_of(program: Program) -> list[Cache]:
     for append, sources in cache_projections(program).items():
         activation = _activation(program, argument(append, "tensors")[1])
         assert activation is not None
-        module, _, name = append.meta["cache"].rpartition(".")
-        projection = sources[0].meta["layer"].name if sources else ""
+        module, _, name = CACHE.of(append).rpartition(".")
+        projection = layer_of(sources[0]).name if sources else ""
         caches.append(Cache(module, name.startswith("key"), activation, projection))
     return caches
 
@@ -75,9 +76,9 @@ def caches_of(program: Program) -> list[Cache]:
 def refuse_other_activations(program: Program, format: str) -> None:
     outputs = {_output_node(node) for node in program.graph.nodes if takes_activations(node)}
     for node in program.calls(ops.dequantize, ops.fake_quantize):
-        if not (node in outputs or _feeds_only_layers(node) or "cache" in node.all_input_nodes[0].meta):
+        if not (node in outputs or _feeds_only_layers(node) or CACHE.has(node.all_input_nodes[0])):
             raise ExportError(
                 f"{format} quantizes only the inputs and outputs of layers, and the KV cache, but this model "
-                f"also quantizes a value in {node.meta.get('module') or 'its top module'}. Remove the "
+                f"also quantizes a value in {module_of(node) or 'its top module'}. Remove the "
                 "rules for attention and for output_tensors, or export to ONNX."
             )

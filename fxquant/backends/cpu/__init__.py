@@ -81,7 +81,7 @@ def lower_program(
     if frozen.device.type != "cpu":
         raise InputError(f"The CPU backend cannot lower a model on {frozen.device}. Move it with .to('cpu').")
     # Without the norm before it, a head's loud channels cannot be found and rounded apart.
-    round_activations = round_activations and not frozen.metadata.get("is_lone_head")
+    round_activations = round_activations and not frozen.metadata.is_lone_head
     program, library = lowering.working_copy(frozen), build.library()
     if library is None:
         torch_kernels.replace_layers(program, round_activations=round_activations)

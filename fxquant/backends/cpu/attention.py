@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends.cpu.nodes import coding_of, holds_floats, make_native
+from fxquant.backends.cpu.nodes import OPERATOR, coding_of, holds_floats, make_native
 from fxquant.backends.cpu.operator_variants import Product, find_products, find_rope
 from fxquant.backends.lowering import STEP
 from fxquant.ir import ops
@@ -18,7 +18,7 @@ from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Event, Program, argument
-from fxquant.ir.types import axis_sizes, dtype_of, infer_node, rank_of, shape_of
+from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_node, rank_of, shape_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.cache import CacheLayout, Entry, KVCache
 from fxquant.kernels.rounding import Rounder, code_type
@@ -160,7 +160,7 @@ def select(program: Program, cache_dtype: torch.dtype | None) -> None:
         is_steady = (
             axis_sizes(site.call.key, 2) == axis_sizes(site.call.query, 2) or shape_of(site.call.key)[2]
         )
-        if is_steady and "operator" not in site.call.node.meta:
+        if is_steady and not OPERATOR.has(site.call.node):
             _replace(site, None)
     program.prune()
 
@@ -204,14 +204,14 @@ def _own_cache(program: Program, sites: list[AttentionSite], layout: CacheLayout
     with program.graph.inserting_after(length):
         cache = program.graph.call_module("open_cache", (ids, pasts))
     untyped = (None,) * len(program.signature.probes)
-    cache.meta["samples"] = untyped
+    SAMPLES.set(cache, untyped)
     for site in sites:
         _replace(site, cache)
     output, results = program.output_node, program.results
     closed = program.insert_before(output, close_cache, cache, results)
     present = [program.insert_before(output, operator.getitem, closed, index) for index in range(len(pasts))]
     for node in (closed, *present):
-        node.meta["samples"] = untyped
+        SAMPLES.set(node, untyped)
     output.args = ([*results, *present],)
     inputs, kept = program.signature.inputs, len(program.placeholders) - len(pasts)
     retyped = [

@@ -29,7 +29,7 @@ from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, shape_of
+from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, samples_of, shape_of
 from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
@@ -113,7 +113,7 @@ def _view(program: Program, node: fx.Node) -> Choice:
 
 def _on_numbers(program: Program, node: fx.Node) -> Choice:
     picks = node.target is operator.getitem and isinstance(operator_of(node.args[0]), Relabel)
-    return (Evaluate(node.target), *node.args) if picks or type(node.meta["samples"][0]) is int else None  # type: ignore[arg-type]
+    return (Evaluate(node.target), *node.args) if picks or type(samples_of(node)[0]) is int else None  # type: ignore[arg-type]
 
 
 def _byte_coding(node: Any) -> Coding | None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.backends.cpu.nodes import make_native, native, native_nodes, operator_of
+from fxquant.backends.cpu.nodes import OPERATOR, make_native, native, native_nodes, operator_of
 from fxquant.ir.program import Program
-from fxquant.ir.types import rank_of
+from fxquant.ir.types import SAMPLES, rank_of, samples_of
 from fxquant.kernels.elementwise import Map
 from fxquant.kernels.image import Convolution, Pool
 from fxquant.kernels.layout import C
@@ -28,7 +28,7 @@ def fuse(program: Program) -> None:
         if rank_of(node) == 4 and any(
             isinstance(operator_of(user), (Convolution, Pool)) for user in node.users
         ):
-            node.meta["operator"] = replace(operator_of(node), channels_last=True)
+            OPERATOR.set(node, replace(operator_of(node), channels_last=True))
 
 
 def _private(node: Any, kind: Any) -> Any:
@@ -50,7 +50,7 @@ def _read_codes(program: Program) -> None:
         for index, (source, field) in enumerate(zip(node.args, fields, strict=False)):
             coding = getattr(operator_of(source), "left_coding", None)
             if coding and operator_of(source) == Map(left_coding=coding) and coding.grid.format.is_integer:
-                node.meta["operator"] = replace(operator_of(node), **{field: coding})
+                OPERATOR.set(node, replace(operator_of(node), **{field: coding}))
                 node.update_arg(index, source.args[0])
 
 
@@ -80,7 +80,7 @@ def _chain_norms(program: Program) -> None:
 
 
 def _same_shape(a: Any, b: Any) -> bool:
-    return [sample.shape for sample in a.meta["samples"]] == [sample.shape for sample in b.meta["samples"]]
+    return [sample.shape for sample in samples_of(a)] == [sample.shape for sample in samples_of(b)]
 
 
 def _extended(layer: Any, has_residual: bool, step: Map, side: int) -> Epilogue | None:
@@ -190,7 +190,8 @@ def _stack_siblings(program: Program) -> None:
         layers = [operator_of(node) for node in family]
         stack, start = program.insert_before(family[0], native, *family[0].args), 0
         # Its width is not in these samples, but only the slices ever leave a stretch.
-        stack.meta |= {"operator": _stacked(layers, False), "samples": family[0].meta["samples"]}
+        OPERATOR.set(stack, _stacked(layers, False))
+        SAMPLES.set(stack, samples_of(family[0]))
         for node, layer in zip(family, layers, strict=True):
             make_native(node, Columns(start, layer.matrix.columns), stack)
             start += layer.matrix.columns

@@ -15,7 +15,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
+from fxquant.ir.types import SAMPLES, dtype_of, infer_node, rank_of, samples_of, shape_of
 from fxquant.kernels.build import Library
 from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
@@ -175,6 +175,6 @@ class _Chooser:
         self.program.modules[name] = Experts(self.library, layers, dtype_of(node), codes_name(node))
         with self.program.graph.inserting_before(node):
             call = self.program.graph.call_module(name, (source, argument(node, "ends")))
-        call.meta["samples"] = node.meta["samples"]
+        SAMPLES.set(call, samples_of(node))
         self.program.replace(node, call)
         return note

@@ -18,7 +18,7 @@ from fxquant.ir.layers import kind_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import infer_node, is_float, is_tensor, rank_of
+from fxquant.ir.types import SAMPLES, infer_node, is_float, is_tensor, rank_of, samples_of
 
 Order = tuple[int, ...]  # axes, outermost first
 
@@ -90,7 +90,7 @@ def expose(program: Program) -> None:
                 twins[node].update_arg(0, source)
             else:
                 twins[node] = program.insert_after(node, laid_out, node, *orders.arguments(node))
-                twins[node].meta["samples"] = node.meta["samples"]
+                SAMPLES.set(twins[node], samples_of(node))
         return twins[node]
 
     # The last reader comes first, as a view that reads strides may lie on its way.
@@ -153,7 +153,7 @@ class _Orders:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             with contextlib.suppress(RuntimeError, IndexError, ValueError):  # zeros may not suit it
                 return node.target(*args, **kwargs)  # type: ignore[operator]
-        return _zeros(node.meta["samples"][0])
+        return _zeros(samples_of(node)[0])
 
 
 def _order_of(x: Tensor) -> Order:

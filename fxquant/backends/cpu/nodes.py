@@ -1,4 +1,4 @@
-"""Native nodes: calls whose `meta["operator"]` is an object with a `plan` method, as in fxquant.kernels."""
+"""Native nodes: calls whose `OPERATOR` is an object with a `plan` method, as in fxquant.kernels."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_tensor
 from fxquant.kernels.rounding import Coding, code_type
 from fxquant.models.module_state import compute_dtypes
+
+OPERATOR = Annotation[Any]("operator")
+ROUNDS = Annotation[bool]("rounds")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -25,11 +29,11 @@ def native(*arguments: Any) -> NoReturn:
 
 def make_native(node: fx.Node, operator: Any, *arguments: Any) -> None:
     node.target, node.args, node.kwargs = native, tuple(map(uncast, arguments)), {}
-    node.meta["operator"] = operator
+    OPERATOR.set(node, operator)
 
 
 def operator_of(node: Any) -> Any:
-    return node.meta["operator"] if isinstance(node, fx.Node) and node.target is native else None
+    return OPERATOR.of(node) if isinstance(node, fx.Node) and node.target is native else None
 
 
 def native_nodes(program: Program, kind: Any = object) -> Iterator[Any]:
@@ -45,13 +49,13 @@ def mark_roundings(program: Program) -> None:
     """A cast to a narrow type in which no layer computes is there to round, and must stay."""
     usual = {torch.float32, *compute_dtypes(program)}
     for node in program.calls(aten.to.dtype):
-        node.meta["rounds"] = dtype_of(node) not in usual
+        ROUNDS.set(node, dtype_of(node) not in usual)
 
 
 def uncast(node: Any) -> Any:
     """Kernels compute in float32 whatever the model's type, so they look through casts between floats."""
     while isinstance(node, fx.Node) and node.target is aten.to.dtype and holds_floats(node):
-        if not holds_floats(node.args[0]) or node.meta.get("rounds"):
+        if not holds_floats(node.args[0]) or ROUNDS.get(node):
             break
         node = node.args[0]
     return node

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from fxquant.analysis.outlier_channels import outlier_heads
 from fxquant.backends.lowering import STEP
-from fxquant.ir.layers import bias_of, quantized_weight, weight_of
+from fxquant.ir.layers import LAYER, bias_of, layer_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Event, Program
 from fxquant.ir.types import dtype_of, infer_node
@@ -25,7 +25,7 @@ def split_heads(program: Program) -> None:
     for node, _, is_outlier in outlier_heads(program):
         if quantized_weight(program, weight_of(node)):
             detail = f"its {int(is_outlier.sum())} loudest input channels are rounded apart from the rest"
-            program.events.append(Event(STEP, "note", node.meta["layer"].name, detail))
+            program.events.append(Event(STEP, "note", layer_of(node).name, detail))
             _split(program, node, is_outlier)
 
 
@@ -36,6 +36,6 @@ def _split(program: Program, head: fx.Node, is_outlier: Tensor) -> None:
     masks = program.add_weight("head_masks", torch.stack([is_outlier, ~is_outlier]).to(dtype_of(head)))
     rows = call(aten.mul.Tensor, call(aten.unsqueeze.default, head.args[0], -2), infer_node(program, masks))
     products = call(aten.linear.default, rows, weight_of(head))
-    products.meta["layer"] = head.meta["layer"]
+    LAYER.set(products, layer_of(head))
     terms = [*(call(aten.select.int, products, -2, row) for row in (0, 1)), *filter(None, [bias_of(head)])]
     program.replace(head, functools.reduce(functools.partial(call, aten.add.Tensor), terms))

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.backends.cpu.nodes import native, native_nodes, operator_of
 from fxquant.ir.program import Program
-from fxquant.ir.types import dtype_of, is_tensor
+from fxquant.ir.types import SAMPLES, dtype_of, is_tensor, samples_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.build import Library
 from fxquant.kernels.elementwise import copy
@@ -156,7 +156,7 @@ def partition(program: Program, library: Library, constants: Constants) -> None:
         call = graph.call_module(name, tuple(map(copied, inputs)))
         for index, node in enumerate(outputs):
             copies[node] = graph.call_function(operator.getitem, (call, index))
-            copies[node].meta["samples"] = node.meta["samples"]
+            SAMPLES.set(copies[node], samples_of(node))
     graph.output(fx.node.map_arg(program.outputs, copied))
     program.graph = graph
     program.prune()

@@ -23,6 +23,7 @@ from fxquant.backends.side_files import tokenizer_of
 from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
 from fxquant.errors import ExportError
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.program import Program
 from fxquant.models.module import ProgramModule
 from fxquant.numerics.tensor import QuantizedTensor
@@ -62,7 +63,7 @@ def export(
         writer.add_tokenizer_model("none")
         notices.append("The file has no tokenizer, so llama.cpp can run it only on ids. Pass tokenizer=.")
     else:
-        stop = program.metadata.get("generation_config", {}).get("eos_token_id") or []
+        stop = (program.metadata.generation_config or {}).get("eos_token_id") or []
         add_vocabulary(
             writer, tokenizer, model.config["vocab_size"], stop if isinstance(stop, list) else [stop]
         )
@@ -86,7 +87,7 @@ def _model(program: Program) -> Model:
     for node in program.calls(ops.quantize, ops.fake_quantize, ops.cache_encode):
         raise ExportError(
             f"GGUF describes only weights, and this model also quantizes activations or its KV cache, in "
-            f"{node.meta.get('module') or 'its top module'}. Quantize with a gguf-* preset, or choose "
+            f"{module_of(node) or 'its top module'}. Quantize with a gguf-* preset, or choose "
             "another format."
         )
     return Model(ggml.ARCHITECTURES[config["model_type"]], config)

@@ -12,7 +12,7 @@ from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, LAST_INDEX, STORED_TYPES, UINT8, Value
 from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir.ops import aten
-from fxquant.ir.types import dtype_of
+from fxquant.ir.types import dtype_of, samples_of
 
 
 @rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
@@ -212,7 +212,7 @@ def _split(call: NodeTranslation, x: Value, sizes: list[Any], axis: int) -> list
 
 @rule(aten.split.Tensor, aten.chunk.default)
 def _split_evenly(call: NodeTranslation, x: Value, size: Any, axis: int) -> list[Value]:
-    parts = call.node.meta["samples"][0]
+    parts = samples_of(call.node)[0]
     if x.shape[axis] is not None and not isinstance(size, Value):
         return _split(call, x, [part.shape[axis] for part in parts], axis)
     length, count = x.size(axis), len(parts)
@@ -224,7 +224,7 @@ def _split_evenly(call: NodeTranslation, x: Value, size: Any, axis: int) -> list
 
 @rule(aten.unbind.int)
 def _unbind(call: NodeTranslation, x: Value, axis: int) -> list[Value]:
-    count = len(call.node.meta["samples"][0])
+    count = len(samples_of(call.node)[0])
     return [x.then("Gather", call.cast(index, INT64), axis=axis) for index in range(count)]
 
 

@@ -11,6 +11,8 @@ from onnx import helper
 
 from fxquant.backends.onnx import conditions, fallback, imported, input_rounding, interface
 from fxquant.backends.onnx.builder import Initializer, Value
+from fxquant.backends.onnx.single_token import COPY_OF
+from fxquant.backends.onnx.tidying import IS_UNPADDED
 from fxquant.backends.onnx.translation import (
     NODE_RULES,
     RULES,
@@ -22,10 +24,11 @@ from fxquant.backends.onnx.translation import (
 from fxquant.compat import torch_api
 from fxquant.errors import ExportError
 from fxquant.frontends.onnx.kept import KeptNode
+from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of
+from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, samples_of
 
 # Importing these fills the tables of rules.
 for _rules in ("aten_layout", "aten_math", "aten_nn", "aten_pools", "activations", "weights", "layers"):
@@ -58,9 +61,7 @@ def convert(program: Program, options: Options) -> Converted:
     roundings, unrounded = _measure_roundings(program) if options.round_activations else ({}, [])
     program = interface.exportable(program)
     roundings |= {
-        n.name: roundings[n.meta["copy_of"]]
-        for n in program.graph.nodes
-        if n.meta.get("copy_of") in roundings
+        n.name: roundings[COPY_OF.of(n)] for n in program.graph.nodes if COPY_OF.get(n) in roundings
     }
     translation = Translation(program, options, roundings)
     graph = translation.graph
@@ -74,7 +75,7 @@ def convert(program: Program, options: Options) -> Converted:
     conditions.require_sizes(translation)
     for node in program.graph.nodes:
         if node.op == "call_function" and not is_weight(node):
-            graph.scope = f"{node.meta.get('module', '')}/{node.name}"
+            graph.scope = f"{module_of(node)}/{node.name}"
             translation.bind(node, _translate(NodeTranslation(translation, node)))
     if program.signature.is_file:
         model = imported.original_interface(translation)
@@ -91,7 +92,7 @@ def convert(program: Program, options: Options) -> Converted:
     values = {
         node.name: (value.name, value.dtype)
         for node, value in translation.values.items()
-        if is_tensor(node) and not {"is_unpadded", "copy_of"} & node.meta.keys()
+        if is_tensor(node) and not (IS_UNPADDED.has(node) or COPY_OF.has(node))
     }
     return Converted(model, graph.initializers, Trail(values, roundings, unrounded))
 
@@ -101,7 +102,7 @@ def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Round
     infer_types(program)
     roundings = input_rounding.measure(program)
     others = (node for node in input_rounding.candidates(program) if node.name not in roundings)
-    return roundings, list(dict.fromkeys(node.meta.get("module") or node.name for node in others))
+    return roundings, list(dict.fromkeys(module_of(node) or node.name for node in others))
 
 
 def _translate(call: NodeTranslation) -> Any:
@@ -137,7 +138,7 @@ def _on_scalar(call: NodeTranslation) -> Any:
         else item
         for item in call.arguments()
     ]
-    result, sample = RULES[call.node.target](call, *arguments), call.node.meta["samples"][0]
+    result, sample = RULES[call.node.target](call, *arguments), samples_of(call.node)[0]
     if isinstance(sample, TensorType):
         return result if sample.shape else result.reshape()
     return [part.reshape() for part in result]

@@ -16,10 +16,11 @@ from fxquant.backends.verification import MARGIN
 from fxquant.errors import ExportError, first_line
 from fxquant.frontends.onnx.runtime import Runner, to_arrays, to_tensors
 from fxquant.frontends.torch.tracing import quiet
+from fxquant.ir.annotations import module_of
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import axis_sizes, is_tensor, shape_of
+from fxquant.ir.types import axis_sizes, is_tensor, samples_of, shape_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _PROBE = 1  # its sizes are above 1, which tracing would fix
@@ -41,7 +42,7 @@ class _OneCall(nn.Module):
             if not isinstance(item, fx.Node):
                 return torch.float32 if isinstance(item, torch.dtype) and item in _HALVES else item
             if item not in given:
-                return item.meta["samples"][_PROBE]
+                return samples_of(item)[_PROBE]
             return given[item] if is_tensor(item) else given[item].shape[0]
 
         args, kwargs = fx.node.map_aggregate((self.node.args, self.node.kwargs), load)
@@ -63,7 +64,7 @@ def translate(call: NodeTranslation) -> Any:
             while error.__cause__ is not None and isinstance(error.__cause__, Exception):
                 error = error.__cause__
             raise ExportError(
-                f"ONNX has no form for {node.target} in {node.meta.get('module') or 'the model'} "
+                f"ONNX has no form for {node.target} in {module_of(node) or 'the model'} "
                 f"({first_line(error)}). Rewrite that step with other operators, or use fq.save."
             ) from error
     inputs = [translation.read(source) for source in sources]
@@ -71,7 +72,7 @@ def translate(call: NodeTranslation) -> Any:
         value if is_tensor(source) else call.graph.constant(0, onnx.TensorProto.FLOAT).then("Expand", [value])
         for source, value in zip(sources, inputs, strict=True)
     ]
-    sample = node.meta["samples"][0]
+    sample = samples_of(node)[0]
     results = splice(call, translation.memo[key], inputs)
     if isinstance(sample, list):
         return [value.to(computed_type(item)) for value, item in zip(results, sample, strict=True)]
@@ -82,23 +83,23 @@ def _form(node: fx.Node) -> tuple[Any, str]:
     """What a translation depends on. Each takes seconds, and a model's layers repeat their calls."""
     forms: dict[fx.Node, Any] = {}
     for index, source in enumerate(node.all_input_nodes):
-        samples = source.meta["samples"]
+        samples = samples_of(source)
         forms[source] = source.target if isinstance(samples[0], nn.Module) else (index, samples)
     return node.target, repr(fx.node.map_arg((node.args, node.kwargs), forms.__getitem__))
 
 
 def _varies(source: fx.Node) -> bool:
-    first, *others = source.meta["samples"]
+    first, *others = samples_of(source)
     return not isinstance(first, nn.Module) and any(other != first for other in others)
 
 
 def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.ModelProto:
     examples, free_axes = [], []
     for source in sources:
-        sample = source.meta["samples"][_PROBE]
+        sample = samples_of(source)[_PROBE]
         if is_tensor(source):
             shape, dtype = shape_of(source), torch.float32 if sample.dtype in _HALVES else sample.dtype
-        elif type(sample) is int and min(source.meta["samples"]) >= 0:
+        elif type(sample) is int and min(samples_of(source)) >= 0:
             sample, shape, dtype = TensorType((sample,), torch.float32), (None,), torch.float32
         else:
             raise NotImplementedError(f"its argument {source.name} varies and is no size")
@@ -157,7 +158,7 @@ def _trials(program: Program, sources: list[fx.Node]) -> Iterator[list[Tensor]]:
     shapes = [
         [axis_sizes(source, axis) for axis in range(len(shape_of(source)))]
         if is_tensor(source)
-        else [tuple(source.meta["samples"])]
+        else [tuple(samples_of(source))]
         for source in sources
     ]
     free = [sizes for sizes in dict.fromkeys(itertools.chain(*shapes)) if len(set(sizes)) > 1]
@@ -167,7 +168,7 @@ def _trials(program: Program, sources: list[fx.Node]) -> Iterator[list[Tensor]]:
     for magnitude, change in [*((m, {}) for m in _MAGNITUDES), *((1.0, change) for change in changes)]:
         tensors = []
         for source, shape in zip(sources, shapes, strict=True):
-            dtype = source.meta["samples"][0].dtype if is_tensor(source) else torch.float32
+            dtype = samples_of(source)[0].dtype if is_tensor(source) else torch.float32
             noise = torch.randn([change.get(sizes, sizes[0]) for sizes in shape], generator=generator)
             values = noise * magnitude if dtype.is_floating_point else noise > 0  # 0 and 1 are valid indices
             constant = program.constant(source)

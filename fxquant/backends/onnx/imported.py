@@ -84,7 +84,7 @@ def reserve(graph: Graph, names: list[str]) -> list[str]:
 def original_interface(translation: Translation) -> onnx.ModelProto:
     """The file's model with its inputs, outputs and metadata. The nodes that name its outputs are added."""
     program, nodes = translation.program, translation.graph.nodes
-    model = onnx.ModelProto.FromString(base64.b64decode(program.metadata["onnx"]))
+    model = onnx.ModelProto.FromString(base64.b64decode(program.metadata.onnx or ""))
     opsets = translation.graph.opsets  # a later opset may infer other sizes for the outputs
     opsets[""] = max([opsets[""], *(min(e.version, LAST_OPSET) for e in model.opset_import if not e.domain)])
     del model.opset_import[:]

@@ -19,7 +19,7 @@ from fxquant.backends.onnx.translation import Translation, computed_type
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Signature
-from fxquant.ir.types import dtype_of, infer_types, is_tensor
+from fxquant.ir.types import dtype_of, infer_types, is_tensor, samples_of
 
 KEPT_INPUT = 3  # a decoder's logits_to_keep, which the file does without
 _DECODER_DIMS = {
@@ -101,7 +101,7 @@ def _dims(signature: Signature, node: fx.Node) -> list[int | str | None]:
     named = {
         tuple(p[name] for p in signature.probes): renamed.get(name, name) for name in signature.probes[0]
     }
-    shapes = [sample.shape for sample in node.meta["samples"]] if is_tensor(node) else []
+    shapes = [sample.shape for sample in samples_of(node)] if is_tensor(node) else []
     return [sizes[0] if len(set(sizes)) == 1 else named.get(sizes) for sizes in zip(*shapes, strict=True)]
 
 
@@ -119,7 +119,7 @@ def declare_inputs(translation: Translation) -> list[onnx.ValueInfoProto]:
         if name is None:
             translation.bind(node, graph.range(translation.values[program.placeholders[0]].size(1)))
             continue
-        inner = computed_type(node.meta["samples"][0])
+        inner = computed_type(samples_of(node)[0])
         if node in caches and dtype_of(node) is torch.int8 and not translation.options.keep_int8:
             inner = UINT8
         edge = STORED_TYPES[dtype_of(node)] if program.signature.is_file else _edge_type(node, inner)

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxquant.backends.onnx import activations, rounding
 from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import add_apart, fence, has_row_scales, is_quantized, rounded_block
+from fxquant.backends.onnx.tidying import PADS
 from fxquant.backends.onnx.translation import NodeTranslation, node_rule, rule
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
 from fxquant.config.dtypes import Dtype, RoundType
@@ -27,7 +28,7 @@ from fxquant.ir.layers import (
     weight_of,
 )
 from fxquant.ir.ops import aten
-from fxquant.ir.types import shape_of
+from fxquant.ir.types import samples_of, shape_of
 
 Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is applied to
 _CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
@@ -154,7 +155,7 @@ def _expert_linear(call: NodeTranslation) -> Value:
     is_divisible = packed is not None and not (
         grid_of(packed).scope == "group" and grid_of(packed).axes == (0,)
     )
-    count, width, _ = stack.meta["samples"][0].shape
+    count, width, _ = samples_of(stack)[0].shape
     bounds = [0, *(ends.then("Gather", call.cast(expert, INT64)).to(INT64) for expert in range(count))]
     parts = []
     for expert in range(count):
@@ -210,9 +211,7 @@ def _convolution(call: NodeTranslation) -> Value:
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     else:
         pads = per_axis(0 if padding == "valid" else padding, spatial) * 2
-    pads = [
-        own + merged for own, merged in zip(pads, call.node.meta.get("pads", [0] * len(pads)), strict=True)
-    ]
+    pads = [own + merged for own, merged in zip(pads, PADS.get(call.node, [0] * len(pads)), strict=True)]
     is_inside = bias is None or (x.op_type != "DequantizeLinear" if unit is None else _takes_bias(call, unit))
     strides, extra = per_axis(call["stride"], spatial), [0] * spatial
     added = per_axis(call["output_padding"], spatial) if is_transposed else extra

@@ -15,6 +15,7 @@ from fxquant.backends.onnx.input_rounding import Rounding
 from fxquant.backends.onnx.stepping import Stepper
 from fxquant.backends.verification import MARGIN, Check, Control, Exact, roundoff
 from fxquant.ir import ops
+from fxquant.ir.annotations import module_of
 from fxquant.ir.interpreter import calls_needed_for, last_uses, relative_error
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.program import Program
@@ -56,7 +57,7 @@ class Lockstep:
 
     def follow(self, node: fx.Node, theirs: Tensor) -> None:
         """Checks the file's value of `node`, and goes on from it."""
-        place, ours = f"{node.name} in {node.meta.get('module') or 'the model'}", self.exact.values[node]
+        place, ours = f"{node.name} in {module_of(node) or 'the model'}", self.exact.values[node]
         if node.target is ops.quantize and theirs.shape == ours.shape:
             theirs = codes_from_carrier(theirs, grid_of(node))
             allowed = self._allowed(node.args[0], _KERNEL_SLACK)

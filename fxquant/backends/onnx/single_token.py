@@ -8,10 +8,13 @@ from torch import fx
 
 from fxquant.backends.onnx.builder import LAST_INDEX
 from fxquant.ir import ops
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import infer_types, is_tensor, rank_of, same_type
+
+COPY_OF = Annotation[str]("copy_of")
 
 _ROUNDINGS = (ops.quantize, ops.dequantize, ops.fake_quantize)
 _UNARY = (aten.linear.default, aten.gelu.default, aten.relu.default, aten.silu.default, ops.hadamard)
@@ -64,7 +67,7 @@ def _narrowed(
             cut = {x: _narrowed(program, x, region, span, made) for x in operands}
             with program.graph.inserting_after(node):
                 made[node] = program.graph.node_copy(node, lambda x: cut.get(x, x))
-            made[node].meta["copy_of"] = node.meta.get("copy_of", node.name)
+            COPY_OF.set(made[node], COPY_OF.get(node, node.name))
         else:
             made[node] = program.insert_after(node, aten.slice.Tensor, node, *span)
     return made[node]

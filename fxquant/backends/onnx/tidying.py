@@ -7,11 +7,15 @@ from typing import Any
 from torch import fx
 
 from fxquant.ir import ops
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.dataflow import CLAMPS, sole_user
 from fxquant.ir.layers import grid_of, kind_of, same_params
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import rank_of
+
+PADS = Annotation[list[int]]("pads")
+IS_UNPADDED = Annotation[bool]("is_unpadded")
 
 
 def tidy(program: Program) -> None:
@@ -37,9 +41,9 @@ def _merge_padding(program: Program, pad: fx.Node) -> None:
     if len(widths) > 2 * spatial or any(grid.scope != "tensor" or grid.float_offset for grid in grids):
         return
     widths = [*widths, *[0] * (2 * spatial - len(widths))]
-    user.meta["pads"] = [*widths[-2::-2], *widths[::-2]]
+    PADS.set(user, [*widths[-2::-2], *widths[::-2]])
     for step in chain:
-        step.meta["is_unpadded"] = True
+        IS_UNPADDED.set(step, True)
     program.replace(pad, x)
     if grids and x.target is ops.dequantize and same_params(program, x, chain[1]):
         program.replace(chain[1], x.args[0])

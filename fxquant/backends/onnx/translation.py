@@ -16,7 +16,7 @@ from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import is_tensor, shape_of
+from fxquant.ir.types import is_tensor, samples_of, shape_of
 
 # Each takes the `Call` and then the operator's arguments, in the order of its schema. It returns the result,
 # or NotImplemented for arguments that it leaves to `fallback`.
@@ -100,7 +100,7 @@ class Translation:
             elif (tensor := self.program.constant(node)) is None:
                 return self.program.modules[str(node.target)]
             else:
-                dtype = computed_type(node.meta["samples"][0])
+                dtype = computed_type(samples_of(node)[0])
                 self.bind(node, self.graph.store(str(node.target), tensor).to(dtype))
         return self.values[node]
 
@@ -116,7 +116,7 @@ class NodeTranslation:
 
     @property
     def dtype(self) -> int:
-        return computed_type(self.node.meta["samples"][0])
+        return computed_type(samples_of(self.node)[0])
 
     @property
     def shape(self) -> tuple[int | None, ...]:

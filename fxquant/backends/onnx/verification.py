@@ -42,7 +42,7 @@ from fxquant.ir.dataflow import CLAMPS, reach, value_users
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.layers import kind_of, takes_activations
 from fxquant.ir.program import Program
-from fxquant.ir.types import infer_types, is_float, is_tensor
+from fxquant.ir.types import infer_types, is_float, is_tensor, samples_of
 
 WHOLE_BYTES = 1 << 28  # a larger file is run in pieces only
 _DYNAMIC = (ops.fake_quantize, ops.cache_encode)
@@ -61,7 +61,7 @@ def verify(
     infer_types(program)
     checker = _Checker(program, trail, outline, path, is_portable)
     errors = [checker.check(*call, is_first=not index) for index, call in enumerate(checker.calls())]
-    return None if program.metadata.get("is_random") else errors[0]
+    return None if program.metadata.is_random else errors[0]
 
 
 def _is_stop(node: fx.Node) -> bool:
@@ -79,7 +79,7 @@ def _is_stop(node: fx.Node) -> bool:
 
 
 def _size(node: fx.Node, probe: int = 0) -> int:
-    shape, dtype = node.meta["samples"][probe]
+    shape, dtype = samples_of(node)[probe]
     return math.prod(shape) * dtype.itemsize
 
 
@@ -165,7 +165,7 @@ class _Checker:
                 actual = [to_tensor(results[name]) for name in names]
         expected = [outputs[self.outputs[name]] for name in names]
         error = relative_error(actual, expected)
-        if error <= MARGIN * roundoff(torch.float32) or self.program.metadata.get("is_random"):
+        if error <= MARGIN * roundoff(torch.float32) or self.program.metadata.is_random:
             return error
 
         def run() -> list[Any]:

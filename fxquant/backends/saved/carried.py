@@ -74,10 +74,11 @@ def note_source(carried: Carried, description: dict[str, Any]) -> None:
 def hide_local_paths(program: Program) -> None:
     """Version 1 kept them in the description, from where they would reach reports and exports."""
     metadata = program.metadata
-    if side_files.is_local(metadata.get("source") or "none"):
-        program.carried = dataclasses.replace(program.carried, folder=metadata.pop("source"))
-    if "hf_config" in metadata:
-        metadata["hf_config"] = side_files.public_fields(metadata["hf_config"])
+    if metadata.source and side_files.is_local(metadata.source):
+        program.carried = dataclasses.replace(program.carried, folder=metadata.source)
+        metadata.source = None
+    if metadata.hf_config is not None:
+        metadata.hf_config = side_files.public_fields(metadata.hf_config)
     program.events = [
         dataclasses.replace(event, subject=re.sub(r"^.*[/\\](?=[^/\\]+\.py, line \d+$)", "", event.subject))
         for event in program.events

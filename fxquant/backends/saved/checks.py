@@ -17,11 +17,12 @@ from fxquant.backends.saved import limits, operators
 from fxquant.compat import torch_api
 from fxquant.errors import first_line
 from fxquant.ir import guards, ops
-from fxquant.ir.layers import LAYER_OPS, grid_of
+from fxquant.ir.layers import LAYER, LAYER_OPS, grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import (
+    SAMPLES,
     dtype_of,
     infer_node,
     is_tensor,
@@ -29,6 +30,7 @@ from fxquant.ir.types import (
     same_type,
     sample_arguments,
     sample_shape,
+    samples_of,
 )
 from fxquant.numerics import formats, packing
 from fxquant.numerics.fitting import fit_range
@@ -91,8 +93,8 @@ class _Checker:
                 if node.op == "get_attr":
                     infer_node(program, node)
                 elif node.op != "output":
-                    node.meta["samples"] = given[node] if node in given else self.samples(program, node)
-                for sample in node.meta.get("samples", ()):
+                    SAMPLES.set(node, given[node] if node in given else self.samples(program, node))
+                for sample in SAMPLES.get(node, ()):
                     _check_size(sample)
                 _check_layer(node)
             except Exception as error:
@@ -117,7 +119,7 @@ class _Checker:
         )
         if max(sizes, default=0) > limits.RUN_ELEMENTS:
             raise ValueError(f"it must be run to find its shape, on over {limits.RUN_ELEMENTS} elements")
-        return infer_node(program, node).meta["samples"]
+        return samples_of(infer_node(program, node))
 
     def on_meta(self, node: fx.Node, probe: int) -> Any:
         target: Any = node.target
@@ -137,7 +139,7 @@ class _Checker:
     def arms(self, program: Program, node: fx.Node) -> tuple[Any, ...]:
         _, *arms, operands = node.args
         probes = range(len(program.signature.probes))
-        inputs = [x.meta["samples"] if isinstance(x, fx.Node) else (x,) * len(probes) for x in operands]  # type: ignore[union-attr]
+        inputs = [samples_of(x) if isinstance(x, fx.Node) else (x,) * len(probes) for x in operands]  # type: ignore[union-attr]
         results = []
         for arm in arms:
             body: Any = program.modules[arm.target]  # type: ignore[union-attr,index]
@@ -213,7 +215,7 @@ def _check_pieces(target: Any, args: Any, kwargs: Any) -> None:
 
 
 def _check_layer(node: fx.Node) -> None:
-    layer = node.meta.get("layer")
+    layer = LAYER.get(node)
     if layer is None:
         return
     kind = LAYER_OPS[node.target][0] if node.target in LAYER_OPS else "matmul"

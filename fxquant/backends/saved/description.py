@@ -13,6 +13,7 @@ import torch
 from fxquant.backends.saved import graph_json, limits, version_1
 from fxquant.config.fields import containers, is_nested_deeper
 from fxquant.ir import guards
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Event, Origin, Outcome, Program
 from fxquant.ir.signature import Input, Layout, Signature
 from fxquant.models import trees
@@ -64,7 +65,9 @@ _MEMORY = {
 }
 _METADATA = {
     **dict.fromkeys(("config", "hf_config", "generation_config", "habits"), dict),
-    **dict.fromkeys(("hf_class", "source"), str),
+    **dict.fromkeys(("hf_class", "source", "onnx"), str),
+    **dict.fromkeys(("has_training_mode", "names_layers_by_node", "sizes_follow_data", "is_random"), bool),
+    "position_rule": (str, _NONE),
     "strides": {str: [int]},
 }
 _COUNT = re.compile(r"(num|n)_\w*(labels?|layers?|blocks|stages)|\w*_layers|depths?")
@@ -79,7 +82,7 @@ def describe(program: Program) -> dict[str, Any]:
         "graph": graph_json.encode(program.graph, program.modules),
         "origins": {name: dataclasses.asdict(origin) for name, origin in program.origins.items()},
         "module_classes": program.module_classes,
-        "metadata": program.metadata,
+        "metadata": {name: value for name in _METADATA if (value := getattr(program.metadata, name))},
         "events": [dataclasses.astuple(event) for event in program.events],
     }
 
@@ -146,7 +149,9 @@ def program_of(description: dict[str, Any], weights: dict[str, torch.Tensor]) ->
         {name: Origin(**{**o, "names": tuple(o["names"])}) for name, o in description["origins"].items()},
         modules,
         {path: tuple(classes) for path, classes in description["module_classes"].items()},
-        metadata=description["metadata"],
+        metadata=Metadata(
+            **{key: value for key, value in description["metadata"].items() if key in _METADATA}
+        ),
         events=[Event(*event) for event in description["events"]],
     )
     if any(event.outcome not in typing.get_args(Outcome) for event in program.events):

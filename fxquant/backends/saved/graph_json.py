@@ -14,7 +14,8 @@ from fxquant.backends.saved import operators
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.errors import ExportError, LoadError
-from fxquant.ir.layers import Layer
+from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.layers import CACHE, LAYER, Layer
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # fx turns a graph into Python. Node names are made afresh, and keywords must be the operator's own, so all that
@@ -73,7 +74,7 @@ def encode(graph: fx.Graph, modules: Mapping[str, nn.Module]) -> list[dict[str, 
             entry["op"] = operators.name_of(node.target)
             if entry["op"] is None:
                 raise ExportError(
-                    f"The graph calls {node.target} in {node.meta.get('module') or 'the model'}. A saved model may "
+                    f"The graph calls {node.target} in {module_of(node) or 'the model'}. A saved model may "
                     "hold only the listed operators of PyTorch and fxquant, to be safe to load. Replace that one."
                 )
         elif node.op == "get_attr":
@@ -83,10 +84,9 @@ def encode(graph: fx.Graph, modules: Mapping[str, nn.Module]) -> list[dict[str, 
         details = {
             "args": encode_value(node.args, indices),
             "kwargs": {name: encode_value(value, indices) for name, value in node.kwargs.items()},
-            "module": node.meta.get("module"),
-            "cache": node.meta.get("cache"),
-            "layer": (layer := node.meta.get("layer"))
-            and [layer.name, layer.kind, layer.role and layer.role.name],
+            "module": MODULE.get(node),
+            "cache": CACHE.get(node),
+            "layer": (layer := LAYER.get(node)) and [layer.name, layer.kind, layer.role and layer.role.name],
         }
         entries.append(entry | {key: value for key, value in details.items() if value})
     return entries
@@ -111,10 +111,13 @@ def decode(entries: list[dict[str, Any]], weights: Collection[str]) -> tuple[fx.
         else:
             function, kwargs = _function(kind, entry.get("kwargs", {}))
             node = graph.call_function(function, args, {k: decode_value(v, nodes) for k, v in kwargs.items()})
-        node.meta = {key: str(entry[key]) for key in ("module", "cache") if key in entry}
+        if "module" in entry:
+            MODULE.set(node, str(entry["module"]))
+        if "cache" in entry:
+            CACHE.set(node, str(entry["cache"]))
         if "layer" in entry:
             layer_name, layer_kind, role = entry["layer"]
-            node.meta["layer"] = Layer(str(layer_name), layer_kind, Role[role] if role else None)
+            LAYER.set(node, Layer(str(layer_name), layer_kind, Role[role] if role else None))
         nodes.append(node)
     return graph, modules
 

@@ -13,6 +13,7 @@ from fxquant.config.algorithms import (
     AdaQuantConfig,
     AdaRoundConfig,
 )
+from fxquant.ir.layers import SCALE_GROUP
 from fxquant.numerics import gptq
 from fxquant.numerics.grid import QParams
 from fxquant.numerics.learned import AdaQuant, AdaRound, Learner, learn
@@ -27,7 +28,7 @@ def learner_for(
     grid = weight_quantizer(node).grid
     if isinstance(config, AdaRoundConfig):
         return AdaRound(weight, grid, params)
-    return AdaQuant(weight, grid, params, learns_scale="scale_group" not in node.meta)
+    return AdaQuant(weight, grid, params, learns_scale=not SCALE_GROUP.has(node))
 
 
 def by_learning(problem: Problem, config: AdaRoundConfig | AdaQuantConfig) -> list[QuantizedTensor] | None:

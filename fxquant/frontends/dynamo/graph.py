@@ -255,7 +255,7 @@ class _Tracer:
         program.module_classes = self.classes
         if self.model is not None:
             members = [*self.model.named_modules(), *self.model.named_parameters(remove_duplicate=False)]
-            program.metadata["paths_in_model"] = [path for path, _ in members]
+            program.metadata.paths_in_model = [path for path, _ in members]
         return program, dataclasses.replace(traced, signature=program.signature)
 
 

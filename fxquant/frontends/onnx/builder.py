@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.ir import onnx_ops
+from fxquant.ir.annotations import MODULE
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Signature
@@ -129,7 +130,7 @@ class Builder:
     def add_node(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.argument)
         node = self.program.insert_before(self.end, target, *args, **kwargs)
-        node.meta["module"] = self.scope
+        MODULE.set(node, self.scope)
         return node
 
     def argument(self, item: Any) -> Any:

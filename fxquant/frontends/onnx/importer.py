@@ -21,6 +21,7 @@ from fxquant.frontends.onnx.kept import Keeper
 from fxquant.frontends.onnx.loading import LEAST_OPSET, OnnxFile, name_of, reads, subgraphs
 from fxquant.frontends.onnx.math_rules import ELEMENTWISE
 from fxquant.ir.interpreter import relative_error
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Event, Origin, Program
 from fxquant.ir.signature import Signature
 
@@ -94,12 +95,12 @@ class Importer:
                     self.values.pop(name, None)
         outputs = [self.values[name] for name in names]
         self.builder.end.args = ([self.builder.argument(value) for value in outputs],)
-        program.metadata |= {
-            "onnx": _interface(self.source),
-            "names_layers_by_node": True,
-            "sizes_follow_data": any(value.shape_follows_data for value in outputs),
-            "is_random": self.keeper.is_random,
-        }
+        program.metadata = Metadata(
+            onnx=_interface(self.source),
+            names_layers_by_node=True,
+            sizes_follow_data=any(value.shape_follows_data for value in outputs),
+            is_random=self.keeper.is_random,
+        )
         program.prune()
         return program, outputs
 

@@ -140,7 +140,7 @@ class _Decoder:
         signature = dataclasses.replace(signature, probes=(signature.probes[1],) * 2)
         exported = tracing.export(self.flat, tensors, [[] for _ in tensors])
         program = tracing.to_program(exported, self.model, signature)
-        program.metadata["position_rule"] = self.position_rule
+        program.metadata.position_rule = self.position_rule
         cuts = program.calls(torch.ops.aten.slice.Tensor)
         return None if any(program.constant(cut.args[0]) is not None for cut in cuts) else program
 
@@ -153,11 +153,11 @@ class _Decoder:
         ]
         exported = tracing.export(self.flat, traced, dynamic)
         program = tracing.to_program(exported, self.model, signature)
-        program.metadata["position_rule"] = self.position_rule
+        program.metadata.position_rule = self.position_rule
         program.example = self._inputs(2, 9, 0)
         if program.device.type != "meta":
             self._settle_sizes(program, exported)
-            program.metadata["habits"] = habits.of_decoder(self.model)
+            program.metadata.habits = habits.of_decoder(self.model)
         return program
 
     def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:

@@ -8,7 +8,10 @@ import torch
 from torch import fx
 
 from fxquant.compat import torch_api
+from fxquant.ir.annotations import Annotation
 from fxquant.ir.program import Program
+
+TRACED_DTYPE = Annotation[torch.dtype | None]("dtype")
 
 aten = torch.ops.aten
 # These return their input in some cases, though their schemas do not say so.
@@ -49,7 +52,7 @@ def remove_mutations(program: Program) -> bool:
                 return False
             node.target = twin
             # Writing in place keeps the dtype, where the twin might promote it.
-            cast = program.insert_after(node, aten.to.dtype, node, node.meta["dtype"])
+            cast = program.insert_after(node, aten.to.dtype, node, TRACED_DTYPE.of(node))
             node.replace_all_uses_with(cast, delete_user_cb=lambda user, cast=cast: user is not cast)
             aliases[cast] = [cast]
         elif source is not None and _is_view(node, schema):

@@ -79,7 +79,7 @@ def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
         )
         program.signature = dataclasses.replace(program.signature, layouts=layouts)
         if hugging_face.is_encoder_decoder_lm(model) and "decoder_input_ids" in arguments:
-            program.metadata["habits"] = habits.of_encoder_decoder(model, caller.arguments(traced))
+            program.metadata.habits = habits.of_encoder_decoder(model, caller.arguments(traced))
     program.example = [tensor.clone() for tensor in traced]
     return program
 

@@ -19,7 +19,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.frontends.torch import blame
-from fxquant.frontends.torch.functional import has_autocast, inline_wrappers, remove_mutations
+from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
+from fxquant.ir.annotations import MODULE
 from fxquant.ir.program import Origin, Program, attribute_name
 from fxquant.ir.signature import Signature
 from fxquant.ir.types import infer_types
@@ -227,10 +228,9 @@ def _copy_body(source: fx.GraphModule, program: Program, copies: dict[fx.Node, A
             # It writes no value, so it needs no second trace.
             if node.target is torch.ops.aten.detach_.default:
                 copies[node].target = torch.ops.aten.detach.default
-            copies[node].meta = {
-                "module": _module_path(node),
-                "dtype": getattr(node.meta.get("val"), "dtype", None),
-            }
+            copies[node].meta = {}
+            MODULE.set(copies[node], _module_path(node))
+            TRACED_DTYPE.set(copies[node], getattr(node.meta.get("val"), "dtype", None))
     raise AssertionError("a graph ends with its output")
 
 

@@ -1,0 +1,37 @@
+"""What a program knows of the model that it came from, and of what was done to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fxquant.config.fields import JsonObject
+
+
+@dataclass
+class Metadata:
+    """Copies of a program share the values, so a field is replaced, never changed in place."""
+
+    config: JsonObject | None = None  # ours, once the program is frozen
+    has_training_mode: bool = False  # the model has dropout or batch norm, and was traced in eval mode
+
+    # Of a transformers model.
+    hf_class: str | None = None
+    hf_config: JsonObject | None = None
+    generation_config: JsonObject | None = None
+    source: str | None = None  # its name on the hub
+    strides: dict[str, list[int]] = field(default_factory=dict)  # of a speech model's convolutions, by path
+    position_rule: str | None = None  # see `models.positions`
+    habits: JsonObject | None = None  # see `models.habits`
+
+    # Of an ONNX file.
+    onnx: str | None = None  # the model without its nodes and weights, in base64
+    names_layers_by_node: bool = False
+    sizes_follow_data: bool = False  # those of its outputs
+    is_random: bool = False
+
+    # Never saved.
+    is_lowered: bool = False  # its graph calls kernels, so it can be neither saved nor exported
+    summary: object = None
+    is_lone_head: bool = False
+    fused_set: str | None = None
+    paths_in_model: list[str] | None = None
