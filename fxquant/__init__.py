@@ -1,7 +1,8 @@
 """fxquant: a quantization compiler for PyTorch."""
 
+from fxquant.api.exporting import export
 from fxquant.api.inspecting import inspect
-from fxquant.api.outputs import export, load, lower, save
+from fxquant.api.outputs import load, lower, save
 from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.searching import search

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.analysis.layers import find_layers
+from fxquant.analysis.planning import NothingToQuantizeError
 from fxquant.analysis.rules import matches
 from fxquant.backends import cpu, gpu
 from fxquant.compat import torch_api
@@ -20,7 +21,6 @@ from fxquant.frontends.dynamo.compiled_graph import CompiledGraph
 from fxquant.ir import ops
 from fxquant.ir.program import Program, argument
 from fxquant.ir.runner import Context, run_passes
-from fxquant.passes.annotate import NothingToQuantizeError
 from fxquant.passes.canonicalize import Canonicalize
 from fxquant.recipes.pipeline import pipeline
 from fxquant.workflow.prepared import Prepared

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from fxquant.api.exporting import export
 from fxquant.api.frozen import ADOPTED, quantized_model
-from fxquant.api.outputs import export
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import fxquant as fq
-from fxquant.api.outputs import FORMATS
+from fxquant.api.exporting import FORMATS
 from fxquant.api.searching import check_budget
 from fxquant.backends.atomic import check_folder
 from fxquant.cli import dataloader, models, options, recipe

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import fxquant as fq
-from fxquant.api.outputs import FORMATS
+from fxquant.api.exporting import FORMATS
 from fxquant.backends.atomic import check_folder
 from fxquant.cli import budget, dataloader, models, options, recipe
 from fxquant.cli.dataloader import Feed

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 import fxquant as fq
-from fxquant.api.outputs import FORMATS, check_destination, format_of, program_to_save
+from fxquant.api.exporting import FORMATS, check_destination, format_of
+from fxquant.api.outputs import program_to_save
 from fxquant.backends import saved
 from fxquant.backends.verification import failed_check
 from fxquant.cli import budget as budgets

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from torch import fx
 
 from fxquant.analysis.checkpoint_limits import CHECKPOINTS
+from fxquant.analysis.layer_table import layer_classes
+from fxquant.analysis.planning import NothingToQuantizeError
 from fxquant.analysis.rules import matches, rule_for
 from fxquant.analysis.serving import fused_sets
 from fxquant.config.model import Config
@@ -23,7 +25,7 @@ from fxquant.ir.layers import LayerPlan, kind_of, layer_nodes, layer_of, plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import dtype_of, sample_shape
-from fxquant.passes.annotate import Annotate, NothingToQuantizeError, layer_classes
+from fxquant.passes.annotate import Annotate
 from fxquant.passes.fit_target import FitTarget
 
 

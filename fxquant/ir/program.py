@@ -93,6 +93,8 @@ class Program:
     # Where new weights go, if the model's own are on disk.
     scratch: Scratch | None = None
     carried: Carried = field(default_factory=Carried)
+    # Of a model that does not trace whole: the parts that do, by their modules' paths. Its own graph is then empty.
+    regions: dict[str, Program] = field(default_factory=dict)
 
     def copy(self) -> Program:
         """A program that can be changed freely. Tensors are shared."""

@@ -13,6 +13,7 @@ from fxquant.config.model import Config
 from fxquant.errors import FxQuantError, PassError, first_line, warn
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
+from fxquant.ir.table import LayerTable
 from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
@@ -31,6 +32,8 @@ class Context:
     # What the float model would have fed this program for each of `batches` and `held_out`, where the program
     # is only a part of a model whose earlier parts are quantized.
     float_batches: Sequence[list[Tensor]] | None = None
+    # The settled plan of the whole model, where the program is only a part of it.
+    table: LayerTable | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)

@@ -1,0 +1,168 @@
+"""Settles a config on the table of a model's layers: the rules, the group sizes and the KV cache."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from fxquant.analysis import quantizers
+from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
+from fxquant.config.dtypes import Dtype
+from fxquant.config.model import Config
+from fxquant.config.spec import QuantizationSpec
+from fxquant.errors import ConfigError
+from fxquant.ir.layers import LayerPlan, Quantizer
+from fxquant.ir.program import Event, Outcome
+from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
+
+_BYTES = (Dtype.int8, Dtype.uint8)
+
+
+class NothingToQuantizeError(ConfigError):
+    """A fault for a whole model, but not for one of the pieces into which torch.compile cuts it."""
+
+
+def settle(table: LayerTable, config: Config) -> LayerTable:
+    """Gives each entry its plan, in place."""
+    check_patterns(config, [entry.name for entry in table.layers], table.module_classes)
+    _Planner(table, config).run()
+    if not table.quantized and not any(cache.quantizer for cache in table.caches):
+        found = "all its layers are excluded or have no spec"
+        if not table.layers:
+            found = "it has no layer with weights"
+            if table.metadata.onnx is not None:
+                found += " outside the nodes and subgraphs that stay as they are"
+        raise NothingToQuantizeError(
+            f"Nothing in this model would be quantized: {found}. fxquant quantizes linear layers, "
+            "convolutions, embeddings and experts; check exclude and the rules."
+        )
+    return table
+
+
+class _Planner:
+    def __init__(self, table: LayerTable, config: Config) -> None:
+        self.table, self.config = table, config
+        self.rulings = {entry: rule_for(config, entry.layer, entry.classes) for entry in table.layers}
+        self.group_size = quantizers.automatic_group_size(
+            entry.weight.shape[quantizers.input_axis(entry.layer.kind)]
+            for entry, ruling in self.rulings.items()
+            if entry.weight and entry.layer.kind in ("linear", "experts") and ruling.rule.weight
+        )
+
+    def run(self) -> None:
+        self._plan_caches()
+        config = self.config
+        if config.reduce_range_for_onnx and self.table.metadata.onnx is not None and config.target != "cpu":
+            self._reduce_ranges()
+        for entry, ruling in self.rulings.items():
+            entry.plan = self._plan(entry, ruling)
+
+    def _record(self, outcome: Outcome, subject: str, detail: str) -> None:
+        self.table.events.append(Event("annotate", outcome, subject, detail))
+
+    def _change_rule(self, entry: LayerEntry, **specs: QuantizationSpec | None) -> None:
+        ruling = self.rulings[entry]
+        self.rulings[entry] = ruling._replace(rule=dataclasses.replace(ruling.rule, **specs))
+
+    def _reduce_ranges(self) -> None:
+        count = 0
+        for entry, ruling in self.rulings.items():
+            weight, inputs = ruling.rule.weight, ruling.rule.input_tensors
+            is_byte = weight and weight.dtype is Dtype.int8 and not (weight.group_size or weight.reduce_range)
+            if weight and is_byte and entry.layer.kind == "linear" and inputs and inputs.dtype in _BYTES:
+                self._change_rule(entry, weight=dataclasses.replace(weight, reduce_range=True))
+                count += 1
+        if count:
+            detail = "7-bit weights, for ONNX Runtime's fast kernel; reduce_range_for_onnx=False keeps 8"
+            self._record("note", f"{count} linear layers", detail)
+
+    def _plan(self, entry: LayerEntry, ruling: Ruling) -> LayerPlan:
+        rule, name = ruling.rule, entry.name
+        plan = LayerPlan()
+        if entry.why_activations_stay_float is None:
+            plan = self._plan_activations(entry, rule.input_tensors, rule.output_tensors)
+        elif rule.input_tensors or rule.output_tensors:
+            self._record("fallback", name, f"activations stay float: {entry.why_activations_stay_float}")
+        if entry.weight is None:
+            return plan
+        shape, dtype = entry.weight
+        if rule.bias and entry.has_bias:
+            plan = dataclasses.replace(
+                plan, bias=quantizers.bias_quantizer(rule.bias, dtype, self.group_size)
+            )
+        if rule.weight is None:
+            self._record("skipped", name, f"its weight stays float: {ruling.reason}")
+            return plan
+        quantizer = quantizers.weight_quantizer(
+            rule.weight, entry.layer.kind, shape, dtype, self.group_size, f"the weight of {name}"
+        )
+        grid = quantizer.grid
+        if grid.scope == "group" and (rest := shape[grid.axes[0]] % grid.group_size):
+            self._record("note", name, f"its last group has {rest} values, not {grid.group_size}")
+        elif rule.weight.group_size and grid.scope != "group":
+            self._record("note", name, "per channel: it has too few input channels for groups")
+        return dataclasses.replace(plan, weight=quantizer)
+
+    def _plan_activations(
+        self, entry: LayerEntry, inputs: QuantizationSpec | None, output: QuantizationSpec | None
+    ) -> LayerPlan:
+        def quantizer(
+            spec: QuantizationSpec | None, value: ActivationType | None, side: str, axis: int = -1
+        ) -> Quantizer | None:
+            if spec is None or value is None:
+                return None
+            features = [axis]
+            if entry.weight and entry.layer.kind.startswith("conv"):
+                features = list(range(1 - len(entry.weight.shape), 0))
+            subject = f"the {side} of {entry.name}"
+            return quantizers.activation_quantizer(spec, *value, features, self.group_size, subject)
+
+        # Keys come transposed into the scores.
+        axes = (-1, -2 if entry.name.endswith("scores") else -1)
+        return LayerPlan(
+            output=quantizer(output, entry.output, "output"),
+            inputs=tuple(
+                quantizer(inputs, x, "input", axis) for x, axis in zip(entry.inputs, axes, strict=False)
+            ),
+        )
+
+    def _plan_caches(self) -> None:
+        rules, caches = self.config.kv_cache_quant_config, self.table.caches
+        if rules and not caches:
+            raise ConfigError(
+                "The config quantizes a KV cache, but this model has none: it is no causal language model "
+                "with a plain key/value cache. Leave kv_cache unset."
+            )
+        feeding = {entry for cache in caches for entry in cache.producers}
+        # Quark's way: output specs on a pattern that picks out the key or value projections alone.
+        general = {ruling.pattern for entry, ruling in self.rulings.items() if entry not in feeding} | {None}
+        moved = {
+            entry: spec
+            for entry in feeding
+            if self.rulings[entry].pattern not in general
+            and (spec := self.rulings[entry].rule.output_tensors)
+        }
+        for cache in caches:
+            if spec := self._cache_spec(cache, moved):
+                cache.quantizer = quantizers.cache_quantizer(spec, *cache.value, cache.name)
+        for entry in moved:
+            self._change_rule(entry, output_tensors=None)
+        if isinstance(rules, QuantizationSpec):
+            return
+        for pattern in rules:
+            if not any(matches(pattern, entry.name) for entry in feeding):
+                names = ", ".join(sorted({entry.name.rpartition(".")[2] for entry in feeding}))
+                raise ConfigError(f"No layer that {pattern!r} matches feeds the KV cache. These do: {names}.")
+
+    def _cache_spec(
+        self, cache: CacheEntry, moved: dict[LayerEntry, QuantizationSpec]
+    ) -> QuantizationSpec | None:
+        rules = self.config.kv_cache_quant_config
+        if isinstance(rules, QuantizationSpec):
+            return rules
+        for entry in cache.producers:
+            for pattern, rule in rules.items():
+                if matches(pattern, entry.name):
+                    return rule.output_tensors
+            if entry in moved:
+                return moved[entry]
+        return None
