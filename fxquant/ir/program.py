@@ -8,15 +8,16 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
 from fxquant.compat import torch_api
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.signature import Signature
+from fxquant.ir.signature import Signature, State
 from fxquant.runs.paging import Scratch, is_borrowed
 
 Outcome = Literal["changed", "skipped", "fallback", "note", "kernel", "simulation"]
@@ -70,6 +71,12 @@ class Carried:
             {name: once(x) for name, x in part.items()} for part in (self.weights, self.extras)
         )
         return dataclasses.replace(self, weights=weights, extras=extras)
+
+
+class StateNodes(NamedTuple):
+    state: State
+    past: fx.Node
+    present: fx.Node
 
 
 @dataclass(eq=False)
@@ -136,34 +143,38 @@ class Program:
 
     @property
     def results(self) -> list[Any]:
-        """The outputs that are not KV-cache tensors."""
-        return self.outputs[: len(self.outputs) - self.signature.cache_size]
+        """The outputs that are not state."""
+        return self.signature.split_state(self.outputs)[0]
+
+    @property
+    def states(self) -> list[StateNodes]:
+        pasts, presents = (self.signature.split_state(ends)[1] for ends in (self.placeholders, self.outputs))
+        return [StateNodes(*parts) for parts in zip(self.signature.states, pasts, presents, strict=True)]
 
     @property
     def cache_pairs(self) -> list[tuple[fx.Node, fx.Node]]:
-        """(past placeholder, present output) for each cached tensor."""
-        size = self.signature.cache_size
-        return list(zip(self.placeholders[-size:], self.outputs[-size:], strict=True)) if size else []
+        return [(past, present) for state, past, present in self.states if state.axis is not None]
 
     @property
     def device(self) -> torch.device:
         return next((weight.device for weight in self.weights.values()), torch.device("cpu"))
 
-    def calls(self, *targets: Any) -> Iterator[fx.Node]:
+    def calls(self, *targets: object) -> Iterator[fx.Node]:
         """The nodes that call any of `targets`, in order. The graph may be edited meanwhile."""
         found = [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
         return (node for node in found if not torch_api.is_erased(node))
 
-    def constant(self, argument: Any) -> Tensor | None:
+    def constant(self, argument: object) -> Tensor | None:
         """The tensor that an argument stands for, if it is a weight."""
-        is_attribute = isinstance(argument, fx.Node) and argument.op == "get_attr"
-        return self.weights.get(argument.target) if is_attribute else None
+        if isinstance(argument, fx.Node) and argument.op == "get_attr":
+            return self.weights.get(str(argument.target))
+        return None
 
-    def weight(self, node: Any) -> Tensor:
-        return self.weights[node.target]
+    def weight(self, node: object) -> Tensor:
+        return self.weights[_name_of(node)]
 
-    def origin(self, node: Any) -> Origin | None:
-        return self.origins.get(node.target)
+    def origin(self, node: Argument) -> Origin | None:
+        return self.origins.get(_name_of(node))
 
     def stored(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
         """The tensor in the place where this program keeps its weights."""
@@ -171,9 +182,9 @@ class Program:
             return self.scratch.keep(tensor, copy=copy)
         return tensor.to(self.device, copy=copy)
 
-    def set_weight(self, node: Any, value: Tensor) -> None:
+    def set_weight(self, node: Argument, value: Tensor) -> None:
         """Replaces a weight for all its users, keeping its dtype and device."""
-        self.weights[node.target] = self.paged(value.detach().to(self.weight(node)).contiguous())
+        self.weights[_name_of(node)] = self.paged(value.detach().to(self.weight(node)).contiguous())
 
     def paged(self, tensor: Tensor) -> Tensor:
         """The tensor itself, or its copy on disk if the weights are there."""
@@ -201,22 +212,23 @@ class Program:
         with self.graph.inserting_before(next(n for n in self.graph.nodes if n.op != "placeholder")):
             return self.graph.create_node("get_attr", target)
 
-    def own_weight(self, user: fx.Node, weight: Any) -> fx.Node:
+    def own_weight(self, user: fx.Node, weight: Argument) -> fx.Node:
         """A node for the same tensor that only `user` reads, so that it can be replaced for `user` alone."""
+        assert isinstance(weight, fx.Node)
         if len(weight.users) == 1:
             return weight
-        private = self.add_weight(weight.target, self.weight(weight), self.origin(weight))
+        private = self.add_weight(_name_of(weight), self.weight(weight), self.origin(weight))
         user.replace_input_with(weight, private)
         return private
 
-    def insert_before(self, place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def insert_before(self, place: fx.Node, target: Target, *args: Argument, **kwargs: Argument) -> fx.Node:
         """A new call just before `place`, attributed to the same module."""
         with self.graph.inserting_before(place):
-            node = self.graph.call_function(target, args, kwargs)
+            node = self.graph.create_node("call_function", target, args, kwargs)
         MODULE.set(node, module_of(place))
         return node
 
-    def insert_after(self, place: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def insert_after(self, place: fx.Node, target: Target, *args: Argument, **kwargs: Argument) -> fx.Node:
         following = place.next
         while following.op in ("placeholder", "get_attr"):
             following = following.next
@@ -243,6 +255,11 @@ class Program:
         return self.graph.python_code("self").src.strip()
 
 
+def _name_of(weight: object) -> str:
+    assert isinstance(weight, fx.Node)
+    return str(weight.target)
+
+
 def attribute_name(name: str) -> str:
     """A name that is safe in generated code, whatever the user's module was called."""
     name = re.sub(r"[^0-9A-Za-z_]", "_", name)
@@ -259,7 +276,7 @@ def argument(node: fx.Node, name: str) -> Any:
     raise KeyError(f"{node.target} has no argument {name!r}")
 
 
-def set_argument(node: fx.Node, name: str, value: Any) -> None:
+def set_argument(node: fx.Node, name: str, value: Argument) -> None:
     names = torch_api.parameter_names(node.target)
     position = names.index(name)
     if position < len(node.args):

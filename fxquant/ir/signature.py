@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from fxquant.ir.guards import Formula, Guard
+
+Item = TypeVar("Item")
+StateKind = Literal["key", "value", "conv", "recurrent"]
 
 
 class TensorType(NamedTuple):
@@ -34,11 +39,42 @@ class Input:
 
 
 @dataclass(frozen=True)
+class State:
+    """A tensor that one step of a decoder returns (the *present*) and the next one takes (the *past*).
+
+    Its first axis is the batch. Before the first step it is zero, and holds no tokens.
+    """
+
+    name: str  # that of its input, which has its type
+    layer: int
+    kind: StateKind
+    axis: int | None  # each step appends its tokens along this; None if each step replaces the tensor
+
+
+class DecoderInputs(NamedTuple, Generic[Item]):
+    """What a causal language model's graph takes before its state: as tensors, placeholders or `Input`s."""
+
+    input_ids: Item
+    attention_mask: Item  # it covers the earlier steps' tokens too
+    position_ids: Item
+    logits_to_keep: Item
+
+    @staticmethod
+    def of(inputs: Sequence[Item]) -> DecoderInputs[Item]:
+        return DecoderInputs(*inputs[: len(DecoderInputs._fields)])
+
+
+def decoder_sizes(batch: int, length: int, past: int, kept: int) -> dict[str, int]:
+    """The named dimensions of a causal language model's step."""
+    return {"batch": batch, "length": length, "kept": kept, "past": past, "total": past + length}
+
+
+@dataclass(frozen=True)
 class Layout:
     """How one of the model's results lies in memory."""
 
     order: tuple[int, ...]  # its axes, from the largest stride to the smallest
-    channels_last: tuple[int, ...]  # the same, where the pictures that came in had their channels last
+    channels_last: tuple[int, ...]  # the same, where the images that came in had their channels last
     base: int | None = None  # what it shares memory with: a place among the inputs and then the results
     view: tuple[Formula, ...] | None = None  # its offset and strides, if it is shared or not dense
     is_base: bool = False  # it is that very tensor
@@ -51,8 +87,7 @@ class Signature:
     """The inputs of a graph, in the order of its placeholders, and the structure of calls and results.
 
     `arguments` and `output` are the JSON-like trees of `models.trees`. A causal language model has
-    neither: its graph is (input_ids, attention_mask, position_ids, logits_to_keep, *past) -> (logits,
-    *present), where `past` and `present` pair up in order, each layer's keys before its values.
+    neither: its graph is (*`DecoderInputs`, *past) -> (logits, *present).
     """
 
     inputs: tuple[Input, ...]
@@ -70,7 +105,15 @@ class Signature:
     ] = ()  # of each result; None for a number, or one of the model's weights
     writes: tuple[int, ...] = ()  # the inputs that the model writes to; their new values are the last outputs
     is_causal_lm: bool = False
-    cache_size: int = 0  # how many of the last inputs and outputs are KV-cache tensors
+    states: tuple[State, ...] = ()  # the last inputs are their pasts, and the last outputs their presents
+    cache_size: int = 0
+
+    def __post_init__(self) -> None:
+        states = tuple(State(**s) if isinstance(s, dict) else s for s in self.states)
+        if not states and self.cache_size:
+            pasts = enumerate(self.inputs[-self.cache_size :])
+            states = tuple(State(e.name, i // 2, "value" if i % 2 else "key", 2) for i, e in pasts)
+        vars(self).update(states=states, cache_size=len(states) or self.cache_size)
 
     @property
     def is_file(self) -> bool:
@@ -82,3 +125,36 @@ class Signature:
             TensorType(tuple(probe[dim] if isinstance(dim, str) else dim for dim in entry.dims), entry.dtype)
             for entry in self.inputs
         ]
+
+    def split_state(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+        """A graph's inputs or outputs, as the call's own and the state's."""
+        start = len(items) - len(self.states)
+        return list(items[:start]), list(items[start:])
+
+    @property
+    def state_inputs(self) -> list[Input]:
+        return self.split_state(self.inputs)[1]
+
+    def state_types(self, batch: int, past: int) -> list[TensorType]:
+        """After `past` tokens."""
+        types = []
+        for state, entry in zip(self.states, self.state_inputs, strict=True):
+            sizes = {0: batch, state.axis: past}
+            shape = tuple(sizes[axis] if axis in sizes else int(dim) for axis, dim in enumerate(entry.dims))
+            types.append(TensorType(shape, entry.dtype))
+        return types
+
+    def initial_state(self, batch: int, device: torch.device) -> list[Tensor]:
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in self.state_types(batch, 0)]
+
+    def with_initial_state(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """A first step's inputs. They may lack the state, or have another program's: quantization changes its type."""
+        own = list(inputs[: len(self.inputs) - len(self.states)])
+        return own + self.initial_state(len(own[0]), own[0].device) if self.states else own
+
+    def past_length(self, past: Sequence[Tensor]) -> int | None:
+        """How many tokens these state tensors hold; None if all of them are replaced, and so do not tell."""
+        for state, tensor in zip(self.states, past, strict=True):
+            if state.axis is not None:
+                return tensor.shape[state.axis]
+        return None
