@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from fxquant.config.fields import Record, read_json, spelt_as, with_keys
 from fxquant.errors import ConfigError, suggest
@@ -19,6 +19,10 @@ _MOST_ITERATIONS, _MOST_SWEEPS, _WIDEST_ROTATION = 1_000_000, 1_000, 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class AlgoConfig(Record):
     """An algorithm, with Quark's optional hints. Hints only narrow what the graph analysis finds."""
+
+    # A rewrite changes the float model and keeps its function. All other algorithms help to choose the codes.
+    is_rewrite: ClassVar[bool] = False
+    needs_data: ClassVar[bool] = True
 
     name: str = ""
     model_decoder_layers: str | None = None
@@ -39,10 +43,27 @@ class AlgoConfig(Record):
     def _check(self) -> None:
         """Checks the fields that a subclass adds."""
 
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change its result."""
+        return self.needs_data or not self.is_rewrite
+
+    @property
+    def searches_ranges(self) -> bool:
+        """Whether the weights' ranges are clipped where the error is least."""
+        return False
+
+    @property
+    def adds_biases(self) -> bool:
+        """Whether every layer's mean error is removed, if need be by a new bias."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScalingConfig(AlgoConfig):
     """A rewrite that moves per-channel scales between layers."""
+
+    is_rewrite = True
 
     # Where a scale cannot be folded into its source, multiply by it just before the layer.
     # None allows that for layers with quantized inputs, where the target can run it.
@@ -102,9 +123,15 @@ class AWQConfig(ScalingConfig):
         super()._check()
         self._flags("search_clipping")
 
+    @property
+    def searches_ranges(self) -> bool:
+        return self.search_clipping
+
 
 @dataclass(frozen=True, kw_only=True)
 class EqualizationConfig(ScalingConfig):
+    needs_data = False
+
     name: str = "cle"
     iterations: int = 20
 
@@ -115,6 +142,9 @@ class EqualizationConfig(ScalingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class RotationConfig(AlgoConfig):
+    is_rewrite = True
+    needs_data = False
+
     name: str = "rotation"
     r1: bool = True  # the residual stream, folded into the weights
     r2: bool = False  # attention's values to its output projection, folded
@@ -147,12 +177,22 @@ class RotationConfig(AlgoConfig):
 class RangeSearchConfig(AlgoConfig):
     """Clip each range where the error is least: the output's given data, the weights' own without."""
 
+    needs_data = False
+
     name: str = "range_search"
+
+    @property
+    def searches_ranges(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
 class BiasCorrectionConfig(AlgoConfig):
     name: str = "bias_correction"
+
+    @property
+    def adds_biases(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +239,7 @@ class QronosConfig(_ColumnSolverConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class RefitConfig(SolverConfig):
-    """The presets' solver: refit each layer to the float model's values, then round with feedback."""
+    """The presets' solver: refit each layer to the float model's values, then round as GPTQ does."""
 
     name: str = "refit"
     strength: float = 0.75  # the share of the way to the least-squares fit
@@ -210,6 +250,10 @@ class RefitConfig(SolverConfig):
         self._number("strength", 0, 1)
         self._number("damp_percent", 0, 1)
         self._number("sweeps", 0, _MOST_SWEEPS, whole=True)
+
+    @property
+    def searches_ranges(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +266,10 @@ class _LearnedSolverConfig(SolverConfig):
         self._number("iterations", 1, _MOST_ITERATIONS, whole=True)
         self._number("learning_rate", 1e-12)
         self._choice("granularity", ["layer", "block"])
+
+    @property
+    def searches_ranges(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +284,7 @@ class AdaQuantConfig(_LearnedSolverConfig):
     learning_rate: float = 0.03
 
 
-# The first name of each class is its own; later ones are Quark's spellings.
+# The first name of each class is its own; later ones are Quark's.
 ALGORITHMS: dict[str, type[AlgoConfig]] = {
     "smoothquant": SmoothQuantConfig,
     "autosmoothquant": AutoSmoothQuantConfig,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor, fx
 
 from fxquant.config.model import Config
-from fxquant.errors import FxQuantError, PassError, first_line, warn
+from fxquant.errors import ConfigError, DataError, FxQuantError, PassError, first_line, warn
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.table import LayerTable
@@ -18,6 +19,13 @@ from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 from fxquant.runs.resume import ResumeLog
+
+AfterPass = Callable[[str, Program], None]
+# A program as a function from its graph's inputs to all of its outputs.
+Forward = Callable[[list[Tensor]], list[Tensor]]
+# What can hold when a pass runs: there is calibration data; the layers have their plans; the observers stand in the
+# graph; the weights are still floats; they are packed codes.
+Condition = Literal["data", "annotations", "observers", "float", "frozen"]
 
 
 @dataclass
@@ -27,19 +35,27 @@ class Context:
     config: Config
     # Calibration data as the graph's inputs, with padding removed.
     batches: Sequence[list[Tensor]] = ()
-    # Batches that nothing is fitted on, for judging whether a step helped.
+    # Batches that nothing is fitted on, for validating that a step helped.
     held_out: Sequence[list[Tensor]] = ()
     # What the float model would have fed this program for each of `batches` and `held_out`, where the program
     # is only a part of a model whose earlier parts are quantized.
     float_batches: Sequence[list[Tensor]] | None = None
     # The settled plan of the whole model, where the program is only a part of it.
     table: LayerTable | None = None
+    # The error on the whole model's output if a function stands in for this program, which is then only a part of it.
+    # Attempts are validated with this, and no batches are held out for them.
+    model_error: Callable[[Forward], float] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)
     # The processes that share the work. All of them hold all the batches.
     world: World = field(default_factory=World)
     resume: ResumeLog = field(default_factory=ResumeLog)
+    after_pass: AfterPass | None = None
+
+    def show(self, name: str, program: Program) -> None:
+        if self.after_pass is not None:
+            self.after_pass(name, program)
 
 
 class Pass:
@@ -48,6 +64,10 @@ class Pass:
     name: str = "pass"
     # A pass that sets this is checked on the example, and undone if the float outputs moved.
     preserves_outputs: ClassVar[bool] = False
+    # What must hold before the pass, what holds after it, and what no longer does.
+    requires: Collection[Condition] = ()
+    ensures: Collection[Condition] = ()
+    invalidates: Collection[Condition] = ()
 
     def run(self, program: Program, context: Context) -> None:
         raise NotImplementedError
@@ -55,11 +75,61 @@ class Pass:
     def record(self, program: Program, outcome: Outcome, subject: str, detail: str = "") -> None:
         program.events.append(Event(self.name, outcome, subject, detail))
 
+    def known_as(self) -> tuple[str, ...]:
+        """Its names for `insert` and `after_pass`. Algorithms that do their work together share one pass."""
+        return (self.name,)
+
     def __repr__(self) -> str:
-        return self.name
+        return ", ".join(self.known_as())
 
 
-AfterPass = Callable[[str, Program], None]
+@dataclass(repr=False, eq=False)
+class Nested(Pass):
+    """A pass that runs others. The runner checks those, and shows them to `after_pass`, in its place."""
+
+    steps: tuple[Pass, ...]
+
+    def with_steps(self, steps: Iterable[Pass]) -> Self:
+        return dataclasses.replace(self, steps=tuple(steps))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({'; '.join(map(repr, self.steps))})"
+
+
+def flattened(passes: Iterable[Pass]) -> Iterator[Pass]:
+    """Each pass, followed by those that are nested in it."""
+    for step in passes:
+        yield step
+        if isinstance(step, Nested):
+            yield from flattened(step.steps)
+
+
+def only_quantizes(passes: Iterable[Pass]) -> bool:
+    """Whether none of them is a pass of the user's that may change what the model computes."""
+    return all(s.preserves_outputs or type(s).__module__.startswith("fxquant.") for s in flattened(passes))
+
+
+def check_requirements(passes: Sequence[Pass], holding: Iterable[Condition]) -> set[Condition]:
+    """Refuses an order in which a pass lacks what it requires. Returns what holds after the last."""
+    steps, holding = list(flattened(passes)), set(holding)
+    for step in steps:
+        for condition in step.requires:
+            if condition not in holding:
+                raise ConfigError(f"The pass {step.name!r} requires {_unmet(condition, step, steps)}")
+        holding = (holding - set(step.invalidates)) | set(step.ensures)
+    return holding
+
+
+def _unmet(condition: Condition, step: Pass, steps: Sequence[Pass]) -> str:
+    if condition not in get_args(Condition):
+        return f"{step.requires!r}; it must be a tuple of some of {', '.join(get_args(Condition))}."
+    if condition == "data":
+        return "data, which only the passes of convert see. Insert it after one of those."
+    bounds = [f"after {other.name!r}" for other in steps if condition in other.ensures]
+    bounds += [f"before {other.name!r}" for other in steps if condition in other.invalidates]
+    if not bounds:
+        return f"{condition!r}, which no pass of this pipeline ensures. Start from fq.pipeline(config)."
+    return f"{condition!r}, which holds only {' and '.join(bounds)}. Insert it there."
 
 
 def run_passes(
@@ -71,14 +141,26 @@ def run_passes(
     announces: bool = True,
 ) -> Program:
     """Runs the passes on `program`, in place. Fallbacks are announced in one warning for each pass."""
+    passes = list(passes)
+    for step in flattened(passes):
+        if "data" in step.requires and not len(context.batches):
+            raise DataError(
+                f"The pass {step.name!r} requires calibration data. Pass some to fq.quantize or fq.calibrate."
+            )
+    if after_pass is not None:
+        context = dataclasses.replace(context, after_pass=after_pass)
     for step in passes:
         first_event = len(program.events)
         with torch.no_grad():
-            _run_checked(program, step, context)
+            if isinstance(step, Nested):
+                step.run(program, context)
+            else:
+                _run_checked(program, step, context)
         if announces:
             announce(program.events[first_event:])
-        if after_pass is not None:
-            after_pass(step.name, program)
+        if not isinstance(step, Nested):
+            for name in step.known_as():
+                context.show(name, program)
     return program
 
 

@@ -50,6 +50,13 @@ class Pipeline:
         """Whether `convert` has no pass of the user's that may change what the model computes."""
         return all(s.preserves_outputs or type(s).__module__.startswith("fxquant.") for s in self.convert)
 
+    def cut(self, *, before: str) -> tuple[tuple[Pass, ...], Pipeline]:
+        """(the passes of `prepare` that come before the one named, a pipeline of all the rest)"""
+        for index, step in enumerate(self.prepare):
+            if step.name == before:
+                return self.prepare[:index], Pipeline(self.prepare[index:], self.convert)
+        raise ConfigError(f"The pipeline's prepare stage lacks the pass {before!r}.")
+
     def insert(self, step: Pass, *, after: str) -> Pipeline:
         """A pipeline with `step` right after the pass named `after`."""
         if not isinstance(step, Pass):

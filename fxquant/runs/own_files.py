@@ -22,16 +22,20 @@ _STARTS = (
 _START_BYTES = 4096
 
 
-def refuse_foreign(path: Path) -> None:
-    """An empty file holds nothing to lose."""
-    if not os.path.lexists(path):
-        return
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(_START_BYTES)
-        if not start or OWN_NAMES.fullmatch(path.name) or any(re.match(s, start, re.DOTALL) for s in _STARTS):
-            return
-    raise ExportError(
-        f"{path} would be overwritten, and fxquant did not write it, or it was changed since. "
-        "Choose another path, or remove it."
+def is_own_file(path: Path) -> bool:
+    """An empty file counts too, as it holds nothing to lose."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return bool(not start or OWN_NAMES.fullmatch(path.name)) or any(
+        re.match(s, start, re.DOTALL) for s in _STARTS
     )
+
+
+def refuse_foreign(path: Path) -> None:
+    if os.path.lexists(path) and not is_own_file(path):
+        raise ExportError(
+            f"{path} would be overwritten, and fxquant did not write it, or it was changed since. "
+            "Choose another path, or remove it."
+        )
