@@ -18,6 +18,8 @@ from fxquant.compat import torch_api
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.signature import Signature, State
+from fxquant.ir.transforms import Transform
+from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.paging import Scratch, is_borrowed
 
 Outcome = Literal["changed", "skipped", "fallback", "note", "kernel", "simulation"]
@@ -102,6 +104,10 @@ class Program:
     carried: Carried = field(default_factory=Carried)
     # Of a model that does not trace whole: the parts that do, by their modules' paths. Its own graph is then empty.
     regions: dict[str, Program] = field(default_factory=dict)
+    # The rewrites so far, in order. None where they are not known, as in a file of format version 1.
+    transforms: tuple[Transform, ...] | None = ()
+    # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
+    solved: dict[str, QuantizedTensor] = field(default_factory=dict)
 
     def copy(self) -> Program:
         """A program that can be changed freely. Tensors are shared."""
@@ -117,6 +123,7 @@ class Program:
             modules=copy.deepcopy(self.modules),
             metadata=copy.copy(self.metadata),
             events=list(self.events),
+            solved=dict(self.solved),
         )
 
     def become(self, other: Program) -> None:
