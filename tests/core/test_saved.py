@@ -57,6 +57,22 @@ def test_a_sample_of_every_format_version_loads(version):
     assert zoo.distance(logits[0, -1], torch.tensor(expected["last_logits"])) < 1e-2
 
 
+@pytest.mark.parametrize("name", ["rotated-decoder", "encoder-decoder", "static-cnn", "onnx-file"])
+def test_what_the_release_saved_computes_the_same(name, tmp_path):
+    """The expected values are the release's own. They must survive being saved again, too."""
+    folder = SAMPLES / f"version-1-{name}"
+    expected = json.loads((folder / "expected.json").read_text())
+    inputs = {key: torch.tensor(value) for key, value in expected["inputs"].items()}
+    fq.save(fq.load(folder), tmp_path)
+    for model in (fq.load(folder), fq.load(tmp_path)):
+        output = model(**inputs)
+        output = output if isinstance(output, torch.Tensor) else output[0]
+        assert zoo.distance(output, torch.tensor(expected["output"])) < 1e-4
+        if "generated" in expected:
+            tokens = model.generate(inputs["input_ids"], max_new_tokens=6, do_sample=False)
+            assert tokens.tolist() == expected["generated"]
+
+
 @pytest.fixture
 def folder(tmp_path):
     fq.save(kit.quantize("depthwise", kit.plain("w8a16")), tmp_path)
