@@ -17,17 +17,24 @@ from fxquant.ir.types import dtype_of, is_tensor
 
 
 class PlanAllOperators(Pass):
+    """Completes the plan of each layer whose weight is quantized, on the global rule's activation grid.
+
+    - Its input and its output are quantized, unless its own rule says how.
+    - Beside integer activations, its bias becomes int32.
+    - SiLU becomes a sigmoid and a product, as in ONNX, since the value between them needs a grid too.
+    """
+
     name = "plan_all_operators"
+    requires = ("annotations",)
 
     def run(self, program: Program, context: Context) -> None:
         spec = activation_spec(context.config)
-        # ONNX spells SiLU with two operators, and the value between them needs a grid too.
         sigmoid, times = aten.sigmoid.default, aten.mul.Tensor
-        spelled = (
+        expansion = (
             Op(aten.silu.default, "x"),
             lambda p, node, x: p.insert_before(node, times, x, p.insert_before(node, sigmoid, x)),
         )
-        rewrite(program, [spelled])
+        rewrite(program, [expansion])
         for node in layer_nodes(program):
             plan = plan_of(node)
             if (

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 
@@ -20,13 +18,20 @@ from fxquant.numerics.tensor import QuantizedTensor
 
 
 class QuantizeConstants(Pass):
+    """Packs the float constants that quantized operators read, each under its own range.
+
+    - A number becomes a tensor, and a constant divisor a factor.
+    - Batch norm's stay float, since a small variance would become 0.
+    """
+
     name = "quantize_constants"
+    requires = ("annotations",)
 
     def run(self, program: Program, context: Context) -> None:
         count = 0
         for node in list(program.graph.nodes):
             quantizer = OPERANDS.pop(node)
-            if quantizer is None or node.target is aten.batch_norm.default:  # a small variance would become 0
+            if quantizer is None or node.target is aten.batch_norm.default:
                 continue
             if node.target in ARITHMETIC:
                 _with_tensor_operand(program, node)
@@ -41,7 +46,7 @@ class QuantizeConstants(Pass):
 
 def _with_tensor_operand(program: Program, node: fx.Node) -> None:
     """A number becomes a tensor. A divisor becomes a factor, as its small entries could round to zero."""
-    operand: Any = node.args[1]
+    operand = node.args[1]
     value = program.constant(operand)
     if isinstance(operand, (int, float)):
         value = torch.tensor(operand, dtype=dtype_of(node), device=program.device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 from torch import fx
 
@@ -120,7 +119,7 @@ def keeps_grid(node: fx.Node) -> bool:
 
 
 def only_repeats(node: fx.Node) -> bool:
-    """Whether the node enlarges a picture with zeros, or with copies of its own values."""
+    """Whether the node enlarges an image with zeros, or with copies of its own values."""
     if node.target is aten.constant_pad_nd.default:
         return not argument(node, "value")
     return node.target is onnx_ops.resize and argument(node, "mode") == "nearest"
@@ -165,11 +164,11 @@ def _grows_a_cache(program: Program, node: fx.Node) -> bool:
     return is_append and program.output_node in node.users
 
 
-def _is_fixed(program: Program, operand: Any) -> bool:
+def _is_fixed(program: Program, operand: fx.node.Argument) -> bool:
     return not isinstance(operand, fx.Node) or program.constant(operand) is not None
 
 
-def _is_huge(program: Program, operand: Any) -> bool:
+def _is_huge(program: Program, operand: fx.node.Argument) -> bool:
     if (values := program.constant(operand)) is not None:
         return values.is_floating_point() and not values.is_meta and bool((values <= -_LEAST_MASK).any())
     return isinstance(operand, (int, float)) and operand <= -_LEAST_MASK

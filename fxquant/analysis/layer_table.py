@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import dataclasses
+from collections.abc import Container, Hashable, Sequence
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxquant.analysis.layers import cache_appends, find_layers, producers
+from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.ir.annotations import module_of
@@ -17,30 +20,64 @@ from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
 from fxquant.ir.types import dtype_of, is_tensor, sample_shape, shape_of
 
 
-def table_of(programs: Sequence[Program]) -> LayerTable:
-    """Of a model that consists of these programs. The first one says what the model is."""
+def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> LayerTable:
+    """Of a model that consists of these programs. The first one says what the model is.
+
+    A graph that holds only a part of a model cannot show a lone head's role, or what layers in other graphs read.
+    `within` is the whole model's table, from its modules or a run. It then supplies those, and says what the model is.
+    """
     first = programs[0]
-    table = LayerTable([], [], {}, first.metadata, first.carried, first.signature.is_causal_lm)
+    model = within or LayerTable([], [], {}, first.metadata, first.carried, first.signature.is_causal_lm)
+    table = LayerTable([], [], dict(model.module_classes), model.metadata, model.carried, model.is_causal_lm)
+    readers = collections.Counter(
+        w for program in programs for w in set(map(_memory, program.weights.values()))
+    )
     for program in programs:
         entries = {node: _entry(program, node, layer) for node, layer in find_layers(program).items()}
+        for node, entry in entries.items():
+            if entry.weight is not None:
+                weight = program.weight(weight_of(node))
+                entry.is_tied = len(weight_of(node).users) > 1 or readers[_memory(weight)] > 1
+                if entry.layer.kind == "linear":
+                    table.weights[entry.name] = weight
         table.layers += entries.values()
         table.module_classes |= program.module_classes
         for name, (_, new) in named_caches(program).items():
             sources = [entries[node] for node in producers(new) if node in entries]
             table.caches.append(CacheEntry(name, ActivationType(shape_of(new), dtype_of(new)), sources))
+    for entry, known in zip(table.layers, model.look_up(e.layer for e in table.layers), strict=True):
+        if known is not None and known.weight and entry.weight and known.weight.shape == entry.weight.shape:
+            _complete(entry, known)
     return table
+
+
+def _memory(weight: Tensor) -> Hashable:
+    """Equal for tied weights. Each program may have a tensor object of its own for them."""
+    return torch_api.storage_identity(weight), weight.storage_offset(), weight.shape
+
+
+def _complete(entry: LayerEntry, known: LayerEntry) -> None:
+    entry.is_tied |= known.is_tied
+    if known.is_guessed:
+        entry.layer = dataclasses.replace(entry.layer, role=entry.layer.role or known.layer.role)
+    else:
+        entry.layer, entry.reads, entry.reads_residual = known.layer, known.reads, known.reads_residual
 
 
 def named_caches(program: Program) -> dict[str, tuple[fx.Node, fx.Node]]:
     """(append, new values) of each tensor of the KV cache."""
+    states = {present: state for state, _, present in program.states}
     caches: dict[str, tuple[fx.Node, fx.Node]] = {}
-    for index, (append, new) in enumerate(cache_appends(program)):
-        side = "value" if index % 2 else "key"
-        name = f"{module_of(append)}.{side}_cache".lstrip(".")
-        if name in caches:  # one module serves several layers
-            name = f"{module_of(append)}.{index // 2}.{side}_cache".lstrip(".")
-        caches[name] = (append, new)
+    for append, new in cache_appends(program):
+        state = states[append]
+        caches[cache_name(module_of(append), state.layer, state.kind, caches)] = (append, new)
     return caches
+
+
+def cache_name(module: str, layer: int, side: str, taken: Container[str]) -> str:
+    name = f"{module}.{side}_cache".lstrip(".")
+    # One module may serve several layers.
+    return f"{module}.{layer}.{side}_cache".lstrip(".") if name in taken else name
 
 
 def layer_classes(program: Program, node: fx.Node, layer: Layer) -> tuple[str, ...]:
@@ -61,7 +98,6 @@ def _entry(program: Program, node: fx.Node, layer: Layer) -> LayerEntry:
         return entry
     weight = weight_of(node)
     entry.weight = TensorType(sample_shape(weight), dtype_of(weight))
-    entry.is_tied = len(weight.users) > 1
     entry.has_bias = program.constant(bias_of(node)) is not None
     entry.lacks_bias = takes_bias(node) and bias_of(node) is None
     if takes_activations(node):

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 from torch import fx
 
+from fxquant.analysis.roles import SELECTIONS, Surroundings, role_of
 from fxquant.config.dtypes import Role
 from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import MATMULS, SOFTMAXES, reach, value_inputs, value_users
-from fxquant.ir.layers import Layer, kind_of, weight_of
+from fxquant.ir.layers import Kind, Layer, kind_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_float, sample_shape
-
-_SELECTIONS = {aten.topk.default, aten.argmax.default, aten.max.dim, aten.sort.default, aten.argsort.default}
-# Narrower tables hold things like attention biases, where a scale for each row would save nothing.
-LEAST_EMBEDDING_WIDTH = 16
-# A classifier's two labels and a table's two token types agree only by chance.
-_LEAST_VOCABULARY = 16
 
 
 def find_layers(program: Program) -> dict[fx.Node, Layer]:
@@ -28,7 +23,7 @@ def find_layers(program: Program) -> dict[fx.Node, Layer]:
     ]
     tables = {sample_shape(weight_of(node))[0] for node in weighted if kind_of(node) == "embedding"}
     layers = {
-        node: Layer(layer_name(program, node), kind, _role(program, node, weighted, tables))
+        node: Layer(layer_name(program, node), kind, _role(program, node, kind, node is weighted[-1], tables))
         for node in weighted
         if (kind := kind_of(node))
     }
@@ -55,25 +50,17 @@ def _is_layer(node: fx.Node) -> bool:
     return kind_of(node) is not None
 
 
-def _role(program: Program, node: fx.Node, layers: list[fx.Node], tables: set[int]) -> Role | None:
-    shape = sample_shape(weight_of(node))
-    if kind_of(node) == "embedding":
-        return Role.embedding if shape[1] >= LEAST_EMBEDDING_WIDTH else None
-    if kind_of(node) != "linear":
-        return None
-    nearby = reach([node], value_users, _is_layer)
-    if not any(map(_is_layer, nearby)):
-        is_vocabulary = program.signature.is_causal_lm or (
-            shape[0] in tables and shape[0] >= _LEAST_VOCABULARY
-        )
-        return Role.head if is_vocabulary and program.output_node in nearby else None
-    # A router's scores reach a choice before they are mixed with any other activation.
-    scores = reach([node], value_users, lambda user: _is_layer(user) or sample_width(user) != shape[0])
-    chooses = any(user.target in _SELECTIONS for user in scores) and node is not layers[-1]
-    return Role.router if chooses else None
+def _role(program: Program, node: fx.Node, kind: Kind, is_last: bool, tables: set[int]) -> Role | None:
+    shape, surroundings = sample_shape(weight_of(node)), Surroundings()
+    if kind == "linear":
+        nearby = reach([node], value_users, _is_layer)
+        is_final = program.output_node in nearby and not any(map(_is_layer, nearby))
+        scores = reach([node], value_users, lambda user: _is_layer(user) or _width(user) != shape[0])
+        surroundings = Surroundings(is_final, not is_last and any(x.target in SELECTIONS for x in scores))
+    return role_of(kind, shape, surroundings, tables, is_causal_lm=program.signature.is_causal_lm)
 
 
-def sample_width(node: fx.Node) -> int | None:
+def _width(node: fx.Node) -> int | None:
     return sample_shape(node)[-1] if node.op != "output" and is_float(node) and sample_shape(node) else None
 
 
@@ -85,10 +72,9 @@ def _attention_products(program: Program) -> dict[fx.Node, Layer]:
     for softmax in program.calls(*SOFTMAXES):
         scores = [n for n in reach([softmax], value_inputs, is_boundary) if n.target in MATMULS]
         mixes = [n for n in reach([softmax], value_users, is_boundary) if n.target in MATMULS]
-        for nodes, label in ((scores, "scores"), (mixes, "mix")) if scores and mixes else ():
-            for node in nodes:
-                name = f"{module_of(node)}.{label}".lstrip(".")
-                products[node] = Layer(name, "matmul", Role.attention)
+        if scores and mixes:
+            for node, label in (dict.fromkeys(scores, "scores") | dict.fromkeys(mixes, "mix")).items():
+                products[node] = Layer(f"{module_of(node)}.{label}".lstrip("."), "matmul", Role.attention)
     return products
 
 
@@ -96,8 +82,10 @@ def cache_appends(program: Program) -> list[tuple[fx.Node, fx.Node]]:
     """(append, new values) for each cached tensor that grows by a plain concatenation."""
     return [
         (present, argument(present, "tensors")[1])
-        for past, present in program.cache_pairs
-        if present.target is aten.cat.default and list(argument(present, "tensors"))[:-1] == [past]
+        for state, past, present in program.states
+        if state.kind in ("key", "value")
+        and present.target is aten.cat.default
+        and list(argument(present, "tensors"))[:-1] == [past]
     ]
 
 

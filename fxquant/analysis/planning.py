@@ -42,7 +42,7 @@ class _Planner:
     def __init__(self, table: LayerTable, config: Config) -> None:
         self.table, self.config = table, config
         self.rulings = {entry: rule_for(config, entry.layer, entry.classes) for entry in table.layers}
-        self.group_size = quantizers.automatic_group_size(
+        self.group_size = table.group_size = table.group_size or quantizers.automatic_group_size(
             entry.weight.shape[quantizers.input_axis(entry.layer.kind)]
             for entry, ruling in self.rulings.items()
             if entry.weight and entry.layer.kind in ("linear", "experts") and ruling.rule.weight
@@ -90,6 +90,7 @@ class _Planner:
                 plan, bias=quantizers.bias_quantizer(rule.bias, dtype, self.group_size)
             )
         if rule.weight is None:
+            entry.why_weight_stays_float = ruling.reason
             self._record("skipped", name, f"its weight stays float: {ruling.reason}")
             return plan
         quantizer = quantizers.weight_quantizer(

@@ -124,7 +124,7 @@ def activation_quantizer(
     automatic: int,
     subject: str,
 ) -> Quantizer:
-    """`features` are the axes that one token (or one picture) spans, the channel axis first."""
+    """`features` are the axes that one token (or one image) spans, the channel axis first."""
     is_dynamic = bool(spec.is_dynamic)
     if spec.qscheme is QSchemeType.per_tensor:
         return tensor_quantizer(spec, dtype)
@@ -133,7 +133,7 @@ def activation_quantizer(
         axis = channel if spec.ch_axis == -1 else _axis(spec, rank, subject) - rank
         quantizer = _quantizer(spec, dtype, "group", [axis], _group_size(spec, automatic), is_dynamic)
     elif is_dynamic and spec.ch_axis in ((0, 1, -2) if len(features) == 1 else (0,)):
-        # Quark spells "per token" as the sequence axis. Every leading axis counts, or rows would share scales.
+        # Quark writes "per token" as the sequence axis. Every leading axis counts, or rows would share scales.
         quantizer = _quantizer(spec, dtype, "token", features, 0, True)
     else:
         quantizer = _quantizer(spec, dtype, "channel", [_axis(spec, rank, subject) - rank], 0, is_dynamic)
@@ -141,7 +141,7 @@ def activation_quantizer(
     varies = None in shape if grid.scope == "group" else shape[grid.axes[0]] is None
     if varies and not is_dynamic:
         raise ConfigError(
-            f"{subject} has a static {spec.qscheme.name} spec along a size that varies from call to call. "  # type: ignore[union-attr]
+            f"{subject} has a static per_{grid.scope} spec along a size that varies from call to call. "
             f"Set is_dynamic=True, or use per_channel with the channel axis, ch_axis={channel % rank}."
         )
     return quantizer

@@ -1,4 +1,4 @@
-"""Which of a config's rules applies to a layer. Graph mode and eager mode share this."""
+"""Which of a config's rules applies to a layer."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxquant.analysis.layers import LEAST_EMBEDDING_WIDTH
+from fxquant.analysis.roles import _LEAST_EMBEDDING_WIDTH as LEAST_EMBEDDING_WIDTH
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from fxquant.ir.layers import Layer, LayerPlan, Quantizer
+from fxquant.ir.layers import Kind, Layer, LayerPlan, Quantizer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event
 from fxquant.ir.signature import TensorType
@@ -22,7 +23,7 @@ class ActivationType(NamedTuple):
 
 @dataclass(eq=False)
 class LayerEntry:
-    """One call of a layer. Planning fills in `plan` and `scale_group`."""
+    """A layer: in a graph, each call of it is one. A stack of experts is one layer, whose weight has three axes."""
 
     layer: Layer
     classes: tuple[str, ...]  # those that type rules see, the most specific first
@@ -35,8 +36,13 @@ class LayerEntry:
     reads_residual: bool = False  # no layer lies between an embedding and its input
     is_tied: bool = False  # something else reads its weight too
     why_activations_stay_float: str | None = None
+    is_guessed: bool = False  # it was not seen at work, so its role and what it reads follow from its module
+
+    # Planning fills these in.
     plan: LayerPlan = LayerPlan()
     scale_group: str | None = None  # equal for the layers that must share a tensor-wide scale
+    why_weight_stays_float: str | None = None
+    adjustments: list[str] = field(default_factory=list)  # what the target changed, in words for people
 
     @property
     def name(self) -> str:
@@ -46,6 +52,14 @@ class LayerEntry:
     def is_quantized(self) -> bool:
         plan = self.plan
         return bool(plan.weight or plan.bias or plan.output or any(plan.inputs))
+
+    def adjust(self, plan: LayerPlan, detail: str) -> None:
+        self.plan = plan
+        self.adjustments.append(detail)
+
+    def keep_float(self, reason: str) -> None:
+        self.adjust(LayerPlan(), f"stays float: {reason}")
+        self.why_weight_stays_float = reason
 
 
 @dataclass(eq=False)
@@ -66,7 +80,12 @@ class LayerTable:
     metadata: Metadata = field(default_factory=Metadata)
     carried: Carried = field(default_factory=Carried)
     is_causal_lm: bool = False
-    events: list[Event] = field(default_factory=list)  # what planning had to say
+    # The linear layers' float weights, by name. A scale group's members may lie in different programs.
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    # Planning fills these in.
+    group_size: int | None = None  # what "auto" stands for
+    events: list[Event] = field(default_factory=list)
 
     @property
     def quantized(self) -> list[LayerEntry]:
@@ -80,13 +99,24 @@ class LayerTable:
                 sets[entry.reads, entry.name.rpartition(".")[0]].append(entry)
         return [entries for entries in sets.values() if len(entries) > 1]
 
-    def look_up(self, names: Iterable[str]) -> list[LayerEntry | None]:
-        """The entries of a part of the model, whose calls of a layer are matched with the table's in order."""
-        calls: dict[str, collections.deque[LayerEntry]] = collections.defaultdict(collections.deque)
+    def scale_groups(self) -> dict[str, list[LayerEntry]]:
+        groups = collections.defaultdict(list)
         for entry in self.layers:
-            calls[entry.name].append(entry)
-        found: list[LayerEntry | None] = []
-        for name in names:
-            left = calls[name]
-            found.append(left.popleft() if len(left) > 1 else next(iter(left), None))
+            if entry.scale_group is not None:
+                groups[entry.scale_group].append(entry)
+        return dict(groups)
+
+    def calls(self) -> dict[tuple[str, Kind], list[LayerEntry]]:
+        """The entries of each layer. A table that is also used as a head has one name, and two kinds."""
+        calls = collections.defaultdict(list)
+        for entry in self.layers:
+            calls[entry.name, entry.layer.kind].append(entry)
+        return dict(calls)
+
+    def look_up(self, layers: Iterable[Layer]) -> list[LayerEntry | None]:
+        """The entries of a part of the model, whose calls of a layer are matched with the table's in order."""
+        calls, found = self.calls(), list[LayerEntry | None]()
+        for layer in layers:
+            left = calls.get((layer.name, layer.kind), [])
+            found.append(left.pop(0) if len(left) > 1 else next(iter(left), None))
         return found
