@@ -16,11 +16,14 @@ from fuzzing import mutate
 from torch import nn
 
 import fxquant as fq
-from fxquant.backends.saved import limits, operators, sealed, weights_file
+from fxquant.backends.saved import limits, operators, weights_file
+from fxquant.backends.saved.folder import sealed
 from fxquant.runs.checksums import checksum_of
 
 SAMPLE = Path(__file__).parent.parent / "saved_samples" / "version-1"
 ORIGINAL = json.loads((SAMPLE / "fxquant.json").read_text())
+LATEST_SAMPLE = SAMPLE.with_name("version-2")
+LATEST = json.loads((LATEST_SAMPLE / "fxquant.json").read_text())
 
 
 class Acts(dataclasses.make_dataclass("Plain", ["path"])):
@@ -31,6 +34,7 @@ class Acts(dataclasses.make_dataclass("Plain", ["path"])):
 @pytest.fixture
 def load(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "model")
+    shutil.copy(LATEST_SAMPLE / LATEST["weights"], folder)
 
     def load(edit, original=ORIGINAL):
         description = json.loads(json.dumps(original))
@@ -113,6 +117,44 @@ def test_refusals_are_quick_and_name_the_cause(load, edit, message):
     assert time.process_time() - start < 20  # doing what these ask would take far longer
 
 
+def state(description, index):
+    return description["signature"]["states"][index]
+
+
+ROTATIONS = {"kind": "rotations", "site": "stream", "blocks": {"a": 32}}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda d: d["signature"].pop("inputs"), "signature.inputs: field required"),
+        (lambda d: d["signature"]["inputs"][1].update(name=3), "signature.inputs.1.name: .* string"),
+        (lambda d: d["signature"]["inputs"][1].update(dtype={"torch": "strided"}), "no dtype"),
+        (lambda d: d["signature"]["probes"].pop(), "signature.probes: .* at least 2"),
+        (lambda d: d["signature"]["probes"][0].update(batch=-1), "probes.0.batch"),
+        (lambda d: d["metadata"].update(is_lowered=True), "metadata.is_lowered: extra"),
+        (lambda d: d["metadata"].update(dict.fromkeys(map(str, range(2000)))), "2000 faults"),
+        (lambda d: d["events"].append(["a", "b", "c", "d"]), "events"),
+        (lambda d: state(d, 0).update(layer=2**40), "states.0.layer"),
+        (lambda d: state(d, 0).update(kind="value"), "no language model"),
+        (lambda d: state(d, 0).update(axis=3), "no language model"),
+        (lambda d: state(d, 0).update(kind="conv", axis=None), "no language model"),
+        (lambda d: state(d, 1).update(name="input_ids"), "no language model"),
+        (lambda d: d["signature"].update(is_causal_lm=False), "only a language model"),
+        (lambda d: d["signature"].update(guards=[{"condition": ["<=", "nobody", 3]}]), "no formula"),
+        (lambda d: d.update(transforms=[ROTATIONS | {"offset": 2**40}]), "offset"),
+        (lambda d: d.update(transforms=[{"kind": "rescalings", "scales": ["a"]}]), "transforms.0.a"),
+        (
+            lambda d: d.update(regions={"a": {"regions": {}, "signature": d["signature"], "graph": []}}),
+            "extra",
+        ),
+    ],
+)
+def test_a_description_must_fit_the_schema(load, edit, message):
+    with pytest.raises(fq.LoadError, match=message):
+        load(edit, LATEST)
+
+
 def test_a_huge_description_is_not_read(load):
     with (load.folder / "fxquant.json").open("r+b") as file:
         file.truncate(limits.DESCRIPTION_BYTES + 1)
@@ -172,15 +214,16 @@ def survives(load, seed, original=ORIGINAL, inputs=None):
         try:
             model = load(lambda description: mutate(description[part] or description, chance), original)
             str(fq.inspect(model))
-            for twin in (model, fq.lower(model)):
-                twin(torch.tensor([[5, 6, 7]]) if inputs is None else inputs)
+            for module in (model, fq.lower(model)):
+                module(torch.tensor([[5, 6, 7]]) if inputs is None else inputs)
         except fq.FxQuantError:
             return False
     return True
 
 
-def test_random_changes_to_the_description(load):
-    assert {survives(load, seed) for seed in range(40)} == {True, False}
+@pytest.mark.parametrize(("original", "seeds"), [(ORIGINAL, range(20)), (LATEST, range(20, 40))])
+def test_random_changes_to_the_description(load, original, seeds):
+    assert {survives(load, seed, original) for seed in seeds} == {True, False}
 
 
 def test_random_changes_to_the_weights_header(load):

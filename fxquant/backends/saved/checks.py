@@ -8,26 +8,26 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxquant.backends.saved import limits, operators
+from fxquant.backends.saved import call_checks, limits, operators
 from fxquant.compat import torch_api
 from fxquant.errors import first_line
-from fxquant.ir import guards, ops
+from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, LAYER_OPS, grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import (
     SAMPLES,
+    Sample,
     dtype_of,
     infer_node,
     is_tensor,
-    rank_of,
-    same_type,
     sample_arguments,
     sample_shape,
     samples_of,
@@ -53,38 +53,14 @@ def check_program(program: Program) -> None:
     signature = program.signature
     inputs = zip(*(signature.input_types(probe) for probe in signature.probes), strict=True)
     _Checker().check(program, list(inputs))
-    _check_memory(program)
-
-
-def _check_memory(program: Program) -> None:
-    """What a call does to the graph's outputs and the caller's tensors afterwards."""
-    signature, outputs = program.signature, program.outputs
-    count = len(outputs) - len(signature.writes)
-    if count < 0 or len(signature.layouts) not in (0, count):
-        raise ValueError("its signature does not fit the number of its outputs")
-    for index, output in zip(signature.writes, outputs[count:], strict=True):
-        is_input = 0 <= index < len(signature.inputs)
-        if not (is_input and is_tensor(output) and same_type(output, program.placeholders[index])):
-            raise ValueError("it writes to an input what that cannot hold")
-    known = [*program.placeholders, *outputs]
-    for place, layout in enumerate(signature.layouts, len(signature.inputs)):
-        if layout is None:
-            continue
-        axes = list(range(rank_of(known[place]))) if is_tensor(known[place]) else None
-        has_base = layout.base is None or (0 <= layout.base < place and is_tensor(known[layout.base]))
-        if not (has_base and sorted(layout.order) == sorted(layout.channels_last) == axes):
-            raise ValueError("a result's layout does not suit it")
-        for probe in signature.probes if layout.view else ():
-            geometry = [guards.evaluate(formula, probe) for formula in layout.view or ()]
-            if len(geometry) != len(layout.order) + 1 or max(geometry) > limits.ELEMENTS:
-                raise ValueError("a result's strides do not suit it")
+    call_checks.check_memory(program)
 
 
 class _Checker:
     def __init__(self) -> None:
-        self.known: dict[tuple[Any, str], Any] = {}
+        self.known: dict[tuple[object, str], Sample] = {}
 
-    def check(self, program: Program, inputs: list[Any]) -> None:
+    def check(self, program: Program, inputs: Sequence[tuple[Sample, ...]]) -> None:
         if len(inputs) != len(program.placeholders):
             raise ValueError(f"a graph with {len(program.placeholders)} inputs is given {len(inputs)}")
         given = dict(zip(program.placeholders, inputs, strict=True))
@@ -101,7 +77,7 @@ class _Checker:
                 cause = str(error).partition("\n")[0] if type(error) is ValueError else first_line(error)
                 raise ValueError(f"{node.name}: {cause}") from error
 
-    def samples(self, program: Program, node: fx.Node) -> tuple[Any, ...]:
+    def samples(self, program: Program, node: fx.Node) -> tuple[Sample, ...]:
         if node.target is operators.COND:
             return self.arms(program, node)
         if node.target in _ON_A_GRID:
@@ -121,8 +97,9 @@ class _Checker:
             raise ValueError(f"it must be run to find its shape, on over {limits.RUN_ELEMENTS} elements")
         return samples_of(infer_node(program, node))
 
-    def on_meta(self, node: fx.Node, probe: int) -> Any:
-        target: Any = node.target
+    def on_meta(self, node: fx.Node, probe: int) -> Sample:
+        target = node.target
+        assert callable(target)
         args, kwargs = sample_arguments(node, probe)
         key = (target, repr((args, kwargs)))
         if key not in self.known:
@@ -132,22 +109,24 @@ class _Checker:
                     kwargs = {**kwargs, "device": torch.device("meta")}
             else:
                 _check_numbers(target, args)
-            result = target(*_to_meta(args), **{name: _to_meta(value) for name, value in kwargs.items()})
+            result = target(*map(_to_meta, args), **{name: _to_meta(value) for name, value in kwargs.items()})
             self.known[key] = _to_type(result)
         return self.known[key]
 
-    def arms(self, program: Program, node: fx.Node) -> tuple[Any, ...]:
+    def arms(self, program: Program, node: fx.Node) -> tuple[Sample, ...]:
         _, *arms, operands = node.args
+        if len(arms) != 2 or not isinstance(operands, Sequence):
+            raise ValueError("a branch has two arms, and a list of operands")
         probes = range(len(program.signature.probes))
-        inputs = [samples_of(x) if isinstance(x, fx.Node) else (x,) * len(probes) for x in operands]  # type: ignore[union-attr]
+        inputs = [samples_of(x) if isinstance(x, fx.Node) else (x,) * len(probes) for x in operands]
         results = []
         for arm in arms:
-            body: Any = program.modules[arm.target]  # type: ignore[union-attr,index]
+            body = program.modules.get(str(arm.target)) if isinstance(arm, fx.Node) else None
+            if not isinstance(body, fx.GraphModule):
+                raise ValueError("a branch's arm is no graph")
             inner = Program(body.graph, {}, program.signature, modules=dict(body.named_children()))
             self.check(inner, inputs)
             results.append(tuple(list(sample_arguments(inner.output_node, p)[0][0]) for p in probes))
-        if len(results) != 2:
-            raise ValueError("a branch has two arms")
         return results[0]
 
 
@@ -158,7 +137,7 @@ def _needs_values(error: Exception) -> bool:
     )
 
 
-def _to_meta(value: Any) -> Any:
+def _to_meta(value: object) -> object:
     if isinstance(value, TensorType):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     if isinstance(value, (list, tuple)):
@@ -166,7 +145,7 @@ def _to_meta(value: Any) -> Any:
     return torch.device("meta") if isinstance(value, torch.device) else value
 
 
-def _to_type(value: Any) -> Any:
+def _to_type(value: object) -> Sample:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             raise ValueError("only dense tensors are allowed")
@@ -174,7 +153,7 @@ def _to_type(value: Any) -> Any:
     return [_to_type(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def _check_size(sample: Any) -> None:
+def _check_size(sample: Sample) -> None:
     if isinstance(sample, TensorType):
         if (
             len(sample.shape) > limits.RANK
@@ -188,7 +167,7 @@ def _check_size(sample: Any) -> None:
         raise ValueError("a size has over 64 bits")
 
 
-def _check_numbers(function: Any, args: Any) -> None:
+def _check_numbers(function: operators.Function, args: Sequence[Sample]) -> None:
     """Python's operators would also repeat a string or list, or raise a number to any power."""
     if function is operator.getitem:
         fits = isinstance(args[0], list) and type(args[1]) is int
@@ -201,7 +180,7 @@ def _check_numbers(function: Any, args: Any) -> None:
         raise ValueError(f"{function.__name__} is for sizes and tensors only")
 
 
-def _check_pieces(target: Any, args: Any, kwargs: Any) -> None:
+def _check_pieces(target: Any, args: Sequence[Sample], kwargs: Mapping[str, Sample]) -> None:
     packet = target.overloadpacket
     if packet not in (aten.unbind, aten.unbind_copy, *_SPLITS_BY_SIZE, *_SPLITS_BY_COUNT):
         return
@@ -246,8 +225,12 @@ def _check_grid(program: Program, node: fx.Node) -> None:
         raise ValueError(f"the grid {str(grid)!r} does not suit the shape {shape}")
     if is_weight:
         packed = program.constant(source)
-        is_plain = all(type(size) is int and size >= 0 for size in shape) and packed is not None
-        if not is_plain or (packed.dtype, packed.shape) != packing.packed_type(grid.format, shape):  # type: ignore[union-attr]
+        is_plain = all(type(size) is int and size >= 0 for size in shape)
+        if (
+            packed is None
+            or not is_plain
+            or (packed.dtype, packed.shape) != packing.packed_type(grid.format, shape)
+        ):
             raise ValueError(f"its codes are no packed {grid.element.name} tensor of shape {shape}")
     elif node.target is ops.dequantize and dtype_of(source) is not formats.code_dtype(grid.format):
         raise ValueError(f"its codes are {dtype_of(source)}, not {grid.element.name}")

@@ -1,11 +1,12 @@
-"""What a saved model may hold. docs/saved-format.md states the same figures."""
+"""What a saved model may hold, in all its regions together. docs/saved-format.md states the same figures."""
 
 DESCRIPTION_BYTES = 128 << 20
 NESTING = 48  # of JSON arrays and objects
 NODES = 200_000
 RANK = 16
 PROBES = 32
-GUARD_TERMS = 100_000  # in all of a signature's guards, which each call evaluates
+GUARD_TERMS = 100_000  # in all guards, which each call evaluates
+ROTATION_SIGNS = 1 << 24  # in a recorded rotation, and drawn before it
 ELEMENTS = 1 << 40  # in one tensor, at the probe sizes
 PIECES = 1 << 16  # from one split
 # Some operators can be typed only by running them. Their inputs are then real, so they must be small.

@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 import operator
 import re
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from fxquant.compat import torch_api
+
+Function = Callable[..., object]
 
 _ATEN = """
 __and__ __lshift__ __or__ __rshift__ __xor__ _adaptive_avg_pool2d _adaptive_avg_pool3d _assert_scalar
@@ -85,17 +87,17 @@ _ARITHMETIC = "getitem add sub mul truediv floordiv mod pow neg pos eq ne lt le 
 _SYMBOLIC = "sym_int sym_float sym_max sym_min sym_not sym_ite sym_sqrt sym_sum"
 COND = torch.ops.higher_order.cond
 # Python's functions, which compute sizes.
-FUNCTIONS: dict[str, Any] = {
+FUNCTIONS: dict[str, Function] = {
     **{f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
     "torch._sym_sqrt": torch_api.sym_sqrt,
     "cond": COND,
 }
-_NAMES = {function: name for name, function in FUNCTIONS.items()}
+_NAMES: dict[object, str] = {function: name for name, function in FUNCTIONS.items()}
 
 
-def find(name: str) -> Any:
+def find(name: str) -> Function | None:
     """The operator of this name, or None if it is not allowed."""
     if name in FUNCTIONS:
         return FUNCTIONS[name]
@@ -108,7 +110,7 @@ def find(name: str) -> Any:
     return target if torch_api.has_kernel(target) else None
 
 
-def name_of(target: Any) -> str | None:
+def name_of(target: object) -> str | None:
     """The name that `find` knows this operator by, or None."""
     name = _NAMES.get(target) or str(target)
     return name if find(name) is target else None

@@ -1,42 +1,76 @@
-"""Signatures of format version 1, which has bounds in place of guards, and two probes that prove little."""
+"""Brings a file of format version 1 up to date. Nothing else knows that version.
+
+It has bounds in place of guards, a count in place of named state, two probes that prove little, and local paths.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any
+import re
 
-from fxquant.backends.saved import checks, limits
+from fxquant.backends.saved import checks, limits, schema
+from fxquant.config.fields import JsonObject
 from fxquant.frontends.torch.probes import elements
 from fxquant.ir import guards
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input
+from fxquant.models import side_files
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_TRIALS = 40
 
 
-def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a signature, as today's format has them."""
-    fields = dict(fields)
-    bounds = [
-        bound
-        for name, (low, high) in fields.pop("limits").items()
-        for bound in (["<=", low, name] if low > 1 else None, None if high is None else ["<=", name, high])
-    ]
-    fields["guards"] = [{"condition": bound, "where": ""} for bound in bounds if bound]
-    fields |= {"layouts": [], "writes": []}
-    is_file = isinstance(fields["output"], dict) and "outputs" in fields["output"]
-    # Nothing says which axes the model broadcast, and no call was refused for that.
-    fields["inputs"] = [
-        {**entry, "broadcasts": [] if is_file else list(range(len(entry["dims"])))}
-        for entry in fields["inputs"]
-    ]
-    return fields
+class _Signature(schema.Call):
+    limits: dict[str, schema.Row[tuple[int, int | None]]]  # the inclusive bounds of dimensions
+    cache_size: int  # how many of the last inputs are keys and values, in turn
 
 
-class Widening:
-    """Adds probes, so that sizes which agree only by chance no longer do. The graph's types are the only judge."""
+def upgraded(description: JsonObject) -> JsonObject:
+    """The description as today's format has it."""
+    old = _Signature.of(description.get("signature", {}))
+    if not 0 <= old.cache_size <= len(old.inputs):
+        raise ValueError("its cache is more than its inputs")
+    signature = old.model_dump(exclude={"limits", "cache_size"})
+    signature["guards"] = []
+    for name, (low, high) in old.limits.items():
+        if low > 1:
+            signature["guards"].append({"condition": ["<=", low, name]})
+        if high is not None:
+            signature["guards"].append({"condition": ["<=", name, high]})
+    signature["states"] = [
+        {"name": entry.name, "layer": index // 2, "kind": "value" if index % 2 else "key", "axis": 2}
+        for index, entry in enumerate(old.inputs[len(old.inputs) - old.cache_size :])
+    ]
+    if "outputs" not in (old.output or {}):
+        # Nothing says which axes the model broadcast, and no call was refused for that.
+        for entry in signature["inputs"]:
+            entry["broadcasts"] = list(range(len(entry["dims"])))
+    return description | {"signature": signature, "files": {}}
+
+
+def complete(program: Program) -> None:
+    """Does what needs the checked program."""
+    _Widening(program).run()
+    _hide_local_paths(program)
+
+
+def _hide_local_paths(program: Program) -> None:
+    """From the description they would reach reports and exports."""
+    metadata = program.metadata
+    if metadata.source and side_files.is_local(metadata.source):
+        program.carried = dataclasses.replace(program.carried, folder=metadata.source)
+        metadata.source = None
+    if metadata.hf_config is not None:
+        metadata.hf_config = side_files.public_fields(metadata.hf_config)
+    program.events = [
+        dataclasses.replace(event, subject=re.sub(r"^.*[/\\](?=[^/\\]+\.py, line \d+$)", "", event.subject))
+        for event in program.events
+    ]
+
+
+class _Widening:
+    """Adds probes, so that sizes which agree only by chance no longer do. Only the graph's types can tell."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.trials = program, 0
@@ -44,8 +78,9 @@ class Widening:
     def run(self) -> None:
         if self.program.signature.is_causal_lm:  # its sizes were checked against the model, down to 1
             return
-        for name in () if self.program.signature.is_file else list(self.program.signature.probes[0]):
-            self._split(name)
+        if not self.program.signature.is_file:
+            for name in list(self.program.signature.probes[0]):
+                self._split(name)
         signature = self.program.signature
         far = dict(signature.probes[0])
         for name, size in signature.probes[0].items():
@@ -54,6 +89,7 @@ class Widening:
                 if self._adopt(signature.inputs, (*signature.probes, trial)):
                     far = trial
                     break
+        checks.check_program(self.program)  # a trial that failed has left its types
 
     def _split(self, name: str) -> None:
         """Inputs were given one dimension if they were as long in the example. Some need not be."""
@@ -99,4 +135,5 @@ class Widening:
             checks.check_program(self.program)
         except ValueError:
             self.program.signature = before
-        return self.program.signature is signature
+            return False
+        return True
