@@ -145,5 +145,5 @@ def parsed_type(text: str) -> onnx.TypeProto:
         return helper.make_optional_type_proto(parsed_type(inner))
     if kind == "map":
         key, _, value = inner.partition(",")
-        return helper.make_map_type_proto(TensorProto.DataType.Operand(key.upper()), parsed_type(value))
-    return helper.make_tensor_type_proto(TensorProto.DataType.Operand(inner.upper()), None)
+        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), parsed_type(value))
+    return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)
