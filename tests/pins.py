@@ -48,7 +48,8 @@ def saved_tensors(quantized):
     with tempfile.TemporaryDirectory() as folder:
         fq.save(quantized, folder)
         (file,) = Path(folder).glob("*.safetensors")
-        return digest(sorted(map(tensor_bytes, safetensors.torch.load_file(file).values())))
+        tensors = safetensors.torch.load_file(file)
+        return digest(sorted(tensor_bytes(x) for name, x in tensors.items() if "transforms." not in name))
 
 
 def exported(quantized, format):

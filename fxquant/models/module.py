@@ -50,7 +50,8 @@ class ProgramModule(nn.Module):
         except (RuntimeError, IndexError) as error:
             if isinstance(error, FxQuantError):
                 raise
-            entries = zip(self.program.signature.inputs[:3], inputs, strict=False)
+            signature = self.program.signature
+            entries = zip(signature.split_state(signature.inputs)[0], inputs, strict=False)
             shapes = ", ".join(f"{entry.name} {tuple(tensor.shape)}" for entry, tensor in entries)
             raise InputError(
                 f"The model cannot run on {shapes}: {first_line(error)}. Check the sizes and the range of any ids."

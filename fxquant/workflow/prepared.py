@@ -22,6 +22,7 @@ from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.ir.signature import DecoderInputs
 from fxquant.models import as_module
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.freeze import Freeze
@@ -186,7 +187,9 @@ class Prepared(Calibrating):
 
     def _sample(self, inputs: list[Tensor]) -> list[Tensor]:
         if self.program.signature.is_causal_lm:
-            inputs = self.language_model.bind(*map(acceptance.text_corner, inputs[:3]))
+            step = DecoderInputs.of(inputs)
+            text = (step.input_ids, step.attention_mask, step.position_ids)
+            inputs = self.language_model.bind(*map(acceptance.text_corner, text))
         return [x.detach().to("cpu", copy=True) for x in inputs]
 
     def _check(self, inputs: list[Tensor]) -> None:
@@ -210,9 +213,7 @@ class Prepared(Calibrating):
     ) -> Program:
         if not len(self.batches) and (waiting := needs_data(self.program)):
             raise no_data_error(f"The range of {waiting[0].subject} is static")
-        hungry = [
-            algorithm for algorithm in self.quantization_config.algorithms if best.needs_data(algorithm)
-        ]
+        hungry = [algorithm for algorithm in self.quantization_config.algorithms if algorithm.needs_data]
         if not len(self.batches) and hungry:
             raise no_data_error(f"{hungry[0].name} learns from data")
         program = (self.source if self.pipeline.replays_data else self.program).copy()
@@ -255,7 +256,7 @@ class Prepared(Calibrating):
         count = len(result.results)
 
         def run(program: Program, inputs: list[Tensor]) -> list[Any]:
-            return run_program(program, _with_cache_of(program, inputs), device)[:count]
+            return run_program(program, program.signature.with_initial_state(inputs), device)[:count]
 
         def control() -> float:
             program = self.control(device)
@@ -264,14 +265,7 @@ class Prepared(Calibrating):
             )
 
         def suspects(x: list[Tensor]) -> list[acceptance.Suspect]:
-            return acceptance.suspects(result, _with_cache_of(result, x), self.source, x, device)
+            return acceptance.suspects(result, result.signature.with_initial_state(x), self.source, x, device)
 
         reference = acceptance.Reference(batches, functools.partial(run, self.source))
         reference.check(functools.partial(run, result), control, suspects)
-
-
-def _with_cache_of(program: Program, inputs: list[Tensor]) -> list[Tensor]:
-    """A quantized cache has another type and width, even while it is empty."""
-    start = len(inputs) - program.signature.cache_size
-    past = zip(inputs[start:], program.signature.inputs[start:], strict=True)
-    return [*inputs[:start], *(x.new_zeros((*x.shape[:-1], int(e.dims[-1])), dtype=e.dtype) for x, e in past)]

@@ -1,10 +1,12 @@
-"""Programs and scripts written against a release keep working. public_api.txt may gain lines, and never loses one.
+"""What the user docs of a release show keeps working. public_api.txt may gain lines, and never loses one.
 
 To add what is new: python tests/core/test_public_api.py
 """
 
 import enum
 import inspect
+import pkgutil
+import re
 from pathlib import Path
 
 import click
@@ -13,6 +15,25 @@ import fxquant as fq
 from fxquant.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt")
+ROOT = Path(__file__).parents[2]
+DOCS = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+# Of classes that are mostly internal, and below the top level, only these are public.
+MEMBERS = {
+    "Context": [],
+    "Pass": ["name", "preserves_outputs", "run", "record"],
+    "Pipeline": ["insert"],
+    "Program": ["insert_before"],
+}
+PATHS = [
+    "fxquant.ir.pattern.Op",
+    "fxquant.ir.pattern.Const",
+    "fxquant.ir.pattern.rewrite",
+    "fxquant.data.array_batches",
+    "fxquant.backends.onnx.export_program",
+    "torch.ops.fxquant.quantize",
+    "torch.ops.fxquant.dequantize",
+    "torch.ops.fxquant.dequantize_weight",
+]
 
 
 def parameters(name, function):
@@ -27,19 +48,32 @@ def parameters(name, function):
         yield f"{name} {place} {parameter.name}{default}"
 
 
+def is_documented(member):
+    return re.search(rf"(def |[.`]){member}\b|\b{member}\(", DOCS) is not None
+
+
 def python_names():
     for name in fq.__all__:
         value = getattr(fq, name)
         yield f"fq.{name}"
         if inspect.isfunction(value):
             yield from parameters(f"fq.{name}", value)
+        elif name in MEMBERS:
+            yield from (f"fq.{name}.{member}" for member in MEMBERS[name] if hasattr(value, member))
         elif inspect.isclass(value) and issubclass(value, enum.Enum):
             yield from (f"fq.{name}.{member}" for member in value.__members__)
         elif inspect.isclass(value) and not issubclass(value, Exception):
             if value.__module__.startswith(("fxquant.config", "fxquant.api")):  # users build these themselves
                 yield from parameters(f"fq.{name}", value)
-            yield from (f"fq.{name}.{member}" for member in vars(value) if not member.startswith("_"))
+            members = (member for member in vars(value) if not member.startswith("_"))
+            yield from (f"fq.{name}.{member}" for member in members if is_documented(member))
     yield from (f"preset {name}" for name in fq.PRESETS)
+    yield from (path for path in PATHS if pkgutil.resolve_name(path))
+    yield from (
+        f"pass {step.name}" for step in fq.pipeline("w8a8") if step.name in ("canonicalize", "freeze")
+    )
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(fq.__file__).parent.rglob("*.py"))
+    yield from (f"variable {name}" for name in re.findall(r"FXQUANT_[A-Z_]+", DOCS) if name in sources)
 
 
 def flags():

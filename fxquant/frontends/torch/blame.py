@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-_NOT_THE_MODEL = tuple(
-    str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, linecache.__file__)
-)
+from fxquant import errors
+
+_NOT_THE_MODEL = tuple(str(Path(module.__file__ or "").parent) for module in (torch, errors, linecache))
 
 WAY_OUT = (
     "Rewrite that line with torch.where or torch.cond, or quantize without tracing: "
