@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import fxquant as fq
-from fxquant.backends.saved import checks, description
+from fxquant.backends.saved import description, schema, version_1
 from fxquant.frontends import capture
 from fxquant.ir.types import shape_of
 from fxquant.models import as_module
@@ -115,20 +115,22 @@ def strided():
     return Function(lambda m, x: m.conv(x).roll(3, -1), conv=nn.Conv1d(1, 4, 400, 320))
 
 
+def described(program):
+    files = {"format": "fxquant", "version": 2, "aliases": {}, "files": {}, "weights": ""}
+    return json.loads(json.dumps(description.describe(program))) | files
+
+
 def as_version_1(program):
-    fields = json.loads(json.dumps(description.describe(program))) | {"aliases": {}}
+    fields = described(program)
     signature = fields["signature"]
-    kept = ("inputs", "positional", "arguments", "defaults", "output", "is_causal_lm", "cache_size")
-    fields["signature"] = {name: signature[name] for name in kept} | {
-        "limits": {},
-        "probes": signature["probes"][:2],
-    }
+    kept = {name: value for name, value in signature.items() if name in schema.Call.model_fields}
+    fields["signature"] = kept | {"limits": {}, "cache_size": 0, "probes": signature["probes"][:2]}
     return fields
 
 
 def loaded(fields, program):
-    description.check_shape(fields)
-    checks.check_program(result := description.program_of(fields, program.weights))
+    result = description.program_of(schema.Description.of(version_1.upgraded(fields)), program.weights)
+    version_1.complete(result)
     return result
 
 
@@ -201,7 +203,7 @@ def test_code_that_cannot_take_symbolic_sizes_is_traced_at_the_examples():
 )
 def test_a_strangers_guard_is_only_arithmetic(condition):
     program = capture(nn.Linear(8, 4), torch.randn(2, 8))
-    fields = json.loads(json.dumps(description.describe(program))) | {"aliases": {}}
+    fields = described(program)
     fields["signature"]["guards"] = [{"condition": condition, "where": ""}]
     with pytest.raises(ValueError, match="no formula"):
-        loaded(fields, program)
+        description.program_of(schema.Description.of(fields), program.weights)
