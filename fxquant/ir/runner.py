@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self, get_args
 
@@ -65,9 +65,9 @@ class Pass:
     # A pass that sets this is checked on the example, and undone if the float outputs moved.
     preserves_outputs: ClassVar[bool] = False
     # What must hold before the pass, what holds after it, and what no longer does.
-    requires: Collection[Condition] = ()
-    ensures: Collection[Condition] = ()
-    invalidates: Collection[Condition] = ()
+    requires: tuple[Condition, ...] = ()
+    ensures: tuple[Condition, ...] = ()
+    invalidates: tuple[Condition, ...] = ()
 
     def run(self, program: Program, context: Context) -> None:
         raise NotImplementedError
