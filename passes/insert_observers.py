@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from fxquant.analysis import integer_graph, quantizers
 from fxquant.analysis.scale_groups import operator_name
@@ -17,7 +17,7 @@ from fxquant.ir.layers import CACHE, LAYER, OPERANDS, Quantizer, layer_of, plan_
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
-from fxquant.ir.runner import Context, Pass
+from fxquant.ir.runner import Condition, Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, is_float, is_tensor
 from fxquant.numerics.observers import MinMaxObserver, PerTensorMSEObserver
 
@@ -27,7 +27,17 @@ _GRID_PRESERVING = {aten.relu.default, *LAYOUT_OPS, *MAX_POOLS}
 
 
 class InsertObservers(Pass):
+    """Follows the layers' plans.
+
+    - Layers that read one value alike share an observer, and a value that is on the same grid already keeps its range.
+    - An output is observed after the ReLU that follows it.
+    - An add, a pooling or a concatenation of quantized values gets a range of its own, and so stays in integers.
+    - With `all_operators`, so does every operator that an integer runtime has.
+    """
+
     name = "insert_observers"
+    requires: tuple[Condition, ...] = ("annotations",)
+    ensures: tuple[Condition, ...] = ("observers",)
 
     def run(self, program: Program, context: Context) -> None:
         searches = any(isinstance(algorithm, RangeSearchConfig) for algorithm in context.config.algorithms)
@@ -63,17 +73,15 @@ class _Placement:
         elif LAYER.has(node):
             name = layer_of(node).name
             for index, quantizer in enumerate(plan.inputs):
-                if quantizer is not None:
-                    node.update_arg(
-                        index, self._input(node, node.args[index], quantizer, f"the input of {name}")
-                    )
+                if quantizer is not None and isinstance(x := node.args[index], fx.Node):
+                    node.update_arg(index, self._input(node, x, quantizer, f"the input of {name}"))
             if node.target is ops.expert_linear and argument(node, "ends") is not None:
                 counter = self._register(ExpertCounter(name))
                 set_argument(node, "ends", self._call(node, counter, argument(node, "ends")))
             if plan.output is not None:
                 self._output(node, plan.output, f"the output of {name}")
         elif self._preserves_grid(node) and node.args[0] in self.on_grid:
-            self.on_grid[node] = self.on_grid[node.args[0]]  # type: ignore[index]
+            self.on_grid[node] = self.on_grid[node.all_input_nodes[0]]
         elif node.target in _REQUANTIZING:
             self._join(node)
 
@@ -109,9 +117,9 @@ class _Placement:
             quantizer = dataclasses.replace(quantizer, observer_cls=PerTensorMSEObserver)
         return self._register(ActivationObserver(subject, quantizer))
 
-    def _call(self, place: fx.Node, target: Any, *args: Any) -> fx.Node:
+    def _call(self, place: fx.Node, target: Target, *args: Argument) -> fx.Node:
         with self.program.graph.inserting_before(place):
-            node = self.program.graph.call_module(target, args)
+            node = self.program.graph.call_module(str(target), args)
         MODULE.set(node, module_of(place))
         return infer_node(self.program, node)
 
@@ -120,7 +128,7 @@ class _Placement:
         assert module is not None
         return module.quantizer
 
-    def _input(self, layer: fx.Node, source: Any, quantizer: Quantizer, subject: str) -> fx.Node:
+    def _input(self, layer: fx.Node, source: fx.Node, quantizer: Quantizer, subject: str) -> fx.Node:
         known = self.observed_inputs.setdefault(source, {})
         if quantizer not in known:
             earlier = self.on_grid.get(source)
@@ -142,7 +150,7 @@ class _Placement:
         last = user if user is not None and user.target in CLAMPS else node
         self._observe_after(last, self._observer(subject, quantizer))
 
-    def _observe_after(self, node: fx.Node, target: Any, *is_repeat: bool) -> None:
+    def _observe_after(self, node: fx.Node, target: Target, *is_repeat: bool) -> None:
         users = value_users(node)
         observer = self._call(node.next, target, node, *is_repeat)
         for user in users:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import fx
@@ -12,30 +11,39 @@ from fxquant.ir import ops
 from fxquant.ir.layers import CACHE, add_params
 from fxquant.ir.observer import ActivationObserver, ExpertCounter
 from fxquant.ir.program import Program
-from fxquant.ir.runner import Context, Pass
+from fxquant.ir.runner import Condition, Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, sample_shape
 
 
 class InsertQDQ(Pass):
+    """Stores each observer's parameters as weights.
+
+    - A static range becomes `quantize` and `dequantize`, and a dynamic one `fake_quantize`.
+    - A quantized KV cache holds codes, so its inputs and outputs change their type.
+    """
+
     name = "insert_qdq"
+    requires: tuple[Condition, ...] = ("observers",)
+    invalidates: tuple[Condition, ...] = ("observers",)
 
     def run(self, program: Program, context: Context) -> None:
-        params: dict[Any, list[fx.Node | None]] = {}
+        params: dict[ActivationObserver, list[fx.Node | None]] = {}
         for node in [node for node in program.graph.nodes if node.op == "call_module"]:
-            watcher: Any = program.modules[node.target]
+            watcher = program.modules[node.target]
             x = node.all_input_nodes[0]
             if isinstance(watcher, ExpertCounter):
                 self._report_tokens(program, watcher)
                 program.replace(node, x)
                 continue
-            if node.target not in params:
-                params[node.target] = add_params(program, f"{x.name}_activation", watcher.params())
+            assert isinstance(watcher, ActivationObserver)
+            if watcher not in params:
+                params[watcher] = add_params(program, f"{x.name}_activation", watcher.params())
                 self._report(program, watcher)
             user = next(iter(node.users))
             if CACHE.has(user):
-                _quantize_cache(program, node, user, watcher, params[node.target])
+                _quantize_cache(program, node, user, watcher, params[watcher])
             else:
-                program.replace(node, _round_trip(program, node, x, watcher, params[node.target]))
+                program.replace(node, _round_trip(program, node, x, watcher, params[watcher]))
 
     def _report(self, program: Program, observer: ActivationObserver) -> None:
         timing = "dynamic" if observer.quantizer.is_dynamic else "static"
@@ -54,7 +62,7 @@ class InsertQDQ(Pass):
 
 
 def _round_trip(
-    program: Program, place: fx.Node, x: fx.Node, observer: ActivationObserver, params: list[Any]
+    program: Program, place: fx.Node, x: fx.Node, observer: ActivationObserver, params: list[fx.Node | None]
 ) -> fx.Node:
     grid = str(observer.quantizer.grid)
     if observer.quantizer.is_dynamic:
@@ -64,7 +72,11 @@ def _round_trip(
 
 
 def _quantize_cache(
-    program: Program, node: fx.Node, append: fx.Node, observer: ActivationObserver, params: list[Any]
+    program: Program,
+    node: fx.Node,
+    append: fx.Node,
+    observer: ActivationObserver,
+    params: list[fx.Node | None],
 ) -> None:
     """The cache takes and returns codes, and attention reads them all, the new tokens' too."""
     grid, dtype, new = str(observer.quantizer.grid), dtype_of(node), node.all_input_nodes[0]
@@ -86,6 +98,4 @@ def _retype_input(program: Program, placeholder: fx.Node, dtype: torch.dtype, wi
     inputs[index] = dataclasses.replace(inputs[index], dtype=dtype, dims=(*inputs[index].dims[:-1], width))
     program.signature = dataclasses.replace(program.signature, inputs=tuple(inputs))
     if program.example is not None:
-        program.example = list(program.example)
-        past = program.example[index]
-        program.example[index] = past.new_zeros((*past.shape[:-1], width), dtype=dtype)
+        program.example = program.signature.with_initial_state(program.example)

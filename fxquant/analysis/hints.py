@@ -10,7 +10,7 @@ from torch import fx
 
 from fxquant.analysis.residual import ResidualStream
 from fxquant.analysis.rules import near_matches
-from fxquant.analysis.scale_groups import ScaleAnalysis, ScaleGroup
+from fxquant.analysis.scale_groups import ScaleAnalysis, ScaleGroup, Sink
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.errors import ConfigError
 from fxquant.ir.annotations import module_of
@@ -35,12 +35,11 @@ def hinted_paths(program: Program, config: AlgoConfig, relative: str) -> list[st
 
 
 def check_modules(program: Program, config: AlgoConfig) -> None:
-    for path in filter(None, [config.model_decoder_layers]):
-        if path not in program.module_classes:
-            raise ConfigError(
-                f"model_decoder_layers is {path!r}, which is no module of this model. It is not needed, so it "
-                f"can be left out. {near_matches(path, list(program.module_classes))}"
-            )
+    if (blocks := config.model_decoder_layers) and blocks not in program.module_classes:
+        raise ConfigError(
+            f"model_decoder_layers is {blocks!r}, which is no module of this model. It is not needed, so it "
+            f"can be left out. {near_matches(blocks, list(program.module_classes))}"
+        )
     for name in config.embedding_layers:
         if not any(path == name or path.endswith(f".{name}") for path in program.module_classes):
             raise ConfigError(
@@ -70,24 +69,22 @@ def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalys
     check_modules(program, config)
     if not config.scaling_layers:
         return None
-    groups = [*analysis.groups, *(group for group, _ in analysis.unfoldable)]
-    by_layer = {layer_of(sink.layer).name: (group, sink) for group in groups for sink in group.sinks}
+    groups = analysis.all_groups
+    by_layer = {
+        layer_of(s.layer).name: (group, _producer_name(group, s)) for group in groups for s in group.sinks
+    }
     found = set()
     for entry in config.scaling_layers:
         sources = hinted_paths(program, config, entry["prev_op"])
         for path in (
             path for relative in entry["layers"] for path in hinted_paths(program, config, relative)
         ):
-            group, sink = by_layer.get(path, (None, None))
-            # Where no weight can take the scale, the hint names the module that computes the input.
-            feeder = (
-                group.source.name
-                if group and group.source
-                else sink and module_of(sink.entry.all_input_nodes[0])
-            )
-            if group is None or feeder not in sources:
+            group, producer = by_layer.get(path, (None, None))
+            if group is None or producer not in sources:
                 actual = (
-                    f"it is fed by {feeder or 'the input'}" if group else "it is no layer that can be scaled"
+                    f"it is fed by {producer or 'the input'}"
+                    if group
+                    else "it is no layer that can be scaled"
                 )
                 raise ConfigError(
                     f"scaling_layers says that {entry['prev_op']!r} feeds {path!r}, but in the graph {actual}. "
@@ -95,6 +92,11 @@ def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalys
                 )
             found.add(group)
     return found
+
+
+def _producer_name(group: ScaleGroup, sink: Sink) -> str:
+    """Where no weight can take the scale, a hint names the module that computes the input."""
+    return group.source.name if group.source else module_of(sink.entry.all_input_nodes[0])
 
 
 def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequence[ResidualStream]) -> None:
@@ -105,10 +107,10 @@ def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequ
         hinted_paths(program, anywhere, name)
     writers = [layer_of(layer).name for stream in streams for layer in stream.writers]
     edges = [
-        (module_of(gain.node), layer_of(layer).name)
+        (module_of(norm.node), layer_of(layer).name)
         for stream in streams
-        for gain in stream.gains
-        for layer in gain.readers
+        for norm in stream.norm_weights
+        for layer in norm.readers
     ]
 
     def fits(hint: object, path: str) -> bool:

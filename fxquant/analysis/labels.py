@@ -6,7 +6,7 @@ with, or NONE. `step` knows the operators that commute with a positive scale on 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,10 +26,10 @@ REDUCTIONS = {aten.mean.dim, aten.sum.dim_IntList, aten.amax.default}
 GATHERS = {aten.index.Tensor, aten.index_select.default}
 PRODUCTS = {aten.mul.Tensor, aten.div.Tensor}
 
-Labels = Mapping[fx.Node, Any]
+Labels = Mapping[fx.Node, Tensor]  # a split has a list of them, which only its parts read
 
 
-def shape(node: Any) -> tuple[int, ...]:
+def shape(node: fx.Node) -> tuple[int, ...]:
     return sample_shape(node, PROBE)
 
 
@@ -43,7 +43,7 @@ def numbered(axis: int, node: fx.Node) -> Tensor:
     return along(torch.arange(shape(node)[axis], dtype=torch.int32), axis, node)
 
 
-def collapsed(labels: Tensor, axes: Any) -> Tensor | None:
+def collapsed(labels: Tensor, axes: Iterable[int]) -> Tensor | None:
     """The labels with these axes cut to size 1, or None if they vary along any of them."""
     for axis in axes:
         first = labels.narrow(axis, 0, 1)
@@ -59,7 +59,7 @@ def channel_map(labels: Tensor, axis: int) -> Tensor | None:
     return None if found is None else found.flatten()
 
 
-def step(node: fx.Node, labels: Labels) -> tuple[Any, list[fx.Node]]:
+def step(node: fx.Node, labels: Labels) -> tuple[Tensor | None, list[fx.Node]]:
     """The node's labels (None if it has none), and the inputs whose labels it carried on."""
     target = node.target
     if target is aten.cat.default:
@@ -74,14 +74,14 @@ def step(node: fx.Node, labels: Labels) -> tuple[Any, list[fx.Node]]:
         marked = [x for x in node.args[:2] if isinstance(x, fx.Node) and x in labels]
         passes = len(marked) == 1 and (target is aten.mul.Tensor or marked[0] is node.args[0])
         return (labels[marked[0]].expand(shape(node)), marked) if passes else (None, [])
-    source: Any = node.args[0] if node.args else None
+    source = node.args[0] if node.args else None
     if not isinstance(source, fx.Node) or source not in labels:
         return None, []
     result = _unary(node, labels[source])
     return result, [] if result is None else [source]
 
 
-def _unary(node: fx.Node, labels: Any) -> Any:
+def _unary(node: fx.Node, labels: Tensor) -> Tensor | None:
     target: Any = node.target
     if target in SAME_VALUES or target in HOMOGENEOUS:
         return labels if samples_of(node)[0].dtype.is_floating_point else None
@@ -116,12 +116,12 @@ def _unary(node: fx.Node, labels: Any) -> Any:
     return None if found is None else found.expand(shape(node))
 
 
-def _mixed_over_tokens(node: fx.Node, labels: Labels) -> tuple[Any, list[fx.Node]]:
+def _mixed_over_tokens(node: fx.Node, labels: Labels) -> tuple[Tensor | None, list[fx.Node]]:
     """Attention, and any product with labels on its right, only sums values over tokens."""
     position = 2 if node.target is ATTENTION else 1
-    value: Any = node.args[position]
+    value = node.args[position]
     others = [x for index, x in enumerate(node.args) if index != position and is_tensor(x)]
-    if value not in labels or value in others or labels[value].dim() < 2:
+    if not isinstance(value, fx.Node) or value not in labels or value in others or labels[value].dim() < 2:
         return None, []
     found = collapsed(labels[value], [-2])
     if found is not None and node.target is ATTENTION and argument(node, "enable_gqa"):

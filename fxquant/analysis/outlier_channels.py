@@ -1,8 +1,8 @@
-"""Heads that read a norm with a few huge gains, as GPT-2's does. Errors in those channels rule the logits."""
+"""Heads that read a norm with a few huge weights, as GPT-2's does. Errors in those channels rule the logits."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
@@ -14,13 +14,13 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import shape_of
 
-_OUTLIER = 4.0  # times the median gain
+_OUTLIER = 4.0  # times the median weight
 _PICKS = (*LAYOUT_OPS, aten.index.Tensor, aten.to.dtype)
 
 
 class OutlierHead(NamedTuple):
     node: fx.Node
-    gain: Tensor  # the magnitude for each input channel
+    norm_weight: Tensor  # the magnitude for each input channel
     is_outlier: Tensor
 
 
@@ -28,20 +28,20 @@ def outlier_heads(program: Program) -> list[OutlierHead]:
     found = []
     for node in program.calls(aten.linear.default):
         layer = LAYER.get(node)
-        gain = _gain_before(program, node) if layer and layer.role is Role.head else None
-        if gain is not None and not gain.is_meta:
-            gain = gain.float().abs()
-            if (is_outlier := gain > _OUTLIER * gain.median()).any():
-                found.append(OutlierHead(node, gain, is_outlier))
+        weight = _norm_weight_before(program, node) if layer and layer.role is Role.head else None
+        if weight is not None and not weight.is_meta:
+            weight = weight.float().abs()
+            if (is_outlier := weight > _OUTLIER * weight.median()).any():
+                found.append(OutlierHead(node, weight, is_outlier))
     return found
 
 
-def _gain_before(program: Program, head: fx.Node) -> Tensor | None:
-    source: Any = head.args[0]
+def _norm_weight_before(program: Program, head: fx.Node) -> Tensor | None:
+    source = head.all_input_nodes[0]
     while source.target in _PICKS:
-        source = source.args[0]
+        source = source.all_input_nodes[0]
     if source.target is aten.layer_norm.default:
-        gain = program.constant(argument(source, "weight"))
+        weight = program.constant(argument(source, "weight"))
     else:
-        gain = program.constant(found[1]) if (found := norm_weight_of(program, source)) else None
-    return gain.flatten() if gain is not None and gain.numel() == shape_of(head.args[0])[-1] else None
+        weight = program.constant(found[1]) if (found := norm_weight_of(program, source)) else None
+    return weight.flatten() if weight is not None and weight.numel() == shape_of(head.args[0])[-1] else None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from fxquant.analysis import labels as labelling
 from fxquant.analysis.scale_groups import norm_weight_of, operator_name
@@ -31,8 +32,8 @@ class _Declined(Exception):
 
 
 @dataclass(frozen=True)
-class Gain:
-    """A gain (and bias) for each channel, on the way from the stream to `readers`."""
+class NormWeight:
+    """A weight (and bias) for each channel, on the way from the stream to `readers`."""
 
     node: fx.Node
     weight: fx.Node
@@ -48,7 +49,7 @@ class ResidualStream:
     # Weights that are added in, with their axis.
     constants: list[tuple[fx.Node, int]] = field(default_factory=list)
     readers: list[fx.Node] = field(default_factory=list)
-    gains: list[Gain] = field(default_factory=list)
+    norm_weights: list[NormWeight] = field(default_factory=list)
     has_layer_norm: bool = False
     obstacle: str | None = None  # why it cannot be rotated
 
@@ -58,7 +59,7 @@ def find_streams(program: Program) -> list[ResidualStream]:
     streams: list[ResidualStream] = []
     seen: set[fx.Node] = set()
     for norm in program.calls(*_NORMS):
-        x, width = norm.args[0], shape_of(norm)[-1]
+        x, width = norm.all_input_nodes[0], shape_of(norm)[-1]
         if x in seen or width is None:
             continue
         search = _Search(program, ResidualStream(f"the stream into {module_of(norm) or norm.name}", width))
@@ -73,10 +74,12 @@ def find_streams(program: Program) -> list[ResidualStream]:
 
 def moved_axis(node: fx.Node, axis: int) -> int | None:
     """Where an operator that only moves or averages whole channel vectors puts the channel axis."""
-    source: Any = node.args[0]
+    source = node.all_input_nodes[0]
     width = shape_of(source)[axis]
     labels, _ = labelling.step(node, {source: labelling.numbered(axis, source)})
-    for candidate in range(-1, -rank_of(node) - 1, -1) if labels is not None else ():
+    if not isinstance(labels, torch.Tensor):
+        return None
+    for candidate in range(-1, -rank_of(node) - 1, -1):
         channels = labelling.channel_map(labels, candidate) if shape_of(node)[candidate] == width else None
         if channels is not None and torch.equal(channels, torch.arange(len(channels), dtype=channels.dtype)):
             return candidate
@@ -91,7 +94,7 @@ class _Search:
         self.axes: dict[fx.Node, int] = {}
         self.pending: list[fx.Node] = []
 
-    def run(self, start: Any) -> None:
+    def run(self, start: fx.Node) -> None:
         self._include(start, -1)
         while self.pending:
             node = self.pending.pop()
@@ -101,25 +104,25 @@ class _Search:
         if not (self.stream.readers and self.stream.writers):
             self.stream.obstacle = self.stream.obstacle or "no layer writes or reads it"
 
-    def _attempt(self, action: Any, *nodes: fx.Node) -> None:
+    def _attempt(self, action: Callable[..., None], *nodes: fx.Node) -> None:
         """The search goes on past an obstacle, so that one stream is reported once."""
         try:
             action(*nodes)
         except _Declined as reason:
             self.stream.obstacle = self.stream.obstacle or str(reason)
 
-    def _include(self, node: Any, axis: int) -> None:
+    def _include(self, node: Argument, axis: int) -> None:
         fits = is_tensor(node) and rank_of(node) >= -axis and shape_of(node)[axis] == self.stream.width
-        if not fits or self.axes.get(node, axis) != axis:
+        if not (isinstance(node, fx.Node) and fits) or self.axes.get(node, axis) != axis:
             raise _Declined("a value that is the same for all channels is added to it")
         if node not in self.axes:
             self.axes[node] = axis
             self.pending.append(node)
 
-    def _is_per_token(self, value: Any, axis: int) -> bool:
+    def _is_per_token(self, value: Argument, axis: int) -> bool:
         return not is_tensor(value) or rank_of(value) < -axis or shape_of(value)[axis] == 1
 
-    def _operands(self, node: fx.Node, axis: int) -> list[Any] | None:
+    def _operands(self, node: fx.Node, axis: int) -> Sequence[Argument] | None:
         """The inputs that share the node's rotation and axis, if the node commutes with any rotation."""
         target = node.target
         if target in _SUMS:
@@ -133,11 +136,11 @@ class _Search:
             )
         if target is aten.cat.default or target in _SCATTERS:
             is_across = argument(node, "dim") % rank_of(node) - rank_of(node) != axis
-            parts = node.args[0] if target is aten.cat.default else [node.args[0], node.args[3]]
-            return list(parts) if is_across else None  # type: ignore[arg-type]
+            parts = argument(node, "tensors") if target is aten.cat.default else [node.args[0], node.args[3]]
+            return parts if is_across else None
         if target is aten.masked_fill.Scalar and node.args[2] == 0 and self._is_per_token(node.args[1], axis):
             return [node.args[0]]
-        if target in _NORMS and axis == -1 and len(node.args[1]) == 1:  # type: ignore[arg-type]
+        if target in _NORMS and axis == -1 and len(argument(node, "normalized_shape")) == 1:
             self.stream.has_layer_norm |= target is aten.layer_norm.default
             is_plain = argument(node, "weight") is None and (
                 target is _NORMS[0] or argument(node, "bias") is None
@@ -163,17 +166,18 @@ class _Search:
         elif (operands := self._operands(node, axis)) is not None:
             for operand in operands:
                 self._include(operand, axis)
+        elif (source_axis := self._axis_before(node, axis)) is not None:
+            self._include(node.args[0], source_axis)
         else:
-            source: Any = node.args[0] if node.target in _MOVES else None
-            candidates = range(-1, -rank_of(source) - 1, -1) if source is not None else ()
-            fitting = (
-                a
-                for a in candidates
-                if shape_of(source)[a] == self.stream.width and moved_axis(node, a) == axis
-            )
-            if (source_axis := next(fitting, None)) is None:
-                raise _Declined(f"{operator_name(node)} writes to it")
-            self._include(source, source_axis)
+            raise _Declined(f"{operator_name(node)} writes to it")
+
+    def _axis_before(self, node: fx.Node, axis: int) -> int | None:
+        """Where the channels were in the input, if the node only moves them."""
+        if node.target not in _MOVES:
+            return None
+        shape = shape_of(node.args[0])
+        wide = (before for before in range(-1, -len(shape) - 1, -1) if shape[before] == self.stream.width)
+        return next((before for before in wide if moved_axis(node, before) == axis), None)
 
     def _is_reader(self, node: fx.Node, user: fx.Node, axis: int) -> bool:
         is_layer = LAYER.has(user) and takes_activations(user) and kind_of(user) in ("linear", "experts")
@@ -189,14 +193,17 @@ class _Search:
             self._include(user, axis)
         elif user.target in _MOVES and user.args[0] is node and (moved := moved_axis(user, axis)) is not None:
             self._include(user, moved)
-        elif (gain := self._gain(node, user)) is not None:
-            self.stream.gains.append(gain)
-            self.stream.readers.extend(gain.readers)
+        elif (norm := self._norm_weight(node, user)) is not None:
+            self.stream.norm_weights.append(norm)
+            self.stream.readers.extend(norm.readers)
         else:
             raise _Declined(f"{operator_name(user)} reads it")
 
-    def _gain(self, node: fx.Node, user: fx.Node) -> Gain | None:
-        if user.target is aten.layer_norm.default and self.axes[node] == -1 and len(user.args[1]) == 1:  # type: ignore[arg-type]
+    def _norm_weight(self, node: fx.Node, user: fx.Node) -> NormWeight | None:
+        is_layer_norm = (
+            user.target is aten.layer_norm.default and len(argument(user, "normalized_shape")) == 1
+        )
+        if is_layer_norm and self.axes[node] == -1:
             weight, bias = argument(user, "weight"), argument(user, "bias")
         elif (found := norm_weight_of(self.program, user)) and found[2] == self.axes[node] == -1:
             weight, bias = found[1], None
@@ -206,22 +213,26 @@ class _Search:
             bias is not None and self.program.constant(bias) is None
         ):
             return None
-        return Gain(user, weight, bias, tuple(self._readers_after(user, -1, user, has_bias=bias is not None)))
+        return NormWeight(
+            user, weight, bias, tuple(self._readers_after(user, -1, user, has_bias=bias is not None))
+        )
 
-    def _readers_after(self, node: fx.Node, axis: int, gain: fx.Node, *, has_bias: bool) -> list[fx.Node]:
-        """A gain can be folded only into layers, so nothing else may read what it gives."""
+    def _readers_after(self, node: fx.Node, axis: int, norm: fx.Node, *, has_bias: bool) -> list[fx.Node]:
+        """A norm's weight can be folded only into layers, so nothing else may read what it gives."""
         readers = []
         for user in value_users(node):
             is_move = user.target in _MOVES and user.args[0] is node
             is_scaling = user.target in labelling.PRODUCTS and self._operands(user, axis) == [node]
             changes_bias = is_scaling or user.target in (aten.sum.dim_IntList, aten.neg.default)
-            moved = moved_axis(user, axis) if is_move else axis if is_scaling else None
+            moved = axis if is_scaling else None
+            if is_move:
+                moved = moved_axis(user, axis)
             if self._is_reader(node, user, axis) and not (has_bias and kind_of(user) == "experts"):
                 readers.append(user)
             elif moved is not None and not (has_bias and changes_bias):
-                readers += self._readers_after(user, moved, gain, has_bias=has_bias)
+                readers += self._readers_after(user, moved, norm, has_bias=has_bias)
             elif user.target not in _BLANKS:
                 raise _Declined(
-                    f"the gain of {operator_name(gain)} is read by {operator_name(user)}, not by layers alone"
+                    f"the weight of {operator_name(norm)} is read by {operator_name(user)}, not by layers alone"
                 )
         return readers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -64,15 +63,23 @@ class ScaleGroup:
         sinks = ", ".join(dict.fromkeys(layer_of(sink.layer).name for sink in self.sinks))
         return f"{self.source.name if self.source else '(run time)'} -> {sinks}"
 
+    @property
+    def layers(self) -> list[fx.Node]:
+        return [sink.layer for sink in self.sinks]
+
 
 @dataclass
 class ScaleAnalysis:
     groups: list[ScaleGroup] = field(default_factory=list)
     unfoldable: list[tuple[ScaleGroup, str]] = field(default_factory=list)  # with the reason
 
+    @property
+    def all_groups(self) -> list[ScaleGroup]:
+        return [*self.groups, *(group for group, _ in self.unfoldable)]
+
 
 def entry_of(layer: fx.Node) -> fx.Node:
-    x: Any = layer.args[0]
+    x = layer.all_input_nodes[0]
     return x if x.target is ops.hadamard else layer
 
 
@@ -90,14 +97,14 @@ def find_scale_groups(program: Program) -> ScaleAnalysis:
     for group in reversed([group for group in traces if group]):  # the nearest source wins a layer
         parent = layer_of(group.sinks[0].layer).name.rpartition(".")[0]
         if reason := unseen_reader(program, group.width, parent):
-            reasons |= dict.fromkeys((sink.layer for sink in group.sinks), reason)
-        elif taken.isdisjoint(sink.layer for sink in group.sinks):
-            taken.update(sink.layer for sink in group.sinks)
+            reasons |= dict.fromkeys(group.layers, reason)
+        elif taken.isdisjoint(group.layers):
+            taken.update(group.layers)
             found.groups.insert(0, group)
-    readers: dict[tuple[Any, ...], list[fx.Node]] = {}
+    readers: dict[tuple[fx.Node, int], list[fx.Node]] = {}
     for node in program.graph.nodes:
         if _is_sink(node) and node not in taken and len(weight_of(node).users) == 1:
-            readers.setdefault((entry_of(node).args[0], channel_axis(node)), []).append(node)
+            readers.setdefault((entry_of(node).all_input_nodes[0], channel_axis(node)), []).append(node)
     for (x, axis), layers in readers.items():
         width = sample_shape(x)[axis]
         group = ScaleGroup(None, width, [Sink(layer, torch.arange(width)) for layer in layers])
@@ -113,18 +120,18 @@ def operator_name(node: fx.Node) -> str:
 
 
 def norm_weight_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:
-    """(input, gain, axis from the end), if the node multiplies each channel by a constant."""
+    """(input, weight, axis from the end), if the node multiplies each channel by a constant."""
     if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
         return None
-    x, gain = sorted(node.all_input_nodes, key=lambda operand: program.constant(operand) is not None)
+    x, weight = sorted(node.all_input_nodes, key=lambda operand: program.constant(operand) is not None)
     if (
-        program.constant(gain) is None
+        program.constant(weight) is None
         or program.constant(x) is not None
-        or not (is_float(gain) and is_float(x))
+        or not (is_float(weight) and is_float(x))
     ):
         return None
-    axes = [axis - rank_of(gain) for axis, size in enumerate(sample_shape(gain)) if size > 1]
-    return (x, gain, axes[0]) if len(axes) == 1 and shape_of(x) == shape_of(node) else None
+    axes = [axis - rank_of(weight) for axis, size in enumerate(sample_shape(weight)) if size > 1]
+    return (x, weight, axes[0]) if len(axes) == 1 and shape_of(x) == shape_of(node) else None
 
 
 def _source_at(program: Program, node: fx.Node) -> Producer | None:
@@ -135,11 +142,11 @@ def _source_at(program: Program, node: fx.Node) -> Producer | None:
     elif found := norm_weight_of(program, node):
         source = Producer(module, (node,), found[2], ((found[1], found[2]),))
     elif node.target in (aten.layer_norm.default, aten.group_norm.default, aten.batch_norm.default):
-        gain = argument(node, "weight")
-        if gain is None or rank_of(gain) != 1:
+        weight = argument(node, "weight")
+        if weight is None or rank_of(weight) != 1:
             return None
         axis = -1 if node.target is aten.layer_norm.default else 1
-        source = Producer(module, (node,), axis, ((gain, 0), (argument(node, "bias"), 0)))
+        source = Producer(module, (node,), axis, ((weight, 0), (argument(node, "bias"), 0)))
     else:
         return None
     parts = [part for part in source.parts if part[0] is not None]
@@ -166,9 +173,9 @@ def _sources(program: Program) -> list[Producer]:
 class _Trace:
     def __init__(self, program: Program, source: Producer, order: dict[fx.Node, int]) -> None:
         self.source, self.order = source, order
-        self.caches = {present: past for past, present in program.cache_pairs}
+        self.caches = {present: past for state, past, present in program.states if state.axis is not None}
         self.width = labelling.shape(source.calls[0])[source.axis]
-        self.labels: dict[fx.Node, Any] = {
+        self.labels: dict[fx.Node, Tensor] = {
             call: labelling.numbered(source.axis, call) for call in source.calls
         }
         self.blocked = torch.zeros(self.width + 1, dtype=torch.bool)  # the last entry stands for NONE
@@ -180,8 +187,8 @@ class _Trace:
     def group(self, reasons: dict[fx.Node, str]) -> ScaleGroup | None:
         self._follow()
         for layer, channels in self.maps.items():
-            twins = [self.maps.get(user) for user in weight_of(layer).users]
-            if any(twin is None or not torch.equal(twin, channels) for twin in twins):
+            sharing = [self.maps.get(user) for user in weight_of(layer).users]
+            if any(other is None or not torch.equal(other, channels) for other in sharing):
                 self._block(
                     channels,
                     f"{layer_of(layer).name} shares its weight with a layer that reads other values",
@@ -193,7 +200,7 @@ class _Trace:
         sinks = [sink for sink in sinks if bool((sink.channels != NONE).any())]
         return ScaleGroup(self.source, self.width, sinks, self._rotatable_heads(sinks)) if sinks else None
 
-    def _block(self, labels: Any, reason: str) -> None:
+    def _block(self, labels: Tensor, reason: str) -> None:
         for part in labels if isinstance(labels, (list, tuple)) else [labels]:
             distinct = part[tuple(slice(None) if stride else slice(1) for stride in part.stride())]
             self.blocked[distinct.flatten().long()] = True
@@ -205,9 +212,11 @@ class _Trace:
         seen = set()
         while pending:
             node = heapq.heappop(pending)[1]
-            if node not in seen:
-                seen.add(node)
-                for user in value_users(node) if self._visit(node) else ():
+            if node in seen:
+                continue
+            seen.add(node)
+            if self._visit(node):
+                for user in value_users(node):
                     heapq.heappush(pending, (self.order[user], user))
 
     def _visit(self, node: fx.Node) -> bool:
@@ -249,7 +258,7 @@ class _Trace:
         return new is not None
 
     def _arrive(self, node: fx.Node) -> list[fx.Node]:
-        x: Any = node.args[0]
+        x = node.all_input_nodes[0]
         layers = [node] if _is_sink(node) else list(node.users)
         channels = (
             labelling.channel_map(self.labels[x], channel_axis(layers[0])) if x in self.labels else None

@@ -13,24 +13,25 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, fx
 
+from fxquant.calibration.simulation import Simulation
 from fxquant.config.dtypes import ScaleType
 from fxquant.errors import DataError
 from fxquant.ir import ops
 from fxquant.ir.dataflow import reach
-from fxquant.ir.interpreter import run_program
+from fxquant.ir.interpreter import Interpreter, Values
 from fxquant.ir.layers import LAYER, grid_of, layer_of, params_of
-from fxquant.ir.observer import observer_at
+from fxquant.ir.observer import ActivationObserver
 from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fake_quantize_dynamic
 from fxquant.numerics.grid import fake_quantize
 
 Batch = TypeVar("Batch")
-Run = Callable[[Batch], Sequence[Any]]
+Run = Callable[[Batch], Sequence[object]]
 
 _ROWS, _TOKENS = 2, 64
 _UNLIKE = "Remove or rescale the batches that are unlike the rest"
 _FAR, _TIMES_THE_CONTROL = 0.2, 4.0
-_QUANTILE = 0.7  # of the rows' errors, so that neither the loudest row nor the luckiest half decides
+_QUANTILE = 0.7  # of the rows' errors, so that neither the largest row nor the luckiest half decides
 _MOST_BATCHES, _VALUES_A_ROW, _LEAST_VALUES = 3, 1 << 14, 16
 
 
@@ -84,7 +85,7 @@ class Reference(Generic[Batch]):
         )
 
 
-def _thinned(outputs: Sequence[Any]) -> dict[int, tuple[torch.Size, Tensor]]:
+def _thinned(outputs: Sequence[object]) -> dict[int, tuple[torch.Size, Tensor]]:
     """Each float output's shape, and some values of each of its rows."""
     found = {}
     for index, x in enumerate(outputs):
@@ -113,23 +114,25 @@ def samples_in(tensors: Sequence[Tensor]) -> int:
     return next((len(x) for x in tensors if x.dim() and len(x)), 1)
 
 
-def run_control(program: Program, inputs: Sequence[Tensor], samples: int, device: torch.device) -> list[Any]:
-    """`program` has its weights frozen and its observers still in place. The batch has so many `samples`."""
+class _Control(Simulation):
+    def __init__(self, program: Program, device: torch.device, samples: int) -> None:
+        super().__init__(program, device)
+        self.samples = samples
 
-    def visit(node: fx.Node, x: Any) -> Any:
-        if (observer := observer_at(program, node)) is None or not x.numel():
-            return x
+    def round_activation(self, observer: ActivationObserver, x: Tensor) -> Tensor:
         grid = observer.quantizer.grid
         if grid.scale_type is ScaleType.float16:
             grid = dataclasses.replace(grid, scale_type=ScaleType.float32)
-        if observer.quantizer.is_dynamic or grid.scope == "group":
+        if observer.quantizer.is_dynamic or grid.scope == "group" or not x.numel():
             return fake_quantize_dynamic(x, grid)
-        rows = x.reshape(samples if x.dim() and len(x) % samples == 0 else 1, -1)
-        return fake_quantize_dynamic(rows, dataclasses.replace(grid, scope="channel", axes=(0,))).reshape(
-            x.shape
-        )
+        rows = x.reshape(self.samples if x.dim() and len(x) % self.samples == 0 else 1, -1)
+        by_row = dataclasses.replace(grid, scope="channel", axes=(0,))
+        return fake_quantize_dynamic(rows, by_row).reshape(x.shape)
 
-    return run_program(program, inputs, device, visit=visit)
+
+def run_control(program: Program, inputs: Sequence[Tensor], samples: int, device: torch.device) -> list[Any]:
+    """`program` has its weights frozen and its observers still in place. The batch has so many `samples`."""
+    return _Control(program, device, samples).run(inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,12 +156,12 @@ def suspects(
     wanted: dict[str, dict[int, tuple[torch.Size, Tensor]]] = {}
     found = []
 
-    def keep(node: fx.Node, x: Any) -> Any:
+    def keep(node: fx.Node, x: Tensor, _: Values) -> Tensor:
         if LAYER.has(node):
             wanted.setdefault(layer_of(node).name, _thinned([x]))
         return x
 
-    def compare(node: fx.Node, x: Any) -> Any:
+    def compare(node: fx.Node, x: Tensor, _: Values) -> Tensor:
         name = layer_of(node).name if LAYER.has(node) else None
         want = wanted.pop(name, {}).get(0) if name is not None else None
         if want is not None and want[0] == x.shape:
@@ -169,8 +172,8 @@ def suspects(
             found.append(_range_suspect(result, ranges[node], x))
         return x
 
-    run_program(source, float_inputs, device, visit=keep)
-    run_program(result, inputs, device, visit=compare)
+    Interpreter(source, device).run(float_inputs, visit=keep)
+    Interpreter(result, device).run(inputs, visit=compare)
     return found
 
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
+from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.solvers.learning import learner_for
-from fxquant.calibration.streams import Stream, run_partition
+from fxquant.calibration.streams import Stream
 from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig
 from fxquant.ir.dataflow import reach, value_users
 from fxquant.ir.layers import weight_of
@@ -32,8 +33,8 @@ def learn_block(
     The quantized and the float stream must stand at the start of the block.
     """
     stream, reference = streams
-    program, device, simulation = stream.program, stream.device, stream.simulation
-    assert simulation is not None
+    simulation = stream.interpreter
+    assert isinstance(simulation, Simulation)
     inside = set(block)
     moved = {*layers, *reach(layers, value_users, lambda node: node not in inside)} & inside
     later = {node for node in stream.calls if node not in inside}
@@ -46,11 +47,11 @@ def learn_block(
 
     def outputs(source: Stream, batch: int, weights: dict[fx.Node, Tensor]) -> list[Tensor]:
         values = source.inputs_of(block, batch) | weights
-        run_partition(program, block, values, device, quantized=source is stream, dying=dying)
+        source.interpreter.run_calls(block, values, dying)
         return [values[node].float() for node in ends]
 
     targets = {batch: stream.store.hold(outputs(reference, batch, {})) for batch in batches}
-    fixed = simulation.weights(program, block, device)
+    fixed = simulation.load_weights(block)
     nodes = [weight_of(node) for node in layers]
 
     def error(weights: Sequence[Tensor], batch: int) -> Tensor:
@@ -75,7 +76,10 @@ def learn_block(
         return None
     learners = [
         learner_for(
-            config, layer, stream.value(node, 0).float(), simulation.solved[node.target].to(device).params
+            config,
+            layer,
+            stream.value(node, 0).float(),
+            simulation.codes[str(node.target)].to(stream.device).params,
         )
         for layer, node in zip(layers, nodes, strict=True)
     ]
@@ -86,11 +90,12 @@ def learn_block(
         return share
 
     def loss(weights: list[Tensor]) -> Tensor:
-        for weight in weights if world.size > 1 else ():
-            weight.register_hook(averaged)
+        if world.size > 1:
+            for weight in weights:
+                weight.register_hook(averaged)
         return error(weights, batches[int(torch.randint(len(batches), (), generator=generator))]) / unit
 
     learned = learn(learners, loss, config.iterations, config.learning_rate)
     if not mean_error([codes.dequantize() for codes in learned]) < unit:
         return None
-    return {node.target: codes for node, codes in zip(nodes, world.agree(learned), strict=True)}
+    return {str(node.target): codes for node, codes in zip(nodes, world.agree(learned), strict=True)}

@@ -1,18 +1,17 @@
-"""All calibration batches moving through a graph together, a stretch at a time."""
+"""All calibration batches moving through a graph together, a partition at a time."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.calibration.simulation import Simulation as Simulated
 from fxquant.calibration.storage import Held, Store, batch_numbers
-from fxquant.ir.interpreter import evaluate, last_uses
-from fxquant.ir.observer import observer_at
+from fxquant.ir.interpreter import Interpreter, Values, last_uses
 from fxquant.ir.program import Program
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
@@ -23,24 +22,16 @@ _MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has 
 
 @dataclass
 class Simulation:
-    """What makes a run quantized: the codes and biases chosen so far, and the observers' grids."""
-
     solved: dict[str, QuantizedTensor]
     biases: dict[str, Tensor] = field(default_factory=dict)
 
-    def weights(
-        self, program: Program, nodes: Iterable[fx.Node], device: torch.device
-    ) -> dict[fx.Node, Tensor]:
-        """The changed weights that `nodes` read."""
-        found = {}
-        for source in {
-            source for node in nodes for source in node.all_input_nodes if source.op == "get_attr"
-        }:
-            if (codes := self.solved.get(str(source.target))) is not None:
-                found[source] = codes.to(device).dequantize(program.weight(source).dtype)
-            elif (bias := self.biases.get(str(source.target))) is not None:
-                found[source] = bias.to(device)
-        return found
+
+def _adapted(program: Program, device: torch.device, old: Simulation | Simulated | None) -> Interpreter:
+    if not isinstance(old, Simulation):
+        return old or Interpreter(program, device)
+    new = Simulated(program, device, old.solved)
+    new.biases = old.biases
+    return new
 
 
 @dataclass(frozen=True)
@@ -58,25 +49,6 @@ class Share:
         return Share(batches[part], own, batch_numbers(batches)[part])
 
 
-def run_partition(
-    program: Program,
-    nodes: Sequence[fx.Node],
-    values: dict[fx.Node, Any],
-    device: torch.device,
-    *,
-    quantized: bool,
-    dying: Mapping[fx.Node, list[fx.Node]],
-) -> None:
-    for node in nodes:
-        value = evaluate(program, node, values, device)
-        if quantized and (observer := observer_at(program, node)) is not None:
-            rounded = observer.simulate(value.detach())
-            value = value + (rounded - value.detach()) if value.requires_grad else rounded
-        values[node] = value
-        for source in dying[node]:
-            values.pop(source, None)
-
-
 class Stream:
     """The live values of every batch at one place in `calls`. Each call runs once for each batch."""
 
@@ -87,10 +59,10 @@ class Stream:
         batches: Iterable[Sequence[Tensor]],
         device: torch.device,
         store: Store,
-        simulation: Simulation | None = None,
+        simulation: Simulation | Simulated | None = None,
     ) -> None:
         self.program, self.calls, self.device, self.store = program, calls, device, store
-        self.simulation = simulation
+        self.interpreter = _adapted(program, device, simulation)
         self.place, self.dying = 0, last_uses(calls)
         self.index = {node: index for index, node in enumerate(calls)}
         self.live: list[dict[fx.Node, Held]] = [
@@ -101,20 +73,20 @@ class Stream:
     def __len__(self) -> int:
         return len(self.live)
 
-    def fork(self, simulation: Simulation | None) -> Stream:
+    def fork(self, simulation: Simulation | Simulated | None) -> Stream:
         """A stream that goes on from here on its own."""
-        twin = copy.copy(self)
-        twin.live, twin.simulation = [dict(values) for values in self.live], simulation
-        return twin
+        fork = copy.copy(self)
+        fork.live = [dict(values) for values in self.live]
+        fork.interpreter = _adapted(self.program, self.device, simulation)
+        return fork
 
-    def value(self, node: fx.Node, batch: int) -> Any:
-        return (
-            self.live[batch][node].get()
-            if node.op != "get_attr"
-            else self.program.weight(node).to(self.device)
-        )
+    def value(self, node: fx.Node, batch: int) -> Tensor:
+        """A weight's is the float one, whatever is simulated."""
+        if node.op == "get_attr":
+            return self.program.weight(node).to(self.device)
+        return self.live[batch][node].get()
 
-    def inputs_of(self, nodes: Sequence[fx.Node], batch: int) -> dict[fx.Node, Any]:
+    def inputs_of(self, nodes: Sequence[fx.Node], batch: int) -> Values:
         live = self.live[batch]
         sources = {source for node in nodes for source in node.all_input_nodes if source in live}
         return {source: live[source].get() for source in sources}
@@ -135,18 +107,12 @@ class Stream:
             self._run_until(stop)
 
     def _run_until(self, stop: int) -> None:
-        stretch, self.place = self.calls[self.place : stop], stop
-        sources = {source for call in stretch for source in call.all_input_nodes}
-        weights = (
-            {} if self.simulation is None else self.simulation.weights(self.program, stretch, self.device)
-        )
-        for source in sources - weights.keys():
-            if (weight := self.program.constant(source)) is not None:
-                weights[source] = weight.to(self.device)
+        partition, self.place = self.calls[self.place : stop], stop
+        sources = {source for call in partition for source in call.all_input_nodes}
+        weights = self.interpreter.load_weights(partition)
         for batch, live in enumerate(self.live):
-            values = self.inputs_of(stretch, batch) | weights
-            quantized = self.simulation is not None
-            run_partition(self.program, stretch, values, self.device, quantized=quantized, dying=self.dying)
+            values = self.inputs_of(partition, batch) | weights
+            self.interpreter.run_calls(partition, values, self.dying)
             for source in sources - values.keys():
                 live.pop(source, None)
-            live |= {call: self.store.hold(values[call]) for call in stretch if call in values}
+            live |= {call: self.store.hold(values[call]) for call in partition if call in values}

@@ -51,7 +51,7 @@ def diagram(frozen: Program) -> dict[str, Any]:
 
 def _drawn_sources(program: Program) -> dict[fx.Node, list[fx.Node]]:
     """The nodes that carry activations, each with those that feed it. Masks, positions and shapes are left out."""
-    pasts = {past for past, _ in program.cache_pairs}
+    pasts = {nodes.past for nodes in program.states}
     carriers: set[fx.Node] = set()
     drawn: dict[fx.Node, list[fx.Node]] = {}
     for node in program.graph.nodes:

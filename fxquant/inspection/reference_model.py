@@ -20,7 +20,7 @@ from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir import ops
-from fxquant.ir.layers import channel_axis, kind_of, layer_nodes, layer_of, weight_of
+from fxquant.ir.layers import kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
@@ -65,10 +65,7 @@ def rewrite_alike(
     pairs, analysis = paired_layers(twin, decoded), find_scale_groups(twin)
     for group in (group for group, _ in analysis.unfoldable if group.name in scaled):
         if (factors := _run_time_factors(decoded, pairs[group.sinks[0].layer])) is not None:
-            inverse = rescale.apply_scales(twin, group, 1 / factors)
-            entries, axis = [sink.entry for sink in group.sinks], channel_axis(group.sinks[0].layer)
-            if inverse is not None:
-                rescale.multiply_at_run_time(twin, entries, inverse, axis)
+            rescale.apply_scales(twin, group, 1 / factors)
     for group in (group for group in analysis.groups if group.name in scaled):
         rescale.apply_scales(twin, group, _folded_scales(twin, decoded, pairs, group))
     infer_types(twin)

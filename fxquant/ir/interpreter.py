@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxquant.ir.dataflow import reach
 from fxquant.ir.ops import REFERENCE, aten
 from fxquant.ir.program import Program
 from fxquant.numerics import products
 
-
-def evaluate(
-    program: Program,
-    node: fx.Node,
-    values: dict[fx.Node, Any],
-    device: torch.device,
-    function: Callable[..., Any] | None = None,
-) -> Any:
-    """The value of one call, given the values of its inputs. Weights that `values` lacks are the program's.
-
-    `function` is called in the operator's place.
-    """
-
-    def load(item: Any) -> Any:
-        if isinstance(item, fx.Node):
-            if item in values:
-                return values[item]
-            weight = program.constant(item)
-            return program.modules[item.target] if weight is None else weight.to(device)  # type: ignore[index]
-        return device if isinstance(item, torch.device) else item
-
-    arguments: Any = fx.node.map_aggregate((node.args, node.kwargs), load)
-    args, kwargs = arguments
-    if function is not None:
-        return function(*args, **kwargs)
-    if node.op == "call_module":
-        return program.modules[node.target](*args)  # type: ignore[index]
-    if node.target is aten.linear.default:
-        return products.linear(*args, **kwargs)
-    return REFERENCE.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+Values = dict[fx.Node, Any]
+# It gets a node, its value and the live values, and returns the value to go on with.
+Visit = Callable[[fx.Node, Any, Values], object]
 
 
-def last_uses(nodes: Sequence[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
-    """For each of `nodes`, the values that none of the later ones reads."""
+def last_uses(nodes: Sequence[fx.Node], kept: Collection[fx.Node] = ()) -> dict[fx.Node, list[fx.Node]]:
+    """For each of `nodes`, the values that none of the later ones reads, except those to be `kept`."""
     last = {source: node for node in nodes for source in node.all_input_nodes}
     dying: dict[fx.Node, list[fx.Node]] = {node: [] for node in nodes}
     for source, node in last.items():
-        dying[node].append(source)
+        if source not in kept:
+            dying[node].append(source)
     return dying
 
 
@@ -60,42 +35,98 @@ def calls_needed_for(program: Program, wanted: Iterable[fx.Node]) -> list[fx.Nod
     return [node for node in program.graph.nodes if node in needed and node.op.startswith("call_")]
 
 
-def run_nodes(
-    program: Program,
-    inputs: Sequence[Tensor],
-    wanted: Sequence[fx.Node],
-    device: torch.device,
-    *,
-    keep: bool = True,
-    visit: Callable[[fx.Node, Any], Any] | None = None,
-    compute: Callable[..., Any] = evaluate,
-) -> dict[fx.Node, Any]:
-    """Runs what `wanted` depends on. `visit` sees each value, and returns the value to go on with."""
-    values: dict[fx.Node, Any] = {}
-    for node, tensor in zip(program.placeholders, inputs, strict=True):
-        values[node] = tensor.to(device) if visit is None else visit(node, tensor.to(device))
-    calls = calls_needed_for(program, wanted)
-    dying, kept = last_uses(calls), set(wanted if keep else ())
-    for node in calls:
-        value = compute(program, node, values, device)
-        values[node] = value if visit is None else visit(node, value)
-        for source in dying[node]:
-            if source not in kept:
+class Interpreter:
+    """Weights move to `device` as they are read, and autograd sees through our operators.
+
+    Subclasses change what is computed, in `load_weight` and `evaluate`.
+    """
+
+    def __init__(self, program: Program, device: torch.device | None = None) -> None:
+        super().__init__()
+        self.program, self.device = program, device or program.device
+
+    def load_weight(self, node: fx.Node) -> Tensor:
+        return self.program.weight(node).to(self.device)
+
+    def load_weights(self, calls: Iterable[fx.Node]) -> Values:
+        """All that `calls` read, for running them more than once."""
+        sources = {source for call in calls for source in call.all_input_nodes}
+        return {node: self.load_weight(node) for node in sources if self.program.constant(node) is not None}
+
+    def load(self, argument: object, values: Values) -> Any:
+        """What an argument stands for, at any depth. Weights that `values` lacks are loaded."""
+
+        def load_one(item: Argument) -> Any:
+            if not isinstance(item, fx.Node):
+                return self.device if isinstance(item, torch.device) else item
+            if item in values:
+                return values[item]
+            is_weight = self.program.constant(item) is not None
+            return self.load_weight(item) if is_weight else self.program.modules[str(item.target)]
+
+        return fx.node.map_aggregate(argument, load_one)  # type: ignore[type-var]
+
+    def evaluate(self, node: fx.Node, values: Values) -> Any:
+        """The value of one call, given the values of its inputs."""
+        args, kwargs = self.load((node.args, node.kwargs), values)
+        if isinstance(node.target, str):
+            return self.program.modules[node.target](*args)
+        if node.target is aten.linear.default:
+            return products.linear(*args, **kwargs)
+        return REFERENCE.get(node.target, node.target)(*args, **kwargs)
+
+    def run_calls(
+        self,
+        calls: Sequence[fx.Node],
+        values: Values,
+        dying: Mapping[fx.Node, Sequence[fx.Node]],
+        visit: Visit | None = None,
+    ) -> None:
+        """Adds each call's value to `values`, and drops those that `dying` lists for it."""
+        for node in calls:
+            values[node] = self.evaluate(node, values)
+            if visit is not None:
+                values[node] = visit(node, values[node], values)
+            for source in dying[node]:
                 values.pop(source, None)
-    return values
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        wanted: Sequence[Argument] | None = None,
+        visit: Visit | None = None,
+        *,
+        through: Iterable[fx.Node] = (),
+    ) -> list[Any]:
+        """The values of `wanted`, by default the outputs. Only what they and the nodes in `through` need is run."""
+        wanted = self.program.outputs if wanted is None else list(wanted)
+        kept: list[fx.Node] = []
+        fx.node.map_arg(wanted, kept.append)
+        values: Values = {}
+        for node, tensor in zip(self.program.placeholders, inputs, strict=True):
+            values[node] = tensor.to(self.device)
+            if visit is not None:
+                values[node] = visit(node, values[node], values)
+        calls = calls_needed_for(self.program, [*kept, *through])
+        self.run_calls(calls, values, last_uses(calls, set(kept)), visit)
+        return list(self.load(wanted, values))
 
 
-def run_program(
-    program: Program, inputs: Sequence[Tensor], device: torch.device | None = None, **options: Any
-) -> list[Any]:
-    """`options` are those of `run_nodes`."""
-    values = run_nodes(
-        program, inputs, program.output_node.all_input_nodes, device or program.device, **options
-    )
-    return list(fx.node.map_arg(program.outputs, lambda n: values[n] if n in values else program.weight(n)))
+def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device | None = None) -> list[Any]:
+    return Interpreter(program, device).run(inputs)
 
 
-def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+def evaluate(program: Program, node: fx.Node, values: Values, device: torch.device) -> Any:
+    return Interpreter(program, device).evaluate(node, values)
+
+
+def run_nodes(
+    program: Program, inputs: Sequence[Tensor], wanted: Sequence[fx.Node], device: torch.device, *, keep: bool
+) -> None:
+    Interpreter(program, device).run(inputs, [], through=wanted)
+
+
+def relative_error(actual: Sequence[object], expected: Sequence[object]) -> float:
     """The largest relative L2 distance between paired outputs; infinite where they are not comparable."""
     if len(actual) != len(expected):
         return float("inf")

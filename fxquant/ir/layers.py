@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +14,9 @@ from fxquant.ir import ops
 from fxquant.ir.annotations import Annotation
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
+from fxquant.ir.transforms import Transform
 from fxquant.ir.types import infer_node, rank_of
+from fxquant.numerics.fitting import FakeQuantizer
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import MinMaxObserver, Observer
 from fxquant.numerics.tensor import QuantizedTensor
@@ -92,6 +94,18 @@ def layer_nodes(program: Program) -> Iterator[fx.Node]:
     return (node for node in list(program.graph.nodes) if LAYER.has(node))
 
 
+def first_name(layers: Iterable[fx.Node]) -> str:
+    """The name of the one that comes first in the graph."""
+    return layer_of(min(layers)).name
+
+
+def add_transforms(program: Program, *transforms: Transform) -> None:
+    """Records rewrites that were just made. The weights in other programs no longer tell a fused layer's range."""
+    program.transforms = (*(program.transforms or ()), *transforms)
+    for node in layer_nodes(program):
+        FUSED_WITH.pop(node)
+
+
 def plan_of(node: fx.Node) -> LayerPlan:
     return PLAN.get(node) or LayerPlan()
 
@@ -147,6 +161,20 @@ def params_of(program: Program, node: fx.Node) -> QParams:
 
 def grid_of(node: fx.Node) -> Grid:
     return Grid.parse(argument(node, "grid"))
+
+
+def fake_quantizer_at(program: Program, node: object) -> FakeQuantizer | None:
+    """The rounding that one of our operators for activations is, or is half of; None for anything else."""
+    if not isinstance(node, fx.Node):
+        return None
+    if node.target in (ops.quantize, ops.dequantize):
+        return FakeQuantizer(grid_of(node), params_of(program, node))
+    if node.target is ops.fake_quantize:
+        outer_scale = program.constant(argument(node, "outer_scale"))
+        return FakeQuantizer(grid_of(node), QParams(outer_scale=outer_scale), is_dynamic=True)
+    return (
+        FakeQuantizer(grid_of(node), QParams(), is_dynamic=True) if node.target is ops.cache_decode else None
+    )
 
 
 def same_params(program: Program, a: fx.Node, b: fx.Node) -> bool:

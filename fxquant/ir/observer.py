@@ -13,8 +13,8 @@ from fxquant.config.dtypes import ScaleType
 from fxquant.errors import ConfigError, DataError
 from fxquant.ir.layers import Quantizer
 from fxquant.ir.program import Program
-from fxquant.numerics.fitting import fake_quantize_dynamic, fit_range, outer_scale_for
-from fxquant.numerics.grid import Grid, QParams, fake_quantize
+from fxquant.numerics.fitting import FakeQuantizer, fit_range, outer_scale_for
+from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import Observer
 
 
@@ -75,10 +75,10 @@ class ActivationObserver(Watcher):
             self.count += x.numel()
 
     def blank(self) -> ActivationObserver:
-        twin = ActivationObserver(self.subject, self.quantizer)
-        twin.wants_data, twin.watched = self.wants_data, self.watched
-        twin.observer = self.quantizer.observer_cls(self.watched)
-        return twin
+        blank = ActivationObserver(self.subject, self.quantizer)
+        blank.wants_data, blank.watched = self.wants_data, self.watched
+        blank.observer = self.quantizer.observer_cls(self.watched)
+        return blank
 
     def state(self) -> Any:
         return (self.count, self.param_shape, self.observer.state()) if self.count else None
@@ -103,11 +103,12 @@ class ActivationObserver(Watcher):
             return QParams(outer_scale=outer_scale_for(torch.maximum(-low, high), self.quantizer.grid))
         return fit_range(low, high, self.quantizer.grid)
 
-    def simulate(self, x: Tensor) -> Tensor:
-        params = self.params().map(lambda part: part.to(x.device))
-        if self.quantizer.is_dynamic:
-            return fake_quantize_dynamic(x, self.quantizer.grid, params.outer_scale)
-        return fake_quantize(x, self.quantizer.grid, params)
+    def set_params(self, params: QParams) -> None:
+        """They hold until more values are seen."""
+        self._params = params
+
+    def fake_quantizer(self) -> FakeQuantizer:
+        return FakeQuantizer(self.quantizer.grid, self.params(), self.quantizer.is_dynamic)
 
     def make_dynamic(self) -> None:
         self.quantizer, self.needs_data = dataclasses.replace(self.quantizer, is_dynamic=True), False
@@ -157,8 +158,9 @@ def check_finite(x: Tensor, subject: str) -> None:
 
 
 def observer_at(program: Program, node: object) -> ActivationObserver | None:
-    is_call = isinstance(node, fx.Node) and node.op == "call_module"
-    module = program.modules.get(node.target) if is_call else None  # type: ignore[attr-defined]
+    if not (isinstance(node, fx.Node) and node.op == "call_module"):
+        return None
+    module = program.modules.get(str(node.target))
     return module if isinstance(module, ActivationObserver) else None
 
 

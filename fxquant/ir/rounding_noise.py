@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.ir.interpreter import evaluate, relative_error, run_program
+from fxquant.ir.interpreter import Interpreter, Values, relative_error, run_program
 from fxquant.ir.ops import aten, expert_linear, expert_weights
 from fxquant.ir.program import Program
 from fxquant.numerics import products
@@ -27,12 +27,12 @@ _SELECTIONS = (aten.embedding.default, aten.index.Tensor, aten.index_select.defa
 _CHOICES = (aten.topk.default, aten.sort.default, aten.argmax.default, aten.max.dim)
 
 
-def reproduces(program: Program, inputs: Sequence[Tensor], expected: Sequence[Any]) -> bool:
+def reproduces(program: Program, inputs: Sequence[Tensor], expected: Sequence[object]) -> bool:
     """Whether the program gives the outputs of the model that it was traced from."""
     own = run_program(program, inputs)
     if (error := relative_error(own, expected)) <= _FLOAT32_NOISE or not _half_type(program):
         return error <= _FLOAT32_NOISE
-    exact = _run_in_float32(program, inputs, program.device)
+    exact = _Float32Interpreter(program).run(inputs)
     return _is_within_noise(program, expected, exact, own, 2.0)
 
 
@@ -45,7 +45,7 @@ def drift(program: Program, before: Program, inputs: Sequence[Tensor], device: t
     if not _half_type(before) or math.isinf(error):
         return error
     # In float32 only the rounding of the rewritten weights is left, so a smaller fault stands out.
-    wide, exact = (_run_in_float32(p, inputs, device)[:count] for p in (program, before))
+    wide, exact = (_Float32Interpreter(p, device).run(inputs)[:count] for p in (program, before))
     is_noise = _is_within_noise(before, wide, exact, own, 1.5) and _is_within_noise(
         before, got, exact, own, 3.0
     )
@@ -61,7 +61,7 @@ def _half_type(program: Program) -> torch.dtype | None:
 
 
 def _is_within_noise(
-    program: Program, got: Sequence[Any], exact: Sequence[Any], rounded: Sequence[Any], factor: float
+    program: Program, got: Sequence[object], exact: Sequence[object], rounded: Sequence[object], factor: float
 ) -> bool:
     """Whether `got` is no further from `exact` than `factor` times the control, which is `rounded`."""
     least = max(torch.finfo(_half_type(program) or torch.float32).eps / 2, _FLOAT32_NOISE)
@@ -75,38 +75,33 @@ def _is_within_noise(
     return True
 
 
-def _distance(got: Any, wanted: Any) -> float:
+def _distance(got: object, wanted: object) -> float:
     return relative_error([got], [wanted])
 
 
-def _median_distance(got: Any, wanted: Any) -> float:
+def _median_distance(got: object, wanted: object) -> float:
     whole = _distance(got, wanted)
-    if not (0 < whole < math.inf and wanted.dim() > 1):
+    if not (
+        isinstance(got, Tensor) and isinstance(wanted, Tensor) and 0 < whole < math.inf and wanted.dim() > 1
+    ):
         return whole
-    got, wanted = (x.cpu().double().nan_to_num(0, 0, 0) for x in (got, wanted))
-    return float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)).median())
+    ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (got, wanted))
+    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-30)).median())
 
 
-def _run_in_float32(program: Program, inputs: Sequence[Tensor], device: torch.device) -> list[Any]:
-    return run_program(program, inputs, device, compute=_evaluate_in_float32)
-
-
-def _evaluate_in_float32(
-    program: Program, node: fx.Node, values: dict[fx.Node, Any], device: torch.device
-) -> Any:
+class _Float32Interpreter(Interpreter):
     """Weights are widened as they are read, a layer's in pieces, so no copy of the model is made."""
-    if node.op == "call_module" or node.target in _SELECTIONS or node.target is aten.view.dtype:
-        return evaluate(program, node, values, device)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, node: fx.Node, values: Values) -> object:
+        if isinstance(node.target, str) or node.target in _SELECTIONS or node.target is aten.view.dtype:
+            return super().evaluate(node, values)
+        args, kwargs = self.load((node.args, node.kwargs), values)
         if node.target is aten.linear.default and args[1].dim() == 2:
             return _linear(*args, **kwargs)
         if node.target is expert_linear:
             return _experts(*args, **kwargs)
-        wide: Any = fx.node.map_aggregate((args, kwargs), _widened)
-        return node.target(*wide[0], **wide[1])  # type: ignore[operator]
-
-    return evaluate(program, node, values, device, call)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), _widened)
+        return node.target(*args, **kwargs)
 
 
 def _widened(item: Any) -> Any:

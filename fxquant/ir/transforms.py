@@ -1,7 +1,7 @@
 """The rewrites that a program has been through, as data from which they can be made again.
 
 Each leaves the float model's function as it is. A place in the graph goes by the name of the first layer that reads
-the rewritten values, so a record fits any program of the same model.
+the rewritten values (queries and keys by their module's), so a record fits any program of the same model.
 """
 
 from __future__ import annotations

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxquant.config.dtypes import Dtype, ScaleRule, ScaleType
 from fxquant.numerics import formats
-from fxquant.numerics.grid import E8M0_BIAS, Grid, QParams, fake_quantize, repeat_along
+from fxquant.numerics.grid import E8M0_BIAS, Grid, QParams, fake_quantize, repeat_along, straight_through
 
 # Low enough to lose nothing real, high enough that a product of two scales is a normal float32.
 LEAST_SCALE = 2.0**-60
@@ -18,17 +19,18 @@ _FLOAT_SCALES = {
     ScaleType.float16: torch.float16,
     ScaleType.bfloat16: torch.bfloat16,
 }
-_FP8 = Dtype.fp8_e4m3.format
+FP8 = Dtype.fp8_e4m3.format
+LEAST_FP8_SCALE = formats.float_values(FP8)[1]
 
 
 def value_range(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """The least and greatest value under each set of parameters, shaped as the parameters are."""
-    rows, shape = grid.rows(x), grid.param_shape(x.shape)
+    rows, shape = grid.rows(x.detach()), grid.param_shape(x.shape)
     return rows.amin(dim=1).float().reshape(shape), rows.amax(dim=1).float().reshape(shape)
 
 
 def fit(x: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:
-    """Parameters that cover all of `x`."""
+    """Parameters that cover all of `x`. They pass no gradient to it."""
     return fit_range(*value_range(x, grid), grid, outer_scale)
 
 
@@ -37,8 +39,25 @@ def fake_quantize_dynamic(x: Tensor, grid: Grid, outer_scale: Tensor | None = No
         return x.clone()
     if outer_scale is None and grid.scale_type is ScaleType.fp8_e4m3:
         # Uncalibrated, the outer scale is each token's own, so that no token depends on its neighbours.
-        outer_scale = outer_scale_for(x.abs().amax(dim=grid.axes[0], keepdim=True), grid)
+        outer_scale = outer_scale_for(x.detach().abs().amax(dim=grid.axes[0], keepdim=True), grid)
     return fake_quantize(x, grid, fit(x, grid, outer_scale))
+
+
+class FakeQuantizer(NamedTuple):
+    """How one tensor is rounded. A dynamic one has at most an outer scale."""
+
+    grid: Grid
+    params: QParams
+    is_dynamic: bool = False
+
+    def params_for(self, x: Tensor) -> QParams:
+        return fit(x, self.grid, self.params.outer_scale) if self.is_dynamic else self.params
+
+    def __call__(self, x: Tensor) -> Tensor:
+        params = self.params.map(lambda part: part.to(x.device))
+        if self.is_dynamic:
+            return fake_quantize_dynamic(x, self.grid, params.outer_scale)
+        return fake_quantize(x, self.grid, params)
 
 
 def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None = None) -> QParams:
@@ -57,10 +76,12 @@ def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None 
         return _two_level_integers(scale, low, grid)
     if grid.scale_type is ScaleType.fp8_e4m3:
         if outer_scale is None:
-            outer_scale = (scale.max() / _FP8.highest).clamp(min=LEAST_SCALE)
-        least = formats.float_values(_FP8)[1]
-        inner = formats.round_to_float((scale / outer_scale).clamp(min=least), _FP8)
-        return QParams(formats.encode(inner, _FP8), outer_scale=outer_scale)
+            outer_scale = (scale.max() / FP8.highest).clamp(min=LEAST_SCALE)
+        exact = (scale / outer_scale).clamp(LEAST_FP8_SCALE, FP8.highest)
+        inner = formats.round_to_float(exact.detach(), FP8)
+        if exact.requires_grad:  # block scales make up for a change of the outer one, until they are clipped
+            return QParams(straight_through(inner, exact), outer_scale=outer_scale)
+        return QParams(formats.encode(inner, FP8), outer_scale=outer_scale)
     if grid.scale_type is ScaleType.pof2:
         params = QParams(_power_of_two(scale, torch.maximum(-low, high), grid))
     else:
@@ -75,7 +96,7 @@ def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None 
 
 def outer_scale_for(largest: Tensor, grid: Grid) -> Tensor:
     """The tensor-wide scale under which FP8 block scales reach the magnitude `largest`."""
-    return (largest.float() / (grid.highest * _FP8.highest)).clamp(min=LEAST_SCALE)
+    return (largest.float() / (grid.highest * FP8.highest)).clamp(min=LEAST_SCALE)
 
 
 def single_level(grid: Grid) -> Grid:
@@ -97,10 +118,14 @@ def _ideal_scale(low: Tensor, high: Tensor, grid: Grid) -> Tensor:
     return torch.maximum(high / up, -low / down)
 
 
+def least_scale(dtype: torch.dtype) -> float:
+    limit = torch.finfo(dtype)
+    return max(LEAST_SCALE, limit.smallest_normal * limit.eps)
+
+
 def _store_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Casts away from zero, since a scale that shrank would clip."""
-    limit = torch.finfo(dtype)
-    magnitude = scale.abs().clamp(max(LEAST_SCALE, limit.smallest_normal * limit.eps), limit.max)
+    magnitude = scale.abs().clamp(least_scale(dtype), torch.finfo(dtype).max)
     stored = magnitude.to(dtype)
     if dtype is not torch.float32:
         stored = (stored.view(torch.int16) + (stored.float() < magnitude)).view(dtype)

@@ -72,7 +72,8 @@ def encode(values: Tensor, format: Format) -> Tensor:
 
 
 def decode(codes: Tensor, format: Format) -> Tensor:
-    if format.is_integer or not format.is_scaled:
+    """Codes in a float type are their own values."""
+    if format.is_integer or codes.is_floating_point():
         return codes.to(arithmetic_dtype(format))
     return torch.tensor(float_values(format), dtype=torch.float32, device=codes.device)[codes.int()]
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, NamedTuple
@@ -148,6 +148,11 @@ class Grid:
         """The grid values nearest to `x`. `affine` must broadcast against `x`."""
         return affine.value(self.snap(x, affine))
 
+    def clips(self, positions: Tensor) -> Tensor:
+        """Which of `Affine.positions` lie beyond the grid. Within half a step of it, a value is only rounded."""
+        slack = 0.5 if self.format.is_integer else self.highest * 2.0 ** -(self.format.mantissa_bits + 2)
+        return (positions < self.lowest - slack) | (positions > self.highest + slack)
+
 
 def repeat_along(param: Tensor, axis: int, times: int, length: int) -> Tensor:
     axis, times = axis % param.dim(), min(times, length)
@@ -186,12 +191,20 @@ class Affine(NamedTuple):
         values = elements * self.scale
         return values if self.offset is None else values + self.offset
 
-    def map(self, change: Any) -> Affine:
-        return Affine(*(None if part is None else change(part) for part in self))  # type: ignore[arg-type]
+    def positions(self, x: Tensor) -> Tensor:
+        """The inverse of `value`: elements that are neither rounded nor clipped."""
+        positions = (x if self.offset is None else x - self.offset) / self.scale
+        return positions if self.zero_point is None else positions + self.zero_point
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Affine:
+        return Affine(change(self.scale), *(None if part is None else change(part) for part in self[1:]))
 
 
 class QParams(NamedTuple):
-    """Parameters in their stored types. Power-of-two scales are E8M0 bytes, FP8 ones their bit patterns."""
+    """Parameters in their stored types. Power-of-two scales are E8M0 bytes, FP8 ones their bit patterns.
+
+    For gradients, any part may be a float tensor of the same numbers; for FP8, of the patterns' values.
+    """
 
     scale: Tensor | None = None
     zero_point: Tensor | None = None
@@ -199,7 +212,7 @@ class QParams(NamedTuple):
     outer_scale: Tensor | None = None
     outer_offset: Tensor | None = None
 
-    def map(self, change: Any) -> QParams:
+    def map(self, change: Callable[..., Tensor]) -> QParams:
         return QParams(*(None if part is None else change(part) for part in self))
 
     @property
@@ -245,9 +258,51 @@ def dequantize(codes: Tensor, grid: Grid, params: QParams, dtype: torch.dtype = 
     return _saturate(params.spread(grid, codes.shape).value(formats.decode(codes, grid.format)), dtype)
 
 
-def fake_quantize(x: Tensor, grid: Grid, params: QParams) -> Tensor:
-    """`dequantize(quantize(x))`, without forming the codes."""
-    return _saturate(grid.nearest(x, params.spread(grid, x.shape)), x.dtype)
+def fake_quantize(x: Tensor, grid: Grid, params: QParams, dtype: torch.dtype | None = None) -> Tensor:
+    """`dequantize(quantize(x))`, without forming the codes. Gradients pass straight through the rounding."""
+    affine = params.spread(grid, x.shape)
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, *affine)):
+        values = _StraightThrough.apply(x.to(formats.arithmetic_dtype(grid.format)), *affine, grid)
+    else:
+        values = grid.nearest(x, affine)
+    return _saturate(values, dtype or x.dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """`Grid.nearest`, with the gradients of LSQ (Esser et al., 2020) and LSQ+ (Bhalgat et al., 2020).
+
+    Rounding counts as the identity, and clipping does not. So a value within the grid follows `x`, and its scale only
+    by the rounding error. A clipped one follows the parameters alone.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, offset: Tensor | None, grid: Grid
+    ) -> Tensor:
+        affine = Affine(scale, zero_point, offset)
+        elements, positions = grid.snap(x, affine), affine.positions(x)
+        is_clipped, by_scale = grid.clips(positions), None
+        if scale.requires_grad:
+            by_scale = elements - positions.where(~is_clipped, 0 if zero_point is None else zero_point)
+        context.save_for_backward(is_clipped, by_scale, None if zero_point is None else scale)
+        return affine.value(elements)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        is_clipped, by_scale, scale = context.saved_tensors
+        wants_x, wants_scale, wants_zero_point, wants_offset, _ = context.needs_input_grad
+        return (
+            gradient.masked_fill(is_clipped, 0) if wants_x else None,
+            gradient * by_scale if wants_scale else None,
+            gradient * is_clipped * -scale if wants_zero_point else None,
+            gradient * is_clipped if wants_offset else None,
+            None,
+        )
+
+
+def straight_through(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, whose gradient also reaches `source` unchanged."""
+    return value + (source - source.detach())
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:

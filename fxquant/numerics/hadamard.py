@@ -43,6 +43,19 @@ def online_block(width: int) -> int:
     return min(width & -width, 1024) if width % 32 == 0 else width
 
 
+def sign_generator(seed: int | None, offset: int = 0) -> torch.Generator | None:
+    """For rotations with random signs, after `offset` signs have been drawn. With no seed there is none."""
+    if seed is None:
+        return None
+    generator = torch.Generator().manual_seed(seed)
+    _signs(offset, generator)
+    return generator
+
+
+def _signs(count: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(2, (count,), generator=generator) * 2.0 - 1
+
+
 class Rotation:
     """A Hadamard transform in blocks, after random signs if there is a generator for them.
 
@@ -54,11 +67,7 @@ class Rotation:
         self, width: int, block: int, generator: torch.Generator | None = None, *, keeps_ones: bool = False
     ) -> None:
         self.block, self.mirror = block, None
-        self.signs = (
-            torch.ones(width)
-            if generator is None
-            else torch.randint(2, (width,), generator=generator) * 2.0 - 1
-        )
+        self.signs = torch.ones(width) if generator is None else _signs(width, generator)
         if keeps_ones:
             gap = (hadamard_transform(self.signs.double(), block) - 1).view(-1, block)
             self.mirror = torch.nn.functional.normalize(gap, dim=1, eps=1e-6)

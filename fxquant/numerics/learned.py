@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fxquant.config.dtypes import RoundType, ScaleType
 from fxquant.numerics import formats
-from fxquant.numerics.grid import Grid, QParams
+from fxquant.numerics.grid import Grid, QParams, straight_through
 from fxquant.numerics.tensor import QuantizedTensor
 
-_STRETCH = 1.2  # the sigmoid is stretched past [0, 1] and cut, so that it can reach both ends
+_SIGMOID_SPAN = 1.2  # the sigmoid is stretched past [0, 1] and cut, so that it can reach both ends
 
 
 class Learner(Protocol):
@@ -43,10 +43,10 @@ class AdaRound:
         self.base = affine.value(self.below).float()
         self.gap = affine.value(self.above).float() - self.base
         share = torch.where(self.gap != 0, (weight - self.base) / self.gap, 0).clamp(0, 1)
-        self.variables = [torch.logit((share + (_STRETCH - 1) / 2) / _STRETCH).requires_grad_()]
+        self.variables = [torch.logit((share + (_SIGMOID_SPAN - 1) / 2) / _SIGMOID_SPAN).requires_grad_()]
 
     def weight(self) -> Tensor:
-        self.share = (torch.sigmoid(self.variables[0]) * _STRETCH - (_STRETCH - 1) / 2).clamp(0, 1)
+        self.share = (torch.sigmoid(self.variables[0]) * _SIGMOID_SPAN - (_SIGMOID_SPAN - 1) / 2).clamp(0, 1)
         return torch.addcmul(self.base, self.share, self.gap)
 
     def penalty(self, progress: float) -> Tensor:
@@ -63,7 +63,10 @@ class AdaRound:
 
 
 class AdaQuant:
-    """Learns a free offset to each value, and each scale, with gradients passed straight through the rounding."""
+    """Learns a free offset to each value, and each scale, with gradients passed straight through the rounding.
+
+    Unlike `fake_quantize`, it takes a scale's gradient with the codes fixed, and lets clipped values move too.
+    """
 
     def __init__(self, weight: Tensor, grid: Grid, params: QParams, *, learns_scale: bool = True) -> None:
         self.start, self.grid, self.params = weight, grid, params
@@ -87,7 +90,7 @@ class AdaQuant:
             elements = self.grid.snap(moved, affine)
         rounded = affine.value(elements).float()
         self.distance = (moved - rounded.detach()).clamp(-self.step, self.step)
-        return rounded + (moved - moved.detach())
+        return straight_through(rounded, moved)
 
     def penalty(self, progress: float) -> Tensor:
         """Pulls each value to its grid point, ever harder (Nagel et al., 2022). Without that, values end up

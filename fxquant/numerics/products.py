@@ -7,6 +7,7 @@ is over twice as fast; elsewhere the two are alike.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +22,27 @@ _NARROWEST_STRIP, _MOST_STRIPS = 192, 8
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_plain = x.is_cpu and x.dtype is weight.dtype is torch.float32 and weight.dim() == 2 and x.dim() >= 2
     is_plain = is_plain and (bias is None or bias.dim() == 1)
-    is_learned = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if (
-        torch_api.HAS_ONEDNN
-        and is_plain
-        and not is_learned
-        and math.prod(x.shape) * len(weight) >= _LEAST_WORK
-    ):
+    is_learned = torch.is_grad_enabled() and (
+        weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    is_large = math.prod(x.shape) * len(weight) >= _LEAST_WORK
+    if torch_api.HAS_ONEDNN and is_plain and is_large and not is_learned:
+        return _ConstantLinear.apply(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+class _ConstantLinear(torch.autograd.Function):
+    """oneDNN's product, with a gradient for the input alone."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch_api.onednn_linear(x.contiguous(), weight, bias)
-    return functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, context.weight.T), None, None
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ REWRITES = {
     "online blocks": [fq.RotationConfig(online_r1_rotation=True, r4=True, rotation_size=32), "smoothquant"],
     "smoothing first": ["smoothquant", "cle", fq.RotationConfig(r2=True, rotation_size=16)],
 }
-pytestmark = pytest.mark.filterwarnings("ignore:solve_weights")
+pytestmark = pytest.mark.filterwarnings("ignore:(solve_weights|gptq|qronos|refit)")
 
 
 def rewritten(model, algorithms, data, scheme="w4a8"):
@@ -267,9 +267,8 @@ def test_hints_narrow_the_groups_and_the_layers():
     assert [event.subject.split(".")[-1] for event in kit.events(quantized, "smoothquant", "changed")] == [
         "down_proj"
     ] * 2
-    assert [event.subject.split(".")[-1] for event in kit.events(quantized, "solve_weights", "changed")] == [
-        "k_proj"
-    ] * 2
+    solved = [event for event in kit.events(quantized, outcome="changed") if event.detail == "gptq"]
+    assert [event.subject.split(".")[-1] for event in solved] == ["k_proj"] * 2
     wrong = copy.deepcopy(stream) | {"norm_module": "model.layers.layer_id.input_layernorm"}
     with pytest.raises(fq.ConfigError, match="the graph does not"):
         kit.prepare(
