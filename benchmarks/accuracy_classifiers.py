@@ -1,4 +1,4 @@
-"""Top-1 agreement with the float model, for ResNet-50 on pictures and DistilBERT on SST-2.
+"""Top-1 agreement with the float model, for ResNet-50 on images and DistilBERT on SST-2.
 
     python benchmarks/accuracy_classifiers.py DATA resnet w8a8 w4:none w4:adaround w4:adaquant
     python benchmarks/accuracy_classifiers.py DATA distilbert w8a8
@@ -15,7 +15,6 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -28,7 +27,7 @@ from fxquant.models import as_module
 Batches = Sequence[dict[str, torch.Tensor]]
 
 
-def resnet(data: Path) -> tuple[Any, Batches, Batches, torch.Tensor]:
+def resnet(data: Path) -> tuple[torch.nn.Module, Batches, Batches, torch.Tensor]:
     model = transformers.AutoModelForImageClassification.from_pretrained(yardstick.CNN)
     (calibration, _), (pixels, labels) = (
         yardstick.images(data / "imagenet" / f"{n}.tar") for n in ("calibration", "eval")
@@ -40,7 +39,7 @@ def resnet(data: Path) -> tuple[Any, Batches, Batches, torch.Tensor]:
     )
 
 
-def distilbert(data: Path) -> tuple[Any, Batches, Batches, torch.Tensor]:
+def distilbert(data: Path) -> tuple[torch.nn.Module, Batches, Batches, torch.Tensor]:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(yardstick.ENCODER)
     tokenizer = transformers.AutoTokenizer.from_pretrained(yardstick.ENCODER)
     text = (data / "wikitext2" / "calibration.txt").read_text(encoding="utf-8")
@@ -67,7 +66,7 @@ def config_for(run: str) -> fq.Config:
 
 
 @torch.no_grad()
-def answers(model: Any, batches: Batches) -> torch.Tensor:
+def answers(model: torch.nn.Module, batches: Batches) -> torch.Tensor:
     return torch.cat([model(**batch).logits.argmax(dim=-1) for batch in batches])
 
 

@@ -13,7 +13,6 @@ import dataclasses
 import functools
 import json
 import time
-from typing import Any
 
 import torch
 import transformers
@@ -38,13 +37,13 @@ def config_for(run: str) -> fq.Config:
     )
 
 
-def scorer(quantized: Any) -> yardstick.Model:
+def scorer(quantized: torch.nn.Module) -> yardstick.Model:
     """The frozen graph, with its weights decoded once and not for each window."""
     program = decode_weights(quantized.program.copy())
     return lambda window: run_program(program, quantized.bind(window))[0]
 
 
-def cache_bytes(model: Any, window: torch.Tensor) -> int:
+def cache_bytes(model: torch.nn.Module, window: torch.Tensor) -> int:
     with torch.no_grad():
         layers = model(window[:, :64], use_cache=True).cache.layers
     return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)

@@ -2,7 +2,7 @@
 
     python benchmarks/gguf_accuracy.py DATA --type q4_1 [--reference FILE.gguf ...]
 
-The file itself is scored: transformers decodes it, and the yardstick judges that model, as it does any
+The file itself is scored: transformers decodes it, and the yardstick scores that model, as it does any
 `--reference` file (llama-quantize's, for instance). Prints one JSON line for each file.
 For decoding, transformers needs the accelerate package.
 """
@@ -14,7 +14,6 @@ import json
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 import yardstick
@@ -23,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fxquant as fq
 
 
-def scored(path: Path, reference: Any, windows: list[torch.Tensor]) -> dict[str, Any]:
+def scored(path: Path, reference: torch.nn.Module, windows: list[torch.Tensor]) -> dict[str, object]:
     decoded = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     score = yardstick.score(decoded.eval(), reference, windows)
     return {"file": path.name, "bytes": path.stat().st_size, **score._asdict()}

@@ -15,11 +15,20 @@ import tarfile
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import nn
 
 import fxquant as fq
-from fxquant import data
-from fxquant.cli import dataloader, main, measuring, models, quality
+from fxquant.api.named_models import open_model, open_reference
+from fxquant.cli import main, tables
+from fxquant.data import read_samples
+from fxquant.data.answers import answer
+from fxquant.data.dataloader import read_batches
+from fxquant.data.preprocessing import Inputs, Preprocessor
+from fxquant.data.samples import spread
+from fxquant.evaluation.cost import weight_bytes
+from fxquant.evaluation.metrics import word_error_rate
 
 
 class Case(NamedTuple):
@@ -39,9 +48,9 @@ WINDOW = 256
 
 
 def sentences(folder: Path, held_out: bool, count: int) -> list[str]:
-    rows: list[Any] = data.read_samples([folder / "sst2" / "dev.tsv"], "text")
+    rows = read_samples([folder / "sst2" / "dev.tsv"], "text")
     texts = [re.sub(r" (?=n't|['.,;:!?])", "", row.text) for row in rows[held_out::2]]
-    return data.spread([text for text in texts if re.fullmatch(r"[a-z ,.']{30,150}", text)], count)
+    return spread([text for text in texts if re.fullmatch(r"[a-z ,.']{30,150}", text)], count)
 
 
 def write_source(key: str, folder: Path, place: Path, held_out: bool, count: int) -> Path:
@@ -52,7 +61,7 @@ def write_source(key: str, folder: Path, place: Path, held_out: bool, count: int
     place.mkdir()
     if key == "vit":
         with tarfile.open(folder / "imagenet" / f"{part}.tar") as archive:
-            archive.extractall(place, data.spread(archive.getmembers(), count), filter="data")
+            archive.extractall(place, spread(archive.getmembers(), count), filter="data")
     elif key == "whisper":
         for index, text in enumerate(sentences(folder, held_out, count)):
             command = ["espeak-ng", "-v", "en-us", "-s", "150", "-w", str(place / f"{index}.wav"), "--stdin"]
@@ -65,13 +74,15 @@ def write_source(key: str, folder: Path, place: Path, held_out: bool, count: int
     return place
 
 
-def spoken_error(model: Any, subject: models.Subject, batches: list[Any], spoken: list[str]) -> float:
+def spoken_error(
+    model: nn.Module, preprocessor: Preprocessor, batches: list[Inputs], spoken: list[str]
+) -> float:
     def plain(text: str) -> str:
         return re.sub(r"[^a-z' ]", " ", text.lower())
 
-    tokens = [models.answer(model, batch, language="en")[0] for batch in batches]
-    heard = subject.tokenizer.batch_decode(tokens, skip_special_tokens=True)
-    return quality.word_error_rate(list(map(plain, heard)), list(map(plain, spoken)))
+    tokens = [answer(model, batch, language="en")[0] for batch in batches]
+    heard = preprocessor.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    return 100 * word_error_rate(list(map(plain, heard)), list(map(plain, spoken)))
 
 
 def measure(key: str, folder: Path, scheme: str, work: Path) -> None:
@@ -84,17 +95,21 @@ def measure(key: str, folder: Path, scheme: str, work: Path) -> None:
     main(command, standalone_mode=False)
     print(f"That took {time.process_time() - start:.0f} CPU seconds.")
 
-    subject = models.open_model(output)
-    original, lowered = models.open_reference(subject, None), fq.lower(subject.model)
+    named = open_model(output)
+    original, lowered, preprocessor = (
+        open_reference(named, None).model,
+        fq.lower(named.model),
+        named.preprocessor,
+    )
     source = write_source(key, folder, work / "eval", True, case.evaluation)
-    batches = dataloader.read_batches(subject, dataloader.Feed((str(source),), case.evaluation, WINDOW))
-    rows = measuring.size(subject.model, original.model)
-    rows |= quality.measure(lowered, original, dataloader.completed(original, batches))
+    batches = read_batches([source], preprocessor, case.evaluation, WINDOW)
+    rows = [tables.size_row(weight_bytes(original), weight_bytes(named.model))]
+    rows += tables.quality_rows(fq.evaluate(lowered, batches, original, preprocessor.processor))
     if key == "whisper":
         spoken = sentences(folder, True, case.evaluation)
-        errors = [spoken_error(model, subject, batches, spoken) for model in (original.model, lowered)]
-        rows["word error rate, %"] = (errors[0], errors[1])
-    print(measuring.table(rows), end="\n\n", flush=True)
+        errors = [spoken_error(model, preprocessor, batches, spoken) for model in (original, lowered)]
+        rows.append(tables.Row("word error rate, %", *errors))
+    print(tables.comparison(rows), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ def make(parent: Path, shape: str, layers: int | None = None) -> Path:
 
 
 def _random(shape: torch.Size) -> torch.Tensor:
-    """Rows are stretches of one random sequence, since drawing billions of numbers takes minutes."""
+    """Rows are slices of one random sequence, since drawing billions of numbers takes minutes."""
     if len(shape) == 1:
         return (1 + 0.1 * torch.randn(shape)).bfloat16()
-    stretches = (0.02 * torch.randn(1 << 20)).bfloat16().unfold(0, shape[1], 1)
-    return stretches.index_select(0, torch.randperm(len(stretches))[: shape[0]])
+    slices = (0.02 * torch.randn(1 << 20)).bfloat16().unfold(0, shape[1], 1)
+    return slices.index_select(0, torch.randperm(len(slices))[: shape[0]])

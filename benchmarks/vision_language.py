@@ -1,4 +1,4 @@
-"""Whether a vision-language model's checkpoint is whole, and describes pictures as the float model does.
+"""Whether a vision-language model's checkpoint is whole, and describes images as the float model does.
 
 python benchmarks/vision_language.py DATA WORK [MODEL]
 """
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
-from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -26,7 +25,7 @@ _QUESTION = [
 _NEW_TOKENS = 24
 
 
-def pictures(data: Path, count: int) -> list[Image.Image]:
+def read_images(data: Path, count: int) -> list[Image.Image]:
     with tarfile.open(data / "imagenet" / "eval.tar") as archive:
         names = sorted(name for name in archive.getnames() if name.endswith(".jpg"))[:count]
         return [Image.open(io.BytesIO(archive.extractfile(name).read())).convert("RGB") for name in names]
@@ -38,7 +37,7 @@ def descriptions(source: str, images: list[Image.Image]) -> list[str]:
         source, dtype=torch.float32, output_loading_info=True
     )
     print(f"{source}: {len(report['missing_keys'])} missing, {len(report['unexpected_keys'])} unexpected")
-    processor: Any = transformers.AutoProcessor.from_pretrained(source)
+    processor = transformers.AutoProcessor.from_pretrained(source)
     prompt, texts = processor.apply_chat_template(_QUESTION, add_generation_prompt=True), []
     for image in images:
         inputs = processor(text=prompt, images=[image], do_image_splitting=False, return_tensors="pt")
@@ -66,7 +65,7 @@ def main() -> None:
         output,
     ]
     subprocess.run([sys.executable, "-m", "fxquant", *command], check=True)
-    images = pictures(arguments.data, arguments.pictures)
+    images = read_images(arguments.data, arguments.pictures)
     pairs = list(zip(descriptions(arguments.model, images), descriptions(output, images), strict=True))
     for theirs, ours in pairs:
         print(f"float:     {theirs!r}\nquantized: {ours!r}")

@@ -1,13 +1,13 @@
 """The data and the scores that every accuracy benchmark shares.
 
-This module depends on no quantizer, so it runs in the peers' environments too and judges all tools alike.
+This module depends on no quantizer, so it runs in the peers' environments too and scores all tools alike.
 A model is a callable whose result is logits, has a `logits` attribute, or is a tuple that starts with them.
 
 The data folder holds:
 
     wikitext2/calibration.txt, wikitext2/eval.txt   disjoint parts of WikiText-2's raw test split
     sst2/dev.tsv                                    SST-2's development set (columns `sentence`, `label`)
-    imagenet/calibration.tar, imagenet/eval.tar     224x224 pictures, each named after its class number
+    imagenet/calibration.tar, imagenet/eval.tar     224x224 images, each named after its class number
 """
 
 from __future__ import annotations
@@ -18,11 +18,14 @@ import sysconfig
 import tarfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 LLM = "HuggingFaceTB/SmolLM2-135M"
 GPT2 = "openai-community/gpt2"
@@ -48,7 +51,7 @@ CODE_MODULES = {
     "eval": ("dataclasses", "fractions", "imaplib", "inspect", "ipaddress", "mailbox", "pdb", "statistics"),
 }
 
-Model = Callable[..., Any]
+Model = Callable[..., object]
 
 
 class Score(NamedTuple):
@@ -56,7 +59,9 @@ class Score(NamedTuple):
     kl: float  # KL(reference || model) in nats, averaged over the predicted tokens
 
 
-def _windows(tokenizer: Any, data: str | Path, kind: str, split: str, count: int) -> list[torch.Tensor]:
+def _windows(
+    tokenizer: PreTrainedTokenizerBase, data: str | Path, kind: str, split: str, count: int
+) -> list[torch.Tensor]:
     if kind == "wikitext":
         files = [Path(data, "wikitext2", f"{split}.txt")]
     elif kind == "code":
@@ -73,20 +78,20 @@ def _windows(tokenizer: Any, data: str | Path, kind: str, split: str, count: int
 
 
 def calibration_text(
-    tokenizer: Any, data: str | Path, kind: str = "wikitext", count: int = 32
+    tokenizer: PreTrainedTokenizerBase, data: str | Path, kind: str = "wikitext", count: int = 32
 ) -> list[torch.Tensor]:
     """Evenly spaced windows of token ids, each of shape (1, WINDOW), to quantize with."""
     return _windows(tokenizer, data, kind, "calibration", count)
 
 
 def eval_text(
-    tokenizer: Any, data: str | Path, kind: str = "wikitext", count: int = 16
+    tokenizer: PreTrainedTokenizerBase, data: str | Path, kind: str = "wikitext", count: int = 16
 ) -> list[torch.Tensor]:
     """Windows like those of `calibration_text`, from other documents, to score with."""
     return _windows(tokenizer, data, kind, "eval", count)
 
 
-def logits_of(output: Any) -> torch.Tensor:
+def logits_of(output: object) -> torch.Tensor:
     """The float32 logits in a model's output."""
     logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
     return torch.as_tensor(logits).float()
@@ -116,17 +121,17 @@ def score(model: Model, reference: Model, windows: Sequence[torch.Tensor]) -> Sc
 
 
 def images(path: str | Path) -> tuple[torch.Tensor, torch.Tensor]:
-    """The pictures of a tar file as (N, 3, 224, 224) with ImageNet's normalization, and their classes."""
+    """The images of a tar file as (N, 3, 224, 224) with ImageNet's normalization, and their classes."""
     from PIL import Image
 
-    pictures, classes = [], []
+    images, classes = [], []
     with tarfile.open(path) as archive:
         for member in archive:
             with Image.open(archive.extractfile(member)) as picture:
-                pictures.append(torch.from_numpy(np.array(picture)).permute(2, 0, 1))
+                images.append(torch.from_numpy(np.array(picture)).permute(2, 0, 1))
             classes.append(int(member.name[:3]))
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-    return (torch.stack(pictures).contiguous() / 255 - mean) / std, torch.tensor(classes)
+    return (torch.stack(images).contiguous() / 255 - mean) / std, torch.tensor(classes)
 
 
 def sentences(data: str | Path) -> tuple[list[str], torch.Tensor]:

@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -25,7 +24,7 @@ import yardstick
 GROUP_SIZE = 64
 
 # Quantizes the model, given the tokenizer, the calibration windows and the arguments.
-Quantize = Callable[[nn.Module, Any, list[torch.Tensor], argparse.Namespace], nn.Module]
+Quantize = Callable[[nn.Module, PreTrainedTokenizerBase, list[torch.Tensor], argparse.Namespace], nn.Module]
 
 
 def _positive(text: str) -> int:
@@ -60,7 +59,7 @@ def replace_conv1d(model: nn.Module) -> None:
             model.set_submodule(name, linear)
 
 
-def _measure(quantize: Quantize, args: argparse.Namespace) -> dict[str, Any]:
+def _measure(quantize: Quantize, args: argparse.Namespace) -> dict[str, object]:
     config = AutoConfig.from_pretrained(args.model)
     depth = config.num_hidden_layers
     blocks = config.num_hidden_layers = min(args.blocks or depth, depth)

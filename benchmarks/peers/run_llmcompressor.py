@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from typing import Any
 
 import harness
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 # The logger binds stdout on import, and stdout is for the result alone.
 with contextlib.redirect_stdout(sys.stderr):
@@ -22,7 +22,10 @@ MODIFIERS = {"rtn": QuantizationModifier, "gptq": GPTQModifier}
 
 
 def quantize(
-    model: nn.Module, tokenizer: Any, windows: list[torch.Tensor], args: argparse.Namespace
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    windows: list[torch.Tensor],
+    args: argparse.Namespace,
 ) -> nn.Module:
     weights = QuantizationArgs(
         num_bits=args.bits, type="int", symmetric=False, strategy="group", group_size=harness.GROUP_SIZE

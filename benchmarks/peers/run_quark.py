@@ -6,12 +6,12 @@ import argparse
 import contextlib
 import dataclasses
 import sys
-from typing import Any
 
 import harness
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase
 
 # Quark logs and builds its kernels on import, and stdout is for the result alone.
 with contextlib.redirect_stdout(sys.stderr):
@@ -27,7 +27,10 @@ DTYPES = {2: Dtype.uint2, 3: Dtype.int3, 4: Dtype.uint4, 8: Dtype.uint8}
 
 
 def quantize(
-    model: nn.Module, tokenizer: Any, windows: list[torch.Tensor], args: argparse.Namespace
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    windows: list[torch.Tensor],
+    args: argparse.Namespace,
 ) -> nn.Module:
     weight = Uint4PerGroupSpec(ch_axis=-1, group_size=harness.GROUP_SIZE).to_quantization_spec()
     weight = dataclasses.replace(weight, dtype=DTYPES[args.bits])

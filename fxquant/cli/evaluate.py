@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-import fxquant as fq
-from fxquant.cli import dataloader, measuring, models, options, quality
-from fxquant.cli import tasks as scoring
-from fxquant.cli.dataloader import Feed
+from fxquant.api import evaluating
+from fxquant.api.named_models import open_model, open_reference
+from fxquant.cli import options, tables
+from fxquant.cli.data import HeldOutOptions, data_options
+from fxquant.cli.tasks import TaskOptions, show_scores, task_options
+from fxquant.evaluation import cost
 
 # Keeps the text that a model is scored on apart from the text that it was calibrated on.
 _HELD_OUT_SEED = 1_000_003
@@ -18,8 +18,8 @@ _HELD_OUT_SEED = 1_000_003
 @click.command("eval")
 @click.argument("model")
 @click.option("--reference", help="The float model.  [default: the one that MODEL came from]")
-@dataloader.feed_options("--data", "--text", held_out=True)
-@scoring.task_options
+@data_options(HeldOutOptions, "--data", "--text")
+@task_options
 @click.option("--speed/--no-speed", default=True, help="Time both models too.")
 @options.lowered
 @options.seed
@@ -28,8 +28,8 @@ _HELD_OUT_SEED = 1_000_003
 def evaluate(
     model: str,
     reference: str | None,
-    feed: Feed,
-    tasks: Any,
+    data: HeldOutOptions,
+    scoring: TaskOptions,
     speed: bool,
     lower: bool,
     seed: int | None,
@@ -46,18 +46,21 @@ def evaluate(
       fxquant eval vit --data photos/ --samples 100
       fxquant eval minilm --data reviews.csv --column body
     """
-    subject = models.open_model(model, trust_remote_code)
-    chosen = scoring.open_tasks(tasks, subject)
-    original = models.open_reference(subject, reference)
-    batches = dataloader.completed(original, dataloader.read_batches(subject, feed))
-    if not batches and not subject.is_causal_lm:
-        raise click.UsageError(f"Give --data with {subject.modality} to compare the models on.")
-    runner = fq.lower(subject.model) if lower and subject.is_quantized else subject.model
-    if chosen is not None:
-        columns = {"float": original.model} | ({} if original is subject else {"quantized": runner})
-        click.echo(scoring.task_table(chosen, subject.tokenizer, columns))
+    named = open_model(model, trust_remote_code)
+    tasks = scoring.open(named)
+    original = open_reference(named, reference)
+    batches = data.batches_to_compare(named, original)
+    runner = named.runnable(on_kernels=lower)
+    if tasks is not None:
+        show_scores(
+            tasks, named, {"float": original.model} | ({} if original is named else {"quantized": runner})
+        )
         if not batches:
             return
-    batches = batches or dataloader.own_text(original, feed, (seed or 0) + _HELD_OUT_SEED)
-    rows = measuring.size(subject.model, original.model) | quality.measure(runner, original, batches)
-    click.echo(measuring.table(rows | (measuring.speed(runner, original, batches[0]) if speed else {})))
+    batches = batches or data.own_text(original, (seed or 0) + _HELD_OUT_SEED)
+    processor = original.preprocessor.processor if original.traits.answers_in_words else None
+    rows = [tables.size_row(cost.weight_bytes(original.model), cost.weight_bytes(named.model))]
+    rows += tables.quality_rows(evaluating.evaluate(runner, batches, original.model, processor))
+    if speed:
+        rows += map(tables.speed_row, cost.timings(runner, original.model, batches[0]))
+    click.echo(tables.comparison(rows))

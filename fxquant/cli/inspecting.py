@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
+from torch import nn
 
 import fxquant as fq
 from fxquant.api.exporting import FORMATS
+from fxquant.api.named_models import NamedModel, open_reference, open_saved, usual_dtype
 from fxquant.backends.atomic import check_folder
-from fxquant.cli import budget, dataloader, models, options, recipe
-from fxquant.cli.dataloader import Feed
-from fxquant.data import array_batches
+from fxquant.cli import budget, options
+from fxquant.cli.data import HeldOutOptions, data_options
+from fxquant.cli.recipe import RecipeOptions, recipe_options
+from fxquant.data.arrays import named_batches
+from fxquant.data.preprocessing import Inputs
 from fxquant.frontends import is_onnx
 from fxquant.inspection.writing import check_file
 
-_ARRAY_SAMPLES = 64
 # Keeps the text that a model is inspected on apart from the text that it was calibrated on.
 _HELD_OUT_SEED = 2_000_003
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
@@ -25,7 +27,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 
 @click.command()
 @click.argument("model")
-@recipe.recipe_options
+@recipe_options
 @click.option("--format", type=click.Choice([options.OWN_FORMAT, *FORMATS]), default=options.OWN_FORMAT)
 @options.dtype
 @click.option(
@@ -38,6 +40,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 @options.reported
 def plan(
     model: str,
+    recipe: RecipeOptions,
     format: str,
     dtype: str | None,
     samples: int,
@@ -45,7 +48,6 @@ def plan(
     all_layers: bool,
     as_json: bool,
     trust_remote_code: bool,
-    **choices: Any,
 ) -> None:
     """Show what quantize would do to MODEL, from its config alone. It fails if the format would refuse.
 
@@ -54,11 +56,11 @@ def plan(
       fxquant plan HuggingFaceTB/SmolLM2-135M --scheme w4a16 --exclude '*.down_proj'
       fxquant plan ./model --scheme fp8 --format compressed-tensors --json
     """
-    config = recipe.config_from(None if format == options.OWN_FORMAT else format, **choices)
+    config = recipe.config(None if format == options.OWN_FORMAT else format)
     forecast = fq.plan(
         model,
         config,
-        dtype=dtype or ("auto" if is_onnx(model) else models.usual_dtype(model, trust_remote_code)),
+        dtype=dtype or ("auto" if is_onnx(model) else usual_dtype(model, trust_remote_code)),
         calibration_tokens=samples * seq_len,
         trust_remote_code=trust_remote_code,
     )
@@ -70,7 +72,7 @@ def plan(
 @click.command("inspect")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--reference", help="The float model to compare with.  [default: the one that MODEL came from]")
-@dataloader.feed_options("--data", "--calib", held_out=True)
+@data_options(HeldOutOptions, "--data", "--calib")
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the report as one page, too."
 )
@@ -85,7 +87,7 @@ def plan(
 def inspect_model(
     model: Path,
     reference: str | None,
-    feed: Feed,
+    data: HeldOutOptions,
     html: Path | None,
     measured: int | None,
     all_layers: bool,
@@ -104,30 +106,27 @@ def inspect_model(
     if html is not None:
         check_folder(html.parent)
         check_file(html)
-    quantized = fq.load(model)
+    named = open_saved(str(model), trust_remote_code)
     original, batches = None, None
-    if reference is not None or feed.sources:
-        subject = models.Subject(str(model), quantized, lambda: quantized, trust_remote_code)
-        original, batches = _reference_and_data(subject, reference, feed, seed or 0)
-    report = fq.inspect(quantized, original, batches, measured=measured)
+    if reference is not None or data.sources:
+        original, batches = _reference_and_batches(named, reference, data, seed or 0)
+    report = fq.inspect(named.model, original, batches, measured=measured)
     click.echo(report.to_json() if as_json else report.to_text(None if all_layers else 10))
     if html is not None:
         report.to_html(html)
         options.note(f"Wrote {html}")
 
 
-def _reference_and_data(
-    subject: models.Subject, reference: str | None, feed: Feed, seed: int
-) -> tuple[Any, Any]:
-    if is_onnx(source := reference or subject.source):
-        if not feed.sources:
+def _reference_and_batches(
+    named: NamedModel, reference: str | None, data: HeldOutOptions, seed: int
+) -> tuple[str | nn.Module, list[Inputs]]:
+    if is_onnx(source := reference or named.source):
+        if not data.sources:
             raise click.UsageError("Give --data with .npy or .npz files to compare the models on.")
-        return source, array_batches(feed.sources, subject.inputs, samples=feed.samples or _ARRAY_SAMPLES)
-    original = models.open_reference(subject, reference)
-    batches = dataloader.completed(original, dataloader.read_batches(subject, feed))
-    if not batches and not subject.is_causal_lm:
-        raise click.UsageError(f"Give --data with {subject.modality} to compare the models on.")
-    return original.model, batches or dataloader.own_text(original, feed, seed + _HELD_OUT_SEED)
+        return source, named_batches(data.sources, named.traits.inputs, samples=data.count("arrays"))
+    original = open_reference(named, reference)
+    batches = data.batches_to_compare(named, original) or data.own_text(original, seed + _HELD_OUT_SEED)
+    return original.model, batches
 
 
 COMMANDS = (plan, inspect_model, budget.search)

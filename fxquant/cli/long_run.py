@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from fxquant.api.workflow import checked_device
 from fxquant.cli import options
-from fxquant.runs import distributed as teams
+from fxquant.runs import distributed
 from fxquant.runs.workspace import Workspace
 
 work_dir = click.option(
@@ -29,7 +29,7 @@ work_dir = click.option(
 def working(output: Path, folder: Path | None, device: str | None) -> Iterator[Workspace]:
     """The checkpoints are removed only once the body, which writes `output` in the first process, has succeeded."""
     start = time.monotonic()
-    world = teams.join(teams.is_launched(), checked_device(device))
+    world = distributed.join(distributed.is_launched(), checked_device(device))
     with _logging(is_on=not world.rank), Workspace(folder or _usual_folder(output), world) as workspace:
         try:
             yield workspace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
@@ -10,21 +11,28 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import torch
 
 import fxquant as fq
+from fxquant.data.samples import ColumnError, EncodingError
 from fxquant.errors import first_line
 from fxquant.runs.limits import cpu_count
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 OWN_FORMAT = "fxquant"
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # transformers imports torchao where it is installed, and these then log about GPU libraries and enums.
 _CHATTY_LOGGERS = ("torchao", "torch.utils._pytree")
+_FLAGS_FOR_ERRORS: dict[type, str] = {ColumnError: "--column", EncodingError: "--encoding"}
 
 verbose = click.option("--verbose", is_flag=True, help="Show the traceback of an error.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Let a model's own Python code run.")
@@ -37,11 +45,21 @@ dtype = click.option(
 lowered = click.option("--lower/--no-lower", default=True, help="Run on kernels, or on the frozen graph.")
 
 
-def with_options(command: Callable[..., Any], options: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    """The help lists them in this order."""
-    for option in reversed(options):
-        command = option(command)
-    return command
+def grouped(name: str, kind: type[DataclassInstance], *members: Decorator) -> Decorator:
+    """Adds options, in this order. The command gets them as `name`: a `kind`, with a field for each."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**values: object) -> None:
+            group = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+            command(**values, **{name: group})
+
+        decorated: Command = run
+        for option in reversed(members):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
 
 
 def one_line(message: object) -> str:
@@ -56,7 +74,7 @@ class Commands(click.Group):
         with _brief_usage():
             return super().make_context(*args, **kwargs)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         for stream in (sys.stdout, sys.stderr):  # a console's code page may lack what a model writes
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
@@ -79,15 +97,16 @@ class _MisuseError(click.ClickException):
     exit_code = click.UsageError.exit_code
 
 
-def reported(command: Callable[..., None]) -> Callable[..., None]:
+def reported(command: Command) -> Command:
     """Shows errors and warnings as a line of text each."""
 
     @verbose
     @functools.wraps(command)
-    def run(verbose: bool, **values: Any) -> None:
+    def run(verbose: bool, **values: object) -> None:
         verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
-        for name in () if verbose else _CHATTY_LOGGERS:
-            logging.getLogger(name).addFilter(_is_error)
+        if not verbose:
+            for name in _CHATTY_LOGGERS:
+                logging.getLogger(name).addFilter(_is_error)
         if "OMP_NUM_THREADS" not in os.environ and cpu_count() < torch.get_num_threads():
             torch.set_num_threads(cpu_count())  # PyTorch counts the host's cores, and not a container's
         with warnings.catch_warnings():
@@ -116,6 +135,8 @@ def _warn_once(message: str, shown: set[str]) -> None:
 
 
 def _explained(error: Exception) -> str:
+    if flag := _FLAGS_FOR_ERRORS.get(type(error)):
+        return f"{error} The option for that is {flag}."
     if isinstance(error, fq.FxQuantError):
         return str(error)
     if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):

@@ -3,17 +3,67 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
-from typing import Any
 
 import click
 
 import fxquant as fq
 from fxquant.cli import options
-from fxquant.cli.options import with_options
+from fxquant.config.algorithms import AlgoConfig
 from fxquant.config.presets import adjusted
 
-_OPTIONS = (
+
+@dataclasses.dataclass(frozen=True)
+class RecipeOptions:
+    scheme: str | None
+    config_file: Path | None
+    group_size: int | None
+    exclude: tuple[str, ...]
+    kv_cache: str | None
+    algorithms: str | None
+    all_operators: bool
+    eager: bool
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        if self.scheme and self.config_file:
+            raise click.UsageError("Give --scheme or --config, not both.")
+
+    def config(self, target: str | None) -> fq.Config:
+        if self.config_file:
+            build = functools.partial(adjusted, fq.Config.from_file(self.config_file))
+        else:
+            build = functools.partial(
+                fq.preset, self.scheme or ("gguf-q4_1" if target == "gguf" else "w4a16")
+            )
+        config = build(
+            group_size=self.group_size,
+            exclude=self.exclude,
+            kv_cache=self.kv_cache,
+            algorithms=self._algorithms(),
+            all_operators=self.all_operators,
+            target=target,
+        )
+        mode = fq.QuantizationMode.eager_mode if self.eager else config.quant_mode
+        return dataclasses.replace(
+            config, quant_mode=mode, seed=config.seed if self.seed is None else self.seed
+        )
+
+    def _algorithms(self) -> str | list[str | AlgoConfig] | None:
+        if self.algorithms is None:
+            return None
+        words = [word.strip() for word in self.algorithms.split(",")]
+        if words == ["auto"]:
+            return "auto"
+        if words == ["none"]:
+            return []
+        return [fq.load_quant_algo_config_from_file(w) if w.lower().endswith(".json") else w for w in words]
+
+
+recipe_options = options.grouped(
+    "recipe",
+    RecipeOptions,
     click.option("--scheme", help=f"{', '.join(fq.PRESETS)}, or one of Quark's names.  [default: w4a16]"),
     click.option(
         "--config", "config_file", type=options.FILE, help="A Config as JSON, in place of --scheme."
@@ -33,35 +83,3 @@ _OPTIONS = (
     click.option("--eager", is_flag=True, help="Replace modules in place of tracing the model."),
     options.seed,
 )
-
-
-def recipe_options(command: Any) -> Any:
-    """Adds the options whose values `config_from` takes."""
-    return with_options(command, _OPTIONS)
-
-
-def config_from(
-    target: str | None,
-    scheme: str | None,
-    config_file: Path | None,
-    algorithms: str | None,
-    eager: bool,
-    seed: int | None,
-    **changes: Any,
-) -> fq.Config:
-    if scheme and config_file:
-        raise click.UsageError("Give --scheme or --config, not both.")
-    named: Any = None
-    if algorithms is not None:
-        words = [] if algorithms.strip() == "none" else [word.strip() for word in algorithms.split(",")]
-        named = [fq.load_quant_algo_config_from_file(w) if w.lower().endswith(".json") else w for w in words]
-        named = "auto" if named == ["auto"] else named
-    changes |= {"algorithms": named, "target": target}
-    default = "gguf-q4_1" if target == "gguf" else "w4a16"
-    config = (
-        adjusted(fq.Config.from_file(config_file), **changes)
-        if config_file
-        else fq.preset(scheme or default, **changes)
-    )
-    mode = fq.QuantizationMode.eager_mode if eager else config.quant_mode
-    return dataclasses.replace(config, quant_mode=mode, seed=config.seed if seed is None else seed)

@@ -1,14 +1,16 @@
-"""Calibration and evaluation data, from the files that people have."""
+"""Calibration and evaluation data, from the texts and files that people have."""
 
 from fxquant.data.arrays import Expected, array_batches, holds_arrays
+from fxquant.data.own_text import self_written_windows
 from fxquant.data.reading import read_samples
-from fxquant.data.samples import Chat, Image, Modality, Prose, Reading, Sample, Sound, spread, spread_over
+from fxquant.data.samples import Chat, Image, Modality, Prose, Reading, Sample, Sound
+from fxquant.data.text import token_windows
 
 __all__ = [
     "Chat",
     "Expected",
-    "Modality",
     "Image",
+    "Modality",
     "Prose",
     "Reading",
     "Sample",
@@ -16,6 +18,6 @@ __all__ = [
     "array_batches",
     "holds_arrays",
     "read_samples",
-    "spread",
-    "spread_over",
+    "self_written_windows",
+    "token_windows",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import os
 import shutil
 import tempfile
@@ -10,7 +12,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,6 @@ from fxquant.data.samples import spread_over
 from fxquant.errors import DataError, first_line, warn
 from fxquant.runs.paging import default_folder
 
-Batch = tuple[Tensor, ...] | dict[str, Tensor]
 _LARGEST_UNMAPPED = 16 << 20  # bytes
 
 
@@ -35,7 +35,7 @@ class Expected:
     name: str
     dtype: torch.dtype | None = None
     dims: tuple[int | str | None, ...] | None = None
-    default: Any = None  # anything but None means that the input may be left out
+    is_optional: bool = False
 
 
 def holds_arrays(sources: Iterable[Source]) -> bool:
@@ -48,21 +48,34 @@ def holds_arrays(sources: Iterable[Source]) -> bool:
 
 def array_batches(
     sources: Source | Iterable[Source],
-    inputs: Sequence[Any] = (),
+    inputs: Sequence[str | Expected] = (),
     *,
     batch_size: int = 1,
     samples: int | None = None,
     length: int | None = None,
-) -> list[Batch]:
+) -> list[tuple[Tensor, ...] | dict[str, Tensor]]:
     """Batches for `fq.calibrate`, from files, folders or patterns. An array's first axis counts its samples.
 
     A .npz file's arrays go to the inputs of their names, and a .npy file's to the first input. `inputs` are
-    the model's: names, `Expected`s or a program's `signature.inputs`. With them, arrays get the inputs'
+    the model's: names or `Expected`s. With them, arrays get the inputs'
     dtypes, a lone sample its batch axis, and a batch the size that the model fixes; and a .npy file may be
     named after its input. `samples` keeps so many, evenly spaced, and `length` cuts their first axis. Only
     what is kept is read into memory. Nothing is unpickled.
     """
     expected = [Expected(entry) if isinstance(entry, str) else entry for entry in inputs]
+    batches = named_batches(sources, expected, batch_size=batch_size, samples=samples, length=length)
+    return [tuple(batch.values()) if _are_positional(batch) and not expected else batch for batch in batches]
+
+
+def named_batches(
+    sources: Source | Iterable[Source],
+    expected: Sequence[Expected],
+    *,
+    batch_size: int = 1,
+    samples: int | None = None,
+    length: int | None = None,
+) -> list[dict[str, Tensor]]:
+    """As `array_batches`, with each array under its input's name, or else its own."""
     fixed = [entry.dims[0] for entry in expected if entry.dims and isinstance(entry.dims[0], int)]
     size = fixed[0] if fixed else batch_size
     if size < 1 or (samples is not None and samples < 1):
@@ -78,29 +91,22 @@ def array_batches(
                 f"The model takes {size} samples at a time, so the last {count % size} of {group[0]} are left out."
             )
         counts.append(count // size if fixed else -(-count // size))
-    batches: list[Batch] = []
-    loaded: tuple[Any, dict[str, np.ndarray]] = (None, {})
+    batches = []
     dtypes = {entry.name: entry.dtype for entry in expected}
-    for part, index in spread_over(counts, sum(counts) if samples is None else -(-samples // size)):
-        group, start = groups[part], index * size
-        loaded = loaded if loaded[0] is group else (group, _arrays(group, expected))
-        batch = {
-            name: _tensor(
-                _cut(array[start : start + size] if array.ndim else array, length),
-                dtypes.get(name),
-                name,
-                group[0],
-            )
-            for name, array in loaded[1].items()
-        }
-        batches.append(tuple(batch.values()) if _are_positional(batch) and not expected else batch)
+    chosen = spread_over(counts, None if samples is None else -(-samples // size))
+    for part, places in itertools.groupby(chosen, key=operator.itemgetter(0)):
+        arrays, path = _arrays(groups[part], expected), groups[part][0]
+        for _, index in places:
+            rows = {name: _rows(array, index * size, size, length) for name, array in arrays.items()}
+            batches.append({name: _tensor(x, dtypes.get(name), name, path) for name, x in rows.items()})
     return batches
 
 
-def _cut(array: np.ndarray, length: int | None) -> np.ndarray:
+def _rows(array: np.ndarray, start: int, count: int, length: int | None) -> np.ndarray:
+    array = array[start : start + count] if array.ndim else array
     if length is None or array.ndim < 2 or array.shape[1] <= length:
         return array
-    warn(f"Rows of {array.shape[1]} tokens are cut to {length}; see --seq-len.")
+    warn(f"Rows of {array.shape[1]} tokens are cut to the sequence length, {length}.")
     return array[:, :length]
 
 
@@ -116,7 +122,7 @@ def _paths(sources: Source | Iterable[Source]) -> list[Path]:
     return paths
 
 
-def _groups(paths: list[Path], expected: Sequence[Any]) -> list[list[Path]]:
+def _groups(paths: list[Path], expected: Sequence[Expected]) -> list[list[Path]]:
     """Files that make batches together: those of one folder that are named after inputs."""
     names = {folded(entry.name) for entry in expected}
     groups: dict[Path, list[Path]] = {}
@@ -142,10 +148,11 @@ def _load(path: Path, names: set[str]) -> dict[str, np.ndarray]:
         raise DataError(f"Cannot read {path} ({cause}). Write it with numpy.save or numpy.savez.") from error
 
 
-def _member(archive: Any, member: zipfile.ZipInfo) -> np.ndarray:
+def _member(archive: np.lib.npyio.NpzFile, member: zipfile.ZipInfo) -> np.ndarray:
     """A large array is unpacked to a file with no name, and mapped from there."""
     if member.file_size <= _LARGEST_UNMAPPED:
         return np.asarray(archive[member.filename])
+    assert archive.zip is not None  # it is open
     folder = default_folder()
     if member.file_size > shutil.disk_usage(folder).free:
         raise OSError(f"{member.filename} has {member.file_size:,} bytes, more than is free in {folder}")
@@ -165,13 +172,13 @@ def _are_positional(names: Iterable[str]) -> bool:
     return names == [f"arr_{index}" for index in range(len(names))]
 
 
-def _arrays(group: list[Path], expected: Sequence[Any]) -> dict[str, np.ndarray]:
+def _arrays(group: list[Path], expected: Sequence[Expected]) -> dict[str, np.ndarray]:
     """The group's arrays under the names of the inputs, each with its batch axis."""
     entries = {folded(entry.name): entry for entry in expected}
     arrays = {name: array for path in group for name, array in _load(path, set(entries)).items()}
     if not expected:
         return arrays
-    needed = [entry for entry in expected if entry.default is None]
+    needed = [entry for entry in expected if not entry.is_optional]
     is_lone = len(arrays) == 1 == len(needed) and not entries.keys() & set(map(folded, arrays))
     if is_lone or (_are_positional(arrays) and len(arrays) <= len(expected)):
         pairs = list(zip(needed if is_lone else expected, arrays.values(), strict=False))
@@ -190,7 +197,7 @@ def _arrays(group: list[Path], expected: Sequence[Any]) -> dict[str, np.ndarray]
     return {entry.name: _shaped(array, entry, group[0]) for entry, array in pairs}
 
 
-def _shaped(array: np.ndarray, entry: Any, path: Path) -> np.ndarray:
+def _shaped(array: np.ndarray, entry: Expected, path: Path) -> np.ndarray:
     if entry.dims is None:
         return array
     shape, rank = array.shape, len(entry.dims)
@@ -226,7 +233,7 @@ def _tensor(array: np.ndarray, dtype: torch.dtype | None, name: str, path: Path)
     is_raw = tensor.dtype is torch.int16 or (tensor.dtype is torch.uint8 and tensor.dim() > 2)
     if dtype.is_floating_point and is_raw and "mask" not in name:
         raise DataError(
-            f"In {path}, {name} holds {array.dtype} values, as raw pictures or sound do, but the model takes floats. "
+            f"In {path}, {name} holds {array.dtype} values, as raw images or sound do, but the model takes floats. "
             "Save them as float32, scaled and normalized as the model expects."
         )
     if not dtype.is_floating_point and not torch.equal(converted.to(tensor.dtype), tensor):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor
 from fxquant.data.arrays import array_batches, holds_arrays
 from fxquant.errors import DataError
 
+Batch = Tensor | np.ndarray | Sequence[object] | Mapping[str, object]  # one input, arguments or keywords
+
 
 def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
     """The first batch, and data that still has it, even where it can be read only once."""
@@ -20,12 +22,12 @@ def peek(data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
     first = next(batches, None)
     if first is None:
         raise empty_data_error()
-    return first, data if isinstance(data, (list, tuple)) and first is data[0] else itertools.chain(
-        [first], batches
-    )
+    if isinstance(data, (list, tuple)) and first is data[0]:
+        return first, data
+    return first, itertools.chain([first], batches)
 
 
-def batches_of(data: Any) -> Iterator[Any]:
+def batches_of(data: Any) -> Iterator[Batch]:
     if callable(getattr(data, "get_next", None)):  # onnxruntime's CalibrationDataReader
         return itertools.takewhile(
             lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
@@ -35,7 +37,7 @@ def batches_of(data: Any) -> Iterator[Any]:
         if not holds_arrays(paths):
             raise DataError(
                 f"data must be batches, or the paths of .npy or .npz files, and {str(paths[0])[:60]!r} is neither. "
-                "Tokenize text first."
+                "Tokenize text first, as fxquant.data.token_windows does."
             )
         return iter(array_batches(paths))
     if isinstance(data, (Tensor, np.ndarray, Mapping)) or not (
@@ -48,6 +50,4 @@ def batches_of(data: Any) -> Iterator[Any]:
 
 
 def empty_data_error() -> DataError:
-    return DataError(
-        "The calibration data is empty. Pass at least one batch; a generator can be read only once."
-    )
+    return DataError("The data is empty. Pass at least one batch; a generator can be read only once.")

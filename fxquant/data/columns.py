@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fxquant.data.samples import Modality
+from fxquant.data.samples import ColumnError, Modality
 from fxquant.errors import DataError, suggest, warn
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
@@ -24,7 +24,7 @@ _EXCHANGES = (
 _FILES = ("filename", "file", "path", "filepath")
 _NAMES: dict[Modality, tuple[str, ...]] = {
     "text": (*_CHATS, *_TEXTS),
-    "pictures": ("image", "img", "picture", "imagepath", *_FILES),
+    "images": ("image", "img", "picture", "imagepath", *_FILES),
     "sound": ("audio", "sound", "speech", "audiopath", *_FILES),
 }
 
@@ -43,7 +43,9 @@ def usual_names(modality: Modality) -> set[str]:
     return {*_NAMES[modality], *(exchange[0] for exchange in _EXCHANGES if modality == "text")}
 
 
-def choose(rows: Sequence[Mapping[str, Any]], modality: Modality, asked: Sequence[str], what: str) -> Choice:
+def choose(
+    rows: Sequence[Mapping[str, object]], modality: Modality, asked: Sequence[str], what: str
+) -> Choice:
     """`rows` are the table's first few."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     listed = ", ".join(repr(name[:40]) for name in names[:20])
@@ -62,21 +64,23 @@ def choose(rows: Sequence[Mapping[str, Any]], modality: Modality, asked: Sequenc
     for name in _NAMES[modality]:
         if name in by_fold:
             return Choice((column(name),))
-    for exchange in _EXCHANGES if modality == "text" else ():
-        if by_fold.keys() >= set(exchange):
+    for exchange in _EXCHANGES:
+        if modality == "text" and by_fold.keys() >= set(exchange):
             return Choice(tuple(map(column, exchange)), is_exchange=True)
     likely = [name for name in names if _looks_like_samples([row.get(name) for row in rows], modality)]
     has_words = any(re.search(r"[^\W\d]", str(value)) for row in rows for value in row.values())
     if len(names) == 1 and has_words:
         return Choice(tuple(names))
     if len(likely) != 1:
-        raise DataError(f"Cannot tell which column of {what} holds the {modality}: {listed}. Pass --column.")
-    warn(f"Reading the column {likely[0]!r} of {what}. Pass --column for another.")
+        raise ColumnError(
+            f"Cannot tell which column of {what} holds the {modality}: {listed}. Name the one to read."
+        )
+    warn(f"Reading the column {likely[0]!r} of {what}. Name another column if that is wrong.")
     return Choice(tuple(likely))
 
 
-def _looks_like_samples(values: Sequence[Any], modality: Modality) -> bool:
-    def fits(value: Any) -> bool:
+def _looks_like_samples(values: Sequence[object], modality: Modality) -> bool:
+    def fits(value: object) -> bool:
         if modality != "text":
             return isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
         if isinstance(value, list):

@@ -21,7 +21,7 @@ Line = tuple[int, list[str]]  # the number of its first line, and its cells
 
 def delimited_rows(
     blocks: Iterator[str], what: str, names: Collection[str], quota: Quota
-) -> Iterator[tuple[str, dict[str, Any]]]:
+) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row with its place. `names` are folded column names by which the header can be recognized."""
     text, is_whole = _start(blocks, quota)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fxquant.config.decoding import encoding_of, without_marks
+from fxquant.data.samples import EncodingError
 from fxquant.errors import DataError, first_line, suggest, warn
 
 Source = str | os.PathLike[str]
@@ -28,7 +29,7 @@ KNOWN = IMAGES | SOUNDS | TABLES | TEXTS | ARRAYS
 LARGEST_TEXT_BYTES = 1 << 30
 BLOCK = 1 << 20
 _HEAD_BYTES = 8 * BLOCK  # which tell the encoding
-_LEAST_STRETCHES = 64
+_LEAST_PIECES = 64
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")  # in UTF-8 and UTF-16 alike
 _TOO_LARGE = "{} holds over 1 GiB of text. Pass a part of it: a few MB are plenty."
 _LITTER = re.compile(r"\..*|__MACOSX|__pycache__|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE)
@@ -84,13 +85,13 @@ def _in_order(paths: list[Path]) -> list[Path]:
 
 def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file's text in blocks, with LF line ends. Only as much is read as is asked for."""
-    what, way_out, lines = str(path), ", or pass --encoding", 0
+    what, way_out, lines = str(path), ", or name its encoding", 0
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
             if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
                 raise DataError(f"{path} is an archive or a workbook. Unpack it, or save its sheet as CSV.")
-            encoding = encoding_of(_whole_characters(head), what, DataError, encoding, way_out)
+            encoding = encoding_of(_whole_characters(head), what, EncodingError, encoding, way_out)
             "".encode(encoding)  # refuses codecs that are not for text
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
             start, size = io.BytesIO(head), 0
@@ -106,7 +107,7 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
         raise DataError(f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or gbk.") from None
     except UnicodeError as error:
         lines += getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0))
-        raise DataError(
+        raise EncodingError(
             f"{path} is not {encoding} text (line {lines + 1}). Save it as UTF-8{way_out}."
         ) from None
     except (OSError, EOFError, zlib.error) as error:
@@ -115,22 +116,24 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def _whole_characters(head: bytes) -> bytes:
     """A head that is not the whole file may end inside a character."""
-    ends = range(len(head) - 4, 0, -4) if len(head) == _HEAD_BYTES else ()
+    if len(head) < _HEAD_BYTES:
+        return head
+    ends = range(len(head) - 4, 0, -4)
     return head[: next((end for end in ends if _CHARACTER_START.match(head, end)), None)]
 
 
 def spread_text(path: Path, encoding: str | None, most: int) -> str:
-    """All of a text, or if it has over `most` characters, stretches of whole lines from all over it."""
+    """All of a text, or if it has over `most` characters, pieces of whole lines from all over it."""
     if path.is_file() and path.stat().st_size > LARGEST_TEXT_BYTES:
         raise DataError(_TOO_LARGE.format(path))
-    size = max(min(most // _LEAST_STRETCHES, BLOCK), 1)
-    stretches = (b[at : at + size] for b in text_blocks(path, encoding) for at in range(0, len(b), size))
+    size = max(min(most // _LEAST_PIECES, BLOCK), 1)
+    pieces = (b[at : at + size] for b in text_blocks(path, encoding) for at in range(0, len(b), size))
     kept: list[str] = []
     stride, total = 1, 0
-    for index, stretch in enumerate(stretches):
+    for index, piece in enumerate(pieces):
         if index % stride == 0:
-            kept.append(stretch)
-            total += len(stretch)
+            kept.append(piece)
+            total += len(piece)
         if total > most:
             kept, stride = kept[::2], 2 * stride
             total = sum(map(len, kept))

@@ -26,7 +26,7 @@ def hub_rows(source: str, reading: Reading) -> Iterator[Row]:
     datasets = require("datasets", "hub", f"{source} is no file or folder. Reading it from the hub")
     try:
         splits = datasets.load_dataset(name, subset or None, streaming=True)
-        # Pictures and sounds stay bytes, for our own readers.
+        # Images and sounds stay bytes, for our own readers.
         rows = splits[_split(list(splits), reading, source)].decode(False)
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except DataError:
@@ -45,8 +45,9 @@ def hub_rows(source: str, reading: Reading) -> Iterator[Row]:
 def _split(splits: list[str], reading: Reading, source: str) -> str:
     if reading.split is not None and reading.split not in splits:
         raise DataError(f"{source} has no split {reading.split!r}; it has {', '.join(splits)}.")
-    liked = [reading.split] if reading.split else _HELD_OUT if reading.held_out else ["train"]
+    usual = _HELD_OUT if reading.held_out else ("train",)
+    liked = (reading.split,) if reading.split else usual
     chosen = next((split for start in liked for split in sorted(splits) if split.startswith(start)), None)
     if chosen is None:
-        warn(f"{source} has no {liked[0]} split, so its {splits[0]} split is read. Pass --split for another.")
+        warn(f"{source} has no {liked[0]} split, so its {splits[0]} split is read. Name another if need be.")
     return chosen or splits[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from fxquant.data.files import BLOCK
 from fxquant.data.samples import Quota
@@ -28,7 +27,7 @@ class JsonReader:
         self.is_all, self.has_stopped = False, False
         self._counted, self._line = 0, 1
 
-    def documents(self) -> Iterator[tuple[str, Any]]:
+    def documents(self) -> Iterator[tuple[str, object]]:
         """Each with its place."""
         while not self.has_stopped and self._peek():
             line = self._line_at(self.at)
@@ -76,7 +75,7 @@ class JsonReader:
         self.at += 1
         return mark
 
-    def _value(self, *, is_outermost: bool = False) -> Any:
+    def _value(self, *, is_outermost: bool = False) -> object:
         first = self._peek()
         while True:
             try:
@@ -93,10 +92,10 @@ class JsonReader:
     def _may_be_cut(self, error: json.JSONDecodeError) -> bool:
         return error.pos == self.at or error.pos >= len(self.text) - len(r"\ud83d\ude00")
 
-    def _entries(self, is_outermost: bool) -> Any:
+    def _entries(self, is_outermost: bool) -> object:
         is_list = self._take("[{") == "["
         close, start = "]" if is_list else "}", self.passed + self.at
-        entries: dict[Any, Any] = {}
+        entries: dict[object, object] = {}
         size, mark = 0, self._take(close) if self._peek() == close else ","
         while mark == ",":
             # An object's members are few unless they are rows, and the one that is wanted may come last.
@@ -111,7 +110,7 @@ class JsonReader:
             mark = self._take("," + close)
         return list(entries.values()) if is_list else entries
 
-    def _key(self) -> Any:
+    def _key(self) -> object:
         self._take('"')
         self.at -= 1
         key = self._value()

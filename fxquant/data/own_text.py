@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fxquant.compat.transformers_api import cache_argument, cache_in
-from fxquant.data import special_tokens
+from fxquant.data.samples import check_count
+from fxquant.data.text import starting_tokens
+from fxquant.data.traits import Traits, within_context
+from fxquant.errors import InputError
 from fxquant.models import hugging_face
+from fxquant.models.float_model import evaluating
 from fxquant.runs.progress import progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 WINDOWS, _SHORTEST, _LONGEST = 32, 32, 512
 _WRITTEN_TOGETHER = 32
@@ -18,12 +26,30 @@ _FIRST_TOKENS = 8000  # a vocabulary starts with its commonest
 _LEAST_BATCHES = 8  # the recipe holds one out
 
 
-def window_length(config: Any, asked: int | None = None) -> int:
+def self_written_windows(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    count: int = WINDOWS,
+    length: int | None = None,
+    seed: int = 0,
+) -> list[Tensor]:
+    """Batches for a language model that it samples itself: `count` windows of shape (1, `length`).
+
+    Each starts as a text does and then with a random token, and has no other special tokens. With no tokenizer,
+    the model's config says which those are. By default a window is as long as the model is wide.
+    """
+    if not Traits(model).is_causal_lm:
+        raise InputError(f"A {type(model).__name__} cannot write text. Pass a causal language model.")
+    check_count("count", count, 1)
+    check_count("length", length, 2)
+    with evaluating(model):
+        return written_by_model(model, tokenizer, count, window_length(model.config, length), seed)
+
+
+def window_length(config: PreTrainedConfig, asked: int | None = None) -> int:
     """A solver needs tokens in proportion to the layers' width, so a narrow model writes shorter windows."""
-    config = config.get_text_config()
-    length = asked or min(max(getattr(config, "hidden_size", None) or _LONGEST, _SHORTEST), _LONGEST)
-    limit = getattr(config, "max_position_embeddings", None)
-    return min(length, limit) if isinstance(limit, int) and limit > 0 else length
+    width = getattr(config.get_text_config(), "hidden_size", None) or _LONGEST
+    return within_context(config, asked or min(max(width, _SHORTEST), _LONGEST))
 
 
 def in_batches(windows: list[Tensor]) -> list[Tensor]:
@@ -33,11 +59,9 @@ def in_batches(windows: list[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
-def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> list[Tensor]:
-    """Text sampled from the model, each window from a random first token, with no special tokens in it.
-
-    With no tokenizer, the model's config says which tokens are special and which one starts a text.
-    """
+def written_by_model(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, count: int, length: int, seed: int
+) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     size, start, special = _vocabulary(model.config.get_text_config(), tokenizer)
     is_special = torch.zeros(size, dtype=torch.bool).index_fill_(0, torch.tensor(special).long(), True)
@@ -51,7 +75,7 @@ def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: 
         rows = min(_WRITTEN_TOGETHER, count - done)
         first = ordinary[torch.randint(len(ordinary), (rows, 1), generator=generator)]
         ids = torch.cat([torch.tensor([start]).long().expand(rows, -1), first], dim=1)
-        fresh, past = ids, dict[str, Any]()
+        fresh, past = ids, dict[str, object]()
         for _ in progress(range(length - ids.shape[1]), "Writing text"):
             output = model(input_ids=fresh.to(model.device), use_cache=True, **past, **options)
             scores = output.logits[:, -1, :size].float().cpu()
@@ -63,18 +87,23 @@ def written_by_model(model: Any, tokenizer: Any, count: int, length: int, seed: 
     return windows
 
 
-def _vocabulary(config: Any, tokenizer: Any) -> tuple[int, list[int], list[int]]:
+def _vocabulary(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
+) -> tuple[int, list[int], list[int]]:
     """Its size, the tokens that start a text, and all special ones."""
     size = config.vocab_size
-    start: list[Any]
+    start: Sequence[object]
     if tokenizer is not None:
-        size, start = min(size, len(tokenizer)), special_tokens.starting(tokenizer)
+        size, start = min(size, len(tokenizer)), starting_tokens(tokenizer)
         special = tokenizer.all_special_ids
     else:
         bos, eos, pad = (getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
         start, special = [bos], [bos, pad, *(eos if isinstance(eos, list) else [eos])]
-    start, special = ([i for i in ids if isinstance(i, int) and 0 <= i < size] for ids in (start, special))
-    return size, start, special
+
+    def known(ids: Sequence[object]) -> list[int]:
+        return [token for token in ids if isinstance(token, int) and 0 <= token < size]
+
+    return size, known(start), known(special)
 
 
 def _sample(scores: Tensor, generator: torch.Generator) -> Tensor:

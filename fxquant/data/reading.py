@@ -14,13 +14,13 @@ from fxquant.errors import DataError
 # Samples are picked from this much of a source, or from more if more is asked for.
 _QUOTAS: dict[Modality, Quota] = {
     "text": Quota(20_000, 16 << 20),
-    "pictures": Quota(1_000, 128 << 20),
+    "images": Quota(1_000, 128 << 20),
     "sound": Quota(500, 128 << 20),
 }
 _MOST_TEXT_FILES = 2_000
 _SUFFIXES: dict[Modality, frozenset[str]] = {
     "text": files.TEXTS | files.TABLES,
-    "pictures": files.IMAGES,
+    "images": files.IMAGES,
     "sound": files.SOUNDS,
 }
 
@@ -28,7 +28,7 @@ _SUFFIXES: dict[Modality, frozenset[str]] = {
 def read_samples(
     sources: Iterable[Source], modality: Modality, reading: Reading | None = None
 ) -> list[Sample]:
-    """At least one sample from each source. Pictures and sounds are decoded only by their `load`."""
+    """At least one sample from each source. Images and sounds are decoded only by their `load`."""
     samples: list[Sample] = []
     for source in sources:
         found = list(_read_source(source, modality, reading or Reading()))
@@ -83,7 +83,7 @@ def _read_file(path: Path, quota: Quota, modality: Modality, reading: Reading) -
     elif suffix in files.KNOWN - _SUFFIXES[modality]:
         raise DataError(f"This model takes {modality}, which {path} does not hold. Pass {modality} instead.")
     elif modality != "text":
-        yield (Image if modality == "pictures" else Sound)(str(path), path)
+        yield (Image if modality == "images" else Sound)(str(path), path)
     elif (text := files.spread_text(path, reading.encoding, quota.size)).strip():
         yield Prose(records.clean(text).rstrip(), is_file=True)
 

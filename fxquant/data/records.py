@@ -9,12 +9,10 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from fxquant.data import columns
-from fxquant.data.samples import Chat, Image, Modality, Prose, Sample, Sound
+from fxquant.data.samples import Chat, ColumnError, Image, Modality, Prose, Sample, Sound
 from fxquant.data.tables import Row, is_message
-from fxquant.errors import DataError
 
 _ROWS_TO_CHOOSE_BY = 100
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -25,7 +23,7 @@ _TEMPLATE_NAMES = {
 
 
 def clean(text: str) -> str:
-    """One spelling of accents and line ends. JSON can also hold half a surrogate pair, which tokenizers refuse."""
+    """One form of accents and line ends. JSON can also hold half a surrogate pair, which tokenizers refuse."""
     text = text.encode("utf-8", "replace").decode()
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
@@ -33,7 +31,7 @@ def clean(text: str) -> str:
 def samples_of(
     rows: Iterable[Row], modality: Modality, asked: Sequence[str], what: str, folder: Path
 ) -> Iterator[Sample]:
-    """Empty rows give none. The paths of pictures and sounds start at `folder`."""
+    """Empty rows give none. The paths of images and sounds start at `folder`."""
     rows = iter(rows)
     head = list(itertools.islice(rows, _ROWS_TO_CHOOSE_BY))
     choice = None
@@ -43,30 +41,38 @@ def samples_of(
             first_rows = [other for _, other in head if isinstance(other, dict)] or [row]
             choice = choice or columns.choose(first_rows, modality, asked, what)
             cells = [_cell(row, name) for name in choice.columns]
-        if all(cell is None or cell in ([], {}) or cell != cell or not str(cell).strip() for cell in cells):
+        if all(map(_is_empty, cells)):
             continue
         if modality != "text":
-            yield _media(cells[0], Image if modality == "pictures" else Sound, where, folder)
+            yield _media(cells[0], Image if modality == "images" else Sound, where, folder)
+        elif choice and isinstance(row, dict):
+            rest = {name: value for name, value in row.items() if name not in choice.columns}
+            yield _text(cells, rest, choice.is_exchange, where)
         else:
-            rest = (
-                {k: v for k, v in row.items() if k not in choice.columns}
-                if choice and isinstance(row, dict)
-                else {}
-            )
-            yield _text(cells, rest, bool(choice and choice.is_exchange), where)
+            yield _text(cells, {}, False, where)
 
 
-def _cell(row: dict[str, Any], name: str) -> Any:
+def chat_of(messages: Iterable[dict[str, object]], rest: dict[str, object], where: str) -> Chat:
+    """`rest` is what else its row holds."""
+    return Chat(tuple(_message(message, where) for message in messages), _variables(rest))
+
+
+def _is_empty(cell: object) -> bool:
+    is_nan = cell != cell
+    return cell is None or cell in ([], {}) or is_nan or not str(cell).strip()
+
+
+def _cell(row: dict[str, object], name: str) -> object:
     if name in row:
         return row[name]
     return next((value for key, value in row.items() if columns.folded(key) == columns.folded(name)), None)
 
 
-def _text(cells: list[Any], rest: dict[str, Any], is_exchange: bool, where: str) -> Prose | Chat:
+def _text(cells: list[object], rest: dict[str, object], is_exchange: bool, where: str) -> Prose | Chat:
     cells = [_parsed(cell) for cell in cells]
     lists = [cell for cell in cells if isinstance(cell, list)]
     if len(lists) == len(cells) and all(map(is_message, messages := list(itertools.chain(*lists)))):
-        return Chat(tuple(_message(message, where) for message in messages), _variables(rest))
+        return chat_of(messages, rest, where)
     texts = [_string(cell, where) for cell in cells]
     if is_exchange and len(texts) > 1:
         question = "\n\n".join(filter(None, texts[:-1]))
@@ -77,7 +83,7 @@ def _text(cells: list[Any], rest: dict[str, Any], is_exchange: bool, where: str)
     return Prose("\n".join(filter(None, texts)), cells=tuple(texts) if len(texts) > 1 else ())
 
 
-def _variables(row: dict[str, Any]) -> dict[str, Any]:
+def _variables(row: dict[str, object]) -> dict[str, object]:
     """Tables fill in what a row lacks, and keep lists such as tools as JSON in a cell."""
     found = {}
     for name, value in row.items():
@@ -85,15 +91,15 @@ def _variables(row: dict[str, Any]) -> dict[str, Any]:
             with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(value)
         if value not in (None, "", [], {}) and value == value:
-            found[_spelled(name)] = value
+            found[_template_name(name)] = value
     return found
 
 
-def _spelled(name: str) -> str:
+def _template_name(name: str) -> str:
     return _TEMPLATE_NAMES.get(columns.folded(name), name)
 
 
-def _parsed(cell: Any) -> Any:
+def _parsed(cell: object) -> object:
     """In CSV, a chat is JSON inside a cell."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
@@ -102,24 +108,24 @@ def _parsed(cell: Any) -> Any:
     return cell
 
 
-def _string(cell: Any, where: str) -> str:
+def _string(cell: object, where: str) -> str:
     if cell is None or isinstance(cell, (str, int, float)):
         return "" if cell is None else clean(str(cell)).strip()
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         return clean("\n".join(cell)).strip()
-    raise DataError(
+    raise ColumnError(
         f"In {where}, {repr(cell)[:60]} is neither text nor a list of messages with a role and content. "
-        "Pass --column to read another column; token ids go in a .npy file."
+        "Name another column; token ids go in a .npy file."
     )
 
 
-def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
+def _message(message: dict[str, object], where: str) -> dict[str, object]:
     fields = {columns.folded(key): value for key, value in message.items()}
     role, content = str(fields.get("role", fields.get("from"))), fields.get("content", fields.get("value"))
     if isinstance(content, list):  # parts, of which only text can be read
-        content = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
+        content = [(part.get("text") or "") if isinstance(part, dict) else part for part in content]
     rest = {
-        _spelled(key): value
+        _template_name(key): value
         for key, value in message.items()
         if columns.folded(key) not in ("role", "from", "content", "value") and value not in (None, [])
     }
@@ -131,13 +137,13 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     }
 
 
-def _media(cell: Any, kind: type[Image] | type[Sound], where: str, folder: Path) -> Image | Sound:
+def _media(cell: object, kind: type[Image] | type[Sound], where: str, folder: Path) -> Image | Sound:
     content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
         return kind(f"in {where}", content)
     if not isinstance(content, str):
-        raise DataError(
-            f"In {where}, {repr(cell)[:60]} is neither a file's name nor its bytes. Pass --column."
+        raise ColumnError(
+            f"In {where}, {repr(cell)[:60]} is neither a file's name nor its bytes. Name another column."
         )
     path = folder / content.strip().replace("\\", "/")
     return kind(f"{path}, named in {where}", path)

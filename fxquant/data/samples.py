@@ -9,14 +9,26 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, Literal, TypeVar
 
 import numpy as np
 
-from fxquant.errors import DataError, first_line, require
+from fxquant.errors import ConfigError, DataError, first_line, require
 
-Modality = Literal["text", "pictures", "sound"]
+if TYPE_CHECKING:
+    import PIL.Image
+    import soundfile
+
+Modality = Literal["text", "images", "sound"]
 Item = TypeVar("Item")
+
+
+class ColumnError(DataError):
+    """A table that `Reading.columns` would make readable."""
+
+
+class EncodingError(DataError):
+    """A text that `Reading.encoding` would make readable."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +67,8 @@ class Prose:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: tuple[dict[str, Any], ...]  # each has a role and content
-    variables: dict[str, Any] = field(default_factory=dict)  # the rest of its row, such as tools
+    messages: tuple[dict[str, object], ...]  # each has a role and content
+    variables: dict[str, object] = field(default_factory=dict)  # the rest of its row, such as tools
 
 
 @dataclass(frozen=True)
@@ -64,28 +76,26 @@ class _Media:
     name: str
     content: Path | bytes
 
-    def _open(self) -> Any:
+    def _open(self) -> BinaryIO:
         return io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb")
 
 
 class Image(_Media):
-    def load(self) -> Any:
-        """An upright RGB `PIL.Image`. What is transparent becomes white."""
-        image, operations = (require(f"PIL.{m}", "vision", "Reading pictures") for m in ("Image", "ImageOps"))
+    def load(self) -> PIL.Image.Image:
+        """Upright and in RGB. What is transparent becomes white."""
+        pil, operations = (require(f"PIL.{m}", "vision", "Reading images") for m in ("Image", "ImageOps"))
         try:
             with self._open() as file:
-                picture = operations.exif_transpose(image.open(file))
-                if picture.mode.startswith("I;16"):  # Pillow would clip these at 255
-                    picture = image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-                if picture.has_transparency_data:
-                    white = image.new("RGBA", picture.size, "white")
-                    picture = image.alpha_composite(white, picture.convert("RGBA"))
-                return picture.convert("RGB")
+                image = operations.exif_transpose(pil.open(file))
+                if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+                    image = pil.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                if image.has_transparency_data:
+                    white = pil.new("RGBA", image.size, "white")
+                    image = pil.alpha_composite(white, image.convert("RGBA"))
+                return image.convert("RGB")
         except Exception as error:
             cause = "its format is unknown" if "Unidentified" in type(error).__name__ else first_line(error)
-            raise DataError(
-                f"Cannot read the picture {self.name} ({cause}). Remove or replace it."
-            ) from error
+            raise DataError(f"Cannot read the image {self.name} ({cause}). Remove or replace it.") from error
 
 
 class Sound(_Media):
@@ -94,7 +104,7 @@ class Sound(_Media):
             return float(sound.frames / sound.samplerate)
 
     def load(self, rate: int, start: float = 0.0, seconds: float | None = None) -> np.ndarray:
-        """Mono float32 samples, `rate` a second. Only the stretch that is asked for is read."""
+        """Mono float32 samples, `rate` a second. Only the piece that is asked for is read."""
         with self._opened() as sound:
             own_rate = sound.samplerate
             if start:
@@ -110,10 +120,10 @@ class Sound(_Media):
         return require("soxr", "audio", "Resampling sound").resample(mono, own_rate, rate)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        soundfile = require("soundfile", "audio", "Reading sound")
+    def _opened(self) -> Iterator[soundfile.SoundFile]:
+        library = require("soundfile", "audio", "Reading sound")
         try:
-            with self._open() as file, soundfile.SoundFile(file) as sound:
+            with self._open() as file, library.SoundFile(file) as sound:
                 yield sound
         except (OSError, RuntimeError, ValueError) as error:
             cause = getattr(error, "error_string", None) or first_line(error)
@@ -125,13 +135,19 @@ class Sound(_Media):
 Sample = Prose | Chat | Image | Sound
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """Up to `count` items, evenly spaced, as files are often sorted by class or by topic."""
-    count = min(count, len(items))
+def check_count(name: str, value: object, least: int) -> None:
+    """None stands for the default."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
+        raise ConfigError(f"{name} is {value!r}; it must be a whole number of at least {least}.")
+
+
+def spread(items: Sequence[Item], count: int | None) -> list[Item]:
+    """Up to `count` items, evenly spaced, as files are often sorted by class or by topic. None takes all."""
+    count = len(items) if count is None else min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def spread_over(counts: Sequence[int], count: int) -> list[tuple[int, int]]:
+def spread_over(counts: Sequence[int], count: int | None) -> list[tuple[int, int]]:
     """The same for parts that have so many items each: (part, item) pairs. No list of all the items is made."""
     ends = list(itertools.accumulate(counts))
     places = ((bisect.bisect_right(ends, index), index) for index in spread(range(sum(counts)), count))

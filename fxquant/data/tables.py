@@ -5,18 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from fxquant.config.decoding import unfenced
 from fxquant.data.columns import folded
 from fxquant.data.delimited import delimited_rows
 from fxquant.data.files import BLOCK, suffix_of, text_blocks
 from fxquant.data.json_reader import JsonReader
-from fxquant.data.samples import Quota
+from fxquant.data.samples import ColumnError, Quota
 from fxquant.errors import DataError, first_line, require
 
-Row = tuple[str, Any]  # its place, such as "line 3", and its value
-_ROWS_AT_ONCE = 16  # a row may hold a picture
+Row = tuple[str, object]  # its place, such as "line 3", and its value
+_ROWS_AT_ONCE = 16  # a row may hold an image
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "toolcalls"}, {"from", "value"})
 
 
@@ -33,7 +32,7 @@ def table_rows(path: Path, names: Collection[str], encoding: str | None, quota: 
     return _json_rows(whole, path, names, quota)
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> bool:
     return isinstance(value, dict) and any(set(map(folded, value)) >= keys for keys in _MESSAGE_KEYS)
 
 
@@ -59,7 +58,7 @@ def _json_rows(blocks: Iterator[str], path: Path, names: Collection[str], quota:
         yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _unwrapped(document: Any, path: Path, names: Collection[str]) -> list[Any]:
+def _unwrapped(document: object, path: Path, names: Collection[str]) -> list[object]:
     """The rows of a list, of {"data": [...]}, of a table stored by column, or of a single record."""
     if isinstance(document, list):
         return [document] if document and all(map(is_message, document)) else document
@@ -68,15 +67,18 @@ def _unwrapped(document: Any, path: Path, names: Collection[str]) -> list[Any]:
     for name, value in document.items():
         if folded(name) in names:
             cells = list(value.values()) if isinstance(value, dict) and "path" not in value else value
-            is_column = isinstance(cells, list) and not any(map(is_message, cells))
-            return [{name: cell} for cell in cells] if is_column else [document]
+            if isinstance(cells, list) and not any(map(is_message, cells)):
+                return [{name: cell} for cell in cells]
+            return [document]
     # pandas' "split".
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         header = list(map(str, document["columns"]))
         return [dict(zip(header, row, strict=False)) for row in document["data"] if isinstance(row, list)]
     lists = [name for name, value in document.items() if isinstance(value, list) and value]
     if len(lists) > 1:
-        raise DataError(f"{path} has several lists: {', '.join(map(repr, lists[:20]))}. Pass --column.")
+        raise ColumnError(
+            f"{path} has several lists: {', '.join(map(repr, lists[:20]))}. Name the column to read."
+        )
     if lists:
         return _unwrapped(document[lists[0]], path, names)
     return list(document.values()) if all(isinstance(row, dict) for row in document.values()) else [document]

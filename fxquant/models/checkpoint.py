@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
@@ -13,6 +13,9 @@ from torch import Tensor
 from fxquant.compat.transformers_api import find_file, read_weights
 from fxquant.errors import LoadError, first_line
 from fxquant.runs.paging import MappedFile
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _USUAL_NAMES = (
     "model.safetensors",
@@ -32,7 +35,7 @@ DTYPES = {
 }
 
 
-def weight_files(source: str, config: Any) -> list[Path]:
+def weight_files(source: str, config: PreTrainedConfig) -> list[Path]:
     """`source` is a folder or a hub name. The list is empty if there are none."""
     named = getattr(config, "transformers_weights", None)
     found = (_inside(source, name) for name in ([named] if named else _USUAL_NAMES))

@@ -30,14 +30,14 @@ def execution_device(model: nn.Module) -> torch.device:
 
 
 def gathered(model: nn.Module, scratch: Scratch) -> nn.Module:
-    """A twin with no hooks, whose weights are on the CPU or in `scratch`. The model is left as it was."""
-    twin = _Gatherer(scratch).twin_of(model)
+    """A copy with no hooks, whose weights are on the CPU or in `scratch`. The model is left as it was."""
+    plain = _Gatherer(scratch).copy_of(model)
     # Offloading gives each half of a tie a tensor of its own.
     for name, source in getattr(model, "all_tied_weights_keys", {}).items():
-        if torch.equal(twin.get_parameter(name), twin.get_parameter(source)):
+        if torch.equal(plain.get_parameter(name), plain.get_parameter(source)):
             owner, _, attribute = name.rpartition(".")
-            setattr(twin.get_submodule(owner), attribute, twin.get_parameter(source))
-    return twin
+            setattr(plain.get_submodule(owner), attribute, plain.get_parameter(source))
+    return plain
 
 
 class _Gatherer:
@@ -46,14 +46,15 @@ class _Gatherer:
         self.modules: dict[nn.Module, nn.Module] = {}
         self.resident: dict[Tensor, Tensor] = {}
 
-    def twin_of(self, module: nn.Module) -> nn.Module:
+    def copy_of(self, module: nn.Module) -> nn.Module:
         from accelerate.utils import align_module_device, has_offloaded_params
 
         if module in self.modules:
             return self.modules[module]
-        twin = self.modules[module] = copy.copy(module)
-        state = vars(twin)
-        for name in (*_ADDED, *(_WRAPPED if "_hf_hook" in state else ())):
+        plain = self.modules[module] = copy.copy(module)
+        state = vars(plain)
+        added = (*_ADDED, *_WRAPPED) if "_hf_hook" in state else _ADDED
+        for name in added:
             state.pop(name, None)
         stays = {tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta}
         with align_module_device(module, "cpu") if has_offloaded_params(module) else contextlib.nullcontext():
@@ -61,10 +62,10 @@ class _Gatherer:
                 tensors = vars(module)[kind].items()
                 state[kind] = {name: x if x is None else self._tensor(x, x in stays) for name, x in tensors}
             state["_modules"] = {
-                name: child if child is None else self.twin_of(child)
+                name: child if child is None else self.copy_of(child)
                 for name, child in module._modules.items()
             }
-        return twin
+        return plain
 
     def _tensor(self, tensor: Tensor, is_resident: bool) -> Tensor:
         if tensor in self.resident:

@@ -2,7 +2,7 @@
 
 Rows are cut to their real tokens and run apart. That keeps padding out of every statistic, whatever the
 model does with its tokens later (flattening them, or sorting them by expert). Only transformers' own masks are
-taken at their word. Any other name, and a run of pad ids, is a guess that the model must bear out.
+taken at their word. object other name, and a run of pad ids, is a guess that the model must bear out.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from fxquant.models.padding_trial import Dims, Guess, PaddedBatch, holds
 
 _VAGUE_NAMES = ("mask", "input_mask")
 # For each model and input: whether its guess is to be inverted, or None if it marks no padding either way.
-_verdicts: weakref.WeakKeyDictionary[Any, dict[str, bool | None]] = weakref.WeakKeyDictionary()
+_verdicts: weakref.WeakKeyDictionary[object, dict[str, bool | None]] = weakref.WeakKeyDictionary()
 
 
 class Unpadded(NamedTuple):
@@ -34,7 +34,7 @@ class Unpadded(NamedTuple):
 class Padding:
     """What is found out about one batch. `model` is what the verdicts are remembered for."""
 
-    def __init__(self, model: Any, call: PaddedBatch) -> None:
+    def __init__(self, model: object, call: PaddedBatch) -> None:
         self.call, self.verdicts = call, _verdicts.setdefault(model, {})
         self.masks: dict[Dims, Tensor] = {}
         self.notice: str | None = None
@@ -64,10 +64,11 @@ class Padding:
         if pad_id is None or dims in self.masks or ids.dim() != 2 or name.startswith("decoder_"):
             return
         is_pad = (ids == pad_id).long()
-        runs = [is_pad.flip(1).cumprod(dim=1).flip(1), *[is_pad.cumprod(dim=1)] * (not is_causal)]
-        real = (
-            torch.stack([run * (run.sum(dim=1, keepdim=True) >= least_run) for run in runs]).sum(dim=0) == 0
-        )
+        runs = [is_pad.flip(1).cumprod(dim=1).flip(1)]
+        if not is_causal:
+            runs.append(is_pad.cumprod(dim=1))
+        long_runs = [run * (run.sum(dim=1, keepdim=True) >= least_run) for run in runs]
+        real = torch.stack(long_runs).sum(dim=0) == 0
         if real.all():
             return
         start = f"{name} came with no attention mask, and has runs of the pad id {pad_id}."
@@ -83,9 +84,12 @@ class Padding:
         if name not in self.verdicts:
             if (is_right := holds(guess, self.call)) is None:
                 return None
-            inverse = dataclasses.replace(guess, real=~guess.real)
-            is_inverse = not is_right and guess.mask is not None and holds(inverse, self.call)
-            self.verdicts[name] = False if is_right else True if is_inverse else None
+            if is_right:
+                self.verdicts[name] = False
+            elif guess.mask is not None and holds(dataclasses.replace(guess, real=~guess.real), self.call):
+                self.verdicts[name] = True
+            else:
+                self.verdicts[name] = None
         is_inverted = self.verdicts[name]
         return None if is_inverted is None else guess.real ^ is_inverted
 
@@ -133,8 +137,10 @@ def _obstacle(
     """Why the inputs cannot be cut along these axes."""
     if any(isinstance(dim, int) for dims in masks for dim in dims) or len({dims[0] for dims in masks}) > 1:
         return "The graph's batch size or length is fixed, so padding stays in the statistics."
+    if not program.signature.is_file:
+        return None
     first, second = program.signature.probes[:2]
-    for dims in masks if program.signature.is_file else ():
+    for dims in masks:
         # Its sizes must have been seen to vary, and another input must have the tokens that a mask marks.
         has_tokens = sum(dims[1] in entry.dims for entry in entries) > needs_mask
         if not (has_tokens and all(first[str(dim)] != second[str(dim)] for dim in dims)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ class PaddedBatch:
 
     tensors: Sequence[Tensor]
     dims: Sequence[Dims]
-    run: Callable[[list[Tensor]], Sequence[Any]]
+    run: Callable[[list[Tensor]], Sequence[object]]
 
     def select(self, picks: Mapping[Hashable, Tensor]) -> list[Tensor]:
         selected = []

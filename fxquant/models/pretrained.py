@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -15,12 +16,23 @@ from fxquant.compat import transformers_api
 from fxquant.errors import FxQuantError, LoadError, first_line
 from fxquant.models import checkpoint, side_files
 
+if TYPE_CHECKING:
+    import transformers
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    Processor: TypeAlias = (
+        transformers.PreTrainedTokenizerBase
+        | transformers.ProcessorMixin
+        | transformers.BaseImageProcessor
+        | transformers.SequenceFeatureExtractor
+    )
+
 Name = str | os.PathLike[str]
 _RECORD = "_fxquant_loaded"
 _MOST_MISSING = 0.02  # of the weights
 
 
-class Record(NamedTuple):
+class LoadRecord(NamedTuple):
     """What is known of a model that fxquant loaded itself."""
 
     folder: Path | None = None  # for a hub model, in the hub's cache
@@ -32,8 +44,7 @@ def loading(name: Name, what: str) -> Iterator[str]:
     """Gives the name as transformers takes it, and turns that library's failures into ours."""
     import transformers
 
-    path = Path(name).expanduser()
-    is_local = path.exists() or path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2
+    path, is_local = Path(name).expanduser(), side_files.is_local(str(name))
     if is_local and not path.is_dir():
         raise LoadError(
             f"{name} is not a folder. Pass a model's folder, or its name on the Hugging Face hub."
@@ -55,6 +66,17 @@ def loading(name: Name, what: str) -> Iterator[str]:
             transformers.logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without the advice that transformers logs about arguments that the user never chose."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
 def _own_code_error(name: Name) -> LoadError:
     return LoadError(
         f"{name} has Python code of its own. If you trust it, pass --trust-remote-code "
@@ -62,7 +84,7 @@ def _own_code_error(name: Name) -> LoadError:
     )
 
 
-def load_config(name: Name, *, trust_remote_code: bool = False) -> Any:
+def load_config(name: Name, *, trust_remote_code: bool = False) -> PreTrainedConfig:
     import transformers
 
     with loading(name, "a model") as source:
@@ -74,7 +96,23 @@ def load_config(name: Name, *, trust_remote_code: bool = False) -> Any:
     return config
 
 
-def model_class(source: str, config: Any, *, trust_remote_code: bool = False) -> Any:
+def load_processor(
+    name: Name, config: PreTrainedConfig, *, is_text: bool, trust_remote_code: bool = False
+) -> Processor:
+    """A text model's is its tokenizer. `config` tells the class, as a saved model's folder has no config.json."""
+    import transformers
+
+    loader = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
+    with loading(name, "a tokenizer" if is_text else "a processor") as source, quietly():
+        found = loader.from_pretrained(source, trust_remote_code=trust_remote_code, config=config)
+    if is_text and len(found) <= len(found.all_special_ids) + 2:  # what transformers builds from no files
+        raise LoadError(f"{source} has no tokenizer files. Save the tokenizer there.")
+    return found
+
+
+def model_class(
+    source: str, config: PreTrainedConfig, *, trust_remote_code: bool = False
+) -> type[PreTrainedModel]:
     """The class that the checkpoint was saved from, so that its head is kept."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -103,7 +141,7 @@ def model_class(source: str, config: Any, *, trust_remote_code: bool = False) ->
     raise LoadError(f"transformers has no class for {source}. Load it yourself, and pass the model.")
 
 
-def _own_class(config: Any, saved_as: str) -> str | None:
+def _own_class(config: PreTrainedConfig, saved_as: str) -> str | None:
     """As "module.Class", where the folder's code has a class for the model."""
     own = {
         auto: str(ref)
@@ -115,7 +153,7 @@ def _own_class(config: Any, saved_as: str) -> str | None:
     return next(iter([*named, *with_head, *own.values()]), None)
 
 
-def _stock_class(name: str) -> Any:
+def _stock_class(name: str) -> type[PreTrainedModel] | None:
     """Old checkpoints spell some names in other letter cases."""
     import transformers
 
@@ -130,7 +168,7 @@ def _is_pooled_encoder(source: str) -> bool:
     return modules is not None and b".Pooling" in modules.read_bytes()
 
 
-def dtype_for(source: str | None, config: Any, dtype: str | torch.dtype) -> torch.dtype:
+def dtype_for(source: str | None, config: PreTrainedConfig, dtype: str | torch.dtype) -> torch.dtype:
     """`dtype` is a type, its name, or "auto" for the checkpoint's own. With no `source`, only the config is asked."""
     chosen = dtype
     if dtype == "auto":
@@ -149,7 +187,7 @@ def dtype_for(source: str | None, config: Any, dtype: str | torch.dtype) -> torc
 
 def skeleton(
     name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False, downloads: bool = False
-) -> Any:
+) -> PreTrainedModel:
     """The model on the meta device. `downloads` allows fetching its weights where only they show its dtype."""
     config = load_config(name, trust_remote_code=trust_remote_code)
     with loading(name, "a model") as source:
@@ -159,7 +197,9 @@ def skeleton(
             return transformers_api.from_config(cls, config, chosen).eval()
 
 
-def load(name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False) -> Any:
+def load(
+    name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False
+) -> PreTrainedModel:
     config = load_config(name, trust_remote_code=trust_remote_code)
     with loading(name, "a model") as source:
         cls = model_class(source, config, trust_remote_code=trust_remote_code)
@@ -169,15 +209,15 @@ def load(name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bo
         return recorded(model, source, report)
 
 
-def recorded(model: Any, source: str, report: Mapping[str, Any]) -> Any:
-    """The model with its `Record`. transformers fills what the files lack with random values, which is refused."""
+def recorded(model: PreTrainedModel, source: str, report: Mapping[str, Collection[str]]) -> PreTrainedModel:
+    """The model with its `LoadRecord`. transformers fills what the files lack with random values, which is refused."""
     if not Path(source).is_dir():
         side_files.download(source)
     config_file = transformers_api.find_file(source, "config.json")
     assert config_file is not None
     # A BatchNorm's counter is only for training.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith(".num_batches_tracked"))
-    vars(model)[_RECORD] = Record(config_file.parent, tuple(missing))
+    vars(model)[_RECORD] = LoadRecord(config_file.parent, tuple(missing))
     # A few may be unused, as a pooler often is, or the token that masks inputs in training. The graph will tell.
     sizes = {name: tensor.numel() for name, tensor in model.state_dict().items()}
     if sum(sizes[key] for key in missing) > _MOST_MISSING * sum(sizes.values()):
@@ -185,11 +225,11 @@ def recorded(model: Any, source: str, report: Mapping[str, Any]) -> Any:
     return model
 
 
-def record_of(model: nn.Module) -> Record:
-    return vars(model).get(_RECORD, Record())
+def record_of(model: nn.Module) -> LoadRecord:
+    return vars(model).get(_RECORD, LoadRecord())
 
 
-def refuse_missing(model: Any, needed: Collection[str]) -> None:
+def refuse_missing(model: PreTrainedModel, needed: Collection[str]) -> None:
     if missing := [key for key in record_of(model).missing if key in needed]:
         raise LoadError(
             f"{model.name_or_path} lacks {len(missing)} of the tensors of a {type(model).__name__}, such as "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from fxquant.errors import warn
 from fxquant.models import checkpoint, pretrained
 from fxquant.runs.paging import Scratch
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def load(
     name: pretrained.Name,
@@ -22,7 +25,7 @@ def load(
     dtype: str | torch.dtype = "auto",
     *,
     trust_remote_code: bool = False,
-) -> Any:
+) -> PreTrainedModel:
     """transformers builds it on the meta device and renames its tensors; those that it converts go to `scratch`."""
     import transformers
 

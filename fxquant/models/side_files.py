@@ -51,7 +51,7 @@ def download(name: str) -> None:
     from tqdm import tqdm
 
     class Silent(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(disable=True)
 
     modules = [f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES]
@@ -73,7 +73,7 @@ def is_as_named(path: Path) -> bool:
     return target.is_file() and (target.name == path.name or target.parent.name == "blobs")  # the hub's cache
 
 
-def _json(path: Path) -> Any:
+def _json(path: Path) -> object:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -7,29 +7,19 @@ import numpy as np
 import pytest
 import soundfile
 import speech_kit
-import tokenizers
 import torch
 import transformers as hf
 import zoo
-from command_kit import run_command
+from command_kit import WORDS, run_command, word_tokenizer
 from PIL import Image
 
 import fxquant as fq
-from fxquant.cli import dataloader, models, quality, text
+from fxquant.api.named_models import open_float
 from fxquant.data import Reading
+from fxquant.data.dataloader import read_batches
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
-WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
 SENTENCES = [" ".join(WORDS[row * 7 : row * 8 + 5]) for row in range(4)]
-
-
-def word_tokenizer(**options):
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *WORDS])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", **options
-    )
 
 
 @pytest.fixture
@@ -70,7 +60,7 @@ def test_an_encoder_from_a_table_and_from_arrays(run, tmp_path):
     assert "Give --data with text" in run("eval out", code=2)
 
 
-def test_a_classifier_of_pictures(run, tmp_path):
+def test_a_classifier_of_images(run, tmp_path):
     config = hf.ViTConfig(
         **SMALL, image_size=16, patch_size=8, id2label=dict(enumerate(["cat", "dog", "eel"]))
     )
@@ -88,7 +78,7 @@ def test_a_classifier_of_pictures(run, tmp_path):
     assert run("generate out photos/pets/0.PNG --no-lower").startswith(best)
     assert figure(run("eval out --data photos --no-speed"), "output SQNR, dB") > 15
     (tmp_path / "a.txt").write_text("w1")
-    assert "takes pictures" in run("quantize model --calib a.txt -o x", code=1)
+    assert "takes images" in run("quantize model --calib a.txt -o x", code=1)
 
 
 def test_speech_from_sound_files(run, tmp_path):
@@ -117,13 +107,13 @@ def test_chats_go_through_the_template_and_start_their_windows(run, tmp_path):
     saved(zoo.model("llama"), word_tokenizer(chat_template=template))
     chats = [[{"from": "human", "value": f"w{i}"}, {"from": "gpt", "value": "w7 w8"}] for i in range(4)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"conversations": chat}) for chat in chats))
-    subject = models.open_float("model")
-    batches = dataloader.read_batches(subject, dataloader.Feed(("a.jsonl",), samples=2, seq_len=9))
-    assert [subject.tokenizer.decode(batch["input_ids"][0]) for batch in batches] == [
+    named = open_float("model")
+    batches = read_batches(["a.jsonl"], named.preprocessor, 2, 9)
+    assert [named.preprocessor.tokenizer.decode(batch["input_ids"][0]) for batch in batches] == [
         "w90 w0 </s> w91 w7 w8 </s> w90 w1",
         "w90 w2 </s> w91 w7 w8 </s> w90 w3",
     ]
-    assert "model" not in vars(subject)  # no weights were read
+    assert "model" not in vars(named)  # no weights were read
 
 
 def test_the_template_gets_the_whole_row(run, tmp_path):
@@ -139,41 +129,29 @@ def test_the_template_gets_the_whole_row(run, tmp_path):
     tools = json.dumps([{"type": "function", "function": {"name": "w1"}}])
     row = {"messages": messages, "tools": tools, "mood": "w2", "chat_template": "w9 w9", "eos_token": "w9"}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
-    subject = models.open_float("model")
-    (batch,) = dataloader.read_batches(subject, dataloader.Feed(("a.jsonl",), samples=1))
-    assert subject.tokenizer.decode(batch["input_ids"][0]) == "w1 w2 w3 w4 w5 w6 w7 </s>"
-
-
-@pytest.mark.parametrize(("frame", "start"), [("<s> $A", [1]), ("<s> $A </s>", [1]), ("$A </s>", [])])
-def test_every_window_starts_as_the_tokenizer_starts_a_text(frame, start):
-    tokenizer = word_tokenizer()
-    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        frame, special_tokens=[("<s>", 1), ("</s>", 2)]
-    )
-    size = 6 - len(start)
-    windows = text.windows_of(" ".join(WORDS[: 3 * size]), tokenizer, 3, 6)
-    assert [w[0].tolist() for w in windows] == [
-        [*start, *range(3 + i * size, 3 + (i + 1) * size)] for i in range(3)
-    ]
+    named = open_float("model")
+    (batch,) = read_batches(["a.jsonl"], named.preprocessor, 1)
+    assert named.preprocessor.tokenizer.decode(batch["input_ids"][0]) == "w1 w2 w3 w4 w5 w6 w7 </s>"
 
 
 def test_two_columns_are_a_classifiers_pair(run, tmp_path):
     tokenizer = word_tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
     saved(zoo.model("bert"), tokenizer)
     (tmp_path / "a.csv").write_text("query,passage\nw1 w2,w3\n")
-    feed = dataloader.Feed(("a.csv",), reading=Reading(("query", "passage")))
-    (batch,) = dataloader.read_batches(models.open_float("model"), feed)
+    (batch,) = read_batches(
+        ["a.csv"], open_float("model").preprocessor, reading=Reading(("query", "passage"))
+    )
     assert batch["token_type_ids"].tolist() == [[0, 0, 1]] and batch["input_ids"].tolist() == [[4, 5, 6]]
 
 
-def test_raw_pictures_in_arrays_go_through_the_processor(run):
+def test_raw_images_in_arrays_go_through_the_processor(run):
     processor = hf.ViTImageProcessorPil(size={"height": 32, "width": 32})
     saved(zoo.model("vit"), processor)
     pixels = np.random.default_rng(0).integers(0, 256, (2, 20, 30, 3), dtype=np.uint8)
     expected = processor(list(map(Image.fromarray, pixels)), return_tensors="pt").pixel_values
     for array in (pixels, pixels.transpose(0, 3, 1, 2), pixels.astype(np.float32), expected.numpy()):
         np.save("a.npy", array)
-        batches = dataloader.read_batches(models.open_float("model"), dataloader.Feed(("a.npy",)))
+        batches = read_batches(["a.npy"], open_float("model").preprocessor)
         assert torch.equal(torch.cat([batch["pixel_values"] for batch in batches]), expected)
 
 
@@ -183,10 +161,6 @@ def test_a_models_own_code_runs_only_when_trusted(run, tmp_path):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
     (tmp_path / "model" / "config.json").write_text(json.dumps(config))
     assert "--trust-remote-code" in run("quantize model -o x", code=1) and not (tmp_path / "ran").exists()
-
-
-def test_word_error_rate():
-    assert quality.word_error_rate(["a x c d e", "b"], ["a b c d", "a b"]) == 50
 
 
 @pytest.mark.parametrize(
@@ -207,7 +181,7 @@ def test_misuse_takes_two_lines(run, line):
 
 
 def test_an_unexpected_error_is_one_line_unless_verbose(run, monkeypatch):
-    monkeypatch.setattr(models, "open_model", lambda *_: {}["\x1b[2Jboom"])
+    monkeypatch.setattr("fxquant.api.named_models.is_saved_model", lambda *_: {}["\x1b[2Jboom"])
     assert re.fullmatch(r"Error: KeyError: .*boom.*--verbose.*\n", run("generate m hello", code=1))
     for line in ("generate m hello --verbose", "--verbose generate m hello"):
         with pytest.raises(KeyError):

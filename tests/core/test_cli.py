@@ -9,30 +9,21 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
-import tokenizers
 import torch
-import transformers
 import zoo
-from command_kit import run_command
+from command_kit import WORDS, run_command, word_tokenizer
 
 import fxquant as fq
-
-WORDS = [f"w{index}" for index in range(zoo.VOCAB - 3)]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *WORDS])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>"
-    )
-    tokenizer.save_pretrained(folder / "model")
+    word_tokenizer().save_pretrained(folder / "model")
     zoo.build("llama").save_pretrained(folder / "model")
     (folder / "text.txt").write_text(" ".join(WORDS[i - 3] for i in zoo.tokens(1, 600)[0]))
     (folder / "empty.txt").write_text("\n")
+    (folder / "two.csv").write_text("a,b\nw1 w2 w3,w4 w5 w6\n")
     (folder / "rows.jsonl").write_text('{"text": "w1"}\n{"text": ')
     return folder
 
@@ -95,6 +86,7 @@ def test_quarks_names_config_files_and_formats(run, folder):
         ("quantize model -o text.txt", "is a file"),
         ("quantize model --calib empty.txt -o x", "holds no text"),
         ("quantize model --calib rows.jsonl -o x", "Line 2 of rows.jsonl"),
+        ("quantize model --calib two.csv -o x", "Name the one to read. The option for that is --column"),
         ("inspect model", "has no fxquant.json"),
     ],
 )

@@ -81,7 +81,7 @@ def test_json_in_blocks_is_what_the_library_reads(monkeypatch):
 
 def test_damage_beyond_the_head_names_its_line(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(b"a line\n" * 5000 + b"caf\xe9\n")
-    with pytest.raises(fq.DataError, match="line 5001.*--encoding"):
+    with pytest.raises(fq.DataError, match="line 5001.*name its encoding"):
         data.read_samples([path], "text")
 
 

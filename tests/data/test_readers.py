@@ -139,7 +139,7 @@ def test_chats(row, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "x,y\none two three,four five six\n", "Cannot tell which column.*--column"),
+        ("a.csv", "x,y\none two three,four five six\n", "Cannot tell which column.*Name the one"),
         ("a.csv", "id,text\n1,a\n2,b, c\n3,d", "Line 3 .* has 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b', "Line 2 .* unclosed quote"),
         ("a.csv", "label\n1\n0", "Cannot tell which column"),
@@ -149,7 +149,7 @@ def test_chats(row, tmp_path):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", '[{"text": [1, 2]}]', "item 1 .* neither text"),
         ("a.txt", b"\xff" + "Le café était fermé à côté de la forêt. Où êtes-vous ?".encode(), "damaged"),
-        ("a.txt", "привет мир, как дела".encode("cp1251"), "another encoding.*--encoding"),
+        ("a.txt", "привет мир, как дела".encode("cp1251"), "another encoding.*name its encoding"),
         ("a.txt", bytes(range(128)), "binary"),
         ("a.xlsx", b"PK\x03\x04", "save its sheet as CSV"),
         ("a.parquet", "text", "no Parquet file"),
@@ -190,13 +190,13 @@ def test_folders_and_patterns(tmp_path):
         read(tmp_path, modality="sound")
 
 
-def encoded(picture, **options):
+def encoded(image, **options):
     file = io.BytesIO()
-    picture.save(file, "PNG", **options)
+    image.save(file, "PNG", **options)
     return file.getvalue()
 
 
-def test_pictures_come_upright_and_in_rgb(tmp_path):
+def test_images_come_upright_and_in_rgb(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # turned a quarter
     cases = [
@@ -206,12 +206,12 @@ def test_pictures_come_upright_and_in_rgb(tmp_path):
     ]
     rows = [{"label": 1, "image": {"bytes": content, "path": None}} for content, _, _ in cases]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    pictures = [sample.load() for sample in read(tmp_path, modality="pictures")]
-    assert [(picture.size, picture.getpixel((0, 0))) for picture in pictures] == [case[1:] for case in cases]
+    images = [sample.load() for sample in read(tmp_path, modality="images")]
+    assert [(image.size, image.getpixel((0, 0))) for image in images] == [case[1:] for case in cases]
     (tmp_path / "x.png").write_bytes(cases[0][0])
-    assert read(tmp_path / "a.csv", "file_name,label\nx.png,1", "pictures")[0].load().size == (2, 4)
-    with pytest.raises(fq.DataError, match="picture .*bad.jpg"):
-        read(tmp_path / "bad.jpg", "text", "pictures")[0].load()
+    assert read(tmp_path / "a.csv", "file_name,label\nx.png,1", "images")[0].load().size == (2, 4)
+    with pytest.raises(fq.DataError, match="image .*bad.jpg"):
+        read(tmp_path / "bad.jpg", "text", "images")[0].load()
 
 
 @pytest.mark.parametrize(("rate", "subtype"), [(16_000, "PCM_16"), (44_100, "PCM_24"), (8_000, "PCM_U8")])

@@ -4,7 +4,6 @@ import json
 import math
 import sys
 
-import click
 import export_kit
 import kit
 import pytest
@@ -14,8 +13,7 @@ import zoo
 from click.testing import CliRunner
 
 import fxquant as fq
-from fxquant.api.tasks import evaluate_tasks
-from fxquant.cli import main, models, options, tasks
+from fxquant.cli import main
 
 SENTENCES = [f"The {number} cats sat on the mat, and then they left." for number in range(6)]
 
@@ -37,8 +35,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def run(*words, command=main, code=0):
-    result = CliRunner().invoke(command, [str(word) for word in words])
+def run(*words, code=0):
+    result = CliRunner().invoke(main, [str(word) for word in words])
     assert result.exit_code == code, result.output
     return result
 
@@ -76,18 +74,6 @@ def test_search(folder):
     assert "cannot be read" in run(*words, "--size", "big", code=2).stderr
 
 
-@click.command()
-@click.argument("model")
-@tasks.task_options
-@options.reported
-def scoring(model, **chosen):
-    subject = models.open_model(model)
-    found = tasks.open_tasks(chosen["tasks"], subject)
-    click.echo(
-        tasks.task_table(found, subject.tokenizer, {"frozen": subject.model, "fast": fq.lower(subject.model)})
-    )
-
-
 def task_file(folder, name, **fields):
     (folder / "rows.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in SENTENCES))
     source = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
@@ -106,7 +92,7 @@ def test_tasks(folder, monkeypatch):
     model, tokenizer = fq.load(folder / "saved"), export_kit.tokenizer()
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
     prose = task_file(folder, "prose", **rolling, metric_list=[{"metric": "bits_per_byte"}])
-    (score,) = evaluate_tasks(model, tokenizer, [prose], limit=1)
+    (score,) = fq.evaluate_tasks(model, tokenizer, [prose], limit=1)
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     ids = torch.tensor([[start, *tokenizer.encode(SENTENCES[0])]])
     bits = float(model(ids, labels=ids).loss) * (ids.shape[1] - 1) / math.log(2)
@@ -123,17 +109,15 @@ def test_tasks(folder, monkeypatch):
         generation_kwargs={"until": ["."], "max_gen_toks": 4},
     )
     table = run(
-        folder / "saved", "--tasks", f"{prose},{writing}", "--limit", 1, "--num-fewshot", 0, command=scoring
+        "eval", folder / "saved", "--tasks", f"{prose},{writing}", "--limit", 1, "--num-fewshot", 0
     ).stdout
     rows = {line.split()[0]: line.split()[2:] for line in table.splitlines()}
-    assert [float(cell) for cell in rows["prose"]] == pytest.approx(
-        [score.value] * 2, rel=0.01
-    ) and "writing" in rows
-    assert "does not exist" in run(folder / "saved", "--tasks", "gone.yaml", command=scoring, code=1).stderr
-    assert "need --tasks" in run(folder / "saved", "--limit", 1, command=scoring, code=2).stderr
+    assert float(rows["prose"][1]) == pytest.approx(score.value, rel=0.01) and "writing" in rows
+    assert "does not exist" in run("eval", folder / "saved", "--tasks", "gone.yaml", code=1).stderr
+    assert "need --tasks" in run("eval", folder / "saved", "--limit", 1, code=2).stderr
 
 
 def test_tasks_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(fq.FxQuantError, match=r'pip install "\.\[eval\]"'):
-        evaluate_tasks(None, None, "gsm8k")
+        fq.evaluate_tasks(None, None, "gsm8k")

@@ -1,0 +1,62 @@
+"""Saving a model only if it reads back and computes the same."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+from fxquant.api.outputs import lower, program_to_save
+from fxquant.backends import saved
+from fxquant.backends.verification import failed_check
+from fxquant.data.preprocessing import Inputs
+from fxquant.data.traits import Traits
+from fxquant.evaluation import metrics
+from fxquant.evaluation.outputs import main_output
+from fxquant.ir.interpreter import relative_error
+from fxquant.ir.program import Program
+from fxquant.models import as_module, hugging_face
+
+if TYPE_CHECKING:
+    from fxquant.models.pretrained import Processor
+
+_CHECKED_TOKENS = 16
+_SAME_RESULTS = 1e-5  # the same operators on the same values, which a library may sum in another order
+_MOST_LOWERED_BYTES = 256 << 20  # kernels hold the weights in memory, which a larger run never does
+
+
+class Reloaded(NamedTuple):
+    """How far the check went."""
+
+    is_compared: bool = False
+    kernels: int = 0  # the layers that run on one
+    sqnr_db: float | None = None  # of the lowered model against the simulation, if it was lowered
+
+
+def save_checked(
+    quantized: nn.Module, folder: Path, processor: Processor | None, sample: Inputs | None
+) -> Reloaded:
+    """As `fq.save`, but before it replaces anything the result is loaded, and run on `sample` if there is one."""
+    program, found = program_to_save(quantized), []
+    saved.save_program(program, folder, processor, lambda stage: found.append(_check(program, sample, stage)))
+    return found[0]
+
+
+def _check(program: Program, batch: Inputs | None, folder: Path) -> Reloaded:
+    loaded = as_module(saved.load_program(folder, paged=True)).to(program.device)
+    if batch is None or program.metadata.is_random:
+        return Reloaded()
+    if Traits(loaded).is_causal_lm:
+        batch = {"input_ids": batch["input_ids"][:, :_CHECKED_TOKENS]}
+    batch = hugging_face.with_decoder_ids(loaded, batch)
+    got, expected = (main_output(model, **batch).values for model in (loaded, as_module(program.copy())))
+    if not relative_error([got], [expected]) <= _SAME_RESULTS:
+        raise failed_check("the reloaded model computes other results", "Check the disk, and run again")
+    if sum(weight.nbytes for weight in program.weights.values()) > _MOST_LOWERED_BYTES:
+        return Reloaded(is_compared=True)
+    lowered = lower(loaded)
+    sqnr = metrics.decibels(*metrics.signal_and_noise(main_output(lowered, **batch).values, expected))
+    return Reloaded(
+        True, len({event.subject for event in lowered.program.events if event.outcome == "kernel"}), sqnr
+    )

@@ -1,0 +1,64 @@
+"""Size and speed of a model, beside its float model's."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from fxquant.data.answers import answer
+from fxquant.data.preprocessing import Inputs
+from fxquant.data.traits import Traits
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 32, 3
+
+
+class Timing(NamedTuple):
+    work: Literal["prefill", "decode", "answer", "forward"]
+    tokens: int  # read or written; 0 for a plain forward pass
+    reference_seconds: float
+    seconds: float
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Tied weights count once."""
+    return sum({weight.data_ptr(): weight.nbytes for weight in model.parameters()}.values())
+
+
+@torch.no_grad()
+def timings(model: nn.Module, reference: nn.Module, batch: Inputs) -> list[Timing]:
+    """An encoder-decoder's batch has its decoder's input, which says how many tokens to write."""
+    traits, timed = Traits(reference), functools.partial(_least_seconds, reference, model)
+    if traits.is_seq2seq:
+        count = min(_NEW_TOKENS, batch["decoder_input_ids"].shape[1])
+        seconds = timed(lambda of: answer(of, batch, max_new_tokens=count, min_new_tokens=count))
+        return [Timing("answer", count, *seconds)]
+    if not traits.is_causal_lm:
+        return [Timing("forward", 0, *timed(lambda of: of(**batch)))]
+    prompt, start = batch["input_ids"][:1, :_PROMPT_TOKENS], batch["input_ids"][:1, :1]
+    count = min(_NEW_TOKENS, prompt.shape[1] - 1)
+    settings = {"attention_mask": torch.ones_like(start), "max_new_tokens": count, "min_new_tokens": count}
+    prefill = timed(lambda of: of(prompt, logits_to_keep=1))
+    decode = timed(lambda of: of.generate(start, do_sample=False, pad_token_id=0, **settings))
+    return [Timing("prefill", prompt.shape[1], *prefill), Timing("decode", count, *decode)]
+
+
+def _least_seconds(
+    first: nn.Module, second: nn.Module, work: Callable[[PreTrainedModel], object]
+) -> tuple[float, float]:
+    """Taking turns, so that a busy moment of the machine does not fall on one model alone."""
+    least = [math.inf, math.inf]
+    for _ in range(_REPEATS):
+        for index, model in enumerate((first, second)):
+            start = time.perf_counter()
+            work(model)
+            least[index] = min(least[index], time.perf_counter() - start)
+    return least[0], least[1]
