@@ -13,7 +13,7 @@ from torch import fx
 from fxquant.compat import torch_api
 from fxquant.ir import ops
 from fxquant.ir.dataflow import reach
-from fxquant.ir.interpreter import evaluate
+from fxquant.ir.interpreter import Interpreter
 from fxquant.ir.layers import LAYER_OPS
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Const, Op, Rule, match, rewrite
@@ -377,7 +377,7 @@ def _fold_constants(program: Program) -> None:
             continue
         if math.prod(sample_shape(node)) > sum(program.weight(source).numel() for source in sources):
             continue  # an expansion is smaller as an operator
-        value = evaluate(program, call, {}, program.device)
+        value = Interpreter(program).evaluate(call, {})
         value = value[node.args[1]] if is_part else value
         main = max(sources, key=lambda source: program.weight(source).numel())
         origin = _derived_origin(program.origin(main), node)

@@ -11,7 +11,10 @@ from fxquant.ir.runner import Context, Pass
 
 
 class CheckHints(Pass):
+    """Refuses hints that name no layer, scaling groups that the graph lacks, and streams that it contradicts."""
+
     name = "check_hints"
+    requires = ("annotations",)
 
     def run(self, program: Program, context: Context) -> None:
         for algorithm in context.config.algorithms:

@@ -7,77 +7,98 @@ import functools
 from torch import fx
 
 from fxquant.analysis.hints import hinted_layers
-from fxquant.calibration.engine import Engine, Task
+from fxquant.calibration.checkpoints import Findings
+from fxquant.calibration.engine import Engine
 from fxquant.calibration.im2col import is_matrix_product
-from fxquant.calibration.rounding import round_to_nearest, unsolved_layers, weight_quantizer
-from fxquant.config.algorithms import (
-    AdaQuantConfig,
-    AdaRoundConfig,
-    AWQConfig,
-    BiasCorrectionConfig,
-    RangeSearchConfig,
-    RefitConfig,
-    SolverConfig,
-)
+from fxquant.calibration.rounding import round_to_nearest, scale_groups, unsolved_layers, weight_quantizer
+from fxquant.calibration.solving import Task, solve_layers, white_moments
 from fxquant.config.dtypes import Role
 from fxquant.ir.layers import LAYER, bias_of, ensure_bias, layer_of, takes_bias, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
+from fxquant.runs.progress import progress
 
 
 class SolveWeights(Pass):
+    """Runs the config's solver, range search and bias correction in one walk, and is known by each of their names.
+
+    - Each layer is solved on inputs that have passed through the quantized layers before it.
+    - Rounded to nearest instead are layers without a Hessian, grids of over 8 bits, an 8-bit head, and what the
+      solver's hints leave out. A solver may then improve a head's codes.
+    - Bias correction gives a bias to each layer that can take one.
+    - With no data, a solver that needs none sees uncorrelated inputs.
+    """
+
     name = "solve_weights"
+    requires = ("annotations", "observers", "float")
+
+    def __init__(self, *names: str) -> None:
+        """The last name is the one that its events bear."""
+        self.names = names or (self.name,)
+        self.name = self.names[-1]
+
+    def known_as(self) -> tuple[str, ...]:
+        return self.names
 
     def run(self, program: Program, context: Context) -> None:
-        task = _task(context)
-        label = task.solver.name if task.solver else "searched ranges" if task.searches else "plain rounding"
-        planned = unsolved_layers(program, context.solved)
-        allowed = hinted_layers(program, task.solver) if task.solver else None
-        solvable, heads = [], []
-        for node in planned if len(context.batches) else ():
-            reason = _obstacle(node, allowed)
-            if reason and isinstance(task.solver, RefitConfig) and (head := _head_of(node, allowed)):
-                heads.append(head)
-            elif reason:
-                self.record(program, "skipped", layer_of(node).name, f"rounded to nearest: {reason}")
-            else:
-                solvable.append(node)
+        task, has_data = Task.of(context.config.algorithms), len(context.batches) > 0
+        planned = unsolved_layers(program, program.solved)
+        solvable, heads = self._sorted(program, planned, task) if has_data or task.solver else ([], [])
         rest = sorted(set(planned) - set(solvable))
-        context.solved.update(
-            round_to_nearest(
-                program,
-                rest,
-                context.device,
-                search=task.searches,
-                world=context.world,
-                resume=context.resume,
-            )
+        program.solved |= round_to_nearest(
+            program, rest, context.device, search=task.searches, world=context.world, resume=context.resume
         )
-        if not len(context.batches):
-            self.record(program, "changed", "the weights", f"{label}, with no data")
+        if not has_data:
+            self._solve_without_data(program, context, task, solvable)
+            self.record(program, "changed", "the weights", f"{_label(task)}, with no data")
             return
-        for node in solvable if task.corrects_bias else ():
+        if task.adds_biases:
+            self._add_biases(program, solvable)
+        layers = sorted(user for node in solvable for user in weight_of(node).users)
+        Engine(program, context, task, layers, heads).run(functools.partial(self.record, program))
+        for node in solvable:
+            self.record(program, "changed", layer_of(node).name, _label(task))
+
+    def _sorted(
+        self, program: Program, layers: list[fx.Node], task: Task
+    ) -> tuple[list[fx.Node], list[fx.Node]]:
+        """(the layers to solve, the heads to improve)"""
+        allowed = hinted_layers(program, task.solver.config) if task.solver else None
+        solvable, heads = [], []
+        for node in layers:
+            reason = _obstacle(node, allowed)
+            if reason is None:
+                solvable.append(node)
+            elif task.solver and task.solver.improves_head and (head := _head_of(node, allowed)):
+                heads.append(head)
+            else:
+                self.record(program, "skipped", layer_of(node).name, f"rounded to nearest: {reason}")
+        return solvable, heads
+
+    def _add_biases(self, program: Program, layers: list[fx.Node]) -> None:
+        for node in layers:
             if takes_bias(node) and len(weight_of(node).users) == 1 and bias_of(node) is None:
                 ensure_bias(program, node)
                 self.record(program, "note", layer_of(node).name, "it was given a bias to correct")
-        layers = sorted(user for node in solvable for user in weight_of(node).users)
-        biases = Engine(program, context, layers, task, functools.partial(self.record, program), heads).run()
-        program.weights.update(biases)
-        for node in solvable:
-            self.record(program, "changed", layer_of(node).name, label)
+
+    def _solve_without_data(
+        self, program: Program, context: Context, task: Task, layers: list[fx.Node]
+    ) -> None:
+        def solve(group: list[fx.Node]) -> Findings:
+            moments = white_moments(program, group, context.device)
+            return solve_layers(program, context, task, task.solver, group, moments)
+
+        for group in progress(scale_groups(layers), "Solving layers"):
+            found = Findings._make(context.resume.step("solved", functools.partial(solve, group)))
+            program.solved |= {target: codes.map(program.stored) for target, codes in found.codes.items()}
+            for event in found.events:
+                self.record(program, *event)
 
 
-def _task(context: Context) -> Task:
-    algorithms = context.config.algorithms
-    solver = next((algorithm for algorithm in algorithms if isinstance(algorithm, SolverConfig)), None)
-    searches = any(
-        isinstance(algorithm, (RangeSearchConfig, RefitConfig, AdaRoundConfig, AdaQuantConfig))
-        or (isinstance(algorithm, AWQConfig) and algorithm.search_clipping)
-        for algorithm in algorithms
-    )
-    return Task(
-        solver, searches, any(isinstance(algorithm, BiasCorrectionConfig) for algorithm in algorithms)
-    )
+def _label(task: Task) -> str:
+    if task.solver:
+        return task.solver.config.name
+    return "searched ranges" if task.searches else "plain rounding"
 
 
 def _head_of(node: fx.Node, allowed: set[fx.Node] | None) -> fx.Node | None:

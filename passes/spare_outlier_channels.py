@@ -1,4 +1,4 @@
-"""Without data, gives each row of an 8-bit head the scale under which its loud columns lose least."""
+"""Without data, gives each row of an 8-bit head the scale under which its outlier columns lose least."""
 
 from __future__ import annotations
 
@@ -11,26 +11,35 @@ from fxquant.numerics.grid import Grid
 from fxquant.numerics.range_search import spare_columns
 from fxquant.numerics.tensor import QuantizedTensor
 
-# A channel with a huge gain tends to be large before the norm as well, so its square grows faster than the gain's.
-_GAIN_POWER = 4
+# A channel with a huge norm weight tends to be large before the norm too, so its energy grows faster than the square.
+_POWER = 4
 
 
 class SpareOutlierChannels(Pass):
+    """Finds a head's outlier channels by the last norm's weights, and widens each row's range until those columns
+    fall near grid points. It takes only 8-bit integer rows whose observer the user did not choose.
+    """
+
     name = "spare_outlier_channels"
+    requires = ("annotations", "float")
 
     def run(self, program: Program, context: Context) -> None:
-        for node, gain, is_outlier in outlier_heads(program):
+        for node, norm_weight, is_outlier in outlier_heads(program):
             quantizer, weight = plan_of(node).weight, program.constant(weight_of(node))
             if weight is None or not (quantizer and may_search(quantizer) and _has_fine_rows(quantizer.grid)):
                 continue
-            name, weight, gain = layer_of(node).name, weight.to(context.device), gain.to(context.device)
+            name, weight, norm_weight = (
+                layer_of(node).name,
+                weight.to(context.device),
+                norm_weight.to(context.device),
+            )
             check_weight(weight, name)
-            costs = (gain / gain.max()) ** _GAIN_POWER
+            costs = (norm_weight / norm_weight.max()) ** _POWER
             params = spare_columns(weight, quantizer.grid, costs, is_outlier.to(context.device))
             codes = QuantizedTensor.from_float(weight, quantizer.grid, params)
-            context.solved[weight_of(node).target] = codes.map(program.stored)
+            program.solved[weight_of(node).target] = codes.map(program.stored)
             self.record(
-                program, "changed", name, f"scales that suit its {int(is_outlier.sum())} loudest inputs"
+                program, "changed", name, f"scales that suit its {int(is_outlier.sum())} outlier channels"
             )
 
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from fxquant.analysis.residual import find_streams
 from fxquant.backends import saved
-from fxquant.backends.saved.description import describe
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
@@ -140,7 +139,7 @@ def _untie_for_rotation(program: Program, algorithms: Sequence[AlgoConfig]) -> N
 
 def _description(frozen: Program) -> object:
     try:
-        return describe(frozen)
+        return saved.describe(frozen)
     except ExportError as error:
         frozen.events.append(Event("save", "note", "the model", str(error)))
         return {}

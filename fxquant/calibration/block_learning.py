@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.simulation import Simulation
-from fxquant.calibration.solvers.learning import learner_for
 from fxquant.calibration.streams import Stream
-from fxquant.config.algorithms import AdaQuantConfig, AdaRoundConfig
 from fxquant.ir.dataflow import reach, value_users
 from fxquant.ir.layers import weight_of
 from fxquant.ir.types import is_float
@@ -18,13 +17,16 @@ from fxquant.numerics.learned import learn
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 
+if TYPE_CHECKING:
+    from fxquant.calibration.solvers.learning import LearnedSolver
+
 
 def learn_block(
     block: Sequence[fx.Node],
     layers: Sequence[fx.Node],
     streams: tuple[Stream, Stream],
     batches: Sequence[int],
-    config: AdaRoundConfig | AdaQuantConfig,
+    solver: LearnedSolver,
     generator: torch.Generator,
     world: World,
 ) -> dict[str, QuantizedTensor] | None:
@@ -74,15 +76,10 @@ def learn_block(
     unit = mean_error([fixed[node] for node in nodes])
     if not unit > 0:
         return None
-    learners = [
-        learner_for(
-            config,
-            layer,
-            stream.value(node, 0).float(),
-            simulation.codes[str(node.target)].to(stream.device).params,
-        )
-        for layer, node in zip(layers, nodes, strict=True)
-    ]
+    learners = []
+    for layer, node in zip(layers, nodes, strict=True):
+        params = simulation.codes[str(node.target)].to(stream.device).params
+        learners.append(solver.learner(layer, stream.value(node, 0).float(), params))
 
     def averaged(gradient: Tensor) -> Tensor:
         share = gradient / world.size
@@ -95,7 +92,7 @@ def learn_block(
                 weight.register_hook(averaged)
         return error(weights, batches[int(torch.randint(len(batches), (), generator=generator))]) / unit
 
-    learned = learn(learners, loss, config.iterations, config.learning_rate)
+    learned = learn(learners, loss, solver.config.iterations, solver.config.learning_rate)
     if not mean_error([codes.dequantize() for codes in learned]) < unit:
         return None
     return {str(node.target): codes for node, codes in zip(nodes, world.agree(learned), strict=True)}

@@ -27,12 +27,14 @@ class Sources:
     """Where inputs come from, and what the layers should aim at."""
 
     quantized: Stream
-    reference: Stream | None = (
-        None  # aim at the float model's outputs, not at this layer's on the same inputs
-    )
+    reference: Stream | None = None  # aim at the float model's outputs, not this layer's on the same inputs
     heals_stream: bool = False  # a layer that writes to a residual stream aims at the float stream
     balances_tokens: bool = False
     numbers: Sequence[int] = ()  # of the user's batches, for messages
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [self.quantized] if self.reference is None else [self.quantized, self.reference]
 
 
 def stacked_weights(layers: Sequence[fx.Node], stream: Stream) -> Tensor:
@@ -60,8 +62,10 @@ def gather(
             for group, run in im2col.expert_runs(x, stream.value(ends, batch)):
                 moments.add(run, group=group)
             continue
+        if not x.numel():
+            continue
         clean = None if reference is None else reference.value(node.all_input_nodes[0], batch)
-        for piece in im2col.pieces(node, x) if x.numel() else ():
+        for piece in im2col.pieces(node, x):
             rows, miss = im2col.input_rows(node, x[piece]), None
             if reference is not None and clean is not None and clean.shape == x.shape:
                 miss = im2col.input_rows(node, clean[piece].float() - x[piece].float())

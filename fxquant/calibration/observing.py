@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxquant.ir.interpreter import run_nodes
+from fxquant.ir.interpreter import Interpreter
 from fxquant.ir.observer import ActivationObserver, Watcher, watchers
 from fxquant.ir.program import Program
 
@@ -31,7 +31,7 @@ def observe(program: Program, inputs: Sequence[Tensor], device: torch.device) ->
         for watcher in active:
             watcher.is_on = True
         with torch.no_grad():
-            run_nodes(program, inputs, places, device, keep=False)
+            Interpreter(program, device).run(inputs, [], through=places)
     finally:
         for watcher in active:
             watcher.is_on = False

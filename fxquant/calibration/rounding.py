@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -86,14 +86,23 @@ def choose_params(
     mapper: Mapper = map,
 ) -> list[QParams]:
     """Parameters for one of `scale_groups`."""
-    if len(weights) == 1 and (fused := FUSED_WITH.get(layers[0])):
-        # In eager mode each member is a program of its own, and all must arrive at one tensor-wide scale.
-        members = [member.to(weights[0]) for member in fused]
-        if weight_quantizer(layers[0]).grid.scope != "tensor":  # NVFP4's follows from the largest value
-            largest = max(float(member.abs().max()) for member in members)
-            members = [torch.full_like(weights[0][:1], largest), weights[0].clamp(-largest, largest)]
-        return choose_params(layers, members, search=search, costs=costs, mapper=mapper)[-1:]
-    quantizer, name = weight_quantizer(layers[0]), layer_of(layers[0]).name
+    choose = functools.partial(_joint_params, layers[0], search=search, costs=costs, mapper=mapper)
+    fused = FUSED_WITH.get(layers[0])
+    if fused is None:
+        return choose(weights)
+    # Some members lie in other programs, and all must arrive at one tensor-wide scale.
+    if weight_quantizer(layers[0]).grid.scope == "tensor":
+        return choose([member.to(weights[0]) for member in fused])[:1] * len(weights)
+    largest = max(float(member.abs().max()) for member in fused)  # NVFP4's follows from the largest value
+    return choose([torch.full_like(weights[0][:1], largest), *(w.clamp(-largest, largest) for w in weights)])[
+        1:
+    ]
+
+
+def _joint_params(
+    layer: fx.Node, weights: Sequence[Tensor], *, search: bool, costs: Tensor | None, mapper: Mapper
+) -> list[QParams]:
+    quantizer, name = weight_quantizer(layer), layer_of(layer).name
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if search and may_search(quantizer) and not joined.is_meta:
         check_weight(joined, name)
@@ -112,7 +121,7 @@ def choose_params(
     return [QParams(*own).map(Tensor.clone) for own in zip(*parts, strict=True)]
 
 
-def unsolved_layers(program: Program, solved: dict[str, QuantizedTensor]) -> list[fx.Node]:
+def unsolved_layers(program: Program, solved: Container[str]) -> list[fx.Node]:
     """One layer for each weight that is planned but has no codes yet."""
     layers: dict[object, fx.Node] = {}
     for node in layer_nodes(program):

@@ -175,3 +175,8 @@ class Batches(Sequence[list[Tensor]]):
 
 def batch_numbers(batches: Sequence[list[Tensor]]) -> list[int]:
     return [batches.number(index) if isinstance(batches, Batches) else index for index in range(len(batches))]
+
+
+def picked(batches: Sequence[list[Tensor]], indices: Sequence[int]) -> Sequence[list[Tensor]]:
+    """Those that are on disk stay there."""
+    return batches.pick(indices) if isinstance(batches, Batches) else [batches[index] for index in indices]

@@ -1,21 +1,73 @@
-"""How far a program, as it would be frozen, is from the float model on the held-out batches."""
+"""Whether quantizing in some way did better than in another, on data that neither was fitted on."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
+from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.storage import Held, Store
-from fxquant.calibration.streams import Share, Simulation, Stream
+from fxquant.calibration.streams import Share, Stream
 from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import calls_needed_for
-from fxquant.ir.layers import LAYER, kind_of
+from fxquant.ir.layers import LAYER, kind_of, layer_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float
 from fxquant.numerics.distances import summed_kl
+from fxquant.numerics.moments import Moments
+from fxquant.runs.distributed import World
+
+
+def beats_rounding(
+    held_out: Moments, change: Tensor, shift: Tensor | None, rounding: Tensor, world: World
+) -> bool:
+    """Whether a solver's `change` to a weight, with its `shift` of the bias, leaves no more error than `rounding`."""
+    solved, rounded = world.map(lambda own: held_out.error(*own), [(change, shift), (rounding, None)])
+    return solved <= rounded
+
+
+def error_measure(reference: Program, context: Context) -> Callable[[Program], float]:
+    """The error of a calibrated program, as it would be frozen.
+
+    That is the whole model's error if the context can measure it. Otherwise it is the distance from the float outputs
+    of `reference` on the held-out batches: KL divergence for scores over a vocabulary, else relative squared error.
+    """
+    batches = Share.of(context.held_out, context.world).batches
+
+    def results(program: Program, simulation: Simulation | None) -> list[list[Held]]:
+        nodes = _results(program)
+        calls = [*calls_needed_for(program, nodes), program.output_node]
+        stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
+        if len(stream):
+            stream.advance_to(program.output_node, "Checking on held-out data")
+        return [[live[node] for node in nodes] for live in stream.live]
+
+    expected = functools.cache(lambda: results(reference, None))
+
+    def error(program: Program) -> float:
+        layers = unsolved_layers(program, program.solved)
+        rest = round_to_nearest(program, layers, context.device, search=False, world=context.world)
+        simulation = Simulation(program, context.device, program.solved | rest)
+        if context.model_error is not None:
+            return context.world.agree(context.model_error(functools.partial(_forward, simulation)))
+        distances = [
+            _divergence if _gives_scores(program, node) else _relative_error for node in _results(program)
+        ]
+        total = 0.0
+        for wanted, outputs in zip(expected(), results(program, simulation), strict=True):
+            for distance, got, want in zip(distances, outputs, wanted, strict=True):
+                total += distance(got.get(), want.get())
+        return sum(context.world.gather(total))
+
+    return error
+
+
+def _forward(simulation: Simulation, inputs: list[Tensor]) -> list[Tensor]:
+    return [x.to(inputs[0].device) if isinstance(x, Tensor) else x for x in simulation.run(inputs)]
 
 
 def _gives_scores(program: Program, result: fx.Node) -> bool:
@@ -23,40 +75,11 @@ def _gives_scores(program: Program, result: fx.Node) -> bool:
     if program.signature.is_causal_lm:
         return True
     layers = [result] if kind_of(result) else reach([result], value_inputs, lambda node: bool(kind_of(node)))
-    return any(getattr(LAYER.get(node), "role", None) and kind_of(node) == "linear" for node in layers)
+    return any(kind_of(node) == "linear" and LAYER.has(node) and layer_of(node).role for node in layers)
 
 
 def _results(program: Program) -> list[fx.Node]:
     return [node for node in program.results if is_float(node) and value_inputs(node)]
-
-
-def _outputs(program: Program, context: Context, simulation: Simulation | None) -> list[list[Held]]:
-    """For this process's share of the batches."""
-    results = _results(program)
-    calls = [*calls_needed_for(program, results), program.output_node]
-    batches = Share.of(context.held_out, context.world).batches
-    stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
-    if len(stream):
-        stream.advance_to(program.output_node, "Checking on held-out data")
-    return [[live[node] for node in results] for live in stream.live]
-
-
-def reference_outputs(program: Program, context: Context) -> list[list[Held]]:
-    return _outputs(program, context, None)
-
-
-def output_error(program: Program, context: Context, expected: Sequence[list[Held]]) -> float:
-    """KL divergence for scores over a vocabulary, and relative squared error for other outputs."""
-    layers = unsolved_layers(program, context.solved)
-    rest = round_to_nearest(program, layers, context.device, search=False, world=context.world)
-    scores = [_gives_scores(program, node) for node in _results(program)]
-    total = 0.0
-    for outputs, wanted in zip(
-        _outputs(program, context, Simulation(context.solved | rest)), expected, strict=True
-    ):
-        for got, want, is_scores in zip(outputs, wanted, scores, strict=True):
-            total += (_divergence if is_scores else _relative_error)(got.get(), want.get())
-    return sum(context.world.gather(total))
 
 
 def _divergence(got: Tensor, want: Tensor) -> float:

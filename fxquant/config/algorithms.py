@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from fxquant.config.fields import Record, read_json, spelt_as, with_keys
 from fxquant.errors import ConfigError, suggest
 
 _SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
+_RESERVED = ("auto", "none")  # the best recipe, and the command line's word for plain rounding
 _RETIRED = ("num_attention_heads", "num_key_value_heads")
 
 _MOST_ITERATIONS, _MOST_SWEEPS, _WIDEST_ROTATION = 1_000_000, 1_000, 1 << 16
@@ -32,6 +35,8 @@ class AlgoConfig(Record):
 
     def __post_init__(self) -> None:
         names = [alias for alias, kind in ALGORITHMS.items() if kind is type(self)]
+        if not names:
+            raise ConfigError(f"{type(self).__name__} has no solver. Register one with fq.register_solver.")
         self._choice("name", names)
         self._set("name", names[0])
         self._strings("embedding_layers")
@@ -197,7 +202,20 @@ class BiasCorrectionConfig(AlgoConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SolverConfig(AlgoConfig):
-    """An algorithm that chooses the codes. Each layer is solved by at most one."""
+    """The options of a solver, which chooses the codes. A config lists at most one.
+
+    A subclass is a frozen dataclass too. It sets a default for `name`, and its fields hold what JSON can.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            self.to_json()
+        except TypeError as error:
+            raise ConfigError(
+                f"{type(self).__name__} could not be saved with a model: {error}. "
+                "Give its fields only numbers, text, lists and dicts."
+            ) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,6 +328,26 @@ _BY_NAME: dict[str, dict[str, Any]] = {
 }
 
 
+def is_built_in(kind: type[AlgoConfig]) -> bool:
+    return kind.__module__ == __name__
+
+
+def register_algorithm(kind: type[AlgoConfig]) -> None:
+    """Makes it known by its name. A user's class replaces an earlier one, as when a notebook's cell runs again."""
+    name = next(own.default for own in dataclasses.fields(kind) if own.name == "name")
+    if not (
+        isinstance(name, str) and name == kind.name and re.fullmatch(r"[a-z]\w*", name) and name.islower()
+    ):
+        raise ConfigError(
+            f"{kind.__name__} needs @dataclass(frozen=True, kw_only=True) and a field such as "
+            'name: str = "my_solver", in lower case.'
+        )
+    known = ALGORITHMS.get(name, kind)
+    if name in _RESERVED or (known is not kind and is_built_in(known)):
+        raise ConfigError(f"The name {name!r} is taken. Give {kind.__name__} another.")
+    ALGORITHMS[name] = kind
+
+
 def algorithm(value: AlgoConfig | str | Mapping[str, Any]) -> AlgoConfig:
     """An algorithm's config from its name, or from the fields of ours or Quark's JSON."""
     if isinstance(value, AlgoConfig):
@@ -323,7 +361,7 @@ def algorithm(value: AlgoConfig | str | Mapping[str, Any]) -> AlgoConfig:
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise ConfigError(
             f"Unknown algorithm name {name!r}.{suggest(str(name), ALGORITHMS)} "
-            f"Allowed values are {', '.join(ALGORITHMS)}."
+            f"Allowed values are {', '.join(ALGORITHMS)}, and a solver's once fq.register_solver has run."
         )
     for retired in _RETIRED:
         fields.pop(retired, None)

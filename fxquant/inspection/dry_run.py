@@ -65,9 +65,9 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
     for node in program.graph.nodes:
         if observer := observer_at(program, node):
             observer.observe(torch.ones([size or 1 for size in _observed_shape(node, observer.watched)]))
-    for node in unsolved_layers(program, {}):
+    for node in unsolved_layers(program, program.solved):
         codes = _meta_codes(weight_quantizer(node).grid, sample_shape(weight_of(node)))
-        context.solved[weight_of(node).target] = QuantizedTensor(
+        program.solved[weight_of(node).target] = QuantizedTensor(
             codes.grid, codes.shape, _fresh(codes.packed), codes.params.map(_fresh)
         )
     with _NothingOverflows():

@@ -6,9 +6,8 @@ import collections
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
 
 from fxquant.errors import ConfigError, suggest
 from fxquant.inspection import text
@@ -62,11 +61,11 @@ class PassLog(Mapping[str, GraphView]):
     """The graphs by the name of the pass that left them. It is called as an `after_pass`, and keeps no weights."""
 
     def __init__(self) -> None:
-        self.result: Any = None
+        self.result: nn.Module | None = None
         self._views: dict[str, GraphView] = {}
         self._changes: dict[str, Changes] = {}
-        self._weights: dict[str, weakref.ref[Any]] = {}
-        self._event_count = 0
+        self._weights: dict[str, weakref.ref[UntypedStorage]] = {}
+        self._events: list[Event] = []
 
     def __call__(self, step: str, program: Program) -> None:
         name, count = step, 1
@@ -86,9 +85,9 @@ class PassLog(Mapping[str, GraphView]):
                 if (a.operator, a.arguments, a.type) != (b.operator, b.arguments, b.type)
             ),
             tuple(key for key, weight in program.weights.items() if self._has_changed(key, weight)),
-            tuple(program.events[self._event_count :]),
+            tuple(program.events[_common_length(self._events, program.events) :]),
         )
-        self._views[name], self._event_count = view, len(program.events)
+        self._views[name], self._events = view, list(program.events)
         self._weights = {
             key: weakref.ref(weight.untyped_storage()) for key, weight in program.weights.items()
         }
@@ -119,3 +118,10 @@ class PassLog(Mapping[str, GraphView]):
         return "\n".join(map(str, self._changes.values()))
 
     __repr__ = __str__
+
+
+def _common_length(earlier: list[Event], later: list[Event]) -> int:
+    """An undo takes events away."""
+    return next(
+        (index for index, (a, b) in enumerate(zip(earlier, later, strict=False)) if a is not b), len(earlier)
+    )

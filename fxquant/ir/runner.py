@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +16,6 @@ from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.table import LayerTable
 from fxquant.ir.types import SAMPLES, infer_types
-from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 from fxquant.runs.resume import ResumeLog
 
@@ -46,8 +45,6 @@ class Context:
     # Attempts are validated with this, and no batches are held out for them.
     model_error: Callable[[Forward], float] | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
-    solved: dict[str, QuantizedTensor] = field(default_factory=dict)
     # The processes that share the work. All of them hold all the batches.
     world: World = field(default_factory=World)
     resume: ResumeLog = field(default_factory=ResumeLog)
@@ -89,8 +86,9 @@ class Nested(Pass):
 
     steps: tuple[Pass, ...]
 
-    def with_steps(self, steps: Iterable[Pass]) -> Self:
-        return dataclasses.replace(self, steps=tuple(steps))
+    def run_steps(self, program: Program, context: Context) -> Program:
+        """Fallbacks are announced when the outermost pass ends, and so only those of the steps that were kept."""
+        return run_passes(program, self.steps, context, announces=False)
 
     def __repr__(self) -> str:
         return f"{self.name}({'; '.join(map(repr, self.steps))})"
@@ -104,27 +102,24 @@ def flattened(passes: Iterable[Pass]) -> Iterator[Pass]:
             yield from flattened(step.steps)
 
 
-def only_quantizes(passes: Iterable[Pass]) -> bool:
-    """Whether none of them is a pass of the user's that may change what the model computes."""
-    return all(s.preserves_outputs or type(s).__module__.startswith("fxquant.") for s in flattened(passes))
+def is_built_in(step: Pass) -> bool:
+    return type(step).__module__.startswith("fxquant.")
 
 
-def check_requirements(passes: Sequence[Pass], holding: Iterable[Condition]) -> set[Condition]:
-    """Refuses an order in which a pass lacks what it requires. Returns what holds after the last."""
-    steps, holding = list(flattened(passes)), set(holding)
+def check_order(passes: Iterable[Pass]) -> None:
+    """Refuses a whole pipeline in which a pass comes where what it requires cannot hold."""
+    steps = list(flattened(passes))
+    holding: set[Condition] = {"float", "data"}  # whether there is data is known only when they run
     for step in steps:
         for condition in step.requires:
             if condition not in holding:
                 raise ConfigError(f"The pass {step.name!r} requires {_unmet(condition, step, steps)}")
         holding = (holding - set(step.invalidates)) | set(step.ensures)
-    return holding
 
 
 def _unmet(condition: Condition, step: Pass, steps: Sequence[Pass]) -> str:
     if condition not in get_args(Condition):
         return f"{step.requires!r}; it must be a tuple of some of {', '.join(get_args(Condition))}."
-    if condition == "data":
-        return "data, which only the passes of convert see. Insert it after one of those."
     bounds = [f"after {other.name!r}" for other in steps if condition in other.ensures]
     bounds += [f"before {other.name!r}" for other in steps if condition in other.invalidates]
     if not bounds:
@@ -175,8 +170,14 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
     types = _result_types(program)
     can_run = step.preserves_outputs and program.example is not None and program.device.type != "meta"
     before = program.copy() if can_run else None
+    solved = {name: (program.weights[name], codes) for name, codes in program.solved.items()}
     step.run(program, context)
     _verify(program, step, types)
+    for name, (weight, codes) in solved.items():
+        if program.solved.get(name) is codes and not _is_same(program.weights.get(name, weight), weight):
+            del program.solved[name]
+            detail = "it was changed after its codes were chosen, so it is rounded to nearest"
+            step.record(program, "fallback", name, detail)
     if before is None or before.example is None or _is_unchanged(program, before):
         return
     if error := drift(program, before, before.example, context.device):
@@ -184,6 +185,10 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
         step.record(
             program, "fallback", "the whole pass", f"undone: it moved the float outputs by {error:.2g}"
         )
+
+
+def _is_same(weight: Tensor, other: Tensor) -> bool:
+    return weight is other or weight.is_meta or torch.equal(weight.to(other.device), other)
 
 
 def _is_unchanged(program: Program, before: Program) -> bool:

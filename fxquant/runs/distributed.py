@@ -8,7 +8,7 @@ import datetime
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fxquant.runs import values
 
 TIMEOUT_VARIABLE = "FXQUANT_TIMEOUT_SECONDS"
 _DEFAULT_TIMEOUT = 1800
+Distributed: TypeAlias = "bool | dist.ProcessGroup | None"
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -26,7 +27,7 @@ Result = TypeVar("Result")
 class World:
     """With no group it is one process, and every method is trivial. All members must make the same calls."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
@@ -41,7 +42,7 @@ class World:
             return [value]
         buffer = io.BytesIO()
         values.write(value, buffer)
-        messages: list[Any] = [None] * self.size
+        messages: list[bytes] = [b""] * self.size
         with self._talking():
             dist.all_gather_object(messages, buffer.getvalue(), self.group)
         return [
@@ -55,7 +56,9 @@ class World:
 
     def add_up(self, *tensors: Tensor) -> None:
         """Sums each tensor over the processes, in place."""
-        for tensor in tensors if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for tensor in tensors:
             dense = tensor.contiguous()
             with self._talking():
                 dist.all_reduce(dense, group=self.group)
@@ -92,7 +95,7 @@ def own_device(device: torch.device) -> torch.device:
     return device
 
 
-def join(distributed: Any, device: torch.device) -> World:
+def join(distributed: Distributed, device: torch.device) -> World:
     """`distributed` is a process group, or True for the default one, which is started if it must be."""
     if distributed is None or distributed is False:
         return World()

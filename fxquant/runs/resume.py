@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def digest(parts: Iterable[Tensor | str]) -> str:
 
 def check_same_work(world: World, identity: Mapping[str, str]) -> None:
     for rank, other in enumerate(world.gather(dict(identity))):
-        for subject in (subject for subject in identity if other[subject] != identity[subject]):
+        if subject := next((subject for subject in identity if other[subject] != identity[subject]), None):
             raise ConfigError(
                 f"Rank {rank} has another {subject} than rank {world.rank}. Give every process the same model, "
                 "config and data, all of it: fxquant divides the data itself."
@@ -47,7 +47,7 @@ def check_same_work(world: World, identity: Mapping[str, str]) -> None:
 
 
 class ResumeLog:
-    """With no folder it keeps nothing. The first process of a team writes the results, and reads them for all."""
+    """With no folder it keeps nothing. The first process of a run writes the results, and reads them for all."""
 
     def __init__(self, folder: Path | None = None, world: World | None = None, name: str = "") -> None:
         self.folder, self.world = folder, world or World()
@@ -56,11 +56,16 @@ class ResumeLog:
         self._is_in_step = False
 
     @staticmethod
-    def open(parent: Path, identity: Mapping[str, str], world: World) -> ResumeLog:
-        """`identity` has a digest of each thing that the results depend on."""
+    def open(parent: Path, identity: Mapping[str, str], world: World, part: str = "") -> ResumeLog:
+        """`identity` has a digest of each thing that the results depend on. A model's parts have a log each."""
+        identity = {**identity, "part": part}
         folder = parent / f"run-{digest([json.dumps(identity, sort_keys=True)])[:16]}"
         name = world.agree("" if world.rank else _begin(folder, identity))
         return ResumeLog(folder, world, name)
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.folder is not None and any(self.folder.glob("*.pt"))
 
     @property
     def is_recording(self) -> bool:
@@ -94,8 +99,9 @@ def _begin(folder: Path, identity: Mapping[str, str]) -> str:
     if manifest := _manifest(folder):
         return str(manifest["name"])
     for other in filter(None, map(_manifest, folder.parent.glob("run-*"))):
-        changed = " and ".join(subject for subject in identity if other.get(subject) != identity[subject])
-        warn(f"{folder.parent} has checkpoints that were made with another {changed}. They are not used.")
+        if other.get("part", "") == identity["part"]:
+            changed = " and ".join(key for key, own in identity.items() if other.get(key, "") != own)
+            warn(f"{folder.parent} has checkpoints that were made with another {changed}. They are not used.")
     shutil.rmtree(folder, ignore_errors=True)
     name = uuid.uuid4().hex
     content = json.dumps({**identity, "name": name}).encode()
@@ -127,8 +133,8 @@ def read_file(path: Path, device: torch.device | str = "cpu") -> Any:
         return None
 
 
-def write_file(path: Path, value: Any) -> None:
-    def write(file: Any) -> None:
+def write_file(path: Path, value: object) -> None:
+    def write(file: BinaryIO) -> None:
         values.write(value, file)
         file.flush()
         file.write(checksum_of(Path(file.name)).encode())
@@ -136,7 +142,7 @@ def write_file(path: Path, value: Any) -> None:
     _write_whole(path, write)
 
 
-def _write_whole(path: Path, write: Callable[[Any], object]) -> None:
+def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     partial = path.with_suffix(".partial")
     try:
         make_private(path.parent)

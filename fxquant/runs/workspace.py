@@ -40,7 +40,7 @@ class Workspace:
     def __init__(self, folder: str | os.PathLike[str], world: World | None = None) -> None:
         self.folder, self.world = Path(folder).absolute(), world or World()
         self.scratch = self.folder / f"scratch-{os.environ.get('RANK', self.world.rank)}"
-        self.resume = ResumeLog()  # the latest
+        self.logs: list[ResumeLog] = []  # one for each part of the model
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> Workspace:
@@ -56,19 +56,25 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if self.resume.folder is not None and not self.world.rank and not self.has_checkpoints:
-            shutil.rmtree(self.resume.folder, ignore_errors=True)
+        for log in self.logs:
+            if log.folder is not None and not self.world.rank and not log.has_checkpoints:
+                shutil.rmtree(log.folder, ignore_errors=True)
         self._held.close()
         with contextlib.suppress(OSError):
             self.folder.rmdir()
 
     @property
-    def has_checkpoints(self) -> bool:
-        return self.resume.folder is not None and any(self.resume.folder.glob("*.pt"))
+    def resume(self) -> ResumeLog:
+        """The latest log."""
+        return self.logs[-1] if self.logs else ResumeLog()
 
-    def open_resume_log(self, identity: Mapping[str, str]) -> ResumeLog:
-        self.resume = ResumeLog.open(self.folder, identity, self.world)
-        return self.resume
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(log.has_checkpoints for log in self.logs)
+
+    def open_resume_log(self, identity: Mapping[str, str], part: str = "") -> ResumeLog:
+        self.logs.append(ResumeLog.open(self.folder, identity, self.world, part))
+        return self.logs[-1]
 
     def discard_checkpoints(self) -> None:
         for folder in self.folder.glob("run-" + "[0-9a-f]" * 16):

@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from fxquant.errors import ConfigError
 from fxquant.ir.layers import plan_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
-from fxquant.runs import distributed as teams
+from fxquant.runs.distributed import Distributed, World, join
 from fxquant.runs.paging import Scratch
 from fxquant.runs.resume import check_same_work, digest
 from fxquant.runs.workspace import Workspace
@@ -28,7 +27,8 @@ from fxquant.runs.workspace import Workspace
 class Run:
     # A `Workspace` is one that the caller holds already, for longer than the conversion.
     work_dir: str | os.PathLike[str] | Workspace | None = None
-    distributed: Any = False
+    distributed: Distributed = False
+    part: str = ""  # of a model whose parts are converted in turn, each with its own checkpoints
 
     @property
     def is_plain(self) -> bool:
@@ -40,14 +40,16 @@ class Run:
         workspace = self.work_dir if isinstance(self.work_dir, Workspace) else Workspace(self.work_dir)
         return Scratch(workspace.scratch)
 
-    def world(self, device: torch.device) -> teams.World:
+    def world(self, device: torch.device) -> World:
         if isinstance(self.work_dir, Workspace):
             return self.work_dir.world
-        return teams.join(self.distributed, device)
+        return join(self.distributed, device)
 
     def check(self, program: Program) -> None:
         """Refuses, before the long work, what cannot be shared or checkpointed."""
-        for plan in map(plan_of, [] if self.is_plain else program.graph.nodes):
+        if self.is_plain:
+            return
+        for plan in map(plan_of, program.graph.nodes):
             for quantizer in filter(None, (*plan.inputs, plan.output)):
                 if not quantizer.observer_cls.can_merge():
                     raise ConfigError(
@@ -57,7 +59,7 @@ class Run:
 
     @contextlib.contextmanager
     def started(self, program: Program, context: Context, steps: Sequence[Pass]) -> Iterator[Context]:
-        """The context, with its team and its journal."""
+        """The context, with the processes that share the work and the log to resume from."""
         if self.is_plain:
             yield context
             return
@@ -67,16 +69,17 @@ class Run:
                 workspace = stack.enter_context(Workspace(workspace, world))
             identity = _identity(program, context, steps)
             check_same_work(world, identity)
-            resume = workspace.open_resume_log(identity) if workspace else context.resume
+            resume = workspace.open_resume_log(identity, self.part) if workspace else context.resume
             yield dataclasses.replace(context, world=world, resume=resume)
 
 
 def _identity(program: Program, context: Context, steps: Sequence[Pass]) -> dict[str, str]:
     """Every byte of the weights counts: a fine-tuned model may differ from its base in a single layer."""
     calls = (f"{node.name} {node.op} {node.args}" for node in program.graph.nodes)
+    batches = itertools.chain(context.batches, context.held_out, context.float_batches or ())
     return {
         "model": digest(itertools.chain(calls, program.weights.values())),
         "config": digest([json.dumps(context.config.to_dict(), sort_keys=True), *map(repr, steps)]),
-        "data set": digest(tensor for inputs in context.batches for tensor in inputs),
+        "data set": digest(tensor for inputs in batches for tensor in inputs),
         "software version": f"fxquant {metadata.version('fxquant')}, torch {torch.__version__}",
     }

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 import fxquant as fq
 from fxquant.analysis.blocks import find_blocks
-from fxquant.calibration import im2col, streams
-from fxquant.calibration.solvers.problem import nearest
+from fxquant.calibration import im2col
 from fxquant.calibration.storage import Store
+from fxquant.calibration.streams import Stream
 from fxquant.ir.layers import kind_of
 
 W8A8 = kit.plain("w8a8")
@@ -27,7 +27,7 @@ SOLVERS = [
     fq.AdaRoundConfig(iterations=60),
     fq.AdaQuantConfig(iterations=60),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:solve_weights")
+pytestmark = pytest.mark.filterwarnings("ignore:(gptq|qronos|refit|adaround|adaquant)")
 
 
 def mlp():
@@ -169,7 +169,7 @@ def test_too_little_data_raises_the_damping_and_says_so(solver):
     model, x = nn.Linear(64, 8), torch.randn(4, 64)
     x[:, 1], x[:, 2] = x[:, 0], 0
     quantized = fq.quantize(model, fq.preset("w4a16", algorithms=[solver]), [x])
-    assert "only 4 tokens for 64 inputs" in kit.events(quantized, "solve_weights", "fallback")[0].detail
+    assert "only 4 tokens for 64 inputs" in kit.events(quantized, outcome="fallback")[0].detail
     assert zoo.error(quantized, model, torch.randn(50, 64)) < 0.15
 
 
@@ -204,21 +204,22 @@ def test_the_default_recipe_beats_plain_rounding_on_unseen_data(name):
 
 
 def test_a_layer_keeps_plain_rounding_where_the_solver_does_worse(monkeypatch):
-    def harmful(problem, solver):
-        return nearest(dataclasses.replace(problem, weights=[1.5 * weight for weight in problem.weights]))
+    def harmful(solver, problem):
+        return problem.nearest([1.5 * weight for weight in problem.weights])
 
-    monkeypatch.setattr("fxquant.calibration.engine.solve", harmful)
+    monkeypatch.setattr("fxquant.calibration.solvers.refit.Refit.solve", harmful)
     model, data = mlp(), [torch.randn(64, 32) for _ in range(4)]
     quantized = fq.quantize(model, "w4a16", data)
     assert kit.same_codes(quantized, fq.quantize(model, kit.plain("w4a16"), data))
-    assert [
-        e.subject for e in kit.events(quantized, "solve_weights", "skipped") if "held-out" in e.detail
-    ] == ["0", "2"]
+    assert [e.subject for e in kit.events(quantized, "refit", "skipped") if "held-out" in e.detail] == [
+        "0",
+        "2",
+    ]
 
 
 def test_rewrites_at_run_time_are_dropped_where_they_do_not_pay():
     quantized = kit.quantize("llama", "w4a4", zoo.data("llama", 4, 8, 32))  # random weights have no outliers
-    assert kit.events(quantized, "best_recipe", "skipped")[0].subject == "rotation, autosmoothquant"
+    assert kit.events(quantized, "attempt", "skipped")[0].subject == "rotation, autosmoothquant"
     assert "hadamard" not in kit.operators(quantized)
 
 
@@ -283,10 +284,13 @@ def test_blocks_are_found_from_the_graph(name, sizes):
 
 
 def test_each_call_runs_once_a_stream_and_a_replay_with_the_cache_agrees(monkeypatch):
-    runs, evaluate = [], streams.evaluate
-    monkeypatch.setattr(
-        streams, "evaluate", lambda program, node, *rest: runs.append(node) or evaluate(program, node, *rest)
-    )
+    runs, run_until = [], Stream._run_until
+
+    def counting(stream, stop):
+        runs.extend(stream.calls[stream.place : stop] * len(stream))
+        run_until(stream, stop)
+
+    monkeypatch.setattr(Stream, "_run_until", counting)
     prepared = fq.calibrate(
         kit.prepare("llama", fq.preset("w4a16", algorithms=["qronos"])), zoo.data("llama", 3)
     )

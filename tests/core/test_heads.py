@@ -6,7 +6,7 @@ import torch
 import zoo
 
 import fxquant as fq
-from fxquant.calibration.solvers.head import with_feedback
+from fxquant.calibration.solvers.head import improved_codes
 from fxquant.ir.layers import layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
@@ -40,7 +40,7 @@ def test_without_a_solver_the_scales_spare_loud_columns(scheme):
     with torch.no_grad():
         model.transformer.ln_f.weight[[3, 20]] = 30.0
     plain, spared = (fq.quantize(model, config) for config in (kit.plain(scheme), scheme))
-    assert "2 loudest" in kit.events(spared, "spare_outlier_channels", "changed")[0].detail
+    assert "2 outlier channels" in kit.events(spared, "spare_outlier_channels", "changed")[0].detail
     assert spared.program.weights.keys() == plain.program.weights.keys()  # the tie is kept
     errors = [(head_of(quantized) - model.lm_head.weight).square() for quantized in (plain, spared)]
     assert errors[1][:, [3, 20]].mean() < 0.2 * errors[0][:, [3, 20]].mean()
@@ -63,9 +63,9 @@ def test_a_quiet_head_is_rounded_to_nearest():
 def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
     weight, x = torch.randn(50, 32), torch.randn(1, 200, 32) + 3
     arguments = weight, QuantizedTensor.from_float(weight, grid), x.mT @ x, World()
-    whole = with_feedback(*arguments)
+    whole = improved_codes(*arguments)
     monkeypatch.setattr("fxquant.calibration.solvers.head._VALUES_AT_ONCE", 7 * 32)
-    assert torch.equal(with_feedback(*arguments).codes(), whole.codes())
+    assert torch.equal(improved_codes(*arguments).codes(), whole.codes())
     assert not torch.equal(whole.codes(), arguments[1].codes())
 
 

@@ -11,7 +11,9 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.backends.atomic import staged_folder
-from fxquant.calibration import engine, snapshots, streams
+from fxquant.calibration import snapshots
+from fxquant.calibration.solvers import gptq
+from fxquant.calibration.streams import Stream
 from fxquant.ir.layers import LAYER, layer_of
 from fxquant.runs import values
 from fxquant.runs.workspace import Workspace
@@ -82,22 +84,22 @@ def test_a_disk_that_keeps_filling_changes_nothing(
 def test_finished_blocks_are_neither_solved_nor_run_again(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "LEAST_SECONDS", 0)
     monkeypatch.setattr(snapshots, "MOST_TIME_SHARE", float("inf"))
-    solve, run_partition, solved, run = engine.solve, streams.run_partition, [], set()
+    solve, run_until, solved, run = gptq.GPTQ.solve, Stream._run_until, [], set()
 
-    def solving(problem, solver):
+    def solving(solver, problem):
         solved.append(layer_of(problem.layers[0]).name)
         if solved[-1] == "model.layers.1.mlp.down_proj" and solved.count(solved[-1]) == 1:
             raise KeyboardInterrupt
-        return solve(problem, solver)
+        return solve(solver, problem)
 
-    def running(program, nodes, *args, **kwargs):
-        run.update(layer_of(node).name for node in nodes if LAYER.has(node))
-        run_partition(program, nodes, *args, **kwargs)
+    def running(stream, stop):
+        run.update(layer_of(node).name for node in stream.calls[stream.place : stop] if LAYER.has(node))
+        run_until(stream, stop)
 
-    monkeypatch.setattr(engine, "solve", solving)
+    monkeypatch.setattr(gptq.GPTQ, "solve", solving)
     with pytest.raises(KeyboardInterrupt):
         fq.convert(prepared_in(tmp_path, "llama", GPTQ))
-    monkeypatch.setattr(streams, "run_stretch", running)
+    monkeypatch.setattr(Stream, "_run_until", running)
     count = len(solved)
     fq.convert(prepared_in(tmp_path, "llama", GPTQ))
     assert solved[count:] == ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.down_proj"]

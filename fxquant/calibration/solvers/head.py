@@ -1,7 +1,7 @@
 """A vocabulary head, which is too large to refit and is often the embedding too.
 
 A few nearly constant channels dominate its input in some models, and rounding to nearest then loses more than all
-the other layers together. Heavily damped feedback removes that, and leaves the table's own error almost as it was.
+the other layers together. Heavily damped GPTQ removes that, and leaves the table's own error almost as it was.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fxquant.runs.distributed import World
 _VALUES_AT_ONCE = 1 << 22
 
 
-def with_feedback(
+def improved_codes(
     weight: Tensor, rounded: QuantizedTensor, hessian: Tensor, world: World
 ) -> QuantizedTensor | None:
     """New codes under the parameters of `rounded`; None if the Hessian cannot be factorized."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -24,11 +24,12 @@ from fxquant.runs.distributed import World
 # With fewer tokens than inputs the Hessian is singular, and light damping would fit its noise.
 SCARCE_DATA_DAMPING = 0.1
 UNFACTORIZABLE = "its Hessian cannot be factorized at any damping, so it was rounded to nearest"
-_VALUES_AT_ONCE = 1 << 22  # rounding with feedback holds about eight float32 copies of them
+_VALUES_AT_ONCE = 1 << 22  # GPTQ holds about eight float32 copies of them
+Piece = TypeVar("Piece")
 
 
 @dataclass
-class Problem:
+class LayerProblem:
     """Layers with one grid and one input. `moments` stacks their output rows in order."""
 
     layers: Sequence[fx.Node]
@@ -89,15 +90,14 @@ class Problem:
         spread = [
             own.spread(self.grid, weight.shape) for own, weight in zip(params, self.weights, strict=True)
         ]
-        stacks: list[Any] = [
+        return Affine._make(
             None if parts[0] is None else self.stack(parts) for parts in zip(*spread, strict=True)
-        ]
-        return Affine(*stacks)
+        )
 
     def by_rows(self, work: Callable[[slice], Tensor]) -> Tensor:
         return torch.cat(self.row_pieces(work), dim=1)
 
-    def row_pieces(self, work: Callable[[slice], Any]) -> list[Any]:
+    def row_pieces(self, work: Callable[[slice], Piece]) -> list[Piece]:
         """Works on the stack's rows in pieces, which the processes share. Given the Hessian, rows are independent."""
         count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
         pieces = min(self.world.size * -(-values // (_VALUES_AT_ONCE * self.world.size)), count)
@@ -107,6 +107,12 @@ class Problem:
     def encoded(self, codes: Tensor, params: Sequence[QParams]) -> list[QuantizedTensor]:
         parts = zip(self.unstack(codes), params, strict=True)
         return [QuantizedTensor.from_codes(part, self.grid, own) for part, own in parts]
+
+    def nearest(self, weights: Sequence[Tensor] | None = None) -> list[QuantizedTensor]:
+        """Its own weights, or others of their shapes, rounded to nearest."""
+        weights = self.weights if weights is None else weights
+        params = self.params(weights, self.diagonal())
+        return [QuantizedTensor.from_float(w, self.grid, own) for w, own in zip(weights, params, strict=True)]
 
     def diagonal(self) -> Tensor:
         return self.moments.hessian.diagonal(dim1=1, dim2=2)[:, None]
@@ -128,11 +134,3 @@ class Problem:
                 f"its Hessian is singular, so the damping was raised by {factor.extra_damping:g}"
             )
         return factor
-
-
-def nearest(problem: Problem) -> list[QuantizedTensor]:
-    params = problem.params(problem.weights, problem.diagonal())
-    return [
-        QuantizedTensor.from_float(w, problem.grid, own)
-        for w, own in zip(problem.weights, params, strict=True)
-    ]

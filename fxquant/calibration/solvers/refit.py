@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxquant.calibration.solvers.problem import Problem
+from fxquant.calibration.solvers.base import Solver, register_solver
+from fxquant.calibration.solvers.problem import LayerProblem
 from fxquant.config.algorithms import RefitConfig
 from fxquant.numerics import formats, gptq
 from fxquant.numerics.grid import QParams
@@ -17,41 +18,45 @@ _REFITS_SCALES_BELOW_BITS = 4
 _SAMPLING_NOISE = 2.0
 
 
-def refit(problem: Problem, config: RefitConfig) -> list[QuantizedTensor] | None:
-    moments, grid = problem.moments, problem.grid
-    # Half in proportion to each input's own energy, so that a few loud inputs do not drown the quiet ones.
-    unit = (problem.diagonal()[:, 0] + gptq.mean_diagonal(moments.hessian)) / 2
-    noise = _SAMPLING_NOISE * moments.hessian.shape[1] / moments.tokens.clamp(min=1)[:, None]
-    factor = problem.factor((config.damp_percent + noise.clamp(max=1)) * unit, by_activity=True)
-    if factor is None:
-        return None
-    move = problem.by_rows(lambda rows: factor.solve(moments.cross[:, rows]))
-    target = move.mul_(config.strength).add_(problem.stack(problem.weights))
-    params = problem.params(problem.unstack(target), factor.column_costs())
-    affine = problem.affine(params)
+@register_solver(RefitConfig)
+class Refit(Solver[RefitConfig]):
+    aims_at_float = heals_stream = balances_tokens = refits_bias = improves_head = True
 
-    scale_type = _free_scale_type(problem, params[0])
+    def solve(self, problem: LayerProblem) -> list[QuantizedTensor] | None:
+        config, moments, grid = self.config, problem.moments, problem.grid
+        # Half in proportion to each input's own energy, so that a few outliers do not drown the others.
+        unit = (problem.diagonal()[:, 0] + gptq.mean_diagonal(moments.hessian)) / 2
+        noise = _SAMPLING_NOISE * moments.hessian.shape[1] / moments.tokens.clamp(min=1)[:, None]
+        factor = problem.factor((config.damp_percent + noise.clamp(max=1)) * unit, by_activity=True)
+        if factor is None:
+            return None
+        move = problem.by_rows(lambda rows: factor.solve(moments.cross[:, rows]))
+        target = move.mul_(config.strength).add_(problem.stack(problem.weights))
+        params = problem.params(problem.unstack(target), factor.column_costs())
+        affine = problem.affine(params)
 
-    def solved(rows: slice) -> tuple[Tensor, Tensor]:
-        weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
-        elements = gptq.round_with_feedback(weight, factor, grid, own)
-        for _ in range(config.sweeps):
-            elements = gptq.descend(weight, elements, factor, grid, own, 1)
-            if scale_type is not None:
-                own = gptq.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
-        scales = own.scale[..., :: grid.group_size or weight.shape[2]]
-        return formats.encode(elements, grid.format), scales.clone()
+        scale_type = _free_scale_type(problem, params[0])
 
-    codes, scales = (torch.cat(parts, dim=1) for parts in zip(*problem.row_pieces(solved), strict=True))
-    if scale_type is not None:
-        params = [
-            own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
-            for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
-        ]
-    return problem.encoded(codes, params)
+        def solved(rows: slice) -> tuple[Tensor, Tensor]:
+            weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
+            elements = gptq.round_with_feedback(weight, factor, grid, own)
+            for _ in range(config.sweeps):
+                elements = gptq.descend(weight, elements, factor, grid, own, 1)
+                if scale_type is not None:
+                    own = gptq.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
+            scales = own.scale[..., :: grid.group_size or weight.shape[2]]
+            return formats.encode(elements, grid.format), scales.clone()
+
+        codes, scales = (torch.cat(parts, dim=1) for parts in zip(*problem.row_pieces(solved), strict=True))
+        if scale_type is not None:
+            params = [
+                own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
+                for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
+            ]
+        return problem.encoded(codes, params)
 
 
-def _free_scale_type(problem: Problem, params: QParams) -> torch.dtype | None:
+def _free_scale_type(problem: LayerProblem, params: QParams) -> torch.dtype | None:
     """The scales' type, where each is any float and belongs to one run of a row."""
     grid, scale = problem.grid, params.scale
     is_wanted = problem.groups_are_runs and grid.format.bits < _REFITS_SCALES_BELOW_BITS

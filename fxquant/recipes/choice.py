@@ -1,0 +1,87 @@
+"""Which algorithms a config stands for on a program. A preset's follow from the planned grids."""
+
+from __future__ import annotations
+
+from fxquant.config.algorithms import (
+    AlgoConfig,
+    AutoSmoothQuantConfig,
+    RangeSearchConfig,
+    RefitConfig,
+    RotationConfig,
+)
+from fxquant.config.model import Config
+from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, layer_of, plan_of
+from fxquant.ir.program import Program
+
+# Wins back more than the eighth bit, needs no data, and costs 32 float products for each input value.
+_SMALL_ROTATION = RotationConfig(r1=False, r2=True, r4=True, rotation_size=32)
+
+
+def algorithms_for(annotated: Program, config: Config, *, has_data: bool = True) -> list[AlgoConfig]:
+    """Those that will run, unless they are found not to pay."""
+    if config.algo_config != "auto":
+        return config.algorithms
+    return [*fixed_algorithms(annotated, config), *best_algorithms(annotated, config, has_data=has_data)]
+
+
+def uses_data(annotated: Program, config: Config) -> bool:
+    """Whether the config's algorithms would use calibration data, given some."""
+    return any(algorithm.uses_data for algorithm in algorithms_for(annotated, config))
+
+
+def fixed_algorithms(annotated: Program, config: Config) -> list[AlgoConfig]:
+    """What a preset runs before `best_algorithms`, and never undoes."""
+    is_wanted = annotated.signature.is_file and config.runs_online_ops and _has_narrow_products(annotated)
+    return [_SMALL_ROTATION] if is_wanted else []
+
+
+def _has_narrow_products(program: Program) -> bool:
+    """Whether dynamic inputs meet the 7-bit weights that ONNX Runtime's fast kernel needs."""
+    plans = [plan_of(node) for node in layer_nodes(program) if kind_of(node) == "linear"]
+    return any(p.input and p.input.is_dynamic and p.weight and p.weight.grid.reduce_range for p in plans)
+
+
+def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
+    """What measures best for the planned grids; docs/algorithms.md has the reasons."""
+    layers = list(layer_nodes(annotated))
+    body = [node for node in layers if not layer_of(node).role] or layers
+    plans = [plan_of(node) for node in body]
+    is_coarse = any(plan.weight.grid.format.bits < 8 for plan in plans if plan.weight)
+    without_data: list[AlgoConfig] = [RangeSearchConfig()] if is_coarse else []
+    inputs = [plan.input for plan in plans if plan.input and plan.input.grid.format.bits <= 8]
+    if not inputs:
+        return [RefitConfig()] if has_data and is_coarse else without_data
+    if 2 * sum(layer_of(node).kind == "conv" for node in body) > len(body):
+        # Anything between two convolutions would take the values out of the integers.
+        return [RangeSearchConfig(), RefitConfig()] if has_data else without_data
+    rewrites = _rewrites_for(inputs, annotated, config, has_data=has_data)
+    if not has_data:
+        return [*rewrites, *without_data]
+    is_fine = not is_coarse and _narrowest(inputs).grid.format.is_integer and _are_dynamic(inputs)
+    return rewrites if is_fine else [*rewrites, RefitConfig()]
+
+
+def _rewrites_for(
+    inputs: list[Quantizer], program: Program, config: Config, *, has_data: bool
+) -> list[AlgoConfig]:
+    format, is_static = _narrowest(inputs).grid.format, not _are_dynamic(inputs)
+    rotates = format.bits < 6 or (is_static and format.is_integer and program.signature.is_causal_lm)
+    rewrites: list[AlgoConfig] = []
+    if rotates and config.runs_online_ops and (has_data or format.is_integer):
+        rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))
+    elif rotates and format.is_integer:
+        rewrites.append(RotationConfig(r2=True))
+    # A float's error is relative, so scaling a channel helps only where a rotation or a block mixes it.
+    if has_data and (format.is_integer or format.bits < 6):
+        # Dynamic 8-bit schemes lose little as they are, and without run-time operators every exporter takes them.
+        needs_help = format.bits < 8 or is_static
+        rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=None if needs_help else False))
+    return rewrites
+
+
+def _narrowest(quantizers: list[Quantizer]) -> Quantizer:
+    return min(quantizers, key=lambda quantizer: quantizer.grid.format.bits)
+
+
+def _are_dynamic(quantizers: list[Quantizer]) -> bool:
+    return all(quantizer.is_dynamic for quantizer in quantizers)

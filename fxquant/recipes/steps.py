@@ -1,0 +1,53 @@
+"""From algorithms to the passes that run them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig, SolverConfig
+from fxquant.ir.runner import Pass
+from fxquant.passes.calibrate import Calibrate
+from fxquant.passes.fit_scales import FitScales
+from fxquant.passes.insert_observers import InsertObservers
+from fxquant.passes.rescale import Rescale
+from fxquant.passes.rotate import Rotate
+from fxquant.passes.solve_weights import SolveWeights
+
+
+def rewriting(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
+    """A pass for each rewrite, in the order given."""
+    return [
+        Rotate(algorithm) if isinstance(algorithm, RotationConfig) else Rescale(algorithm)
+        for algorithm in algorithms
+        if isinstance(algorithm, RotationConfig | ScalingConfig)
+    ]
+
+
+def refitting_scales(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
+    """Rewritten weights have new magnitudes."""
+    return [FitScales()] if any(algorithm.is_rewrite for algorithm in algorithms) else []
+
+
+def solving(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
+    """One walk through the data takes the ranges, and runs all the algorithms that choose codes."""
+    choosers = [algorithm for algorithm in algorithms if not algorithm.is_rewrite]
+    if not choosers and not any(algorithm.searches_ranges for algorithm in algorithms):
+        return [Calibrate()]
+    choosers.sort(key=lambda algorithm: isinstance(algorithm, SolverConfig))
+    return [SolveWeights(*(algorithm.name for algorithm in choosers))]
+
+
+def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]]:
+    """(the passes that can run before any data is seen, those that must wait for it).
+
+    The solver runs last wherever it is listed, since a rewrite would move weights off their grid.
+    """
+    rewrites = [algorithm for algorithm in algorithms if algorithm.is_rewrite]
+    early = list(itertools.takewhile(lambda algorithm: not algorithm.needs_data, rewrites))
+    late = rewrites[len(early) :]
+    before, after = rewriting(early), rewriting(late)
+    (after if late else before).extend(refitting_scales(rewrites))
+    if not any(algorithm.uses_data for algorithm in algorithms):
+        return [*before, InsertObservers()], []
+    return before, [*after, InsertObservers(), *solving(algorithms)]
