@@ -33,7 +33,8 @@ def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> L
         w for program in programs for w in set(map(_memory, program.weights.values()))
     )
     for program in programs:
-        entries = {node: _entry(program, node, layer) for node, layer in find_layers(program).items()}
+        graph = object()  # what a layer reads goes by its name, as a node would keep its program alive
+        entries = {node: _entry(program, node, layer, graph) for node, layer in find_layers(program).items()}
         for node, entry in entries.items():
             if entry.weight is not None:
                 weight = program.weight(weight_of(node))
@@ -91,7 +92,7 @@ def layer_classes(program: Program, node: fx.Node, layer: Layer) -> tuple[str, .
     return (*own, class_name(getattr(nn, LAYER_OPS[node.target][1])))
 
 
-def _entry(program: Program, node: fx.Node, layer: Layer) -> LayerEntry:
+def _entry(program: Program, node: fx.Node, layer: Layer, graph: object) -> LayerEntry:
     entry = LayerEntry(layer, layer_classes(program, node, layer), None, output=_activation_type(node))
     if layer.kind == "matmul":
         entry.inputs = tuple(map(_activation_type, node.args))
@@ -102,7 +103,7 @@ def _entry(program: Program, node: fx.Node, layer: Layer) -> LayerEntry:
     entry.lacks_bias = takes_bias(node) and bias_of(node) is None
     if takes_activations(node):
         source = node.all_input_nodes[0]
-        entry.inputs, entry.reads = (_activation_type(source),), source
+        entry.inputs, entry.reads = (_activation_type(source),), (graph, source.name)
         entry.reads_residual = any(kind_of(other) == "embedding" for other in producers(source))
     elif layer.kind == "experts":
         entry.why_activations_stay_float = "its weights are gathered"

@@ -77,9 +77,19 @@ def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling it runs anything but its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether calling it enters torch.compile."""
+    wrappers = (module._compiled_call_impl, module.forward)
+    return any(hasattr(wrapper, "_torchdynamo_orig_callable") for wrapper in wrappers)
 
 
 def is_erased(node: fx.Node) -> bool:
