@@ -17,9 +17,10 @@ from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import calls, hugging_face, module_state, padding
 from fxquant.models.frozen_source import FrozenSource
+from fxquant.models.quantized import QuantizedModel
 
 
-class ProgramModule(nn.Module):
+class ProgramModule(QuantizedModel):
     """Takes ownership of `program`. It is for inference: its weights take no gradients.
 
     Its tensors may be another model's too, so nn.Module's methods replace them, and never write to them.

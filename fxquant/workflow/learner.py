@@ -1,22 +1,85 @@
-"""nn.Module's methods on a model between `prepare` and `convert`."""
+"""What every model between `prepare` and `convert` is, whether it is one graph, regions or eager."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxquant.calibration.storage import Batches
+from fxquant.calibration.strays import Strays
+from fxquant.config.model import Config
+from fxquant.errors import warn
+from fxquant.ir.program import Event
+from fxquant.ir.runner import AfterPass
 from fxquant.models.module_state import StateError
+from fxquant.workflow.running import Run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Calibrating(nn.Module):
+    """Computes in float, and learns from each batch that it is called with."""
+
+    quantization_config: Config
+    run: Run
+
+    @property
+    def compute_device(self) -> torch.device:
+        raise NotImplementedError
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        raise NotImplementedError
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether a static range has seen none."""
+        raise NotImplementedError
+
+    @property
+    def language_model(self) -> nn.Module | None:
+        """What can write text, if the model is a causal one with values."""
+        raise NotImplementedError
+
+    def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        raise NotImplementedError
+
     def why_weights_are_fixed(self) -> str | None:
         """What has been worked out from the weights, and would not follow new ones."""
         raise NotImplementedError
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+    def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:
+        raise NotImplementedError
+
+    def convert(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Puts back the float layers, if an earlier `convert` replaced them in place."""
+
+    def forget(self) -> None:
+        """Drops all that was learned."""
+        self.batches, self.calls = Batches(), 0
+        self.strays, self.notes = Strays(), list[Event]()
+
+    def note_padding(self, notice: str | None) -> None:
+        if notice and all(note.detail != notice for note in self.notes):
+            self.notes.append(Event("calibrate", "note", "padding", notice))
+            warn(notice)
+
+    def stray_limits(self) -> tuple[dict[str, float], list[Event]]:
+        """Where to clip each input, and all that there is to say about the data."""
+        limits, notices = self.strays.limits()
+        for notice in notices:
+            warn(notice)
+        return limits, [*self.notes, *(Event("calibrate", "fallback", "the data", text) for text in notices)]
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *arguments: Any) -> None:
         """A parent module calls this too, before it loads anything into this one's children."""
         if reason := self.why_weights_are_fixed():
             for key, own in self.state_dict(prefix=prefix).items():

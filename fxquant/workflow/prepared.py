@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,16 +14,18 @@ from fxquant.backends import side_files
 from fxquant.calibration import acceptance
 from fxquant.calibration.observing import needs_data, observe, wants_data
 from fxquant.calibration.storage import Batches
-from fxquant.calibration.strays import Strays, clipped
+from fxquant.calibration.strays import clipped
 from fxquant.config.model import Config
-from fxquant.errors import DataError, warn
+from fxquant.errors import DataError
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
-from fxquant.ir.program import Event, Program
-from fxquant.ir.runner import AfterPass, Context, run_passes
+from fxquant.ir.program import Program
+from fxquant.ir.runner import AfterPass, Context, Forward, run_passes
 from fxquant.ir.signature import DecoderInputs
+from fxquant.ir.table import LayerTable
 from fxquant.models import as_module
+from fxquant.models.module import ProgramModule
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.freeze import Freeze
 from fxquant.passes.insert_observers import InsertObservers
@@ -42,9 +44,10 @@ def no_data_error(reason: str) -> DataError:
 
 
 class Prepared(Calibrating):
-    """Computes in float, and learns from each batch that it is called with.
+    """A program with its observers.
 
     `is_whole` says that the program is all of a user's model, whose data and result are then checked.
+    Otherwise `table` is the plan of the model that it is a part of.
     """
 
     def __init__(
@@ -56,10 +59,11 @@ class Prepared(Calibrating):
         device: torch.device | None = None,
         *,
         is_whole: bool = False,
+        table: LayerTable | None = None,
     ) -> None:
         super().__init__()
         self.quantization_config, self.pipeline = config, pipeline
-        self.run, self._device = run or Run(), device
+        self.run, self._device, self.table = run or Run(), device, table
         # Taking each batch through the whole model would read all the weights each time, in every process.
         self.keeps_batches = pipeline.replays_data or program.scratch is not None or not self.run.is_plain
         # Rewrites need the graph without observers; the user is shown where they will stand.
@@ -69,17 +73,13 @@ class Prepared(Calibrating):
         self.float_model = as_module(program)
         self.register_load_state_dict_post_hook(Prepared._follow_weights)
         self.is_checked = is_whole and self.uses_data
-        self._begin()
+        super().forget()
+        self.probe = acceptance.Probe[list[Tensor]]()
         self.eval()
 
-    def _begin(self) -> None:
-        self.batches, self.calls = Batches(), 0
-        self.strays, self.probe = Strays(), acceptance.Probe[list[Tensor]]()
-        self.notes: list[Event] = []
-
     def forget(self) -> None:
-        """Drops all that was learned."""
-        self._begin()
+        super().forget()
+        self.probe = acceptance.Probe[list[Tensor]]()
         for watcher in watchers(self.program):
             vars(watcher).update(vars(watcher.blank()))
 
@@ -96,17 +96,14 @@ class Prepared(Calibrating):
 
     @property
     def uses_data(self) -> bool:
-        """Whether calibration data would change the result."""
         return wants_data(self.program) or best.learns(self.source, self.quantization_config)
 
     @property
     def needs_data(self) -> bool:
-        """Whether a static range has seen none."""
         return bool(needs_data(self.program))
 
     @property
-    def language_model(self) -> Any:
-        """What can write text, if the model is a causal one with values."""
+    def language_model(self) -> ProgramModule | None:
         return (
             self.float_model if self.program.signature.is_causal_lm and self.device.type != "meta" else None
         )
@@ -164,17 +161,19 @@ class Prepared(Calibrating):
     def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:
         number, self.calls = self.calls, self.calls + 1
         unpadded = self.float_model.unpadded_inputs(args, kwargs)
-        if unpadded.notice and all(note.detail != unpadded.notice for note in self.notes):
-            self.notes.append(Event("calibrate", "note", "padding", unpadded.notice))
-            warn(unpadded.notice)
+        self.note_padding(unpadded.notice)
+        for inputs in unpadded.inputs:
+            self.learn_inputs(inputs, number, device)
+
+    def learn_inputs(self, inputs: list[Tensor], number: int, device: torch.device) -> None:
+        """From the graph's inputs for a part of the user's batch `number`."""
         try:
-            for inputs in unpadded.inputs:
-                self._check(inputs)
-                # What may hold a stray value waits until all is known, and so does what follows, to keep the order.
-                if self._is_suspect(inputs) or self.keeps_batches or len(self.batches):
-                    self.batches.append(inputs, number)
-                elif wants_data(self.program):
-                    observe(self.program, inputs, device)
+            self._check(inputs)
+            # What may hold a stray value waits until all is known, and so does what follows, to keep the order.
+            if self._is_suspect(inputs) or self.keeps_batches or len(self.batches):
+                self.batches.append(inputs, number)
+            elif wants_data(self.program):
+                observe(self.program, inputs, device)
         except DataError as error:
             raise DataError(f"Calibration batch {number}: {error}") from error
 
@@ -189,7 +188,7 @@ class Prepared(Calibrating):
         if self.program.signature.is_causal_lm:
             step = DecoderInputs.of(inputs)
             text = (step.input_ids, step.attention_mask, step.position_ids)
-            inputs = self.language_model.bind(*map(acceptance.text_corner, text))
+            inputs = self.float_model.bind(*map(acceptance.text_corner, text))
         return [x.detach().to("cpu", copy=True) for x in inputs]
 
     def _check(self, inputs: list[Tensor]) -> None:
@@ -203,29 +202,32 @@ class Prepared(Calibrating):
                     f"{entry.name} holds NaN or infinity, which would reach {layer}. Remove that batch."
                 )
 
+    def convert(self, device: torch.device, after_pass: AfterPass | None) -> ProgramModule:
+        return as_module(self.finish(device, after_pass))
+
     def finish(
         self,
         device: torch.device,
         after_pass: AfterPass | None,
-        float_batches: list[list[Tensor]] | None = None,
+        float_batches: Sequence[list[Tensor]] | None = None,
         *,
+        held_out: Sequence[list[Tensor]] = (),
+        model_error: Callable[[Forward], float] | None = None,
         announces: bool = True,
     ) -> Program:
+        """The frozen program. The arguments after `after_pass` are those of `Context`."""
         if not len(self.batches) and (waiting := needs_data(self.program)):
             raise no_data_error(f"The range of {waiting[0].subject} is static")
         hungry = [algorithm for algorithm in self.quantization_config.algorithms if algorithm.needs_data]
         if not len(self.batches) and hungry:
             raise no_data_error(f"{hungry[0].name} learns from data")
         program = (self.source if self.pipeline.replays_data else self.program).copy()
-        limits, notices = self.strays.limits()
-        program.events += [
-            *self.notes,
-            *(Event("calibrate", "fallback", "the data", text) for text in notices),
-        ]
-        for notice in notices:
-            warn(notice)
+        limits, notes = self.stray_limits()
+        program.events += notes
         batches = self._clipped(limits) if limits else self.batches
-        context = Context(self.quantization_config, batches, float_batches=float_batches, device=device)
+        context = Context(
+            self.quantization_config, batches, held_out, float_batches, self.table, model_error, device
+        )
         is_deferred = (self.keeps_batches or len(batches) > 0) and not self.pipeline.replays_data
         steps = [*[Calibrate()] * is_deferred, *self.pipeline.convert]
         with self.run.started(program, context, steps) as context:
@@ -249,7 +251,9 @@ class Prepared(Calibrating):
     def control(self, device: torch.device) -> Program:
         """Plain rounding of the weights, with observers still where activations are rounded."""
         steps = [*[InsertObservers()] * self.pipeline.replays_data, Freeze()]
-        context = Context(dataclasses.replace(self.quantization_config, algo_config=None), device=device)
+        context = Context(
+            dataclasses.replace(self.quantization_config, algo_config=None), table=self.table, device=device
+        )
         return run_passes(self.source.copy(), steps, context, announces=False)
 
     def _accept(self, result: Program, batches: list[list[Tensor]], device: torch.device) -> None:
