@@ -144,7 +144,7 @@ class Prepared(Calibrating):
         return output
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.float_model.generate(*args, **kwargs)  # type: ignore[operator]
+        output = self.float_model.generate(*args, **kwargs)
         sequences, signature = getattr(output, "sequences", output), self.program.signature
         if signature.is_causal_lm:
             self.learn((sequences,), {}, self.float_model.device)
