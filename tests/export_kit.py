@@ -18,12 +18,12 @@ import zoo
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import fxquant as fq
-from fxquant.backends import verification
-from fxquant.backends.checkpoints.consumers import PACKAGES, PYTHON_VARIABLE, reload_apart, reload_here
+from fxquant.backends.checkpoints.consumers import PYTHON_VARIABLE, reload_apart, reload_here
+from fxquant.backends.exports import verification
+from fxquant.backends.exports.layerwise import ReferenceRun
+from fxquant.backends.exports.rebuilding import logits_distance
+from fxquant.backends.exports.sample import SAMPLE_TEXT
 from fxquant.backends.gguf.llama_cpp import PROGRAM
-from fxquant.backends.layerwise import Reference
-from fxquant.backends.rebuilding import logits_distance
-from fxquant.backends.sample import SAMPLE_TEXT
 from fxquant.ir.layers import layer_nodes, layer_of, quantized_weight, weight_of
 
 # Weights large enough for attention to matter, so that a wrong RoPE or head order shows in the logits.
@@ -127,12 +127,12 @@ def rounding_cost(quantized):
     def run():
         return [zoo.logits(quantized, BATCH)]
 
-    return 2 * logits_distance(Reference(run, torch.float32, None).results, run())
+    return 2 * logits_distance(ReferenceRun(run, torch.float32, None).results, run())
 
 
 def check_reloads(subtests, package, folder, cases, own_rules=(), options=None, apart=True):
     """Exports each of `cases`, by label, and has the consumer load all in one process."""
-    format = next(format for format, name in PACKAGES.items() if name == package)
+    format = {"compressed-tensors": "compressed-tensors", "amd-quark": "quark"}[package]
     for label, quantized in cases.items():
         fq.export(quantized, folder / label, format, **(options or {}).get(label, {}))
     jobs = [(folder / label, BATCH) for label in cases]
@@ -207,7 +207,11 @@ def tokenizer(kind="gpt-2"):
         if kind in PATTERNS:
             steps = [pre_tokenizers.Split(Regex(PATTERNS[kind]), "isolated"), as_bytes(use_regex=False)]
         else:
-            steps = [pre_tokenizers.Digits(individual_digits=True)] * (kind == "smollm") + [as_bytes()]
+            steps = (
+                [pre_tokenizers.Digits(individual_digits=True), as_bytes()]
+                if kind == "smollm"
+                else [as_bytes()]
+            )
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if kind in ("sentencepiece", "llama-bpe"):
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])

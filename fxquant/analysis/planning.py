@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from fxquant.analysis import quantizers
+from fxquant.analysis.fitting import fit_target
 from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
 from fxquant.config.dtypes import Dtype
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationSpec
+from fxquant.config.targets import get_target
 from fxquant.errors import ConfigError
 from fxquant.ir.layers import LayerPlan, Quantizer
 from fxquant.ir.program import Event, Outcome
@@ -35,6 +37,7 @@ def settle(table: LayerTable, config: Config) -> LayerTable:
             f"Nothing in this model would be quantized: {found}. fxquant quantizes linear layers, "
             "convolutions, embeddings and experts; check exclude and the rules."
         )
+    fit_target(table, config)
     return table
 
 
@@ -51,7 +54,8 @@ class _Planner:
     def run(self) -> None:
         self._plan_caches()
         config = self.config
-        if config.reduce_range_for_onnx and self.table.metadata.onnx is not None and config.target != "cpu":
+        is_from_onnx = self.table.metadata.onnx is not None
+        if config.reduce_range_for_onnx and is_from_onnx and not get_target(config.target).sums_int8_exactly:
             self._reduce_ranges()
         for entry, ruling in self.rulings.items():
             entry.plan = self._plan(entry, ruling)

@@ -2,67 +2,81 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from torch import nn
 
 from fxquant.api.frozen import frozen_module
-from fxquant.backends import ownership, side_files
-from fxquant.backends.atomic import check_output
+from fxquant.backends.exports import flow
+from fxquant.backends.exports.flow import Exported, Verify
+from fxquant.backends.files import ownership, side_files
+from fxquant.backends.files.atomic import check_output
+from fxquant.config.targets import Target, export_formats
 from fxquant.errors import ExportError
 from fxquant.runs.modes import plain_modes
 
-# Each format's module has `export(module, path, **options)`. They are imported on use, for their dependencies.
-_EXPORTERS = {
-    "onnx": "fxquant.backends.onnx",
-    "gguf": "fxquant.backends.gguf",
-    "compressed-tensors": "fxquant.backends.checkpoints.compressed",
-    "quark": "fxquant.backends.checkpoints.quark",
-}
-_SUFFIXES = {".onnx": "onnx", ".gguf": "gguf"}
-FORMATS = tuple(_EXPORTERS)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
-def format_of(path: str | os.PathLike[str], format: str | None) -> str:
-    format = format or _SUFFIXES.get(Path(path).suffix.lower())
-    if format not in _EXPORTERS:
-        problem = (
-            f"Unknown format {format!r}"
-            if format
-            else f"The format of {path} does not follow from its suffix"
-        )
-        raise ExportError(
-            f"{problem}; allowed values are {', '.join(FORMATS)}. For fxquant's own, use fq.save."
-        )
-    return format
+def format_by_suffix(path: str | os.PathLike[str]) -> str | None:
+    suffix = Path(path).suffix.lower()
+    return next((name for name, target in export_formats().items() if target.suffix == suffix), None)
 
 
-def check_destination(path: Path, format: str | None, tokenizer: Any = None) -> None:
+def _target(path: str | os.PathLike[str], format: str | None) -> Target:
+    formats = export_formats()
+    if target := formats.get(format or format_by_suffix(path) or ""):
+        return target
+    problem = (
+        f"Unknown format {format!r}" if format else f"The format of {path} does not follow from its suffix"
+    )
+    raise ExportError(f"{problem}; allowed values are {', '.join(formats)}. For fxquant's own, use fq.save.")
+
+
+def check_destination(
+    path: Path, format: str | None, tokenizer: PreTrainedTokenizerBase | None = None
+) -> None:
     """Refuses a path that `export`, or with no format `save`, would refuse once the work is done."""
-    if format in _SUFFIXES.values():
-        folder, last = path.parent, path.name
+    if format is None:
+        check_output(path, ownership.DESCRIPTION, side_files.files_of(tokenizer))
     else:
-        folder, last = path, ownership.DESCRIPTION if format is None else ownership.CONFIG
-    check_output(folder, last, side_files.files_of(None if format == "gguf" else tokenizer))
+        flow.check_destination(_target(path, format), path, tokenizer)
 
 
 @plain_modes()
 def export(
-    quantized: Any,
+    quantized: nn.Module,
     path: str | os.PathLike[str],
     format: str | None = None,
     *,
-    example_inputs: Any = None,
-    **options: Any,
-) -> Any:
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    verify: Verify = True,
+    example_inputs: object = None,
+    **options: object,
+) -> Exported:
     """Writes the model for another runtime. The format follows from the suffix unless it is given.
 
-    `example_inputs` is one batch: to trace a model in eager mode that was quantized without any, and to check an
-    ONNX file on.
+    `example_inputs` is one batch: to trace a model in eager mode that was quantized without any, and to check the
+    export on. The other options are the format's.
     """
-    format = format_of(path, format)
-    module = frozen_module(quantized, "export", needs_graph=format == "onnx", example=example_inputs)
-    if format == "onnx" and example_inputs is not None:
-        options["example_inputs"] = example_inputs
-    return importlib.import_module(_EXPORTERS[format]).export(module, Path(path), **options)
+    target = _target(path, format)
+    module = frozen_module(quantized, "export", needs_graph=target.needs_graph, example=example_inputs)
+    return flow.export(
+        target,
+        module,
+        Path(path),
+        tokenizer=tokenizer,
+        verify=verify,
+        example_inputs=example_inputs,
+        **options,
+    )
+
+
+FORMATS = tuple(export_formats())
+
+
+def format_of(path: Path, format: str | None) -> str:
+    return _target(path, format).name

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.analysis.planning import NothingToQuantizeError
 from fxquant.analysis.residual import find_streams
 from fxquant.backends import saved
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
+from fxquant.config.targets import TargetError, get_target
 from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import ConfigError, ExportError, FxQuantWarning, LoadError
 from fxquant.frontends.meta_capture import capture_meta
@@ -24,14 +26,13 @@ from fxquant.inspection import footprint
 from fxquant.inspection.dry_run import META, frozen_shell, without_values
 from fxquant.inspection.forecast import Forecast, Leftover, leftovers_of, pattern_matches, sites_of
 from fxquant.inspection.summary import Summary, summarize
-from fxquant.ir.layers import CACHE, layer_of, weight_of
+from fxquant.ir.layers import layer_of, weight_of
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import infer_types
 from fxquant.models import pretrained
 from fxquant.passes.annotate import Annotate
 from fxquant.passes.check_hints import CheckHints
-from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.plan_all_operators import PlanAllOperators
 from fxquant.recipes import best
 from fxquant.recipes.foreseeing import algorithms_for, canonical
@@ -86,18 +87,18 @@ def _plan_graph(program: Program, config: Config, tokens: int) -> Forecast:
     scale_groups, rotation_sites = sites_of(annotated)
     _untie_for_rotation(annotated, algorithms)
     frozen = frozen_shell(annotated, config)
-    target = None if refusals or config.target == "cpu" else config.target
-    if target is None:
+    target = get_target(None if refusals else config.target)
+    if not target.is_format:
         frozen.metadata.config = config.to_dict()
         file_bytes = footprint.weights_file_bytes(frozen) + footprint.json_bytes(_description(frozen))
     else:
-        file_bytes = footprint.exported_bytes(frozen, target)
+        file_bytes = target.estimate_bytes(frozen)
     summary = summarize(frozen)
     demands = _demands(annotated, summary, algorithms, tokens)
     forecast = _forecast(summary, config, algorithms, demands, leftovers_of(frozen, frozen.events))
     return dataclasses.replace(
         forecast,
-        format=target or "fxquant",
+        format=target.name if target.is_format else "fxquant",
         file_bytes=file_bytes,
         scale_groups=scale_groups,
         rotation_sites=rotation_sites,
@@ -107,21 +108,23 @@ def _plan_graph(program: Program, config: Config, tokens: int) -> Forecast:
 
 def _fitted(program: Program, config: Config) -> tuple[Program, tuple[str, ...]]:
     """A target stops at its first objection, so it is asked again without the algorithms, and without the cache."""
-    annotated = run_passes(program.copy(), [Annotate(), CheckHints()], Context(config, device=META))
+
+    def annotated(variant: Config) -> Program:
+        return run_passes(program.copy(), [Annotate(), CheckHints()], Context(variant, device=META))
+
     plain = dataclasses.replace(config, algo_config=None)
     refusals: list[str] = []
     for variant in (config, plain, dataclasses.replace(plain, kv_cache_quant_config={})):
-        context = Context(variant, device=META)
-        program = annotated.copy()
-        for node in program.graph.nodes if not variant.kv_cache_quant_config and refusals else ():
-            CACHE.pop(node)
         try:
-            run_passes(program, [FitTarget()], context)
-        except ConfigError as error:
+            fitted = annotated(variant)
+        except TargetError as error:
             refusals.append(str(error))
+        except NothingToQuantizeError:
+            if not refusals:  # or else only the cache was quantized
+                raise
         if not refusals:
-            return program, ()
-    return annotated, tuple(dict.fromkeys(refusals))
+            return fitted, ()
+    return annotated(dataclasses.replace(config, target=None)), tuple(dict.fromkeys(refusals))
 
 
 def _untie_for_rotation(program: Program, algorithms: Sequence[AlgoConfig]) -> None:

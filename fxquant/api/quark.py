@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from fxquant.api.exporting import export
 from fxquant.api.frozen import ADOPTED, quantized_model
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
+from fxquant.backends.exports.flow import Exported, Verify
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
@@ -22,6 +23,9 @@ from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
 from fxquant.models import hugging_face
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class ModelQuantizer:
     """Quantizes in place: the model that goes in is the one that comes out."""
@@ -29,7 +33,7 @@ class ModelQuantizer:
     def __init__(self, config: Config | str) -> None:
         self.config = as_config(config)
 
-    def quantize_model(self, model: nn.Module, dataloader: Iterable[Any] | None = None) -> nn.Module:
+    def quantize_model(self, model: nn.Module, dataloader: Iterable[object] | None = None) -> nn.Module:
         """A model that cannot be traced, or has no example to be traced with, is quantized in eager mode."""
         eager = dataclasses.replace(self.config, quant_mode=QuantizationMode.eager_mode)
         example, data = (None, None) if dataloader is None else peek(dataloader)
@@ -85,7 +89,7 @@ class ModelExporter:
             raise ConfigError("ModelExporter needs export_dir, the folder to write to.")
         self.config, self.export_dir = config or ExporterConfig(), Path(export_dir)
 
-    def export_onnx_model(self, model: nn.Module, input_args: Any = None, **options: Any) -> Any:
+    def export_onnx_model(self, model: nn.Module, input_args: object = None, **options: Any) -> Exported:
         """Writes quark_model.onnx. Only a model in eager mode needs `input_args`, to be traced with."""
         return export(model, self.export_dir / "quark_model.onnx", example_inputs=input_args, **options)
 
@@ -93,11 +97,11 @@ class ModelExporter:
         self,
         model: nn.Module,
         quant_config: Config | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         custom_mode: str = "quark",
         *,
-        verify: bool | str = True,
-    ) -> Any:
+        verify: Verify = True,
+    ) -> Exported:
         """What is written comes from the model itself, so `quant_config` is not needed."""
         options = self.config.json_export_config
         if options.weight_format != "real_quantized":
@@ -110,7 +114,7 @@ class ModelExporter:
             "quark",
             tokenizer=tokenizer,
             verify=verify,
-            custom_mode=None if custom_mode == "quark" else custom_mode,
+            custom_mode=custom_mode,
             pack_method=options.pack_method,
             kv_cache_group=options.kv_cache_group or None,
             min_kv_scale=options.min_kv_scale,
@@ -119,12 +123,12 @@ class ModelExporter:
     def export_gguf_model(
         self,
         model: nn.Module,
-        tokenizer_path: Any = None,
+        tokenizer_path: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         model_type: str | None = None,
         *,
-        tokenizer: Any = None,
-        verify: bool | str = True,
-    ) -> Any:
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        verify: Verify = True,
+    ) -> Exported:
         """Writes <model_type>.gguf. The tokenizer is an object, a folder or a hub name."""
         tokenizer = tokenizer or tokenizer_path
         if isinstance(tokenizer, (str, os.PathLike)):

@@ -13,7 +13,7 @@ _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]
 # Only for files with zero bytes: any other even number of bytes, "mañana" too, would pass for Chinese in UTF-16.
 _UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _MOST_CHAOS = 0.75  # the library's measure of nonsense: tables and code reach 0.7, other code pages exceed 1
-_LEAST_JUDGED = 16  # bytes; on fewer that measure means nothing
+_LEAST_MEASURED = 16  # bytes; on fewer that measure means nothing
 
 
 def encoding_of(
@@ -27,7 +27,7 @@ def encoding_of(
     best = min(readings, key=_doubt, default=None)
     if given and not (best and best.bom):
         return given
-    if best is None or (_doubt(best) > _MOST_CHAOS and len(content) >= _LEAST_JUDGED):
+    if best is None or (_doubt(best) > _MOST_CHAOS and len(content) >= _LEAST_MEASURED):
         raise refusal(
             f"{what} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: it has another encoding, is damaged, or "
             f"holds binary data. Save it as UTF-8{way_out}."

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from fxquant.config.decoding import decode, unfenced
 from fxquant.errors import ConfigError, suggest
@@ -20,9 +20,11 @@ DEEPEST_NESTING = 32
 
 
 JsonObject = dict[str, Any]
+_Word = TypeVar("_Word")
+_Value = TypeVar("_Value")
 
 
-class Record:
+class Settings:
     """Base of the frozen configuration dataclasses: field checks and a JSON form."""
 
     def _set(self, field: str, value: object) -> None:
@@ -67,11 +69,11 @@ class Record:
             raise self._refuse(field, "it must be a list of non-empty strings.")
         self._set(field, list(value))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+    def from_dict(cls, fields: Mapping[str, object]) -> Self:
         if not isinstance(fields, Mapping):
             raise ConfigError(f"A {cls.__name__} must be a JSON object, not {type(fields).__name__}.")
         known = {f.name: f for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
@@ -99,21 +101,24 @@ class Record:
         return cls.from_dict(read_json(path))
 
 
-def spelt_as(word: Any, choices: Iterable[object]) -> Any:
+Record = Settings
+
+
+def spelt_as(word: _Word, choices: Iterable[object]) -> _Word | str:
     """The choice that a word stands for, whatever its case and the spaces around it; else the word itself."""
     if not isinstance(word, str):
         return word
     return next((c for c in choices if isinstance(c, str) and c.lower() == word.strip().lower()), word)
 
 
-def with_keys(fields: Mapping[Any, Any], names: Iterable[str]) -> dict[Any, Any]:
+def with_keys(fields: Mapping[str, _Value], names: Iterable[str]) -> dict[str, _Value]:
     """The fields, with each key that stands for one of `names` spelt like it."""
     names = list(names)
     return _unique([(spelt_as(key, names), value) for key, value in fields.items()])
 
 
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    fields: dict[Any, Any] = {}
+def _unique(pairs: list[tuple[str, _Value]]) -> dict[str, _Value]:
+    fields: dict[str, _Value] = {}
     for key, value in pairs:
         if fields.setdefault(key, value) is not value and fields[key] != value:
             raise ConfigError(f"The key {key!r} is given twice, with different values. Remove one.")
@@ -137,8 +142,8 @@ def find_subclass(base: type, name: str) -> type | None:
     return by_short_name
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Record):
+def _plain(value: object) -> object:
+    if isinstance(value, Settings):
         return value.to_dict()
     if isinstance(value, Enum):
         return value.name
@@ -174,15 +179,15 @@ def parse_json(text: str | bytes, what: str) -> Any:
     return value
 
 
-def containers(value: Any) -> Iterator[list[Any]]:
+def containers(value: object) -> Iterator[list[JsonObject | list[object]]]:
     """The arrays and objects of a JSON value, a level at a time."""
-    level = [value]
-    while level := [item for item in level if isinstance(item, (dict, list))]:
+    items = [value]
+    while level := [item for item in items if isinstance(item, (dict, list))]:
         yield level
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+        items = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
 
 
-def is_nested_deeper(value: Any, depth: int) -> bool:
+def is_nested_deeper(value: object, depth: int) -> bool:
     return next(itertools.islice(containers(value), depth, None), None) is not None
 
 

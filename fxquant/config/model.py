@@ -10,15 +10,14 @@ from torch import nn
 
 from fxquant.config.algorithms import AlgoConfig, RangeSearchConfig, SolverConfig, algorithm
 from fxquant.config.dtypes import QuantizationMode, Role
-from fxquant.config.fields import Record, find_subclass
+from fxquant.config.fields import Settings, find_subclass
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+from fxquant.config.targets import get_target, target_names
 from fxquant.errors import ConfigError
-
-TARGETS = ("cpu", "onnx", "gguf", "compressed-tensors", "quark")
 
 
 @dataclass(frozen=True)
-class Config(Record):
+class Config(Settings):
     """Rules for a model's layers. Exclude beats name, which beats role, then type, then global."""
 
     global_quant_config: QuantizationConfig = field(default_factory=QuantizationConfig)
@@ -49,13 +48,13 @@ class Config(Record):
         self._check_algorithms()
         self._enum("quant_mode", QuantizationMode, required=True)
         self._flags("all_operators", "reduce_range_for_onnx")
+        self._choice("target", [None, *target_names()])
         if self.all_operators and self.quant_mode is QuantizationMode.eager_mode:
             raise self._refuse("all_operators", "eager mode sees only the layers. Use graph mode.")
-        if self.all_operators and not self.runs_online_ops and self.target in TARGETS:
+        if self.all_operators and not self.runs_online_ops:
             raise self._refuse(
                 "all_operators", f"the target {self.target!r} holds only layers. Choose 'onnx'."
             )
-        self._choice("target", [None, *TARGETS])
         self._number("seed", 0, 2**63 - 1, whole=True)
 
     @property
@@ -68,9 +67,9 @@ class Config(Record):
     @property
     def runs_online_ops(self) -> bool:
         """Whether the target can run operators that the original model does not have."""
-        return self.target in (None, "cpu", "onnx")
+        return get_target(self.target).runs_online_ops
 
-    def _rules(self, name: str, key: Callable[[Any], object]) -> None:
+    def _rules(self, name: str, key: Callable[[object], object]) -> None:
         rules = getattr(self, name) or {}
         if not isinstance(rules, Mapping):
             raise self._refuse(name, "it must be a mapping to QuantizationConfig objects.")

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from fxquant.config import quark_names, specs
+from fxquant.config.algorithms import AlgoConfig
 from fxquant.config.dtypes import Dtype, QSchemeType, Role, ScaleType
 from fxquant.config.model import Config
-from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+from fxquant.config.spec import GroupSize, QuantizationConfig, QuantizationSpec
 from fxquant.errors import ConfigError, suggest
+
+Algorithms = str | AlgoConfig | Sequence[str | AlgoConfig | Mapping[str, object]]
 
 _INT8_ROWS = specs.per_channel(Dtype.int8)
 _UINT8 = QuantizationSpec(Dtype.uint8)
@@ -27,39 +30,50 @@ def _k_quant(dtype: Dtype) -> QuantizationSpec:
     return specs.per_group(dtype, 32, scale_type=ScaleType.uint6, outer_group_size=256, float_offset=True)
 
 
-def _block(element: Dtype) -> tuple[QuantizationSpec, QuantizationSpec]:
-    return specs.mx(element), specs.mx(element, is_dynamic=True)
+class _Preset(NamedTuple):
+    weight: QuantizationSpec
+    inputs: QuantizationSpec | None = None
+    tables: QuantizationSpec = _INT8_ROWS  # for the embedding and the head
+    target: str | None = None  # whose blocks these are
+    has_integer_convolutions: bool = False
+    reduce_range_for_onnx: bool = False
 
 
-# (weights, inputs)
-_FORMATS: dict[str, tuple[QuantizationSpec, QuantizationSpec | None]] = {
-    "w8a8": (_INT8_ROWS, _UINT8),
-    "w8a8-dynamic": (_INT8_ROWS, specs.per_token(Dtype.int8)),
-    "w8a16": (_INT8_ROWS, None),
-    "w4a16": (_grouped(Dtype.uint4), None),
-    "w3a16": (_grouped(Dtype.uint3), None),
-    "w2a16": (_grouped(Dtype.uint2), None),
-    "w4a8": (_grouped(Dtype.uint4), specs.per_token(Dtype.int8)),
-    "w4a4": (_grouped(Dtype.uint4), specs.per_token(Dtype.int4, symmetric=False)),
-    "fp8": (QuantizationSpec(Dtype.fp8_e4m3), QuantizationSpec(Dtype.fp8_e4m3)),
-    "fp8-dynamic": (specs.per_channel(Dtype.fp8_e4m3), specs.per_token(Dtype.fp8_e4m3)),
+def _block(element: Dtype) -> _Preset:
+    return _Preset(specs.mx(element), specs.mx(element, is_dynamic=True))
+
+
+def _gguf(weight: QuantizationSpec) -> _Preset:
+    return _Preset(weight, tables=_Q8_0, target="gguf")
+
+
+_PRESETS = {
+    "w8a8": _Preset(_INT8_ROWS, _UINT8, has_integer_convolutions=True, reduce_range_for_onnx=True),
+    "w8a8-dynamic": _Preset(_INT8_ROWS, specs.per_token(Dtype.int8), reduce_range_for_onnx=True),
+    "w8a16": _Preset(_INT8_ROWS),
+    "w4a16": _Preset(_grouped(Dtype.uint4)),
+    "w3a16": _Preset(_grouped(Dtype.uint3)),
+    "w2a16": _Preset(_grouped(Dtype.uint2)),
+    "w4a8": _Preset(_grouped(Dtype.uint4), specs.per_token(Dtype.int8)),
+    "w4a4": _Preset(_grouped(Dtype.uint4), specs.per_token(Dtype.int4, symmetric=False)),
+    "fp8": _Preset(QuantizationSpec(Dtype.fp8_e4m3), QuantizationSpec(Dtype.fp8_e4m3)),
+    "fp8-dynamic": _Preset(specs.per_channel(Dtype.fp8_e4m3), specs.per_token(Dtype.fp8_e4m3)),
     "mxfp8": _block(Dtype.fp8_e4m3),
     "mxfp6": _block(Dtype.fp6_e2m3),
     "mxfp4": _block(Dtype.fp4),
     "mxint8": _block(Dtype.int8),
-    "nvfp4": (specs.nvfp4(), specs.nvfp4(is_dynamic=True)),
-    "gguf-q4_0": (specs.per_group(Dtype.int4, 32, scale_type=ScaleType.float16, signed_scale=True), None),
-    "gguf-q4_1": (specs.per_group(Dtype.uint4, 32, scale_type=ScaleType.float16, float_offset=True), None),
-    "gguf-q8_0": (_Q8_0, None),
-    "gguf-mxfp4": (specs.mx(Dtype.fp4), None),
-    "gguf-q4_k": (_k_quant(Dtype.uint4), None),
-    "gguf-q5_k": (_k_quant(Dtype.uint5), None),
-    "gguf-q6_k": (
-        specs.per_group(Dtype.int6, 16, scale_type=ScaleType.int8, outer_group_size=256, signed_scale=True),
-        None,
+    "nvfp4": _Preset(specs.nvfp4(), specs.nvfp4(is_dynamic=True)),
+    "gguf-q4_0": _gguf(specs.per_group(Dtype.int4, 32, scale_type=ScaleType.float16, signed_scale=True)),
+    "gguf-q4_1": _gguf(specs.per_group(Dtype.uint4, 32, scale_type=ScaleType.float16, float_offset=True)),
+    "gguf-q8_0": _gguf(_Q8_0),
+    "gguf-mxfp4": _gguf(specs.mx(Dtype.fp4)),
+    "gguf-q4_k": _gguf(_k_quant(Dtype.uint4)),
+    "gguf-q5_k": _gguf(_k_quant(Dtype.uint5)),
+    "gguf-q6_k": _gguf(
+        specs.per_group(Dtype.int6, 16, scale_type=ScaleType.int8, outer_group_size=256, signed_scale=True)
     ),
 }
-PRESETS = tuple(_FORMATS)
+PRESETS = tuple(_PRESETS)
 
 # Integer convolutions write integers. Without VNNI they sum pairs of products in 16 bits, which only
 # 7-bit weights cannot overflow.
@@ -74,8 +88,8 @@ _INTEGER_CONVOLUTION = QuantizationConfig(
 def preset(
     name: str,
     *,
-    group_size: int | str | None = None,
-    algorithms: Any = None,
+    group_size: GroupSize | None = None,
+    algorithms: Algorithms | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
@@ -90,7 +104,7 @@ def preset(
     if target is not None and config.target not in (None, target):
         raise ConfigError(f"The preset {name!r} is for the target {config.target!r}, not {target!r}.")
     weight = config.global_quant_config.weight
-    if group_size is not None and config.target == "gguf" and weight and group_size != weight.group_size:
+    if group_size is not None and config.target and weight and group_size != weight.group_size:
         raise ConfigError(f"The preset {name!r} has a fixed block size. Leave group_size unset.")
     return adjusted(
         config,
@@ -106,8 +120,8 @@ def preset(
 def adjusted(
     config: Config,
     *,
-    group_size: int | str | None = None,
-    algorithms: Any = None,
+    group_size: GroupSize | None = None,
+    algorithms: Algorithms | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
@@ -141,7 +155,7 @@ def as_config(config: Config | str) -> Config:
 
 def _base(name: str) -> Config:
     floats = {Role.router: QuantizationConfig()}
-    if name not in _FORMATS:
+    if name not in _PRESETS:
         rule = quark_names.scheme(name) if isinstance(name, str) else None
         if rule is None:
             raise ConfigError(
@@ -150,21 +164,20 @@ def _base(name: str) -> Config:
             )
         # As in Quark's script: plain rounding, with the head and the embedding in float.
         return Config(rule, role_quant_config={**floats, Role.head: QuantizationConfig()})
-    weight, inputs = _FORMATS[name]
-    is_gguf = name.startswith("gguf-")
-    tables = QuantizationConfig(weight=_Q8_0 if is_gguf else _INT8_ROWS)
-    convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d) if name == "w8a8" else ()
+    own = _PRESETS[name]
+    tables = QuantizationConfig(weight=own.tables)
+    convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d) if own.has_integer_convolutions else ()
     return Config(
-        QuantizationConfig(input_tensors=inputs, weight=weight),
+        QuantizationConfig(input_tensors=own.inputs, weight=own.weight),
         layer_type_quant_config=dict.fromkeys(convolutions, _INTEGER_CONVOLUTION),
         role_quant_config={**floats, Role.embedding: tables, Role.head: tables},
         algo_config="auto",
-        target="gguf" if is_gguf else None,
-        reduce_range_for_onnx=name.startswith("w8a8"),
+        target=own.target,
+        reduce_range_for_onnx=own.reduce_range_for_onnx,
     )
 
 
-def _regrouped(rule: QuantizationConfig, group_size: Any) -> QuantizationConfig:
+def _regrouped(rule: QuantizationConfig, group_size: GroupSize) -> QuantizationConfig:
     if rule.weight is None or not rule.weight.element.format.is_scaled:
         raise ConfigError("group_size needs a scheme with scaled weights. Leave it unset.")
     weight = dataclasses.replace(

@@ -90,8 +90,8 @@ def _spec(words: dict[str, Any] | None, is_activation: bool) -> QuantizationSpec
             else specs.nvfp4(is_dynamic=is_activation)
         )
     dtype = Dtype.fp8_e4m3 if name == "fp8" else Dtype[name]
-    fields = {
-        "symmetric": words["symmetry"] and words["symmetry"] == "sym",
+    fields: dict[str, Any] = {
+        "symmetric": {"sym": True, "asym": False}.get(words["symmetry"]),
         "observer_cls": _OBSERVERS[words["observer"]],
         "scale_type": ScaleType.float,
         "is_dynamic": is_activation and (words["timing"] == "dynamic" or scope in ("token", "group")),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fxquant.config import specs
-from fxquant.config.dtypes import Dtype, QSchemeType, ScaleType
-from fxquant.config.fields import Record
+from fxquant.config.dtypes import Dtype, QSchemeType, RoundType, ScaleType
+from fxquant.config.fields import Settings
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 
 _OBSERVERS = {
@@ -21,14 +21,14 @@ _OBSERVERS = {
 
 
 @dataclass(frozen=True)
-class _Shorthand(Record):
+class _Shorthand(Settings):
     dtype: ClassVar[Dtype]
     qscheme: ClassVar[QSchemeType] = QSchemeType.per_tensor
 
     observer_method: str | None = None
     symmetric: bool | None = None
-    scale_type: Any = None
-    round_method: Any = None
+    scale_type: ScaleType | str | None = None
+    round_method: RoundType | str | None = None
     is_dynamic: bool = False
     ch_axis: int | None = None
     group_size: int | None = None
@@ -43,8 +43,9 @@ class _Shorthand(Record):
     def to_quantization_spec(self) -> QuantizationSpec:
         fields = self.to_dict()
         method = fields.pop("observer_method")
-        observer: Any = _OBSERVERS[method] if method and self.qscheme is QSchemeType.per_tensor else None
-        return QuantizationSpec(self.dtype, observer, qscheme=self.qscheme, **fields)
+        if method and self.qscheme is QSchemeType.per_tensor:
+            fields["observer_cls"] = _OBSERVERS[method]
+        return QuantizationSpec(self.dtype, qscheme=self.qscheme, **fields)
 
 
 class FP8E4M3PerTensorSpec(_Shorthand):

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from fxquant.config.dtypes import Dtype, QSchemeType, RoundType, ScaleRule, ScaleType
-from fxquant.config.fields import Record, find_subclass
+from fxquant.config.fields import Settings, find_subclass
+
+GroupSize = int | Literal["auto"]
 
 MX_BLOCK = 32
 LARGEST_GROUP = 1 << 24
@@ -26,7 +28,7 @@ class ObserverTraits:
 
 
 @dataclass(frozen=True)
-class QuantizationSpec(Record):
+class QuantizationSpec(Settings):
     """How one tensor is quantized. Fields left as None get the default that suits the others."""
 
     dtype: Dtype
@@ -37,7 +39,7 @@ class QuantizationSpec(Record):
     qscheme: QSchemeType | None = None
     ch_axis: int | None = None
     is_dynamic: bool | None = None
-    group_size: int | Literal["auto"] | None = None
+    group_size: GroupSize | None = None
     mx_element_dtype: Dtype | None = None
     reduce_range: bool = False  # leave the top bit unused
     scale_rule: ScaleRule | None = None
@@ -172,7 +174,7 @@ class QuantizationSpec(Record):
 
 
 @dataclass(frozen=True)
-class QuantizationConfig(Record):
+class QuantizationConfig(Settings):
     """How one layer is quantized. A tensor with no spec stays in float."""
 
     input_tensors: QuantizationSpec | None = None

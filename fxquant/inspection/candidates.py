@@ -10,11 +10,11 @@ from fxquant.config.dtypes import Dtype, QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config, preset
 from fxquant.config.spec import QuantizationConfig
+from fxquant.config.targets import get_target
 from fxquant.errors import ConfigError
 
 Candidate = Config | QuantizationConfig | str
 _WIDTHS = (2, 3, 4, 5, 6, 8)
-_GGUF = ("gguf-q4_0", "gguf-q4_k", "gguf-q5_k", "gguf-q6_k", "gguf-q8_0")
 _MX = ("mxfp4", "mxfp6", "mxfp8")
 
 
@@ -64,8 +64,8 @@ def candidate_config(candidate: Candidate) -> Config:
 def _relatives(base: Config) -> list[Config]:
     """The base's format at the other widths that its family has."""
     weight = base.global_quant_config.weight
-    if base.target == "gguf":
-        return [base, *map(preset, _GGUF)]
+    if presets := get_target(base.target).search_presets:
+        return [base, *map(preset, presets)]
     if weight is not None and weight.dtype is Dtype.mx:
         return [base, *map(preset, _MX)]
     if weight is None or not weight.element.format.is_integer:

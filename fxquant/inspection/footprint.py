@@ -7,23 +7,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fxquant.analysis import ggml
 from fxquant.analysis.blocks import find_blocks
 from fxquant.analysis.quantizers import input_axis, output_axis
+from fxquant.analysis.sizes import storage_key
 from fxquant.calibration.storage import memory_budget
-from fxquant.inspection.dry_run import storage_key
-from fxquant.inspection.summary import carried_bytes, float_parameters
-from fxquant.ir import ops
-from fxquant.ir.layers import kind_of, layer_nodes, layer_of, quantized_weight, weight_of
-from fxquant.ir.program import Program, argument
+from fxquant.ir.layers import Kind, kind_of, layer_nodes, layer_of, weight_of
+from fxquant.ir.program import Program
 from fxquant.ir.types import sample_shape
-from fxquant.numerics.tensor import QuantizedTensor
 
 _TENSOR_HEADER = 75  # of a safetensors entry, without its name
-_GGUF_TOKEN = 36  # a token's text, type and merge rule
-_ONNX_NODE = 210  # what a node of the program takes in an ONNX graph, on average
 _IMPORTS = 600 << 20
-_CODE_WIDTHS = {"onnx": (2, 4, 8, 16, 32), "quark": (4, 8, 16, 32)}
 
 
 def weights_file_bytes(program: Program) -> int:
@@ -35,39 +28,6 @@ def weights_file_bytes(program: Program) -> int:
 
 def json_bytes(description: object) -> int:
     return len(json.dumps(description, separators=(",", ":"), default=str))
-
-
-def exported_bytes(program: Program, target: str) -> int:
-    """Of a frozen program's weights as an export format lays them out, with GGUF's vocabulary or ONNX's graph."""
-    total = _ONNX_NODE * len(program.graph.nodes) if target == "onnx" else 0
-    total += 0 if target in ("onnx", "gguf") else carried_bytes(program)
-    for node in program.calls(ops.dequantize_weight):
-        codes = quantized_weight(program, node)
-        assert codes is not None
-        total += _exported_codes(codes, target, argument(node, "dtype").itemsize)
-    for weight in (program.weights[name] for name in float_parameters(program)):
-        total += 4 * weight.numel() if target == "gguf" and weight.dim() == 1 else weight.nbytes
-    vocabulary = (program.metadata.hf_config or {}).get("vocab_size", 0) if target == "gguf" else 0
-    return total + _GGUF_TOKEN * vocabulary
-
-
-def _exported_codes(codes: QuantizedTensor, target: str, float_size: int) -> int:
-    count, grid, params = math.prod(codes.shape), codes.grid, codes.params
-    if target == "gguf":
-        import gguf  # slow to import
-
-        name = ggml.type_for(grid, codes.shape[1]) if len(codes.shape) == 2 else None
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] if name else (1, float_size)
-        return int(count // block * size)
-    bits = next(
-        (width for width in _CODE_WIDTHS.get(target, ()) if width >= grid.format.bits), grid.format.bits
-    )
-    zero_points = 0 if params.zero_point is None else params.zero_point.numel()
-    total = (count + zero_points) * bits // 8
-    if params.scale is None:
-        return total
-    keeps_type = target == "onnx" or params.scale.element_size() == 1
-    return total + (params.scale.nbytes if keeps_type else params.scale.numel() * float_size)
 
 
 @dataclass(frozen=True)
@@ -117,8 +77,8 @@ def demands_of(
     )
 
 
-def _columns(shape: Sequence[int], kind: str) -> tuple[int, int]:
+def _columns(shape: Sequence[int], kind: Kind) -> tuple[int, int]:
     """How many Hessians a layer has, and their size."""
     if kind == "experts":
         return shape[0], shape[2]
-    return 1, math.prod(shape) // shape[output_axis(kind)]  # type: ignore[arg-type]
+    return 1, math.prod(shape) // shape[output_axis(kind)]

@@ -11,13 +11,12 @@ from collections.abc import Mapping, Sequence
 
 from torch import fx
 
-from fxquant.analysis.checkpoint_limits import CHECKPOINTS
-from fxquant.analysis.layer_table import layer_classes
+from fxquant.analysis.layer_table import layer_classes, table_of
 from fxquant.analysis.planning import NothingToQuantizeError
 from fxquant.analysis.rules import matches, rule_for
-from fxquant.analysis.serving import fused_sets
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig
+from fxquant.config.targets import get_target
 from fxquant.errors import ConfigError, FxQuantWarning, warn
 from fxquant.inspection.dry_run import frozen_shell, stored_bytes, without_values
 from fxquant.inspection.summary import summarize
@@ -26,14 +25,13 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import dtype_of, sample_shape
 from fxquant.passes.annotate import Annotate
-from fxquant.passes.fit_target import FitTarget
 
 
 def annotated(canonical: Program, config: Config) -> Program:
     """A copy with the config's plans, as the target leaves them. What it says of them is for `prepare` to tell."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FxQuantWarning)
-        return run_passes(canonical.copy(), [Annotate(), FitTarget()], Context(config))
+        return run_passes(canonical.copy(), [Annotate()], Context(config))
 
 
 class Mixture:
@@ -75,10 +73,8 @@ class Mixture:
         for node in layers:
             bonds.add_edge(node, layer_of(node).name)
             bonds.add_edge(node, weight_of(node) if kind_of(node) else node)
-            if target in CHECKPOINTS and kind_of(node) == "experts":
-                bonds.add_edge(node, ("all experts",))
-        for nodes in fused_sets(self.program) if target in CHECKPOINTS else ():
-            networkx.add_path(bonds, nodes)
+        for entries in get_target(target).bound_layers(table_of([self.program])):
+            networkx.add_path(bonds, [entry.name for entry in entries])
         units = ([node for node in layers if node in part] for part in networkx.connected_components(bonds))
         return [unit for unit in units if unit]
 

@@ -17,7 +17,6 @@ from fxquant.passes.canonicalize import Canonicalize
 from fxquant.passes.check_hints import CheckHints
 from fxquant.passes.expand_attention import ExpandAttention
 from fxquant.passes.fit_scales import FitScales
-from fxquant.passes.fit_target import FitTarget
 from fxquant.passes.fold_batch_norm import FoldBatchNorm
 from fxquant.passes.fold_qdq import FoldQDQ
 from fxquant.passes.freeze import Freeze
@@ -129,7 +128,7 @@ def canonicalizing() -> list[Pass]:
 
 def planning(config: Config) -> list[Pass]:
     """These change no weight, and also run on a model without values."""
-    steps = [Annotate(), FitTarget(), FitScales()]
+    steps = [Annotate(), FitScales()]
     if config.all_operators:
         steps.append(PlanAllOperators())
     if config.algorithms:

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import fxquant as fq
-from fxquant.backends import verification
 from fxquant.backends.checkpoints.contents import read_contents
+from fxquant.backends.exports import verification
+from fxquant.config.targets import get_target
 from fxquant.ir import ops
 
 FORMAT = "compressed-tensors"
@@ -89,7 +90,7 @@ def test_the_consumer_rounds_4_bit_activations_as_we_do(tmp_path, preset):
     quantized = kit.quantize(kit.model("llama", torch.bfloat16), preset, target=FORMAT)
     fq.export(quantized, tmp_path, FORMAT, verify=False)
     reloaded = kit.reload_here(FORMAT, (tmp_path, kit.BATCH)) or kit.absent(FORMAT)
-    for linear in read_contents(quantized.program, FORMAT).linears:
+    for linear in read_contents(quantized.program, get_target(FORMAT)).projections:
         weight = linear.weight.dequantize(torch.bfloat16)
         grid, outer = str(linear.input.quantizer.grid), linear.input.params.outer_scale
         # In float32, which has no ties between two codes for each side to break in its own way.

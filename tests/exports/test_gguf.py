@@ -10,8 +10,7 @@ import torch
 import zoo
 
 import fxquant as fq
-from fxquant.analysis import ggml
-from fxquant.backends.gguf import blocks, llama_cpp, reading
+from fxquant.backends.gguf import blocks, ggml, llama_cpp, reading
 from fxquant.config.dtypes import Dtype, ScaleType
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor

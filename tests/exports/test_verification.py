@@ -12,9 +12,9 @@ import zoo
 from tokenizers import Tokenizer, normalizers
 
 import fxquant as fq
-from fxquant.backends import rebuilding, verification
 from fxquant.backends.checkpoints import folder, reload
-from fxquant.backends.gguf import _Tensors
+from fxquant.backends.exports import rebuilding, verification
+from fxquant.backends.gguf.writing import _Tensors
 from fxquant.ir.interpreter import relative_error
 
 FORMAT = "compressed-tensors"
@@ -158,7 +158,7 @@ def test_a_model_that_is_no_decoder_is_run_with_no_example(tmp_path, name):
 def test_a_loader_that_misreads_is_found_among_flipped_codes(tmp_path, monkeypatch):
     """transformers drops the outer scales of NVFP4 experts."""
     reload.versions(FORMAT) or kit.absent(FORMAT)
-    monkeypatch.setattr("fxquant.backends.checkpoints.compressed._UNREAD_EXPERTS", set())
+    monkeypatch.setattr("fxquant.backends.compressed_tensors.writing._UNREAD_EXPERTS", set())
     with pytest.raises(fq.ExportError, match="with compressed-tensors"):
         fq.export(kit.quantize("mixtral", "nvfp4"), tmp_path, FORMAT)
 
@@ -188,8 +188,8 @@ def test_a_fault_in_a_gguf_file_changes_nothing_on_disk(tmp_path, monkeypatch, n
 @pytest.mark.parametrize(
     ("target", "fault", "message"),
     [
-        ("fxquant.backends.gguf.Model.in_row_order", lambda self, name, rows: rows, "attn_q"),
-        ("fxquant.backends.gguf.Model.extra_tensors", lambda self: {}, "other results"),
+        ("fxquant.backends.gguf.model.Model.in_row_order", lambda self, name, rows: rows, "attn_q"),
+        ("fxquant.backends.gguf.model.Model.extra_tensors", lambda self: {}, "other results"),
         ("gguf.GGUFWriter.add_rope_freq_base", lambda self, base: None, "other results"),
         (
             "gguf.GGUFWriter.add_token_merges",

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from source_kit import snapshot
 
 import fxquant as fq
-from fxquant.backends.atomic import staged_folder
+from fxquant.backends.files.atomic import staged_folder
 from fxquant.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")

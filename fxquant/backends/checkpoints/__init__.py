@@ -1,1 +1,1 @@
-"""Hugging Face folders with quantized weights: compressed-tensors and Quark checkpoints."""
+"""What the formats of Hugging Face checkpoints share: their rules, their contents, their folder and their check."""

@@ -9,26 +9,27 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from fxquant.backends.checkpoints import reload
-from fxquant.backends.rebuilding import quietly
+from fxquant.backends.exports.rebuilding import quietly
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
 
-# amd-quark pins an older transformers and onnx than fxquant's, so it may need an interpreter of its own.
+# An interpreter for the packages whose pins conflict with fxquant's.
 PYTHON_VARIABLE = "FXQUANT_CONSUMER_PYTHON"
-PACKAGES = {"compressed-tensors": "compressed-tensors", "quark": "amd-quark"}
-Job = tuple[Path, dict[str, Any]]  # a folder, and the arguments to run it on
+Job = tuple[Path, dict[str, object]]  # a folder, and the arguments to run it on
 
 
 class Reloaded(NamedTuple):
     consumer: str
     logits: Tensor | None
-    facts: dict[str, Any]  # "missing_keys" and "unexpected_keys", or "error"
-    model: Any = None  # if it was loaded in this process
+    facts: JsonObject  # "missing_keys" and "unexpected_keys", or "error"
+    model: PreTrainedModel | None = None  # if it was loaded in this process
 
 
 def reload_here(package: str, job: Job) -> Reloaded | None:

@@ -1,58 +1,51 @@
-"""Writes a Hugging Face folder: whole and checked, or not at all."""
+"""Writes a Hugging Face folder."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.backends import ownership, side_files
-from fxquant.backends.atomic import staged_folder
-from fxquant.backends.checkpoints import verify as checking
-from fxquant.backends.checkpoints.contents import Contents
-from fxquant.backends.exported import Exported, Verify, report
+from fxquant.backends.checkpoints.contents import Contents, read_contents
+from fxquant.backends.checkpoints.target import CheckpointTarget
+from fxquant.backends.exports.flow import Exportable, ExportJob
+from fxquant.backends.files import ownership
 from fxquant.backends.saved import weights_file
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
-from fxquant.models.module import ProgramModule
 
-SHARD_BYTES = 5_000_000_000
+# A format's quantization_config, and the tensors of the quantized layers and caches.
+Encoded = tuple[JsonObject, dict[str, Tensor]]
 _INDEX = "model.safetensors.index.json"
 
 
 def write(
-    module: ProgramModule,
-    contents: Contents,
-    quantized: dict[str, Tensor],
-    path: Path,
-    tokenizer: Any,
-    verify: Verify,
-    shard_bytes: int,
-) -> Exported:
+    target: CheckpointTarget, job: ExportJob, encode: Callable[[Contents], Encoded], shard_bytes: int
+) -> Contents:
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ExportError(f"max_shard_bytes is {shard_bytes!r}; it must be a positive number of bytes.")
+    program = job.program
+    contents = read_contents(program, target)
+    contents.config["quantization_config"], quantized = encode(contents)
+    _write_shards(job.path, program.carried.extras | contents.floats | quantized, shard_bytes)
+    if generation := _generation_config(job.module):
+        _write_json(job.path / "generation_config.json", generation)
+    _write_json(job.path / target.main_file, contents.config)
+    job.notices += contents.notices
     if contents.dtype is not torch.float32 and _has_finer_scales(quantized):
-        contents.notices.append(
+        job.notices.append(
             f"Loaders may round the scales to the model's {contents.dtype}. Quantize with "
-            f"target={contents.format!r}, which solves on such scales."
+            f"target={target.name!r}, which solves on such scales."
         )
-    program, check = module.program, None
-    with staged_folder(path, last=ownership.CONFIG) as stage:
-        side_files.write(program, stage, tokenizer, path, ownership.CONFIG)
-        _write_shards(stage, program.carried.extras | contents.floats | quantized, shard_bytes)
-        if generation := _generation_config(module):
-            _write_json(stage / "generation_config.json", generation)
-        _write_json(stage / ownership.CONFIG, contents.config)
-        nbytes = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
-        if verify:
-            check = checking.check(
-                module, contents, stage, side_files.tokenizer_of(program, tokenizer), verify
-            )
-    if program.signature.is_causal_lm and not ownership.tokenizer_files(path):
-        contents.notices.append("The folder has no tokenizer. Pass tokenizer= to include one.")
-    return report(path, contents.format, nbytes, contents.notices, check)
+    if program.signature.is_causal_lm and not (
+        ownership.tokenizer_files(job.path)
+        or ownership.users_tokenizer_files(job.destination, target.main_file)
+    ):
+        job.notices.append("The folder has no tokenizer. Pass tokenizer= to include one.")
+    return contents
 
 
 def _has_finer_scales(tensors: dict[str, Tensor]) -> bool:
@@ -62,13 +55,13 @@ def _has_finer_scales(tensors: dict[str, Tensor]) -> bool:
     )
 
 
-def _generation_config(module: ProgramModule) -> dict[str, Any] | None:
+def _generation_config(module: Exportable) -> JsonObject | None:
     if hasattr(module, "generation_config"):  # users set their defaults on it
-        return dict(json.loads(module.generation_config.to_json_string()))  # type: ignore[operator,union-attr]
+        return dict(json.loads(module.generation_config.to_json_string()))
     return module.program.metadata.generation_config
 
 
-def _write_json(file: Path, value: Any) -> None:
+def _write_json(file: Path, value: JsonObject) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 

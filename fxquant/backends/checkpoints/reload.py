@@ -10,7 +10,11 @@ import importlib.metadata
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedModel
 
 PACKAGE_MISSING = 3
 
@@ -24,7 +28,9 @@ def versions(package: str) -> str | None:
         return None
 
 
-def run(folder: str, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+def run(
+    folder: str, inputs: dict[str, object]
+) -> tuple[Tensor | None, dict[str, object], PreTrainedModel | None]:
     """The logits, the loader's report and the model; or its error, between two Nones."""
     import torch
     import transformers

@@ -1,171 +1,96 @@
-"""GGUF files for llama.cpp."""
+"""GGUF files for llama.cpp. Only writing and verifying import the gguf package."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import dataclasses
+import math
+from typing import TYPE_CHECKING
 
-import gguf
 import torch
-from torch import Tensor
 
-from fxquant.analysis import ggml
-from fxquant.backends.atomic import staged_folder
-from fxquant.backends.exported import Exported, Verify, check_options, report, some
-from fxquant.backends.gguf import blocks
-from fxquant.backends.gguf import verify as checking
-from fxquant.backends.gguf.model import Model
-from fxquant.backends.gguf.vocabulary import add_vocabulary
-from fxquant.backends.side_files import tokenizer_of
-from fxquant.backends.state_dict import Weight, hugging_face_config, original_weights, refuse_rewrite
-from fxquant.errors import ExportError
-from fxquant.ir import ops
-from fxquant.ir.annotations import module_of
+from fxquant.analysis import sizes
+from fxquant.backends.exports.target import TransformersTarget
+from fxquant.backends.gguf import ggml
+from fxquant.config.model import Config
+from fxquant.ir.layers import Quantizer
 from fxquant.ir.program import Program
-from fxquant.models.module import ProgramModule
-from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.ir.table import LayerEntry, LayerTable
 
-FORMAT = "gguf"
-_FLOAT_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16"}
-_FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "MXFP4": "MXFP4_MOE"}
+if TYPE_CHECKING:
+    from fxquant.backends.exports.flow import ExportJob
+    from fxquant.backends.exports.state_dict import Weight
+    from fxquant.backends.exports.verification import Check
 
-
-def export(
-    module: ProgramModule, path: Path, *, tokenizer: Any = None, verify: Verify = True, **unknown: Any
-) -> Exported:
-    check_options(FORMAT, verify, unknown, ("tokenizer", "verify"))
-    if path.is_dir():
-        raise ExportError(
-            f"{path} is a folder, and GGUF is one file. Name it, such as {path / 'model.gguf'}."
-        )
-    program = module.program
-    model = _model(program)
-    weights = {
-        n: weight for n, weight in original_weights(program, FORMAT).items() if weight.origin.is_parameter
-    }
-    tensors = _Tensors(model, weights, program.paged)
-    notices = [*model.notices, *tensors.notices()]
-    if buffers := list(program.carried.tensors):
-        notices.append(f"GGUF has no place for the source's {some(buffers)}, which the model never reads.")
-    tokenizer = tokenizer_of(program, tokenizer)
-    writer = gguf.GGUFWriter(None, model.architecture)
-    writer.add_quantized_by("fxquant")
-    writer.add_name(Path(model.config.get("_name_or_path") or path.stem).name)
-    writer.add_file_type(
-        gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(tensors.main_type, tensors.main_type)}"]
-    )
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    model.add_hyperparameters(writer)
-    if tokenizer is None:
-        writer.add_tokenizer_model("none")
-        notices.append("The file has no tokenizer, so llama.cpp can run it only on ids. Pass tokenizer=.")
-    else:
-        stop = (program.metadata.generation_config or {}).get("eos_token_id") or []
-        add_vocabulary(
-            writer, tokenizer, model.config["vocab_size"], stop if isinstance(stop, list) else [stop]
-        )
-    for name, (type_name, rows) in tensors.stored.items():
-        writer.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[type_name])
-    with staged_folder(path.parent, last=path.name) as stage:
-        with contextlib.closing(writer):
-            writer.write_header_to_file(stage / path.name)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        check = checking.check(module, weights, stage / path.name, tokenizer, verify) if verify else None
-    return report(path, FORMAT, path.stat().st_size, notices, check)
+_TOKEN_BYTES = 36  # a token's text, type and merge rule
+_ONLY_WEIGHTS = "the file describes only weights"
+_USE_A_PRESET = "Choose a gguf-* preset."
 
 
-def _model(program: Program) -> Model:
-    config = hugging_face_config(program, FORMAT)
-    if reason := ggml.model_objection(config, program.signature.is_causal_lm):
-        raise ExportError(f"{reason}. Choose another format.")
-    if reason := ggml.carried_objection(program.carried.tensors):
-        raise ExportError(f"{reason}. Choose a checkpoint format, or save the model without them.")
-    for node in program.calls(ops.quantize, ops.fake_quantize, ops.cache_encode):
-        raise ExportError(
-            f"GGUF describes only weights, and this model also quantizes activations or its KV cache, in "
-            f"{module_of(node) or 'its top module'}. Quantize with a gguf-* preset, or choose "
-            "another format."
-        )
-    return Model(ggml.ARCHITECTURES[config["model_type"]], config)
+class GgufTarget(TransformersTarget):
+    name = "gguf"
+    default_preset = "gguf-q4_1"
+    search_presets = ("gguf-q4_0", "gguf-q4_k", "gguf-q5_k", "gguf-q6_k", "gguf-q8_0")
+    suffix = ".gguf"
+    side_files = "none"
 
+    def fit(self, table: LayerTable, config: Config) -> None:
+        super().fit(table, config)
+        if objection := ggml.source_objection(table.metadata.hf_config, table.is_causal_lm, table.carried):
+            self.refuse("this model", *objection)
+        if any(cache.quantizer for cache in table.caches):
+            way_out = "Leave kv_cache unset, and start llama.cpp with --cache-type-k and --cache-type-v."
+            self.refuse("a quantized KV cache", _ONLY_WEIGHTS, way_out)
+        for entry in table.quantized:
+            self._fit_layer(entry)
+        self.refuse_if_all_float(table, f"its types need rows that are a multiple of {ggml.BLOCK} long")
 
-class _Tensors:
-    """Each tensor's type and the bytes of its rows, by llama.cpp's name."""
+    def _fit_layer(self, entry: LayerEntry) -> None:
+        plan = entry.plan
+        if entry.weight is None or plan.weight is None or plan.output or any(plan.inputs):
+            self.refuse(f"the activations of {entry.name}", _ONLY_WEIGHTS, _USE_A_PRESET)
+        if len(entry.weight.shape) != 2:  # not a layer of any architecture that is exported
+            return
+        width, grid = entry.weight.shape[1], plan.weight.grid
+        native = ggml.native_type(grid)
+        name = native or ggml.integer_type(grid)
+        if name is None:
+            reason = f"no type has room for {grid.describe()}; the types are {', '.join(ggml.TYPES)}"
+            self.refuse(f"the weight of {entry.name}", reason, _USE_A_PRESET)
 
-    def __init__(self, model: Model, weights: dict[str, Weight], paged: Callable[[Tensor], Tensor]) -> None:
-        self.stored: dict[str, tuple[str, Tensor]] = {}
-        self.dequantized: list[str] = []
-        self.rounded: dict[str, float] = {}  # how far float16 parameters moved each weight
-        self.sizes: collections.Counter[str] = collections.Counter()
-        named = {model.tensor_name(name): weight for name, weight in weights.items()}
-        if named["output.weight"] is named["token_embd.weight"]:
-            del named["output.weight"]
-        if missing := [name for name in model.norm_names() if name not in named]:
-            refuse_rewrite(FORMAT, f"a model in which {missing[0]} was folded away")
-        for name, weight in named.items():
-            type_name, rows = self._encode(name, weight)
-            self.stored[name] = type_name, paged(model.in_row_order(name, rows))
-        self.stored |= {name: ("F32", value) for name, value in model.extra_tensors().items()}
-        if not self.sizes or self._lost_all_layers():
-            raise ExportError(
-                f"GGUF has no type for the grid of {some(self.dequantized)}: it needs integers, in groups "
-                f"of a multiple of {ggml.BLOCK}. Quantize with a gguf-* preset."
+        def retype(new: str, detail: str) -> None:
+            entry.adjust(
+                dataclasses.replace(plan, weight=Quantizer(ggml.TYPES[new])), f"{new} in place of {detail}"
             )
 
-    @property
-    def main_type(self) -> str:
-        return self.sizes.most_common(1)[0][0]
+        if width % ggml.BLOCK:
+            entry.keep_float(f"rows of {width} are no multiple of {ggml.BLOCK}")
+        elif name in ggml.K_FALLBACKS and width % ggml.SUPER_BLOCK:
+            retype(ggml.K_FALLBACKS[name], f"{name}: rows of {width} are no multiple of {ggml.SUPER_BLOCK}")
+        elif native is None:
+            retype(name, f"{grid.describe()}, which GGUF does not have")
 
-    def _lost_all_layers(self) -> bool:
-        is_quantized = any(
-            name.startswith("blk.") and kind in ggml.TYPES for name, (kind, _) in self.stored.items()
-        )
-        return not is_quantized and any(name.startswith("blk.") for name in self.dequantized)
+    def holds_float32_scales(self, dtype: torch.dtype) -> bool:
+        return False
 
-    def _encode(self, name: str, weight: Weight) -> tuple[str, Tensor]:
-        value = weight.value
-        if isinstance(value, QuantizedTensor):
-            if len(value.shape) == 2 and (type_name := ggml.type_for(value.grid, value.shape[1])):
-                rows = torch.cat([blocks.encode(piece, type_name) for piece in value.pieces()])
-                # The file is named for the layers' type, not for the embedding's.
-                self.sizes[type_name] += rows.numel() if name.startswith("blk.") else 1
-                if ggml.native_type(value.grid) != type_name:
-                    self._measure(name, value, type_name, rows)
-                return type_name, rows
-            self.dequantized.append(name)
-        floats = weight.floats().contiguous()
-        # llama.cpp aborts on other norms and biases.
-        if floats.dim() == 1 or floats.dtype not in _FLOAT_TYPES:
-            return "F32", floats.float()
-        return _FLOAT_TYPES[floats.dtype], floats.view(torch.uint8)
+    def estimate_bytes(self, frozen: Program) -> int:
+        import gguf
 
-    def _measure(self, name: str, weight: QuantizedTensor, type_name: str, rows: Tensor) -> None:
-        pieces, norms = weight.pieces(), []
-        for piece, own in zip(pieces, rows.split([piece.shape[0] for piece in pieces]), strict=True):
-            ours = piece.dequantize()
-            theirs = torch.from_numpy(gguf.dequantize(own.numpy(), gguf.GGMLQuantizationType[type_name]))
-            if not theirs.isfinite().all():
-                raise ExportError(f"The scales of {name} overflow GGUF's float16. Exclude that layer.")
-            norms.append([(theirs - ours).norm(), ours.norm()])
-        moved, size = torch.tensor(norms).norm(dim=0).tolist()
-        if moved:
-            self.rounded[name] = moved / max(size, 1e-30)
-
-    def notices(self) -> list[str]:
-        notices = []
-        if self.dequantized:
-            notices.append(
-                f"Written dequantized, with the same values in more bytes: {some(self.dequantized)} (GGUF "
-                "has no type for that grid and width)."
+        total = _TOKEN_BYTES * (frozen.metadata.hf_config or {}).get("vocab_size", 0)
+        for weight, dtype in sizes.quantized_weights(frozen):
+            name = ggml.type_for(weight.grid, weight.shape[1]) if len(weight.shape) == 2 else None
+            block, size = (
+                gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] if name else (1, dtype.itemsize)
             )
-        if self.rounded:
-            notices.append(
-                f"{some(list(self.rounded))} keep their codes, but GGUF rounds their scales and offsets to "
-                f"float16, which moves a tensor by at most {max(self.rounded.values()):.1e} of its norm. The "
-                "gguf-* presets solve on the file's own grid."
-            )
-        return notices
+            total += math.prod(weight.shape) // block * size
+        floats = (frozen.weights[name] for name in sizes.float_parameters(frozen))
+        return int(total) + sum(4 * x.numel() if x.dim() == 1 else x.nbytes for x in floats)
+
+    def write(self, job: ExportJob) -> dict[str, Weight]:
+        from fxquant.backends.gguf import writing
+
+        return writing.write(job)
+
+    def verify(self, job: ExportJob, written: dict[str, Weight]) -> Check:
+        from fxquant.backends.gguf import verify
+
+        return verify.check(job, written)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxquant.analysis.ggml import BLOCK, K_FALLBACKS, SUPER_BLOCK, TYPES
+from fxquant.backends.gguf.ggml import BLOCK, K_FALLBACKS, SUPER_BLOCK, TYPES
 from fxquant.numerics.tensor import QuantizedTensor
 
 
 def encode(weight: QuantizedTensor, type_name: str) -> Tensor:
-    """The bytes of each row, for the type that `analysis.ggml.type_for` gave."""
+    """The bytes of each row, for the type that `ggml.type_for` gave."""
     if type_name == "MXFP4":
         assert weight.params.scale is not None
         fields = [weight.params.scale, _interleave(weight.codes().unflatten(1, (-1, BLOCK)), 4, 16)]

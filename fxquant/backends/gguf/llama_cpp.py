@@ -10,7 +10,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from fxquant.backends.verification import failed_check
+from fxquant.backends.exports.verification import failed_check
 
 PROGRAM = "llama-results"
 

@@ -3,51 +3,28 @@
 from __future__ import annotations
 
 import math
-import re
-from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
 
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
 
-_LLAMA_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_GPT2_NAMES = {
-    "transformer.wte": "token_embd",
-    "transformer.wpe": "position_embd",
-    "transformer.ln_f": "output_norm",
-    "lm_head": "output",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "ln_2": "ffn_norm",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-}
-_PARAMETER = re.compile(r"(?:(?:model\.layers|transformer\.h)\.(\d+)\.)?(.*)\.(weight|bias)")
+
+def tensor_names(architecture: str, blocks: int) -> gguf.TensorNameMap:
+    """From the names of transformers' modules to llama.cpp's."""
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(kind, blocks)
 
 
 class Model:
-    def __init__(self, architecture: str, config: dict[str, Any]) -> None:
+    def __init__(self, architecture: str, config: JsonObject) -> None:
         self.architecture, self.config = architecture, config
         self.is_gpt2 = architecture == "gpt2"
         self.rope = config.get("rope_parameters") or {}
+        self.block_count = config["n_layer" if self.is_gpt2 else "num_hidden_layers"]
+        self.names = tensor_names(architecture, self.block_count)
         self.notices: list[str] = []
         self.context_length = config["n_positions" if self.is_gpt2 else "max_position_embeddings"]
         slides = config["model_type"] == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
@@ -65,19 +42,15 @@ class Model:
         )
 
     def tensor_name(self, name: str) -> str:
-        found = _PARAMETER.fullmatch(name)
-        module = (_GPT2_NAMES if self.is_gpt2 else _LLAMA_NAMES).get(found[2]) if found else None
-        if not (found and module) or (module, found[3]) == ("output", "bias"):
+        theirs = self.names.get_name(name, (".weight", ".bias"))
+        if theirs is None or theirs == "output.bias":
             raise ExportError(f"llama.cpp's {self.architecture} has no place for {name}. Export to ONNX.")
-        return f"{f'blk.{found[1]}.' if found[1] else ''}{module}.{found[3]}"
+        return theirs
 
     def norm_names(self) -> list[str]:
-        count = self.config["n_layer" if self.is_gpt2 else "num_hidden_layers"]
-        norms = [
-            "output_norm",
-            *(f"blk.{index}.{kind}_norm" for index in range(count) for kind in ("attn", "ffn")),
-        ]
-        return [f"{norm}.{part}" for norm in norms for part in ("weight", "bias")[: 1 + self.is_gpt2]]
+        inner = [f"blk.{index}.{kind}_norm" for index in range(self.block_count) for kind in ("attn", "ffn")]
+        parts = ["weight", "bias"] if self.is_gpt2 else ["weight"]
+        return [f"{norm}.{part}" for norm in ("output_norm", *inner) for part in parts]
 
     def in_row_order(self, name: str, rows: Tensor) -> Tensor:
         """llama.cpp's Llama rotates neighbours, where transformers pairs the two halves of a head."""

@@ -15,8 +15,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import torch
+from tokenizers.pre_tokenizers import PreTokenizer
 from torch import Tensor
 
+from fxquant.config.fields import JsonObject
 from fxquant.runs.paging import MappedFile
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -36,7 +38,7 @@ class Stored(NamedTuple):
             yield torch.from_numpy(values).reshape(-1, *self.shape[1:])
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
+def read(path: Path) -> tuple[JsonObject, dict[str, Stored]]:
     """The file's fields and its tensors."""
     with path.open("rb") as file:
         magic, _, tensor_count, field_count = _unpack(file, "4sIQQ")
@@ -62,7 +64,7 @@ def _string(file: BinaryIO) -> str:
     return file.read(*_unpack(file, "Q")).decode()
 
 
-def _value(file: BinaryIO, kind: int) -> Any:
+def _value(file: BinaryIO, kind: int) -> object:
     if kind == gguf.GGUFValueType.STRING:
         return _string(file)
     if kind != gguf.GGUFValueType.ARRAY:
@@ -71,7 +73,7 @@ def _value(file: BinaryIO, kind: int) -> Any:
     return [_value(file, kind) for _ in range(count)]
 
 
-def token_ids(fields: dict[str, Any], text: str, splitter: Any) -> list[int]:
+def token_ids(fields: JsonObject, text: str, splitter: PreTokenizer) -> list[int]:
     """What the file's vocabulary makes of a plain text. `splitter` is the rule that the file names, for BPE."""
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
     ids = {token: index for index, token in enumerate(own["tokens"])}
@@ -80,7 +82,7 @@ def token_ids(fields: dict[str, Any], text: str, splitter: Any) -> list[int]:
         ranks = {tuple(merge.split(" ")): rank for rank, merge in enumerate(own["merges"])}
         rank_of = ranks.get
     else:
-        words = [(" " * own["add_space_prefix"] + text).replace(" ", "▁")]
+        words = [(f" {text}" if own["add_space_prefix"] else text).replace(" ", "▁")]
 
         def rank_of(pair: tuple[str, ...]) -> float | None:  # type: ignore[misc]
             return -own["scores"][ids["".join(pair)]] if "".join(pair) in ids else None

@@ -5,23 +5,21 @@ from __future__ import annotations
 import copy
 import dataclasses
 import shutil
-from pathlib import Path
-from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from fxquant.analysis import ggml
-from fxquant.backends import rebuilding
-from fxquant.backends.checkpoints.architecture import Architecture
-from fxquant.backends.exported import Verify
-from fxquant.backends.gguf import llama_cpp, reading
+from fxquant.backends.exports import rebuilding
+from fxquant.backends.exports.architecture import Architecture
+from fxquant.backends.exports.flow import ExportJob
+from fxquant.backends.exports.sample import SAMPLE_TEXT, Sample
+from fxquant.backends.exports.state_dict import Weight
+from fxquant.backends.exports.verification import MARGIN, Check, failed_check, roundoff
+from fxquant.backends.gguf import ggml, llama_cpp, reading
+from fxquant.backends.gguf.model import tensor_names
 from fxquant.backends.gguf.reading import Stored
-from fxquant.backends.sample import SAMPLE_TEXT, Sample
-from fxquant.backends.state_dict import Weight
-from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff
-from fxquant.models.module import ProgramModule
+from fxquant.config.fields import JsonObject
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.paging import Scratch
 
@@ -47,9 +45,8 @@ _ROPE_OPTIONS = {
 }
 
 
-def check(
-    module: ProgramModule, weights: dict[str, Weight], path: Path, tokenizer: Any, verify: Verify
-) -> Check:
+def check(job: ExportJob, weights: dict[str, Weight]) -> Check:
+    module, path, tokenizer, verify = job.module, job.path, job.loaded_tokenizer, job.verify
     size, dtype = rebuilding.float_bytes(weights), next(iter(weights.values())).dtype
     scratch = rebuilding.scratch_for(module.program, size)
     with rebuilding.reading_back():
@@ -64,6 +61,8 @@ def check(
                 "the file's vocabulary", reading.token_ids(fields, text, splitter), tokenizer, text
             )
         outline = Architecture(module.program).model
+        if outline is None:
+            raise failed_check("the model's class is not part of transformers")
         config = _config(outline.config, options, is_tied="output.weight" not in stored)
         tensors = _decode(stored, weights, architecture, config, scratch)
         rebuilt = rebuilding.rebuild(type(outline), config.to_dict(), tensors, dtype, scratch)
@@ -84,7 +83,7 @@ def check(
         return dataclasses.replace(own, reason="verify='consumer' also runs it with llama.cpp")
     ids, logits = llama_cpp.run(path, text)
     _compare_tokens("llama.cpp", ids.tolist(), tokenizer, text)
-    logits = logits[: sample.arguments["input_ids"].shape[1]]
+    logits = logits[: torch.as_tensor(sample.arguments["input_ids"]).shape[1]]
     # It keeps its cache in float16, and rounds each layer's input to 8 bits, in blocks as long as the weight's.
     grids = (weight.value.grid for weight in weights.values() if isinstance(weight.value, QuantizedTensor))
     block = max(grid.outer_group_size or ggml.BLOCK for grid in grids)
@@ -93,12 +92,12 @@ def check(
     )
 
 
-def _compare_tokens(reader: str, ids: list[int], tokenizer: Any, text: str) -> None:
+def _compare_tokens(reader: str, ids: list[int], tokenizer: PreTrainedTokenizerBase, text: str) -> None:
     if ids != tokenizer(text)["input_ids"]:
         raise failed_check(f"{reader} splits a sample text into other tokens than the tokenizer does")
 
 
-def _config(source: Any, options: dict[str, Any], is_tied: bool) -> Any:
+def _config(source: PreTrainedConfig, options: JsonObject, is_tied: bool) -> PreTrainedConfig:
     """The source's config, with all that the file states taken from the file."""
     config, is_gpt2 = copy.deepcopy(source), options["general.architecture"] == "gpt2"
     for key, name in (_COMMON_OPTIONS | (_GPT2_OPTIONS if is_gpt2 else _LLAMA_OPTIONS)).items():
@@ -122,12 +121,11 @@ def _decode(
     stored: dict[str, Stored],
     weights: dict[str, Weight],
     architecture: str,
-    config: Any,
+    config: PreTrainedConfig,
     scratch: Scratch | None,
 ) -> dict[str, Tensor]:
     """Takes the model's weights out of `stored`, by the gguf package's own map of names."""
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
+    names, tensors = tensor_names(architecture, config.num_hidden_layers), {}
     for name, weight in weights.items():
         theirs = names.get_name(name, (".weight", ".bias")) or name
         if theirs == "output.weight" and config.tie_word_embeddings:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
 
 import gguf
 from gguf import TokenType
+from transformers import PreTrainedTokenizerBase
 
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -28,7 +29,9 @@ _SPLITTING_RULES = {
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int, stop_ids: list[int]) -> None:
+def add_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: list[int]
+) -> None:
     """`size` is the number of embedding rows, and `stop_ids` are the generation config's end tokens."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ExportError(
@@ -56,7 +59,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int, stop_ids:
     _add_special_tokens(writer, tokenizer, stop_ids)
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def _steps(stage: JsonObject | None, key: str) -> list[JsonObject]:
     if stage is None:
         return []
     return (
@@ -67,7 +70,7 @@ def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 
 def _tokens(
-    description: dict[str, Any], size: int, is_byte_level: bool, unknown: int | None
+    description: JsonObject, size: int, is_byte_level: bool, unknown: int | None
 ) -> tuple[list[str], list[TokenType]]:
     found = {
         index: (text, TokenType.BYTE if not is_byte_level and _BYTE.fullmatch(text) else TokenType.NORMAL)
@@ -89,7 +92,7 @@ def _tokens(
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _splitting_rule(splitters: list[dict[str, Any]], ignores_merges: bool) -> str:
+def _splitting_rule(splitters: list[JsonObject], ignores_merges: bool) -> str:
     steps = []
     for step in splitters:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
@@ -119,11 +122,13 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
     return [-float(ranks.get(token, len(merges))) for token in tokens]
 
 
-def _adds_space(tokenizer: Any) -> bool:
+def _adds_space(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.tokenize("a")[0].startswith("▁"))
 
 
-def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[int]) -> None:
+def _add_special_tokens(
+    writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
+) -> None:
     others = [index for index in stop_ids if index != tokenizer.eos_token_id and index < len(tokenizer)]
     ids, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
     starts = ids[: len(bare)] != bare  # the post-processor may add a token that the tokenizer has no name for

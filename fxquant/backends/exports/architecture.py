@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -25,7 +25,7 @@ class Architecture:
     """`model` has no data. It is None for a model whose code is not part of transformers."""
 
     def __init__(self, program: Program) -> None:
-        self.model: Any = None
+        self.model: transformers.PreTrainedModel | None = None
         self.class_name = program.metadata.hf_class
         # A user's subclass is loaded as the class that it derives from.
         for path in program.module_classes.get("", ()):

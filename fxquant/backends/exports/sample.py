@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fxquant.backends.exports.flow import Exportable, SuggestsCall
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.ir.signature import Input
 from fxquant.models import trees
@@ -27,11 +27,15 @@ _MOST_TOKENS = 64
 class Sample:
     """The call on which both sides are run."""
 
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
 
     @staticmethod
     def of(
-        module: Any, rebuilt: Any, tokenizer: Any, text: str = SAMPLE_TEXT, most_tokens: int = _MOST_TOKENS
+        module: Exportable,
+        rebuilt: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
+        text: str = SAMPLE_TEXT,
+        most_tokens: int = _MOST_TOKENS,
     ) -> Sample:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor's
         arguments = _arguments(module, rebuilt, tokenizer, text, min(most_tokens, _MOST_TOKENS))
@@ -40,8 +44,9 @@ class Sample:
     def cast(self, old: torch.dtype, new: torch.dtype) -> Sample:
         return Sample(tree_map_only(Tensor, lambda x: x.to(new) if x.dtype is old else x, self.arguments))
 
-    def run(self, model: Any) -> list[Tensor]:
+    def run(self, model: Exportable | PreTrainedModel) -> list[Tensor]:
         """The model's float results."""
+        assert isinstance(model, nn.Module)
         arguments = tree_map_only(Tensor, lambda x: x.to(model.device, copy=True), self.arguments)
         with torch.no_grad(), evaluating(model):
             output = model(**arguments)
@@ -51,23 +56,29 @@ class Sample:
         return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
 
 
-def _has_media(arguments: dict[str, Any]) -> bool:
-    """Whether a language model's call has pictures or sound, which run its towers."""
+def _has_media(arguments: dict[str, object]) -> bool:
+    """Whether a language model's call has images or sound, which run its towers."""
     values = (value for name, value in arguments.items() if "mask" not in name and "embeds" not in name)
     return any(isinstance(value, Tensor) and value.is_floating_point() for value in values)
 
 
-def _arguments(module: Any, rebuilt: Any, tokenizer: Any, text: str, most_tokens: int) -> dict[str, Any]:
+def _arguments(
+    module: Exportable,
+    rebuilt: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    text: str,
+    most_tokens: int,
+) -> dict[str, object]:
     signature, generator = module.program.signature, torch.Generator().manual_seed(0)
-    config = module.config.get_text_config()
+    config = rebuilt.config.get_text_config()
 
     def tokens() -> Tensor:
-        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
-            # The last ids may stand for pictures.
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            # The last ids may stand for images.
             return torch.randint(-(-config.vocab_size // 2), (32,), generator=generator)
         return torch.tensor(tokenizer(text)["input_ids"]) % config.vocab_size
 
-    if hasattr(module, "sample_call"):  # eager mode has no signature
+    if isinstance(module, SuggestsCall):
         example = dict(module.sample_call(rebuilt))
         if not signature.is_causal_lm or _has_media(example):
             return example

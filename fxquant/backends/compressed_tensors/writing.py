@@ -1,27 +1,24 @@
-"""The compressed-tensors format."""
+"""The config and the tensors of a compressed-tensors checkpoint."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
-from fxquant.backends.checkpoints import codes, folder
-from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
-from fxquant.backends.checkpoints.layers import Activation
-from fxquant.backends.exported import Exported, Verify, check_options
+from fxquant.backends.checkpoints import codes
+from fxquant.backends.checkpoints.contents import Contents, Projection
+from fxquant.backends.checkpoints.folder import Encoded
+from fxquant.backends.checkpoints.frozen import Activation
+from fxquant.backends.checkpoints.schemes import is_mx, is_nvfp4
 from fxquant.config.dtypes import Dtype
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
-from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid
 
-FORMAT = "compressed-tensors"
 _MX_FORMATS = {
     Dtype.fp4: "mxfp4-pack-quantized",
     Dtype.fp6_e2m3: "mxfp6-pack-quantized",
@@ -30,46 +27,40 @@ _MX_FORMATS = {
 _UNREAD_EXPERTS = {"int-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"}
 
 
-def export(
-    module: ProgramModule,
-    path: Path,
-    *,
-    tokenizer: Any = None,
-    verify: Verify = True,
-    max_shard_bytes: int = folder.SHARD_BYTES,
-    **unknown: Any,
-) -> Exported:
-    check_options(FORMAT, verify, unknown, ("tokenizer", "verify", "max_shard_bytes"))
-    contents = read_contents(module.program, FORMAT)
+def encode(contents: Contents) -> Encoded:
     tensors: dict[str, Tensor] = {}
-    groups: dict[str, list[Linear]] = {}
-    for linear in contents.linears:
-        scheme, parts = _layer(linear, contents)
-        tensors |= {f"{linear.name}.{name}": contents.paged(part) for name, part in parts.items()}
-        groups.setdefault(json.dumps(scheme), []).append(linear)
+    groups: dict[str, list[Projection]] = {}
+    for matrix in contents.projections:
+        scheme, parts = _layer(matrix, contents)
+        tensors |= {f"{matrix.name}.{name}": contents.paged(part) for name, part in parts.items()}
+        groups.setdefault(json.dumps(scheme), []).append(matrix)
     for cache in contents.caches:
         parts = _activation_tensors("k" if cache.is_key else "v", cache.activation, contents)
         tensors |= {f"{cache.module}.{name}": part for name, part in parts.items()}
-    has_blocks = any(is_mx(linear.weight.grid) or is_nvfp4(linear.weight.grid) for linear in contents.linears)
+    has_blocks = any(
+        is_mx(matrix.weight.grid) or is_nvfp4(matrix.weight.grid) for matrix in contents.projections
+    )
     if has_blocks and contents.dtype is not torch.bfloat16:
         contents.config["dtype"] = "bfloat16"
         contents.notices.append(
             "config.json asks for bfloat16, the one type that loaders decode MX and NVFP4 to."
         )
-    config = contents.config["quantization_config"] = _config(groups, contents)
+    config = _config(groups, contents)
     _allow_for_transformers(config, groups, contents)
-    return folder.write(module, contents, tensors, path, tokenizer, verify, max_shard_bytes)
+    return config, tensors
 
 
 def _allow_for_transformers(
-    config: dict[str, Any], groups: dict[str, list[Linear]], contents: Contents
+    config: JsonObject, groups: dict[str, list[Projection]], contents: Contents
 ) -> None:
     """transformers 5.27 loads some checkpoints only if it decodes the weights as it reads them, and some never.
 
     That route knows only one scheme.
     """
     dense = {
-        text: own for text, linears in groups.items() if (own := [x for x in linears if not x.is_expert])
+        text: own
+        for text, projections in groups.items()
+        if (own := [x for x in projections if not x.is_expert])
     }
     schemes = {text: json.loads(text) for text in dense}
     packed = {x.names[-1] for text, own in dense.items() if "pack" in schemes[text]["format"] for x in own}
@@ -84,7 +75,9 @@ def _allow_for_transformers(
     elif problem:
         contents.excuse = f"transformers 5.27 cannot load {problem} in mixed precision"
     experts = {
-        json.loads(text)["format"] for text, linears in groups.items() if any(x.is_expert for x in linears)
+        json.loads(text)["format"]
+        for text, projections in groups.items()
+        if any(x.is_expert for x in projections)
     }
     if unread := experts & _UNREAD_EXPERTS:
         contents.obstacle = f"transformers cannot read {unread.pop()} experts"
@@ -94,21 +87,21 @@ def _allow_for_transformers(
         contents.notices.append(f"This checkpoint is for vLLM: {reason}.")
 
 
-def _config(groups: dict[str, list[Linear]], contents: Contents) -> dict[str, Any]:
-    schemes: list[dict[str, Any]] = []
-    for text, linears in sorted(
+def _config(groups: dict[str, list[Projection]], contents: Contents) -> JsonObject:
+    schemes: list[JsonObject] = []
+    for text, projections in sorted(
         groups.items(), key=lambda item: -sum(not layer.is_expert for layer in item[1])
     ):
         # transformers picks the experts' scheme by a pattern, and vLLM also by the class Linear.
-        targets = [_expert_pattern(linear.name) for linear in linears if linear.is_expert]
-        if schemes or len(targets) == len(linears):
-            targets += [name for linear in linears if not linear.is_expert for name in linear.names]
+        targets = [_expert_pattern(matrix.name) for matrix in projections if matrix.is_expert]
+        if schemes or len(targets) == len(projections):
+            targets += [name for matrix in projections if not matrix.is_expert for name in matrix.names]
         else:
             targets.append("Linear")
         schemes.append({"targets": list(dict.fromkeys(targets)), **json.loads(text)})
     formats = {scheme["format"] for scheme in schemes} or {"dense"}
     return {
-        "quant_method": FORMAT,
+        "quant_method": contents.format,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
@@ -122,7 +115,7 @@ def _expert_pattern(name: str) -> str:
     return f"re:{re.escape(name.rsplit('.', 2)[0])}\\..*"
 
 
-def _arguments(grid: Grid, bits: int | None = None, dynamic: bool | str = False) -> dict[str, Any]:
+def _arguments(grid: Grid, bits: int | None = None, dynamic: bool | str = False) -> JsonObject:
     arguments = {
         "num_bits": bits or grid.format.bits,
         "type": "int" if grid.format.is_integer else "float",
@@ -136,29 +129,29 @@ def _arguments(grid: Grid, bits: int | None = None, dynamic: bool | str = False)
     return arguments
 
 
-def _activation_arguments(activation: Activation | None) -> dict[str, Any] | None:
+def _activation_arguments(activation: Activation | None) -> JsonObject | None:
     if activation is None:
         return None
     grid = activation.quantizer.grid
     return _arguments(grid, dynamic="local" if is_nvfp4(grid) else activation.quantizer.is_dynamic)
 
 
-def _layer(linear: Linear, contents: Contents) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    is_integer = linear.weight.grid.format.is_integer
-    format, weights, tensors = (_integer_weight if is_integer else _float_weight)(linear, contents)
+def _layer(matrix: Projection, contents: Contents) -> tuple[JsonObject, dict[str, Tensor]]:
+    is_integer = matrix.weight.grid.format.is_integer
+    format, weights, tensors = (_integer_weight if is_integer else _float_weight)(matrix, contents)
     scheme = {
         "format": format,
         "weights": weights,
-        "input_activations": _activation_arguments(linear.input),
-        "output_activations": _activation_arguments(linear.output),
+        "input_activations": _activation_arguments(matrix.input),
+        "output_activations": _activation_arguments(matrix.output),
     }
-    for side, activation in (("input", linear.input), ("output", linear.output)):
+    for side, activation in (("input", matrix.input), ("output", matrix.output)):
         tensors |= _activation_tensors(side, activation, contents) if activation else {}
     return scheme, tensors
 
 
-def _float_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
-    weight, grid = linear.weight, linear.weight.grid
+def _float_weight(matrix: Projection, contents: Contents) -> tuple[str, JsonObject, dict[str, Tensor]]:
+    weight, grid = matrix.weight, matrix.weight.grid
     scale, outer = weight.params.scale, weight.params.outer_scale
     assert scale is not None
     if grid.element is Dtype.fp8_e4m3:
@@ -177,28 +170,28 @@ def _float_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, An
     return "float-quantized", _arguments(grid), tensors
 
 
-def _integer_weight(linear: Linear, contents: Contents) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
-    grid, bits = linear.weight.grid, linear.weight.grid.format.bits
-    is_w8a8 = bool(linear.input and linear.input.quantizer.grid.format.bits == bits == 8)
+def _integer_weight(matrix: Projection, contents: Contents) -> tuple[str, JsonObject, dict[str, Tensor]]:
+    grid, bits = matrix.weight.grid, matrix.weight.grid.format.bits
+    is_w8a8 = bool(matrix.input and matrix.input.quantizer.grid.format.bits == bits == 8)
     is_packed = not (is_w8a8 and grid.symmetric and grid.scope != "group")
-    grid, scale, zero_point = codes.parameters(linear.weight, per_row=is_packed)
+    grid, scale, zero_point = codes.parameters(matrix.weight, per_row=is_packed)
     tensors = {"weight_scale": codes.stored_scale(torch.atleast_1d(scale), contents.dtype)}
     if not is_packed:
-        return "int-quantized", _arguments(grid), tensors | {"weight": codes.signed(linear.weight)}
-    pieces: Iterable[Tensor] = map(codes.signed, linear.weight.pieces())
-    if linear.is_expert and zero_point is not None and bits < 8:
+        return "int-quantized", _arguments(grid), tensors | {"weight": codes.signed(matrix.weight)}
+    pieces: Iterable[Tensor] = map(codes.signed, matrix.weight.pieces())
+    if matrix.is_expert and zero_point is not None and bits < 8:
         contents.notices.append(
             f"The experts are written as symmetric 8-bit codes with the same values, as transformers cannot "
-            f"load their zero points. Quantize with target={FORMAT!r} to keep them at {bits} bits."
+            f"load their zero points. Quantize with target={contents.format!r} to keep them at {bits} bits."
         )
-        pieces = [codes.signed(linear.weight) - grid.spread(zero_point, linear.weight.shape)]
+        pieces = [codes.signed(matrix.weight) - grid.spread(zero_point, matrix.weight.shape)]
         zero_point, bits = None, 8
 
     def packed(values: Tensor) -> Tensor:
         return codes.words(values.view(torch.uint8) + (1 << (bits - 1)), bits)
 
     tensors["weight_packed"] = torch.cat(list(map(packed, pieces)))
-    tensors["weight_shape"] = torch.tensor(linear.weight.shape)
+    tensors["weight_shape"] = torch.tensor(matrix.weight.shape)
     if zero_point is not None:
         tensors["weight_zero_point"] = packed(zero_point.T).T
     return "pack-quantized", _arguments(grid, bits) | {"symmetric": zero_point is None}, tensors

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
@@ -54,7 +55,7 @@ class Weight:
         return value.mT if self.origin.transposed else value
 
 
-def hugging_face_config(program: Program, format: str) -> dict[str, Any]:
+def hugging_face_config(program: Program, format: str) -> JsonObject:
     if program.metadata.hf_config is None:
         raise ExportError(
             f"The consumers of {format} rebuild a transformers architecture, and this is no transformers "

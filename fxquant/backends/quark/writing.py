@@ -1,4 +1,4 @@
-"""AMD Quark's JSON-safetensors format, and its custom modes "fp8" and "awq"."""
+"""The config and the tensors of a Quark checkpoint."""
 
 from __future__ import annotations
 
@@ -7,97 +7,76 @@ import dataclasses
 import fnmatch
 import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.analysis.checkpoint_limits import is_mx, is_nvfp4
-from fxquant.backends.checkpoints import codes, folder
-from fxquant.backends.checkpoints.contents import Contents, Linear, read_contents
-from fxquant.backends.checkpoints.custom_modes import CUSTOM_MODES
-from fxquant.backends.checkpoints.layers import Activation
-from fxquant.backends.exported import Exported, Verify, check_options, some
+from fxquant.backends.checkpoints import codes
+from fxquant.backends.checkpoints.contents import Contents, Projection
+from fxquant.backends.checkpoints.folder import Encoded
+from fxquant.backends.checkpoints.frozen import Activation
+from fxquant.backends.checkpoints.schemes import is_mx, is_nvfp4
+from fxquant.backends.exports.flow import some
+from fxquant.backends.quark.custom_modes import CUSTOM_MODES
 from fxquant.config.dtypes import Dtype
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
-from fxquant.models.module import ProgramModule
 from fxquant.numerics.grid import Grid, QParams
 
-FORMAT = "quark"
-_OPTIONS = (
-    "tokenizer",
-    "verify",
-    "custom_mode",
-    "pack_method",
-    "kv_cache_group",
-    "min_kv_scale",
-    "max_shard_bytes",
-)
+_METHOD = "quark"  # the custom mode that is none
 # Which of eight neighbours each nibble of a word holds.
 _NIBBLE_ORDERS = {"order": [0, 1, 2, 3, 4, 5, 6, 7], "reorder": [0, 2, 4, 6, 1, 3, 5, 7]}
-_FLOAT_LAYER = {"weight": None, "bias": None, "input_tensors": None, "output_tensors": None}
+# NVFP4 has a second spec, for its scales.
+_Spec = JsonObject | list[JsonObject]
+_FLOAT_LAYER: JsonObject = {"weight": None, "bias": None, "input_tensors": None, "output_tensors": None}
 
 
-def export(
-    module: ProgramModule,
-    path: Path,
-    *,
-    tokenizer: Any = None,
-    verify: Verify = True,
-    custom_mode: str | None = None,
-    pack_method: str | None = None,
-    kv_cache_group: Sequence[str] | None = None,
-    min_kv_scale: float | None = None,
-    max_shard_bytes: int = folder.SHARD_BYTES,
-    **unknown: Any,
-) -> Exported:
-    check_options(FORMAT, verify, unknown, _OPTIONS)
-    custom_mode, pack_method, min_kv_scale = (
-        custom_mode or FORMAT,
-        pack_method or "reorder",
-        min_kv_scale or 0.0,
-    )
-    _check_options(custom_mode, pack_method, min_kv_scale)
-    contents = read_contents(module.program, FORMAT)
-    writer = _Writer(contents, pack_method)
-    for linear in contents.linears:
-        writer.add_layer(linear)
-    patterns = writer.add_caches(kv_cache_group, min_kv_scale)
-    config = _config(writer.layers, patterns, contents)
-    config["export"] = {
-        "kv_cache_group": patterns,
-        "min_kv_scale": min_kv_scale,
-        "pack_method": pack_method,
-        "weight_format": "real_quantized",
-        "weight_merge_groups": None,
-    }
-    tensors = writer.tensors
-    if custom_mode == FORMAT:
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """The options of an export."""
+
+    custom_mode: str
+    pack_method: str
+    kv_cache_group: Sequence[str] | None
+    min_kv_scale: float
+
+    def __post_init__(self) -> None:
+        for name, allowed in (
+            ("custom_mode", [_METHOD, *CUSTOM_MODES]),
+            ("pack_method", list(_NIBBLE_ORDERS)),
+        ):
+            if (value := getattr(self, name)) not in allowed:
+                raise ExportError(f"{name} is {value!r}; allowed values are {', '.join(allowed)}.")
+        if not (isinstance(self.min_kv_scale, (int, float)) and 0 <= self.min_kv_scale < torch.inf):
+            raise ExportError(f"min_kv_scale is {self.min_kv_scale!r}; it must be a number of at least 0.")
+
+    def encode(self, contents: Contents) -> Encoded:
+        writer = _Writer(contents, self.pack_method)
+        for matrix in contents.projections:
+            writer.add_layer(matrix)
+        patterns = writer.add_caches(self.kv_cache_group, self.min_kv_scale)
+        config = _config(writer.layers, patterns, contents)
+        config["export"] = {
+            "kv_cache_group": patterns,
+            "min_kv_scale": self.min_kv_scale,
+            "pack_method": self.pack_method,
+            "weight_format": "real_quantized",
+            "weight_merge_groups": None,
+        }
+        if self.custom_mode in CUSTOM_MODES:
+            contents.obstacle = (
+                f"transformers does not hand custom_mode={self.custom_mode!r} to Quark's loader"
+            )
+            return CUSTOM_MODES[self.custom_mode](contents, config, writer.tensors)
         _allow_for_transformers(contents, config)
-    else:
-        config, tensors = CUSTOM_MODES[custom_mode](contents, config, tensors)
-        contents.obstacle = f"transformers does not hand custom_mode={custom_mode!r} to Quark's loader"
-    contents.config["quantization_config"] = config
-    return folder.write(module, contents, tensors, path, tokenizer, verify, max_shard_bytes)
+        return config, writer.tensors
 
 
-def _check_options(custom_mode: str, pack_method: str, min_kv_scale: float) -> None:
-    for name, value, allowed in (
-        ("custom_mode", custom_mode, [FORMAT, *CUSTOM_MODES]),
-        ("pack_method", pack_method, list(_NIBBLE_ORDERS)),
-    ):
-        if value not in allowed:
-            raise ExportError(f"{name} is {value!r}; allowed values are {', '.join(allowed)}.")
-    if not (isinstance(min_kv_scale, (int, float)) and 0 <= min_kv_scale < torch.inf):
-        raise ExportError(f"min_kv_scale is {min_kv_scale!r}; it must be a number of at least 0.")
-
-
-def _allow_for_transformers(contents: Contents, config: dict[str, Any]) -> None:
+def _allow_for_transformers(contents: Contents, config: JsonObject) -> None:
     """It cannot run all that vLLM can."""
-    for linear in contents.linears:
-        grid = linear.weight.grid
-        if linear.is_expert or is_nvfp4(grid) or (is_mx(grid) and grid.element is Dtype.fp8_e4m3):
+    for matrix in contents.projections:
+        grid = matrix.weight.grid
+        if matrix.is_expert or is_nvfp4(grid) or (is_mx(grid) and grid.element is Dtype.fp8_e4m3):
             contents.obstacle = "transformers cannot read Quark's NVFP4, MXFP8 and expert layers"
             # It would load them without their scales. An unknown key here makes it raise, and vLLM ignores it.
             config["export"]["transformers_cannot_read_this_checkpoint"] = True
@@ -106,18 +85,18 @@ def _allow_for_transformers(contents: Contents, config: dict[str, Any]) -> None:
                 "format='compressed-tensors'."
             )
             return
-        if linear.input and linear.input.quantizer.grid.element is Dtype.fp4:
+        if matrix.input and matrix.input.quantizer.grid.element is Dtype.fp4:
             contents.obstacle = "Quark computes MXFP4 activations only on a GPU"
 
 
-def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> Any:
+def _plain_spec(grid: Grid, dtype: str, is_dynamic: bool) -> JsonObject:
     scheme, axis, observer = {
         "tensor": ("per_tensor", None, "PerTensorMinMaxObserver"),
         "channel": ("per_channel", 0, "PerChannelMinMaxObserver"),
         "token": ("per_channel", 1, "PerChannelMinMaxObserver"),
         "group": ("per_group", -1, "PerGroupMinMaxObserver"),
     }[grid.scope]
-    spec = {
+    return {
         "dtype": dtype,
         "is_dynamic": is_dynamic,
         "qscheme": scheme,
@@ -132,6 +111,10 @@ def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> Any:
         "observer_cls": observer,
         "is_scale_quant": False,
     }
+
+
+def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> _Spec:
+    spec = _plain_spec(grid, dtype, is_dynamic)
     if is_mx(grid):
         return spec | {
             "scale_format": "e8m0",
@@ -140,8 +123,8 @@ def _spec(grid: Grid, dtype: str, is_dynamic: bool = False) -> Any:
         }
     if is_nvfp4(grid):
         blocks = {"scale_type": "float32", "scale_format": "float32", "observer_cls": "PerBlockMXObserver"}
-        outer = _spec(Grid(Dtype.fp8_e4m3), "fp8_e4m3") | {"scale_type": "float32", "is_scale_quant": True}
-        return [spec | blocks, outer]
+        outer = _plain_spec(Grid(Dtype.fp8_e4m3), "fp8_e4m3", False)
+        return [spec | blocks, outer | {"scale_type": "float32", "is_scale_quant": True}]
     return spec
 
 
@@ -150,25 +133,24 @@ class _Writer:
 
     def __init__(self, contents: Contents, pack_method: str) -> None:
         self.contents, self.order = contents, _NIBBLE_ORDERS[pack_method]
-        self.layers: dict[str, dict[str, Any]] = {}
+        self.layers: dict[str, JsonObject] = {}
         self.tensors: dict[str, Tensor] = {}
 
-    def add_layer(self, linear: Linear) -> None:
-        is_integer = linear.weight.grid.format.is_integer
-        spec, parts = self._integer_weight(linear) if is_integer else self._float_weight(linear)
-        self.tensors |= {f"{linear.name}.{name}": self.contents.paged(part) for name, part in parts.items()}
+    def add_layer(self, matrix: Projection) -> None:
+        is_integer = matrix.weight.grid.format.is_integer
+        spec, parts = self._integer_weight(matrix) if is_integer else self._float_weight(matrix)
+        self.tensors |= {f"{matrix.name}.{name}": self.contents.paged(part) for name, part in parts.items()}
         config = _FLOAT_LAYER | {"weight": spec}
-        for side, activation in (("input", linear.input), ("output", linear.output)):
-            config[f"{side}_tensors"] = activation and self._add_activation(
-                f"{linear.name}.{side}", activation
-            )
-        self.layers |= dict.fromkeys(linear.names, config)
+        for side, activation in (("input", matrix.input), ("output", matrix.output)):
+            if activation:
+                config[f"{side}_tensors"] = self._add_activation(f"{matrix.name}.{side}", activation)
+        self.layers |= dict.fromkeys(matrix.names, config)
 
     def _scale(self, scale: Tensor) -> Tensor:
         return codes.stored_scale(scale, self.contents.dtype)
 
-    def _float_weight(self, linear: Linear) -> tuple[Any, dict[str, Tensor]]:
-        weight, grid = linear.weight, linear.weight.grid
+    def _float_weight(self, matrix: Projection) -> tuple[_Spec, dict[str, Tensor]]:
+        weight, grid = matrix.weight, matrix.weight.grid
         scale, outer = weight.params.scale, weight.params.outer_scale
         assert scale is not None
         tensors = {"weight": weight.packed.view(codes.FP8_DTYPES.get(grid.element, torch.uint8))}
@@ -180,16 +162,16 @@ class _Writer:
             tensors["weight_scale"] = self._scale(weight.affine().scale.squeeze(-1))
         return _spec(grid, grid.element.name), tensors
 
-    def _integer_weight(self, linear: Linear) -> tuple[Any, dict[str, Tensor]]:
-        bits = linear.weight.grid.format.bits
+    def _integer_weight(self, matrix: Projection) -> tuple[_Spec, dict[str, Tensor]]:
+        bits = matrix.weight.grid.format.bits
         width = 4 if bits <= 4 else 8
         if bits != width:
             self.contents.notices.append(
                 f"The {bits}-bit weights are written as {width}-bit codes with the same values: Quark's "
                 "loaders take 4 or 8 bits."
             )
-        values = codes.signed(linear.weight)
-        grid, scale, zero_point = codes.parameters(linear.weight, per_row=width == 4)
+        values = codes.signed(matrix.weight)
+        grid, scale, zero_point = codes.parameters(matrix.weight, per_row=width == 4)
         # vLLM takes 4-bit codes to be unsigned exactly when they are asymmetric.
         is_unsigned = width == 4 and zero_point is not None
         # Quark's loader reads zero points even for a symmetric layer.
@@ -207,7 +189,7 @@ class _Writer:
         ordered = values.unflatten(-1, (-1, 8))[..., self.order].flatten(-2)
         return codes.words(torch.atleast_2d(ordered), 4).reshape(*values.shape[:-1], -1)
 
-    def _add_activation(self, prefix: str, activation: Activation) -> Any:
+    def _add_activation(self, prefix: str, activation: Activation) -> _Spec:
         grid, params, is_dynamic = (
             activation.quantizer.grid,
             activation.params,
@@ -273,14 +255,12 @@ class _Writer:
         return Activation(dataclasses.replace(activation.quantizer, grid=grid), params)
 
 
-def _commonest(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _commonest(configs: Sequence[JsonObject]) -> JsonObject:
     counts = collections.Counter(map(json.dumps, configs))
     return json.loads(counts.most_common(1)[0][0]) if counts else dict(_FLOAT_LAYER)
 
 
-def _config(
-    layers: dict[str, dict[str, Any]], cache_patterns: list[str], contents: Contents
-) -> dict[str, Any]:
+def _config(layers: dict[str, JsonObject], cache_patterns: list[str], contents: Contents) -> JsonObject:
     """The commonest scheme is global. The first rule that matches wins, so full names come first."""
     caches = {
         pattern: _commonest([layers[name] for name in fnmatch.filter(layers, pattern)])
@@ -290,7 +270,7 @@ def _config(
     general = _commonest([config for name, config in layers.items() if name not in ruled])
     exceptions = {name: config for name, config in layers.items() if config != ruled.get(name, general)}
     return {
-        "quant_method": FORMAT,
+        "quant_method": _METHOD,
         "global_quant_config": general,
         "layer_quant_config": exceptions | caches,
         "layer_type_quant_config": {},

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fxquant.backends.verification import MARGIN, Control, Exact, operator_name, roundoff
+from fxquant.backends.exports.verification import MARGIN, Control, Exact, operator_name, roundoff
 from fxquant.ir import ops
 from fxquant.ir.interpreter import relative_error
 from fxquant.numerics.grid import Grid, QParams
@@ -30,7 +30,7 @@ _MOST_CONTROLS = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerCall:
     """One call of a linear layer."""
 
     shape: torch.Size  # of its weight
@@ -53,14 +53,14 @@ def _fingerprint(weight: Tensor) -> Tensor:
 class Finding(NamedTuple):
     error: float
     tolerance: float
-    step: Step | None  # None for the model's results
+    step: LayerCall | None  # None for the model's results
 
     @property
     def passes(self) -> bool:
         return self.error <= self.tolerance
 
 
-class Reference:
+class ReferenceRun:
     """The quantized model's run. `dtype` is the coarsest type that either side rounds to."""
 
     def __init__(self, run: Run, dtype: torch.dtype, scratch: Scratch | None) -> None:
@@ -103,7 +103,7 @@ class _Unrounded(Exact):
         super().__init__(scratch)
         self.bounds = WeakTensorKeyDictionary()
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
         if function is ops.quantize:
             x = args[0].view_as(args[0])
             self.bounds[x] = _absorbed_relu(Grid.parse(args[1]), QParams(*args[2:]))
@@ -134,18 +134,18 @@ def _absorbed_relu(grid: Grid, params: QParams) -> Bounds:
 class _Recording(_Unrounded):
     def __init__(self, scratch: Scratch | None) -> None:
         super().__init__(scratch)
-        self.steps: list[Step] = []
+        self.steps: list[LayerCall] = []
 
     def linear(self, x: Tensor, weight: Tensor, layer: Callable[[Bounds], Tensor]) -> Tensor:
         bounds = self.bounds.get(x)
         result = layer(bounds)
         kept = self.scratch.keep(result, copy=True) if self.scratch else result.to("cpu", copy=True)
-        self.steps.append(Step(weight.shape, _fingerprint(weight), bounds, kept))
+        self.steps.append(LayerCall(weight.shape, _fingerprint(weight), bounds, kept))
         return result
 
 
 class _Following(_Unrounded):
-    def __init__(self, steps: list[Step], scratch: Scratch | None) -> None:
+    def __init__(self, steps: list[LayerCall], scratch: Scratch | None) -> None:
         super().__init__(scratch)
         self.waiting = dict(enumerate(steps))
         self.errors: dict[int, float] = {}

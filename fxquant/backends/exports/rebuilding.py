@@ -7,18 +7,19 @@ import dataclasses
 import io
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from fxquant.backends import layerwise
-from fxquant.backends.exported import Verify
-from fxquant.backends.sample import Sample
-from fxquant.backends.state_dict import Weight
-from fxquant.backends.verification import MARGIN, Check, failed_check, roundoff, tolerance
+from fxquant.backends.exports import layerwise
+from fxquant.backends.exports.flow import Exportable, Verify
+from fxquant.backends.exports.sample import Sample
+from fxquant.backends.exports.state_dict import Weight
+from fxquant.backends.exports.verification import MARGIN, Check, failed_check, roundoff, tolerance
 from fxquant.compat import transformers_api
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, first_line
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
@@ -69,8 +70,12 @@ def quietly() -> Iterator[None]:
 
 
 def rebuild(
-    cls: Any, config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, scratch: Scratch | None
-) -> Any:
+    cls: type[PreTrainedModel],
+    config: JsonObject,
+    tensors: dict[str, Tensor],
+    dtype: torch.dtype,
+    scratch: Scratch | None,
+) -> PreTrainedModel:
     """The model that transformers makes of these float tensors, which must be all that it needs and no more."""
     with quietly(), shards.paging_parameters(scratch) if scratch else contextlib.nullcontext():
         model, report = cls.from_pretrained(
@@ -100,15 +105,17 @@ def reading_back() -> Iterator[None]:
 
 
 def reference(
-    module: Any, sample: Sample, scratch: Scratch | None, *dtypes: torch.dtype
-) -> layerwise.Reference:
+    module: Exportable, sample: Sample, scratch: Scratch | None, *dtypes: torch.dtype
+) -> layerwise.ReferenceRun:
     """`dtypes` are those that the model, the format or the loader rounds to."""
     if module.device.type != "cpu":  # a GPU may compute float32 with float16's precision
         dtypes = (*dtypes, torch.float16)
-    return layerwise.Reference(lambda: sample.run(module), max(dtypes, key=roundoff), scratch)
+    return layerwise.ReferenceRun(lambda: sample.run(module), max(dtypes, key=roundoff), scratch)
 
 
-def compare_layers(ours: layerwise.Reference, model: Any, sample: Sample, consumer: str = "") -> Check:
+def compare_layers(
+    ours: layerwise.ReferenceRun, model: PreTrainedModel, sample: Sample, consumer: str = ""
+) -> Check:
     """`model` was loaded by `consumer`, or else by `rebuild`."""
     findings, subject = [], consumer or f"transformers' {type(model).__name__}"
     with contextlib.closing(_ways_to_load(model)) as ways:
@@ -129,7 +136,7 @@ def compare_layers(ours: layerwise.Reference, model: Any, sample: Sample, consum
     )
 
 
-def _ways_to_load(model: Any) -> Generator[None]:
+def _ways_to_load(model: PreTrainedModel) -> Generator[None]:
     """Sets the model up in each way that is the loader's choice and no part of a checkpoint, and puts it back."""
     stored = model.state_dict()
     computed = [
@@ -137,12 +144,13 @@ def _ways_to_load(model: Any) -> Generator[None]:
         for name, buffer in model.named_buffers()
         if name not in stored and buffer.dtype is torch.float32
     ]
+    dtypes = [torch.float32, torch.bfloat16, torch.float16] if computed else [torch.float32]
     attention = transformers_api.attention_kind(model)
     try:
         # Only the eager attention caps its scores, and model.half() also rounds RoPE's frequencies.
         for kind in dict.fromkeys((attention, "eager")):
             _set_attention(model, kind)
-            for dtype in (torch.float32, torch.bfloat16, torch.float16)[: 3 if computed else 1]:
+            for dtype in dtypes:
                 for buffer, values in computed:
                     buffer.copy_(values.to(dtype))
                 yield
@@ -152,7 +160,7 @@ def _ways_to_load(model: Any) -> Generator[None]:
             buffer.copy_(values)
 
 
-def _set_attention(model: Any, kind: str) -> None:
+def _set_attention(model: PreTrainedModel, kind: str) -> None:
     if kind != transformers_api.attention_kind(model):
         with quietly():
             model.set_attn_implementation(kind)
@@ -167,8 +175,8 @@ def without_consumer(own: Check, reason: str, verify: Verify) -> Check:
 def compare_logits(
     consumer: str,
     theirs: Tensor,
-    module: Any,
-    rebuilt: Any,
+    module: Exportable,
+    rebuilt: PreTrainedModel,
     sample: Sample,
     dtype: torch.dtype,
     input_block: int = 0,
@@ -178,9 +186,13 @@ def compare_logits(
     theirs = theirs.reshape(ours[0].shape)
     error, allowed = logits_distance([theirs], ours), MARGIN * roundoff(dtype)
 
-    def cost(model: Any, expected: list[Tensor], seen: float) -> float:
-        options = {"dtype": dtype, "input_block": input_block, "distance": logits_distance, "seen": seen}
-        return tolerance(lambda: sample.run(model)[:1], expected, **options)  # type: ignore[arg-type]
+    def cost(model: Exportable | PreTrainedModel, expected: list[Tensor], seen: float) -> float:
+        def run() -> list[Tensor]:
+            return sample.run(model)[:1]
+
+        return tolerance(
+            run, expected, dtype=dtype, input_block=input_block, distance=logits_distance, seen=seen
+        )
 
     if not error <= allowed:
         unrounded = sample.run(rebuilt)[:1]

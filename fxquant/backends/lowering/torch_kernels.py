@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from fxquant.backends.lowering import Rounded, codes_name, record, rounded_input
+from fxquant.backends.lowering import RoundedInput, codes_name, record, rounded_input
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
@@ -72,7 +72,7 @@ class _Kernel(_Holder):
 class _Rounding(_Kernel):
     """Quantizes its input for each token, or statically for the whole tensor."""
 
-    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: Rounded) -> None:
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: RoundedInput) -> None:
         super().__init__(weight, dtype)
         self.codes, self.scales = nn.Buffer(weight.codes().clone()), nn.Buffer(_row_scales(weight))
         self.params = rounded.params
@@ -86,7 +86,7 @@ class _Rounding(_Kernel):
 class Int8Product(_Rounding):
     kernel = "torch._int_mm"
 
-    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: Rounded) -> None:
+    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: RoundedInput) -> None:
         super().__init__(weight, dtype, rounded)
         self.sums = nn.Buffer(self.codes.sum(1, dtype=torch.float32))
 

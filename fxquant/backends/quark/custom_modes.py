@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from fxquant.backends.checkpoints.contents import Contents
+from fxquant.backends.checkpoints.folder import Encoded
 from fxquant.config.dtypes import Dtype
+from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError
 
-Checkpoint = tuple[dict[str, Any], dict[str, Tensor]]
 _AWQ_NAMES = {"weight": "qweight", "weight_scale": "scales", "weight_zero_point": "qzeros"}
 # Turns eight two's-complement nibbles into the same values plus 8.
 _SIGN_BITS = 0x88888888 - (1 << 32)
 
 
 def _refuse(mode: str, needs: str, contents: Contents) -> ExportError:
-    schemes = "; ".join(dict.fromkeys(str(linear.scheme) for linear in contents.linears))
+    schemes = "; ".join(dict.fromkeys(str(matrix.scheme) for matrix in contents.projections))
     return ExportError(
         f"custom_mode={mode!r} needs {needs} in every quantized layer, and this model has: {schemes}. "
         "Quantize it so, with target='quark', or leave custom_mode unset."
     )
 
 
-def _as_fp8(contents: Contents, config: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
-    schemes = {linear.scheme for linear in contents.linears}
+def _as_fp8(contents: Contents, config: JsonObject, tensors: dict[str, Tensor]) -> Encoded:
+    schemes = {matrix.scheme for matrix in contents.projections}
     weight, inputs, outputs = schemes.pop() if len(schemes) == 1 else (None, None, None)
     cached = [cache.activation.quantizer.grid for cache in contents.caches]
     is_fp8 = weight and inputs and all(g.element is Dtype.fp8_e4m3 for g in (weight, inputs.grid, *cached))
@@ -55,7 +54,7 @@ def _as_fp8(contents: Contents, config: dict[str, Any], tensors: dict[str, Tenso
     return config, {renamed.get(name, name): tensor for name, tensor in tensors.items()}
 
 
-def _as_awq(contents: Contents, config: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
+def _as_awq(contents: Contents, config: JsonObject, tensors: dict[str, Tensor]) -> Encoded:
     rules = [config["global_quant_config"], *config["layer_quant_config"].values()]
     weight = rules[0]["weight"]
     is_uniform = len(rules) == 1 and not contents.quantizes_activations and isinstance(weight, dict)

@@ -1,0 +1,56 @@
+"""The compressed-tensors format, for vLLM and transformers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fxquant.backends.checkpoints.schemes import is_mx, is_nvfp4
+from fxquant.backends.checkpoints.serving import is_served_w8a8
+from fxquant.backends.checkpoints.target import SHARD_BYTES, CheckpointTarget
+from fxquant.config.dtypes import Dtype
+from fxquant.config.fields import JsonObject
+from fxquant.ir.layers import Quantizer
+from fxquant.numerics.grid import Grid
+
+if TYPE_CHECKING:
+    from fxquant.backends.checkpoints.contents import Contents
+    from fxquant.backends.checkpoints.reading import Checkpoint
+    from fxquant.backends.exports.flow import ExportJob
+
+
+class CompressedTensorsTarget(CheckpointTarget):
+    name = "compressed-tensors"
+    mx_elements = (Dtype.fp4, Dtype.fp6_e2m3, Dtype.fp8_e4m3)
+    fp8_elements = (Dtype.fp8_e4m3,)
+    # transformers decodes the experts of all blocks with one scheme, and without zero points.
+    has_one_expert_scheme = True
+    holds_expert_zero_points = False
+    misreads_mixed_fused_layers = True
+    loader_package = "compressed-tensors"
+
+    def vllm_serves(self, weight: Grid, inputs: Quantizer | None) -> bool:
+        if inputs is None or is_served_w8a8(weight, inputs):
+            return weight.element not in (Dtype.fp8_e5m2, Dtype.fp6_e3m2)
+        if is_nvfp4(weight):
+            return is_nvfp4(inputs.grid)
+        if is_mx(weight):
+            is_fp8 = inputs.is_dynamic and inputs.grid.element is Dtype.fp8_e4m3
+            if weight.element is Dtype.fp4:
+                return is_fp8 or (is_mx(inputs.grid) and inputs.grid.element is Dtype.fp4)
+            return is_fp8 and is_mx(inputs.grid)
+        is_dynamic_integer = (
+            inputs.is_dynamic and inputs.grid.format.is_integer and inputs.grid.scope != "tensor"
+        )
+        return weight.format.is_integer and is_dynamic_integer and inputs.grid.symmetric
+
+    def write(self, job: ExportJob, *, max_shard_bytes: int = SHARD_BYTES) -> Contents:
+        from fxquant.backends.checkpoints import folder
+        from fxquant.backends.compressed_tensors import writing
+
+        return folder.write(self, job, writing.encode, max_shard_bytes)
+
+    def read(self, folder: Path, config: JsonObject) -> Checkpoint:
+        from fxquant.backends.compressed_tensors.reading import CompressedCheckpoint
+
+        return CompressedCheckpoint(folder, config)

@@ -1,0 +1,104 @@
+"""Which files of a folder belong to an output that fxquant wrote."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from fxquant.errors import ExportError
+from fxquant.models import side_files
+from fxquant.runs.checksums import checksum_of
+from fxquant.runs.own_files import OWN_NAMES, refuse_foreign
+
+# The file that makes a folder an output, and refers to the rest.
+DESCRIPTION, CONFIG = "fxquant.json", "config.json"
+# A loader would take these for the model.
+_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_config.json")
+
+
+def record_name(last: str) -> str:
+    """The file that lists an output's files, with their checksums. A saved model's description does that itself."""
+    return last if last == DESCRIPTION else f".{last}.fxquant"
+
+
+def _listed(record: Path) -> dict[str, str]:
+    try:
+        fields = json.loads(record.read_bytes())
+        # A saved model of version 1 lists nothing, and its other files are its tokenizer's.
+        if fields.get("version") == 1:
+            return {name: checksum_of(record.parent / name) for name in tokenizer_files(record.parent)}
+        return {name: entry["checksum"] for name, entry in fields["files"].items() if is_plain(name)}
+    except (OSError, ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        return {}
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name stays inside its folder."""
+    return all(re.fullmatch(r"[^\\:\0]+", part) and part not in (".", "..") for part in name.split("/"))
+
+
+def entry_for(path: Path) -> dict[str, object]:
+    """A file's entry in a record."""
+    return {"bytes": path.stat().st_size, "checksum": checksum_of(path)}
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> set[str]:
+    return {path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)}
+
+
+def tokenizer_files(folder: Path) -> set[str]:
+    return _matching(folder, (*side_files.TOKENIZER, *side_files.PROCESSOR))
+
+
+def has_content(path: Path, checksum: str) -> bool:
+    return path.is_file() and checksum_of(path) == checksum
+
+
+def _listed_alone(record: Path) -> dict[str, str]:
+    """Without the files that another output in the folder shares."""
+    shared = {name for other in _records(record.parent) if other != record for name in _listed(other)}
+    return {name: checksum for name, checksum in _listed(record).items() if name not in shared}
+
+
+def users_tokenizer_files(folder: Path, last: str) -> set[str]:
+    """Those that are not the earlier output's. Unlike `earlier_files`, this reads none of its weights."""
+    listed = _listed_alone(folder / record_name(last))
+    return {n for n in tokenizer_files(folder) if not (n in listed and has_content(folder / n, listed[n]))}
+
+
+def earlier_files(folder: Path, last: str) -> set[str]:
+    """The files that belong to the earlier output alone, and are as it wrote them."""
+    record = folder / record_name(last)
+    names = {name for name, checksum in _listed_alone(record).items() if has_content(folder / name, checksum)}
+    if last == DESCRIPTION:
+        names |= set(filter(OWN_NAMES.fullmatch, _matching(folder, ("weights-*",))))
+    elif last not in names:  # an ONNX file that was renamed still needs its data
+        names = {name for name in names if not OWN_NAMES.fullmatch(name)}
+    return names | ({record.name} if record.is_file() else set())
+
+
+def _records(folder: Path) -> list[Path]:
+    return [folder / DESCRIPTION, *folder.glob(".*.fxquant")]
+
+
+def check(folder: Path, last: str, checksums: Mapping[str, str], earlier: set[str]) -> None:
+    """Refuses to write `last`, and files with these checksums, where that would destroy or mix with another's."""
+    if last in (DESCRIPTION, CONFIG):
+        ours = {name for record in _records(folder) for name in _listed(record)}
+        if foreign := sorted(_matching(folder, _MODEL_FILES) - ours):
+            raise ExportError(
+                f"{folder} holds another model ({foreign[0]}), which would be overwritten or hidden. "
+                "Choose another folder."
+            )
+    for name in sorted({last, *checksums} - earlier):
+        if not (name in checksums and has_content(folder / name, checksums[name])):
+            refuse_foreign(folder / name)
+    if any(side_files.is_of(name, side_files.TOKENIZER) for name in checksums):
+        others = _matching(folder, side_files.TOKENIZER) - earlier - set(checksums)
+        if others:
+            raise ExportError(
+                f"{folder / min(others)} belongs to another tokenizer, and would be loaded with this one. "
+                "Choose another folder, or remove it."
+            )

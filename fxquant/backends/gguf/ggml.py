@@ -1,0 +1,125 @@
+"""What a GGUF file can hold: llama.cpp's tensor types as grids, and the models that it has graphs for."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from fxquant.config.dtypes import Dtype, ScaleType
+from fxquant.config.fields import JsonObject
+from fxquant.ir.program import Carried
+from fxquant.numerics.grid import Grid
+
+BLOCK = 32
+SUPER_BLOCK = 256
+
+
+def _blocks(element: Dtype, scale: ScaleType = ScaleType.float16, *, signed_scale: bool = False) -> Grid:
+    """Unsigned codes have an offset."""
+    is_signed = element.format.is_signed
+    return Grid(
+        element, "group", (1,), BLOCK, is_signed, scale, float_offset=not is_signed, signed_scale=signed_scale
+    )
+
+
+def _super_blocks(blocks: Grid, size: int = BLOCK) -> Grid:
+    return dataclasses.replace(blocks, group_size=size, outer_group_size=SUPER_BLOCK)
+
+
+TYPES = {
+    "Q4_0": _blocks(Dtype.int4, signed_scale=True),
+    "Q4_1": _blocks(Dtype.uint4),
+    "Q5_0": _blocks(Dtype.int5, signed_scale=True),
+    "Q5_1": _blocks(Dtype.uint5),
+    "Q8_0": _blocks(Dtype.int8),
+    "MXFP4": _blocks(Dtype.fp4, ScaleType.pof2),
+    "Q4_K": _super_blocks(_blocks(Dtype.uint4, ScaleType.uint6)),
+    "Q5_K": _super_blocks(_blocks(Dtype.uint5, ScaleType.uint6)),
+    "Q6_K": _super_blocks(_blocks(Dtype.int6, ScaleType.int8, signed_scale=True), 16),
+}
+# For rows that are no whole number of super-blocks: the smallest type with at least as many levels.
+K_FALLBACKS = {"Q4_K": "Q4_1", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+
+# llama.cpp's architecture for each of transformers' model types.
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Options that llama.cpp's graphs have built in, and the values that they are built for.
+_GATED: dict[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}
+_FIXED_OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
+    "llama": _GATED,
+    "qwen2": _GATED,
+    "qwen3": {**_GATED, "attention_bias": (False,)},
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "add_cross_attention": (False,),
+    },
+}
+
+
+def native_type(grid: Grid) -> str | None:
+    """The type that has exactly this grid's values, however its codes and scales were chosen."""
+
+    def values(of: Grid) -> Grid:
+        return dataclasses.replace(
+            of, rounding=Grid.rounding, scale_rule=Grid.scale_rule, signed_scale=False, reduce_range=False
+        )
+
+    return next((name for name, native in TYPES.items() if values(native) == values(grid)), None)
+
+
+def integer_type(grid: Grid) -> str | None:
+    """The smallest one-level type that has room for an integer grid's codes."""
+    bits = grid.format.bits
+    if not grid.format.is_integer or bits > (8 if grid.symmetric else 5):
+        return None
+    return "Q8_0" if bits > 5 else f"Q{max(bits, 4)}_{0 if grid.symmetric else 1}"
+
+
+def type_for(grid: Grid, width: int) -> str | None:
+    """The type that holds a matrix's codes as they are. At most its scales are rounded, to float16."""
+    if width % BLOCK:
+        return None
+    if (name := native_type(grid)) and (name not in K_FALLBACKS or width % SUPER_BLOCK == 0):
+        return name
+    is_constant_in_blocks = (
+        grid.axes == (1,) and grid.group_size % BLOCK == 0 if grid.scope == "group" else 1 not in grid.axes
+    )
+    return integer_type(grid) if is_constant_in_blocks else None
+
+
+def source_objection(
+    config: JsonObject | None, is_causal_lm: bool, carried: Carried
+) -> tuple[str, str] | None:
+    """Why no file holds this model, however it is quantized, and the way out."""
+    if config and (reason := _architecture_objection(config, is_causal_lm)):
+        return reason, "Choose a preset such as 'w4a16', and another format."
+    # Of the source's tensors that the graph does not read, mere buffers may be left out.
+    if weights := [name for name in carried.tensors if name.endswith(".weight")]:
+        more = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
+        way_out = "Choose a checkpoint format, or save the model without them."
+        return f"GGUF has no place for the source's {weights[0]}{more}", way_out
+    return None
+
+
+def _architecture_objection(config: JsonObject, is_causal_lm: bool) -> str | None:
+    """Why llama.cpp would not compute the model with this transformers config."""
+    model_type = config.get("model_type")
+    if model_type not in ARCHITECTURES or not is_causal_lm:
+        kind = f"a {model_type} model" + ("" if is_causal_lm else " with no language-model head")
+        return (
+            f"GGUF is written for causal language models of the types {', '.join(ARCHITECTURES)}, not {kind}"
+        )
+    for option, allowed in _FIXED_OPTIONS[ARCHITECTURES[model_type]].items():
+        if config.get(option, allowed[0]) not in allowed:
+            return (
+                f"llama.cpp computes {model_type} only with {option}={allowed[0]!r}, not {config[option]!r}"
+            )
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type", "default") not in _ROPE_TYPES:
+        return f"GGUF is written for the RoPE types {', '.join(_ROPE_TYPES)}, not {rope['rope_type']!r}"
+    if rope.get("rope_type") == "yarn":
+        known = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
+        if tuned := [key for key, value in rope.items() if key not in known and value is not None]:
+            return f"llama.cpp takes YaRN's defaults, and this model sets {', '.join(tuned)}"
+    return None

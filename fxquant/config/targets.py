@@ -1,0 +1,153 @@
+"""Targets: all that fxquant knows of a consumer of quantized models, and the registry in which it finds them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar
+
+from fxquant.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    import torch
+
+    from fxquant.backends.exports.flow import ExportJob
+    from fxquant.backends.exports.verification import Check
+    from fxquant.config.model import Config
+    from fxquant.ir.program import Program
+    from fxquant.ir.table import LayerEntry, LayerTable
+    from fxquant.models.module import ProgramModule
+
+
+class TargetError(ConfigError):
+    """A plan that the target cannot hold."""
+
+
+class Target:
+    """A consumer: what it can hold, what that will weigh, and how it is written and verified, or lowered.
+
+    The defaults suit a format that stores any quantized weights for the model's own architecture. A subclass needs a
+    `name`, and `write` or `lower`. Its module is imported whenever a config names it, so that must be quick.
+    """
+
+    name: ClassVar[str]
+
+    default_preset: ClassVar[str] = "w4a16"
+    # The presets among which `fq.search` chooses. By default it takes the base's scheme at other widths.
+    search_presets: ClassVar[tuple[str, ...]] = ()
+    # Whether it runs operators that the original model does not have, such as an online rotation.
+    runs_online_ops: ClassVar[bool] = False
+    # Whether its sums of int8 products never saturate, so that weights need no reduced range.
+    sums_int8_exactly: ClassVar[bool] = False
+
+    # An export is one file with this suffix, or else a folder whose `main_file` refers to the rest.
+    suffix: ClassVar[str | None] = None
+    main_file: ClassVar[str] = "config.json"
+    # What goes beside the model: nothing, the tokenizer that is given, or also the source's own side files.
+    side_files: ClassVar[Literal["none", "given", "source"]] = "given"
+    # Whether `write` reads the whole graph. If not, a model in eager mode is exported without being traced.
+    needs_graph: ClassVar[bool] = False
+
+    # The type of the devices whose models it lowers, such as "cuda".
+    device_type: ClassVar[str | None] = None
+
+    def fit(self, table: LayerTable, config: Config) -> None:
+        """Makes the plan one that it can hold, before any work: by `entry.adjust`, `entry.keep_float` or `refuse`."""
+
+    def refuse(self, subject: str, reason: str, way_out: str) -> NoReturn:
+        raise TargetError(f"The target {self.name!r} cannot hold {subject}: {reason}. {way_out}")
+
+    def bound_layers(self, table: LayerTable) -> list[list[LayerEntry]]:
+        """The sets of layers that must have one scheme."""
+        return []
+
+    def holds_float32_scales(self, dtype: torch.dtype) -> bool:
+        """Whether a weight of this type may get them, if its scheme's own scales are too narrow for it."""
+        return True
+
+    def estimate_bytes(self, frozen: Program) -> int:
+        """The size of an export. The program's tensors have no values."""
+        return sum(weight.nbytes for weight in set(frozen.weights.values()))
+
+    @property
+    def is_format(self) -> bool:
+        return type(self).write is not Target.write
+
+    def write(self, job: ExportJob) -> Any:
+        """Writes `job.path`, and returns whatever `verify` needs. Keyword-only parameters are `fq.export`'s options."""
+        raise NotImplementedError
+
+    def verify(self, job: ExportJob, written: Any) -> Check | None:
+        """Compares the files with the model. They replace nothing unless the check is within its tolerance."""
+        return None
+
+    def lower(self, module: ProgramModule, **options: object) -> ProgramModule:
+        """A module that is called like `module`, a frozen program's, and runs on real kernels."""
+        raise NotImplementedError
+
+    def lower_program(self, frozen: Program, *, round_activations: bool = True) -> Program:
+        """The same for a bare program. Keyword-only parameters are `fq.lower`'s options."""
+        raise NotImplementedError
+
+
+def options_of(method: Callable[..., object]) -> list[str]:
+    """Those of a target's `write` or `lower_program`."""
+    parameters = inspect.signature(method).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+_UNDECIDED = "fxquant.backends.undecided:Undecided"
+_BUILT_IN = {
+    "cpu": "fxquant.backends.cpu:CpuTarget",
+    "gpu": "fxquant.backends.gpu:GpuTarget",
+    "onnx": "fxquant.backends.onnx:OnnxTarget",
+    "gguf": "fxquant.backends.gguf:GgufTarget",
+    "compressed-tensors": "fxquant.backends.compressed_tensors:CompressedTensorsTarget",
+    "quark": "fxquant.backends.quark:QuarkTarget",
+}
+_registered: dict[str, Target] = {}
+
+_TargetClass = TypeVar("_TargetClass", bound=type[Target])
+
+
+def register_target(cls: _TargetClass) -> _TargetClass:
+    """Makes the class's name a value of `target=` and of `fq.export`'s `format`. It may be used as a decorator."""
+    if not (isinstance(cls, type) and issubclass(cls, Target)):
+        raise ConfigError(f"fq.register_target takes a subclass of fq.Target, not {cls!r}.")
+    name = getattr(cls, "name", None)
+    if not (isinstance(name, str) and name):
+        raise ConfigError(f"{cls.__name__} needs a name, such as name = 'my-format'.")
+    if name.lower() in (*_BUILT_IN, get_target(None).name):
+        raise ConfigError(f"The target {name!r} is fxquant's own. Choose another name.")
+    _registered[name] = cls()
+    return cls
+
+
+def target_names() -> list[str]:
+    return [*_BUILT_IN, *_registered]
+
+
+def get_target(name: str | None) -> Target:
+    """For None, the rules for a model that may yet go to any target."""
+    if name is None:
+        return _imported(_UNDECIDED)
+    if name not in (known := target_names()):
+        raise ConfigError(
+            f"Unknown target {name!r}.{suggest(str(name), known)} Allowed values are {', '.join(known)}."
+        )
+    return _registered.get(name) or _imported(_BUILT_IN[name])
+
+
+def all_targets() -> list[Target]:
+    return list(map(get_target, target_names()))
+
+
+def export_formats() -> dict[str, Target]:
+    return {target.name: target for target in all_targets() if target.is_format}
+
+
+@functools.cache
+def _imported(reference: str) -> Target:
+    return pkgutil.resolve_name(reference)()
