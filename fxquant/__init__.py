@@ -1,14 +1,16 @@
 """fxquant: a quantization compiler for PyTorch."""
 
+from fxquant.api.evaluating import evaluate, evaluate_tasks
 from fxquant.api.exporting import export
 from fxquant.api.inspecting import inspect
 from fxquant.api.outputs import load, lower, save
 from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.searching import search
-from fxquant.api.tasks import evaluate_tasks
 from fxquant.api.viewing import graph, log_passes
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
+from fxquant.calibration.solvers.base import Solver, register_solver
+from fxquant.calibration.solvers.problem import LayerProblem
 from fxquant.config.algorithms import (
     AdaQuantConfig,
     AdaRoundConfig,
@@ -22,6 +24,7 @@ from fxquant.config.algorithms import (
     RefitConfig,
     RotationConfig,
     SmoothQuantConfig,
+    SolverConfig,
     load_quant_algo_config_from_file,
 )
 from fxquant.config.dtypes import Dtype, QSchemeType, QuantizationMode, Role, RoundType, ScaleRule, ScaleType
@@ -59,9 +62,11 @@ from fxquant.errors import (
     PassError,
     TeamError,
 )
+from fxquant.evaluation import Scores
 from fxquant.inspection.report import Report
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
+from fxquant.models.quantized import QuantizedModel
 from fxquant.numerics.observers import (
     MinMaxObserver,
     NonOverflowObserver,
@@ -114,6 +119,7 @@ __all__ = [
     "Int8PerChannelSpec",
     "Int8PerTensorSpec",
     "JsonExporterConfig",
+    "LayerProblem",
     "LoadError",
     "MinMaxObserver",
     "MissingExtraError",
@@ -140,6 +146,7 @@ __all__ = [
     "QuantizationConfig",
     "QuantizationMode",
     "QuantizationSpec",
+    "QuantizedModel",
     "RangeSearchConfig",
     "RefitConfig",
     "Report",
@@ -148,12 +155,16 @@ __all__ = [
     "RoundType",
     "ScaleRule",
     "ScaleType",
+    "Scores",
     "SmoothQuantConfig",
+    "Solver",
+    "SolverConfig",
     "TeamError",
     "Uint4PerGroupSpec",
     "Uint8PerTensorSpec",
     "calibrate",
     "convert",
+    "evaluate",
     "evaluate_tasks",
     "export",
     "graph",
@@ -167,6 +178,7 @@ __all__ = [
     "prepare",
     "preset",
     "quantize",
+    "register_solver",
     "save",
     "search",
 ]

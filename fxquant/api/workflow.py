@@ -19,7 +19,6 @@ from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
 from fxquant.models import as_module
 from fxquant.models.calls import split_batch
-from fxquant.models.float_model import evaluating
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
 from fxquant.runs.distributed import own_device
@@ -134,10 +133,9 @@ def calibrate_on_own_text(
     world, windows = prepared.run.world(where), []
     if not world.rank:
         tokenizer = prepared.source_tokenizer()
-        with evaluating(model):
-            windows = own_text.written_by_model(
-                model, tokenizer, count, length, prepared.quantization_config.seed
-            )
+        windows = own_text.self_written_windows(
+            model, tokenizer, count, length, prepared.quantization_config.seed
+        )
     batches = [ids.to(model.device) for ids in own_text.in_batches(world.agree(windows))]
     calibrate(
         prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], device=where

@@ -26,10 +26,9 @@ from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.table import LayerTable
 from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
-from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.freeze import Freeze
 from fxquant.passes.insert_observers import InsertObservers
-from fxquant.recipes import best
+from fxquant.recipes import choice
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow.learner import Calibrating
@@ -65,7 +64,12 @@ class Prepared(Calibrating):
         self.quantization_config, self.pipeline = config, pipeline
         self.run, self._device, self.table = run or Run(), device, table
         # Taking each batch through the whole model would read all the weights each time, in every process.
-        self.keeps_batches = pipeline.replays_data or program.scratch is not None or not self.run.is_plain
+        self.keeps_batches = (
+            pipeline.replays_data
+            or pipeline.requires_data
+            or program.scratch is not None
+            or not self.run.is_plain
+        )
         # Rewrites need the graph without observers; the user is shown where they will stand.
         self.source = program
         if pipeline.replays_data:
@@ -96,11 +100,15 @@ class Prepared(Calibrating):
 
     @property
     def uses_data(self) -> bool:
-        return wants_data(self.program) or best.learns(self.source, self.quantization_config)
+        return (
+            wants_data(self.program)
+            or self.pipeline.requires_data
+            or choice.uses_data(self.source, self.quantization_config)
+        )
 
     @property
     def needs_data(self) -> bool:
-        return bool(needs_data(self.program))
+        return self.pipeline.requires_data or bool(needs_data(self.program))
 
     @property
     def language_model(self) -> ProgramModule | None:
@@ -228,8 +236,8 @@ class Prepared(Calibrating):
         context = Context(
             self.quantization_config, batches, held_out, float_batches, self.table, model_error, device
         )
-        is_deferred = (self.keeps_batches or len(batches) > 0) and not self.pipeline.replays_data
-        steps = [*[Calibrate()] * is_deferred, *self.pipeline.convert]
+        is_deferred = self.keeps_batches or len(batches) > 0
+        steps = self.pipeline.convert_on_kept_data if is_deferred else self.pipeline.convert
         with self.run.started(program, context, steps) as context:
             run_passes(program, steps, context, after_pass, announces=announces and not context.world.rank)
             if self.probe.batches and self.pipeline.only_quantizes and program.device.type != "meta":
@@ -250,7 +258,7 @@ class Prepared(Calibrating):
 
     def control(self, device: torch.device) -> Program:
         """Plain rounding of the weights, with observers still where activations are rounded."""
-        steps = [*[InsertObservers()] * self.pipeline.replays_data, Freeze()]
+        steps = [InsertObservers(), Freeze()] if self.pipeline.replays_data else [Freeze()]
         context = Context(
             dataclasses.replace(self.quantization_config, algo_config=None), table=self.table, device=device
         )

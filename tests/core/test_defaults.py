@@ -17,7 +17,7 @@ import fxquant as fq
 from fxquant.data import own_text
 
 MODES = pytest.mark.parametrize("mode", [lambda config: config, kit.eager], ids=["graph", "eager"])
-pytestmark = pytest.mark.filterwarnings("ignore:(solve_weights|eager)")
+pytestmark = pytest.mark.filterwarnings("ignore:(refit|gptq|eager)")
 
 
 def mlp(bias=True):
@@ -39,7 +39,7 @@ def test_with_no_data_a_language_model_calibrates_on_its_own_text(mode):
         quantized(model, mode(c)) if mode is kit.eager else fq.convert(kit.prepare("llama", c))
         for c in (fq.preset("w4a16"), kit.plain("w4a16"))
     )
-    unseen = torch.cat(own_text.written_by_model(model, None, 8, 32, seed=5))
+    unseen = torch.cat(own_text.self_written_windows(model, None, 8, 32, seed=5))
     assert wrote_text(own) and not wrote_text(plain)
     assert zoo.error(own, model, unseen) < 0.8 * zoo.error(plain, model, unseen)
     assert (unseen[:, 0] == model.config.bos_token_id).all() and unseen[:, 1:].min() > 2

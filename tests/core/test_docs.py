@@ -59,6 +59,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("architecture", "graphs"),
         ("pt2e", "fast"),
         ("inspection", "log"),
+        ("evaluation", "scores"),
         ("onnx-input", "quantized"),
     ],
 )
