@@ -33,8 +33,8 @@ def beats_rounding(
 def error_measure(reference: Program, context: Context) -> Callable[[Program], float]:
     """The error of a calibrated program, as it would be frozen.
 
-    That is the whole model's error if the context can measure it. Otherwise it is the distance from the float outputs
-    of `reference` on the held-out batches: KL divergence for scores over a vocabulary, else relative squared error.
+    That is the whole model's error if the context can measure it. Otherwise it is the `distance` from the float outputs
+    of `reference` on the held-out batches.
     """
     batches = Share.of(context.held_out, context.world).batches
 
@@ -54,13 +54,11 @@ def error_measure(reference: Program, context: Context) -> Callable[[Program], f
         simulation = Simulation(program, context.device, program.solved | rest)
         if context.model_error is not None:
             return context.world.agree(context.model_error(functools.partial(_forward, simulation)))
-        distances = [
-            _divergence if _gives_scores(program, node) else _relative_error for node in _results(program)
-        ]
+        are_scores = [_gives_scores(program, node) for node in _results(program)]
         total = 0.0
         for wanted, outputs in zip(expected(), results(program, simulation), strict=True):
-            for distance, got, want in zip(distances, outputs, wanted, strict=True):
-                total += distance(got.get(), want.get())
+            for is_scores, got, want in zip(are_scores, outputs, wanted, strict=True):
+                total += distance(got.get(), want.get(), is_scores=is_scores)
         return sum(context.world.gather(total))
 
     return error
@@ -82,10 +80,9 @@ def _results(program: Program) -> list[fx.Node]:
     return [node for node in program.results if is_float(node) and value_inputs(node)]
 
 
-def _divergence(got: Tensor, want: Tensor) -> float:
-    return summed_kl(got, want) / got.shape[:-1].numel()
-
-
-def _relative_error(got: Tensor, want: Tensor) -> float:
+def distance(got: Tensor, want: Tensor, *, is_scores: bool) -> float:
+    """The mean KL divergence of scores over a vocabulary, and the relative squared error of anything else."""
+    if is_scores:
+        return summed_kl(got, want) / got.shape[:-1].numel()
     got, want = got.float(), want.float()
     return float((got - want).square().sum() / want.square().sum().clamp(min=1e-30))

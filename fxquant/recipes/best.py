@@ -94,13 +94,18 @@ class BestRecipe(Nested):
         context.show(self.name, program)
 
 
-def _holding_out(context: Context) -> Context:
-    """Sets a few batches aside, evenly spaced, unless all are needed for fitting."""
-    total = len(context.batches)
-    if context.held_out or total < _FEWEST_TO_HOLD_OUT:
-        return context
+def held_out_indices(total: int) -> list[int]:
+    """A few of so many batches, evenly spaced; none if all are needed for fitting."""
+    if total < _FEWEST_TO_HOLD_OUT:
+        return []
     count = min(max(total // _BATCHES_PER_HELD_OUT, 1), _MOST_HELD_OUT)
-    held = [(2 * index + 1) * total // (2 * count) for index in range(count)]
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
+
+
+def _holding_out(context: Context) -> Context:
+    total = len(context.batches)
+    if context.held_out or not (held := held_out_indices(total)):
+        return context
     fitted = [index for index in range(total) if index not in held]
     return dataclasses.replace(
         context,
