@@ -49,8 +49,10 @@ def evaluate(
         )
 
     def given_processor() -> Processor:
-        if processor is None:
-            raise InputError("This data needs the model's tokenizer or processor. Pass it as processor=.")
+        if not callable(processor):
+            raise InputError(
+                "This data needs the model's tokenizer or processor. Load it, and pass it as processor=."
+            )
         return processor
 
     batches = as_batches(data, Preprocessor(traits, given_processor), samples, seq_len, held_out=True)

@@ -9,7 +9,7 @@ from torch import nn
 
 from fxquant.api.outputs import lower, program_to_save
 from fxquant.backends import saved
-from fxquant.backends.verification import failed_check
+from fxquant.backends.exports.verification import failed_check
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import Traits
 from fxquant.evaluation import metrics

@@ -8,14 +8,14 @@ from pathlib import Path
 import click
 
 import fxquant as fq
-from fxquant.api.exporting import FORMATS
 from fxquant.api.named_models import NamedModel, open_float
 from fxquant.api.searching import check_budget
-from fxquant.backends.atomic import check_folder
+from fxquant.backends.files.atomic import check_folder
 from fxquant.cli import options
 from fxquant.cli.data import DataOptions, answered, data_options
 from fxquant.cli.recipe import RecipeOptions, recipe_options
 from fxquant.config.presets import adjusted
+from fxquant.config.targets import export_formats
 from fxquant.data.dataloader import tracing_example
 from fxquant.data.preprocessing import Inputs
 from fxquant.inspection.candidates import candidate_config
@@ -94,7 +94,7 @@ def _candidate(name: str, group_size: int | None) -> fq.Config:
 )
 @budget_options
 @recipe_options
-@click.option("--format", type=click.Choice(FORMATS), help="The export format whose limits to keep.")
+@click.option("--format", type=click.Choice(export_formats()), help="The export format whose limits to keep.")
 @data_options(DataOptions, "--calib")
 @options.dtype
 @options.trust

@@ -8,9 +8,8 @@ import click
 from torch import nn
 
 import fxquant as fq
-from fxquant.api.exporting import FORMATS
 from fxquant.api.named_models import NamedModel, open_reference, open_saved, usual_dtype
-from fxquant.backends.atomic import check_folder
+from fxquant.backends.files.atomic import check_folder
 from fxquant.cli import budget, options
 from fxquant.cli.data import HeldOutOptions, data_options
 from fxquant.cli.recipe import RecipeOptions, recipe_options
@@ -28,7 +27,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 @click.command()
 @click.argument("model")
 @recipe_options
-@click.option("--format", type=click.Choice([options.OWN_FORMAT, *FORMATS]), default=options.OWN_FORMAT)
+@click.option("--format", type=options.FORMATS, default=options.OWN_FORMAT)
 @options.dtype
 @click.option(
     "--samples", default=32, type=click.IntRange(0), help="Of calibration data, for the estimate of memory."
@@ -56,7 +55,7 @@ def plan(
       fxquant plan HuggingFaceTB/SmolLM2-135M --scheme w4a16 --exclude '*.down_proj'
       fxquant plan ./model --scheme fp8 --format compressed-tensors --json
     """
-    config = recipe.config(None if format == options.OWN_FORMAT else format)
+    config = recipe.config(options.export_format(format))
     forecast = fq.plan(
         model,
         config,

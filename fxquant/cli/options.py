@@ -19,6 +19,7 @@ import click
 import torch
 
 import fxquant as fq
+from fxquant.config.targets import export_formats
 from fxquant.data.samples import ColumnError, EncodingError
 from fxquant.errors import first_line
 from fxquant.runs.limits import cpu_count
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 OWN_FORMAT = "fxquant"
+FORMATS = click.Choice([OWN_FORMAT, *export_formats()])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # transformers imports torchao where it is installed, and these then log about GPU libraries and enums.
 _CHATTY_LOGGERS = ("torchao", "torch.utils._pytree")
@@ -60,6 +62,11 @@ def grouped(name: str, kind: type[DataclassInstance], *members: Decorator) -> De
         return decorated
 
     return decorate
+
+
+def export_format(format: str | None) -> str | None:
+    """None for fxquant's own, as Python's functions take it."""
+    return None if format == OWN_FORMAT else format
 
 
 def one_line(message: object) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.api import workflow
-from fxquant.api.exporting import FORMATS, check_destination, format_of
+from fxquant.api.exporting import check_destination, format_by_suffix
 from fxquant.api.named_models import NamedModel, open_float
 from fxquant.api.reloading import Reloaded, save_checked
 from fxquant.cli import long_run, options
@@ -20,6 +20,7 @@ from fxquant.cli.budget import Budget, budget_options
 from fxquant.cli.data import DataOptions, answered, data_options, note_own_text
 from fxquant.cli.recipe import RecipeOptions, recipe_options
 from fxquant.cli.tasks import TaskOptions, show_scores, task_options
+from fxquant.config.targets import export_formats, get_target, options_of
 from fxquant.data import own_text
 from fxquant.data.dataloader import tracing_example
 from fxquant.data.preprocessing import Inputs
@@ -38,11 +39,7 @@ if TYPE_CHECKING:
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder or file to write."
 )
 @recipe_options
-@click.option(
-    "--format",
-    type=click.Choice([options.OWN_FORMAT, *FORMATS]),
-    help="[default: from the suffix, or fxquant]",
-)
+@click.option("--format", type=options.FORMATS, help="[default: from the suffix, or fxquant]")
 @data_options(DataOptions, "--calib")
 @budget_options
 @task_options
@@ -85,13 +82,14 @@ def quantize(
       fxquant quantize google/vit-base-patch16-224 --scheme w8a8 --calib photos/ -o vit
       fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
-    format = _format_for(output, format, custom_mode)
-    config = recipe.config(None if format == options.OWN_FORMAT else format)
+    destination = _Output(
+        output, options.export_format(format or format_by_suffix(output)), custom_mode, verify
+    )
+    config = recipe.config(destination.format)
     if is_onnx(model) and (budget.limits or scoring.tasks is not None or dtype):
         raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
     if _is_same(output, model):
         raise click.UsageError("The output would overwrite the float model. Choose another path.")
-    destination = _Output(output, format, custom_mode, verify)
     destination.check()
     with long_run.working(output, work_dir, device) as workspace:
         job = _Job(config, data, device, workspace, destination)
@@ -110,29 +108,28 @@ def _is_same(output: Path, model: str) -> bool:
     return Path(model).expanduser().exists() and output.exists() and output.samefile(Path(model).expanduser())
 
 
-def _format_for(output: Path, format: str | None, custom_mode: str | None) -> str:
-    is_file = output.suffix.lower() in (".onnx", ".gguf")
-    format = format or (format_of(output, None) if is_file else options.OWN_FORMAT)
-    if custom_mode and format != "quark":
-        raise click.UsageError("--custom-mode needs --format quark.")
-    return format
-
-
 @dataclass(frozen=True)
 class _Output:
     path: Path
-    format: str
+    format: str | None  # None for fxquant's own
     custom_mode: str | None
     verify: bool
 
+    def __post_init__(self) -> None:
+        takers = [
+            name for name, target in export_formats().items() if "custom_mode" in options_of(target.write)
+        ]
+        if self.custom_mode and self.format not in takers:
+            raise click.UsageError(f"--custom-mode needs --format {' or '.join(takers)}.")
+
     def check(self, processor: Processor | None = None) -> None:
-        check_destination(self.path, None if self.format == options.OWN_FORMAT else self.format, processor)
+        check_destination(self.path, self.format, processor)
 
     def processor_for(self, named: NamedModel) -> Processor | None:
-        """None where the source's own files serve: a checkpoint carries them, and an ONNX file may lie among them."""
-        processor = named.processor_to_save()
-        is_beside_source = self.format == "onnx" and _is_same(self.path.parent, named.name)
-        if is_beside_source or self.format in ("compressed-tensors", "quark"):
+        """None where the source's own files serve: a checkpoint carries them, and a single file may lie among them."""
+        processor, target = named.processor_to_save(), get_target(self.format)
+        is_beside_source = target.suffix is not None and _is_same(self.path.parent, named.name)
+        if target.side_files == "source" or (target.side_files == "given" and is_beside_source):
             return None
         self.check(processor)
         return processor
@@ -140,8 +137,8 @@ class _Output:
     def write(self, quantized: nn.Module, processor: Processor | None, sample: Inputs | None) -> None:
         """fxquant's own format is also run on `sample`, if there is one."""
         click.echo(fq.inspect(quantized))
-        if self.format != options.OWN_FORMAT:
-            extras = {"custom_mode": self.custom_mode} if self.custom_mode not in (None, "quark") else {}
+        if self.format is not None:
+            extras = {"custom_mode": self.custom_mode} if self.custom_mode else {}
             fq.export(quantized, self.path, self.format, tokenizer=processor, verify=self.verify, **extras)
         elif self.verify:
             click.echo(_described(save_checked(quantized, self.path, processor, sample)))
@@ -186,7 +183,7 @@ class _Job:
             quantized = self._convert_without_data(prepared, named.preprocessor.modality)
         if not world.rank:
             sample = None
-            if self.output.verify and self.output.format == options.OWN_FORMAT:
+            if self.output.verify and self.output.format is None:
                 sample = batches[0] if batches else named.preprocessor.noise()
             self.output.write(quantized, processor, sample)
         return quantized

@@ -12,6 +12,7 @@ import fxquant as fq
 from fxquant.cli import options
 from fxquant.config.algorithms import AlgoConfig
 from fxquant.config.presets import adjusted
+from fxquant.config.targets import get_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,7 @@ class RecipeOptions:
         if self.config_file:
             build = functools.partial(adjusted, fq.Config.from_file(self.config_file))
         else:
-            build = functools.partial(
-                fq.preset, self.scheme or ("gguf-q4_1" if target == "gguf" else "w4a16")
-            )
+            build = functools.partial(fq.preset, self.scheme or get_target(target).default_preset)
         config = build(
             group_size=self.group_size,
             exclude=self.exclude,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import is_for_decoder
-from fxquant.models import hugging_face
+from fxquant.models import hugging_face, padding
 from fxquant.models.pretrained import quietly
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ def with_answer(model: PreTrainedModel, batch: Inputs) -> Inputs:
     if "decoder_input_ids" in batch:
         return batch
     ids = answer(model, batch)[:, :-1]  # the last token is never fed back
-    ends = model.generation_config.eos_token_id
-    has_ended = torch.isin(ids, torch.tensor([] if ends is None else ends).to(ids))
-    has_ended[:, 0] = False  # some decoders start with that token
-    if len(ids) == 1 or not has_ended.any():
+    mask = padding.answer_mask(ids, model.generation_config.eos_token_id)
+    if len(ids) == 1 or mask.all():
         return {**batch, "decoder_input_ids": ids}
-    return {**batch, "decoder_input_ids": ids, "decoder_attention_mask": (has_ended.cumsum(1) == 0).long()}
+    return {**batch, "decoder_input_ids": ids, "decoder_attention_mask": mask}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxquant.data import files, text
-from fxquant.data.arrays import Expected, holds_arrays, named_batches
+from fxquant.data.arrays import Expected, array_batches, holds_arrays, named_batches
 from fxquant.data.batches import Batch, peek
 from fxquant.data.files import Source
 from fxquant.data.preprocessing import Inputs, Preprocessor
@@ -52,6 +52,8 @@ def as_batches(
     items: Iterable[Any] = [data] if isinstance(data, (str, os.PathLike)) else data
     first, items = (items[0], items) if isinstance(items, (list, tuple)) and items else peek(items)
     if _is_source(first, may_be_text=preprocessor.traits.modality == "text" and not is_bare):
+        if not preprocessor.traits.inputs:  # a plain module's have no names to fit arrays to
+            return array_batches(items, samples=count or usual_count("arrays", held_out=held_out))
         return read_batches(list(items), preprocessor, count, length, Reading(held_out=held_out))
     if not text.is_text(first):
         if count is not None or length is not None:
@@ -147,10 +149,6 @@ def _from_arrays(
     if traits.is_causal_lm:
         return named_batches(
             sources, traits.inputs, samples=count, length=preprocessor.fitting_length(length)
-        )
-    if not traits.inputs:
-        raise DataError(
-            f"{traits.name}'s inputs are not known. Pass fxquant.data.array_batches of the files."
         )
     if traits.is_transformers and any(entry.name == _PIXELS for entry in traits.inputs):
         # Raw images have any size, and their channels first or last.

@@ -43,7 +43,7 @@ def self_written_windows(
     check_count("count", count, 1)
     check_count("length", length, 2)
     with evaluating(model):
-        return written_by_model(model, tokenizer, count, window_length(model.config, length), seed)
+        return _sampled_windows(model, tokenizer, count, window_length(model.config, length), seed)
 
 
 def window_length(config: PreTrainedConfig, asked: int | None = None) -> int:
@@ -58,8 +58,7 @@ def in_batches(windows: list[Tensor]) -> list[Tensor]:
     return list(torch.cat(windows).split(rows))
 
 
-@torch.no_grad()
-def written_by_model(
+def _sampled_windows(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, count: int, length: int, seed: int
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)

@@ -38,7 +38,7 @@ class Preprocessor:
         if self.traits.modality is None:
             needed = ", ".join(entry.name for entry in self.traits.inputs if not entry.is_optional)
             raise DataError(
-                f"{self.traits.name} takes {needed or 'inputs'}, which no processor makes from text, images or "
+                f"{self.traits.name} has no processor that makes {needed or 'its inputs'} from text, images or "
                 "sound. Give its inputs as .npy or .npz files, or in Python as tensors."
             )
         return self.traits.modality

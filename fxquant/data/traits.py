@@ -43,7 +43,7 @@ class Traits:
     @property
     def config(self) -> PreTrainedConfig:
         if not self.is_transformers:
-            raise InputError(f"{self.name} is no transformers model, so it has no config and no processor.")
+            raise InputError(f"{self.name} is no transformers model. Use it from Python, with tensors.")
         return self.model.config
 
     @property

@@ -165,6 +165,13 @@ def _equal_rows(masks: Sequence[Tensor]) -> list[Tensor]:
     return [rows for rows in groups if all(mask[rows[0]].any() for mask in masks)]
 
 
+def answer_mask(ids: Tensor, eos_token_id: int | list[int] | None) -> Tensor:
+    """The decoder's mask for answers that were written together, and so go on with padding after their ends."""
+    is_end = torch.isin(ids, torch.tensor([] if eos_token_id is None else eos_token_id).to(ids))
+    is_end[:, 0] = False  # some decoders start with that token
+    return (is_end.cumsum(dim=1) == 0).long()
+
+
 def config_pad_id(config: dict[str, object]) -> tuple[int | None, int]:
     """The pad id, and the shortest run of it that counts: a lone BOS or EOS is a real token."""
     special = [config.get("eos_token_id"), config.get("bos_token_id")]
