@@ -17,7 +17,7 @@ from fxquant.ir.layers import CACHE, LAYER, OPERANDS, Quantizer, layer_of, plan_
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
-from fxquant.ir.runner import Condition, Context, Pass
+from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, is_float, is_tensor
 from fxquant.numerics.observers import MinMaxObserver, PerTensorMSEObserver
 
@@ -36,8 +36,8 @@ class InsertObservers(Pass):
     """
 
     name = "insert_observers"
-    requires: tuple[Condition, ...] = ("annotations",)
-    ensures: tuple[Condition, ...] = ("observers",)
+    requires = ("annotations",)
+    ensures = ("observers",)
 
     def run(self, program: Program, context: Context) -> None:
         searches = any(isinstance(algorithm, RangeSearchConfig) for algorithm in context.config.algorithms)

@@ -11,7 +11,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import CACHE, add_params
 from fxquant.ir.observer import ActivationObserver, ExpertCounter
 from fxquant.ir.program import Program
-from fxquant.ir.runner import Condition, Context, Pass
+from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, infer_node, sample_shape
 
 
@@ -23,8 +23,8 @@ class InsertQDQ(Pass):
     """
 
     name = "insert_qdq"
-    requires: tuple[Condition, ...] = ("observers",)
-    invalidates: tuple[Condition, ...] = ("observers",)
+    requires = ("observers",)
+    invalidates = ("observers",)
 
     def run(self, program: Program, context: Context) -> None:
         params: dict[ActivationObserver, list[fx.Node | None]] = {}

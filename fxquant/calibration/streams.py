@@ -4,34 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
-from fxquant.calibration.simulation import Simulation as Simulated
+from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.storage import Held, Store, batch_numbers
 from fxquant.ir.interpreter import Interpreter, Values, last_uses
 from fxquant.ir.program import Program
-from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 from fxquant.runs.progress import progress
 
 _MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has more
-
-
-@dataclass
-class Simulation:
-    solved: dict[str, QuantizedTensor]
-    biases: dict[str, Tensor] = field(default_factory=dict)
-
-
-def _adapted(program: Program, device: torch.device, old: Simulation | Simulated | None) -> Interpreter:
-    if not isinstance(old, Simulation):
-        return old or Interpreter(program, device)
-    new = Simulated(program, device, old.solved)
-    new.biases = old.biases
-    return new
 
 
 @dataclass(frozen=True)
@@ -59,10 +44,10 @@ class Stream:
         batches: Iterable[Sequence[Tensor]],
         device: torch.device,
         store: Store,
-        simulation: Simulation | Simulated | None = None,
+        simulation: Simulation | None = None,
     ) -> None:
         self.program, self.calls, self.device, self.store = program, calls, device, store
-        self.interpreter = _adapted(program, device, simulation)
+        self.interpreter = simulation or Interpreter(program, device)
         self.place, self.dying = 0, last_uses(calls)
         self.index = {node: index for index, node in enumerate(calls)}
         self.live: list[dict[fx.Node, Held]] = [
@@ -73,11 +58,11 @@ class Stream:
     def __len__(self) -> int:
         return len(self.live)
 
-    def fork(self, simulation: Simulation | Simulated | None) -> Stream:
+    def fork(self, simulation: Simulation | None) -> Stream:
         """A stream that goes on from here on its own."""
         fork = copy.copy(self)
         fork.live = [dict(values) for values in self.live]
-        fork.interpreter = _adapted(self.program, self.device, simulation)
+        fork.interpreter = simulation or Interpreter(self.program, self.device)
         return fork
 
     def value(self, node: fx.Node, batch: int) -> Tensor:

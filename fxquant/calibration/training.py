@@ -29,7 +29,7 @@ class TrainableSimulation(Simulation, nn.Module):
 
     `weight_params` and `activation_params` hold the scales and offsets, by weight and by observer. `weights` holds
     float32 copies of the weights that train. The codes of those are rounded afresh in each run, and all others are
-    fixed. Nothing changes the program but `write_back`.
+    fixed. It keeps to the program as it was, and only `write_back` changes that.
     """
 
     def __init__(
@@ -37,12 +37,11 @@ class TrainableSimulation(Simulation, nn.Module):
     ) -> None:
         """`weights` has the names of those to train, among `program.weights`. True means the model's parameters."""
         _check_stage(program)
+        self.source, program = program, program.copy()  # later passes change theirs in place
         rest = unsolved_layers(program, program.solved)
         rounded = round_to_nearest(program, rest, device or program.device, search=False)
         super().__init__(program, device, program.solved | rounded)
-        self.observers = {
-            module: name for name, module in program.modules.items() if isinstance(module, ActivationObserver)
-        }
+        self.observers = {observer: name for name, observer in _observers(program).items()}
         self.activation_params = nn.ModuleDict()
         for observer, name in self.observers.items():
             start = observer.params().map(lambda part: part.to(self.device))
@@ -73,7 +72,12 @@ class TrainableSimulation(Simulation, nn.Module):
     @torch.no_grad()
     def write_back(self) -> None:
         """Gives the program the present codes, parameters and weights, for freezing to store."""
-        program = self.program
+        program = self.source
+        if not self._still_simulates(program):
+            raise InputError(
+                "Other passes have changed the program since it was simulated. "
+                "Call write_back() before after_pass returns."
+            )
         for name, weight in self.weights.items():
             if name not in self.codes:
                 program.weights[name] = program.stored(
@@ -85,8 +89,16 @@ class TrainableSimulation(Simulation, nn.Module):
             if name in self.weights:
                 codes = QuantizedTensor.from_float(self.weights[name], codes.grid, params)
             program.solved[name] = dataclasses.replace(codes, params=params).map(program.stored)
-        for observer, name in self.observers.items():
+        for name, observer in _observers(program).items():
             observer.set_params(self._params_of(name).stored())
+
+    def _still_simulates(self, program: Program) -> bool:
+        def contents(of: Program) -> object:
+            return list(_observers(of)), {
+                name: of.weights[name].data_ptr() for name in self.codes if name in of.weights
+            }
+
+        return contents(program) == contents(self.program)
 
     def load_weight(self, node: fx.Node) -> Tensor:
         name, dtype = str(node.target), self.program.weight(node).dtype
@@ -148,6 +160,12 @@ class TrainableSimulation(Simulation, nn.Module):
         return weight.where(fake_quantize(weight, codes.grid, codes.params) == solved, solved)
 
 
+def _observers(program: Program) -> dict[str, ActivationObserver]:
+    return {
+        name: module for name, module in program.modules.items() if isinstance(module, ActivationObserver)
+    }
+
+
 def _check_stage(program: Program) -> None:
     if program.device.type == "meta":
         raise InputError(
@@ -157,7 +175,7 @@ def _check_stage(program: Program) -> None:
         raise ConfigError("The constant operands that all_operators rounds cannot be simulated. Turn it off.")
     plans = [PLAN.of(node) for node in program.graph.nodes if PLAN.has(node)]
     rounds_activations = any(any(plan.inputs) or plan.output for plan in plans)
-    if not plans or (rounds_activations and not any(observer_at(program, n) for n in program.graph.nodes)):
+    if not plans or (rounds_activations and not _observers(program)):
         raise InputError(
             "A program can be simulated while it has its plans and its observers. Take it from after_pass, "
             "at the last pass before 'insert_qdq'."

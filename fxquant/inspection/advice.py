@@ -39,7 +39,8 @@ class Suggestion:
     def code(self) -> str:
         """Python that does what `apply` does, to a Config named `config`."""
         changes = [f"exclude=[*config.exclude, {', '.join(map(repr, self.exclude))}]"] if self.layers else []
-        changes += ["kv_cache_quant_config={}"] * self.drops_kv_cache
+        if self.drops_kv_cache:
+            changes.append("kv_cache_quant_config={}")
         return f"import dataclasses\nconfig = dataclasses.replace(config, {', '.join(changes)})"
 
     @property
@@ -49,7 +50,9 @@ class Suggestion:
             if len(self.layers) < 3
             else f"the {len(self.layers)} worst layers"
         )
-        names = [named] * bool(self.layers) + ["the KV cache"] * self.drops_kv_cache
+        names = [named] if self.layers else []
+        if self.drops_kv_cache:
+            names.append("the KV cache")
         cost = f", for {text.size(self.added_bytes)} more" if self.added_bytes > 0 else ""
         advice = (
             f"Keep {' and '.join(names)} in float. That removes {self.share:.0%} of the summed effects{cost}."

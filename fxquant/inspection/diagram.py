@@ -9,13 +9,13 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
 from fxquant.analysis.blocks import find_blocks
 from fxquant.analysis.scale_groups import find_scale_groups
+from fxquant.config.fields import JsonObject
 from fxquant.inspection.dry_run import META, without_values
 from fxquant.inspection.graphs import ROUNDING_OPS, laid_out, operator_of, type_of
 from fxquant.ir import ops
@@ -32,7 +32,7 @@ _LETTER = 6.6  # the width of one, in the page's font
 _LONGEST_LABEL = 34
 
 
-def diagram(frozen: Program) -> dict[str, Any]:
+def diagram(frozen: Program) -> JsonObject:
     sources = _drawn_sources(frozen)
     calls = [node for node in frozen.graph.nodes if node.op == "call_function"]
     blocks = [[node for node in block if node in sources] for block in find_blocks(calls)]
@@ -62,14 +62,14 @@ def _drawn_sources(program: Program) -> dict[fx.Node, list[fx.Node]]:
         elif node.op == "call_function" and (kind_of(node) or not carriers.isdisjoint(value_inputs(node))):
             carriers.add(node)
             if is_tensor(node) and node.target not in _PLUMBING and not is_part(node):
-                feeding = (
+                earlier = (
                     x for source in value_inputs(node) if source in carriers for x in _through(source, drawn)
                 )
-                drawn[node] = list(dict.fromkeys(feeding))
+                drawn[node] = list(dict.fromkeys(earlier))
     return drawn
 
 
-def _through(node: Any, drawn: dict[fx.Node, list[fx.Node]]) -> list[fx.Node]:
+def _through(node: object, drawn: dict[fx.Node, list[fx.Node]]) -> list[fx.Node]:
     """The node, or the nearest drawn one before it."""
     while isinstance(node, fx.Node) and node not in drawn:
         node = next(iter(value_inputs(node)), None)
@@ -82,7 +82,7 @@ def _block(
     sources: dict[fx.Node, list[fx.Node]],
     place: dict[fx.Node, int],
     results: set[fx.Node],
-) -> dict[str, Any]:
+) -> JsonObject:
     names = [layer_of(node).name for node in nodes if LAYER.has(node)]
     title = ".".join(os.path.commonprefix([name.split(".") for name in names]))
     outside = list(dict.fromkeys(x for node in nodes for x in sources[node] if place.get(x) != index))
@@ -95,7 +95,7 @@ def _block(
     sizes = tuple(map(_size, boxes))
     width, height, centres, curves = _layout(sizes, tuple(edge[:2] for edge in edges))
     return {
-        "title": title or ", ".join(names[:2]) + ", …" * (len(names) > 2) or "operators",
+        "title": title or ", ".join(names[:2]) + (", …" if len(names) > 2 else "") or "operators",
         "layers": list(dict.fromkeys(names)),
         "width": width,
         "height": height,
@@ -110,12 +110,12 @@ def _is_codes(node: fx.Node) -> bool:
     return not dtype_of(node).is_floating_point
 
 
-def _entry(node: fx.Node, block: int | None) -> dict[str, Any]:
+def _entry(node: fx.Node, block: int | None) -> JsonObject:
     label = str(node.name).rstrip("_") if block is None else f"from block {block}"
     return {"role": "port", "label": label, "hint": type_of(node), "id": node.name}
 
 
-def _box(node: fx.Node, title: str) -> dict[str, Any]:
+def _box(node: fx.Node, title: str) -> JsonObject:
     hint = " ".join(filter(None, (type_of(node), module_of(node))))
     box = {"role": "operator", "label": operator_of(node), "hint": hint, "id": node.name}
     if node.target in ROUNDING_OPS:
@@ -140,7 +140,7 @@ def _box(node: fx.Node, title: str) -> dict[str, Any]:
     return box | {"role": "layer", "label": label, "layer": name, "note": note}
 
 
-def _size(box: dict[str, Any]) -> tuple[int, int]:
+def _size(box: JsonObject) -> tuple[int, int]:
     letters = max(len(box["label"]), 0.88 * len(box.get("note", "")))
     return (
         (round(letters * _LETTER) + 26, 38) if box["role"] == "layer" else (round(letters * _LETTER) + 16, 19)
@@ -148,7 +148,9 @@ def _size(box: dict[str, Any]) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(sizes: Sequence[tuple[int, int]], edges: Sequence[tuple[int, int]]) -> tuple[int, int, Any, Any]:
+def _layout(
+    sizes: Sequence[tuple[int, int]], edges: Sequence[tuple[int, int]]
+) -> tuple[int, int, list[list[int]], dict[tuple[int, int], list[int]]]:
     """(width, height, the boxes' centres, each edge's spline), in pixels from the top left."""
     lines = [
         'digraph { graph [ranksep=0.19, nodesep=0.3, nslimit=20]; node [shape=box, fixedsize=true, label=""];'
@@ -173,22 +175,22 @@ def _layout(sizes: Sequence[tuple[int, int]], edges: Sequence[tuple[int, int]]) 
     return round(width), round(height), [centres[number] for number in range(len(sizes))], curves
 
 
-def _scale_groups(frozen: Program) -> list[dict[str, Any]]:
+def _scale_groups(frozen: Program) -> list[JsonObject]:
     """Found on a copy in which rounding is the identity, since it blocks the analysis."""
     program = without_values(frozen)
     for node in program.calls(ops.dequantize_weight):
         values = torch.empty(sample_shape(node), dtype=dtype_of(node), device=META)
         program.replace(node, infer_node(program, program.add_weight(node.name, values)))
     for node in program.calls(ops.fake_quantize, ops.dequantize):
-        x: Any = node.args[0]
+        x = node.all_input_nodes[0]
         if node.target is ops.fake_quantize or x.target is ops.quantize:
-            program.replace(node, x if node.target is ops.fake_quantize else x.args[0])
+            program.replace(node, x if node.target is ops.fake_quantize else x.all_input_nodes[0])
     program.prune()
     return [
         {
             "name": group.name,
             "sources": [call.name for call in group.source.calls] if group.source else [],
-            "sinks": [sink.layer.name for sink in group.sinks],
+            "sinks": [layer.name for layer in group.layers],
         }
         for group in find_scale_groups(program).groups
     ]

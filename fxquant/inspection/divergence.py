@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ class Divergence:
     is_scores: bool
 
     @staticmethod
-    def choose(outputs: Sequence[Any], hf_class: str | None, asked: str | None) -> Divergence:
+    def choose(outputs: Sequence[object], hf_class: str | None, asked: str | None) -> Divergence:
         if asked not in (None, "scores", "values"):
             raise ConfigError(f"outputs is {asked!r}; allowed values are 'scores', 'values' and None.")
         first = Divergence(False).compared(outputs)[0]
@@ -43,7 +42,7 @@ class Divergence:
     def name(self) -> str:
         return "KL divergence" if self.is_scores else "relative squared error"
 
-    def compared(self, outputs: Sequence[Any]) -> list[Tensor]:
+    def compared(self, outputs: Sequence[object]) -> list[Tensor]:
         floats = [x for x in outputs if isinstance(x, Tensor) and x.is_floating_point()]
         if not floats:
             raise InputError("The model returns no float tensor to compare. Return its scores as well.")

@@ -12,16 +12,17 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic
 
 import torch
 from torch import Tensor
 
+from fxquant.config.fields import JsonObject
 from fxquant.errors import FxQuantError, first_line
 from fxquant.inspection import spread
 from fxquant.inspection.divergence import Divergence, energy
 from fxquant.inspection.gradients import Tape, effect_of, recording
-from fxquant.inspection.pairs import Pair, Part, PartCall
+from fxquant.inspection.pairs import Batch, Pair, Part, PartCall
 from fxquant.inspection.summary import LayerSummary
 from fxquant.runs.progress import progress
 
@@ -52,13 +53,15 @@ class _Tally:
     estimate: float = 0.0
     calls: int = 0
     measured: float | None = None
-    inputs: spread.Histogram | None = None
-    weights: spread.Histogram | None = None
+    inputs: spread.GridHistogram | None = None
+    weights: spread.GridHistogram | None = None
     peaks: Tensor | None = None
 
 
-class Measurement:
-    def __init__(self, pair: Pair, batches: Sequence[Any], hf_class: str | None, outputs: str | None) -> None:
+class Measurement(Generic[Batch]):
+    def __init__(
+        self, pair: Pair[Batch], batches: Sequence[Batch], hf_class: str | None, outputs: str | None
+    ) -> None:
         self.pair, self.batches = pair, batches
         with torch.no_grad():
             self.divergence = Divergence.choose(
@@ -68,7 +71,7 @@ class Measurement:
         self.probes, self.generator = -(-_LEAST_PROBES // len(batches)), torch.Generator().manual_seed(0)
         self.total = self.mass = self.agreements = self.work = 0.0
         self.output_energies = [0.0, 0.0]
-        self.without_slopes: str | None = None
+        self.gradient_failure: str | None = None
 
     def run(self, measured: int | None) -> Comparison:
         """`measured` is how many layers' effects to run for real; by default as many as are cheap."""
@@ -78,7 +81,11 @@ class Measurement:
         self._measure_effects(measured)
         is_scores, mass = self.divergence.is_scores, max(self.mass, 1e-30)
         divergence = _finite(self.total / mass)
-        notes = [f"The model's gradients fail ({self.without_slopes}), so every layer was run alone."]
+        notes = list(self.pair.notes)
+        if self.gradient_failure:
+            notes.append(
+                f"The model's gradients fail ({self.gradient_failure}), so every layer was run alone."
+            )
         return Comparison(
             self.divergence.name,
             divergence,
@@ -86,25 +93,25 @@ class Measurement:
             self.agreements / mass if is_scores else None,
             _relative(self.output_energies) or 0.0,
             len(self.batches),
-            tuple(notes if self.without_slopes else ()),
+            tuple(notes),
         )
 
-    def _compare(self, batch: Any, tape: Tape) -> None:
+    def _compare(self, batch: Batch, tape: Tape) -> None:
         drifted: dict[Part, collections.deque[Tensor]] = collections.defaultdict(collections.deque)
         with torch.no_grad():
             got = self.divergence.compared(
                 self.pair.run_quantized(batch, lambda part, y: drifted[part].append(y))
             )
 
-        def listen(tally: _Tally, change: Tensor, slope: Tensor) -> None:
+        def listen(tally: _Tally, change: Tensor, gradient: Tensor) -> None:
             tally.estimate += effect_of(
-                change, slope, self.pair.samples(batch), is_causal=self.pair.is_causal
+                change, gradient, self.pair.samples(batch), is_causal=self.pair.is_causal
             )
 
         def visit(call: PartCall) -> Tensor:
             with torch.no_grad():
                 change = self._tally(call, drifted[call.part].popleft() if drifted[call.part] else None)
-            if change is None or self.without_slopes:
+            if change is None or self.gradient_failure:
                 return call.y
             return tape.watch(call.y, functools.partial(listen, self.tallies[call.part], change))
 
@@ -117,7 +124,7 @@ class Measurement:
         except RuntimeError as error:
             if isinstance(error, FxQuantError):
                 raise
-            self.without_slopes = first_line(error)
+            self.gradient_failure = first_line(error)
 
     def _score(self, got: list[Tensor], wanted: list[Tensor]) -> None:
         self.mass += self.divergence.mass(wanted)
@@ -150,7 +157,7 @@ class Measurement:
         rounding = part.rounding
         grid, params = (rounding.grid, rounding.params_for(x)) if rounding else (None, None)
         if tally.inputs is None:
-            tally.inputs = spread.Histogram.around(
+            tally.inputs = spread.GridHistogram.around(
                 x, grid, params, is_fixed=not (rounding and rounding.is_dynamic)
             )
         tally.inputs.add(x, grid, params)
@@ -167,21 +174,23 @@ class Measurement:
     def _measure_effects(self, asked: int | None) -> None:
         parts = [part for part in self.pair.parts if part.is_quantized and self.tallies[part].calls]
         count = max(int(_WORK / max(self.work, 1)), _LEAST_MEASURED) if asked is None else asked
-        count = len(parts) if self.without_slopes else count
+        count = len(parts) if self.gradient_failure else count
         chosen = sorted(parts, key=self._effect, reverse=True)[:count]
+        if not chosen:
+            return
         totals = dict.fromkeys(chosen, 0.0)
-        for batch in progress(self.batches if chosen else (), "Measuring effects"):
+        for batch in progress(self.batches, "Measuring effects"):
             wanted = self._with_only(None, batch)
             for part in chosen:
                 totals[part] += self.divergence.between(self._with_only(part, batch), wanted)
         for part, total in totals.items():
             self.tallies[part].measured = total
         # An estimate can overshoot for a large error, so none may come first unconfirmed.
-        while chosen and self.tallies[first := max(parts, key=self._effect)].measured is None:
+        while self.tallies[first := max(parts, key=self._effect)].measured is None:
             runs = ((self._with_only(first, batch), self._with_only(None, batch)) for batch in self.batches)
             self.tallies[first].measured = sum(self.divergence.between(*run) for run in runs)
 
-    def _with_only(self, part: Part | None, batch: Any) -> list[Tensor]:
+    def _with_only(self, part: Part | None, batch: Batch) -> list[Tensor]:
         outputs = self.pair.run_float(batch, lambda call: call.alone() if call.part is part else call.y)
         return self.divergence.compared(outputs)
 
@@ -201,7 +210,7 @@ class Measurement:
         tally.weights = None
         for weight, codes in part.weights:
             _add(energies, codes.dequantize(), weight)
-            tally.weights = tally.weights or spread.Histogram.around(
+            tally.weights = tally.weights or spread.GridHistogram.around(
                 weight, codes.grid, codes.params, is_fixed=len(part.weights) == 1
             )
             tally.weights.add(weight, codes.grid, codes.params)
@@ -220,7 +229,7 @@ class Measurement:
             is_effect_measured=tally.measured is not None or (was_run and not part.is_quantized),
         )
 
-    def histograms(self) -> dict[str, dict[str, Any]]:
+    def histograms(self) -> dict[str, JsonObject]:
         return {
             part.name: {
                 side: own.to_dict() for side in ("weights", "inputs") if (own := getattr(tally, side))

@@ -6,13 +6,13 @@ import html
 import json
 import re
 from importlib import resources
-from typing import Any
 
+from fxquant.config.fields import JsonObject
 from fxquant.inspection.diagram import diagram
 from fxquant.ir.program import Program
 
 
-def render(report: dict[str, Any], events: list[str], frozen: Program | None) -> str:
+def render(report: JsonObject, events: list[str], frozen: Program | None) -> str:
     """Names reach the page only inside the JSON, and the script sets them only as text."""
     from plotly.offline import get_plotlyjs
 

@@ -1,40 +1,69 @@
-"""The float model, rewritten as the quantized one was, so that their layers can be compared one by one.
-
-A frozen model keeps no float weights. Rotations follow from the config and are made again. Scales came from data,
-and are read back from the frozen weights. Any scales leave the float function as it is, so an error in reading them
-can only shift a little blame between two neighbours.
-"""
+"""The float model as a program, rewritten as the quantized one was, so that their layers can be compared."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import warnings
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fxquant.analysis.labels import NONE
-from fxquant.analysis.quantizers import input_axis
-from fxquant.analysis.scale_groups import ScaleGroup, find_scale_groups
-from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig
 from fxquant.config.model import Config
-from fxquant.errors import InputError
-from fxquant.ir import ops
+from fxquant.errors import ConfigError, FxQuantWarning, InputError
+from fxquant.inspection import text
+from fxquant.inspection.mixing import annotated
+from fxquant.inspection.unrecorded import recover_transforms
 from fxquant.ir.layers import kind_of, layer_nodes, layer_of, weight_of
-from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
-from fxquant.ir.runner import Context, run_passes
+from fxquant.ir.transforms import Rotations
 from fxquant.ir.types import infer_types, sample_shape
-from fxquant.passes import rescale
-from fxquant.passes.rotate import Rotate
+from fxquant.passes import rescale, rotate
+from fxquant.recipes.foreseeing import differentiable
+from fxquant.recipes.pipeline import canonical
 
-_BEFORE_A_LAYER = (ops.quantize, ops.dequantize, ops.fake_quantize, ops.hadamard)
+
+def reference_program(model: object, example: object, decoded: Program) -> tuple[Program, list[str]]:
+    """The program, and any caveats. `decoded` is the frozen one with its weights unpacked."""
+    try:
+        config = Config.from_dict(decoded.metadata.config or {})
+        with warnings.catch_warnings():  # the user saw these when quantizing
+            warnings.simplefilter("ignore", FxQuantWarning)
+            reference = canonical(differentiable(model, example), config)
+        _check_inputs(reference, decoded)
+        reference = annotated(reference, config)
+    except ConfigError as error:
+        raise InputError(
+            f"The model's config does not fit the reference. {error} Pass the float model that it came from."
+        ) from error
+    layers = paired_layers(reference, decoded)
+    notes = recover_transforms(reference, decoded, layers, config) if decoded.transforms is None else []
+    for transform in decoded.transforms or ():
+        if isinstance(transform, Rotations):
+            missing = rotate.replay(reference, transform)
+        else:
+            missing = rescale.replay(reference, transform)
+        infer_types(reference)
+        if missing:
+            notes.append(
+                f"The reference could not be rewritten as the model was at {text.folded(missing)}, so the errors "
+                "of the layers around that are overstated."
+            )
+    if config.all_operators:
+        notes.append("Operators other than layers count in the totals, but have no rows.")
+    return reference, notes
 
 
-def paired_layers(twin: Program, frozen: Program) -> dict[fx.Node, fx.Node]:
-    """The frozen program's layer for each of the twin's."""
+def _check_inputs(reference: Program, frozen: Program) -> None:
+    ours, theirs = ([entry.name for entry in of.signature.inputs] for of in (frozen, reference))
+    if ours != theirs:
+        raise InputError(
+            f"The model takes {', '.join(ours[:5])}, and the reference, on this data, {', '.join(theirs[:5])}. "
+            "Pass the float model that it came from, and batches like its example."
+        )
+
+
+def paired_layers(reference: Program, frozen: Program) -> dict[fx.Node, fx.Node]:
+    """The frozen program's layer for each of the reference's."""
     calls: dict[str, list[fx.Node]] = {}
-    for node in layer_nodes(twin):
+    for node in layer_nodes(reference):
         calls.setdefault(layer_of(node).name, []).append(node)
     pairs = {}
     for node in layer_nodes(frozen):
@@ -47,75 +76,3 @@ def paired_layers(twin: Program, frozen: Program) -> dict[fx.Node, fx.Node]:
             )
         pairs[own] = node
     return pairs
-
-
-@torch.no_grad()
-def rewrite_alike(
-    twin: Program, decoded: Program, config: Config, algorithms: Sequence[AlgoConfig]
-) -> list[str]:
-    """`twin` is annotated, and `decoded` is the frozen program with its weights unpacked. Returns any caveats."""
-    changes = [event for event in decoded.events if event.outcome == "changed"]
-    ran = [algorithm for algorithm in algorithms if any(event.step == algorithm.name for event in changes)]
-    rotations = [algorithm for algorithm in ran if isinstance(algorithm, RotationConfig)]
-    scalings = [algorithm for algorithm in ran if isinstance(algorithm, ScalingConfig)]
-    run_passes(twin, map(Rotate, rotations), Context(config, device=twin.device), announces=False)
-    if not scalings:
-        return []
-    scaled = {event.subject for event in changes if event.step in {algorithm.name for algorithm in scalings}}
-    pairs, analysis = paired_layers(twin, decoded), find_scale_groups(twin)
-    for group in (group for group, _ in analysis.unfoldable if group.name in scaled):
-        if (factors := _run_time_factors(decoded, pairs[group.sinks[0].layer])) is not None:
-            rescale.apply_scales(twin, group, 1 / factors)
-    for group in (group for group in analysis.groups if group.name in scaled):
-        rescale.apply_scales(twin, group, _folded_scales(twin, decoded, pairs, group))
-    infer_types(twin)
-    if any(rotation.r2 and ran.index(rotation) > ran.index(scalings[0]) for rotation in rotations):
-        return [
-            "Attention's values were scaled and then rotated, which cannot be read back from the weights, so the "
-            "errors of the layers on both sides of them are overstated. List the rotation first to avoid that."
-        ]
-    return []
-
-
-def _run_time_factors(decoded: Program, layer: fx.Node) -> Tensor | None:
-    x: Any = layer.args[0]
-    while x.target in _BEFORE_A_LAYER:
-        x = x.args[0]
-    factors = decoded.constant(x.args[1]) if x.target is aten.mul.Tensor else None
-    return None if factors is None else factors.float().flatten()
-
-
-def _folded_scales(
-    twin: Program, decoded: Program, pairs: dict[fx.Node, fx.Node], group: ScaleGroup
-) -> Tensor:
-    """From the source's rows or a sink's columns, whichever rounding has disturbed less."""
-    assert group.source is not None
-    (weight, axis), call = group.source.parts[0], group.source.calls[0]
-    if group.source.is_layer:
-        frozen = decoded.constant(weight_of(pairs[call]))
-    else:
-        frozen = decoded.weights.get(str(weight.target))
-    if frozen is None or frozen.shape != twin.weight(weight).shape:
-        return torch.ones(group.width, device=twin.device)
-    shrunk, least = _ratios(frozen, twin.weight(weight), axis)
-    scales = 1 / shrunk
-    for sink in group.sinks:
-        axis = input_axis(layer_of(sink.layer).kind)
-        grown, misfit = _ratios(
-            decoded.weight(weight_of(pairs[sink.layer])), twin.weight(weight_of(sink.layer)), axis
-        )
-        if misfit < least and len(grown) == len(sink.channels):
-            is_scaled, least = (sink.channels != NONE).to(grown.device), misfit
-            scales[sink.channels.to(grown.device)[is_scaled]] = grown[is_scaled]
-    return scales
-
-
-def _ratios(changed: Tensor, original: Tensor, axis: int) -> tuple[Tensor, float]:
-    """The least-squares factor of each channel, and the channels' mean share of energy that it leaves unexplained."""
-    ours, theirs = (x.float().movedim(axis, 0).reshape(x.shape[axis], -1) for x in (changed, original))
-    ratios = (ours * theirs).sum(dim=1) / theirs.square().sum(dim=1)
-    ratios = torch.where(ratios.isfinite() & (ratios > 0), ratios, 1)
-    misfits = (ours / ratios[:, None] - theirs).square().sum(dim=1) / theirs.square().sum(dim=1).clamp(
-        min=1e-30
-    )
-    return ratios, float(misfits.mean())

@@ -7,8 +7,8 @@ import html
 import json
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
+from fxquant.config.fields import JsonObject
 from fxquant.config.model import Config
 from fxquant.inspection import text
 from fxquant.inspection.advice import Suggestion, suggestion_for
@@ -38,7 +38,7 @@ class Report:
 
     summary: Summary
     comparison: Comparison | None = None
-    histograms: dict[str, dict[str, Any]] = field(default_factory=dict)  # by layer, of "weights" and "inputs"
+    histograms: dict[str, JsonObject] = field(default_factory=dict)  # by layer, of "weights" and "inputs"
     title: str = "model"
     config: Config | None = None
     program: Program | None = field(default=None, compare=False)  # the frozen one, for drawing
@@ -85,11 +85,12 @@ class Report:
         suggestion = self.suggestion
         return suggestion.apply(self.config) if suggestion and self.config else None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         suggestion, summary = self.suggestion, self.summary
-        advice = suggestion and dataclasses.asdict(suggestion) | {
-            name: getattr(suggestion, name) for name in ("exclude", "reason", "code")
-        }
+        advice = None
+        if suggestion is not None:
+            advice = dataclasses.asdict(suggestion)
+            advice |= {"exclude": suggestion.exclude, "reason": suggestion.reason, "code": suggestion.code}
         return {
             "generator": "fxquant",
             "title": self.title,
@@ -155,13 +156,11 @@ class Report:
             f"{text.size(summary.float_bytes)} became {text.size(summary.nbytes)}"
         ]
         if comparison is not None:
-            scores = (
-                f"KL divergence {comparison.divergence:.3g}, top-1 agreement {self.top1_agreement or 0:.1%}, "
-            )
-            lines.append(
-                f"Against the reference: {scores * (comparison.kl is not None)}"
-                f"output error {text.share(comparison.output_error)}"
-            )
+            figures = f"output error {text.share(comparison.output_error)}"
+            if comparison.kl is not None:
+                agreement = f"top-1 agreement {self.top1_agreement or 0:.1%}"
+                figures = f"KL divergence {comparison.kl:.3g}, {agreement}, {figures}"
+            lines.append(f"Against the reference: {figures}")
         details = [f"{len(names)} x {label}" for label, names in text.formats(self.layers).items()]
         details += [*text.event_lines(self.events), *(comparison.notes if comparison else ())]
         return lines + [f"  {text.printable(line)}" for line in details]
@@ -180,7 +179,7 @@ class Report:
                 layer.weight.replace(" per group of ", " g").replace(" per ", "/"),
                 layer.inputs.replace(" per group of ", " g").replace(" per ", "/"),
                 layer.runs_on or "-",
-                "~" * (not layer.is_effect_measured) + text.figure(layer.effect),
+                ("" if layer.is_effect_measured else "~") + text.figure(layer.effect),
                 *map(text.share, (layer.weight_error, layer.error_alone, layer.error_accumulated)),
                 text.share(max(layer.clipped_weights or 0.0, layer.clipped_inputs or 0.0)),
                 f"{layer.outlier_ratio:.0f}x at {layer.outlier_channels[0]}"

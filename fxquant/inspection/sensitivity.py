@@ -1,18 +1,18 @@
 """What each layer would cost the model's output in each of several formats, measured once for all of them.
 
 To second order, errors e in a weight cost the sum of rows[i] * columns[j] * e[i, j]^2. The rows' factors are the
-squared slopes of the model's output. The columns' come from the inputs, each token weighted by its own slope, and
+squared gradients of the model's output. The columns' come from the inputs, each token weighted by its own gradient, and
 allow for what a solver's feedback makes up for. Neither depends on the format.
 """
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -24,8 +24,8 @@ from fxquant.calibration.storage import Store, memory_budget
 from fxquant.calibration.streams import Stream
 from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.inspection.divergence import Divergence
-from fxquant.inspection.gradients import Tape, Values, effect_of, recording, run_visiting
-from fxquant.ir.interpreter import calls_needed_for, evaluate
+from fxquant.inspection.gradients import Tape, effect_of, recording, run_results
+from fxquant.ir.interpreter import Interpreter, Values, calls_needed_for
 from fxquant.ir.layers import LayerPlan, Quantizer, kind_of, layer_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.numerics import gptq
@@ -37,7 +37,7 @@ from fxquant.runs.progress import progress
 _DAMPING = 0.01
 _USUAL_TOKENS = 0.99
 _LEAST_PROBES = 16  # over all batches
-_Rounding = tuple[tuple[Quantizer | None, ...], Quantizer | None]  # a plan's inputs and output
+_Activations = tuple[tuple[Quantizer | None, ...], Quantizer | None]  # a plan's inputs and output
 
 
 class Sensitivity:
@@ -57,17 +57,21 @@ class Sensitivity:
         self.products = [node for node in plans if kind_of(node) in ("linear", "conv")]
         self.probes = -(-_LEAST_PROBES // len(batches))
         self.mass = 0.0
-        self.rows: dict[fx.Node, Any] = collections.defaultdict(float)  # [groups, out, 1]
-        self.tokens: dict[tuple[fx.Node, int], Any] = collections.defaultdict(float)  # [groups, tokens, 1]
-        self.elements: dict[fx.Node, Any] = collections.defaultdict(float)  # squared slopes of other weights
-        self.activations: dict[tuple[fx.Node, _Rounding], float] = collections.defaultdict(float)
+        # Sums of squared gradients: [groups, out, 1], [groups, tokens, 1] for each batch, and of the other weights.
+        self.rows: dict[fx.Node, Tensor] = collections.defaultdict(self._zero)
+        self.tokens: dict[tuple[fx.Node, int], Tensor] = collections.defaultdict(self._zero)
+        self.elements: dict[fx.Node, Tensor] = collections.defaultdict(self._zero)
+        self.activations: dict[tuple[fx.Node, _Activations], float] = collections.defaultdict(float)
         self.weights: dict[tuple[fx.Node, Quantizer | None], float] = collections.defaultdict(float)
 
+    def _zero(self) -> Tensor:
+        return torch.zeros((), device=self.program.device)
+
     def measure(self) -> dict[fx.Node, dict[LayerPlan, float]]:
-        for index, inputs in enumerate(progress(self.batches, "Measuring slopes")):
+        for index, inputs in enumerate(progress(self.batches, "Measuring gradients")):
             try:
                 with recording() as tape:
-                    self._take_slopes(index, inputs, tape)
+                    self._take_gradients(index, inputs, tape)
             except (RuntimeError, NotImplementedError) as error:
                 if isinstance(error, FxQuantError):
                     raise
@@ -86,10 +90,10 @@ class Sensitivity:
             for node, plans in self.plans.items()
         }
 
-    def _take_slopes(self, index: int, inputs: list[Tensor], tape: Tape) -> None:
+    def _take_gradients(self, index: int, inputs: list[Tensor], tape: Tape) -> None:
         energies: dict[fx.Node, Tensor] = {}  # of each token of a layer's input
 
-        def visit(node: fx.Node, value: Any, values: Values) -> Any:
+        def visit(node: fx.Node, value: Tensor, values: Values) -> Tensor:
             if node not in self.plans:
                 return value
             roundings = {_rounding(plan) for plan in self.plans[node]} - {((), None), ((None,), None)}
@@ -100,42 +104,47 @@ class Sensitivity:
                 )
             return tape.watch(value, functools.partial(listen, node, operands, roundings))
 
-        def listen(node: fx.Node, operands: Values, roundings: set[_Rounding], slope: Tensor) -> None:
+        def listen(node: fx.Node, operands: Values, roundings: set[_Activations], gradient: Tensor) -> None:
             if node in self.products:
-                squares = im2col.output_rows(node, slope).square()
+                squares = im2col.output_rows(node, gradient).square()
                 if node in energies:
                     squares *= _tempering(squares.sum(dim=2, keepdim=True) * energies[node])
-                self.rows[node] += squares.sum(dim=1)[..., None]
-                self.tokens[node, index] += squares.sum(dim=2, keepdim=True)
-            exact: Any = self._output(node, operands, ((), None)) if roundings else None
+                self.rows[node] = self.rows[node] + squares.sum(dim=1)[..., None]
+                self.tokens[node, index] = self.tokens[node, index] + squares.sum(dim=2, keepdim=True)
+            if not roundings:
+                return
+            exact = self._output(node, operands, ((), None))
             for rounding in roundings:
                 change = self._output(node, operands, rounding) - exact
                 self.activations[node, rounding] += effect_of(
-                    change, slope, len(inputs[0]), is_causal=self.program.signature.is_causal_lm
+                    change, gradient, len(inputs[0]), is_causal=self.program.signature.is_causal_lm
                 )
 
-        def listen_to_weight(weight: fx.Node, slope: Tensor) -> None:
-            self.elements[weight] += slope.float().square()
+        def listen_to_weight(weight: fx.Node, gradient: Tensor) -> None:
+            self.elements[weight] = self.elements[weight] + gradient.float().square()
 
         others = {weight_of(node) for node in self.plans if kind_of(node) and node not in self.products}
         watched = {
-            weight: tape.watch(self.program.weight(weight), functools.partial(listen_to_weight, weight))
+            str(weight.target): tape.watch(
+                self.program.weight(weight), functools.partial(listen_to_weight, weight)
+            )
             for weight in others
         }
-        outputs = self.divergence.compared(run_visiting(self.program, inputs, visit, watched))
+        program = dataclasses.replace(self.program, weights=self.program.weights | watched)
+        outputs = self.divergence.compared(run_results(program, inputs, visit))
         self.mass += self.divergence.mass(outputs)
         for left in reversed(range(self.probes)):
             tape.pull(outputs, self.divergence.probe(outputs, self.generator), again=left > 0)
 
-    def _output(self, node: fx.Node, operands: Values, rounding: _Rounding) -> Tensor:
+    def _output(self, node: fx.Node, operands: Values, rounding: _Activations) -> Tensor:
         """The layer's output with its activations rounded. A static range is taken from the batch at hand."""
         inputs, output = rounding
-        rounded: dict[Any, Tensor] = {
-            x: fake_quantize_dynamic(operands[x], quantizer.grid)  # type: ignore[index]
+        rounded = {
+            x: fake_quantize_dynamic(operands[x], quantizer.grid)
             for x, quantizer in zip(node.args, inputs, strict=False)
-            if quantizer and x in operands
+            if quantizer and isinstance(x, fx.Node) and x in operands
         }
-        value = evaluate(self.program, node, operands | rounded, self.program.device)
+        value = Interpreter(self.program).evaluate(node, operands | rounded)
         return fake_quantize_dynamic(value, output.grid) if output else value
 
     def _cost_products(self) -> float:
@@ -161,22 +170,22 @@ class Sensitivity:
         """For each layer, what a unit of error costs in each column, [groups, in]: unsolved, and solved."""
         first = layers[0]
 
-        def pieces() -> Any:
+        def pieces() -> Iterator[tuple[Tensor, Tensor]]:
             for batch in range(len(stream)):
                 x, start = stream.value(first.all_input_nodes[0], batch), 0
-                for piece in im2col.pieces(first, x) if x.numel() else ():
+                if not x.numel() or any((node, batch) not in self.tokens for node in layers):
+                    continue
+                for piece in im2col.pieces(first, x):
                     rows = im2col.input_rows(first, x[piece])
                     span = slice(start, start := start + rows.shape[1])
-                    slopes = [self.tokens.get((node, batch)) for node in layers]
-                    if all(slope is not None for slope in slopes):
-                        yield rows, torch.cat([slope[:, span] for slope in slopes], dim=2).mT  # type: ignore[index]
+                    yield rows, torch.cat([self.tokens[node, batch][:, span] for node in layers], dim=2).mT
 
-        plain: Any = sum(slopes @ rows.square() for rows, slopes in pieces())
-        solved = plain
+        zero = self._zero()
+        solved = plain = sum((squares @ rows.square() for rows, squares in pieces()), zero)
         if self.has_feedback:
-            hessian: Any = sum(matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces())
+            hessian = sum((matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces()), zero)
             if (carriers := _carriers(hessian)) is not None:
-                solved = sum(slopes @ matmul(rows, carriers).square_() for rows, slopes in pieces())
+                solved = sum((squares @ matmul(rows, carriers).square_() for rows, squares in pieces()), zero)
         return list(zip(plain.unbind(1), solved.unbind(1), strict=True))
 
     def _cost_other_weights(self, solved_share: float) -> None:
@@ -187,7 +196,7 @@ class Sensitivity:
                     cost = float((errors * self.elements[weight_of(node)]).sum())
                     self.weights[node, quantizer] = share * cost
 
-    def _squared_errors(self, node: fx.Node) -> Any:
+    def _squared_errors(self, node: fx.Node) -> Iterator[tuple[Quantizer, Tensor]]:
         weight, name = self.program.weight(weight_of(node)).float(), layer_of(node).name
         for quantizer in {plan.weight for plan in self.plans[node] if plan.weight}:
             rounded = fake_quantize(weight, quantizer.grid, observed_params(weight, quantizer, name))
@@ -204,7 +213,7 @@ def _tempering(costs: Tensor) -> Tensor:
     return torch.where((costs > usual) & (usual > 0), (usual / costs).sqrt(), 1)
 
 
-def _rounding(plan: LayerPlan) -> _Rounding:
+def _rounding(plan: LayerPlan) -> _Activations:
     return plan.inputs, plan.output
 
 

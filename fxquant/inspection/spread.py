@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxquant.config.fields import JsonObject
 from fxquant.numerics.grid import Grid, QParams
 
 _BINS = 72
@@ -16,7 +16,7 @@ _OUTLIER_RATIO, _OUTLIERS_LISTED = 8.0, 8
 
 
 @dataclass
-class Histogram:
+class GridHistogram:
     """Values beyond its ends count in its outermost bins.
 
     Where scales differ within the tensor, values are shown as positions on the grid, so that one range fits all.
@@ -30,7 +30,7 @@ class Histogram:
     clipped: int = 0
 
     @staticmethod
-    def around(x: Tensor, grid: Grid | None, params: QParams | None, *, is_fixed: bool) -> Histogram:
+    def around(x: Tensor, grid: Grid | None, params: QParams | None, *, is_fixed: bool) -> GridHistogram:
         """`is_fixed` says that later tensors come with the same parameters."""
         clip, is_in_codes = None, False
         if grid is not None and params is not None and grid.format.is_scaled:
@@ -41,29 +41,23 @@ class Histogram:
         else:
             low, high = (float(bound) for bound in torch.aminmax(x.float().nan_to_num(0, 0, 0)))
         margin = _MARGIN * (high - low) or max(abs(high), 1.0)
-        return Histogram(
+        return GridHistogram(
             low - margin, high + margin, clip, is_in_codes, torch.zeros(_BINS, dtype=torch.float64)
         )
 
     def add(self, x: Tensor, grid: Grid | None, params: QParams | None) -> None:
         x = x.detach().float()
         if self.clip is not None and grid is not None and params is not None:
-            scale, zero_point, offset = params.spread(grid, x.shape)
-            codes = (x if offset is None else x - offset) / scale
-            codes = codes if zero_point is None else codes.add_(zero_point)
-            # Nearer than half a step to the last code, a value is only rounded.
-            slack = 0.5 if grid.format.is_integer else grid.highest * 2.0 ** -(grid.format.mantissa_bits + 2)
-            self.clipped += int(
-                ((codes < grid.lowest - slack) | (codes > grid.highest + slack)).count_nonzero()
-            )
-            x = codes if self.is_in_codes else x
+            positions = params.spread(grid, x.shape).positions(x)
+            self.clipped += int(grid.clips(positions).count_nonzero())
+            x = positions if self.is_in_codes else x
         self.counts += torch.histc(x.clamp(self.low, self.high), _BINS, self.low, self.high).cpu()
 
     @property
     def clipped_share(self) -> float | None:
         return None if self.clip is None else self.clipped / max(float(self.counts.sum()), 1)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         return {
             "low": self.low,
             "high": self.high,

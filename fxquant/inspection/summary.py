@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from torch import fx
+from torch import Tensor, fx
 
-from fxquant.inspection.dry_run import storage_key
+from fxquant.analysis.sizes import carried_bytes, float_parameters, storage_key
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of, kind_of, layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Program, argument
@@ -38,16 +37,6 @@ class LayerSummary:
     is_effect_measured: bool = False  # by a run, and not estimated from gradients
 
 
-class _WeakLink:
-    """Does not keep a program alive, and is empty after pickling."""
-
-    def __init__(self, program: Program | None = None) -> None:
-        self.get = weakref.ref(program) if program else lambda: None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _WeakLink, ()
-
-
 @dataclass(frozen=True)
 class Summary:
     layers: tuple[LayerSummary, ...]
@@ -56,53 +45,33 @@ class Summary:
     quantized_float_bytes: int  # the part of that which was quantized
     nbytes: int
     float_size: int = 4  # the bytes of one float weight
-    # A lowered model keeps its summary, and must not keep a second copy of its weights with it.
-    frozen: _WeakLink = field(default_factory=_WeakLink, compare=False, repr=False)
 
     @property
     def quantized_fraction(self) -> float:
         return self.quantized_float_bytes / max(self.float_bytes, 1)
 
 
-def summarize(program: Program) -> Summary:
-    if isinstance(program.metadata.summary, Summary):  # from before it was lowered
-        return with_events(program.metadata.summary, program.events)
-    quantized = sum(
-        math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize
-        for node in program.calls(ops.dequantize_weight)
+def summarize(frozen: Program, events: Sequence[Event] | None = None) -> Summary:
+    """It needs no values, so a lowered model's outline will do, with that model's `events`."""
+    programs, events = [frozen, *frozen.regions.values()], frozen.events if events is None else events
+    packed = [node for program in programs for node in program.calls(ops.dequantize_weight)]
+    quantized = sum(math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize for node in packed)
+    floats = _distinct_bytes(p.weights[name] for p in programs for name in float_parameters(p))
+    stored = _distinct_bytes(weight for program in programs for weight in program.weights.values())
+    carried = sum(map(carried_bytes, programs))
+    layers = dict.fromkeys(_layer_summary(p, node) for p in programs for node in layer_nodes(p))
+    size = argument(packed[0], "dtype").itemsize if packed else 4
+    summary = Summary(
+        tuple(layers), tuple(events), quantized + floats + carried, quantized, stored + carried, size
     )
-    floats = sum(program.weights[name].nbytes for name in float_parameters(program)) + carried_bytes(program)
-    layers = tuple(dict.fromkeys(_layer_summary(program, node) for node in layer_nodes(program)))
-    nbytes = sum({storage_key(weight): weight.nbytes for weight in program.weights.values()}.values())
-    nbytes += carried_bytes(program)
-    size = next((argument(node, "dtype").itemsize for node in program.calls(ops.dequantize_weight)), 4)
-    summary = Summary(layers, (), quantized + floats, quantized, nbytes, size, _WeakLink(program))
-    return with_events(summary, program.events)
+    return with_kernels(summary, events)
 
 
-def carried_bytes(program: Program) -> int:
-    """Of the source's float tensors that travel beside the graph."""
-    tensors = (tensor for tensor in program.carried.tensors.values() if tensor.is_floating_point())
+def _distinct_bytes(tensors: Iterable[Tensor]) -> int:
     return sum({storage_key(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
-def float_parameters(program: Program) -> list[str]:
-    """The names of the model's parameters that are still float, one for each stored tensor."""
-    packed = {node.args[0].target for node in program.calls(ops.dequantize_weight)}  # type: ignore[union-attr]
-    names = {
-        storage_key(weight): name
-        for name, weight in program.weights.items()
-        if name not in packed and weight.is_floating_point() and name in program.origins
-        if program.origins[name].is_parameter
-    }
-    return list(names.values())
-
-
-def with_events(summary: Summary, events: list[Event]) -> Summary:
-    return with_kernels(dataclasses.replace(summary, events=tuple(events)), events)
-
-
-def with_kernels(summary: Summary, events: list[Event]) -> Summary:
+def with_kernels(summary: Summary, events: Sequence[Event]) -> Summary:
     """Marks how each layer runs, from a lowering's events. One simulated call makes a layer simulated."""
     runs = {e.subject: e.outcome for way in ("kernel", "simulation") for e in events if e.outcome == way}
     layers = (dataclasses.replace(layer, runs_on=runs.get(layer.name)) for layer in summary.layers)
@@ -110,7 +79,7 @@ def with_kernels(summary: Summary, events: list[Event]) -> Summary:
 
 
 def _layer_summary(program: Program, node: fx.Node) -> LayerSummary:
-    layer, inputs = layer_of(node), input_format(node.args[0])
+    layer, inputs = layer_of(node), input_format(node.all_input_nodes[0])
     codes = quantized_weight(program, weight_of(node)) if kind_of(node) else None
     if codes is not None:
         return LayerSummary(
@@ -121,6 +90,10 @@ def _layer_summary(program: Program, node: fx.Node) -> LayerSummary:
     return LayerSummary(layer.name, layer.kind, "float", inputs, *sizes)
 
 
-def input_format(x: Any) -> str:
-    timing = {ops.dequantize: "static", ops.fake_quantize: "dynamic", ops.cache_decode: "dynamic"}
+def input_format(x: fx.Node) -> str:
+    timing: dict[object, str] = {
+        ops.dequantize: "static",
+        ops.fake_quantize: "dynamic",
+        ops.cache_decode: "dynamic",
+    }
     return f"{timing[x.target]} {grid_of(x).describe()}" if x.target in timing else "float"

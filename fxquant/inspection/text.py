@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fxquant.inspection.summary import LayerSummary
-from fxquant.ir.program import Event
+from fxquant.ir.program import Event, Outcome
 
 
 def size(count: float) -> str:
@@ -69,12 +69,12 @@ def formats(layers: Iterable[LayerSummary]) -> dict[str, list[str]]:
 
 def event_lines(events: Iterable[Event]) -> list[str]:
     """What was skipped, noted or fallen back from, with equal events in one line."""
-    subjects: dict[tuple[str, str, str], list[str]] = {}
+    subjects: dict[tuple[str, Outcome, str], list[str]] = {}
     for event in events:
         if event.outcome != "changed":
             subjects.setdefault((event.step, event.outcome, event.detail), []).append(event.subject)
     return [
-        str(Event(step, outcome, folded(names, 2), detail))  # type: ignore[arg-type]
+        str(Event(step, outcome, folded(names, 2), detail))
         for (step, outcome, detail), names in subjects.items()
     ]
 

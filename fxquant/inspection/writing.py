@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
-import uuid
 from pathlib import Path
 
 from fxquant.errors import ExportError
 from fxquant.runs.own_files import refuse_foreign
+from fxquant.runs.whole_files import replacing
 
 
 def check_file(file: Path) -> None:
@@ -28,20 +26,11 @@ def write_text(path: str | os.PathLike[str] | None, content: str) -> str:
     if path is None:
         return content
     file = Path(path).expanduser()
-    stage = file.parent / f".fxquant-{uuid.uuid4().hex[:12]}"
     try:
         check_file(file)
         file.parent.mkdir(parents=True, exist_ok=True)
-        if _is_stream(file):
-            file.write_text(content, encoding="utf-8")
-            return content
-        stage.touch()
-        with contextlib.suppress(OSError):  # it is new, or its file system has no modes
-            shutil.copymode(file, stage)
-        stage.write_text(content, encoding="utf-8")
-        stage.replace(file)
+        with file.open("wb") if _is_stream(file) else replacing(file) as out:
+            out.write(content.encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            stage.unlink()
         raise ExportError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error
     return content

@@ -116,16 +116,6 @@ def run_program(program: Program, inputs: Sequence[Tensor], device: torch.device
     return Interpreter(program, device).run(inputs)
 
 
-def evaluate(program: Program, node: fx.Node, values: Values, device: torch.device) -> Any:
-    return Interpreter(program, device).evaluate(node, values)
-
-
-def run_nodes(
-    program: Program, inputs: Sequence[Tensor], wanted: Sequence[fx.Node], device: torch.device, *, keep: bool
-) -> None:
-    Interpreter(program, device).run(inputs, [], through=wanted)
-
-
 def relative_error(actual: Sequence[object], expected: Sequence[object]) -> float:
     """The largest relative L2 distance between paired outputs; infinite where they are not comparable."""
     if len(actual) != len(expected):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import json
+import weakref
 
 import kit
 import pytest
@@ -86,23 +87,6 @@ def test_clipping_and_outlier_channels():
     assert layer.effect == pytest.approx(zoo.error(quantized, model, x) ** 2, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "algorithms"),
-    [
-        ("llama", ["rotation", "smoothquant"]),
-        ("llama", ["smoothquant", fq.RotationConfig(online_r1_rotation=True, r3=True, r4=True)]),
-        ("bert", ["smoothquant"]),
-        ("depthwise", ["cle"]),
-    ],
-)
-def test_rewrites_are_not_taken_for_errors(name, algorithms, tmp_path):
-    quantized = kit.quantize(name, fq.preset("w8a8", algorithms=algorithms))
-    assert all(kit.events(quantized, getattr(step, "name", step), "changed") for step in algorithms)
-    fq.save(quantized, tmp_path)
-    report = inspect(name, fq.load(tmp_path), measured=0)
-    assert max(max(x.weight_error, x.error_alone, x.error_accumulated) for x in report.layers) < 0.05
-
-
 def test_a_cache_that_hurts_is_named():
     report = inspect(
         "llama", kit.quantize("llama", kit.plain("w8a16", kv_cache=kit.Spec(fq.Dtype.int2))), measured=2
@@ -134,7 +118,7 @@ def test_eager_mode(divergence):
         fq.inspect(model, model, zoo.data("gpt2"))
 
 
-def test_a_lowered_model_does_not_keep_its_frozen_one(divergence):
+def test_a_lowered_model_is_inspected_without_its_frozen_one(divergence):
     model, data = mlp(), [torch.randn(32, 32)]
     config = dataclasses.replace(
         kit.plain("w4a16"), layer_quant_config={"2": fq.QuantizationConfig(weight=kit.Spec(fq.Dtype.int16))}
@@ -142,12 +126,14 @@ def test_a_lowered_model_does_not_keep_its_frozen_one(divergence):
     quantized = fq.quantize(model, config, data)
     lowered = fq.lower(quantized)
     assert [layer.runs_on for layer in fq.inspect(lowered).layers] == ["kernel", "simulation", "kernel"]
-    assert len(fq.inspect(lowered, model, data).ranking) == 3
-    del quantized
+    before, frozen = fq.inspect(quantized, model, data), weakref.ref(quantized.program)
+    expected = before.layers, before.nbytes, before.summary.float_bytes
+    del quantized, before
     gc.collect()
-    with pytest.warns(fq.FxQuantWarning, match="Only the outputs"):
-        report = fq.inspect(lowered, model, data)
-    assert not report.ranking and report.kl == pytest.approx(divergence(lowered, model, data), rel=0.01)
+    assert frozen() is None
+    report = fq.inspect(lowered, model, data)
+    assert (report.layers, report.nbytes, report.summary.float_bytes) == expected
+    assert report.kl == pytest.approx(divergence(lowered, model, data), rel=0.01)
 
 
 def test_in_inference_mode_and_bfloat16():

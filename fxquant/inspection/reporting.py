@@ -1,0 +1,144 @@
+"""From a quantized model of any kind to its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import nn
+
+from fxquant.config.model import Config
+from fxquant.data.batches import peek
+from fxquant.eager.catalogue import Catalogue
+from fxquant.eager.installation import EagerState, state_of
+from fxquant.errors import ConfigError, FxQuantError, FxQuantWarning, InputError, warn
+from fxquant.inspection.graph_pair import GraphPair
+from fxquant.inspection.inputs import eager_batches, graph_inputs
+from fxquant.inspection.measuring import Measurement
+from fxquant.inspection.module_pair import ModulePair, eager_parts
+from fxquant.inspection.pairs import Batch, Pair
+from fxquant.inspection.report import Report
+from fxquant.inspection.summary import summarize, with_kernels
+from fxquant.ir.metadata import Metadata
+from fxquant.ir.program import Program
+from fxquant.models import float_model, hugging_face, pretrained
+from fxquant.models.module import ProgramModule
+from fxquant.workflow import sources
+
+
+def describe(model: nn.Module) -> Report:
+    """What was done to the model, with no figures of error."""
+    outline, record = _outline(model), _record(model)
+    facts = record.metadata
+    return Report(
+        summarize(outline, record.events),
+        title=facts.source or facts.hf_class or "model",
+        config=_config(facts),
+        program=outline if isinstance(model, ProgramModule) else None,
+    )
+
+
+def is_lowered(model: nn.Module) -> bool:
+    return any(
+        isinstance(part, ProgramModule) and part.program.metadata.is_lowered for part in model.modules()
+    )
+
+
+def with_errors(
+    report: Report,
+    model: nn.Module,
+    reference: object,
+    data: Iterable[object],
+    outputs: str | None,
+    measured: int | None,
+) -> Report:
+    reference, hf_class = _float_model(reference, report.summary.float_size), _record(model).metadata.hf_class
+
+    def measure(pair: Pair[Batch], batches: Sequence[Batch]) -> Report:
+        return _filled(report, Measurement(pair, batches, hf_class, outputs), measured)
+
+    if isinstance(model, ProgramModule):
+        first, data = peek(data)
+        batches = graph_inputs(model, data)
+        return measure(GraphPair(model, reference, first), batches)
+    if not isinstance(reference, nn.Module):
+        raise InputError(
+            f"In eager mode the reference is a float copy of the model, not a {type(reference).__name__}."
+        )
+    state = _eager_state(model)
+    pair = ModulePair(model, reference, eager_parts(model, state, reference))
+    if state.cache is not None:
+        pair.notes.append("In eager mode the KV cache counts in the totals, but has no rows.")
+    with float_model.evaluating(model), float_model.evaluating(reference):
+        return measure(pair, eager_batches(reference, data))
+
+
+def with_trial_lowering(report: Report, lower: Callable[[], nn.Module]) -> Report:
+    """Says which layers would get kernels on this machine."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FxQuantWarning)
+            lowered = lower()
+    except FxQuantError as error:
+        return _with_note(report, f"It is not known which layers would run on kernels: {error}")
+    return dataclasses.replace(report, summary=with_kernels(report.summary, _record(lowered).events))
+
+
+def _outline(model: nn.Module) -> Program:
+    """The frozen program, perhaps without its values. That of an eager model only lists its layers."""
+    if isinstance(model, ProgramModule):
+        return model.outline
+    return Catalogue(model, _eager_state(model), stacks_experts=False).program
+
+
+def _record(model: nn.Module) -> Program | EagerState:
+    """What holds the model's metadata and events."""
+    return model.program if isinstance(model, ProgramModule) else _eager_state(model)
+
+
+def _eager_state(model: nn.Module) -> EagerState:
+    state = state_of(model)
+    assert state is not None
+    return state
+
+
+def _config(facts: Metadata) -> Config | None:
+    try:
+        return None if facts.config is None else Config.from_dict(facts.config)
+    except ConfigError:  # it names a class of the user's that is not imported
+        return None
+
+
+def _float_model(reference: object, float_size: int) -> object:
+    if isinstance(reference, (str, os.PathLike)) and sources.is_named(reference):
+        return pretrained.load(reference, "float32" if float_size == 4 else "auto")
+    if isinstance(reference, ProgramModule) or state_of(reference):
+        raise InputError(
+            "The reference is quantized. Pass the float model; eager mode works in place, so copy the model first."
+        )
+    if isinstance(reference, nn.Module) and hugging_face.device_of(reference).type == "meta":
+        raise InputError("The reference is on the meta device, so it has no values to compare with. Load it.")
+    return reference
+
+
+def _filled(report: Report, measurement: Measurement[Batch], measured: int | None) -> Report:
+    comparison = measurement.run(measured)
+    layers = tuple(measurement.layers(report.layers))
+    summary = dataclasses.replace(report.summary, layers=layers)
+    report = dataclasses.replace(
+        report, summary=summary, comparison=comparison, histograms=measurement.histograms()
+    )
+    errors = sorted(layer.weight_error for layer in layers if layer.weight_error)
+    if errors and errors[len(errors) // 2] > 1:
+        note = "Most weights are nothing like the reference's. Is it the float model that this one came from?"
+        warn(note)
+        return _with_note(report, note)
+    return report
+
+
+def _with_note(report: Report, note: str) -> Report:
+    assert report.comparison is not None
+    comparison = dataclasses.replace(report.comparison, notes=(*report.comparison.notes, note))
+    return dataclasses.replace(report, comparison=comparison)
