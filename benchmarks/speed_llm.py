@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -76,8 +77,9 @@ def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], 
 def streamed_bytes(quantized: Any, lowered: Any, context: int) -> int:
     """What one step must read: the weights, and `context` tokens of the cache."""
     program = quantized.program
-    cache = sum(entry.dims[1] * entry.dims[3] * entry.dtype.itemsize for entry in lowered.cache_inputs)
-    return sum(weight.nbytes for weight in program.weights.values()) + cache * (context + NEW_TOKENS // 2)
+    state = lowered.step_signature.state_types(batch=1, past=context + NEW_TOKENS // 2)
+    cache = sum(math.prod(shape) * dtype.itemsize for shape, dtype in state)
+    return sum(weight.nbytes for weight in program.weights.values()) + cache
 
 
 def compare(options: Any, kind: str) -> None:

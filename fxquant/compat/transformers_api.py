@@ -9,10 +9,14 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
+    from transformers.utils import ModelOutput
 
 # Older versions, and models with code of their own, use the second name.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -27,13 +31,13 @@ def cache_name() -> str:
     return next(name for name in CACHE_NAMES if name in fields)
 
 
-def cache_argument(model: Any) -> str | None:
+def cache_argument(model: nn.Module) -> str | None:
     """The name under which this model's `forward` takes a KV cache, if it does."""
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in CACHE_NAMES if name in parameters), None)
 
 
-def cache_in(output: Any) -> Any:
+def cache_in(output: ModelOutput) -> Cache | None:
     """The KV cache in a model's output, or None."""
     return getattr(output, cache_name(), None)
 
@@ -45,7 +49,7 @@ class Destination(NamedTuple):
     is_converted: bool  # it is stacked, split or permuted on the way
 
 
-def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
+def destinations(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Destination]:
     """By the checkpoint's names. The tensors that the model's class does not load are left out."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -63,7 +67,7 @@ def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
     return found
 
 
-def ignores_on_load(model: Any, key: str) -> bool:
+def ignores_on_load(model: PreTrainedModel, key: str) -> bool:
     """Whether the class expects checkpoints to hold this tensor, and has no use for it."""
     patterns = [
         *(model._keys_to_ignore_on_load_unexpected or ()),
@@ -81,18 +85,18 @@ def find_file(source: str, name: str) -> Path | None:
     return None if found is None else Path(found)
 
 
-def from_config(cls: Any, config: Any, dtype: torch.dtype) -> Any:
+def from_config(cls: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     return cls._from_config(config, dtype=dtype)
 
 
-def generation_config_in_model_config(source: str) -> Any:
+def generation_config_in_model_config(source: str) -> GenerationConfig:
     """The settings that older checkpoints keep in config.json."""
     from transformers import GenerationConfig
 
     return GenerationConfig.from_pretrained(source, config_file_name="config.json", _from_model_config=True)
 
 
-def checkpoint_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def checkpoint_names(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes what the loader does to a checkpoint: it renames some tensors, and stacks experts."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -106,19 +110,19 @@ def read_weights(file: Path) -> dict[str, Tensor]:
     return load_state_dict(str(file))
 
 
-def attention_kind(model: Any) -> str:
+def attention_kind(model: PreTrainedModel) -> str:
     return model.config._attn_implementation
 
 
-def takes_dynamic_cache(model: Any) -> bool:
+def takes_dynamic_cache(model: PreTrainedModel) -> bool:
     return model._supports_default_dynamic_cache()
 
 
-def is_callers_cache(cache: Any) -> bool:
+def is_callers_cache(cache: Cache) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
-def pad_token(generation_config: Any) -> int:
+def pad_token(generation_config: GenerationConfig) -> int:
     """As generate() has settled it."""
     return int(generation_config._pad_token_tensor)
 
@@ -128,38 +132,44 @@ class GenerationHooks:
 
     _is_stateful = False
 
-    def prepare_cache(self, generation_config: Any, model_kwargs: dict[str, Any]) -> None:
+    def prepare_cache(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, object], *, checks_drafts: bool
+    ) -> None:
+        """`checks_drafts` is set in assisted generation, which crops the cache after each wrong draft."""
         raise NotImplementedError
 
-    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
+    def check_arguments(self, model_kwargs: dict[str, object]) -> None:
         raise NotImplementedError
 
-    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, object]) -> dict[str, object]:
         raise NotImplementedError
 
-    def decode_tokens(self, usual_loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def decode_tokens(self, usual_loop: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Greedy or sampled decoding."""
         return usual_loop(*args, **kwargs)
 
-    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
-        if model_kwargs.get(cache_name()) is not None:
-            model_kwargs[cache_name()]._is_user_defined = True
-        self.prepare_cache(config, model_kwargs)
+    def _prepare_cache_for_generation(
+        self, config: GenerationConfig, model_kwargs: dict[str, object], mode: str, *_: object
+    ) -> None:
+        cache: Cache | None = model_kwargs.get(cache_name())
+        if cache is not None:
+            cache._is_user_defined = True
+        self.prepare_cache(config, model_kwargs, checks_drafts=mode == "assisted_generation")
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+    def _validate_model_kwargs(self, model_kwargs: dict[str, object]) -> None:
         self.check_arguments(model_kwargs)
 
     def _prepare_text_encoder_decoder_kwargs_for_generation(
-        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *_: Any, **__: Any
-    ) -> dict[str, Any]:
+        self, inputs_tensor: Tensor, model_kwargs: dict[str, object], *_: object, **__: object
+    ) -> dict[str, object]:
         return self.with_encoder_outputs(inputs_tensor, model_kwargs)
 
     # Its name in older versions.
     _prepare_encoder_decoder_kwargs_for_generation = _prepare_text_encoder_decoder_kwargs_for_generation
 
-    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+    def _sample(self, *args: object, **kwargs: object) -> object:
         return self.decode_tokens(super()._sample, *args, **kwargs)  # type: ignore[misc]
 
-    def _optimize_model_for_decode(self) -> Any:
+    def _optimize_model_for_decode(self) -> contextlib.AbstractContextManager[None]:
         """Some versions swap a model's experts' code here."""
         return contextlib.nullcontext()

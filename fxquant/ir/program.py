@@ -159,10 +159,6 @@ class Program:
         return [StateNodes(*parts) for parts in zip(self.signature.states, pasts, presents, strict=True)]
 
     @property
-    def cache_pairs(self) -> list[tuple[fx.Node, fx.Node]]:
-        return [(past, present) for state, past, present in self.states if state.axis is not None]
-
-    @property
     def device(self) -> torch.device:
         return next((weight.device for weight in self.weights.values()), torch.device("cpu"))
 
@@ -191,6 +187,7 @@ class Program:
 
     def set_weight(self, node: Argument, value: Tensor) -> None:
         """Replaces a weight for all its users, keeping its dtype and device."""
+        self.solved.pop(_name_of(node), None)  # codes of the old values
         self.weights[_name_of(node)] = self.paged(value.detach().to(self.weight(node)).contiguous())
 
     def paged(self, tensor: Tensor) -> Tensor:

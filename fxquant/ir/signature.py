@@ -42,7 +42,7 @@ class Input:
 class State:
     """A tensor that one step of a decoder returns (the *present*) and the next one takes (the *past*).
 
-    Its first axis is the batch. Before the first step it is zero, and holds no tokens.
+    Its first axis is the batch, and only that and `axis` vary in size. Before the first step it is zero.
     """
 
     name: str  # that of its input, which has its type
@@ -126,6 +126,10 @@ class Signature:
             for entry in self.inputs
         ]
 
+    def probed(self, dimension: str) -> tuple[int, ...]:
+        """Its size at each probe, which is how types know it."""
+        return tuple(probe[dimension] for probe in self.probes)
+
     def split_state(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
         """A graph's inputs or outputs, as the call's own and the state's."""
         start = len(items) - len(self.states)
@@ -137,12 +141,10 @@ class Signature:
 
     def state_types(self, batch: int, past: int) -> list[TensorType]:
         """After `past` tokens."""
-        types = []
-        for state, entry in zip(self.states, self.state_inputs, strict=True):
-            sizes = {0: batch, state.axis: past}
-            shape = tuple(sizes[axis] if axis in sizes else int(dim) for axis, dim in enumerate(entry.dims))
-            types.append(TensorType(shape, entry.dtype))
-        return types
+        return [
+            TensorType((batch, *[past if isinstance(dim, str) else dim for dim in e.dims[1:]]), e.dtype)
+            for e in self.state_inputs
+        ]
 
     def initial_state(self, batch: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in self.state_types(batch, 0)]
@@ -151,10 +153,3 @@ class Signature:
         """A first step's inputs. They may lack the state, or have another program's: quantization changes its type."""
         own = list(inputs[: len(self.inputs) - len(self.states)])
         return own + self.initial_state(len(own[0]), own[0].device) if self.states else own
-
-    def past_length(self, past: Sequence[Tensor]) -> int | None:
-        """How many tokens these state tensors hold; None if all of them are replaced, and so do not tell."""
-        for state, tensor in zip(self.states, past, strict=True):
-            if state.axis is not None:
-                return tensor.shape[state.axis]
-        return None

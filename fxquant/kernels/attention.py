@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ class GrowingMask:
         }
 
     @staticmethod
-    def fit(mask: Tensor, arguments: Sequence[Any]) -> Tensor:
+    def fit(mask: Tensor, arguments: Sequence[object]) -> Tensor:
         """The mask as booleans or float32, with dense rows as long as the call's cache."""
         keys = next(cache.length + cache.fresh for cache in arguments if isinstance(cache, KVCache))
         if mask.dim() != 4 or mask.shape[3] not in (1, keys):
@@ -134,7 +133,7 @@ class Attention:
 
     def _cache_fields(
         self, builder: Builder, step: Fields, shape: tuple[int, ...], cache: CacheView | None
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         if cache is None or self.entries is None:
             if "rotary" not in step:
                 return {"keys": {"rows": step["key"]}, "values": {"rows": step["value"]}}

@@ -6,8 +6,9 @@ import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,8 +72,8 @@ class KVCache:
         self.block = allocate(0)
         self._places: list[tuple[tuple[int, ...], int]] = []  # each entry's strides and offset, in elements
         self._slots = array("q")
-        self._handed_out: list[tuple[Any, ...]] = []
-        self._loans: list[weakref.ref[Any]] = []  # each lives as long as any tensor of one handing out
+        self._handed_out: list[tuple[object, ...]] = []
+        self._loans: list[weakref.ref[np.ndarray]] = []  # each lives as long as any tensor of one handing out
 
     def open(self, fresh: int, expected: int = 0) -> None:
         """Makes room for `fresh` more tokens. `expected` is a guess at the final length."""
@@ -98,7 +99,7 @@ class KVCache:
             start += round_up(size, ALIGNMENT)
         self._fill(old)
 
-    def _views(self, memory: Any) -> list[Tensor]:
+    def _views(self, memory: np.ndarray) -> list[Tensor]:
         if not self._places:
             return []
         entries = self.layout.entries
@@ -142,11 +143,11 @@ class KVCache:
     @staticmethod
     def overlaps_earlier(present: Sequence[Tensor]) -> bool:
         """Whether someone still holds the tensors that these extend, so that an edit would change both."""
-        owner = _owners.get(id(present[0]))
+        owner = next(filter(None, map(_owners.get, map(id, present))), None)
         return owner is not None and any(loan() is not None for loan in owner._loans[:-1])
 
     @staticmethod
-    def resume(layout: CacheLayout, past: Sequence[Tensor], fresh: int) -> KVCache:
+    def resume(layout: CacheLayout, past: Sequence[Tensor], fresh: int, expected: int = 0) -> KVCache:
         """An open cache that starts with `past`, whose tensors keep their values whatever is appended."""
         # Only the first call to extend some tensors may do it in place: a second would overwrite its tokens.
         owner = _owners.pop(id(past[0]), None)
@@ -161,13 +162,13 @@ class KVCache:
                     f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this "
                     f"model keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
                 )
-        cache.open(length + fresh)
+        cache.open(length + fresh, expected)
         cache.length, cache.fresh = length, fresh
         cache._fill(past)
         return cache
 
 
-def _whereabouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+def _whereabouts(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
     """What `set_`, `.data =`, `share_memory_` and their like change in a tensor that stays the same object."""
     return [(id(x), x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors]
 

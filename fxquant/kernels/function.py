@@ -15,7 +15,7 @@ from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.memory import address_of, plain, refuse_tracing
-from fxquant.kernels.plan import BoundSchedule, Builder, Results, Schedule, View, dense_strides
+from fxquant.kernels.plan import BoundSchedule, Builder, Operator, Results, Schedule, View, dense_strides
 
 _MOST_PLANS = 32
 
@@ -28,57 +28,63 @@ class NativeFunction:
     """
 
     def __init__(
-        self, library: Library, describe: Callable[..., Sequence[Any]], growing_masks: Collection[int] = ()
+        self,
+        library: Library,
+        describe: Callable[..., Sequence[View | int]],
+        growing_masks: Collection[int] = (),
     ) -> None:
         self.library = library
         self.describe = describe
         self.growing_masks = frozenset(growing_masks)
-        self._plans: dict[tuple[Any, ...], Schedule] = {}
+        self._plans: dict[tuple[object, ...], Schedule] = {}
 
     @staticmethod
-    def of(library: Library, operator: Any) -> NativeFunction:
+    def of(library: Library, operator: Operator) -> NativeFunction:
         """A function that runs one operator, and so returns a list of one tensor."""
         return NativeFunction(library, functools.partial(_alone, operator))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return NativeFunction, (self.library, self.describe, self.growing_masks)  # plans hold addresses
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: object) -> list[Any]:
         if torch.compiler.is_compiling():  # Dynamo cannot trace addresses, so it must call this as it is
             return torch.compiler.disable(self._call)(arguments)
         return self._call(arguments)
 
-    def _call(self, arguments: Sequence[Any]) -> list[Any]:
+    def _call(self, arguments: Sequence[object]) -> list[Any]:
         refuse_tracing(arguments)
         return self.prepare(arguments).run()
 
-    def prepare(self, arguments: Sequence[Any], results: Results | None = None) -> BoundSchedule:
+    def prepare(self, arguments: Sequence[object], results: Results | None = None) -> BoundSchedule:
         """A checked call, to be run later. It overwrites an earlier call's `results` if they suit it."""
-        key: list[Any] = []
+        key: list[object] = []
         slots = array("q")
-        held: list[Any] = []
+        storages: list[torch.UntypedStorage] = []
+        block = None
         for position, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 x = plain(argument)
                 if position in self.growing_masks:
                     x = GrowingMask.fit(x, arguments)
                     key.append((x.shape[:-1], x.dtype))
-                    slots.extend((address_of(x, held), *GrowingMask.strides(x)))
+                    slots.extend((address_of(x, storages), *GrowingMask.strides(x)))
                 else:
                     key.append((x.shape, x.is_contiguous() or x.stride(), x.dtype))
-                    slots.append(address_of(x, held))
+                    slots.append(address_of(x, storages))
             elif isinstance(argument, KVCache):
                 key.append((argument.layout, argument.batch, argument.fresh))
                 slots += argument.slot_values()
-                held.append(argument.block)
+                block = argument.block
             else:
                 key.append(argument)
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
-        return BoundSchedule(results if results and results.plan is plan else plan.allocate(), slots, held)
+        return BoundSchedule(
+            results if results and results.plan is plan else plan.allocate(), slots, (storages, block)
+        )
 
-    def _plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Schedule:
+    def _plan(self, key: tuple[Any, ...], arguments: Sequence[object]) -> Schedule:
         builder = Builder(self.library)
-        inputs: list[Any] = []
+        inputs: list[object] = []
         for position, (argument, traits) in enumerate(zip(arguments, key, strict=True)):
             if position in self.growing_masks:
                 inputs.append(GrowingMask(builder, *traits))
@@ -95,12 +101,13 @@ class NativeFunction:
         return plan
 
 
-def _alone(operator: Any, builder: Builder, *inputs: Any) -> list[Any]:
-    return [operator.plan(builder, *inputs)]
+def _alone(operator: Operator, builder: Builder, *inputs: object) -> list[View]:
+    output = operator.plan(builder, *inputs)
+    assert isinstance(output, View)
+    return [output]
 
 
-def _owned(builder: Builder, output: Any) -> Any:
-    borrowed = isinstance(output, View) and (
-        output.buffer.slot is not None or output.buffer.block is not None
-    )
-    return copy(builder, output) if borrowed else output
+def _owned(builder: Builder, output: View | int) -> View | int:
+    if isinstance(output, View) and (output.buffer.slot is not None or output.buffer.block is not None):
+        return copy(builder, output)
+    return output

@@ -61,12 +61,15 @@ def _channels_last(x: View) -> View:
     return x.permute(0, 2, 3, 1)
 
 
+def _on_sequences(layer: Convolution | Pool, builder: Builder, x: View, residual: View | None) -> View:
+    """A sequence of [batch, channels, length] is an image of height one."""
+    images = [view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual) if view]
+    return layer.plan(builder, *images).through(lambda tensor: tensor.squeeze(2))
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Takes integer codes on `input_coding`, or floats, whose patches `rounder` may round.
-
-    A sequence of [batch, channels, length] is an image of height one.
-    """
+    """Takes integer codes on `input_coding`, or floats, whose patches `rounder` may round."""
 
     matrix: Matrix
     window: Window
@@ -76,8 +79,7 @@ class Convolution:
 
     def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
         if len(x.shape) == 3 and self.window.kernel[0] == 1:
-            images = [view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual) if view]
-            return self.plan(builder, *images).through(lambda tensor: tensor.squeeze(2))
+            return _on_sequences(self, builder, x, residual)
         matrix = self.matrix
         channels, spare = divmod(matrix.storage.depth, math.prod(self.window.kernel))
         if spare:
@@ -106,6 +108,8 @@ class Pool:
     after: Epilogue = Epilogue()
 
     def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+        if len(x.shape) == 3 and self.window and self.window.kernel[0] == 1:
+            return _on_sequences(self, builder, x, residual)
         _, height, width, channels = _channels_last(x).shape
         window, taps = self.window or Window((height, width)), None
         if self.pooling == C.POOL_DEPTHWISE:

@@ -27,25 +27,25 @@ _WHOLE_ROW = 1 << 40
 
 def _vector(values: Tensor | None, width: int) -> Tensor | None:
     if values is not None and values.shape != (width,):
-        raise InputError(f"A layer of width {width} has a gain or bias of shape {tuple(values.shape)}.")
+        raise InputError(f"A layer of width {width} has a weight or bias of shape {tuple(values.shape)}.")
     return None if values is None else values.detach().to("cpu", torch.float32).contiguous()
 
 
 @dataclass(frozen=True, eq=False)
 class Normalize:
-    """Along the last axis: a norm, a gain, a bias, a block Hadamard transform and a second gain."""
+    """Along the last axis: a norm, a weight, a bias, a block Hadamard transform and a second weight."""
 
     norm: int = C.NORM_NONE
     epsilon: float = 0.0
-    gain: Tensor | None = None
+    weight: Tensor | None = None
     bias: Tensor | None = None
     hadamard: int = 0
-    late_gain: Tensor | None = None
+    late_weight: Tensor | None = None
 
     def fields(self, width: int) -> Fields:
         if self.hadamard and (width % self.hadamard or self.hadamard & (self.hadamard - 1)):
             raise InputError(f"A Hadamard block of {self.hadamard} does not suit rows of {width}.")
-        vectors = {name: _vector(getattr(self, name), width) for name in ("gain", "bias", "late_gain")}
+        vectors = {name: _vector(getattr(self, name), width) for name in ("weight", "bias", "late_weight")}
         return {"norm": self.norm, "epsilon": self.epsilon, "hadamard": self.hadamard, **vectors}
 
     def plan(self, builder: Builder, x: View) -> View:

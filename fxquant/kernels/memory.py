@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -42,7 +41,7 @@ class Block:
         """A dense copy."""
         return _copied(x.detach().contiguous().flatten().view(torch.uint8).numpy())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[np.ndarray], Block], tuple[np.ndarray]]:
         return _copied, (self.array,)  # a copy has another address
 
     def part(self, start: int, size: int) -> Block:
@@ -94,7 +93,7 @@ def _no_values(what: str) -> InputError:
     )
 
 
-def refuse_tracing(arguments: Sequence[Any]) -> None:
+def refuse_tracing(arguments: Sequence[object]) -> None:
     """A tracer would miss the native call, and record its outputs as uninitialized memory."""
     # make_fx always has a function mode on, which is far cheaper to ask about.
     if torch.jit.is_tracing() or (
@@ -119,7 +118,7 @@ def plain(x: Tensor) -> Tensor:
     return x.resolve_neg() if x.is_neg() else x
 
 
-def address_of(x: Tensor, held: list[Any]) -> int:
+def address_of(x: Tensor, held: list[torch.UntypedStorage]) -> int:
     """Where a `plain` tensor starts. Its storage is added to `held`, which must outlive the native call."""
     try:
         storage = x.untyped_storage()

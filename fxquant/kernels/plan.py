@@ -11,7 +11,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     offset: int = 0
 
-    def through(self, function: Callable[[Tensor], Any]) -> Any:
+    def through(self, function: Callable[[Tensor], Tensor | Sequence[Tensor]]) -> Any:
         """The result of one of PyTorch's view operators, which also checks its arguments."""
         room = torch.empty(self.offset + extent(self.shape, self.strides), device="meta")
         result = function(room.as_strided(self.shape, self.strides, self.offset))
@@ -77,6 +77,15 @@ class View(NamedTuple):
         return outer[-1][1] if outer else self.shape[-1]
 
 
+Pointer = Slot | View | Block | Tensor
+
+
+class Operator(Protocol):
+    @property
+    def plan(self) -> Callable[..., object]:
+        """`plan(builder, *arguments)` adds the steps, and returns a `View`, a number, or a list of these."""
+
+
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -93,7 +102,7 @@ class Builder:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.words: list[int] = []
-        self.deferred: list[tuple[int, Any]] = []
+        self.deferred: list[tuple[int, Pointer]] = []
         self.slots = _WORKSPACE + 1
         self.steps = 0
 
@@ -163,7 +172,7 @@ class Schedule:
             self.sources[index], self.words[index] = self._resolve(value)
         self.scratch_bytes = self.library.native.fxq_scratch_bytes(*self.words.buffer_info())
 
-    def _resolve(self, value: Slot | View | Block | Tensor) -> tuple[int, int]:
+    def _resolve(self, value: Pointer) -> tuple[int, int]:
         if isinstance(value, Slot):
             return value.number, 0
         if isinstance(value, (Block, Tensor)):
@@ -177,7 +186,7 @@ class Schedule:
     def allocate(self) -> Results:
         # Under a mode or a transform, even a new tensor may have no memory.
         blocks = [plain(torch.empty(count, dtype=dtype, device="cpu")) for count, dtype in self.allocations]
-        storages: list[Any] = []
+        storages: list[torch.UntypedStorage] = []
         addresses = [address_of(block, storages) for block in blocks]
         outputs = [
             blocks[out[0]].as_strided(*out[1:]) if isinstance(out, tuple) else out for out in self.outputs
@@ -191,13 +200,13 @@ class Results(NamedTuple):
     plan: Schedule
     outputs: list[Any]
     addresses: list[int]
-    storages: list[Any]
+    storages: list[torch.UntypedStorage]
 
 
 class BoundSchedule:
     """A plan with every address settled. Only the thread that made it may run it."""
 
-    def __init__(self, results: Results, inputs: Iterable[int] = (), held: Any = None) -> None:
+    def __init__(self, results: Results, inputs: Iterable[int] = (), held: object = None) -> None:
         """`inputs` fills the slots that the builder gave out, and `held` keeps their memory alive."""
         plan, threads = results.plan, min(results.plan.library.threads(), C.MAX_THREADS)
         memory = workspace(plan.temporary_bytes + threads * plan.scratch_bytes)

@@ -10,29 +10,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
+from fxquant.config.fields import JsonObject
 from fxquant.errors import InputError
 from fxquant.ir import guards
 from fxquant.ir.program import Program
-from fxquant.ir.signature import Input
+from fxquant.ir.signature import DecoderInputs, Input, decoder_sizes
 from fxquant.ir.types import dtype_of
 from fxquant.models import calls, habits, hugging_face, padding
 from fxquant.models.generating import GeneratingModule
 from fxquant.models.positions import default_positions
 
-_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache", "labels", "use_cache", "logits_to_keep")
+_TOKENS = ("input_ids", "attention_mask", "position_ids")
+_ARGUMENTS = (*_TOKENS, "cache", "labels", "use_cache", "logits_to_keep")
 _MEDIA = re.compile(r"pixel|image|video|audio|input_features|mm_encoder")
 _OUTPUT_OPTIONS = {**hugging_face.OUTPUT_OPTIONS, "output_router_logits": False}
-_HABITS_OF_VERSION_1 = {"loss": "shifted"}
+_HABITS_OF_VERSION_1: JsonObject = {"loss": "shifted"}
 
 
-def _by_the_models_order(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _by_the_models_order(
+    forward: Callable[..., CausalLMOutputWithPast],
+) -> Callable[..., CausalLMOutputWithPast]:
     """Positional arguments mean what they mean to the float model. generate() reads the wrapped signature."""
 
     @functools.wraps(forward)
-    def named(self: CausalLMModule, *args: Any, **kwargs: Any) -> Any:
+    def named(self: CausalLMModule, *args: object, **kwargs: object) -> CausalLMOutputWithPast:
         order = self.program.signature.positional or _ARGUMENTS
         return forward(self, **calls.name_arguments(order, args, kwargs))
 
@@ -46,23 +51,19 @@ class CausalLMModule(GeneratingModule):
         super().__init__(program)
         self.dtype = dtype_of(program.results[0])
 
-    @property
-    def cache_inputs(self) -> Sequence[Input]:
-        return self.program.signature.inputs[4:]
-
     @_by_the_models_order
     def forward(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        cache: Any = None,
+        cache: DynamicCache | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         return_dict: bool | None = None,
-        **extras: Any,
-    ) -> Any:
+        **extras: object,
+    ) -> CausalLMOutputWithPast | tuple[object, ...]:
         cache = extras.pop("past_key_values", None) if cache is None else cache
         self._refuse_extras(extras)
         if use_cache is None:
@@ -70,16 +71,17 @@ class CausalLMModule(GeneratingModule):
         may_be_packed = (
             position_ids is not None and attention_mask is None and cache is None and not use_cache
         )
-        if cache is None and use_cache and self.cache_inputs:
-            cache = self.new_cache()
+        if cache is None and use_cache and self.program.signature.states:
+            cache = DynamicCache()
         inputs = self.bind(input_ids, attention_mask, position_ids, cache, logits_to_keep)
-        if may_be_packed and self._keeps_apart(inputs[2]):
-            logits = self._run_apart(inputs[0], inputs[2])[:, inputs[3]]
+        step = DecoderInputs.of(inputs)
+        if may_be_packed and self._keeps_apart(step.position_ids):
+            logits = self._run_apart(step.input_ids, step.position_ids)[:, step.logits_to_keep]
         else:
             logits, *present = self.run_graph(inputs)
             del inputs  # a lowered cache grows in place only if nobody holds its past
             if cache is not None:
-                self.store_cache(cache, present)
+                self.store_state(cache, present, step.attention_mask.shape[1])
         loss = None if labels is None else habits.loss_as_the_model(self._habits, logits, labels)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **{cache_name(): cache})
         return (
@@ -87,15 +89,15 @@ class CausalLMModule(GeneratingModule):
         )
 
     @property
-    def _habits(self) -> dict[str, Any]:
+    def _habits(self) -> JsonObject:
         return self.program.metadata.habits or _HABITS_OF_VERSION_1
 
-    def _refuse_extras(self, extras: dict[str, Any]) -> None:
+    def _refuse_extras(self, extras: dict[str, object]) -> None:
         if not extras:
             return
-        for name in (name for name, value in extras.items() if value is not None and _MEDIA.search(name)):
+        if media := [name for name, value in extras.items() if value is not None and _MEDIA.search(name)]:
             raise InputError(
-                f"The graph holds only the model's path for text, so it cannot take {name!r}. Export it with "
+                f"The graph holds only the model's path for text, so it cannot take {media[0]!r}. Export it with "
                 "fq.export and load that in transformers, which then runs the rest of the model in float."
             )
         idle = self._habits.get("idle_zeros", ())
@@ -103,7 +105,7 @@ class CausalLMModule(GeneratingModule):
         way_out = "Leave it out, or use QuantizationMode.eager_mode."
         calls.refuse_extras(asked, _OUTPUT_OPTIONS, _ARGUMENTS, way_out)
 
-    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
+    def check_arguments(self, model_kwargs: dict[str, object]) -> None:
         self._refuse_extras(
             {name: value for name, value in model_kwargs.items() if name not in (*_ARGUMENTS, *CACHE_NAMES)}
         )
@@ -128,16 +130,22 @@ class CausalLMModule(GeneratingModule):
         return torch.cat(rows)
 
     def bind(
-        self, ids: Any, mask: Any = None, positions: Any = None, cache: Any = None, keep: int | Tensor = 0
+        self,
+        ids: object,
+        mask: object = None,
+        positions: object = None,
+        cache: DynamicCache | None = None,
+        keep: int | Tensor = 0,
     ) -> list[Tensor]:
         """The graph's inputs for one step."""
         signature = self.program.signature
+        entries = DecoderInputs.of(signature.inputs)
         if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.numel() == 0:
             raise InputError("input_ids must be a non-empty integer tensor of shape (batch, length).")
-        ids = calls.checked(signature.inputs[0], ids, signature)
+        ids = calls.checked(entries.input_ids, ids, signature)
         batch, length = ids.shape
-        past = self.load_cache(cache, batch)
-        total = length + (past[0].shape[2] if past else 0)
+        past, cached = self.load_state(cache, batch)
+        total = cached + length
         mask = ids.new_ones(batch, total) if mask is None else _whole(mask, "attention_mask")
         if mask.shape != (batch, total):
             raise InputError(
@@ -150,33 +158,25 @@ class CausalLMModule(GeneratingModule):
             raise InputError(f"position_ids has the shape {tuple(positions.shape)}, not {(batch, length)}.")
         if not isinstance(keep, Tensor):
             keep = torch.arange(length, device=ids.device)[-operator.index(keep) :]
-        keep = calls.checked(signature.inputs[3], keep, signature)
+        keep = calls.checked(entries.logits_to_keep, keep, signature)
         if signature.guards:
-            sizes = {
-                "batch": batch,
-                "length": length,
-                "past": total - length,
-                "total": total,
-                "kept": len(keep),
-            }
-            guards.enforce(signature.guards, sizes)
+            guards.enforce(signature.guards, decoder_sizes(batch, length, cached, len(keep)))
         return [ids, mask, positions.expand(batch, length), keep, *past]
 
-    def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
-        named = calls.name_arguments(_ARGUMENTS[:3], args, kwargs)
+    def unpadded_inputs(self, args: Sequence[object], kwargs: dict[str, Any]) -> padding.Unpadded:
+        named = calls.name_arguments(_TOKENS, args, kwargs)
         unused = {"labels", "use_cache", "token_type_ids", "logits_to_keep"}
-        extras = {name: value for name, value in named.items() if name not in {*_ARGUMENTS[:3], *unused}}
-        self._refuse_extras(extras)
-        ids, mask, positions = map(named.get, _ARGUMENTS[:3])
-        tensors = self.bind(ids, mask, positions)
-        count = 2 if named.get("position_ids") is None else 3
-        entries = [Input(name, torch.int64, ("batch", "length")) for name in _ARGUMENTS[:count]]
+        self._refuse_extras({name: value for name, value in named.items() if name not in {*_TOKENS, *unused}})
+        ids, mask, positions = map(named.get, _TOKENS)
+        tensors = DecoderInputs.of(self.bind(ids, mask, positions))._asdict()
+        names = [name for name in _TOKENS if name != "position_ids" or positions is not None]
+        entries = [Input(name, torch.int64, ("batch", "length")) for name in names]
         given = {name for name, value in named.items() if value is not None}
-        unpadded = padding.remove_padding(self.program, entries, tensors[:count], given)
+        unpadded = padding.remove_padding(self.program, entries, [tensors[name] for name in names], given)
         return unpadded._replace(inputs=[self.bind(*part) for part in unpadded.inputs])
 
 
-def _whole(tensor: Any, name: str) -> Tensor:
+def _whole(tensor: object, name: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if tensor.is_floating_point() and tensor.dim() == 2 and not torch.equal(tensor.long().to(tensor), tensor):

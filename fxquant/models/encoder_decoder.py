@@ -6,21 +6,22 @@ import dataclasses
 import functools
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
-from transformers import GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
+from transformers.utils import ModelOutput
 
 from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
 from fxquant.errors import InputError, warn
 from fxquant.ir import guards
 from fxquant.ir.program import Program
-from fxquant.ir.signature import Input, Signature
+from fxquant.ir.signature import Signature
 from fxquant.ir.types import SAMPLES, dtype_of
 from fxquant.models import calls, habits, padding
 from fxquant.models.generating import GeneratingModule
@@ -39,27 +40,21 @@ class StagedModel(nn.Module):
     def __init__(self, stages: Stages, signature: Signature) -> None:
         super().__init__()
         self.encoder, self.step = ProgramModule(stages.encoder), ProgramModule(stages.step)
-        self.results, self.memory_size, self.why_no_cache = (
-            stages.results,
-            stages.memory_size,
-            stages.why_no_cache,
-        )
-        self.signature = signature
-        inputs = stages.step.signature.inputs
-        self.cache_inputs = inputs[len(inputs) - stages.step.signature.cache_size :]
+        self.results, self.memory_size = stages.results, stages.memory_size
+        self.why_no_cache, self.signature = stages.why_no_cache, signature
 
     def enforce(self, sizes: dict[str, int]) -> None:
         """The guards on those dimensions that are known by now."""
         known = (g for g in self.signature.guards if sizes.keys() >= set(guards.dimensions(g.condition)))
         guards.enforce(known, sizes)
 
-    def encode(self, named: dict[str, Any]) -> tuple[Sequence[Tensor], dict[str, int]]:
+    def encode(self, named: Mapping[str, object]) -> tuple[Sequence[Tensor], dict[str, int]]:
         """The memory, then the model's other results; and the sizes of the inputs."""
         signature, inputs = self.encoder.program.signature, []
         for entry in signature.inputs:
             value = named.get(entry.name)
-            if value is None and entry.default and isinstance(named.get(entry.default[1]), Tensor):
-                value = torch.full_like(named[entry.default[1]], entry.default[0], dtype=entry.dtype)
+            if value is None and entry.default and isinstance(like := named.get(entry.default[1]), Tensor):
+                value = torch.full_like(like, entry.default[0], dtype=entry.dtype)
             if not isinstance(value, Tensor):
                 raise InputError(
                     f"The argument {entry.name!r} is missing, or no tensor. The encoder needs it."
@@ -72,7 +67,7 @@ class StagedModel(nn.Module):
     def forward(self, *inputs: Tensor) -> dict[int, Tensor]:
         named = {entry.name: tensor for entry, tensor in zip(self.signature.inputs, inputs, strict=True)}
         encoded, ids = self.encode(named)[0], named[IDS]
-        past = [ids.new_empty((len(ids), e.dims[1], 0, e.dims[3]), dtype=e.dtype) for e in self.cache_inputs]  # type: ignore[arg-type]
+        past = self.step.program.signature.initial_state(len(ids), ids.device)
         mask = named.get(MASK, torch.ones_like(ids))
         logits = self.step.run_graph([ids.long(), mask, *encoded[: self.memory_size], *past])[0]
         others = dict(zip(self.results, encoded[self.memory_size :], strict=True))
@@ -123,14 +118,14 @@ class EncoderDecoderModule(GeneratingModule):
         return self.stages.step.device if "stages" in self.program.modules else self.program.device
 
     @property
-    def cache_inputs(self) -> Sequence[Input]:
-        return self.stages.cache_inputs
+    def step_signature(self) -> Signature:
+        return self.stages.step.program.signature
 
-    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.__dict__.pop("stages", None)
         return super()._apply(change, recurse)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> ModelOutput | tuple[object, ...]:
         signature = self.program.signature
         named = calls.name_arguments(signature.positional, args, kwargs)
         options = {name: named.pop(name, None) for name in _STEP_ARGUMENTS}
@@ -146,30 +141,30 @@ class EncoderDecoderModule(GeneratingModule):
         if options["encoder_outputs"] is None and cache is None and not options["use_cache"]:
             output = calls.call(signature, self.run_graph, (), named)
         else:
-            wants_cache = cache is None and options["use_cache"] and self.cache_inputs
-            output = self._step(named, options["encoder_outputs"], self.new_cache() if wants_cache else cache)
+            wants_cache = cache is None and options["use_cache"] and self.step_signature.states
+            output = self._step(named, options["encoder_outputs"], DynamicCache() if wants_cache else cache)
         if labels is not None:
             output = type(output)(
                 **{**output, "loss": habits.loss_as_the_model(known, output.logits, labels)}
             )
         return output.to_tuple() if options["return_dict"] is False else output
 
-    def _without_idle_mask(self, named: dict[str, Any]) -> dict[str, Any]:
+    def _without_idle_mask(self, named: dict[str, object]) -> dict[str, object]:
         """A model whose input is always padded to one length, as some speech is, has no use for a mask."""
         signature, mask = self.program.signature, named.get("attention_mask")
-        if mask is None or "attention_mask" in signature.arguments:
+        if not isinstance(mask, Tensor) or "attention_mask" in signature.arguments:
             return named
         main = next(entry for entry in signature.inputs if entry.name == self.main_input_name)
         is_idle = all(isinstance(dim, int) for dim in main.dims[1:]) or bool(mask.all())
         return {**named, "attention_mask": None} if is_idle else named
 
-    def _refuse_extras(self, named: dict[str, Any]) -> None:
+    def _refuse_extras(self, named: dict[str, object]) -> None:
         signature = self.program.signature
         known = [*signature.arguments, MASK, *_STEP_ARGUMENTS]
         extras = {name: value for name, value in self._without_idle_mask(named).items() if name not in known}
         calls.refuse_extras(extras, signature.defaults, list(signature.arguments))
 
-    def encode(self, *args: Any, **kwargs: Any) -> Any:
+    def encode(self, *args: object, **kwargs: object) -> BaseModelOutput:
         """The `encoder_outputs` for later calls. They hold cross-attention's keys and values too."""
         named = calls.name_arguments((self.main_input_name,), args, kwargs)
         self._refuse_extras(named)
@@ -180,10 +175,12 @@ class EncoderDecoderModule(GeneratingModule):
         output.sizes = sizes  # for the guards that bind the decoder's length to the encoder's
         return output
 
-    def get_encoder(self) -> Callable[..., Any]:
+    def get_encoder(self) -> Callable[..., BaseModelOutput]:
         return self.encode
 
-    def _step(self, named: dict[str, Any], encoded: Any, cache: Any) -> Any:
+    def _step(
+        self, named: dict[str, Any], encoded: BaseModelOutput | None, cache: DynamicCache | None
+    ) -> Seq2SeqLMOutput:
         self._refuse_extras(named)
         stages, ids, mask = self.stages, named.get(IDS), named.get(MASK)
         if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
@@ -194,8 +191,8 @@ class EncoderDecoderModule(GeneratingModule):
             raise InputError(
                 "encoder_outputs must be what this model's get_encoder() returned for this batch."
             )
-        past = self.load_cache(cache, len(ids))
-        shape = (len(ids), ids.shape[1] + (past[0].shape[2] if past else 0))
+        past, cached = self.load_state(cache, len(ids))
+        shape = (len(ids), cached + ids.shape[1])
         mask = ids.new_ones(shape) if mask is None else mask
         if mask.shape != shape or not (MASK in self.program.signature.arguments or bool(mask.all())):
             raise InputError(
@@ -204,15 +201,15 @@ class EncoderDecoderModule(GeneratingModule):
         if stages.signature.guards:
             dims = next(entry.dims for entry in stages.signature.inputs if entry.name == IDS)
             stages.enforce(getattr(encoded, "sizes", {}) | dict(zip(map(str, dims), shape, strict=True)))
-        mask = mask.to(stages.step.program.signature.inputs[1].dtype)
+        mask = mask.to(next(entry.dtype for entry in self.step_signature.inputs if entry.name == MASK))
         logits, *present = stages.step.run_graph([ids.long(), mask, *memory, *past])  # type: ignore[list-item]
         if cache is not None:
-            self.store_cache(cache, present)
+            self.store_state(cache, present, shape[1])
         return Seq2SeqLMOutput(
             logits=logits, encoder_last_hidden_state=encoded.last_hidden_state, **{cache_name(): cache}
         )
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: object, **kwargs: object) -> Tensor | ModelOutput:
         if self.stages.why_no_cache:
             warn(f"generate() recomputes the decoder for each token, as {self.stages.why_no_cache}.")
         output = super().generate(*args, **kwargs)
@@ -221,10 +218,10 @@ class EncoderDecoderModule(GeneratingModule):
         # The cache lacks cross-attention's half, which a model's own generate() would look for.
         return type(output)(**{name: value for name, value in output.items() if name != cache_name()})
 
-    def check_arguments(self, model_kwargs: dict[str, Any]) -> None:
+    def check_arguments(self, model_kwargs: dict[str, object]) -> None:
         self._refuse_extras({name: value for name, value in model_kwargs.items() if name != "input_ids"})
 
-    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    def with_encoder_outputs(self, inputs: Tensor, model_kwargs: dict[str, object]) -> dict[str, object]:
         names = [
             name for name in (*self.program.signature.arguments, "attention_mask") if name not in (IDS, MASK)
         ]
@@ -232,19 +229,20 @@ class EncoderDecoderModule(GeneratingModule):
         encoded = self.encode(**{**given, self.main_input_name: inputs})
         return {**model_kwargs, "encoder_outputs": encoded}
 
-    def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
+    def unpadded_inputs(self, args: Sequence[object], kwargs: dict[str, Any]) -> padding.Unpadded:
         """A batch with no decoder tokens gets those that the model writes for it."""
         named = self._without_idle_mask(calls.name_arguments(self.program.signature.positional, args, kwargs))
         if named.get(IDS) is None and named.get("labels") is None:
             named |= self._own_answer(named)
         return super().unpadded_inputs((), named)
 
-    def _own_answer(self, named: dict[str, Any]) -> dict[str, Tensor]:
+    def _own_answer(self, named: dict[str, object]) -> dict[str, Tensor]:
         config = self.generation_config
         limit = getattr(self.config, "max_target_positions", None) or _CALIBRATION_TOKENS
         settings = {"max_length": min(limit, _CALIBRATION_TOKENS), "do_sample": False, "num_beams": 1}
         given = {name: value for name, value in named.items() if value is not None}
-        ids = self.generate(**given, **settings, return_dict_in_generate=True).sequences[:, :-1]
+        output: ModelOutput = self.generate(**given, **settings, return_dict_in_generate=True)
+        ids = output.sequences[:, :-1]
         ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id).to(ids)
         mask = functional.pad(torch.isin(ids[:, 1:], ends).cumsum(dim=1) == 0, (1, 0), value=True)
         return {IDS: ids, **({MASK: mask.long()} if MASK in self.program.signature.arguments else {})}

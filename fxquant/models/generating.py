@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
-from transformers.cache_utils import DynamicLayer
+from transformers.utils import ModelOutput
 
+from fxquant.compat import transformers_cache
 from fxquant.compat.transformers_api import GenerationHooks, cache_name
 from fxquant.errors import InputError
 from fxquant.ir.program import Program
-from fxquant.ir.signature import Input
+from fxquant.ir.signature import Signature
 from fxquant.models.module import ProgramModule
 
 # These are for generate()'s own loop, which hands them on to the model all the same.
 LOOP_ARGUMENTS = frozenset({"tokenizer", "assistant_tokenizer"})
 _OWN_CACHE = "The graph keeps its own kind of cache. Leave cache_implementation unset."
+_NO_ROLLBACK = (
+    "Assisted generation takes tokens back out of the cache, and this model's graph replaces part of its state at "
+    "each step. Generate without an assistant or prompt lookup, or use QuantizationMode.eager_mode."
+)
 
 
 class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
@@ -32,9 +36,19 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
         self.generation_config.cache_implementation = None
 
     @property
-    def cache_inputs(self) -> Sequence[Input]:
-        """The past keys and values of each layer in turn, as [batch, heads, tokens, size]."""
-        raise NotImplementedError
+    def step_signature(self) -> Signature:
+        """That of the graph which takes and returns the state."""
+        return self.program.signature
+
+    @functools.cached_property
+    def _cache_writer(self) -> transformers_cache.CacheWriter:
+        return transformers_cache.CacheWriter(
+            (state.layer, state.kind) for state in self.step_signature.states
+        )
+
+    @functools.cached_property
+    def _replaces_state(self) -> bool:
+        return any(state.axis is None for state in self.step_signature.states)
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -44,53 +58,47 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
     def is_remote_code(cls) -> bool:
         return False
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            kwargs.get("cache_implementation") == "paged"
-        ):  # which the library acts on before it asks for a cache
+    def generate(self, *args: object, **kwargs: object) -> Tensor | ModelOutput:
+        # The library acts on this one before it asks for a cache.
+        if kwargs.get("cache_implementation") == "paged":
             raise InputError(_OWN_CACHE)
         return super().generate(*args, **kwargs)
 
-    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: object, **kwargs: object) -> object:
         kept = {name: value for name, value in kwargs.items() if name not in LOOP_ARGUMENTS}
         return super().prepare_inputs_for_generation(input_ids, *args, **kept)
 
-    def new_cache(self) -> Any:
-        """Plain layers only: the graph applies any sliding window itself, through the mask."""
-        return DynamicCache()
-
-    def prepare_cache(self, generation_config: Any, model_kwargs: dict[str, Any]) -> None:
+    def prepare_cache(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, object], *, checks_drafts: bool
+    ) -> None:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise InputError(_OWN_CACHE)
-        if not self.cache_inputs:
+        if self._replaces_state and (checks_drafts or generation_config.is_assistant):
+            raise InputError(_NO_ROLLBACK)
+        if not self.step_signature.states:
             generation_config.use_cache = False
         if model_kwargs.get(cache_name()) is None and generation_config.use_cache is not False:
-            model_kwargs[cache_name()] = self.new_cache()
+            model_kwargs[cache_name()] = DynamicCache()
 
-    def load_cache(self, cache: Any, batch: int) -> list[Tensor]:
-        if cache is not None and not (isinstance(cache, DynamicCache) and self.cache_inputs):
+    def load_state(self, cache: DynamicCache | None, batch: int) -> tuple[list[Tensor], int]:
+        """The step's past, and how many tokens it covers."""
+        signature = self.step_signature
+        if cache is not None and not (isinstance(cache, DynamicCache) and signature.states):
             raise InputError(
                 f"The graph cannot use a {type(cache).__name__}. Pass none, or one that it returned."
             )
-        if cache is None or cache.get_seq_length() == 0:
-            return [self._empty(entry, batch) for entry in self.cache_inputs]
-        past = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        expected = [(batch, e.dims[1], cache.get_seq_length(), e.dims[3], e.dtype) for e in self.cache_inputs]
-        if [(*tensor.shape, tensor.dtype) for tensor in past] != expected:
+        if cache is not None and self._replaces_state and transformers_cache.is_recording(cache):
+            raise InputError(_NO_ROLLBACK)
+        if cache is None or not (length := int(cache.get_seq_length())):
+            return signature.initial_state(batch, self.device), 0
+        held = transformers_cache.contents(cache)
+        expected = list(zip(self._cache_writer.places, signature.state_types(batch, length), strict=True))
+        if [(place, (x.shape, x.dtype)) for place, x in held] != expected:
             raise InputError(
                 "This cache was filled by another model or batch. Pass one that this model returned."
             )
-        return past
+        return [x for _, x in held], length
 
-    def store_cache(self, cache: Any, present: Sequence[Tensor]) -> None:
-        if len(cache.layers) * 2 != len(present) or any(
-            type(layer) is not DynamicLayer for layer in cache.layers
-        ):
-            cache.layers = [DynamicLayer() for _ in present[::2]]
-        for layer, keys, values in zip(cache.layers, present[::2], present[1::2], strict=True):
-            if not layer.is_initialized:
-                layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-
-    def _empty(self, entry: Input, batch: int) -> Tensor:
-        return torch.empty((batch, entry.dims[1], 0, entry.dims[3]), dtype=entry.dtype, device=self.device)  # type: ignore[arg-type]
+    def store_state(self, cache: DynamicCache, present: Sequence[Tensor], length: int) -> None:
+        """`present` covers `length` tokens."""
+        self._cache_writer.write(cache, present, length)

@@ -15,9 +15,8 @@ be shown, each step recomputes the decoder, but not the encoder.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
@@ -29,10 +28,12 @@ from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, SPLITS, reach, value_inputs, value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
-from fxquant.ir.signature import Input, Signature
+from fxquant.ir.signature import Input, Signature, State, StateKind
 from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_types, is_tensor, rank_of, samples_of
 
 IDS, MASK = "decoder_input_ids", "decoder_attention_mask"
+_CACHED: tuple[StateKind, ...] = ("key", "value")  # these name attention's arguments too
+_TOKEN_AXIS = 2  # of those arguments
 Sizes = tuple[int, ...]  # one dimension at each probe
 
 # These treat the positions of a [batch, tokens, width] tensor alike and apart. So do pointwise operators.
@@ -96,9 +97,10 @@ class _Splitter:
         self.encoded = _after(self.sources) - self.per_token - _after(filter(None, [self.mask, *lengths]))
         self.logits = program.outputs[signature.output["fields"]["logits"]["leaf"]]
 
-    def length_axes(self, node: Any) -> list[int]:
-        axes = range(rank_of(node)) if is_tensor(node) else ()
-        return [axis for axis in axes if axis_sizes(node, axis) == self.length]
+    def length_axes(self, node: fx.Node) -> list[int]:
+        if not is_tensor(node):
+            return []
+        return [axis for axis in range(rank_of(node)) if axis_sizes(node, axis) == self.length]
 
     def is_memory(self, node: fx.Node) -> bool:
         """Beam search repeats the memory along its first axis, so that must be the batch."""
@@ -116,7 +118,9 @@ class _Splitter:
         places = ((source, axis) for source in among for axis in range(rank_of(source)))
         return next((place for place in places if axis_sizes(*place) == samples_of(node)), None)
 
-    def needed(self, wanted: list[fx.Node], inputs: list[fx.Node], is_given: Any) -> list[fx.Node]:
+    def needed(
+        self, wanted: list[fx.Node], inputs: list[fx.Node], is_given: Callable[[fx.Node], bool]
+    ) -> list[fx.Node]:
         """What `wanted` depends on, in order, down to the nodes that are given."""
 
         def sources(node: fx.Node) -> list[fx.Node]:
@@ -175,7 +179,7 @@ class _Splitter:
             query, key, value = (x in self.per_token for x in node.args[:3])
             mask = argument(node, "attn_mask")
             fits = fits and query and key == value and mask not in self.per_token and rank_of(node) == 4
-            fits = fits and all(self.length_axes(tensor) == [2] for tensor in tensors)
+            fits = fits and all(self.length_axes(tensor) == [_TOKEN_AXIS] for tensor in tensors)
             fits = fits and not argument(node, "is_causal") and (mask is not None or not key)
         elif node.target in _PER_POSITION:
             fits = fits and not self.works_along_length(node, tensors)
@@ -208,7 +212,7 @@ class _Step:
         self.graph = fx.Graph()
         self.entries: list[Input] = []
         self.probes: tuple[dict[str, int], ...] = tuple({} for _ in splitter.length)
-        self.present: list[fx.Node] = []
+        self.present: dict[State, fx.Node] = {}
         # Sizes that no other dimension has, so that types tell new tokens from all tokens.
         fresh, total = splitter.length, splitter.length
         if caches:
@@ -241,8 +245,8 @@ class _Step:
         with self.graph.inserting_after(earlier[-1]) if earlier else self.graph.inserting_before():
             return self.graph.placeholder(name)
 
-    def call(self, target: Any, *args: Any) -> fx.Node:
-        return self.graph.call_function(target, args)
+    def call(self, target: fx.node.Target, *args: fx.node.Argument) -> fx.Node:
+        return self.graph.create_node("call_function", target, args)
 
     def build(self, nodes: list[fx.Node]) -> Program:
         splitter = self.splitter
@@ -258,8 +262,8 @@ class _Step:
                 self.copies[node] = self.on_new_tokens(node)
             else:
                 self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
-        self.graph.output([self.copies[splitter.logits], *self.present])
-        signature = Signature(tuple(self.entries), self.probes, cache_size=len(self.present))
+        self.graph.output([self.copies[splitter.logits], *self.present.values()])
+        signature = Signature(tuple(self.entries), self.probes, states=tuple(self.present))
         return splitter.part(self.graph, signature)
 
     def on_new_tokens(self, node: fx.Node) -> fx.Node:
@@ -274,7 +278,10 @@ class _Step:
             axes = splitter.length_axes(source)  # a mask keeps its last axis, that of the keys
             return self.cut(source, tuple(a for a in axes if not (is_cached and a == rank_of(source) - 1)))
 
-        appended = {name: self.append(argument(node, name)) for name in ("key", "value") if is_cached}
+        appended = {}
+        if is_cached:
+            layer = len({state.layer for state in self.present})
+            appended = {kind: self.append(argument(node, kind), layer, kind) for kind in _CACHED}
         operands = {source: operand(source) for source in node.all_input_nodes}
         copy = self.graph.node_copy(node, operands.__getitem__)
         for name, present in appended.items():
@@ -289,9 +296,9 @@ class _Step:
             self.cuts[source, axes] = rows
         return self.cuts[source, axes]
 
-    def append(self, fresh: fx.Node) -> fx.Node:
-        dimensions = self.dimensions(fresh)
-        dimensions[2] = self.past_length
-        past = self.placeholder(f"past_{len(self.present)}", dtype_of(fresh), dimensions)
-        self.present.append(self.call(aten.cat.default, [past, self.copies[fresh]], 2))
-        return self.present[-1]
+    def append(self, fresh: fx.Node, layer: int, kind: StateKind) -> fx.Node:
+        state, dimensions = State(f"past_{layer}_{kind}", layer, kind, _TOKEN_AXIS), self.dimensions(fresh)
+        dimensions[_TOKEN_AXIS] = self.past_length
+        past = self.placeholder(state.name, dtype_of(fresh), dimensions)
+        self.present[state] = self.call(aten.cat.default, [past, self.copies[fresh]], _TOKEN_AXIS)
+        return self.present[state]

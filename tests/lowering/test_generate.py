@@ -10,10 +10,11 @@ import transformers
 import zoo
 
 import fxquant as fq
-from fxquant.backends.cpu import generate, lookahead
+from fxquant.backends.cpu import generate
 from fxquant.compat.transformers_api import cache_in, cache_name
 from fxquant.ir.guards import Guard
 from fxquant.kernels import build
+from fxquant.models import lookahead
 
 
 @pytest.fixture(autouse=True)

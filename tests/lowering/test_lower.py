@@ -105,10 +105,10 @@ def test_half_precision_models(dtype):
     assert census(lowered) == census(fq.lower(frozen("llama", "w4a16")))
 
 
-def test_a_decoder_block_is_five_steps_in_one_stretch():
+def test_a_decoder_block_is_five_steps_in_one_partition():
     lowered = fq.lower(frozen("llama", "w4a16"))
     counts = census(lowered)
-    assert list(lowered.program.modules) == ["open_cache", "stretch_0"]
+    assert list(lowered.program.modules) == ["open_cache", "partition_0"]
     assert (counts["Linear"], counts["Attention"], counts["Map"], counts["Normalize"]) == (9, 2, 0, 1)
     first, last = (operators(lowered)[place].matrix for place in (0, -1))
     assert first is last, "the tied embedding and head are packed once"

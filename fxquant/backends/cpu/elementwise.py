@@ -1,6 +1,6 @@
 """Makes the operators between layers native too: norms, elementwise arithmetic, pooling and views.
 
-Most are taken only downstream of a native node, where they keep a stretch from being cut.
+Most are taken only downstream of a native node, where they keep a partition from being cut.
 """
 
 from __future__ import annotations
@@ -9,21 +9,14 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
+from fxquant.analysis.casts import holds_floats, uncast
 from fxquant.backends.cpu.layers import dense_indices
-from fxquant.backends.cpu.nodes import (
-    coding_of,
-    holds_floats,
-    make_native,
-    named_sizes,
-    operator_of,
-    pair,
-    uncast,
-)
+from fxquant.backends.cpu.nodes import coding_of, make_native, operator_of, pair
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
@@ -34,12 +27,12 @@ from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Normalize
-from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.plan import Builder, Operator, View
 from fxquant.kernels.rounding import Coding
 from fxquant.numerics.grid import Grid
 
 # An operator and its arguments, or None to leave the node to PyTorch.
-Choice = tuple[Any, ...] | None
+Choice = tuple[Operator, *tuple[Argument, ...]] | None
 
 _VIEWS = (
     *(aten.transpose.int, aten.permute.default, aten.t.default, aten.expand.default, aten.movedim.int),
@@ -64,7 +57,7 @@ class Relabel:
 
     name: str
 
-    def plan(self, builder: Builder, x: View, *arguments: Any) -> Any:
+    def plan(self, builder: Builder, x: View, *arguments: object) -> object:
         packet, overload = self.name.split(".")
         target = getattr(getattr(aten, packet), overload)
         if target not in _RESHAPES:
@@ -79,9 +72,9 @@ class Relabel:
 class Evaluate:
     """Arithmetic on sizes, or picking from a list. It happens while planning."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
 
-    def plan(self, builder: Builder, *arguments: Any) -> Any:
+    def plan(self, builder: Builder, *arguments: object) -> object:
         return self.function(*arguments)
 
 
@@ -90,7 +83,8 @@ def _size(x: View, axis: int) -> int:
 
 
 def select(program: Program) -> None:
-    growing = {named_sizes(program, name) for name in ("past", "total") if program.signature.cache_size}
+    signature = program.signature
+    growing = {signature.probed("past"), signature.probed("total")} if signature.states else set()
     for node in program.calls(*_ANYWHERE, *_DOWNSTREAM):
         is_downstream = any(operator_of(uncast(source)) for source in node.all_input_nodes)
         choose = _ANYWHERE.get(node.target) or (_DOWNSTREAM[node.target] if is_downstream else None)
@@ -116,7 +110,7 @@ def _on_numbers(program: Program, node: fx.Node) -> Choice:
     return (Evaluate(node.target), *node.args) if picks or type(samples_of(node)[0]) is int else None  # type: ignore[arg-type]
 
 
-def _byte_coding(node: Any) -> Coding | None:
+def _byte_coding(node: Argument) -> Coding | None:
     """Codes that an operator takes as plain integers."""
     return Coding(Grid(_BYTES[dtype_of(node)]), 1.0, 0.0) if dtype_of(node) in _BYTES else None
 
@@ -139,15 +133,12 @@ def _curve(program: Program, node: fx.Node) -> Choice:
     return (Map(curve=curve, left_coding=coding, output_coding=coding), x) if coding else None
 
 
-def _row_vector(program: Program, node: fx.Node, x: Any, other: Any) -> Tensor | None:
+def _row_vector(program: Program, node: fx.Node, x: Argument, other: Argument) -> Tensor | None:
     """`other`, if it is a constant with one value for each column of `x`."""
     vector = program.constant(uncast(other))
-    fits = vector is not None and vector.dim() and rank_of(x) and shape_of(x) == shape_of(node)
-    return (
-        vector.flatten()
-        if fits and vector is not None and vector.numel() == vector.shape[-1] == shape_of(x)[-1]
-        else None
-    )
+    if vector is None or not vector.dim() or not rank_of(x) or shape_of(x) != shape_of(node):
+        return None
+    return vector.flatten() if vector.numel() == vector.shape[-1] == shape_of(x)[-1] else None
 
 
 def _arithmetic(program: Program, node: fx.Node) -> Choice:
@@ -166,7 +157,7 @@ def _arithmetic(program: Program, node: fx.Node) -> Choice:
     is_product = node.target is aten.mul.Tensor
     for x, other in ((left, right), (right, left)):
         if (vector := _row_vector(program, node, x, other)) is not None:
-            return Normalize(gain=vector) if is_product else Normalize(bias=vector), x
+            return Normalize(weight=vector) if is_product else Normalize(bias=vector), x
     return Map(combine=C.COMBINE_MUL if is_product else C.COMBINE_ADD), left, right
 
 
@@ -181,13 +172,13 @@ def _scaling(program: Program, node: fx.Node) -> Choice:
 def _norm(program: Program, node: fx.Node) -> Choice:
     x, is_rms = node.args[0], node.target is aten.rms_norm.default
     vectors = [argument(node, "weight"), None if is_rms else argument(node, "bias")]
-    gain, bias = constants = [program.constant(uncast(vector)) for vector in vectors]
+    weight, bias = constants = [program.constant(uncast(vector)) for vector in vectors]
     is_constant = all((a is None) == (b is None) for a, b in zip(vectors, constants, strict=True))
     if not (holds_floats(x) and is_constant and len(argument(node, "normalized_shape")) == 1):
         return None
     epsilon = argument(node, "eps")
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, gain, bias), x
+    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, weight, bias), x
 
 
 def _hadamard(program: Program, node: fx.Node) -> Choice:
@@ -208,9 +199,9 @@ def _dequantize(program: Program, node: fx.Node) -> Choice:
 
 
 def _concatenate(program: Program, node: fx.Node) -> Choice:
-    parts = argument(node, "tensors")
+    parts: list[fx.Node] = argument(node, "tensors")
     fits = all(holds_floats(part) and rank_of(part) == rank_of(node) for part in parts)
-    return (Concatenate(argument(node, "dim")), *parts) if fits else None
+    return (Concatenate(argument(node, "dim")), *tuple(parts)) if fits else None
 
 
 def _gather(program: Program, node: fx.Node) -> Choice:
@@ -255,7 +246,7 @@ def _pool(program: Program, node: fx.Node) -> Choice:
 
 
 Chooser = Callable[[Program, fx.Node], Choice]
-_ANYWHERE: dict[Any, Chooser] = {
+_ANYWHERE: dict[object, Chooser] = {
     aten.rms_norm.default: _norm,
     aten.layer_norm.default: _norm,
     aten.mul.Tensor: _scaling,
@@ -263,7 +254,7 @@ _ANYWHERE: dict[Any, Chooser] = {
     ops.quantize: _quantize,
     ops.dequantize: _dequantize,
 }
-_DOWNSTREAM: dict[Any, Chooser] = {
+_DOWNSTREAM: dict[object, Chooser] = {
     **dict.fromkeys((*_VIEWS, *_RESHAPES), _view),
     **dict.fromkeys(_ON_NUMBERS, _on_numbers),
     **dict.fromkeys((*_CURVES, aten.gelu.default, aten.hardtanh.default), _curve),
@@ -272,7 +263,7 @@ _DOWNSTREAM: dict[Any, Chooser] = {
     **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
     **dict.fromkeys((aten.adaptive_avg_pool2d.default, aten.mean.dim), _pool),
     aten.neg.default: lambda _, node: (Map(multiplier=-1), node.args[0]) if holds_floats(node) else None,
-    aten.sym_size.int: lambda _, node: (Evaluate(_size), *node.args),
+    aten.sym_size.int: lambda _, node: (Evaluate(_size), node.args[0], node.args[1]),
     aten.cat.default: _concatenate,
     aten.index.Tensor: _gather,
 }

@@ -4,40 +4,50 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
-from fxquant.backends.cpu.nodes import OPERATOR, make_native, native, native_nodes, operator_of
+from fxquant.backends.cpu.nodes import OPERATOR, Kind, make_native, native, native_nodes, operator_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import SAMPLES, rank_of, samples_of
 from fxquant.kernels.elementwise import Map
 from fxquant.kernels.image import Convolution, Pool
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Linear, Lookup, Normalize
-from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.plan import Builder, Operator, View
+from fxquant.kernels.rounding import Coding
 from fxquant.kernels.weights import Matrix
+
+_LAYERS = (Linear, Convolution, Pool)  # these have an epilogue
 
 
 def fuse(program: Program) -> None:
     for step in (_read_codes, _chain_norms, _fill_epilogues, _stack_siblings, _fill_prologues, _chain_maps):
         step(program)
         program.prune()
-    for node in native_nodes(program, Map):
+    for node, elementwise in native_nodes(program, Map):
         if rank_of(node) == 4 and any(
             isinstance(operator_of(user), (Convolution, Pool)) for user in node.users
         ):
-            OPERATOR.set(node, replace(operator_of(node), channels_last=True))
+            OPERATOR.set(node, replace(elementwise, channels_last=True))
 
 
-def _private(node: Any, kind: Any) -> Any:
+def _sources(node: fx.Node) -> list[fx.Node]:
+    """The arguments of a node that takes only tensors."""
+    return [x for x in node.args if isinstance(x, fx.Node)]
+
+
+def _private(node: fx.Node, kind: type[Kind]) -> Kind | None:
     """The operator of a node that has one user, if it is a `kind`."""
     operator = operator_of(node)
     return operator if isinstance(operator, kind) and len(node.users) == 1 else None
 
 
-def _absorb(program: Program, node: fx.Node, absorbed: list[fx.Node], operator: Any, *arguments: Any) -> None:
+def _absorb(
+    program: Program, node: fx.Node, absorbed: list[fx.Node], operator: Operator, *arguments: Argument
+) -> None:
     make_native(node, operator, *arguments)
     for source in absorbed:
         program.graph.erase_node(source)
@@ -45,13 +55,28 @@ def _absorb(program: Program, node: fx.Node, absorbed: list[fx.Node], operator: 
 
 def _read_codes(program: Program) -> None:
     """Lets readers dequantize for themselves."""
-    for node in native_nodes(program, (Map, Pool)):
-        fields = ("input_coding",) if isinstance(operator_of(node), Pool) else ("left_coding", "right_coding")
-        for index, (source, field) in enumerate(zip(node.args, fields, strict=False)):
-            coding = getattr(operator_of(source), "left_coding", None)
-            if coding and operator_of(source) == Map(left_coding=coding) and coding.grid.format.is_integer:
-                OPERATOR.set(node, replace(operator_of(node), **{field: coding}))
-                node.update_arg(index, source.args[0])
+    for node, step in native_nodes(program, Map):
+        left, right = (_take_codes(node, index) for index in range(2))
+        step = replace(step, left_coding=left or step.left_coding, right_coding=right or step.right_coding)
+        OPERATOR.set(node, step)
+    for node, pool in native_nodes(program, Pool):
+        OPERATOR.set(node, replace(pool, input_coding=_take_codes(node, 0) or pool.input_coding))
+
+
+def _take_codes(node: fx.Node, index: int) -> Coding | None:
+    """Where an argument only dequantizes integers, puts those in its place and returns their grid."""
+    source = node.args[index] if index < len(node.args) else None
+    step = operator_of(source)
+    coding = step.left_coding if isinstance(step, Map) else None
+    if not (
+        coding
+        and isinstance(source, fx.Node)
+        and step == Map(left_coding=coding)
+        and coding.grid.format.is_integer
+    ):
+        return None
+    node.update_arg(index, source.args[0])
+    return coding
 
 
 def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -62,30 +87,32 @@ def _chained(first: Normalize, then: Normalize) -> Normalize | None:
     if then.norm:
         return None
     if first.hadamard:
-        is_gain = then.bias is None and not then.hadamard
-        return replace(first, late_gain=_times(first.late_gain, then.gain)) if is_gain else None
-    bias = None if first.bias is None else _times(first.bias, then.gain)
+        only_scales = then.bias is None and not then.hadamard
+        return replace(first, late_weight=_times(first.late_weight, then.weight)) if only_scales else None
+    bias = None if first.bias is None else _times(first.bias, then.weight)
     if then.bias is not None:
         bias = then.bias if bias is None else bias.float() + then.bias.float()
     return replace(
-        then, norm=first.norm, epsilon=first.epsilon, gain=_times(first.gain, then.gain), bias=bias
+        then, norm=first.norm, epsilon=first.epsilon, weight=_times(first.weight, then.weight), bias=bias
     )
 
 
 def _chain_norms(program: Program) -> None:
-    for node in native_nodes(program, Normalize):
-        source = node.args[0]
-        if (first := _private(source, Normalize)) and (both := _chained(first, operator_of(node))):
+    for node, then in native_nodes(program, Normalize):
+        (source,) = _sources(node)
+        if (first := _private(source, Normalize)) and (both := _chained(first, then)):
             _absorb(program, node, [source], both, *source.args)
 
 
-def _same_shape(a: Any, b: Any) -> bool:
+def _same_shape(a: fx.Node, b: fx.Node) -> bool:
     return [sample.shape for sample in samples_of(a)] == [sample.shape for sample in samples_of(b)]
 
 
-def _extended(layer: Any, has_residual: bool, step: Map, side: int) -> Epilogue | None:
+def _extended(
+    layer: Linear | Convolution | Pool, has_residual: bool, step: Map, side: int
+) -> Epilogue | None:
     """The layer's epilogue with an elementwise step added, if that fits its fixed order."""
-    after: Epilogue = layer.after
+    after = layer.after
     codings = (step.left_coding, step.right_coding)
     adds = step.combine == C.COMBINE_ADD
     if (step.multiplier, step.addend) != (1, 0) or step.combine == C.COMBINE_MUL:
@@ -114,28 +141,30 @@ def _extended(layer: Any, has_residual: bool, step: Map, side: int) -> Epilogue 
 
 def _fill_epilogues(program: Program) -> None:
     shared = _shared_matrices(program)
-    for node in native_nodes(program, Map):
-        if _fuse_gate(program, node, shared) or len(set(node.args)) < len(node.args):
+    for node, step in native_nodes(program, Map):
+        sources = _sources(node)
+        if _fuse_gate(program, node, shared) or len(set(sources)) < len(sources):
             continue
-        for side, source in sorted(enumerate(node.args), key=lambda item: item[1], reverse=True):
-            layer = _private(source, (Linear, Convolution, Pool))
-            others = [other for other in node.args if other is not source]
-            if layer is None or not all(_same_shape(other, node) for other in node.args):
+        for side, source in sorted(enumerate(sources), key=lambda item: item[1], reverse=True):
+            layer = operator_of(source)
+            if not isinstance(layer, _LAYERS) or len(source.users) > 1:
                 continue
-            if after := _extended(layer, len(source.args) > 1, operator_of(node), side):
+            after = _extended(layer, len(source.args) > 1, step, side)
+            if after and all(_same_shape(other, node) for other in sources):
+                others = [other for other in sources if other is not source]
                 _absorb(program, node, [source], replace(layer, after=after), *source.args, *others)
                 break
 
 
 def _shared_matrices(program: Program) -> set[Matrix]:
     """Stacking one of these with another would store it twice. One that has its data is an earlier stage's."""
-    uses = Counter(operator_of(node).matrix for node in native_nodes(program, (Linear, Lookup)))
+    uses = Counter(layer.matrix for _, layer in native_nodes(program, Linear))
+    uses.update(table.matrix for _, table in native_nodes(program, Lookup))
     return {matrix for matrix, count in uses.items() if count > 1 or matrix.data is not None}
 
 
-def _stack_key(node: fx.Node, shared: set[Matrix]) -> tuple[Any, ...] | None:
+def _stack_key(node: fx.Node, layer: Linear, shared: set[Matrix]) -> tuple[object, ...] | None:
     """Equal for layers that can run as one, their activation functions aside."""
-    layer = operator_of(node)
     after = layer.after
     is_plain = len(node.args) == 1 and not (after.regrid or after.last or after.output_coding)
     if not is_plain or layer.matrix.gated or layer.matrix in shared:
@@ -156,16 +185,17 @@ def _stacked(layers: list[Linear], gated: bool) -> Linear:
     return replace(layers[0], matrix=matrix, after=Epilogue(bias, layers[0].after.first))
 
 
-def _fuse_gate(program: Program, node: Any, shared: set[Matrix]) -> bool:
-    if operator_of(node) != Map(combine=C.COMBINE_MUL) or not all(_private(x, Linear) for x in node.args):
+def _fuse_gate(program: Program, node: fx.Node, shared: set[Matrix]) -> bool:
+    layers = {x: layer for x in _sources(node) if (layer := _private(x, Linear))}
+    if operator_of(node) != Map(combine=C.COMBINE_MUL) or len(layers) != 2:
         return False
-    gate, value = sorted(node.args, key=lambda source: operator_of(source).after.first is None)
-    key = _stack_key(gate, shared)
-    if gate is value or not key or key != _stack_key(value, shared) or operator_of(value).after.first:
+    gate, value = sorted(layers, key=lambda source: layers[source].after.first is None)
+    key = _stack_key(gate, layers[gate], shared)
+    if not key or key != _stack_key(value, layers[value], shared) or layers[value].after.first:
         return False
     if not _same_shape(gate, value):
         return False
-    _absorb(program, node, [gate, value], _stacked([operator_of(gate), operator_of(value)], True), *gate.args)
+    _absorb(program, node, [gate, value], _stacked([layers[gate], layers[value]], True), *gate.args)
     return True
 
 
@@ -182,34 +212,34 @@ class Columns:
 
 def _stack_siblings(program: Program) -> None:
     shared = _shared_matrices(program)
-    families: dict[tuple[Any, ...], list[fx.Node]] = {}
-    for node in native_nodes(program, Linear):
-        if key := _stack_key(node, shared):
-            families.setdefault((*key, operator_of(node).after.first), []).append(node)
-    for family in (family for family in families.values() if len(family) > 1):
-        layers = [operator_of(node) for node in family]
-        stack, start = program.insert_before(family[0], native, *family[0].args), 0
-        # Its width is not in these samples, but only the slices ever leave a stretch.
-        OPERATOR.set(stack, _stacked(layers, False))
-        SAMPLES.set(stack, samples_of(family[0]))
-        for node, layer in zip(family, layers, strict=True):
+    families: dict[tuple[object, ...], dict[fx.Node, Linear]] = {}
+    for node, layer in native_nodes(program, Linear):
+        if key := _stack_key(node, layer, shared):
+            families.setdefault((*key, layer.after.first), {})[node] = layer
+    for family in families.values():
+        if len(family) == 1:
+            continue
+        first, start = next(iter(family)), 0
+        stack = program.insert_before(first, native, *first.args)
+        OPERATOR.set(stack, _stacked(list(family.values()), False))
+        # Its width is not in these samples, but only the slices ever leave a partition.
+        SAMPLES.set(stack, samples_of(first))
+        for node, layer in family.items():
             make_native(node, Columns(start, layer.matrix.columns), stack)
             start += layer.matrix.columns
 
 
 def _fill_prologues(program: Program) -> None:
-    for node in native_nodes(program, Normalize):
-        users = list(node.users)
-        if all(isinstance(operator_of(user), Linear) and node not in user.args[1:] for user in users):
-            for user in users:
-                make_native(
-                    user, replace(operator_of(user), before=operator_of(node)), *node.args, *user.args[1:]
-                )
+    for node, norm in native_nodes(program, Normalize):
+        layers = {user: layer for user in node.users if isinstance(layer := operator_of(user), Linear)}
+        if len(layers) == len(node.users) and all(node not in user.args[1:] for user in layers):
+            for user, layer in layers.items():
+                make_native(user, replace(layer, before=norm), *node.args, *user.args[1:])
 
 
 def _chain_maps(program: Program) -> None:
-    for node in native_nodes(program, Map):
-        step, source = operator_of(node), node.args[0]
+    for node, step in native_nodes(program, Map):
+        source = _sources(node)[0]
         first = _private(source, Map)
         only_finishes = step == Map(curve=step.curve, output_coding=step.output_coding)
         if first and only_finishes and not first.output_coding and not (first.curve and step.curve):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from fxquant.analysis.casts import holds_floats
 from fxquant.backends.cpu.experts import Experts
-from fxquant.backends.cpu.nodes import holds_floats, make_native, pair
+from fxquant.backends.cpu.nodes import make_native, pair
 from fxquant.backends.lowering import codes_name, constant_of, record, rounded_input
 from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
@@ -25,12 +26,12 @@ from fxquant.kernels.weights import Matrix, UnsupportedError
 from fxquant.numerics.tensor import QuantizedTensor
 
 _LAYOUT_OPS = (aten.reshape.default, aten.flatten.using_ints, aten.transpose.int, aten.permute.default)
-Matrices = dict[tuple[Any, ...], Matrix]
+Matrices = dict[tuple[object, ...], Matrix]
 
 
 def select(program: Program, library: Library, matrices: Matrices, *, round_activations: bool) -> None:
     chooser = _Chooser(program, library, matrices, round_activations)
-    kernels: dict[Any, Callable[[fx.Node, QuantizedTensor], str]] = {
+    kernels: dict[object, Callable[[fx.Node, QuantizedTensor], str]] = {
         aten.linear.default: chooser.linear,
         aten.conv1d.default: chooser.convolution,
         aten.conv2d.default: chooser.convolution,
@@ -67,6 +68,13 @@ def _select_float_embedding(program: Program, node: fx.Node) -> None:
             make_native(node, Gather(), table, dense_indices(program, node, indices))
 
 
+class _Activations(NamedTuple):
+    source: fx.Node  # what the kernel reads
+    note: str  # for the report
+    rounder: Rounder | None = None  # how it rounds floats
+    coding: Coding | None = None  # or the grid of the codes that it reads
+
+
 class _Chooser:
     """Each method makes a layer native and returns a note on its activations, or raises UnsupportedError."""
 
@@ -91,8 +99,7 @@ class _Chooser:
             raise UnsupportedError("its bias is not a constant vector")
         return Epilogue(bias)
 
-    def activations(self, x: Any, matrix: Matrix) -> tuple[fx.Node, dict[str, Any], str]:
-        """What the kernel reads, how it rounds that, and a note for the report."""
+    def activations(self, x: fx.Node, matrix: Matrix) -> _Activations:
         rounded, depth = rounded_input(self.program, x), matrix.storage.depth
         if rounded is not None:
             note = f" x {rounded.grid.describe()}"
@@ -102,21 +109,21 @@ class _Chooser:
             else:
                 rounder = Rounder.static(coding, depth) if coding else None
             if rounder and rounded.floats is not None and holds_floats(rounded.floats):
-                return rounded.floats, {"rounder": rounder}, note
+                return _Activations(rounded.floats, note, rounder)
             if (
                 coding
                 and rounded.codes is not None
                 and coding.grid.format.is_integer
                 and integer_block(matrix)
             ):
-                return rounded.codes, {"input_coding": coding}, note
+                return _Activations(rounded.codes, note, coding=coding)
         rounder, note = self.internal_rounding(x, matrix)
-        return x, {"rounder": rounder}, note
+        return _Activations(x, note, rounder)
 
-    def internal_rounding(self, x: Any, matrix: Matrix) -> tuple[Rounder | None, str]:
+    def internal_rounding(self, x: fx.Node, matrix: Matrix) -> tuple[Rounder | None, str]:
         """For floats that the kernel takes as they come. Those on a grid already are not rounded again."""
         while x.target in _LAYOUT_OPS:
-            x = x.args[0]
+            x = x.all_input_nodes[0]
         if rounded := rounded_input(self.program, x):
             return None, f" x {rounded.grid.describe()}, rounded before the kernel"
         rounder = internal_rounder(matrix)
@@ -128,8 +135,8 @@ class _Chooser:
         if len(weight.shape) != 2:
             raise UnsupportedError("its weight is not a matrix")
         matrix, after = self.matrix(node, weight), self.epilogue(node, weight.shape[0])
-        source, rounding, note = self.activations(node.args[0], matrix)
-        make_native(node, Linear(matrix, after=after, **rounding), source)
+        source, note, rounder, coding = self.activations(node.all_input_nodes[0], matrix)
+        make_native(node, Linear(matrix, rounder=rounder, input_coding=coding, after=after), source)
         return note
 
     def embedding(self, node: fx.Node, weight: QuantizedTensor) -> str:
@@ -138,7 +145,7 @@ class _Chooser:
         return ""
 
     def convolution(self, node: fx.Node, weight: QuantizedTensor) -> str:
-        x, groups, rank = node.args[0], argument(node, "groups"), len(weight.shape)
+        x, groups, rank = node.all_input_nodes[0], argument(node, "groups"), len(weight.shape)
         geometry = (
             pair(argument(node, "stride")),
             pair(argument(node, "padding")),
@@ -152,13 +159,13 @@ class _Chooser:
         rounded = rounded_input(self.program, x)
         coding = Coding.of(rounded.grid, rounded.params) if rounded and rounded.params else None
         coding = coding if coding and coding.grid.format.is_integer else None
-        if rank == 4 and groups > 1 and groups == weight.shape[0] == shape_of(x)[1]:
-            taps = weight.dequantize()[:, 0].permute(1, 2, 0).contiguous()
+        if groups > 1 and groups == weight.shape[0] == shape_of(x)[1]:
+            taps = weight.dequantize().reshape(groups, *window.kernel).permute(1, 2, 0).contiguous()
             source = rounded.codes if rounded and coding else x
             make_native(node, Pool(C.POOL_DEPTHWISE, window, taps, coding, after), source)
             return ", depthwise in float32"
         if groups > 1:
-            raise UnsupportedError("the only grouped convolution that has a kernel is 2-D and depthwise")
+            raise UnsupportedError("the only grouped convolution that has a kernel is depthwise")
         matrix = self.matrix(node, weight)
         if rounded and coding and integer_block(matrix):
             make_native(node, Convolution(matrix, window, coding, after), rounded.codes)
@@ -169,9 +176,9 @@ class _Chooser:
 
     def experts(self, node: fx.Node, weight: QuantizedTensor) -> str:
         matrices = [Matrix.of(expert) for expert in Experts.split(weight)]
-        source, rounding, note = self.activations(node.args[0], matrices[0])
+        source, note, rounder, coding = self.activations(node.all_input_nodes[0], matrices[0])
         name = f"experts_{len(self.program.modules)}"
-        layers = [Linear(matrix, **rounding) for matrix in matrices]
+        layers = [Linear(matrix, rounder=rounder, input_coding=coding) for matrix in matrices]
         self.program.modules[name] = Experts(self.library, layers, dtype_of(node), codes_name(node))
         with self.program.graph.inserting_before(node):
             call = self.program.graph.call_module(name, (source, argument(node, "ends")))

@@ -35,9 +35,9 @@ _MAX_POOLS = (
 )
 
 
-def laid_out(x: Tensor, order: Order, picture: Tensor | None = None, other_order: Order = ()) -> Tensor:
-    """`x`, dense in `order`, or in `other_order` if the model's input `picture` is channels-last."""
-    if picture is not None and picture.stride(1) < picture.stride(-1):
+def laid_out(x: Tensor, order: Order, image: Tensor | None = None, other_order: Order = ()) -> Tensor:
+    """`x`, dense in `order`, or in `other_order` if the model's input `image` is channels-last."""
+    if image is not None and image.stride(1) < image.stride(-1):
         order = other_order
     if len(order) != x.dim():  # a squeeze has met a size of 1
         return x.contiguous()
@@ -68,7 +68,7 @@ def expose(program: Program) -> None:
     """Runs before any node is made native."""
     pairs = _seen(program)
     if program.signature.is_causal_lm:
-        # Logits are always contiguous, so their last views need not cut a stretch.
+        # Logits are always contiguous, so their last views need not cut a partition.
         output, logits = pairs.pop(0)
         dense = program.insert_before(output, aten.contiguous.default, logits)
         output.replace_input_with(logits, infer_node(program, dense))
@@ -79,24 +79,24 @@ def expose(program: Program) -> None:
     seen = [(reader, value) for reader, value in pairs if value in after_layers]
     bases = {value: _base(value) for _, value in seen}
     orders = _Orders(program, [base for base in bases.values() if base in after_layers])
-    twins: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, fx.Node] = {}
 
-    def twin(node: fx.Node) -> fx.Node:
-        if node not in twins:
+    def exposed(node: fx.Node) -> fx.Node:
+        if node not in copies:
             if _is_view(node):
-                source = twin(node.all_input_nodes[0])
+                source = exposed(node.all_input_nodes[0])
                 with program.graph.inserting_after(max(source, node)):
-                    twins[node] = program.graph.node_copy(node)
-                twins[node].update_arg(0, source)
+                    copies[node] = program.graph.node_copy(node)
+                copies[node].update_arg(0, source)
             else:
-                twins[node] = program.insert_after(node, laid_out, node, *orders.arguments(node))
-                SAMPLES.set(twins[node], samples_of(node))
-        return twins[node]
+                copies[node] = program.insert_after(node, laid_out, node, *orders.arguments(node))
+                SAMPLES.set(copies[node], samples_of(node))
+        return copies[node]
 
     # The last reader comes first, as a view that reads strides may lie on its way.
     for reader, value in sorted(seen, key=lambda pair: pair[0], reverse=True):
         if bases[value] in after_layers:
-            reader.replace_input_with(value, twin(value))
+            reader.replace_input_with(value, exposed(value))
     program.prune()
 
 
@@ -115,14 +115,14 @@ class _Orders:
             if node in needed and self._follows_inputs(node):
                 needed.update(node.all_input_nodes)
         self.nodes = [node for node in program.graph.nodes if node in needed]
-        pictures = (x for x in program.placeholders if x in needed and is_float(x) and rank_of(x) > 2)
-        self.picture = next(pictures, None)
+        images = (x for x in program.placeholders if x in needed and is_float(x) and rank_of(x) > 2)
+        self.image = next(images, None)
         self.usual = self._run(None)
-        self.other = self.usual if self.picture is None else self._run(self.picture)
+        self.other = self.usual if self.image is None else self._run(self.image)
 
-    def arguments(self, node: fx.Node) -> tuple[Any, ...]:
+    def arguments(self, node: fx.Node) -> tuple[fx.node.Argument, ...]:
         usual, other = self.usual[node], self.other[node]
-        return (usual,) if usual == other else (usual, self.picture, other)
+        return (usual,) if usual == other else (usual, self.image, other)
 
     @staticmethod
     def _follows_inputs(node: fx.Node) -> bool:
@@ -131,22 +131,22 @@ class _Orders:
         return node.op == "call_function" and not is_dense
 
     def _run(self, channels_last: fx.Node | None) -> dict[fx.Node, Order]:
-        values: dict[fx.Node, Any] = {}
+        values: dict[fx.Node, object] = {}
         orders = {}
         last_users = {source: node for node in self.nodes for source in node.all_input_nodes}
         with torch.random.fork_rng(devices=[]):
             for node in self.nodes:
                 value = values[node] = self._value(node, values)
-                if node == channels_last:
-                    value = values[node] = value.movedim(1, -1).contiguous().movedim(-1, 1)
                 if isinstance(value, Tensor):
+                    if node == channels_last:
+                        value = values[node] = value.movedim(1, -1).contiguous().movedim(-1, 1)
                     orders[node] = _order_of(value)
                 for source in node.all_input_nodes:
                     if last_users[source] is node:
                         values.pop(source, None)
         return orders
 
-    def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> object:
         if (weight := self.program.constant(node)) is not None:
             return weight
         if self._follows_inputs(node):
@@ -163,7 +163,7 @@ def _order_of(x: Tensor) -> Order:
     return tuple(sorted(axes, key=lambda axis: (-x.stride()[axis], x.shape[axis] == 1)))
 
 
-def _zeros(sample: Any) -> Any:
+def _zeros(sample: object) -> object:
     if isinstance(sample, TensorType):
         return torch.zeros(sample.shape, dtype=sample.dtype, device="cpu")
     return [_zeros(item) for item in sample] if isinstance(sample, list) else sample

@@ -1,14 +1,13 @@
-"""Keeps a head's loudest input channels from setting the scale with which the others are rounded.
+"""Keeps a head's outlier input channels from setting the scale with which the others are rounded.
 
 Such channels shift all logits alike. That hides the noise from the kernels' own check, but not from a softmax. So where
-the last norm has a few huge gains, its loud channels and the rest become two rows, each rounded on its own, and their
+the last norm has a few huge weights, their channels and the rest become two rows, each rounded on its own, and their
 products are added. The weights are still read only once.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -24,13 +23,13 @@ from fxquant.ir.types import dtype_of, infer_node
 def split_heads(program: Program) -> None:
     for node, _, is_outlier in outlier_heads(program):
         if quantized_weight(program, weight_of(node)):
-            detail = f"its {int(is_outlier.sum())} loudest input channels are rounded apart from the rest"
+            detail = f"its {int(is_outlier.sum())} outlier input channels are rounded apart from the rest"
             program.events.append(Event(STEP, "note", layer_of(node).name, detail))
             _split(program, node, is_outlier)
 
 
 def _split(program: Program, head: fx.Node, is_outlier: Tensor) -> None:
-    def call(target: Any, *args: Any) -> fx.Node:
+    def call(target: fx.node.Target, *args: fx.node.Argument) -> fx.Node:
         return infer_node(program, program.insert_before(head, target, *args))
 
     masks = program.add_weight("head_masks", torch.stack([is_outlier, ~is_outlier]).to(dtype_of(head)))

@@ -1,25 +1,25 @@
-"""Cuts a graph into stretches of native nodes, each one call, with PyTorch's nodes between them."""
+"""Cuts a graph into partitions of native nodes, each one call, with PyTorch's nodes between them."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends.cpu.nodes import native, native_nodes, operator_of
+from fxquant.backends.cpu.nodes import OPERATOR, native, operator_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import SAMPLES, dtype_of, is_tensor, samples_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.build import Library
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.function import NativeFunction
-from fxquant.kernels.plan import Builder, View, constant
-from fxquant.kernels.weights import pack
+from fxquant.kernels.plan import Builder, Operator, View, constant
+from fxquant.kernels.weights import Matrix, pack
 from fxquant.models.frozen_source import Readers
 
 _MASK = 3  # the mask's place among an attention node's arguments
@@ -28,27 +28,28 @@ Constants = dict[str, View]
 
 @dataclass(frozen=True)
 class Slot:
-    """A stretch's inputs are numbered first, then the result of each operator."""
+    """A partition's inputs are numbered first, then the result of each operator."""
 
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    calls: list[tuple[Any, Any]]  # operators, with arguments that hold `Value`s and constant `View`s
+    calls: Sequence[tuple[Operator, Sequence[object]]]  # the arguments hold `Slot`s and constant `View`s
     outputs: list[tuple[Slot, torch.dtype | None]]
 
-    def __call__(self, builder: Builder, *inputs: Any) -> list[Any]:
-        values = list(inputs)
+    def __call__(self, builder: Builder, *inputs: object) -> list[View | int]:
+        values: list[Any] = list(inputs)
 
-        def load(item: Any) -> Any:
+        def load(item: object) -> object:
             if isinstance(item, Slot):
                 return values[item.number]
-            is_list = isinstance(item, (list, tuple)) and not isinstance(item, View)
-            return [load(part) for part in item] if is_list else item
+            if isinstance(item, (list, tuple)) and not isinstance(item, View):
+                return [load(part) for part in item]
+            return item
 
         for kernel, arguments in self.calls:
-            values.append(kernel.plan(builder, *load(arguments)))
+            values.append(kernel.plan(builder, *map(load, arguments)))
         results = [(values[value.number], dtype) for value, dtype in self.outputs]
         return [x if dtype is None or x.dtype is dtype else copy(builder, x, dtype) for x, dtype in results]
 
@@ -61,18 +62,22 @@ class Partition(nn.Module):
         self.script, self.constants = script, constants
         self.function = NativeFunction(library, script, growing_masks)
 
-    def forward(self, *inputs: Any) -> list[Any]:
+    def forward(self, *inputs: object) -> list[Tensor | int]:
         return self.function(*inputs)
 
     def readers(self) -> Readers:
         found: Readers = {name: functools.partial(_values, view) for name, view in self.constants.items()}
-        for kernel, _ in self.script.calls:
-            found |= kernel.matrix.readers(self.function.library) if hasattr(kernel, "matrix") else {}
+        for matrix in _matrices(kernel for kernel, _ in self.script.calls):
+            found |= matrix.readers(self.function.library)
         return found
 
     def extra_repr(self) -> str:
         names = [type(kernel).__name__ for kernel, _ in self.script.calls]
         return ", ".join(f"{names.count(name)} {name}" for name in dict.fromkeys(names))
+
+
+def _matrices(operators: Iterable[Operator]) -> list[Matrix]:
+    return [kernel.matrix for kernel in operators if hasattr(kernel, "matrix")]
 
 
 def _values(view: View) -> Tensor:
@@ -107,7 +112,7 @@ def _levels(program: Program) -> dict[fx.Node, int]:
 
 def _make_partition(
     program: Program, library: Library, nodes: list[fx.Node], shared: Constants
-) -> tuple[Partition, list[Any], list[Any]]:
+) -> tuple[Partition, list[fx.Node], list[fx.Node]]:
     """The module, the nodes that it reads and the nodes that it stands for."""
     inside = set(nodes)
     sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
@@ -124,7 +129,7 @@ def _make_partition(
             shared[name] = constant(program.weight(node))
         return constants.setdefault(name, shared[name])
 
-    calls = [(operator_of(node), fx.node.map_arg(node.args, refer)) for node in nodes]
+    calls = [(OPERATOR.of(node), fx.node.map_arg(node.args, refer)) for node in nodes]
     script = Script(calls, [(values[node], dtype_of(node) if is_tensor(node) else None) for node in outputs])
     masks = [
         i
@@ -135,7 +140,7 @@ def _make_partition(
 
 
 def partition(program: Program, library: Library, constants: Constants) -> None:
-    pack(library, [op.matrix for op in map(operator_of, native_nodes(program)) if hasattr(op, "matrix")])
+    pack(library, _matrices(map(OPERATOR.of, program.calls(native))))
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
     def copied(node: fx.Node) -> fx.Node:
@@ -151,7 +156,7 @@ def partition(program: Program, library: Library, constants: Constants) -> None:
             for node in nodes:
                 copied(node)
             continue
-        name = f"stretch_{level // 2}"
+        name = f"partition_{level // 2}"
         program.modules[name], inputs, outputs = _make_partition(program, library, nodes, constants)
         call = graph.call_module(name, tuple(map(copied, inputs)))
         for index, node in enumerate(outputs):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
@@ -66,30 +65,27 @@ def require_sizes(translation: Translation) -> None:
     for dim, found in readings.items():
         strict = [size for size, broadcasts in found if not broadcasts]
         sizes[dim] = strict[0] if strict else graph.op("Max", *(size for size, _ in found))
-        # A decoder's graph is traced with each of its sizes free.
-        for size, broadcasts in found if not signature.is_causal_lm else ():
+        if signature.is_causal_lm:  # its graph is traced with each of its sizes free
+            continue
+        for size, broadcasts in found:
             agrees = size.then("Equal", sizes[dim])
             if size is not sizes[dim]:
-                require(
-                    translation,
-                    agrees | size.then("Equal", 1) if broadcasts else agrees,
-                    f"one {dim} in all inputs",
-                )
+                agrees = agrees | size.then("Equal", 1) if broadcasts else agrees
+                require(translation, agrees, f"one {dim} in all inputs")
     for entry, node in inputs:
         if entry.broadcasts:
             shape = [sizes[dim] if axis in entry.broadcasts else 1 for axis, dim in enumerate(entry.dims)]  # type: ignore[index]
             translation.bind(node, translation.values[node].then("Expand", shape))
     if signature.is_causal_lm:
         sizes = {"past": graph.constant(0, INT64), "total": sizes["length"]} | sizes
-    numbers = {
-        dim: size.to(DOUBLE) for dim, size in sizes.items()
-    }  # exact for any size, and it has "/" and "**"
+    # A double is exact for any size, and has "/" and "**".
+    numbers = {dim: size.to(DOUBLE) for dim, size in sizes.items()}
     operators = {name: functools.partial(_on_values, graph, rule) for name, rule in _OPERATORS.items()}
     for guard in signature.guards:
         require(translation, guards.evaluate(guard.condition, numbers, operators), f"sizes at which {guard}")
 
 
-def _on_values(graph: Graph, rule: Callable[..., Value], *operands: Any) -> Value:
+def _on_values(graph: Graph, rule: Callable[..., Value], *operands: Value | float) -> Value:
     return rule(*(graph.value(operand, DOUBLE) for operand in operands))
 
 
@@ -106,7 +102,7 @@ def varying_ranks(squeeze: fx.Node) -> list[fx.Node] | None:
 
 
 def _takes_any_rank(node: fx.Node) -> bool:
-    target: Any = node.target
+    target = node.target
     if target in (ops.quantize, ops.dequantize, ops.fake_quantize):
         grid = grid_of(node)
         return grid.scope == "tensor" or (grid.scope == "token" and all(axis < 0 for axis in grid.axes))

@@ -56,9 +56,8 @@ def measure(program: Program) -> dict[str, Rounding]:
     blocks, found = candidates(program), dict[str, Rounding]()
     if not blocks:
         return found
-    signature = program.signature
     # Any ids are like the caller's. Float inputs need not be like the example, so the weights are asked too.
-    own = signature.inputs[: len(signature.inputs) - signature.cache_size]
+    own, _ = program.signature.split_state(program.signature.inputs)
     imagines = any(entry.dtype.is_floating_point for entry in own)
     calls = calls_needed_for(program, blocks)
     dying = last_uses(calls)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import onnx
 import torch
@@ -16,12 +16,12 @@ from fxquant.backends.onnx.builder import FLOAT, STORED_TYPES, UINT8, Value
 from fxquant.backends.onnx.single_token import pick_early
 from fxquant.backends.onnx.tidying import tidy
 from fxquant.backends.onnx.translation import Translation, computed_type
+from fxquant.config.fields import JsonObject
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Program
-from fxquant.ir.signature import Signature
+from fxquant.ir.program import Program, argument
+from fxquant.ir.signature import DecoderInputs, Signature
 from fxquant.ir.types import dtype_of, infer_types, is_tensor, samples_of
 
-KEPT_INPUT = 3  # a decoder's logits_to_keep, which the file does without
 _DECODER_DIMS = {
     "batch": "batch_size",
     "length": "sequence_length",
@@ -46,11 +46,10 @@ def exportable(program: Program) -> Program:
     """A typed copy in which a decoder returns the logits of every token."""
     program = program.copy()
     if program.signature.is_causal_lm:
-        keep = program.placeholders[KEPT_INPUT]
+        keep = DecoderInputs.of(program.placeholders).logits_to_keep
         for user in list(keep.users):
-            indices: Any = user.args[1] if user.target is aten.index.Tensor else ()
-            if [index for index in indices if index is not None] == [keep]:
-                program.replace(user, user.args[0])  # type: ignore[arg-type]
+            if user.target is aten.index.Tensor and list(filter(None, argument(user, "indices"))) == [keep]:
+                program.replace(user, argument(user, "self"))
         probes = tuple({**probe, "kept": probe["length"]} for probe in program.signature.probes)
         program.signature = dataclasses.replace(program.signature, probes=probes)
     program.prune()
@@ -61,22 +60,33 @@ def exportable(program: Program) -> Program:
     return program
 
 
-def _cache_names(signature: Signature, prefix: str) -> list[str]:
-    return [f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}" for index in range(signature.cache_size)]
+def _state_names(signature: Signature) -> list[tuple[str, str]]:
+    """(input, output) of each state, by the names that programs which run ONNX decoders look for."""
+    names, seen = [], Counter[str]()
+    for state in signature.states:
+        if state.kind in ("key", "value"):
+            place = f"{state.layer}.{state.kind}"
+            names.append((f"past_key_values.{place}", f"present.{place}"))
+        else:
+            place = f"{state.kind}.{state.layer}"
+            suffix = f".{seen[place]}" if seen[place] else ""
+            seen[place] += 1
+            names.append((f"past_{place}{suffix}", f"present_{place}{suffix}"))
+    return names
 
 
 def input_names(signature: Signature) -> list[str | None]:
     """For each placeholder; None for one that is no input of the file."""
     names: list[str | None] = [entry.name for entry in signature.inputs]
-    if signature.is_causal_lm:
-        names[KEPT_INPUT:] = [None, *_cache_names(signature, "past_key_values")]
-    return names
+    if not signature.is_causal_lm:
+        return names
+    return [*DecoderInputs.of(names)._replace(logits_to_keep=None), *(n for n, _ in _state_names(signature))]
 
 
 def output_names(program: Program) -> list[str]:
     signature = program.signature
     if signature.is_causal_lm:
-        return ["logits", *_cache_names(signature, "present")]
+        return ["logits", *(name for _, name in _state_names(signature))]
     if signature.is_file:
         return list(signature.output["outputs"])
     paths = dict(_leaf_paths(signature.output or {}, ()))
@@ -88,7 +98,7 @@ def output_names(program: Program) -> list[str]:
     return names
 
 
-def _leaf_paths(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _leaf_paths(tree: JsonObject, path: tuple[int | str, ...]) -> Iterator[tuple[int, tuple[int | str, ...]]]:
     if "leaf" in tree:
         yield tree["leaf"], path
     items = enumerate(tree.get("list") or tree.get("tuple") or ())
@@ -113,11 +123,12 @@ def _edge_type(node: fx.Node, inner: int) -> int:
 
 def declare_inputs(translation: Translation) -> list[onnx.ValueInfoProto]:
     program, graph, inputs = translation.program, translation.graph, []
-    caches = {past for past, _ in program.cache_pairs}
+    caches = {nodes.past for nodes in program.states}
     names = [name and graph.name(name) for name in input_names(program.signature)]
     for node, name in zip(program.placeholders, names, strict=True):
         if name is None:
-            translation.bind(node, graph.range(translation.values[program.placeholders[0]].size(1)))
+            ids = DecoderInputs.of(program.placeholders).input_ids
+            translation.bind(node, graph.range(translation.values[ids].size(1)))
             continue
         inner = computed_type(samples_of(node)[0])
         if node in caches and dtype_of(node) is torch.int8 and not translation.options.keep_int8:

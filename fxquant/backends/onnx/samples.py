@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.backends.onnx.interface import KEPT_INPUT
 from fxquant.backends.verification import Exact, run_graph
 from fxquant.errors import InputError
 from fxquant.frontends.onnx.probes import tiled
 from fxquant.ir.dataflow import LAYOUT_OPS, reach
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
+from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.types import sample_shape
 from fxquant.models.calls import bind, split_batch
 
@@ -22,7 +21,7 @@ _PROMPT_LENGTH, _LONGEST_PROMPT = 8, 64
 _KEEP_IDS = {*LAYOUT_OPS, aten.to.dtype, aten.where.self}
 
 
-def with_example(program: Program, batch: Any) -> Program:
+def with_example(program: Program, batch: object) -> Program:
     """A copy that has `batch` as its example. Of a decoder's batch, only the first ids count."""
     args, kwargs = split_batch(batch)
     if not program.signature.is_causal_lm:
@@ -31,18 +30,16 @@ def with_example(program: Program, batch: Any) -> Program:
     if not (isinstance(ids, Tensor) and ids.dim() == 2 and ids.numel()):
         raise InputError("example_inputs must hold input_ids of the shape (batch, length).")
     ids = tiled(ids.cpu().long(), (2, min(max(ids.shape[1], 2), _LONGEST_PROMPT)))
-    prompt = _step(ids, 0, ids.shape[1])
-    return dataclasses.replace(program, example=[*prompt, *_empty_cache(program, ids)])
+    return dataclasses.replace(program, example=_prompt(program, ids))
 
 
-def _step(ids: Tensor, start: int, end: int) -> list[Tensor]:
+def _step(ids: Tensor, start: int, end: int) -> DecoderInputs[Tensor]:
     mask, positions = ids.new_ones(len(ids), end), torch.arange(start, end).repeat(len(ids), 1)
-    return [ids[:, start:end].contiguous(), mask, positions, torch.arange(end - start)]
+    return DecoderInputs(ids[:, start:end].contiguous(), mask, positions, torch.arange(end - start))
 
 
-def _empty_cache(program: Program, ids: Tensor) -> list[Tensor]:
-    types = program.signature.input_types(program.signature.probes[0] | {"batch": len(ids), "past": 0})
-    return [torch.zeros(shape, dtype=dtype) for shape, dtype in types[KEPT_INPUT + 1 :]]
+def _prompt(program: Program, ids: Tensor) -> list[Tensor]:
+    return program.signature.with_initial_state(_step(ids, 0, ids.shape[1]))
 
 
 def first_inputs(program: Program) -> list[Tensor]:
@@ -65,7 +62,7 @@ def first_inputs(program: Program) -> list[Tensor]:
         else:  # zero is always a valid index
             inputs.append(torch.full(shape, dtype is torch.bool or "mask" in entry.name, dtype=dtype))
     if signature.is_causal_lm:
-        return [*_step(inputs[0], 0, _PROMPT_LENGTH), *_empty_cache(program, inputs[0])]
+        return _prompt(program, DecoderInputs.of(inputs).input_ids)
     return inputs
 
 
@@ -75,11 +72,10 @@ def at_second_probe(program: Program, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def decoder_steps(program: Program, inputs: list[Tensor]) -> list[list[Tensor]]:
-    """A prompt, and then one token on its cache."""
-    ids, length = inputs[0].cpu(), inputs[0].shape[1]
-    empty = _empty_cache(program, ids)
-    prompt = [*_step(ids, 0, length - 1), *empty]
-    if not empty:
+    """A prompt, and then one token on its state."""
+    ids = DecoderInputs.of(inputs).input_ids.cpu()
+    length, prompt = ids.shape[1], _prompt(program, ids[:, :-1])
+    if not program.signature.states:
         return [prompt]
     with Exact(program.scratch):
         _, *past = run_graph(program)([x.to(program.device) for x in prompt])

@@ -1,45 +1,68 @@
-"""Capture of a Hugging Face causal language model, as one graph for prefill and decode."""
+"""Capture of a Hugging Face causal language model, as one graph for prefill and decode.
+
+The graph is the model's path for several tokens after a cache. With no tokens cached and a state of zeros that path
+must also be the model's prefill, and with one token its decoding step. Both are checked against the model's own code.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
-from fxquant.compat import transformers_api
+from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
 from fxquant.frontends.torch import blame, guarding, probes, tracing
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
-from fxquant.ir.signature import Input, Signature
+from fxquant.ir.signature import DecoderInputs, Input, Signature, State, decoder_sizes
 from fxquant.models import calls, habits, hugging_face
 from fxquant.models.positions import POSITION_RULES, default_positions
 
 # (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
 _TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
 _CHECKED = [(1, 1, 0), (1, 1, 5), (3, 9, 0), _SECOND]
+_TOKEN_AXIS = 2  # of keys and values
 
 
-def capture_decoder(model: Any) -> Program:
+class _UnknownStateError(Exception):
+    pass
+
+
+def capture_decoder(model: PreTrainedModel) -> Program:
     rule = _position_rule(model)
     try:
-        past = _cache_tensors(model)
+        return _with_state(model, rule)
+    except _UnknownStateError as reason:
+        detail = f"the graph cannot hold the model's state ({reason}), so generate() recomputes every step"
+    program = _Decoder(model, rule, {}).capture()
+    program.events.append(Event("capture", "fallback", "the cache", detail))
+    return program
+
+
+def _with_state(model: PreTrainedModel, position_rule: str | None) -> Program:
+    try:
+        decoder = _Decoder(model, position_rule, _find_state(model))
+        decoder.check_state()
     except Exception as error:
-        program = _Decoder(model, rule, []).capture()
-        detail = f"it is no plain key/value cache ({first_line(error)}), so generate() recomputes every step"
-        program.events.append(Event("capture", "fallback", "the cache", detail))
-        return program
-    return _Decoder(model, rule, past).capture()
+        raise _UnknownStateError(first_line(error)) from error
+    try:
+        return decoder.capture()
+    except CaptureError as error:
+        if decoder.writer.is_plain:  # the cache is not to blame, so a second trace would fail too
+            raise
+        raise _UnknownStateError(first_line(error)) from error
 
 
-def _position_rule(model: Any) -> str | None:
+def _position_rule(model: PreTrainedModel) -> str | None:
     """How the model numbers tokens when it is given no positions; None if it must be left to do that."""
     if not hugging_face.accepts(model, "position_ids"):
         return None
@@ -66,78 +89,115 @@ def _position_rule(model: Any) -> str | None:
     return None
 
 
-def _cache_tensors(model: Any) -> list[Tensor]:
-    """One call's cache, for its shapes. Raises where the model keeps anything else between steps."""
-    if not transformers_api.takes_dynamic_cache(model) or not (name := cache_argument(model)):
-        raise TypeError("the model takes no DynamicCache")
-    cache = DynamicCache()  # with no config every layer is a plain one, sliding windows included
-    ids = hugging_face.sample_tokens(model, 2, 5)
+def _find_state(model: PreTrainedModel) -> dict[State, Input]:
+    """What one call leaves in its cache. Raises where that is nothing that a graph's steps can pass on."""
+    if not transformers_api.takes_dynamic_cache(model) or not (argument := cache_argument(model)):
+        raise TypeError("it takes no DynamicCache")
+    cache, ids = transformers_cache.plain_cache(model.config), hugging_face.sample_tokens(model, 2, 5)
     with tracing.shapes_only(ids.is_meta):
-        model(input_ids=ids, use_cache=True, **{name: cache})
-    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    if not tensors or any(t is None or t.dim() != 4 or (t.shape[0], t.shape[2]) != (2, 5) for t in tensors):
-        raise TypeError("its layers do not all hold [batch, heads, tokens, size] tensors")
-    return tensors
+        model(input_ids=ids, use_cache=True, **{argument: cache})
+    found, seen = {}, Counter[transformers_cache.Place]()
+    for (layer, kind), tensor in transformers_cache.contents(cache):
+        if kind == "recurrent":  # tracing would take minutes to unroll its loop, for one length
+            raise TypeError(f"layer {layer} is a recurrence")
+        axis = None if kind == "conv" else _TOKEN_AXIS
+        dims: list[int | str] = ["batch", *tensor.shape[1:]]
+        if len(tensor) != len(ids) or (axis and (tensor.dim() != 4 or dims[axis] != ids.shape[1])):
+            raise TypeError(f"layer {layer} keeps a {kind} tensor of shape {tuple(tensor.shape)}")
+        if axis is not None:
+            dims[axis] = "past"
+        name = f"past_{layer}_{kind}{seen[layer, kind] or ''}"
+        seen[layer, kind] += 1
+        found[State(name, layer, kind, axis)] = Input(name, tensor.dtype, tuple(dims))
+    if all(state.axis is None for state in found):
+        raise TypeError("no layer keeps keys and values")
+    return found
+
+
+def _sizes(batch: int, length: int, cached: int) -> probes.Sizes:
+    return decoder_sizes(batch, length, cached, kept=max(length - 1, 1))
 
 
 class _Decoder:
-    def __init__(self, model: Any, position_rule: str | None, past: list[Tensor]) -> None:
-        self.model, self.position_rule, self.past = model, position_rule, past
+    def __init__(self, model: PreTrainedModel, position_rule: str | None, past: dict[State, Input]) -> None:
+        self.model, self.position_rule = model, position_rule
         self.flat = tracing.FlatModel(model, self._call)
-
-    def _call(self, model: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
-        ids, mask, positions, keep, *past = tensors
-        options: dict[str, Any] = {"use_cache": bool(past)}
-        if self.position_rule:
-            options["position_ids"] = positions
-        if hugging_face.accepts(model, "logits_to_keep"):
-            options["logits_to_keep"] = keep
-        cache = DynamicCache()
-        for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            options[str(cache_argument(model))] = cache
-            cache.update(keys, values, index)
-        logits = model(input_ids=ids, attention_mask=mask, return_dict=True, **options).logits
-        logits = logits if "logits_to_keep" in options else logits[:, keep]
-        return [logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
-
-    def _inputs(self, batch: int, length: int, cached: int, *, padded: bool = False) -> list[Tensor]:
-        cached = cached if self.past else 0
-        ids = hugging_face.sample_tokens(self.model, batch, length)
-        mask = ids.new_ones(batch, cached + length)
-        mask[1:, :2] = not padded
-        generator = torch.Generator().manual_seed(0)
-        past = [
-            torch.randn(batch, t.shape[1], cached, t.shape[3], generator=generator).to(ids.device, t.dtype)
-            for t in self.past
-        ]
-        keep = torch.arange(min(length - 1, 1), length, device=ids.device)
-        return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
-
-    def _signature(self) -> Signature:
-        total = "total" if self.past else "length"
-        inputs = [
+        self.writer = transformers_cache.CacheWriter((state.layer, state.kind) for state in past)
+        own = DecoderInputs(
             Input("input_ids", torch.int64, ("batch", "length")),
-            Input("attention_mask", torch.int64, ("batch", total)),
+            Input("attention_mask", torch.int64, ("batch", "total" if past else "length")),
             Input("position_ids", torch.int64, ("batch", "length")),
             Input("logits_to_keep", torch.int64, ("kept",)),
-        ]
-        for index, tensor in enumerate(self.past):
-            name = f"past_{index // 2}_{'value' if index % 2 else 'key'}"
-            inputs.append(Input(name, tensor.dtype, ("batch", tensor.shape[1], "past", tensor.shape[3])))
-        sizes = tuple(
-            {"batch": batch, "length": length, "kept": length - 1, "past": cached, "total": cached + length}
-            for batch, length, cached in (_TRACED, _SECOND)
         )
-        positional = calls.positional_names(self.model, 0)
-        return Signature(tuple(inputs), sizes, positional, is_causal_lm=True, cache_size=len(self.past))
+        self.signature = Signature(
+            (*own, *past.values()),
+            tuple(_sizes(*sizes) for sizes in (_TRACED, _SECOND)),
+            calls.positional_names(model, 0),
+            is_causal_lm=True,
+            states=tuple(past),
+        )
+
+    def _call(self, model: PreTrainedModel, tensors: Sequence[Tensor]) -> list[Tensor]:
+        step, (_, past) = DecoderInputs.of(tensors), self.signature.split_state(tensors)
+        if not past:
+            return [self._logits(step, None)]
+        cache = DynamicCache()
+        cached = next(x.shape[s.axis] for s, x in zip(self.signature.states, past, strict=True) if s.axis)
+        if cached == 0:  # the model's own start, to which the graph's zeros must be equal
+            self.writer.clear(cache)
+        else:
+            self.writer.write(cache, past, cached)
+        is_traced = torch.compiler.is_exporting()
+        with transformers_cache.without_writes(cache) if is_traced else contextlib.nullcontext():
+            logits = self._logits(step, cache)
+        return [logits, *(tensor for _, tensor in transformers_cache.contents(cache))]
+
+    def _logits(self, step: DecoderInputs[Tensor], cache: DynamicCache | None) -> Tensor:
+        options: dict[str, object] = {"use_cache": cache is not None, "return_dict": True}
+        if cache is not None:
+            options[str(cache_argument(self.model))] = cache
+        if self.position_rule:
+            options["position_ids"] = step.position_ids
+        if hugging_face.accepts(self.model, "logits_to_keep"):
+            options["logits_to_keep"] = step.logits_to_keep
+        logits = self.model(input_ids=step.input_ids, attention_mask=step.attention_mask, **options).logits
+        return logits if "logits_to_keep" in options else logits[:, step.logits_to_keep]
+
+    def _inputs(self, sizes: probes.Sizes, *, padded: bool = False) -> list[Tensor]:
+        batch, length, cached = sizes["batch"], sizes["length"], sizes["past"] if self.signature.states else 0
+        ids = hugging_face.sample_tokens(self.model, batch, length)
+        mask = ids.new_ones(batch, cached + length)
+        # Never the last token: a model may take it for granted that a step of one token is no padding.
+        mask[1:, : min(2, cached + length - 1)] = not padded
+        keep = torch.arange(-sizes["kept"], 0, device=ids.device) % length
+        generator = torch.Generator().manual_seed(0)
+        past = [
+            (torch.randn(shape, generator=generator) if cached else torch.zeros(shape)).to(ids.device, dtype)
+            for shape, dtype in self.signature.state_types(batch, cached)
+        ]
+        return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
+
+    def check_state(self) -> None:
+        """Raises unless a step from the state's tensors alone is the step from the cache that held them."""
+        if self.writer.is_plain or hugging_face.device_of(self.model).type == "meta":
+            return
+        batch, _, cached = _TRACED
+        prompt, step = (
+            DecoderInputs.of(self._inputs(sizes)) for sizes in (_sizes(batch, cached, 0), _sizes(*_TRACED))
+        )
+        cache = transformers_cache.plain_cache(self.model.config)
+        self._logits(prompt, cache)
+        logits, *_ = self.flat.run([*step, *(tensor for _, tensor in transformers_cache.contents(cache))])
+        if not relative_error([logits], [self._logits(step, cache)]) <= 1e-5:
+            raise TypeError("it keeps more between steps than its cache's tensors")
 
     def _outline(self) -> Program | None:
         """A graph for one size only, which is several times quicker to trace. A model with no values needs no more.
 
         None where the model cuts a weight to the length, as a fixed cut would be folded and shrink the weight.
         """
-        tensors, signature = self._inputs(*_SECOND), self._signature()
-        signature = dataclasses.replace(signature, probes=(signature.probes[1],) * 2)
+        sizes = _sizes(*_SECOND)
+        tensors, signature = self._inputs(sizes), dataclasses.replace(self.signature, probes=(sizes, sizes))
         exported = tracing.export(self.flat, tensors, [[] for _ in tensors])
         program = tracing.to_program(exported, self.model, signature)
         program.metadata.position_rule = self.position_rule
@@ -147,25 +207,21 @@ class _Decoder:
     def capture(self) -> Program:
         if hugging_face.device_of(self.model).type == "meta" and (outline := self._outline()):
             return outline
-        traced, signature = self._inputs(*_TRACED), self._signature()
+        traced, signature = self._inputs(_sizes(*_TRACED)), self.signature
         dynamic = [
             [axis for axis, dim in enumerate(e.dims) if isinstance(dim, str)] for e in signature.inputs
         ]
         exported = tracing.export(self.flat, traced, dynamic)
         program = tracing.to_program(exported, self.model, signature)
         program.metadata.position_rule = self.position_rule
-        program.example = self._inputs(2, 9, 0)
+        program.example = self._inputs(_sizes(2, 9, 0))
         if program.device.type != "meta":
             self._settle_sizes(program, exported)
             program.metadata.habits = habits.of_decoder(self.model)
         return program
 
     def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:
-        def inputs_at(sizes: probes.Sizes) -> list[Tensor]:
-            tensors = self._inputs(sizes["batch"], sizes["length"], sizes["past"], padded=True)
-            tensors[3] = torch.arange(-sizes["kept"], 0).to(tensors[3]) % sizes["length"]
-            return tensors
-
+        inputs_at = functools.partial(self._inputs, padded=True)
         signature = program.signature
         dims = [
             [("+", "past", "length") if dim == "total" else dim for dim in e.dims] for e in signature.inputs
@@ -174,7 +230,7 @@ class _Decoder:
         trials = guarding.Trials(program, self.flat, dims, traced, inputs_at)
         needed = trials.needed_guards(exported)
         for batch, length, cached in _CHECKED:
-            sizes = {"batch": batch, "length": length, "kept": max(length - 1, 1), "past": cached}
+            sizes = _sizes(batch, length, cached)
             if trials.verdict(sizes) != "agrees":
                 self.flat.run(inputs_at(sizes))  # the model's own failure says more than ours
                 where = trials.parting(sizes)

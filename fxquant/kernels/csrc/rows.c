@@ -55,7 +55,7 @@ static void hadamard(float *row, int64_t width, int64_t size) {
 }
 
 void transform_row(const prologue *p, const float *in, float *out, int64_t width) {
-    const float *gain = p->gain, *bias = p->bias;
+    const float *weight = p->weight, *bias = p->bias;
     float mean = p->norm == NORM_LAYER ? row_mean(in, width) : 0, scale = 1;
     if (p->norm != NORM_NONE)
         scale = 1.0f / sqrtf(row_variance(in, width, mean) + (float)p->epsilon);
@@ -63,16 +63,16 @@ void transform_row(const prologue *p, const float *in, float *out, int64_t width
         scale = NAN;
     for (int64_t k = 0; k < width; k += LANES) {
         vf x = (load_floats(in + k, width - k) - mean) * scale;
-        if (gain)
-            x *= load_floats(gain + k, width - k);
+        if (weight)
+            x *= load_floats(weight + k, width - k);
         if (bias)
             x += load_floats(bias + k, width - k);
         store_floats(out + k, x, width - k);
     }
     if (p->hadamard)
         hadamard(out, width, p->hadamard);
-    for (int64_t k = 0; p->late_gain && k < width; k += LANES) {
-        vf x = load_floats(out + k, width - k) * load_floats(p->late_gain + k, width - k);
+    for (int64_t k = 0; p->late_weight && k < width; k += LANES) {
+        vf x = load_floats(out + k, width - k) * load_floats(p->late_weight + k, width - k);
         store_floats(out + k, x, width - k);
     }
 }
@@ -259,7 +259,7 @@ const float *float_row(const linear_step *s, int64_t index, float *room) {
         return room;
     }
     const float *in = (const float *)s->input.data + index * s->input.strides[0];
-    if (!(p->norm || p->gain || p->bias || p->hadamard || p->late_gain))
+    if (!(p->norm || p->weight || p->bias || p->hadamard || p->late_weight))
         return in;
     transform_row(p, in, room, s->weight.depth);
     return room;

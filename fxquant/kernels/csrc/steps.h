@@ -72,14 +72,14 @@ typedef struct {
     double high;
 } activation;
 
-/* What happens to a row on its way in: norm, gain, bias, Hadamard, then a second gain. */
+/* What happens to a row on its way in: norm, weight, bias, Hadamard, then a second weight. */
 typedef struct {
     int64_t norm;
     double epsilon;
-    const float *gain;
+    const float *weight;
     const float *bias;
     int64_t hadamard;
-    const float *late_gain;
+    const float *late_weight;
 } prologue;
 
 /* What happens to a sum on its way out, in the order of the fields. */

@@ -1,0 +1,132 @@
+"""The tensors in transformers' cache objects. Importing this imports transformers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionCacheLayerMixin,
+    LinearAttentionLayer,
+)
+
+StateKind = Literal["key", "value", "conv", "recurrent"]
+Place = tuple[int, StateKind]  # a layer, and what it keeps
+
+
+def contents(cache: DynamicCache) -> list[tuple[Place, Tensor]]:
+    """Layer by layer, in the order of `StateKind`."""
+    found: list[tuple[Place, Tensor]] = []
+    for number, layer in enumerate(cache.layers):
+        if getattr(layer, "keys", None) is not None:
+            found += ((number, "key"), layer.keys), ((number, "value"), layer.values)
+        if isinstance(layer, LinearAttentionCacheLayerMixin):
+            found += [((number, "conv"), x) for x in layer.conv_states.values() if x is not None]
+            found += [((number, "recurrent"), x) for x in layer.recurrent_states.values() if x is not None]
+    return found
+
+
+def _plain_layer(attends: bool, replaced: int) -> DynamicLayer | LinearAttentionLayer:
+    """It keeps every token's keys: a model applies its sliding window through the mask too."""
+    if not attends:
+        return LinearAttentionLayer(number_of_states=replaced)
+    return LinearAttentionAndFullAttentionLayer(number_of_states=replaced) if replaced else DynamicLayer()
+
+
+def plain_cache(config: PreTrainedConfig) -> DynamicCache:
+    """An empty cache with room for whatever the model's layers keep."""
+    cache = DynamicCache()  # it adds a plain attention layer wherever the model asks for one
+    with contextlib.suppress(KeyError, AttributeError, TypeError):  # the library has no cache for this config
+        layers = DynamicCache(config=config).layers
+        if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+            cache.layers = [
+                _plain_layer(isinstance(layer, CacheLayerMixin), getattr(layer, "number_of_states", 0))
+                for layer in layers
+            ]
+    return cache
+
+
+@contextlib.contextmanager
+def without_writes(cache: DynamicCache) -> Iterator[None]:
+    """Makes a convolution's state follow from the old one, which the model would otherwise overwrite.
+
+    That is how the library keeps a cache that it may have to roll back.
+    """
+    layers = [layer for layer in cache.layers if isinstance(layer, LinearAttentionCacheLayerMixin)]
+    for layer in layers:
+        layer.activate_past_recording()
+    yield
+    for layer in layers:
+        for index, width in layer.conv_kernel_size.items():
+            if width is not None:
+                layer.conv_states[index] = layer.conv_states[index][..., -width:]
+
+
+def is_recording(cache: DynamicCache) -> bool:
+    """Whether its holder expects to roll replaced tensors back."""
+    return any(isinstance(layer, LinearAttentionLayer) and layer.record_past for layer in cache.layers)
+
+
+class _Layer(NamedTuple):
+    """The positions of one layer's tensors among the state, by `StateKind`."""
+
+    key: list[int]
+    value: list[int]
+    conv: list[int]
+    recurrent: list[int]
+
+    def build(self) -> DynamicLayer | LinearAttentionLayer:
+        return _plain_layer(bool(self.key), max(len(self.conv), len(self.recurrent)))
+
+
+class CacheWriter:
+    """Puts a step's state into a cache, as the model itself would have left it."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        self.places = list(places)
+        count = max((number for number, _ in self.places), default=-1) + 1
+        self._layers = [_Layer([], [], [], []) for _ in range(count)]
+        for position, (number, kind) in enumerate(self.places):
+            getattr(self._layers[number], kind).append(position)
+        self._classes = [type(layer.build()) for layer in self._layers]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every layer keeps keys and values, and nothing else."""
+        return all(cls is DynamicLayer for cls in self._classes)
+
+    def clear(self, cache: DynamicCache) -> None:
+        cache.layers = [layer.build() for layer in self._layers]
+
+    def write(self, cache: DynamicCache, state: Sequence[Tensor], length: int) -> None:
+        """`state` is what the first `length` tokens left."""
+        if list(map(type, cache.layers)) != self._classes:
+            self.clear(cache)
+        for layer, held in zip(cache.layers, self._layers, strict=True):
+            if held.key:
+                keys, values = state[held.key[0]], state[held.value[0]]
+                if not layer.is_initialized:
+                    layer.lazy_initialization(keys, values)
+                layer.keys, layer.values = keys, values
+            if type(layer) is not DynamicLayer:
+                _replace(layer, [state[i] for i in held.conv], [state[i] for i in held.recurrent])
+                layer.cumulative_length_linear = torch.full((), length, device=state[0].device)
+
+
+def _replace(layer: LinearAttentionLayer, conv: list[Tensor], recurrent: list[Tensor]) -> None:
+    for index, tensor in enumerate(conv):
+        # The slice of a long prompt would keep all of it alive.
+        layer.conv_states[index], layer.conv_kernel_size[index] = tensor.contiguous(), tensor.shape[-1]
+        layer.is_conv_states_initialized[index] = True
+    for index, tensor in enumerate(recurrent):
+        layer.recurrent_states[index], layer.is_recurrent_states_initialized[index] = tensor, True
+    layer.has_previous_state = dict.fromkeys(layer.has_previous_state, True)
+    for tensor in (*conv, *recurrent):
+        layer.dtype, layer.device = tensor.dtype, tensor.device
