@@ -6,11 +6,11 @@ import contextlib
 import hashlib
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 from fxquant.errors import first_line, warn
 from fxquant.runs.folders import cache_folder, make_private
+from fxquant.runs.whole_files import replacing
 
 _SHARED = stat.S_IWGRP | stat.S_IWOTH
 
@@ -53,8 +53,9 @@ def keep(built: Path) -> Path | None:
             with contextlib.suppress(OSError):
                 path.parent.chmod(0o700)
         _check_private(path.parent)
-        _replace(path, built.read_bytes())
-        _replace(path.with_suffix(".sha256"), _checksum(built))
+        for target, content in ((path, built.read_bytes()), (path.with_suffix(".sha256"), _checksum(built))):
+            with replacing(target, 0o700) as file:  # other processes may be loading or building it too
+                file.write(content)
         _check_private(path)
     except OSError as error:
         warn(
@@ -63,13 +64,3 @@ def keep(built: Path) -> Path | None:
         )
         return None
     return path
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """In one step, as other processes may be loading or building it too."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as stage:
-        with open(
-            Path(stage, path.name), "wb", opener=lambda name, flags: os.open(name, flags, 0o700)
-        ) as file:
-            file.write(content)
-        os.replace(file.name, path)

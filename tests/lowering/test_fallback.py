@@ -8,7 +8,8 @@ import zoo
 from torch import nn
 
 import fxquant as fq
-from fxquant.backends import gpu, torch_kernels
+from fxquant.backends import gpu
+from fxquant.backends.lowering import torch_kernels
 from fxquant.kernels import build
 
 
@@ -78,7 +79,7 @@ def test_the_gpu_lowering_on_the_cpu_forms_of_its_kernels(monkeypatch, scheme, k
     monkeypatch.setattr(torch_kernels, "_multiplies_int8", lambda device: True)
     monkeypatch.setattr(torch_kernels, "_multiplies_fp8", lambda device: True)
     quantized = quantized_mlp(scheme)
-    lowered = gpu.lower(quantized, round_activations=False)
+    lowered = gpu.GpuTarget().lower(quantized, round_activations=False)
     assert [kernel in detail for detail in details(lowered)] == [True, True]
     for rows in (1, 40):
         assert zoo.error(lowered, quantized, torch.randn(rows, 128)) < 2e-3

@@ -14,10 +14,22 @@ from torch import Tensor, fx
 
 from fxquant.analysis.outlier_channels import outlier_heads
 from fxquant.backends.lowering import STEP
-from fxquant.ir.layers import LAYER, bias_of, layer_of, quantized_weight, weight_of
+from fxquant.config.dtypes import Role
+from fxquant.ir.dataflow import reach, value_inputs
+from fxquant.ir.layers import LAYER, bias_of, kind_of, layer_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Event, Program
 from fxquant.ir.types import dtype_of, infer_node
+
+
+def has_lone_head(program: Program) -> bool:
+    """Whether a head is its graph's first layer. Its norm is then elsewhere, so outliers cannot be found."""
+    heads = (
+        node
+        for node in program.calls(aten.linear.default)
+        if LAYER.has(node) and layer_of(node).role is Role.head
+    )
+    return any(not any(map(kind_of, reach([head], value_inputs))) for head in heads)
 
 
 def split_heads(program: Program) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fxquant.backends.exports.verification import Exact, in_bytes
 from fxquant.backends.onnx import samples
 from fxquant.backends.onnx.fusions import is_integer_input, rounded_block
 from fxquant.backends.onnx.stepping import Stepper
-from fxquant.backends.verification import Exact, in_bytes
 from fxquant.ir import ops
 from fxquant.ir.interpreter import calls_needed_for, last_uses
 from fxquant.ir.layers import bias_of, grid_of, weight_of

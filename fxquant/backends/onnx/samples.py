@@ -7,7 +7,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from fxquant.backends.verification import Exact, run_graph
+from fxquant.backends.exports.verification import Exact, run_graph
 from fxquant.errors import InputError
 from fxquant.frontends.onnx.probes import tiled
 from fxquant.ir.dataflow import LAYOUT_OPS, reach

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.backends.exports.verification import Exact
 from fxquant.backends.onnx.translation import widened_types
-from fxquant.backends.verification import Exact
 from fxquant.ir import onnx_ops
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument

@@ -17,6 +17,15 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fxquant.backends.exports.verification import (
+    MARGIN,
+    Check,
+    Exact,
+    failed_check,
+    roundoff,
+    run_graph,
+    tolerance,
+)
 from fxquant.backends.onnx import samples
 from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import UINT8
@@ -27,15 +36,6 @@ from fxquant.backends.onnx.interface import input_names
 from fxquant.backends.onnx.lockstep import CONSUMER, Lockstep, is_drawn
 from fxquant.backends.onnx.pieces import Pieces, Shown, open_session, to_tensor, to_value
 from fxquant.backends.onnx.translation import widened_types
-from fxquant.backends.verification import (
-    MARGIN,
-    Check,
-    Exact,
-    failed_check,
-    roundoff,
-    run_graph,
-    tolerance,
-)
 from fxquant.errors import ExportError, first_line
 from fxquant.ir import ops
 from fxquant.ir.dataflow import CLAMPS, reach, value_users
