@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
 from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 from transformers.utils import ModelOutput
@@ -243,9 +242,8 @@ class EncoderDecoderModule(GeneratingModule):
         given = {name: value for name, value in named.items() if value is not None}
         output: ModelOutput = self.generate(**given, **settings, return_dict_in_generate=True)
         ids = output.sequences[:, :-1]
-        ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id).to(ids)
-        mask = functional.pad(torch.isin(ids[:, 1:], ends).cumsum(dim=1) == 0, (1, 0), value=True)
-        return {IDS: ids, **({MASK: mask.long()} if MASK in self.program.signature.arguments else {})}
+        mask = padding.answer_mask(ids, config.eos_token_id)
+        return {IDS: ids, MASK: mask} if MASK in self.program.signature.arguments else {IDS: ids}
 
 
 def _show_strides(module: nn.Module, strides: dict[str, list[int]]) -> None:
