@@ -22,7 +22,7 @@ class Foreign:
     samples: Sequence[list[Any]] = ()
 
 
-def _operator(name: str, schema: str, run: Callable[..., Any]) -> Any:
+def _operator(name: str, schema: str, run: Callable[..., object]) -> Callable[..., Any]:
     """Autograd and the meta device see the operators that `run` is made of."""
     _LIBRARY.define(name + schema)
     _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
@@ -93,7 +93,7 @@ item = _operator("item", "(Tensor x, str recorded) -> Scalar", lambda x, _: x.it
 nonzero = _operator("nonzero", "(Tensor x, str recorded) -> Tensor", lambda x, _: x.nonzero().T.contiguous())
 
 
-def recorded_sample(target: Any, args: Sequence[Any], probe: int) -> Any:
+def recorded_sample(target: object, args: Sequence[Any], probe: int) -> Any:
     """The type of a call that only a run on real values can show; None for any other call."""
     if isinstance(target, Foreign):
         return target.samples[probe]

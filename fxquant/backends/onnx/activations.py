@@ -6,7 +6,7 @@ as bytes where they are cached, and otherwise as floats that hold the elements.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from onnx import TensorProto
@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from fxquant.backends.onnx import rounding
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import changes_grid, fence, invites_wrong_kernel
-from fxquant.backends.onnx.rounding import FLOAT32, FP8_TYPES, Affine
+from fxquant.backends.onnx.rounding import FLOAT32, FP8_TYPES, GraphAffine
 from fxquant.backends.onnx.translation import NodeTranslation, Translation, node_rule, rule
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.errors import ExportError
@@ -24,7 +24,7 @@ from fxquant.ir.dataflow import reach, value_users
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import argument
-from fxquant.ir.types import dtype_of
+from fxquant.ir.types import dtype_of, sample_shape
 from fxquant.numerics import formats
 from fxquant.numerics.grid import Grid, QParams
 
@@ -72,11 +72,11 @@ def _stored_params(call: NodeTranslation) -> QParams:
     return params
 
 
-def _constant_affine(call: NodeTranslation, grid: Grid) -> Affine:
-    shape: Any = call.shape
+def _constant_affine(call: NodeTranslation, grid: Grid) -> GraphAffine:
     exact = rounding.exact_type(grid.format)
-    parts = _stored_params(call).spread(grid, shape)
-    return Affine(*(None if part is None else call.graph.constant(part, exact) for part in parts))  # type: ignore[arg-type]
+    scale, *shifts = _stored_params(call).spread(grid, sample_shape(call.node))
+    zero_point, offset = (None if part is None else call.graph.constant(part, exact) for part in shifts)
+    return GraphAffine(call.graph.constant(scale, exact), zero_point, offset)
 
 
 def _linear(op_type: str, call: NodeTranslation, x: Value, grid: Grid, carrier: int) -> Value:
@@ -143,21 +143,21 @@ def dequantize(call: NodeTranslation, codes: Value) -> Value:
 
 
 @node_rule(aten.clamp_min.default)
-def _relu_of_codes(call: NodeTranslation) -> Any:
+def _relu_of_codes(call: NodeTranslation) -> Value | None:
     codes, low = call["self"], call["min"]
     if codes.dtype == call.dtype or dtype_of(call.node) is not dtype_of(call.node.args[0]):
-        return NotImplemented
+        return None
     return codes.then("Clip", low + UNSIGNED_SHIFT if codes.dtype == UINT8 else low)
 
 
-class Rounded(NamedTuple):
+class DynamicCodes(NamedTuple):
     """A dynamically quantized tensor. With groups, the grouped axis comes last, cut into [groups, size]."""
 
     elements: Value
-    affine: Affine
+    affine: GraphAffine
 
 
-def round_dynamically(translation: Translation, node: fx.Node) -> Rounded:
+def round_dynamically(translation: Translation, node: fx.Node) -> DynamicCodes:
     """For a fake_quantize or cache_encode node."""
     grid, source = grid_of(node), translation.read(node.args[0])
     x, outer_scale = source.to(FLOAT), None
@@ -166,17 +166,17 @@ def round_dynamically(translation: Translation, node: fx.Node) -> Rounded:
     if node.target is ops.fake_quantize and grid.scale_type.name == Dtype.fp8_e4m3.name:
         outer_scale = translation.read(argument(node, "outer_scale"))
         outer_scale = outer_scale or rounding.outer_scale_of(x, grid).then("Unsqueeze", [-1])
-    axes: Any = rounding.spanned_axes(grid, source.rank)
+    axes: list[int] | None = rounding.spanned_axes(grid, source.rank)
     if node in translation.of_any_rank:
         axes = list(grid.axes) or None
     if grid.scope == "group":
         x, axes = rounding.split_groups(x, source.shape[grid.axes[0]], grid.group_size), [-1]
     affine = rounding.fit(x, axes, grid, outer_scale)
-    return Rounded(rounding.snap(x, grid, affine), affine)
+    return DynamicCodes(rounding.snap(x, grid, affine), affine)
 
 
 @rule(ops.fake_quantize)
-def _fake_quantize(call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _fake_quantize(call: NodeTranslation, x: Value, *_: object) -> Value:
     grid = grid_of(call.node)
     if not grid.format.is_scaled:
         return call.cast(rounding.to_float(x.to(FLOAT), grid.format))
@@ -189,7 +189,7 @@ def _fake_quantize(call: NodeTranslation, x: Value, *_: Any) -> Value:
 
 
 @rule(ops.cache_encode)
-def _cache_encode(call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _cache_encode(call: NodeTranslation, x: Value, *_: object) -> Value:
     """The same bytes as `numerics.cache_rows`."""
     grid, leading = grid_of(call.node), x.sizes(0, -1)
     elements, affine = round_dynamically(call.translation, call.node)
@@ -206,7 +206,7 @@ def _cache_encode(call: NodeTranslation, x: Value, *_: Any) -> Value:
 
 
 @rule(ops.cache_decode)
-def _cache_decode(call: NodeTranslation, rows: Value, _: str, width: int, *__: Any) -> Value:
+def _cache_decode(call: NodeTranslation, rows: Value, _: str, width: int, *__: object) -> Value:
     grid, codes = grid_of(call.node), rows.slice(-1, 0, width)
     if not grid.format.is_integer:
         elements = rounding.from_bit_patterns(codes, grid.format)
@@ -218,4 +218,4 @@ def _cache_decode(call: NodeTranslation, rows: Value, _: str, width: int, *__: A
     owners = [column // (grid.group_size or width) for column in range(width if count > 1 else 1)]
     scale = params.then("Gather", owners, axis=-1)
     zero_point = params.slice(-1, count).then("Gather", owners, axis=-1) if grid.has_zero_point else None
-    return call.cast(Affine(scale, zero_point).value(elements))
+    return call.cast(GraphAffine(scale, zero_point).value(elements))

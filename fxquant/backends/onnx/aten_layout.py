@@ -4,40 +4,40 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
 
 import torch
 
 from fxquant.backends.onnx import conditions
-from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, LAST_INDEX, STORED_TYPES, UINT8, Value
-from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
+from fxquant.backends.onnx.builder import BOOL, DOUBLE, INT64, UINT8, Numeric, Size, Value
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, listed, rule
+from fxquant.frontends.onnx.loading import LAST_INDEX, STORED_TYPES
 from fxquant.ir.ops import aten
-from fxquant.ir.types import dtype_of, samples_of
+from fxquant.ir.types import dtype_of, sample_shape, samples_of
 
 
 @rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
 @rule(aten.lift_fresh_copy.default)
-def _identity(call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _identity(call: NodeTranslation, x: Value, *_: object) -> Value:
     return x
 
 
 @rule(aten.dropout.default, aten.feature_dropout.default)
-def _dropout(call: NodeTranslation, x: Value, share: float, is_training: bool) -> Any:
-    return NotImplemented if share and is_training else x
+def _dropout(call: NodeTranslation, x: Value, share: float, is_training: bool) -> Value | None:
+    return None if share and is_training else x
 
 
 @rule(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
 @rule(aten.type_as.default, aten._to_copy.default)
-def _cast(call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _cast(call: NodeTranslation, x: Value, *_: object) -> Value:
     dtype = dtype_of(call.node)
-    if dtype is dtype_of(call.node.args[0]):
+    if dtype is dtype_of(call.source):
         return x
     rounds = dtype in (torch.float16, torch.bfloat16) and dtype not in call.translation.widened
     return call.cast(x.to(STORED_TYPES[dtype]) if rounds else x)
 
 
 @rule(operator.getitem)
-def _part(call: NodeTranslation, parts: Any, index: int) -> Value:
+def _part(call: NodeTranslation, parts: list[Value], index: int) -> Value:
     return parts[index]
 
 
@@ -46,19 +46,16 @@ def _size(call: NodeTranslation, x: Value, axis: int) -> Value:
     return x.size(axis)
 
 
-def _fill(call: NodeTranslation, sizes: Any, fill: Any) -> Value:
-    return call.cast(fill).then("Expand", sizes if isinstance(sizes, Value) else list(sizes))
+def _fill(call: NodeTranslation, sizes: Value | list[Size], fill: Numeric) -> Value:
+    return call.cast(fill).then("Expand", sizes)
 
 
-for _name, _number in [("zeros", 0), ("ones", 1), ("empty", 0)]:
-    _maker = getattr(getattr(aten, _name), "memory_format" if _name == "empty" else "default")
-    RULES[_maker] = lambda call, sizes, *_, fill=_number: _fill(call, sizes, fill)
-    RULES[getattr(aten, f"new_{_name}").default] = lambda call, x, sizes, *_, fill=_number: _fill(
-        call, sizes, fill
-    )
-    RULES[getattr(aten, f"{_name}_like").default] = lambda call, x, *_, fill=_number: _fill(
-        call, x.sizes(), fill
-    )
+rule(aten.zeros.default, aten.empty.memory_format)(lambda call, sizes, *_: _fill(call, sizes, 0))
+rule(aten.new_zeros.default, aten.new_empty.default)(lambda call, x, sizes, *_: _fill(call, sizes, 0))
+rule(aten.zeros_like.default, aten.empty_like.default)(lambda call, x, *_: _fill(call, x.sizes(), 0))
+RULES[aten.ones.default] = lambda call, sizes, *_: _fill(call, sizes, 1)
+RULES[aten.new_ones.default] = lambda call, x, sizes, *_: _fill(call, sizes, 1)
+RULES[aten.ones_like.default] = lambda call, x, *_: _fill(call, x.sizes(), 1)
 RULES[aten.full.default] = lambda call, sizes, fill, *_: _fill(call, sizes, fill)
 RULES[aten.new_full.default] = lambda call, x, sizes, fill, *_: _fill(call, sizes, fill)
 RULES[aten.full_like.default] = lambda call, x, fill, *_: _fill(call, x.sizes(), fill)
@@ -66,13 +63,13 @@ RULES[aten.scalar_tensor.default] = lambda call, number, *_: call.cast(number)
 
 
 @rule(aten.arange.start_step)
-def _range(call: NodeTranslation, start: Any, end: Any, step: Any, *_: Any) -> Value:
+def _range(call: NodeTranslation, start: Numeric, end: Numeric, step: Numeric, *_: object) -> Value:
     if call.dtype == INT64 and not any(isinstance(number, float) for number in (start, end, step)):
         return call.graph.op("Range", call.cast(start), call.cast(end), call.cast(step))
     # As in PyTorch, the count is found in float64, and no rounding error adds up.
     first, last, stride = (call.cast(number, DOUBLE) for number in (start, end, step))
     varies = any(isinstance(number, Value) for number in (start, end, step))
-    count = ((last - first) / stride).then("Ceil").to(INT64) if varies else call.shape[0]
+    count = ((last - first) / stride).then("Ceil").to(INT64) if varies else sample_shape(call.node)[0]
     if not call.cast(0).is_float:
         first, stride = first.to(INT64), stride.to(INT64)
     return call.cast(first + call.graph.range(count).to(first.dtype) * stride)
@@ -83,7 +80,7 @@ RULES[aten.arange.start] = lambda call, start, end, *_: _range(call, start, end,
 
 
 @rule(aten.reshape.default, aten.view.default, aten.view_copy.default, aten._unsafe_view.default)
-def _reshape(call: NodeTranslation, x: Value, sizes: list[Any]) -> Value:
+def _reshape(call: NodeTranslation, x: Value, sizes: list[Size]) -> Value:
     return x.reshape(*sizes)
 
 
@@ -97,7 +94,7 @@ def _flatten(call: NodeTranslation, x: Value, start: int, end: int) -> Value:
 
 
 @rule(aten.unflatten.int)
-def _unflatten(call: NodeTranslation, x: Value, axis: int, sizes: list[Any]) -> Value:
+def _unflatten(call: NodeTranslation, x: Value, axis: int, sizes: list[Size]) -> Value:
     return x.reshape(x.sizes(0, axis % x.rank), *sizes, x.sizes(axis % x.rank + 1))
 
 
@@ -115,8 +112,8 @@ def _transpose(call: NodeTranslation, x: Value, first: int = -2, second: int = -
 
 
 @rule(aten.movedim.int, aten.movedim.intlist)
-def _move(call: NodeTranslation, x: Value, sources: Any, destinations: Any) -> Value:
-    pairs = [(destinations, sources)] if isinstance(sources, int) else zip(destinations, sources, strict=True)
+def _move(call: NodeTranslation, x: Value, sources: int | list[int], destinations: int | list[int]) -> Value:
+    pairs = zip(listed(destinations), listed(sources), strict=True)
     moved = {destination % x.rank: source % x.rank for destination, source in pairs}
     rest = (axis for axis in range(x.rank) if axis not in moved.values())
     return x.permute([moved[axis] if axis in moved else next(rest) for axis in range(x.rank)])
@@ -128,8 +125,8 @@ def _unsqueeze(call: NodeTranslation, x: Value, axis: int) -> Value:
 
 
 @rule(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-def _squeeze(call: NodeTranslation, x: Value, axes: Any = None) -> Value:
-    given = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+def _squeeze(call: NodeTranslation, x: Value, axes: int | list[int] | None = None) -> Value:
+    given = range(x.rank) if axes is None else listed(axes)
     named = [axis % x.rank for axis in given] if x.rank else []
     ones, free = ([axis for axis in named if x.shape[axis] == size] for size in (1, None))
     followers = conditions.varying_ranks(call.node)
@@ -146,7 +143,7 @@ def _squeeze(call: NodeTranslation, x: Value, axes: Any = None) -> Value:
 
 
 @rule(aten.expand.default, aten.broadcast_to.default)
-def _expand(call: NodeTranslation, x: Value, sizes: list[Any], *_: Any) -> Value:
+def _expand(call: NodeTranslation, x: Value, sizes: list[Size], *_: object) -> Value:
     return x.then("Expand", [1 if size == -1 else size for size in sizes])
 
 
@@ -156,20 +153,22 @@ def _expand_as(call: NodeTranslation, x: Value, other: Value) -> Value:
 
 
 @rule(aten.repeat.default)
-def _repeat(call: NodeTranslation, x: Value, times: list[Any]) -> Value:
+def _repeat(call: NodeTranslation, x: Value, times: list[Size]) -> Value:
     added = list(range(len(times) - x.rank))
     return (x.then("Unsqueeze", added) if added else x).then("Tile", times)
 
 
 @rule(aten.repeat_interleave.self_int)
-def _repeat_each(call: NodeTranslation, x: Value, times: Any, axis: int | None, *_: Any) -> Value:
+def _repeat_each(call: NodeTranslation, x: Value, times: Size, axis: int | None, *_: object) -> Value:
     if axis is None:
         x, axis = x.reshape(-1), 0
     return x.then("Gather", call.graph.range(x.size(axis) * times) / times, axis=axis)
 
 
 @rule(aten.slice.Tensor)
-def _slice(call: NodeTranslation, x: Value, axis: int, start: Any, end: Any, step: Any) -> Value:
+def _slice(
+    call: NodeTranslation, x: Value, axis: int, start: Size | None, end: Size | None, step: Size
+) -> Value:
     return x.then(
         "Slice", [0 if start is None else start], [LAST_INDEX if end is None else end], [axis], [step]
     )
@@ -182,12 +181,12 @@ def _flip(call: NodeTranslation, x: Value, axes: list[int]) -> Value:
 
 
 @rule(aten.narrow.default)
-def _narrow(call: NodeTranslation, x: Value, axis: int, start: Any, length: Any) -> Value:
+def _narrow(call: NodeTranslation, x: Value, axis: int, start: Size, length: Size) -> Value:
     return x.slice(axis, start).slice(axis, 0, length)
 
 
 @rule(aten.select.int, aten.index_select.default)
-def _select(call: NodeTranslation, x: Value, axis: int, index: Any) -> Value:
+def _select(call: NodeTranslation, x: Value, axis: int, index: Size) -> Value:
     index = call.cast(index, INT64)
     return x.then("Gather", index.reshape(-1) if len(call.shape) == x.rank else index, axis=axis)
 
@@ -206,12 +205,12 @@ def _stack(call: NodeTranslation, parts: list[Value], axis: int) -> Value:
 
 
 @rule(aten.split_with_sizes.default, aten.split.sizes)
-def _split(call: NodeTranslation, x: Value, sizes: list[Any], axis: int) -> list[Value]:
+def _split(call: NodeTranslation, x: Value, sizes: list[Size], axis: int) -> list[Value]:
     return call.graph.ops("Split", x, list(sizes), dtypes=[x.dtype] * len(sizes), axis=axis)
 
 
 @rule(aten.split.Tensor, aten.chunk.default)
-def _split_evenly(call: NodeTranslation, x: Value, size: Any, axis: int) -> list[Value]:
+def _split_evenly(call: NodeTranslation, x: Value, size: Size, axis: int) -> list[Value]:
     parts = samples_of(call.node)[0]
     if x.shape[axis] is not None and not isinstance(size, Value):
         return _split(call, x, [part.shape[axis] for part in parts], axis)
@@ -229,10 +228,10 @@ def _unbind(call: NodeTranslation, x: Value, axis: int) -> list[Value]:
 
 
 @rule(aten.index.Tensor)
-def _index(call: NodeTranslation, x: Value, indices: list[Value | None]) -> Any:
+def _index(call: NodeTranslation, x: Value, indices: list[Value | None]) -> Value | None:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (BOOL, UINT8) for index in given.values()):
-        return NotImplemented
+        return None
     axes, picks = list(given), [index.to(INT64) for index in given.values()]
     if len(axes) == 1:
         return x.then("Gather", picks[0], axis=axes[0])
@@ -252,7 +251,7 @@ def _index(call: NodeTranslation, x: Value, indices: list[Value | None]) -> Any:
 
 
 @rule(aten.gather.default)
-def _gather(call: NodeTranslation, x: Value, axis: int, index: Value, *_: Any) -> Value:
+def _gather(call: NodeTranslation, x: Value, axis: int, index: Value, *_: object) -> Value:
     return x.then("GatherElements", index.to(INT64), axis=axis)
 
 
@@ -274,12 +273,12 @@ RULES[aten.tril.default] = lambda call, x, diagonal: x.then("Trilu", call.cast(d
 
 
 @rule(aten.constant_pad_nd.default)
-def _pad_with(call: NodeTranslation, x: Value, widths: list[Any], fill: Any) -> Value:
+def _pad_with(call: NodeTranslation, x: Value, widths: list[Size], fill: Numeric) -> Value:
     return _pad(call, x, widths, "constant", fill)
 
 
 @rule(aten.pad.default)
-def _pad(call: NodeTranslation, x: Value, widths: list[Any], mode: str, fill: Any) -> Value:
+def _pad(call: NodeTranslation, x: Value, widths: list[Size], mode: str, fill: Numeric | None) -> Value:
     axes = [x.rank - 1 - index for index in range(len(widths) // 2)]
     sides = list(zip(axes, widths[::2], widths[1::2], strict=True))
     if mode == "circular":  # ONNX Runtime wraps only some shapes
@@ -296,10 +295,12 @@ def _pad(call: NodeTranslation, x: Value, widths: list[Any], mode: str, fill: An
     grown = [width + _crop(width) for width in widths] if crops else widths
     onnx_mode = "edge" if mode == "replicate" else mode
     y = x.pad(grown[-2::-2], grown[::-2], call.cast(fill or 0), onnx_mode)
-    for axis, before, after in sides if crops else ():
+    if not crops:
+        return y
+    for axis, before, after in sides:
         y = y.slice(axis, _crop(before), y.size(axis) - _crop(after))
     return y
 
 
-def _crop(width: Any) -> Any:
+def _crop(width: Size) -> Size:
     return (-width).then("Max", 0) if isinstance(width, Value) else max(-width, 0)

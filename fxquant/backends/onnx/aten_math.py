@@ -5,29 +5,23 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
 
 import torch
 from onnx import TensorProto
+from torch.fx.node import Target
 
-from fxquant.backends.onnx.builder import BOOL, DOUBLE, FLOAT, INT8, INT32, INT64, UINT8, Value
+from fxquant.backends.onnx.builder import BOOL, DOUBLE, FLOAT, INT8, INT32, INT64, UINT8, Numeric, Size, Value
 from fxquant.backends.onnx.fusions import add_apart, is_integer_product, precedes_fp8
-from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
+from fxquant.backends.onnx.translation import RULES, NodeTranslation, listed, rule
+from fxquant.ir import onnx_ops
 from fxquant.ir.ops import aten
+from fxquant.ir.types import sample_shape
 
-_WIDENING: tuple[int, ...] = (
-    BOOL,
-    UINT8,
-    INT8,
-    TensorProto.UINT16,
-    TensorProto.INT16,
-    TensorProto.UINT32,
-    INT32,
-)
-_WIDENING += (TensorProto.UINT64, INT64, FLOAT, DOUBLE)
+_WIDENING: tuple[int, ...] = (BOOL, UINT8, INT8, TensorProto.UINT16, TensorProto.INT16, TensorProto.UINT32)
+_WIDENING += (INT32, TensorProto.UINT64, INT64, FLOAT, DOUBLE)
 
 
-def promote(call: NodeTranslation, *items: Any) -> list[Value]:
+def promote(call: NodeTranslation, *items: Numeric) -> list[Value]:
     """The items in their widest type. A number widens only a tensor of a lower kind."""
     types = [item.dtype for item in items if isinstance(item, Value)]
     if {UINT8, INT8} <= set(types):
@@ -43,11 +37,7 @@ def _unary(op_type: str, call: NodeTranslation, x: Value) -> Value:
     return call.cast(x).then(op_type)
 
 
-def _binary(op_type: str, on_booleans: str, call: NodeTranslation, a: Any, b: Any) -> Value:
-    return call.cast(a).then(on_booleans if call.dtype == BOOL else op_type, call.cast(b))
-
-
-def _compare(op_type: str, call: NodeTranslation, a: Any, b: Any) -> Value:
+def _compare(op_type: str, call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
     a, b = promote(call, a, b)
     return a.to(INT32).then(op_type, b.to(INT32)) if a.dtype == BOOL else a.then(op_type, b)
 
@@ -65,22 +55,36 @@ RULES[operator.neg] = RULES[aten.neg.default]
 RULES[aten.logical_not.default] = functools.partial(_unary, "Not")
 RULES[aten.hardswish.default] = functools.partial(_unary, "HardSwish")
 
-for _op_type, _on_booleans, _targets in [
-    ("Mul", "And", (aten.mul.Tensor, aten.mul.Scalar, operator.mul)),
-    ("Div", "", (aten.div.Tensor, aten.div.Scalar, operator.truediv)),
-    ("Max", "Or", (aten.maximum.default, aten.max.other, torch.sym_max)),
-    ("Min", "And", (aten.minimum.default, aten.min.other, torch.sym_min)),
-    (
-        "BitwiseAnd",
-        "And",
-        (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default, operator.and_),
-    ),
-    ("BitwiseOr", "Or", (aten.__or__.Tensor, aten.bitwise_or.Tensor, aten.logical_or.default, operator.or_)),
-    ("BitwiseXor", "Xor", (aten.bitwise_xor.Tensor, aten.logical_xor.default)),
-    ("Pow", "", (aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)),
-    ("MatMul", "", (aten.matmul.default, aten.mm.default, aten.bmm.default)),
-]:
-    rule(*_targets)(functools.partial(_binary, _op_type, _on_booleans))
+
+def _binary_rule(op_type: str, *targets: Target, on_booleans: str = "") -> None:
+    @rule(*targets)
+    def apply(call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
+        return call.cast(a).then(on_booleans if call.dtype == BOOL else op_type, call.cast(b))
+
+
+_binary_rule("Mul", aten.mul.Tensor, aten.mul.Scalar, operator.mul, on_booleans="And")
+_binary_rule("Div", aten.div.Tensor, aten.div.Scalar, operator.truediv)
+_binary_rule("Max", aten.maximum.default, aten.max.other, torch.sym_max, on_booleans="Or")
+_binary_rule("Min", aten.minimum.default, aten.min.other, torch.sym_min, on_booleans="And")
+_binary_rule(
+    "BitwiseAnd",
+    aten.__and__.Tensor,
+    aten.bitwise_and.Tensor,
+    aten.logical_and.default,
+    operator.and_,
+    on_booleans="And",
+)
+_binary_rule(
+    "BitwiseOr",
+    aten.__or__.Tensor,
+    aten.bitwise_or.Tensor,
+    aten.logical_or.default,
+    operator.or_,
+    on_booleans="Or",
+)
+_binary_rule("BitwiseXor", aten.bitwise_xor.Tensor, aten.logical_xor.default, on_booleans="Xor")
+_binary_rule("Pow", aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, operator.pow)
+_binary_rule("MatMul", aten.matmul.default, aten.mm.default, aten.bmm.default)
 
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 for _name, _op_type in _COMPARISONS.items():
@@ -89,7 +93,7 @@ for _name, _op_type in _COMPARISONS.items():
 
 
 @rule(aten.ne.Tensor, aten.ne.Scalar, operator.ne)
-def _not_equal(call: NodeTranslation, a: Any, b: Any) -> Value:
+def _not_equal(call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
     return _compare("Equal", call, a, b).then("Not")
 
 
@@ -99,7 +103,7 @@ def _invert(call: NodeTranslation, x: Value) -> Value:
 
 
 @rule(aten.add.Tensor, aten.add.Scalar, operator.add)
-def _add(call: NodeTranslation, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _add(call: NodeTranslation, a: Numeric, b: Numeric, alpha: Numeric = 1) -> Value:
     a, b = call.cast(a), call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha)
     if is_integer_product(a) or is_integer_product(b):
         return add_apart(a, b)
@@ -107,17 +111,17 @@ def _add(call: NodeTranslation, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar, operator.sub)
-def _subtract(call: NodeTranslation, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _subtract(call: NodeTranslation, a: Numeric, b: Numeric, alpha: Numeric = 1) -> Value:
     return call.cast(a) - (call.cast(b) if alpha == 1 else call.cast(b) * call.cast(alpha))
 
 
 @rule(aten.rsub.Scalar, aten.rsub.Tensor)
-def _subtract_from(call: NodeTranslation, a: Any, b: Any, alpha: Any) -> Value:
+def _subtract_from(call: NodeTranslation, a: Numeric, b: Numeric, alpha: Numeric) -> Value:
     return _subtract(call, b, a, alpha)
 
 
 @rule(aten.floor_divide.default, operator.floordiv)
-def _floor_divide(call: NodeTranslation, a: Any, b: Any) -> Value:
+def _floor_divide(call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
     a, b = call.cast(a), call.cast(b)
     # ONNX's integer division truncates, and a float quotient may have been rounded up to a whole number.
     quotient = (a - _remainder(call, a, b)) / b
@@ -129,7 +133,7 @@ def _floor_divide(call: NodeTranslation, a: Any, b: Any) -> Value:
 
 
 @rule(aten.div.Tensor_mode)
-def _divide_and_round(call: NodeTranslation, a: Any, b: Any, mode: str | None) -> Value:
+def _divide_and_round(call: NodeTranslation, a: Numeric, b: Numeric, mode: str | None) -> Value:
     if mode == "floor":
         return _floor_divide(call, a, b)
     quotient = call.cast(a) / call.cast(b)
@@ -137,12 +141,12 @@ def _divide_and_round(call: NodeTranslation, a: Any, b: Any, mode: str | None) -
 
 
 @rule(aten.fmod.Tensor, aten.fmod.Scalar)
-def _truncated_remainder(call: NodeTranslation, a: Any, b: Any) -> Value:
+def _truncated_remainder(call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
     return call.cast(a).then("Mod", call.cast(b), fmod=1)
 
 
 @rule(aten.remainder.Scalar, aten.remainder.Tensor, operator.mod)
-def _remainder(call: NodeTranslation, a: Any, b: Any) -> Value:
+def _remainder(call: NodeTranslation, a: Numeric, b: Numeric) -> Value:
     a, b = call.cast(a), call.cast(b)
     if not a.is_float:
         return a % b
@@ -193,7 +197,7 @@ for _function, _op_type in [(math.floor, "Floor"), (math.ceil, "Ceil")]:
 
 
 @rule(aten.clamp.default, aten.hardtanh.default)
-def clamp(call: NodeTranslation, x: Value, low: Any, high: Any = None) -> Value:
+def clamp(call: NodeTranslation, x: Value, low: Numeric | None, high: Numeric | None = None) -> Value:
     x, (low, high) = call.cast(x), (None if bound is None else call.cast(bound) for bound in (low, high))
     if not precedes_fp8(call.node):
         return x.then("Clip", low, high)
@@ -207,22 +211,27 @@ RULES[aten.relu6.default] = lambda call, x: clamp(call, x, 0, 6)
 
 
 @rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
-def _where(call: NodeTranslation, condition: Value, chosen: Any, other: Any) -> Value:
+def _where(call: NodeTranslation, condition: Value, chosen: Numeric, other: Numeric) -> Value:
     dtype = UINT8 if call.dtype == BOOL else call.dtype  # ONNX Runtime cannot choose between booleans
     return call.cast(condition.where(*(call.cast(call.cast(item), dtype) for item in (chosen, other))))
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def _masked_fill(call: NodeTranslation, x: Value, mask: Value, fill: Any) -> Value:
+def _masked_fill(call: NodeTranslation, x: Value, mask: Value, fill: Numeric) -> Value:
     return _where(call, mask, fill, x)
 
 
 def _reduce(
-    op_type: str, call: NodeTranslation, x: Value, axes: Any = None, keep: bool = False, *_: Any
+    op_type: str,
+    call: NodeTranslation,
+    x: Value,
+    axes: int | list[int] | None = None,
+    keep: bool = False,
+    *_: object,
 ) -> Value:
-    axes = [axes] if isinstance(axes, int) else list(axes or ()) or None
+    named = [] if axes is None else listed(axes)
     x = call.cast(x).to(INT32) if call.dtype == BOOL else call.cast(x)
-    return call.cast(x.then(op_type, axes, keepdims=int(keep)))
+    return call.cast(x.then(op_type, named or None, keepdims=int(keep)))
 
 
 for _op_type, _targets in [
@@ -238,8 +247,8 @@ RULES[aten.mean.default] = lambda call, x, dtype: _reduce("ReduceMean", call, x)
 
 
 @rule(aten.mean.dim)
-def _mean(call: NodeTranslation, x: Value, axes: Any, keep: bool, dtype: Any) -> Value:
-    # This spelling has an integer kernel.
+def _mean(call: NodeTranslation, x: Value, axes: list[int] | None, keep: bool, dtype: object) -> Value:
+    # This form has an integer kernel.
     is_image = x.rank == 4 and 0 not in x.shape and call.node not in call.translation.of_any_rank
     if is_image and sorted(axis % 4 for axis in axes or ()) == [2, 3]:
         pooled = call.cast(x).then("GlobalAveragePool")
@@ -248,7 +257,7 @@ def _mean(call: NodeTranslation, x: Value, axes: Any, keep: bool, dtype: Any) ->
 
 
 @rule(aten.einsum.default)
-def _einsum(call: NodeTranslation, equation: str, operands: list[Value], *_: Any) -> Value:
+def _einsum(call: NodeTranslation, equation: str, operands: list[Value], *_: object) -> Value:
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     spans = {index: operands[index].rank + 3 - len(term) for index, term in enumerate(terms) if "..." in term}
@@ -265,7 +274,7 @@ def _einsum(call: NodeTranslation, equation: str, operands: list[Value], *_: Any
 
 
 @rule(aten.cumsum.default)
-def _cumulative_sum(call: NodeTranslation, x: Value, axis: int, dtype: Any) -> Value:
+def _cumulative_sum(call: NodeTranslation, x: Value, axis: int, dtype: object) -> Value:
     return call.cast(x).then("CumSum", call.cast(axis, INT64))
 
 
@@ -274,17 +283,17 @@ def _argmax(call: NodeTranslation, x: Value, axis: int | None, keep: bool) -> Va
     op_type = "ArgMax" if call.node.target is aten.argmax.default else "ArgMin"
     x = x.to(x.dtype if x.is_float else DOUBLE)
     if axis is None:
-        return x.reshape(-1).then(op_type, axis=0, keepdims=0).reshape(*call.shape)
+        return x.reshape(-1).then(op_type, axis=0, keepdims=0).reshape(*sample_shape(call.node))
     return x.then(op_type, axis=axis, keepdims=int(keep))
 
 
-@rule(aten.topk.default)
-def _top(call: NodeTranslation, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> list[Value]:
+@rule(aten.topk.default, onnx_ops.top_k)
+def _top(call: NodeTranslation, x: Value, count: Size, axis: int, largest: bool, *_: object) -> list[Value]:
     return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
 
 
 @rule(aten.sort.default, aten.sort.stable)
-def _sort(call: NodeTranslation, x: Value, *_: Any) -> list[Value]:
+def _sort(call: NodeTranslation, x: Value, *_: object) -> list[Value]:
     return _top(call, x, x.size(call["dim"]), call["dim"], call["descending"])
 
 
@@ -292,9 +301,9 @@ rule(aten.argsort.default, aten.argsort.stable)(lambda call, x, *_: _sort(call, 
 
 
 @rule(aten.histc.default)
-def _histogram(call: NodeTranslation, x: Value, bins: int, low: Any, high: Any) -> Any:
+def _histogram(call: NodeTranslation, x: Value, bins: int, low: float, high: float) -> Value | None:
     if low == high:
-        return NotImplemented
+        return None
     x = x.to(DOUBLE).reshape(-1, 1)
     position = ((x - low) * bins / (high - low)).then("Floor").then("Min", bins - 1).to(INT64)
     hits = position.then("Equal", list(range(bins))) & (x <= high)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from fxquant.backends.onnx.aten_math import log1p
-from fxquant.backends.onnx.builder import BOOL, FLOAT, Value
+from fxquant.backends.onnx.builder import BOOL, FLOAT, Size, Value
 from fxquant.backends.onnx.fusions import precedes_fp8
 from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir import ops
@@ -38,7 +37,7 @@ rule(*SOFTMAXES)(lambda call, x, axis, _: call.cast(x).then("Softmax", axis=axis
 
 
 @rule(aten.softplus.default)
-def _softplus(call: NodeTranslation, x: Value, beta: float, threshold: float) -> Any:
+def _softplus(call: NodeTranslation, x: Value, beta: float, threshold: float) -> Value:
     if beta == 1 and threshold >= _EXACT_SOFTPLUS:
         return x.then("Softplus")
     return (x * beta > threshold).where(x, (x * beta).then("Softplus") / beta)
@@ -58,9 +57,9 @@ def _log_sigmoid(call: NodeTranslation, x: Value) -> Value:
 
 
 @rule(aten.elu.default)
-def _elu(call: NodeTranslation, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
+def _elu(call: NodeTranslation, x: Value, alpha: float, scale: float, input_scale: float) -> Value | None:
     if input_scale != 1:
-        return NotImplemented
+        return None
     if scale == 1:
         return x.then("Elu", alpha=float(alpha))
     return x.then("Selu", alpha=float(alpha), gamma=float(scale))
@@ -78,41 +77,61 @@ def _grid_sample(
 
 @rule(aten.group_norm.default)
 def _group_norm(
-    call: NodeTranslation, x: Value, groups: int, gain: Any, bias: Any, eps: float, *_: Any
+    call: NodeTranslation,
+    x: Value,
+    groups: int,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *_: object,
 ) -> Value:
     """As an instance norm, for which every runtime has a kernel."""
     if 0 in x.shape:
         return x
-    if x.rank > 2 and groups == x.shape[1] and gain and bias:
-        return x.then("InstanceNormalization", gain, bias, epsilon=float(eps))
+    if x.rank > 2 and groups == x.shape[1] and weight and bias:
+        return x.then("InstanceNormalization", weight, bias, epsilon=float(eps))
     ones, zeros = (call.graph.constant([fill] * groups, x.dtype) for fill in (1, 0))
     y = x.then("Reshape", [0, groups, -1]).then("InstanceNormalization", ones, zeros, epsilon=float(eps))
     y, shape = y.reshape(x.sizes()), [-1, *[1] * (x.rank - 2)]
-    y = y if gain is None else y * gain.reshape(*shape)
+    y = y if weight is None else y * weight.reshape(*shape)
     return y if bias is None else y + bias.reshape(*shape)
 
 
 @rule(aten.layer_norm.default)
 def _layer_norm(
-    call: NodeTranslation, x: Value, shape: list[Any], gain: Any, bias: Any, eps: float, *_: Any
+    call: NodeTranslation,
+    x: Value,
+    shape: list[Size],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *_: object,
 ) -> Value:
-    gain = call.cast(1).then("Expand", shape) if gain is None else gain
-    return x.then("LayerNormalization", gain, bias, axis=-len(shape), epsilon=float(eps))
+    weight = call.cast(1).then("Expand", shape) if weight is None else weight
+    return x.then("LayerNormalization", weight, bias, axis=-len(shape), epsilon=float(eps))
 
 
 @rule(aten.rms_norm.default)
-def _rms_norm(call: NodeTranslation, x: Value, shape: list[Any], gain: Any, eps: float | None) -> Value:
+def _rms_norm(
+    call: NodeTranslation, x: Value, shape: list[Size], weight: Value | None, eps: float | None
+) -> Value:
     if eps is None:
         eps = torch.finfo(torch.float32 if x.dtype == FLOAT else torch.float64).eps
     mean_square = x.then("Pow", 2).then("ReduceMean", list(range(-len(shape), 0)))
     normed = x / (mean_square + eps).then("Sqrt")
-    return normed if gain is None else normed * gain
+    return normed if weight is None else normed * weight
 
 
 @rule(aten.batch_norm.default)
 def _batch_norm(
-    call: NodeTranslation, x: Value, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any
-) -> Any:
+    call: NodeTranslation,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    *_: object,
+) -> Value:
     if 0 in x.shape:
         return x
     if call["training"]:
@@ -120,18 +139,19 @@ def _batch_norm(
         mean = x.then("ReduceMean", others)
         variance = ((x - mean) * (x - mean)).then("ReduceMean", others, keepdims=0)
         mean = mean.reshape(-1)
-    gain = call.cast(1).then("Expand", mean.sizes()) if gain is None else gain
+    assert mean is not None
+    weight = call.cast(1).then("Expand", mean.sizes()) if weight is None else weight
     bias = call.cast(0).then("Expand", mean.sizes()) if bias is None else bias
-    return x.then("BatchNormalization", gain, bias, mean, variance, epsilon=float(call["eps"]))
+    return x.then("BatchNormalization", weight, bias, mean, variance, epsilon=float(call["eps"]))
 
 
 @rule(ATTENTION)
 def _attention(
-    call: NodeTranslation, query: Value, key: Value, value: Value, mask: Value | None, *_: Any
-) -> Any:
+    call: NodeTranslation, query: Value, key: Value, value: Value, mask: Value | None, *_: object
+) -> Value | None:
     rank, graph, scale = key.rank, call.graph, call["scale"]
     if call["dropout_p"]:
-        return NotImplemented
+        return None
     if scale is None:
         scale = (
             1 / call.cast(query.size(-1)).then("Sqrt") if query.shape[-1] is None else query.shape[-1] ** -0.5

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from onnx import helper
 
-from fxquant.backends.onnx.builder import Value
+from fxquant.backends.onnx.builder import Attribute, Value
 from fxquant.backends.onnx.translation import RULES, NodeTranslation
 from fxquant.ir.layers import per_axis
 from fxquant.ir.ops import aten
@@ -18,7 +17,7 @@ from fxquant.ir.ops import aten
 class _Window:
     """Runtimes, their kernels and ONNX's shape inference disagree on `ceil_mode`, so it becomes padding."""
 
-    def __init__(self, call: NodeTranslation, spatial: int, dilation: Any = 1) -> None:
+    def __init__(self, call: NodeTranslation, spatial: int, dilation: int | list[int] = 1) -> None:
         self.kernel = per_axis(call["kernel_size"], spatial)
         self.strides = per_axis(call["stride"] or self.kernel, spatial)
         self.dilations, self.before = per_axis(dilation, spatial), per_axis(call["padding"], spatial)
@@ -27,15 +26,15 @@ class _Window:
             sizes = zip(self.before, self.strides, self.kernel, self.dilations, strict=True)
             self.after = [min(pad + stride - 1, (size - 1) * gap) for pad, stride, size, gap in sizes]
 
-    def pool(self, op_type: str, x: Value, pads: list[int], **attributes: Any) -> Value:
+    def pool(self, op_type: str, x: Value, pads: list[int], **attributes: Attribute) -> Value:
         is_batched = x.rank == len(self.kernel) + 2
         y = (x if is_batched else x.then("Unsqueeze", [0])).then(
-            op_type, kernel_shape=self.kernel, strides=self.strides, pads=pads, **attributes
+            op_type, dtype=x.dtype, kernel_shape=self.kernel, strides=self.strides, pads=pads, **attributes
         )
         return y if is_batched else y.then("Squeeze", [0])
 
 
-def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: object) -> Value:
     window = _Window(call, spatial, call["dilation"])
     pads = [*window.before, *window.after]
     if any(pad >= size for pad, size in zip(pads, window.kernel * 2, strict=True)):  # too wide for a pool
@@ -44,7 +43,7 @@ def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Value:
     return window.pool("MaxPool", x, pads, dilations=window.dilations)
 
 
-def _average_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Value:
+def _average_pool(spatial: int, call: NodeTranslation, x: Value, *_: object) -> Value:
     window, divisor = _Window(call, spatial), call["divisor_override"] if spatial > 1 else None
     pads, counts_padding = [*window.before, *window.after], call["count_include_pad"] and any(window.before)
     if not divisor and not (counts_padding and window.after != window.before):
@@ -60,7 +59,7 @@ def _average_pool(spatial: int, call: NodeTranslation, x: Value, *_: Any) -> Val
     return y * factor
 
 
-def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: Any) -> Any:
+def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: list[int]) -> Value:
     sizes = per_axis(sizes, spatial)
     if x.rank == spatial + 2 and all(size == 1 for size in sizes):
         return x.then("GlobalAveragePool")
@@ -75,5 +74,8 @@ def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: Any) ->
 
 
 for _spatial in (1, 2, 3):
-    for _name, _rule in [("max", _max_pool), ("avg", _average_pool), ("adaptive_avg", _adaptive_pool)]:
-        RULES[getattr(aten, f"{_name}_pool{_spatial}d").default] = functools.partial(_rule, _spatial)
+    RULES[getattr(aten, f"max_pool{_spatial}d").default] = functools.partial(_max_pool, _spatial)
+    RULES[getattr(aten, f"avg_pool{_spatial}d").default] = functools.partial(_average_pool, _spatial)
+    RULES[getattr(aten, f"adaptive_avg_pool{_spatial}d").default] = functools.partial(
+        _adaptive_pool, _spatial
+    )

@@ -4,52 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx_ir
 import torch
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from fxquant.frontends.onnx.loading import reads
+from fxquant.frontends.onnx.loading import BASE_OPSET, LAST_INDEX, STORED_TYPES, needed_nodes, reads
 
 BOOL, FLOAT, DOUBLE = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE
 INT8, UINT8, INT32, INT64 = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64
-LAST_INDEX = 2**63 - 1
 
-STORED_TYPES = {
-    torch.bool: BOOL,
-    torch.uint8: UINT8,
-    torch.int8: INT8,
-    torch.int16: TensorProto.INT16,
-    torch.uint16: TensorProto.UINT16,
-    torch.uint32: TensorProto.UINT32,
-    torch.uint64: TensorProto.UINT64,
-    torch.int32: INT32,
-    torch.int64: INT64,
-    torch.float16: TensorProto.FLOAT16,
-    torch.bfloat16: TensorProto.BFLOAT16,
-    torch.float32: FLOAT,
-    torch.float64: DOUBLE,
-}
 # Half precision is computed in float32: ONNX Runtime's integer kernels, and most of its others, take no less.
 COMPUTED_TYPES = {**STORED_TYPES, torch.float16: FLOAT, torch.bfloat16: FLOAT}
 
-# Blocked scales and 4-bit integers came with opset 21. A file asks for more only if its types do.
-BASE_OPSET = 21
+# A file asks for more than BASE_OPSET only if its types do.
 _FIRST_OPSETS: dict[int, int] = {
     TensorProto.FLOAT4E2M1: 23,
     TensorProto.FLOAT8E8M0: 24,
     TensorProto.INT2: 25,
     TensorProto.UINT2: 25,
-}
-_SUB_BYTE_BITS: dict[int, int] = {
-    TensorProto.INT2: 2,
-    TensorProto.UINT2: 2,
-    TensorProto.INT4: 4,
-    TensorProto.UINT4: 4,
-    TensorProto.FLOAT4E2M1: 4,
 }
 _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
 _RESULT_TYPES = {
@@ -58,7 +36,7 @@ _RESULT_TYPES = {
 }
 
 
-def _operator(op_type: str, *, swapped: bool = False) -> Any:
+def _operator(op_type: str, *, swapped: bool = False) -> Callable[[Value, Argument], Value]:
     return lambda a, b: a.graph.op(op_type, *((b, a) if swapped else (a, b)))
 
 
@@ -98,13 +76,15 @@ class Value:
     def with_rank(self, rank: int) -> Value:
         return replace(self, shape=(None,) * rank)
 
-    def then(self, op_type: str, *others: Any, **attributes: Any) -> Value:
-        return self.graph.op(op_type, self, *others, **attributes)
+    def then(
+        self, op_type: str, *others: Argument, dtype: int | None = None, **attributes: Attribute
+    ) -> Value:
+        return self.graph.op(op_type, self, *others, dtype=dtype, **attributes)
 
     def to(self, dtype: int) -> Value:
         return self if dtype == self.dtype else self.then("Cast", dtype=dtype, to=dtype)
 
-    def where(self, chosen: Any, other: Any) -> Value:
+    def where(self, chosen: Numeric, other: Numeric) -> Value:
         dtype = next((item.dtype for item in (chosen, other) if isinstance(item, Value)), FLOAT)
         return self.then(
             "Where", self.graph.value(chosen, dtype), self.graph.value(other, dtype), dtype=dtype
@@ -116,14 +96,18 @@ class Value:
     def size(self, axis: int) -> Value:
         return self.sizes(axis, axis + 1 or None).then("Squeeze")
 
-    def reshape(self, *sizes: Any) -> Value:
+    def reshape(self, *sizes: Size) -> Value:
         return self.then("Reshape", list(sizes), allowzero=1)
 
-    def slice(self, axis: int, start: Any, end: Any = LAST_INDEX) -> Value:
+    def slice(self, axis: int, start: Size, end: Size = LAST_INDEX) -> Value:
         return self.then("Slice", [start], [end], [axis])
 
     def pad(
-        self, before: Sequence[Any], after: Sequence[Any], fill: Any = None, mode: str = "constant"
+        self,
+        before: Sequence[Size],
+        after: Sequence[Size],
+        fill: Numeric | None = None,
+        mode: str = "constant",
     ) -> Value:
         """Along the last axes. Pad could name them, but ONNX Runtime's optimizer misreads it then."""
         others = [0] * (self.rank - len(before))
@@ -136,6 +120,13 @@ class Value:
 
     def permute(self, order: Sequence[int]) -> Value:
         return self if list(order) == sorted(order) else self.then("Transpose", perm=list(order))
+
+
+# What an operator may be given. Sizes and other numbers that vary are scalar values.
+Numeric = Value | float
+Size = Value | int
+Argument = Numeric | Sequence[Size] | None
+Attribute = float | str | Sequence[int] | None
 
 
 class Initializer(NamedTuple):
@@ -153,7 +144,8 @@ class Graph:
         self.initializers: dict[str, Initializer] = {}
         self.scope = ""  # starts the names of new values
         self.opsets = {"": BASE_OPSET}  # the least versions that its nodes need, by domain
-        self._known: dict[Any, Any] = {}
+        self._calls: dict[tuple[str, ...], list[Value]] = {}
+        self._constants: dict[tuple[int, tuple[int, ...], bytes], Value] = {}
         self._uses: dict[str, int] = {}
         self._vectors: set[str] = set()
 
@@ -166,11 +158,13 @@ class Graph:
         self._uses[name] = 0
         return name
 
-    def op(self, op_type: str, *inputs: Any, dtype: int | None = None, **attributes: Any) -> Value:
+    def op(self, op_type: str, *inputs: Argument, dtype: int | None = None, **attributes: Attribute) -> Value:
         """One call. A list stands for an int64 vector, a number for a scalar of the first value's type."""
         return self.ops(op_type, *inputs, dtypes=[dtype], **attributes)[0]
 
-    def ops(self, op_type: str, *inputs: Any, dtypes: Sequence[int | None], **attributes: Any) -> list[Value]:
+    def ops(
+        self, op_type: str, *inputs: Argument, dtypes: Sequence[int | None], **attributes: Attribute
+    ) -> list[Value]:
         usual = next((item.dtype for item in inputs if isinstance(item, Value)), FLOAT)
         values = tuple(None if item is None else self.value(item, usual) for item in inputs)
         names = ["" if value is None else value.name for value in values]
@@ -178,26 +172,29 @@ class Graph:
             names.pop()
         attributes = {name: item for name, item in attributes.items() if item is not None}
         key = (op_type, *names, repr(attributes))
-        if key not in self._known:
+        if key not in self._calls:
             outputs = [self.name(f"{self.scope}/{op_type}") for _ in dtypes]
-            self.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
-            self._known[key] = [
+            node = helper.make_node(op_type, names, outputs, outputs[0])
+            node.attribute.extend(helper.make_attribute(*entry) for entry in sorted(attributes.items()))
+            self.nodes.append(node)
+            self._calls[key] = [
                 Value(self, name, dtype or _RESULT_TYPES.get(op_type, usual), op_type, values)
                 for name, dtype in zip(outputs, dtypes, strict=True)
             ]
             if op_type == "Shape":
                 self._vectors.update(outputs)
-        return self._known[key]
+        return self._calls[key]
 
-    def value(self, item: Any, dtype: int) -> Value:
+    def value(self, item: Numeric | Sequence[Size], dtype: int) -> Value:
         if isinstance(item, Value):
             return item
-        return self._vector(item) if isinstance(item, (list, tuple)) else self.constant(item, dtype)
+        return self._vector(item) if isinstance(item, Sequence) else self.constant(item, dtype)
 
-    def _vector(self, items: Sequence[Any]) -> Value:
+    def _vector(self, items: Sequence[Size]) -> Value:
         """Joins numbers, scalar values and the results of `Value.sizes`."""
-        if not any(isinstance(item, Value) for item in items):
-            return self.constant(items, INT64)
+        numbers = [item for item in items if not isinstance(item, Value)]
+        if len(numbers) == len(items):
+            return self.constant(numbers, INT64)
         parts = []
         for item in items:
             if not isinstance(item, Value):
@@ -206,27 +203,24 @@ class Graph:
                 parts.append(item if item.name in self._vectors else item.to(INT64).then("Unsqueeze", [0]))
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
-    def constant(self, content: Any, dtype: int) -> Value:
+    def constant(self, content: ArrayLike | Tensor, dtype: int) -> Value:
         """Numbers, an array or a tensor, converted to a type that numpy has."""
         if isinstance(content, Tensor):
             content = content.detach().cpu().numpy()
         with np.errstate(over="ignore"):
             array = np.asarray(content).astype(helper.tensor_dtype_to_np_dtype(dtype))
         key = (dtype, array.shape, array.tobytes())
-        if key not in self._known:
-            self._known[key] = self.raw("constant", dtype, array.shape, array)
-        return self._known[key]
+        if key not in self._constants:
+            self._constants[key] = self.raw("constant", dtype, array.shape, array)
+        return self._constants[key]
 
     def store(self, name: str, tensor: Tensor, dtype: int | None = None) -> Value:
         """An initializer of the tensor's bits, read as `dtype`. Narrower types are given one to a byte."""
         dtype = dtype or STORED_TYPES[tensor.dtype]
         flat = tensor.detach().cpu().flatten().contiguous()
         data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
-        if bits := _SUB_BYTE_BITS.get(dtype):
-            fields = np.pad(data & (2**bits - 1), (0, -len(data) % (8 // bits))).reshape(-1, 8 // bits)
-            data = fields[:, 0].copy()
-            for index in range(1, 8 // bits):
-                data |= fields[:, index] << (index * bits)
+        if (element := onnx_ir.DataType(dtype)).bitwidth < 8:
+            data = np.frombuffer(onnx_ir.Tensor(data, element).tobytes(), np.uint8)
         return self.raw(name, dtype, tuple(tensor.shape), data)
 
     def raw(self, name: str, dtype: int, shape: tuple[int, ...], data: np.ndarray) -> Value:
@@ -235,16 +229,12 @@ class Graph:
         self.initializers[name] = Initializer(dtype, shape, self.keep(torch.from_numpy(data)).numpy())
         return Value(self, name, dtype)
 
-    def range(self, end: Any) -> Value:
+    def range(self, end: Size) -> Value:
         return self.op("Range", self.constant(0, INT64), end, 1)
 
     def prune(self, outputs: Sequence[str]) -> None:
-        needed, kept = set(outputs), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                kept.append(node)
-                needed.update(reads(node))
-        self.nodes = kept[::-1]
+        self.nodes = needed_nodes(self.nodes, outputs)
+        needed = {*outputs, *(name for node in self.nodes for name in reads(node))}
         self.initializers = {name: item for name, item in self.initializers.items() if name in needed}
 
     @property

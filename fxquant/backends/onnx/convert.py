@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 from onnx import helper
@@ -18,6 +18,7 @@ from fxquant.backends.onnx.translation import (
     RULES,
     NodeTranslation,
     Options,
+    Result,
     Translation,
     is_weight,
 )
@@ -27,8 +28,7 @@ from fxquant.frontends.onnx.kept import KeptNode
 from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
-from fxquant.ir.signature import TensorType
-from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, samples_of
+from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, sample_shape
 
 # Importing these fills the tables of rules.
 for _rules in ("aten_layout", "aten_math", "aten_nn", "aten_pools", "activations", "weights", "layers"):
@@ -105,16 +105,16 @@ def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Round
     return roundings, list(dict.fromkeys(module_of(node) or node.name for node in others))
 
 
-def _translate(call: NodeTranslation) -> Any:
+def _translate(call: NodeTranslation) -> Result:
     target = call.node.target
     if isinstance(target, KeptNode):
         return imported.kept(call, target)
     if _is_always_empty(call):  # kernels often refuse to make nothing
-        return call.cast(0).then("Expand", call.shape)
-    result = NODE_RULES[target](call) if target in NODE_RULES else NotImplemented
-    if result is NotImplemented and target in RULES:
+        return call.cast(0).then("Expand", sample_shape(call.node))
+    result = NODE_RULES[target](call) if target in NODE_RULES else None
+    if result is None and target in RULES:
         result = _on_scalar(call) if _names_axis_of_scalar(call) else RULES[target](call, *call.arguments())
-    return fallback.translate(call) if result is NotImplemented else result
+    return fallback.translate(call) if result is None else result
 
 
 def _is_always_empty(call: NodeTranslation) -> bool:
@@ -130,7 +130,7 @@ def _names_axis_of_scalar(call: NodeTranslation) -> bool:
     return has_axis and not is_layout and is_tensor(first) and not rank_of(first)
 
 
-def _on_scalar(call: NodeTranslation) -> Any:
+def _on_scalar(call: NodeTranslation) -> Result:
     """PyTorch lets an operator take a scalar for a vector of one value, and ONNX does not."""
     arguments = [
         dataclasses.replace(item.reshape(1), shape=(1,))
@@ -138,7 +138,7 @@ def _on_scalar(call: NodeTranslation) -> Any:
         else item
         for item in call.arguments()
     ]
-    result, sample = RULES[call.node.target](call, *arguments), samples_of(call.node)[0]
-    if isinstance(sample, TensorType):
-        return result if sample.shape else result.reshape()
-    return [part.reshape() for part in result]
+    result = RULES[call.node.target](call, *arguments)
+    if isinstance(result, list):
+        return [part.reshape() for part in result]
+    return result if result is None or call.shape else result.reshape()

@@ -9,11 +9,13 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
-from fxquant.backends.onnx.builder import BASE_OPSET, Value
+from fxquant.backends.onnx.builder import Value
 from fxquant.backends.onnx.translation import NodeTranslation, computed_type
 from fxquant.backends.verification import MARGIN
 from fxquant.errors import ExportError, first_line
+from fxquant.frontends.onnx.loading import BASE_OPSET
 from fxquant.frontends.onnx.runtime import Runner, to_arrays, to_tensors
 from fxquant.frontends.torch.tracing import quiet
 from fxquant.ir.annotations import module_of
@@ -35,10 +37,10 @@ class _OneCall(nn.Module):
         super().__init__()
         self.node, self.sources = node, sources
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, *tensors: Tensor) -> object:
         given = dict(zip(self.sources, tensors, strict=True))
 
-        def load(item: Any) -> Any:
+        def load(item: Argument) -> Any:
             if not isinstance(item, fx.Node):
                 return torch.float32 if isinstance(item, torch.dtype) and item in _HALVES else item
             if item not in given:
@@ -47,44 +49,47 @@ class _OneCall(nn.Module):
 
         args, kwargs = fx.node.map_aggregate((self.node.args, self.node.kwargs), load)
         kwargs = {name: item for name, item in kwargs.items() if name != "device"}
-        return self.node.target(*args, **kwargs)  # type: ignore[operator]
+        assert callable(self.node.target)
+        return self.node.target(*args, **kwargs)
 
 
-def translate(call: NodeTranslation) -> Any:
+def translate(call: NodeTranslation) -> Value | list[Value]:
     node, translation = call.node, call.translation
     sources = [s for s in node.all_input_nodes if is_tensor(s) or _varies(s)]
-    key = _form(node)
-    if key not in translation.memo:
-        try:
-            with quiet():
-                model = _export(node, sources)
-                _compare(translation.program, node, sources, model)
-            translation.memo[key] = model.graph
-        except Exception as error:
-            while error.__cause__ is not None and isinstance(error.__cause__, Exception):
-                error = error.__cause__
-            raise ExportError(
-                f"ONNX has no form for {node.target} in {module_of(node) or 'the model'} "
-                f"({first_line(error)}). Rewrite that step with other operators, or use fq.save."
-            ) from error
+    part = translation.once(_form(node), lambda: _checked_export(translation.program, node, sources))
     inputs = [translation.read(source) for source in sources]
     inputs = [
         value if is_tensor(source) else call.graph.constant(0, onnx.TensorProto.FLOAT).then("Expand", [value])
         for source, value in zip(sources, inputs, strict=True)
     ]
     sample = samples_of(node)[0]
-    results = splice(call, translation.memo[key], inputs)
+    results = splice(call, part, inputs)
     if isinstance(sample, list):
         return [value.to(computed_type(item)) for value, item in zip(results, sample, strict=True)]
     return results[0].to(computed_type(sample))
 
 
-def _form(node: fx.Node) -> tuple[Any, str]:
+def _checked_export(program: Program, node: fx.Node, sources: list[fx.Node]) -> onnx.GraphProto:
+    try:
+        with quiet():
+            model = _export(node, sources)
+            _compare(program, node, sources, model)
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        raise ExportError(
+            f"ONNX has no form for {node.target} in {module_of(node) or 'the model'} "
+            f"({first_line(error)}). Rewrite that step with other operators, or use fq.save."
+        ) from error
+    return model.graph
+
+
+def _form(node: fx.Node) -> tuple[Target, str]:
     """What a translation depends on. Each takes seconds, and a model's layers repeat their calls."""
-    forms: dict[fx.Node, Any] = {}
+    forms: dict[fx.Node, str] = {}
     for index, source in enumerate(node.all_input_nodes):
         samples = samples_of(source)
-        forms[source] = source.target if isinstance(samples[0], nn.Module) else (index, samples)
+        forms[source] = repr(source.target if isinstance(samples[0], nn.Module) else (index, samples))
     return node.target, repr(fx.node.map_arg((node.args, node.kwargs), forms.__getitem__))
 
 
@@ -108,7 +113,8 @@ def _export(node: fx.Node, sources: list[fx.Node]) -> onnx.ModelProto:
     exported = torch.export.export(
         _OneCall(node, sources), tuple(examples), dynamic_shapes={"tensors": tuple(free_axes)}, strict=False
     )
-    result: Any = torch.onnx.export(exported, opset_version=BASE_OPSET, verbose=False)
+    result = torch.onnx.export(exported, opset_version=BASE_OPSET, verbose=False)
+    assert result is not None
     model = result.model_proto
     for entry, axes in zip(model.graph.input, free_axes, strict=True):
         if any(entry.type.tensor_type.shape.dim[axis].HasField("dim_value") for axis in axes):

@@ -1,15 +1,15 @@
-"""Spellings that keep ONNX Runtime's optimizer from changing what a graph computes.
+"""Operator variants that keep ONNX Runtime's optimizer from changing what a graph computes.
 
-All are standard ONNX, and mean the same as the usual spelling to any other runtime.
+All are standard ONNX, and mean the same as the usual form to any other runtime.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import fx
+from torch.fx.node import Argument
 
 from fxquant.backends.onnx.builder import Value
+from fxquant.backends.onnx.translation import source_of
 from fxquant.ir import ops
 from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, reach
 from fxquant.ir.layers import grid_of, same_params
@@ -36,16 +36,16 @@ LARGEST_SAFE_SIGNED_WEIGHT = 64
 _KERNEL_BLOCKS, _USUAL_BLOCK = (16, 32, 64, 128, 256), 32
 
 
-def is_quantized(node: Any) -> bool:
+def is_quantized(node: fx.Node) -> bool:
     """Whether the optimizer will find the activation `node` to come from codes."""
-    return _source(node).target in (ops.dequantize, ops.fake_quantize)
+    return _behind_layout(node).target in (ops.dequantize, ops.fake_quantize)
 
 
-def is_static(node: Any) -> bool:
-    return _source(node).target is ops.dequantize
+def is_static(node: Argument) -> bool:
+    return isinstance(node, fx.Node) and _behind_layout(node).target is ops.dequantize
 
 
-def has_row_scales(source: Any) -> bool:
+def has_row_scales(source: fx.Node) -> bool:
     """Whether a quantized input is bytes whose scale can be applied after the product."""
     if source.target not in (ops.dequantize, ops.fake_quantize):
         return False
@@ -55,11 +55,11 @@ def has_row_scales(source: Any) -> bool:
     return is_byte and (grid.scope == "tensor" or per_token)
 
 
-def is_integer_input(source: Any, weight: Grid) -> bool:
+def is_integer_input(source: Argument, weight: Grid) -> bool:
     """Whether a layer multiplies codes by codes, which needs bytes with one scale for each output or for all."""
     is_byte = weight.format.is_integer and 4 < weight.format.bits <= 8 and not weight.float_offset
     per_output = weight.scope == "tensor" or (weight.scope == "channel" and weight.axes in ((0,), (0, 1)))
-    return is_byte and per_output and has_row_scales(source)
+    return is_byte and per_output and isinstance(source, fx.Node) and has_row_scales(source)
 
 
 def rounded_block(weight: Grid) -> int:
@@ -73,15 +73,15 @@ def rounded_block(weight: Grid) -> int:
 
 def changes_grid(program: Program, quantize: fx.Node) -> bool:
     """Whether a quantize node rounds values that lie on another grid."""
-    source = _source(quantize.args[0])
+    source = _behind_layout(source_of(quantize))
     return is_quantized(source) and not (
         source.target is ops.dequantize and same_params(program, source, quantize)
     )
 
 
-def _source(node: Any) -> fx.Node:
+def _behind_layout(node: fx.Node) -> fx.Node:
     while node.target in _TRANSPARENT:
-        node = node.args[0]
+        node = source_of(node)
     return node
 
 

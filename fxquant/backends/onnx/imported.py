@@ -5,17 +5,16 @@ from __future__ import annotations
 import base64
 import copy
 import dataclasses
-from typing import Any
 
 import onnx
 from onnx import helper
 
 from fxquant.backends.onnx import conditions
-from fxquant.backends.onnx.builder import FLOAT, INT64, STORED_TYPES, Graph, Value
+from fxquant.backends.onnx.builder import FLOAT, INT64, Graph, Size, Value
 from fxquant.backends.onnx.fallback import splice
 from fxquant.backends.onnx.translation import RULES, NodeTranslation, Translation, computed_type, rule
 from fxquant.frontends.onnx.kept import KeptNode
-from fxquant.frontends.onnx.loading import all_nodes
+from fxquant.frontends.onnx.loading import STORED_TYPES, all_nodes
 from fxquant.frontends.onnx.runtime import LAST_OPSET
 from fxquant.ir import onnx_ops
 from fxquant.ir.signature import TensorType
@@ -31,14 +30,15 @@ def _scatter_nd(call: NodeTranslation, x: Value, indices: Value, updates: Value,
     return x.then("ScatterND", indices.to(INT64), updates, reduction="add" if adds else None)
 
 
-@rule(onnx_ops.top_k)
-def _top_k(call: NodeTranslation, x: Value, count: Any, axis: int, largest: bool) -> list[Value]:
-    return call.graph.ops("TopK", x, [count], dtypes=[x.dtype, INT64], axis=axis, largest=int(largest))
-
-
 @rule(onnx_ops.resize)
 def _resize(
-    call: NodeTranslation, x: Value, sizes: Any, scales: Any, mode: str, coordinates: str, nearest: str
+    call: NodeTranslation,
+    x: Value,
+    sizes: list[Size],
+    scales: list[float],
+    mode: str,
+    coordinates: str,
+    nearest: str,
 ) -> Value:
     target = (None, list(sizes)) if sizes else (call.graph.constant(scales, FLOAT),)
     return x.then(

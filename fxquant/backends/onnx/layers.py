@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxquant.backends.onnx import activations, rounding
-from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Value
+from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Numeric, Size, Value
 from fxquant.backends.onnx.fusions import add_apart, fence, has_row_scales, is_quantized, rounded_block
 from fxquant.backends.onnx.tidying import PADS
-from fxquant.backends.onnx.translation import NodeTranslation, node_rule, rule
+from fxquant.backends.onnx.translation import NodeTranslation, node_rule, rule, source_of
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.ir import ops
@@ -28,20 +28,20 @@ from fxquant.ir.layers import (
     weight_of,
 )
 from fxquant.ir.ops import aten
-from fxquant.ir.types import samples_of, shape_of
+from fxquant.ir.types import sample_shape
 
 Rows = Callable[[Value], Value]  # picks the rows of an input that one weight is applied to
 _CONVOLUTIONS = [target for target, (kind, _) in LAYER_OPS.items() if kind.startswith("conv")]
 
 
-def _stored(call: NodeTranslation, node: Any) -> StoredWeight | None:
+def _stored(call: NodeTranslation, node: Argument) -> StoredWeight | None:
     packed = packed_node(node)
     return stored_weight(call.translation, packed) if packed else None
 
 
 def _input(call: NodeTranslation, weight: StoredWeight | None) -> Value:
     """The input of a layer that must not become an integer kernel. Small floats never do."""
-    source = call.node.args[0]
+    source = call.source
     x = call.translation.read(source)
     is_small_float = weight is not None and weight.is_standard and not weight.grid.format.is_integer
     return fence(x) if is_quantized(source) and not is_small_float else x
@@ -54,7 +54,7 @@ def _has_wide_codes(source: fx.Node) -> bool:
 
 
 def _product(call: NodeTranslation, weight: StoredWeight, rows: Rows = lambda x: x) -> Value:
-    source: Any = call.node.args[0]
+    source = call.source
     if weight.suits_integer_product and has_row_scales(source) and call.dtype == FLOAT:
         if source.target is ops.fake_quantize:
             return _dynamic_product(call, source, weight, rows)
@@ -101,7 +101,7 @@ def _dynamic_product(call: NodeTranslation, source: fx.Node, weight: StoredWeigh
     codes = rows(elements.then("QuantizeLinear", *unit, dtype=carrier))
     product = codes.then("DequantizeLinear", *unit, dtype=FLOAT) @ weight.values()
     if grid.scope == "token":
-        scale, zero_point = rows(scale), zero_point and rows(zero_point)
+        scale, zero_point = rows(scale), None if zero_point is None else rows(zero_point)
     return (product if zero_point is None else product - zero_point * weight.row_sums()) * scale
 
 
@@ -118,7 +118,7 @@ def _linear(call: NodeTranslation) -> Value:
         product = _input(call, None) @ call["weight"].then("Transpose")
     if bias is None:
         return product
-    return add_apart(product, bias) if is_quantized(call.node.args[0]) else product + bias
+    return add_apart(product, bias) if is_quantized(call.source) else product + bias
 
 
 def _integer_gemm(call: NodeTranslation, weight: StoredWeight, bias: Value) -> Value:
@@ -139,10 +139,12 @@ def _integer_gemm(call: NodeTranslation, weight: StoredWeight, bias: Value) -> V
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def _addmm(call: NodeTranslation, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+def _addmm(call: NodeTranslation, bias: Value, a: Value, b: Value, beta: Numeric, alpha: Numeric) -> Value:
     product = a @ b if alpha == 1 else (a @ b) * call.cast(alpha)
     bias = bias if beta == 1 else bias * call.cast(beta)
-    return product if beta == 0 else add_apart(product, bias) if a.is_float else product + bias
+    if beta == 0:
+        return product
+    return add_apart(product, bias) if a.is_float else product + bias
 
 
 @node_rule(ops.expert_linear)
@@ -155,7 +157,7 @@ def _expert_linear(call: NodeTranslation) -> Value:
     is_divisible = packed is not None and not (
         grid_of(packed).scope == "group" and grid_of(packed).axes == (0,)
     )
-    count, width, _ = samples_of(stack)[0].shape
+    count, width, _ = sample_shape(stack)
     bounds = [0, *(ends.then("Gather", call.cast(expert, INT64)).to(INT64) for expert in range(count))]
     parts = []
     for expert in range(count):
@@ -168,16 +170,16 @@ def _expert_linear(call: NodeTranslation) -> Value:
         else:
             matrix = call["weight"].then("Gather", call.cast(expert, INT64)).then("Transpose")
             parts.append(rows(_input(call, None)) @ matrix)
-    source: Any = call.node.args[0]
+    source = call.source
     if source.target in (ops.dequantize, ops.fake_quantize):  # its float values need never be formed
-        source = source.args[0]
+        source = source_of(source)
     unrouted = call.cast(0).then("Expand", [translation.read(source).size(0) - bounds[-1], width])
     return call.graph.op("Concat", *parts, unrouted, axis=0)
 
 
 def _product_scale(call: NodeTranslation, weight: StoredWeight | None) -> Tensor | None:
     """The scale of a layer's integer products; None if it does not suit an integer convolution or Gemm."""
-    source: Any = call.node.args[0]
+    source = call.source
     is_static = source.target is ops.dequantize and (has_row_scales(source) or _has_wide_codes(source))
     if not (is_static and weight and weight.suits_integer_product and kind_of(call.node) != "conv_transpose"):
         return None
@@ -235,7 +237,7 @@ def _convolution(call: NodeTranslation) -> Value:
     return y if is_batched else y.then("Squeeze", [0])
 
 
-def _rows(call: NodeTranslation, table: Any, ids: Value) -> Value:
+def _rows(call: NodeTranslation, table: Argument, ids: Value) -> Value:
     stored = _stored(call, table)
     return stored.rows(ids) if stored else call.translation.read(table).then("Gather", ids)
 
@@ -246,16 +248,16 @@ def _embedding(call: NodeTranslation) -> Value:
 
 
 @node_rule(aten.index.Tensor, aten.index_select.default, aten.select.int)
-def _gathered_experts(call: NodeTranslation) -> Any:
+def _gathered_experts(call: NodeTranslation) -> Value | None:
     table = call.node.args[0]
     if packed_node(table) is None:
-        return NotImplemented
+        return None
     if call.node.target is aten.index.Tensor:
         ids, *others = call["indices"]
     else:
         ids, others = call.graph.value(call["index"], INT64), call["dim"]
     if others or ids is None or ids.dtype in (BOOL, UINT8):
-        return NotImplemented
+        return None
     return call.cast(_rows(call, table, ids))
 
 
@@ -267,7 +269,7 @@ def _embedding_bag(call: NodeTranslation) -> list[Value]:
     rows, count = _rows(call, table, ids), offsets.size(0) - int(call["include_last_offset"])
     rows = rows if factors is None else rows * factors.reshape(-1, 1)
 
-    def scatter(size: list[Any], fill: float, places: Value, updates: Value, reduction: str) -> Value:
+    def scatter(size: list[Size], fill: float, places: Value, updates: Value, reduction: str) -> Value:
         start = graph.constant(fill, updates.dtype).then("Expand", size)
         return start.then("ScatterND", places.reshape(-1, 1), updates, reduction=reduction)
 
@@ -275,9 +277,9 @@ def _embedding_bag(call: NodeTranslation) -> list[Value]:
     starts = scatter([ids.size(0) + 1], 0, offsets, offsets * 0 + 1, "add")
     bags = (starts.then("CumSum", 0) - 1).slice(0, 0, -1).then("Min", count)
     if call.node.target is aten.embedding_bag.padding_idx and call["padding_idx"] is not None:
-        bags = ids.then("Equal", call["padding_idx"] % shape_of(table)[0]).where(count, bags)
+        bags = ids.then("Equal", call["padding_idx"] % sample_shape(table)[0]).where(count, bags)
     members = scatter([count + 1], 0, bags, bags * 0 + 1, "add").reshape(-1, 1)
-    size, mode = [count + 1, shape_of(table)[1]], ("sum", "mean", "max")[call["mode"]]
+    size, mode = [count + 1, sample_shape(table)[1]], ("sum", "mean", "max")[call["mode"]]
     if mode == "max":
         pooled = (members > 0).where(scatter(size, -torch.inf, bags, rows, "max"), 0)
     else:

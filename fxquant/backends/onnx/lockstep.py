@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +12,7 @@ from torch import Tensor, fx
 from fxquant.backends.onnx.activations import codes_from_carrier
 from fxquant.backends.onnx.input_rounding import Rounding
 from fxquant.backends.onnx.stepping import Stepper
+from fxquant.backends.onnx.translation import source_of
 from fxquant.backends.verification import MARGIN, Check, Control, Exact, roundoff
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
@@ -60,7 +60,7 @@ class Lockstep:
         place, ours = f"{node.name} in {module_of(node) or 'the model'}", self.exact.values[node]
         if node.target is ops.quantize and theirs.shape == ours.shape:
             theirs = codes_from_carrier(theirs, grid_of(node))
-            allowed = self._allowed(node.args[0], _KERNEL_SLACK)
+            allowed = self._allowed(source_of(node), _KERNEL_SLACK)
             Check(CONSUMER, self._excess(node, theirs), allowed).require(f"codes for {place}")
         elif not is_drawn(node):
             Check(CONSUMER, relative_error([theirs], [ours]), self._allowed(node)).require(
@@ -91,7 +91,7 @@ class Lockstep:
         excess = ((theirs - x).abs() - (ours - x).abs()).nan_to_num(0, 0, 0).clamp(min=0)
         return float(excess.norm() / max(ours.nan_to_num().norm(), theirs.nan_to_num().norm(), 1e-30))
 
-    def _allowed(self, node: Any, least: float = 0.0) -> float:
+    def _allowed(self, node: fx.Node, least: float = 0.0) -> float:
         exact = self.exact.load(node)
         cost = relative_error([self.loose.load(node)], [exact])
         cost = cost * (1 if exact.numel() >= _MANY_VALUES else _LUCK) if cost < math.inf else 0.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -33,7 +33,9 @@ class _Piece(NamedTuple):
     outputs: list[str]
 
 
-def open_session(model: Path | bytes, folder: Path, *, optimizes: bool = True) -> Any:
+def open_session(
+    model: Path | bytes, folder: Path, *, optimizes: bool = True
+) -> onnxruntime.InferenceSession:
     """A session that computes as a default one does, and gives its memory back."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.enable_cpu_mem_arena = QUIET, False
@@ -44,7 +46,7 @@ def open_session(model: Path | bytes, folder: Path, *, optimizes: bool = True) -
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def to_value(tensor: Tensor) -> Any:
+def to_value(tensor: Tensor) -> onnxruntime.OrtValue:
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype is not torch.bfloat16:
         return onnxruntime.OrtValue.ortvalue_from_numpy(tensor.numpy())
@@ -52,7 +54,7 @@ def to_value(tensor: Tensor) -> Any:
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, TensorProto.BFLOAT16)
 
 
-def to_tensor(value: Any) -> Tensor:
+def to_tensor(value: onnxruntime.OrtValue) -> Tensor:
     array = value.numpy()
     return torch.from_numpy(array.astype(array.dtype.str))
 
@@ -75,7 +77,7 @@ class Pieces:
                 steps.append(node)
         self.shown = {name: shown[name] for node in steps for name in node.output if name in shown}
         self.pieces = self._connect(list(self._cut(steps)))
-        self.only_session: Any = None
+        self.only_session: onnxruntime.InferenceSession | None = None
 
     def _constants(self, nodes: Sequence[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], set[str]]:
         """The nodes and initializers that `nodes` need, of those that follow from initializers alone."""
@@ -109,9 +111,9 @@ class Pieces:
             needed.update(inputs)
         return pieces[::-1]
 
-    def run(self, feed: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    def run(self, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """The shown values of each piece in turn."""
-        values = {name: to_value(tensor) for name, tensor in feed.items()}
+        values = {name: to_value(tensor) for name, tensor in inputs.items()}
         types = {entry.name: entry for entry in self.outline.graph.input}
         for index, piece in enumerate(self.pieces):
             shown = {n: self._readable(n) for node in piece.nodes for n in node.output if n in self.shown}
@@ -134,7 +136,9 @@ class Pieces:
     def _readable(self, name: str) -> str:
         return f"{name}/as_float" if self.shown[name].dtype in _NO_ARRAYS else name
 
-    def _open(self, piece: _Piece, types: Mapping[str, Any], names: list[str], shown: dict[str, str]) -> Any:
+    def _open(
+        self, piece: _Piece, types: Mapping[str, onnx.ValueInfoProto], names: list[str], shown: dict[str, str]
+    ) -> onnxruntime.InferenceSession:
         constants, tensors = self._constants(piece.nodes)
         casts = [helper.make_node("Cast", [old], [new], to=FLOAT) for old, new in shown.items() if new != old]
         graph = helper.make_graph(

@@ -21,7 +21,7 @@ FP8_TYPES = {
 _LEAST_POWER = 2.0**-E8M0_BIAS
 
 
-class Affine(NamedTuple):
+class GraphAffine(NamedTuple):
     """value = (element - zero_point) * scale + offset"""
 
     scale: Value
@@ -73,7 +73,7 @@ def to_float(x: Value, format: Format, method: RoundType = RoundType.half_even) 
     return _to_integer(x / step, method) * step
 
 
-def snap(x: Value, grid: Grid, affine: Affine) -> Value:
+def snap(x: Value, grid: Grid, affine: GraphAffine) -> Value:
     """The elements nearest to `x`, as floats."""
     x = x.to(exact_type(grid.format))
     if affine.offset is not None:
@@ -113,7 +113,7 @@ def split_groups(x: Value, length: int | None, size: int, mode: str = "edge") ->
     if length is None or length % size:
         none = x.sizes() * 0
         x = x.then("Pad", none.then("Concat", none.slice(0, 1), [-total % size], axis=0), mode=mode)
-    return x.reshape(x.sizes(0, -1), (total + size - 1) // size if length else -1, size)
+    return x.reshape(x.sizes(0, -1), (length + size - 1) // size if length else -1, size)
 
 
 def join_groups(grouped: Value, length: int | Value, size: int) -> Value:
@@ -128,7 +128,7 @@ def spanned_axes(grid: Grid, rank: int) -> list[int]:
     return [axis for axis in range(rank) if (axis in named) == (grid.scope == "token")]
 
 
-def fit(x: Value, axes: list[int] | None, grid: Grid, outer_scale: Value | None = None) -> Affine:
+def fit(x: Value, axes: list[int] | None, grid: Grid, outer_scale: Value | None = None) -> GraphAffine:
     """`numerics.fitting.fit`: parameters that cover `x` along `axes`, or along all."""
     is_idle = int(axes is not None)
     low, high = (
@@ -141,21 +141,23 @@ def fit(x: Value, axes: list[int] | None, grid: Grid, outer_scale: Value | None 
         assert outer_scale is not None
         fp8 = Dtype.fp8_e4m3.format
         inner = to_float((scale / outer_scale).then("Max", formats.float_values(fp8)[1]), fp8)
-        return Affine(inner * outer_scale)
+        return GraphAffine(inner * outer_scale)
     stored = Dtype[grid.scale_type.name].format if grid.scale_type.name in Dtype.__members__ else FLOAT32
     if grid.scale_type is ScaleType.pof2:
         scale = _power_of_two(scale, (-low).then("Max", high), grid)
     else:
         scale = _stored_scale(scale, stored, grid.signed_scale)
     if grid.float_offset:
-        return Affine(scale, offset=low if stored is FLOAT32 else to_float(low, stored))
+        return GraphAffine(scale, offset=low if stored is FLOAT32 else to_float(low, stored))
     if not grid.has_zero_point:
-        return Affine(scale)
+        return GraphAffine(scale)
     exact = exact_type(grid.format)
     if grid.symmetric:
-        return Affine(scale, x.graph.constant((grid.highest + 1) // 2, exact).then("Expand", scale.sizes()))
+        return GraphAffine(
+            scale, x.graph.constant((grid.highest + 1) // 2, exact).then("Expand", scale.sizes())
+        )
     zero_point = (grid.lowest - low.to(exact) / scale.to(exact)).then("Round")
-    return Affine(scale, zero_point.then("Clip", grid.lowest, grid.highest))
+    return GraphAffine(scale, zero_point.then("Clip", grid.lowest, grid.highest))
 
 
 def outer_scale_of(x: Value, grid: Grid) -> Value:

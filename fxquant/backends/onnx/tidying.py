@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import fx
 
+from fxquant.backends.onnx.translation import source_of
 from fxquant.ir import ops
 from fxquant.ir.annotations import Annotation
 from fxquant.ir.dataflow import CLAMPS, sole_user
@@ -27,9 +26,8 @@ def tidy(program: Program) -> None:
 
 
 def _merge_padding(program: Program, pad: fx.Node) -> None:
-    """ATen's convolutions pad both sides alike, but ONNX's need not. The widths go into `meta["pads"]`."""
-    x: Any = pad.args[0]
-    widths, chain = argument(pad, "pad"), [pad]
+    """ATen's convolutions pad both sides alike, but ONNX's need not. The widths go into `PADS`."""
+    x, widths, chain = source_of(pad), argument(pad, "pad"), [pad]
     while (user := sole_user(chain[-1])) and user.target in (ops.quantize, ops.dequantize):
         chain.append(user)
     is_plain = not argument(pad, "value") and all(type(width) is int and width >= 0 for width in widths)
@@ -46,12 +44,12 @@ def _merge_padding(program: Program, pad: fx.Node) -> None:
         IS_UNPADDED.set(step, True)
     program.replace(pad, x)
     if grids and x.target is ops.dequantize and same_params(program, x, chain[1]):
-        program.replace(chain[1], x.args[0])
+        program.replace(chain[1], source_of(x))
 
 
 def _measure_codes(size: fx.Node) -> None:
     """Reads a size from the codes, where it would be a second reader of a layer's float input or output."""
-    x: Any = size.args[0]
+    x = source_of(size)
     if x.target is ops.dequantize:
         size.update_arg(0, x.args[0])
         return

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
-from fxquant.backends.onnx.builder import BOOL, COMPUTED_TYPES, DOUBLE, INT64, Graph, Value
+from fxquant.backends.onnx.builder import BOOL, COMPUTED_TYPES, DOUBLE, INT64, Graph, Numeric, Value
 from fxquant.compat import torch_api
 from fxquant.errors import ExportError
 from fxquant.ir import ops
@@ -18,24 +19,30 @@ from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import is_tensor, samples_of, shape_of
 
-# Each takes the `Call` and then the operator's arguments, in the order of its schema. It returns the result,
-# or NotImplemented for arguments that it leaves to `fallback`.
-RULES: dict[Any, Callable[..., Any]] = {}
-# These take only the `Call`, and are tried first. They choose the form in which their inputs are written.
-NODE_RULES: dict[Any, Callable[[NodeTranslation], Any]] = {}
+if TYPE_CHECKING:
+    from fxquant.backends.onnx.input_rounding import Rounding
+
+# A rule gives the operator's result, or None to leave these arguments to `fallback`.
+Result = Value | list[Value] | None
+Computed = TypeVar("Computed")
+Rule = TypeVar("Rule", bound=Callable[..., Result])
+# Each takes the `NodeTranslation` and then the operator's arguments, in the order of its schema.
+RULES: dict[Target, Callable[..., Result]] = {}
+# These take only the former, and are tried first. They choose the form in which their inputs are written.
+NODE_RULES: dict[Target, Callable[..., Result]] = {}
 
 _NUMBER_TYPES = {bool: BOOL, int: INT64, float: DOUBLE}
 
 
-def rule(*targets: Any, table: dict[Any, Any] = RULES) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def rule(*targets: Target, table: dict[Target, Callable[..., Result]] = RULES) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
         table.update(dict.fromkeys(targets, function))
         return function
 
     return register
 
 
-def node_rule(*targets: Any) -> Callable[[Any], Any]:
+def node_rule(*targets: Target) -> Callable[[Rule], Rule]:
     return rule(*targets, table=NODE_RULES)
 
 
@@ -46,7 +53,7 @@ class Options:
     round_activations: bool = True
 
 
-def computed_type(sample: Any) -> int:
+def computed_type(sample: TensorType | float) -> int:
     """The ONNX type of a tensor or a number. Sizes and other numbers are scalar tensors."""
     if not isinstance(sample, TensorType):
         return _NUMBER_TYPES[type(sample)]
@@ -56,6 +63,10 @@ def computed_type(sample: Any) -> int:
             "Rewrite that part with real floats or integers, or keep the model with fq.save."
         )
     return COMPUTED_TYPES[sample.dtype]
+
+
+def listed(axes: int | Sequence[int]) -> list[int]:
+    return [axes] if isinstance(axes, int) else list(axes)
 
 
 def widened_types(program: Program) -> set[torch.dtype]:
@@ -71,25 +82,40 @@ def widened_types(program: Program) -> set[torch.dtype]:
     return {*given, *decoded, *stored} & {torch.float16, torch.bfloat16}
 
 
+def source_of(node: fx.Node) -> fx.Node:
+    """The first argument of a call that takes a tensor there."""
+    source = node.args[0]
+    assert isinstance(source, fx.Node)
+    return source
+
+
 def is_weight(node: fx.Node) -> bool:
     """Weights are written when they are first read, in the form that their readers need."""
     return node.op == "get_attr" or node.target in (ops.dequantize_weight, ops.expert_weights)
 
 
 class Translation:
-    def __init__(self, program: Program, options: Options, roundings: Mapping[str, Any]) -> None:
+    def __init__(self, program: Program, options: Options, roundings: Mapping[str, Rounding]) -> None:
         self.program, self.options, self.graph = program, options, Graph(program.paged)
         self.widened = widened_types(program)
         self.roundings = roundings  # by node, for the layers whose input a kernel may round
         self.checks: list[Value] = []  # see `conditions`
         self.of_any_rank: set[fx.Node] = set()  # their inputs may have fewer axes than their types say
-        self.values: dict[fx.Node, Any] = {}
-        self.memo: dict[Any, Any] = {}  # for what a rule computes once and uses again
+        self.values: dict[fx.Node, Any] = {}  # a `Value`, or a list of them
+        self._computed: dict[Hashable, Any] = {}
 
-    def bind(self, node: fx.Node, value: Any) -> None:
-        self.values[node] = dataclasses.replace(value, shape=shape_of(node)) if is_tensor(node) else value
+    def once(self, key: Hashable, compute: Callable[[], Computed]) -> Computed:
+        """For what a rule computes once and uses again."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
 
-    def read(self, item: Any) -> Any:
+    def bind(self, node: fx.Node, value: Result) -> None:
+        if isinstance(value, Value) and is_tensor(node):
+            value = dataclasses.replace(value, shape=shape_of(node))
+        self.values[node] = value
+
+    def read(self, item: Argument) -> Any:
         """An argument, with values in place of nodes."""
         return fx.node.map_arg(item, self._value)
 
@@ -122,6 +148,11 @@ class NodeTranslation:
     def shape(self) -> tuple[int | None, ...]:
         return shape_of(self.node)
 
+    @property
+    def source(self) -> fx.Node:
+        """The node of the call's first argument."""
+        return source_of(self.node)
+
     def __getitem__(self, name: str) -> Any:
         return self.translation.read(argument(self.node, name))
 
@@ -130,7 +161,7 @@ class NodeTranslation:
             return list(self.translation.read(self.node.args))
         return [self[parameter.name] for parameter in schema.arguments]
 
-    def cast(self, item: Any, dtype: int | None = None) -> Value:
+    def cast(self, item: Numeric, dtype: int | None = None) -> Value:
         """A value or a number, in the type of the call's result."""
         dtype = dtype or self.dtype
         return self.graph.value(item, dtype).to(dtype)

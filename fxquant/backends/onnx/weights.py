@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from onnx import TensorProto
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
@@ -16,8 +15,8 @@ from fxquant.backends.onnx.fusions import (
     misreads_two_bits,
     rounded_block,
 )
-from fxquant.backends.onnx.rounding import FP8_TYPES, Affine, exact_type
-from fxquant.backends.onnx.translation import NodeTranslation, Translation, node_rule
+from fxquant.backends.onnx.rounding import FP8_TYPES, GraphAffine, exact_type
+from fxquant.backends.onnx.translation import NodeTranslation, Translation, node_rule, source_of
 from fxquant.config.dtypes import Dtype, Format, ScaleType
 from fxquant.errors import ExportError
 from fxquant.ir import ops
@@ -72,7 +71,7 @@ class StoredWeight:
         shift = 0
         if meets_codes and grid.element is Dtype.int8 and not self.options.keep_int8:
             may_saturate = max(-int(codes.min()), int(codes.max())) > LARGEST_SAFE_SIGNED_WEIGHT
-            shift = UNSIGNED_SHIFT * (may_saturate and grid.scope != "group")
+            shift = UNSIGNED_SHIFT if may_saturate and grid.scope != "group" else 0
         if shift and params.zero_point is None:
             params = params._replace(zero_point=codes.new_zeros(self.param_shape))
         if grid.scope == "channel" and len(self.axes) == 1:  # DequantizeLinear takes these as vectors
@@ -163,7 +162,7 @@ class StoredWeight:
         if not in_float and (blocking := self._blocking()) is not None:
             values = self.codes.then("DequantizeLinear", self.scale, zero_point, dtype=FLOAT, **blocking)
         else:
-            affine = Affine(self._spread(self.scale), zero_point and self._spread(zero_point))
+            affine = GraphAffine(self._spread(self.scale), self._spread(zero_point) if zero_point else None)
             values = affine.value(self.codes.to(exact_type(self.grid.format))).to(FLOAT)
         return values + self._spread(self.offset) if self.offset and not is_centred else values
 
@@ -201,9 +200,9 @@ class StoredWeight:
         grid, shape, flat = self.grid, self.given_shape, ids.to(INT64).reshape(-1)
         axes = [axis % self.rank for axis in grid.axes]
 
-        def pick(param: Value | None) -> Any:
-            if param is None or grid.scope == "tensor":
-                return param and param.to(exact_type(grid.format)).reshape(1)
+        def pick(param: Value) -> Value:
+            if grid.scope == "tensor":
+                return param.to(exact_type(grid.format)).reshape(1)
             param = self.as_given(self._full_rank(param))
             if grid.scope != "group":
                 return param.then("Gather", flat) if 0 in axes else param
@@ -214,7 +213,9 @@ class StoredWeight:
         table = self.as_given(self.codes.to(_GATHERED_AS.get(self.codes.dtype, self.codes.dtype)))
         rows = table.then("Gather", flat).to(exact_type(grid.format))
         if self.scale is not None:
-            rows = Affine(pick(self.scale), pick(self.zero_point), pick(self.offset)).value(rows).to(FLOAT)
+            scale = pick(self.scale)
+            zero_point, offset = (pick(param) if param else None for param in (self.zero_point, self.offset))
+            rows = GraphAffine(scale, zero_point, offset).value(rows).to(FLOAT)
         return rows.reshape(ids.sizes(), *shape[1:])
 
     def row_sums(self) -> Value:
@@ -231,7 +232,7 @@ def _repeat(param: Value, axis: int, times: int, length: int) -> Value:
     return param.then("Gather", param.graph.range(length) / times, axis=axis)
 
 
-def packed_node(node: Any) -> fx.Node | None:
+def packed_node(node: Argument) -> fx.Node | None:
     """The dequantize_weight node behind an argument, if it has one."""
     if isinstance(node, fx.Node) and node.target is ops.expert_weights:
         node = node.args[0]
@@ -250,24 +251,23 @@ def _unpack(translation: Translation, node: fx.Node) -> tuple[Tensor, Grid, QPar
 
 def _readers(node: fx.Node) -> list[fx.Node]:
     """The users of every node that decodes the same codes."""
-    packed: Any = node.args[0]
-    return [user for twin in packed.users for user in twin.users]
+    return [user for decoder in source_of(node).users for user in decoder.users]
 
 
 def _meets_codes(reader: fx.Node) -> bool:
     """Whether an integer kernel may multiply the weight by quantized activations."""
     if takes_activations(reader):
-        return is_quantized(reader.args[0])
+        return is_quantized(source_of(reader))
     return reader.target not in (aten.embedding.default, ops.expert_weights)
 
 
 def stored_weight(translation: Translation, node: fx.Node) -> StoredWeight:
     """The file's one copy of what a dequantize_weight node decodes."""
-    key = (StoredWeight, repr(node.args), repr(node.kwargs))
-    if key not in translation.memo:
+
+    def store() -> StoredWeight:
         readers, (codes, grid, params) = _readers(node), _unpack(translation, node)
         is_factor = any(reader.target in (aten.linear.default, ops.expert_linear) for reader in readers)
-        translation.memo[key] = StoredWeight(
+        return StoredWeight(
             translation,
             str(node.all_input_nodes[0].target),
             codes,
@@ -276,13 +276,14 @@ def stored_weight(translation: Translation, node: fx.Node) -> StoredWeight:
             is_transposed=is_factor and codes.dim() > 1,
             meets_codes=any(map(_meets_codes, readers)),
         )
-    return translation.memo[key]
+
+    return translation.once((stored_weight, repr(node.args), repr(node.kwargs)), store)
 
 
 def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight]:
     """A stack of experts as one matrix each, since runtimes have kernels only for those."""
-    key = (stored_experts, repr(node.args), repr(node.kwargs))
-    if key not in translation.memo:
+
+    def store() -> list[StoredWeight]:
         codes, grid, params = _unpack(translation, node)
         grid = grid.of_one_expert()
 
@@ -290,7 +291,7 @@ def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight
             part = part.expand(len(codes), -1, -1)[expert] if part.dim() else part
             return part if grid.axes else part.reshape(())
 
-        translation.memo[key] = [
+        return [
             StoredWeight(
                 translation,
                 f"{node.all_input_nodes[0].target}_{expert}",
@@ -302,7 +303,8 @@ def stored_experts(translation: Translation, node: fx.Node) -> list[StoredWeight
             )
             for expert in range(len(codes))
         ]
-    return translation.memo[key]
+
+    return translation.once((stored_experts, repr(node.args), repr(node.kwargs)), store)
 
 
 @node_rule(ops.dequantize_weight)
@@ -310,7 +312,7 @@ def _dequantize_weight(call: NodeTranslation) -> Value:
     stored = stored_weight(call.translation, call.node)
     # As the factor of a plain product, a matrix would have the other factor rounded without being measured.
     readers = reach([call.node], value_users, lambda node: node.target not in _TRANSPOSES)
-    is_factor = any(reader.target in _PRODUCTS and not is_quantized(reader.args[0]) for reader in readers)
+    is_factor = any(reader.target in _PRODUCTS and not is_quantized(source_of(reader)) for reader in readers)
     in_float = is_factor and stored.rank == 2 and rounded_block(stored.grid) > 0
     return call.cast(stored.as_given(stored.values(in_float=in_float)))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
 
+import onnx
 from torch import Tensor
 
 from fxquant.errors import CaptureError
@@ -11,7 +12,7 @@ from fxquant.frontends.onnx import fusions
 from fxquant.frontends.onnx.importer import STEP, Importer, distance, tolerance
 from fxquant.frontends.onnx.loading import OnnxFile, load, refuse_quantized
 from fxquant.frontends.onnx.probes import Probes, add_type_probes, find_probes
-from fxquant.frontends.onnx.runtime import Reference
+from fxquant.frontends.onnx.runtime import OriginalModel
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import announce
 from fxquant.ir.types import infer_types
@@ -19,14 +20,14 @@ from fxquant.ir.types import infer_types
 _MARGIN = 10  # every operator rounds, while the control moves only what comes in
 
 
-def capture_onnx(model: Any, example: Any = None) -> Program:
+def capture_onnx(model: onnx.ModelProto | str | os.PathLike[str], example: object = None) -> Program:
     """Imports a path or a `ModelProto`, which is left as it was, and checks the graph against ONNX Runtime.
 
     Without an example, inputs are made up from the file's own types.
     """
     source = load(model)
     refuse_quantized(source)
-    reference = Reference(source)
+    reference = OriginalModel(source)
     probes = find_probes(source, example, reference)
     program, error, is_sound = _import(source, probes, checks_nodes=False)
     if not is_sound:
@@ -52,7 +53,7 @@ def capture_onnx(model: Any, example: Any = None) -> Program:
     return program
 
 
-def _require_control(source: OnnxFile, probes: Probes, reference: Reference, error: float) -> None:
+def _require_control(source: OnnxFile, probes: Probes, reference: OriginalModel, error: float) -> None:
     """A mismatch is no fault only if ONNX Runtime's own results move as far when its inputs move in their last bits."""
     pairs = zip(probes.inputs, probes.outputs, strict=True)
     control = max(distance(reference.loosely(inputs), outputs) for inputs, outputs in pairs)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 
-from fxquant.frontends.onnx.builder import CPU, RULES, Builder, Operand, rule
-from fxquant.frontends.onnx.layout_rules import pad, permute, reshape, unsqueeze
+from fxquant.frontends.onnx.builder import CPU, Operand, ProgramBuilder, Size, rule
+from fxquant.frontends.onnx.layout_rules import concatenate, pad, permute, reshape, unsqueeze
 from fxquant.frontends.onnx.loading import DTYPES
 from fxquant.ir.dataflow import ATTENTION
 from fxquant.ir.ops import aten
@@ -16,7 +15,7 @@ from fxquant.ir.ops import aten
 
 @rule("Attention")
 def _attention(
-    b: Builder,
+    b: ProgramBuilder,
     query: Operand,
     key: Operand,
     value: Operand,
@@ -40,7 +39,7 @@ def _attention(
         heads = zip((q, k, v), (q_num_heads, kv_num_heads, kv_num_heads), strict=True)
         q, k, v = (permute(b, reshape(b, x, [*x.dims[:2], count, -1]), [0, 2, 1, 3]) for x, count in heads)
     if past_key and past_value:
-        k, v = (RULES["Concat"](b, *pair, axis=2) for pair in ((past_key, k), (past_value, v)))
+        k, v = (concatenate(b, *pair, axis=2) for pair in ((past_key, k), (past_value, v)))
     window = left_window_size, 0 if is_causal else right_window_size
     bias = _bias(b, q, k, mask, past_key.dims[2] if past_key else 0, lengths, window)
     repeats = q.samples[0].shape[1] // k.samples[0].shape[1]
@@ -63,11 +62,11 @@ def _attention(
 
 
 def _bias(
-    b: Builder,
+    b: ProgramBuilder,
     q: Operand,
     k: Operand,
     mask: Operand | None,
-    past: Any,
+    past: Size,
     lengths: Operand | None,
     window: tuple[int, int],
 ) -> Operand | None:
@@ -86,14 +85,15 @@ def _bias(
         rows = b.call(aten.add.Tensor, rows, b.call(aten.sub.Tensor, lengths, q.dims[2]))
         tests.append(b.call(aten.lt.Tensor, columns, lengths))
     for size, ends in zip(window, ((rows, columns), (columns, rows)), strict=True):
-        tests += [b.call(aten.le.Scalar, b.call(aten.sub.Tensor, *ends), size)] if size >= 0 else []
+        if size >= 0:
+            tests.append(b.call(aten.le.Scalar, b.call(aten.sub.Tensor, *ends), size))
     for is_seen in tests:
         mask = b.call(aten.where.self, is_seen, mask or b.constant(0, q.dtype), hidden)
     return mask
 
 
 def _stages(
-    b: Builder,
+    b: ProgramBuilder,
     q: Operand,
     k: Operand,
     bias: Operand | None,

@@ -9,10 +9,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxquant.ir import onnx_ops
 from fxquant.ir.annotations import MODULE
@@ -22,7 +23,9 @@ from fxquant.ir.signature import Signature
 
 CPU = torch.device("cpu")
 # By operator type. A rule takes the builder and the node's inputs, and its attributes by keyword.
-RULES: dict[str, Callable[..., Any]] = {}
+RULES: dict[str, Callable[..., Operand | list[Operand]]] = {}
+Rule = TypeVar("Rule", bound="Callable[..., Operand | list[Operand]]")
+Function = Callable[..., object]  # an operator, or arithmetic on sizes
 # Larger constants are left to `canonicalize`, which keeps ties and knows where each weight came from.
 _LARGEST_FOLDED = 4096
 _NEVER_NEGATIVE = (operator.add, operator.mul, operator.floordiv, operator.mod, torch.sym_min)
@@ -32,15 +35,15 @@ class Declined(Exception):
     """A rule cannot take this form of its operator. The text completes "it has ..."."""
 
 
-def rule(*op_types: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def rule(*op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types, function))
         return function
 
     return register
 
 
-def require(condition: Any, feature: str) -> None:
+def require(condition: object, feature: str) -> None:
     if not condition:
         raise Declined(feature)
 
@@ -50,7 +53,7 @@ class Number:
     """A size, or another number that is known only at run time."""
 
     make_node: Callable[[], fx.Node]
-    samples: tuple[Any, ...]
+    samples: tuple[float, ...]
     is_natural: bool = True  # never negative
     follows_data: bool = False  # it depends on the inputs' values, not only on their shapes
 
@@ -60,13 +63,16 @@ class Number:
 
 
 Size = int | Number
+Dims = Sequence[Size | None]  # a result's sizes, with None for each that does not follow from the arguments
 
 
 @dataclass(eq=False)
 class Operand:
     """One of: a constant; `items`, a small integer tensor held number by number; the result of `node`."""
 
-    samples: tuple[Any, ...]
+    samples: tuple[
+        Any, ...
+    ]  # at each probe: a tensor, but a kept node may also give a sequence, a map or text
     # Proven sizes. That two probes agree proves nothing, and the graph must hold at every size.
     dims: list[Size] = field(default_factory=list)
     node: fx.Node | None = None
@@ -94,7 +100,7 @@ def is_natural(size: Size) -> bool:
     return size.is_natural if isinstance(size, Number) else size >= 0
 
 
-class Builder:
+class ProgramBuilder:
     def __init__(self, signature: Signature, opset: int) -> None:
         self.program = Program(fx.Graph(), {}, signature)
         self.placeholders = [
@@ -107,13 +113,20 @@ class Builder:
         self.has_unprobed_size = any(first[name] == second[name] for name in first)
 
     def constant(
-        self, content: Any, dtype: torch.dtype | None = None, origin: Origin | None = None
+        self,
+        content: Tensor | float | list[float],
+        dtype: torch.dtype | None = None,
+        origin: Origin | None = None,
     ) -> Operand:
         tensor = torch.as_tensor(content, dtype=dtype)
         return Operand(tuple(tensor for _ in self.probes), list(tensor.shape), constant=tensor, origin=origin)
 
     def result(
-        self, node: fx.Node, samples: Sequence[Any], sources: Sequence[Any], dims: Sequence[Any] | None = None
+        self,
+        node: fx.Node,
+        samples: Sequence[Any],
+        sources: Sequence[Operand | Number],
+        dims: Dims | None = None,
     ) -> Operand:
         """The value of a new node. A size that `dims` does not give is read from the tensor when needed."""
         is_loose = any(s.shape_follows_data if isinstance(s, Operand) else s.follows_data for s in sources)
@@ -127,19 +140,21 @@ class Builder:
                 value.dims.append(Number(read, sizes, True, is_loose) if size is None else size)
         return value
 
-    def add_node(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        args, kwargs = fx.node.map_aggregate((args, kwargs), self.argument)
-        node = self.program.insert_before(self.end, target, *args, **kwargs)
+    def add_node(self, target: Function, *args: object, **kwargs: object) -> fx.Node:
+        keywords = {name: self.argument(value) for name, value in kwargs.items()}
+        node = self.program.insert_before(self.end, target, *map(self.argument, args), **keywords)
         MODULE.set(node, self.scope)
         return node
 
-    def argument(self, item: Any) -> Any:
+    def argument(self, item: Any) -> Argument:
+        if isinstance(item, (list, tuple)):
+            return [self.argument(part) for part in item]
         if not isinstance(item, Operand):
             return item.node if isinstance(item, Number) else item
         if item.node is None and item.constant is not None:
             name = item.origin.names[0] if item.origin else f"{self.scope}_constant"
             node = self.program.add_weight(name, item.constant, item.origin)
-            # Exporters merge equal gains and biases. Each user gets its own back, or no rewrite could change it.
+            # Exporters merge equal weights and biases. Each user gets its own back, or no rewrite could change it.
             item.node = node if sum(size > 1 for size in item.constant.shape) > 1 else None
             return node
         if item.node is None and item.items is not None:
@@ -151,26 +166,34 @@ class Builder:
                 item.node = self.add_node(aten.reshape.default, item.node, item.dims)
         return item.node
 
-    def call(self, target: Any, *args: Any, dims: Sequence[Any] | None = None, **kwargs: Any) -> Any:
-        """A value, or a list of them. `dims` has the sizes that follow from the arguments, and else None."""
-        sources: list[Any] = []
-        fx.node.map_aggregate(args, lambda item: isinstance(item, (Operand, Number)) and sources.append(item))
-        is_constant = all(isinstance(source, Operand) and source.constant is not None for source in sources)
+    def call(self, target: Function, *args: object, dims: Dims | None = None, **kwargs: object) -> Operand:
+        (result,) = self.results(target, *args, dims=dims, **kwargs)
+        return result
+
+    def results(
+        self, target: Function, *args: object, dims: Dims | None = None, **kwargs: object
+    ) -> list[Operand]:
+        """A call that may give several tensors."""
+        sources = _sources(args)
+        operands = [source for source in sources if isinstance(source, Operand)]
+        constants = [x.constant for x in operands if x.constant is not None]
+        is_constant = len(constants) == len(sources)
         first = _run(target, args, kwargs, 0)
-        parts = list(first) if isinstance(first, (list, tuple)) else [first]
-        tensors = [*parts, *(source.constant for source in sources)] if is_constant else []
-        if is_constant and (target is aten.to.dtype or all(x.numel() <= _LARGEST_FOLDED for x in tensors)):
-            largest = max(sources, key=lambda source: source.constant.numel(), default=None)
-            origin = largest and largest.origin
-            results = [self.constant(part.contiguous(), origin=origin) for part in parts]
-            return results[0] if isinstance(first, Tensor) else results
+        parts = [first] if isinstance(first, Tensor) else list(first)
+        if is_constant and (
+            target is aten.to.dtype or all(x.numel() <= _LARGEST_FOLDED for x in (*parts, *constants))
+        ):
+            largest = max(operands, key=lambda x: x.samples[0].numel(), default=None)
+            return [
+                self.constant(part.contiguous(), origin=largest.origin if largest else None) for part in parts
+            ]
         samples = [first, *(first if is_constant else _run(target, args, kwargs, p) for p in self.probes[1:])]
         node = self.add_node(target, *args, **kwargs)
-        is_static = all(isinstance(source, Operand) and source.is_static for source in sources)
+        is_static = len(operands) == len(sources) and all(x.is_static for x in operands)
         if isinstance(first, Tensor):
-            if dims is None and torch.Tag.pointwise in target.tags:
-                dims = broadcast([source.dims for source in sources if isinstance(source, Operand)])
-            return self.result(node, samples, sources, first.shape if is_static else dims)
+            if dims is None and torch.Tag.pointwise in getattr(target, "tags", ()):
+                dims = broadcast([x.dims for x in operands])
+            return [self.result(node, samples, sources, first.shape if is_static else dims)]
         return [
             self.result(
                 self.add_node(operator.getitem, node, index),
@@ -181,27 +204,29 @@ class Builder:
             for index, part in enumerate(parts)
         ]
 
-    def like(self, target: Any, x: Operand, *args: Any, **kwargs: Any) -> Operand:
+    def like(self, target: Function, x: Operand, *args: object, **kwargs: object) -> Operand:
         """A call whose result has the shape of `x`."""
         return self.call(target, x, *args, dims=x.dims, **kwargs)
 
     def to(self, x: Operand, dtype: torch.dtype) -> Operand:
         return x if x.dtype is dtype else self.like(aten.to.dtype, x, dtype)
 
-    def unless_idle(self, target: Any, stand_in: Any, x: Operand, sizes: Sequence[Any], dims: Any) -> Operand:
+    def unless_idle(
+        self, target: Function, stand_in: Function, x: Operand, sizes: Sequence[Size], dims: Dims
+    ) -> Operand:
         """Passes drop a reshape or an expansion that does nothing at both probes. Where the probes cannot
-        vouch for other inputs, it is spelled `stand_in`, which they leave alone."""
+        vouch for other inputs, it is written as `stand_in`, which they leave alone."""
         y = self.call(target, x, list(sizes), dims=dims)
         is_idle = all(a.shape == b.shape for a, b in zip(x.samples, y.samples, strict=True))
         if is_idle and y.node and y.dims != x.dims and (y.shape_follows_data or self.has_unprobed_size):
             y.node.target = stand_in
         return y
 
-    def compute(self, function: Any, *numbers: Any) -> Any:
+    def compute(self, function: Function, *numbers: Size) -> Size:
         """Arithmetic on sizes."""
         varying = [number for number in numbers if isinstance(number, Number)]
         if not varying:
-            return function(*numbers)
+            return _run(function, numbers, {}, 0)
         naturals = [is_natural(number) for number in numbers]
         return Number(
             functools.partial(self.add_node, function, *numbers),
@@ -212,12 +237,14 @@ class Builder:
 
     def product(self, sizes: Sequence[Size]) -> Size:
         fixed = math.prod(size for size in sizes if isinstance(size, int))
-        factors: list[Size] = [*(size for size in sizes if isinstance(size, Number)), *[fixed] * (fixed != 1)]
-        return functools.reduce(functools.partial(self.compute, operator.mul), factors) if factors else 1
+        factors: list[Size] = [size for size in sizes if isinstance(size, Number)]
+        if fixed != 1 or not factors:
+            factors.append(fixed)
+        return functools.reduce(functools.partial(self.compute, operator.mul), factors)
 
-    def from_items(self, items: Sequence[Size], shape: Sequence[Any], dtype: torch.dtype) -> Operand:
+    def from_items(self, items: Sequence[Size], shape: Sequence[Size], dtype: torch.dtype) -> Operand:
         samples = [
-            torch.tensor(_sample(list(items), p), dtype=dtype).reshape(list(shape)) for p in self.probes
+            torch.tensor(_sample(list(items), p), dtype=dtype).reshape(_sample(shape, p)) for p in self.probes
         ]
         varying = [item for item in items if isinstance(item, Number)]
         if not varying:
@@ -225,10 +252,10 @@ class Builder:
         follows_data = any(item.follows_data for item in varying)
         return Operand(tuple(samples), list(shape), items=list(items), follows_data=follows_data)
 
-    def numbers(self, x: Any) -> list[Any]:
-        """The entries of an attribute or of a small tensor."""
+    def numbers(self, x: Operand | list[int]) -> list[Any]:
+        """The entries of an attribute or of a small tensor: ints or floats, and a `Number` for each that varies."""
         if not isinstance(x, Operand):
-            return list(x) if isinstance(x, (list, tuple)) else [x]
+            return list(x)
         if x.constant is not None or x.items is not None:
             return list(x.items or x.samples[0].flatten().tolist())
         count = x.samples[0].numel()
@@ -244,7 +271,7 @@ class Builder:
         node = self.add_node(onnx_ops.item, x, json.dumps(samples))
         return Number(lambda: node, samples, False, x.follows_data)
 
-    def fixed(self, x: Any, what: str) -> list[Any]:
+    def fixed(self, x: Operand | list[int], what: str) -> list[Any]:
         require(not isinstance(x, Operand) or x.constant is not None, f"{what} computed at run time")
         return self.numbers(x)
 
@@ -263,11 +290,17 @@ def broadcast(shapes: Sequence[Sequence[Size]]) -> list[Size | None]:
     return dims
 
 
-def _sample(item: Any, probe: int) -> Any:
+def _sources(item: object) -> list[Operand | Number]:
+    if isinstance(item, (list, tuple)):
+        return [source for part in item for source in _sources(part)]
+    return [item] if isinstance(item, (Operand, Number)) else []
+
+
+def _sample(item: object, probe: int) -> Any:
     if isinstance(item, (list, tuple)):
         return [_sample(part, probe) for part in item]
     return item.samples[probe] if isinstance(item, (Operand, Number)) else item
 
 
-def _run(target: Any, args: Sequence[Any], kwargs: dict[str, Any], probe: int) -> Any:
+def _run(target: Function, args: Sequence[object], kwargs: dict[str, object], probe: int) -> Any:
     return target(*_sample(args, probe), **kwargs)

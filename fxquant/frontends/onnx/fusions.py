@@ -1,9 +1,8 @@
-"""Norms, GELU and parts of attention, which exporters spell in many small nodes, as one operator each."""
+"""Norms, GELU and parts of attention, which exporters write as many small nodes, as one operator each."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import fx
@@ -29,21 +28,21 @@ class _Near:
 
 def fuse(program: Program) -> None:
     """The program must be typed."""
-    rewrite(program, _SPELLINGS)
+    rewrite(program, _VARIANTS)
     for node in program.calls(aten.mean.dim):  # some exporters take the mean and subtract it twice
-        for twin in [user for user in node.all_input_nodes[0].users if user > node]:
-            if twin.target is node.target and twin.args == node.args:
-                program.replace(twin, node)
+        for repeat in [user for user in node.all_input_nodes[0].users if user > node]:
+            if repeat.target is node.target and repeat.args == node.args:
+                program.replace(repeat, node)
     rewrite(program, _LAYER_NORMS + _GELUS)
     rewrite(program, _AFFINE + _ATTENTION)
 
 
-def _times(x: Any, y: Any) -> Op:
+def _times(x: object, y: object) -> Op:
     return Op(_MUL, x, y, commutes=True)
 
 
-# One spelling for squares, roots and quotients. `canonicalize` then finds RMS norms.
-_SPELLINGS: list[Rule] = [
+# One form for squares, roots and quotients. `canonicalize` then finds RMS norms.
+_VARIANTS: list[Rule] = [
     (Op(_MUL, "x", "x"), lambda p, node, x: p.insert_before(node, _POW, x, 2)),
     (_times("x", Op(_POW, "x", 2)), lambda p, node, x: p.insert_before(node, _POW, x, 3)),
     (
@@ -54,7 +53,7 @@ _SPELLINGS: list[Rule] = [
 ]
 
 
-def _layer_norm(program: Program, node: fx.Node, x: fx.Node, axes: Any, eps: Any) -> fx.Node | None:
+def _layer_norm(program: Program, node: fx.Node, x: fx.Node, axes: list[int], eps: object) -> fx.Node | None:
     rank = rank_of(x)
     shape = list(shape_of(x)[rank - len(axes) :])
     is_trailing = sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank))
@@ -131,7 +130,7 @@ def _swap_last_axes(program: Program, node: fx.Node, x: fx.Node, merged: fx.Node
 
 
 def _drop_nan_guard(
-    program: Program, node: fx.Node, weights: fx.Node, condition: fx.Node, **fills: Any
+    program: Program, node: fx.Node, weights: fx.Node, condition: fx.Node, **fills: fx.Node
 ) -> fx.Node | None:
     """The guard is for rows that a mask fills with -inf. A finite float32 mask cannot make one."""
     is_finite = all(bool(program.weight(fill).isfinite().all()) for fill in fills.values())

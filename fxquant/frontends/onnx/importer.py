@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fxquant.errors import CaptureError, first_line
 from fxquant.frontends.onnx import shapes
-from fxquant.frontends.onnx.builder import RULES, Builder, Declined, Operand
+from fxquant.frontends.onnx.builder import RULES, Declined, Operand, ProgramBuilder
 from fxquant.frontends.onnx.kept import Keeper
-from fxquant.frontends.onnx.loading import LEAST_OPSET, OnnxFile, name_of, reads, subgraphs
+from fxquant.frontends.onnx.loading import LEAST_OPSET, OnnxFile, name_of, needed_nodes, reads, subgraphs
 from fxquant.frontends.onnx.math_rules import ELEMENTWISE
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.metadata import Metadata
@@ -35,13 +35,13 @@ _RANK_SETTERS = {"Gemm", "Conv", "ConvTranspose", "Reshape"}
 _ANY_RANK = {*_RANK_SETTERS, *ELEMENTWISE, "MatMul", "Identity", "Cast"}
 
 
-def tolerance(tensors: Sequence[Any]) -> float:
-    return max([1e-3, *(_TOLERANCES.get(getattr(x, "dtype", None), 0.0) for x in tensors)])  # type: ignore[arg-type]
+def tolerance(tensors: Sequence[object]) -> float:
+    return max([1e-3, *(_TOLERANCES.get(x.dtype, 0.0) for x in tensors if isinstance(x, Tensor))])
 
 
-def distance(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+def distance(actual: Sequence[Any], expected: Sequence[object]) -> float:
     """Over the results that are tensors."""
-    pairs = [pair for pair in zip(actual, expected, strict=True) if isinstance(pair[1], Tensor)]
+    pairs = [(got, want) for got, want in zip(actual, expected, strict=True) if isinstance(want, Tensor)]
     return relative_error([got for got, _ in pairs], [want for _, want in pairs])
 
 
@@ -57,7 +57,10 @@ class Importer:
         checks_nodes: bool = False,
     ) -> None:
         self.source, self.checks_nodes = source, checks_nodes
-        self.builder, self.keeper = Builder(signature, source.opsets.get("", LEAST_OPSET)), Keeper(source)
+        self.builder, self.keeper = (
+            ProgramBuilder(signature, source.opsets.get("", LEAST_OPSET)),
+            Keeper(source),
+        )
         self.values: dict[str, Operand] = {}
         for name, tensor in source.weights.items():
             self.values[name] = self.builder.constant(
@@ -74,12 +77,9 @@ class Importer:
         """The program, and the values of its outputs."""
         graph, program = self.source.model.graph, self.builder.program
         names = [entry.name for entry in graph.output]
-        needed, nodes = collections.Counter(names), []
-        for node in reversed(graph.node):
-            if any(needed[name] for name in node.output):
-                nodes.append(node)
-                needed.update(reads(node))
-        for node in reversed(nodes):
+        nodes = needed_nodes(graph.node, names)
+        needed = collections.Counter([*names, *(name for node in nodes for name in reads(node))])
+        for node in nodes:
             self.builder.scope = name_of(node)
             program.module_classes[name_of(node)] = (node.op_type,)
             wanted = [index for index, name in enumerate(node.output) if needed[name]]
@@ -159,10 +159,9 @@ class Importer:
         results = result if isinstance(result, list) else [result]
         if len(results) < self.builder.output_count:
             raise Declined("more results than its rule gives")
-        if node.op_type == "Constant" and result.rank:
-            return [
-                dataclasses.replace(result, origin=Origin((node.output[0],), result.dtype.is_floating_point))
-            ]
+        if node.op_type == "Constant" and results[0].rank:
+            origin = Origin((node.output[0],), results[0].dtype.is_floating_point)
+            return [dataclasses.replace(results[0], origin=origin)]
         return results
 
     def _agrees(self, node: onnx.NodeProto, results: list[Operand]) -> bool:

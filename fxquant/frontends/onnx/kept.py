@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import onnx
 import torch
@@ -13,14 +12,20 @@ from onnx import TensorProto, helper, version_converter
 from torch import Tensor
 
 from fxquant.errors import InputError, first_line
-from fxquant.frontends.onnx.builder import Builder, Operand
-from fxquant.frontends.onnx.loading import ELEMENT_TYPES, OnnxFile, all_nodes, name_of, reads, subgraphs
+from fxquant.frontends.onnx.builder import Operand, ProgramBuilder
+from fxquant.frontends.onnx.loading import (
+    BASE_OPSET,
+    STORED_TYPES,
+    OnnxFile,
+    all_nodes,
+    name_of,
+    reads,
+    subgraphs,
+)
 from fxquant.frontends.onnx.runtime import LAST_OPSET, Runner, to_arrays, to_tensors
 from fxquant.ir.onnx_ops import Foreign
 from fxquant.ir.types import abstract
 
-# The least opset of an exported file, so the one that a kept node must be written in.
-EXPORT_OPSET = 21
 _SIZES_FROM_VALUES = {
     "NonZero",
     "NonMaxSuppression",
@@ -49,11 +54,11 @@ class KeptNode(Foreign):
     def __deepcopy__(self, memo: object) -> KeptNode:
         return self
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: object) -> list[object]:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
-        feed = {entry.name: to_arrays(x) for entry, x in zip(self.model.graph.input, inputs, strict=True)}
+        arrays = {entry.name: to_arrays(x) for entry, x in zip(self.model.graph.input, inputs, strict=True)}
         try:
-            results = to_tensors(self.runner.run(feed), tensors[0].device if tensors else None)
+            results = to_tensors(self.runner.run(arrays), tensors[0].device if tensors else None)
         except Exception as error:
             raise InputError(f"The {self.op_type} node {self.name!r} failed: {first_line(error)}") from error
         # No gradient passes, but learned rounding needs its loss to stay attached to the weights.
@@ -77,7 +82,7 @@ class Keeper:
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         domains = {"", *(inner.domain for inner in all_nodes([node]))}
         opsets = [
-            helper.make_opsetid(d, self.source.opsets.get(d, EXPORT_OPSET if not d else 1)) for d in domains
+            helper.make_opsetid(d, self.source.opsets.get(d, BASE_OPSET if not d else 1)) for d in domains
         ]
         graph = helper.make_graph(nodes, "kept", inputs, outputs)
         model = _at_export_opset(helper.make_model(graph, opset_imports=opsets, ir_version=10))
@@ -86,7 +91,9 @@ class Keeper:
                 entry.type.tensor_type.ClearField("shape")
         return KeptNode(node, model), [values[name] for name in names]
 
-    def add(self, b: Builder, node: onnx.NodeProto, values: Mapping[str, Operand]) -> list[Operand | None]:
+    def add(
+        self, b: ProgramBuilder, node: onnx.NodeProto, values: Mapping[str, Operand]
+    ) -> list[Operand | None]:
         function, inputs = self.function(node, values)
         samples = [function(*(x.samples[probe] for x in inputs)) for probe in b.probes]
         function.samples = [abstract(results) for results in samples]
@@ -104,7 +111,7 @@ class Keeper:
     def _type(self, name: str, value: Operand) -> onnx.TypeProto:
         if name in self.types:
             return self.types[name]
-        return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], [None] * value.rank)
+        return helper.make_tensor_type_proto(STORED_TYPES[value.dtype], [None] * value.rank)
 
 
 def _sizes_follow_data(node: onnx.NodeProto, inputs: list[Operand]) -> bool:
@@ -123,20 +130,20 @@ def _at_export_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     def has_changed(node: onnx.NodeProto) -> bool:
         if node.domain or not onnx.defs.has(node.op_type, entry.version, ""):
             return False
-        return bool(onnx.defs.get_schema(node.op_type, EXPORT_OPSET, "").since_version > entry.version)
+        return bool(onnx.defs.get_schema(node.op_type, BASE_OPSET, "").since_version > entry.version)
 
     if any(map(has_changed, all_nodes(model.graph.node))):
-        converted = version_converter.convert_version(model, EXPORT_OPSET)
+        converted = version_converter.convert_version(model, BASE_OPSET)
         del converted.graph.value_info[:]
         for output in converted.graph.output:
             output.ClearField("type")
         return converted
-    entry.version = min(max(entry.version, EXPORT_OPSET), LAST_OPSET)
+    entry.version = min(max(entry.version, BASE_OPSET), LAST_OPSET)
     return model
 
 
 def parsed_type(text: str) -> onnx.TypeProto:
-    """From ONNX Runtime's spelling, such as seq(tensor(float))."""
+    """From ONNX Runtime's text, such as seq(tensor(float))."""
     kind, _, rest = text.partition("(")
     inner = rest[:-1]
     if kind == "seq":

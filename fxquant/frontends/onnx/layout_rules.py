@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,30 +13,31 @@ from onnx import TensorProto
 from fxquant.frontends.onnx.builder import (
     CPU,
     RULES,
-    Builder,
+    Dims,
+    Function,
     Number,
     Operand,
+    ProgramBuilder,
     Size,
     is_natural,
     require,
     rule,
 )
-from fxquant.frontends.onnx.loading import DTYPES, to_tensor
+from fxquant.frontends.onnx.loading import DTYPES, LAST_INDEX, to_tensor
 from fxquant.ir import onnx_ops
 from fxquant.ir.ops import aten
 
-_LAST = 2**63 - 1
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 RULES["Identity"] = lambda b, x: x
 
 
-def _with(dims: list[Size], axis: int, size: Size | None = None) -> list[Any]:
+def _with(dims: list[Size], axis: int, size: Size | None = None) -> Dims:
     return [size if index == axis % len(dims) else old for index, old in enumerate(dims)]
 
 
 @rule("Constant")
-def _constant(b: Builder, **attributes: Any) -> Operand:
+def _constant(b: ProgramBuilder, **attributes: Any) -> Operand:
     ((kind, content),) = attributes.items()
     if kind == "value":
         require(content.data_type in DTYPES, "a type that PyTorch lacks")
@@ -45,13 +47,15 @@ def _constant(b: Builder, **attributes: Any) -> Operand:
 
 
 @rule("ConstantOfShape")
-def _filled(b: Builder, shape: Operand, *, value: TensorProto | None = None) -> Operand:
+def _filled(b: ProgramBuilder, shape: Operand, *, value: TensorProto | None = None) -> Operand:
     fill, sizes = torch.zeros(1) if value is None else to_tensor(value), b.numbers(shape)
     return b.call(aten.full.default, sizes, fill.item(), dtype=fill.dtype, device=CPU, dims=sizes)
 
 
 @rule("Range")
-def _range(b: Builder, start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 1) -> Operand:
+def _range(
+    b: ProgramBuilder, start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 1
+) -> Operand:
     first, end, step = (b.numbers(x)[0] for x in (start, limit, delta))
     counts = first == 0 and step == 1 and is_natural(end) and not start.dtype.is_floating_point
     # PyTorch refuses an empty range whose end lies before its start.
@@ -62,7 +66,7 @@ def _range(b: Builder, start: Operand, limit: Operand, delta: Operand, *, stash_
 
 
 @rule("Cast")
-def _cast(b: Builder, x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Operand:
+def _cast(b: ProgramBuilder, x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Operand:
     require(to in DTYPES, "a type that PyTorch lacks")
     return b.to(x, DTYPES[to])
 
@@ -70,7 +74,7 @@ def _cast(b: Builder, x: Operand, *, to: int, saturate: int = 1, round_mode: str
 RULES["CastLike"] = lambda b, x, other, saturate=1, round_mode="up": b.to(x, other.dtype)
 
 
-def reshape(b: Builder, x: Operand, sizes: list[Any]) -> Operand:
+def reshape(b: ProgramBuilder, x: Operand, sizes: Sequence[Size]) -> Operand:
     dims = [size if is_natural(size) else None for size in sizes]
     if dims.count(None) == 1 and -1 in sizes:  # what is left is fixed where the varying sizes cancel
         left, right = list(x.dims), [size for size in dims if size is not None]
@@ -85,7 +89,7 @@ def reshape(b: Builder, x: Operand, sizes: list[Any]) -> Operand:
 
 
 @rule("Reshape")
-def _reshape(b: Builder, x: Operand, shape: Operand, *, allowzero: int = 0) -> Operand:
+def _reshape(b: ProgramBuilder, x: Operand, shape: Operand, *, allowzero: int = 0) -> Operand:
     sizes = b.numbers(shape)
     is_plain = allowzero or not any(
         isinstance(n, Number) and not n.is_natural and 0 in n.samples for n in sizes
@@ -95,18 +99,18 @@ def _reshape(b: Builder, x: Operand, shape: Operand, *, allowzero: int = 0) -> O
 
 
 @rule("Flatten")
-def flatten(b: Builder, x: Operand, *, axis: int = 1) -> Operand:
+def flatten(b: ProgramBuilder, x: Operand, *, axis: int = 1) -> Operand:
     return reshape(b, x, [b.product(x.dims[:axis]), b.product(x.dims[axis:])])
 
 
 @rule("Transpose")
-def permute(b: Builder, x: Operand, perm: list[int] | None = None) -> Operand:
+def permute(b: ProgramBuilder, x: Operand, perm: list[int] | None = None) -> Operand:
     order = list(range(x.rank))[::-1] if perm is None else perm
     return b.call(aten.permute.default, x, order, dims=[x.dims[axis] for axis in order])
 
 
 @rule("Unsqueeze")
-def unsqueeze(b: Builder, x: Operand, axes: Any) -> Operand:
+def unsqueeze(b: ProgramBuilder, x: Operand, axes: Operand | list[int]) -> Operand:
     axes = b.fixed(axes, "axes")
     for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
         x = b.call(aten.unsqueeze.default, x, axis, dims=[*x.dims[:axis], 1, *x.dims[axis:]])
@@ -114,7 +118,7 @@ def unsqueeze(b: Builder, x: Operand, axes: Any) -> Operand:
 
 
 @rule("Squeeze")
-def _squeeze(b: Builder, x: Operand, axes: Any = None) -> Operand:
+def _squeeze(b: ProgramBuilder, x: Operand, axes: Operand | list[int] | None = None) -> Operand:
     if axes is None or not (axes := b.fixed(axes, "axes")):
         axes = [axis for axis in range(x.rank) if any(sample.shape[axis] == 1 for sample in x.samples)]
         if not x.is_static or x.rank_varies:  # a size that varies goes too, whenever it is 1
@@ -129,7 +133,7 @@ def _squeeze(b: Builder, x: Operand, axes: Any = None) -> Operand:
 
 
 @rule("Expand")
-def _expand(b: Builder, x: Operand, shape: Operand) -> Operand:
+def _expand(b: ProgramBuilder, x: Operand, shape: Operand) -> Operand:
     wanted = b.numbers(shape)
     rank, sizes = max(len(wanted), x.rank), []
     for own, size in zip([1] * (rank - x.rank) + x.dims, [1] * (rank - len(wanted)) + wanted, strict=True):
@@ -140,7 +144,7 @@ def _expand(b: Builder, x: Operand, shape: Operand) -> Operand:
     return b.unless_idle(aten.expand.default, aten.broadcast_to.default, x, sizes, sizes)
 
 
-def _broadcast_size(b: Builder, first: Size, second: Size) -> Size:
+def _broadcast_size(b: ProgramBuilder, first: Size, second: Size) -> Size:
     """The greater of the two, unless one is 0."""
     greater = b.compute(torch.sym_max, first, second)
     return b.compute(torch.sym_min, greater, b.compute(operator.mul, first, second))
@@ -150,7 +154,7 @@ RULES["Tile"] = lambda b, x, repeats: b.call(aten.repeat.default, x, b.numbers(r
 
 
 @rule("Concat")
-def _concatenate(b: Builder, *parts: Operand, axis: int) -> Operand:
+def concatenate(b: ProgramBuilder, *parts: Operand, axis: int) -> Operand:
     sizes = [part.dims[axis] for part in parts]
     total = (
         sum(size for size in sizes if isinstance(size, int)) if all(type(s) is int for s in sizes) else None
@@ -163,35 +167,45 @@ def _concatenate(b: Builder, *parts: Operand, axis: int) -> Operand:
 
 @rule("Split")
 def _split(
-    b: Builder, x: Operand, split: Any = None, *, axis: int = 0, num_outputs: int = 0
+    b: ProgramBuilder,
+    x: Operand,
+    split: Operand | list[int] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
 ) -> list[Operand]:
     count, length = num_outputs or b.output_count, x.dims[axis]
     if split is None or not (sizes := b.numbers(split)):
         size = b.compute(operator.floordiv, b.compute(operator.add, length, count - 1), count)
         sizes = [*[size] * (count - 1), b.compute(operator.sub, length, b.product([size, count - 1]))]
-    parts = b.call(aten.split_with_sizes.default, x, sizes, axis, dims=_with(x.dims, axis))
+    parts = b.results(aten.split_with_sizes.default, x, sizes, axis, dims=_with(x.dims, axis))
     for part, size in zip(parts, sizes, strict=True):
         part.dims[axis] = size if isinstance(size, int) else part.dims[axis]
     return parts
 
 
-def sliced(b: Builder, x: Operand, axis: int, start: Any, end: Any, step: int = 1) -> Operand:
+def sliced(b: ProgramBuilder, x: Operand, axis: int, start: Size, end: Size, step: int = 1) -> Operand:
     length, size = x.dims[axis], None
-    if all(isinstance(number, int) for number in (length, start, end)):
-        size = len(range(length)[start:end:step])  # type: ignore[arg-type]
+    if isinstance(length, int) and isinstance(start, int) and isinstance(end, int):
+        size = len(range(length)[start:end:step])
     return b.call(aten.slice.Tensor, x, axis, start, end, step, dims=_with(x.dims, axis, size))
 
 
 @rule("Slice")
 def _slice(
-    b: Builder, x: Operand, starts: Operand, ends: Operand, axes: Any = None, steps: Any = None
+    b: ProgramBuilder,
+    x: Operand,
+    starts: Operand,
+    ends: Operand,
+    axes: Operand | None = None,
+    steps: Operand | None = None,
 ) -> Operand:
     firsts, lasts = b.numbers(starts), b.numbers(ends)
-    axes = range(len(firsts)) if axes is None else b.fixed(axes, "axes")
-    steps = [1] * len(firsts) if steps is None else b.fixed(steps, "steps")
-    for axis, start, end, step in zip(axes, firsts, lasts, steps, strict=True):
+    named = range(len(firsts)) if axes is None else b.fixed(axes, "axes")
+    strides = [1] * len(firsts) if steps is None else b.fixed(steps, "steps")
+    for axis, start, end, step in zip(named, firsts, lasts, strides, strict=True):
         if step < 0:
-            end = -_LAST if end == _LAST else end  # as runtimes read it
+            end = -LAST_INDEX if end == LAST_INDEX else end  # as runtimes read it
             x, step = b.like(aten.flip.default, x, [axis]), -step
             start, end = (b.compute(operator.sub, -1, index) for index in (start, end))
             if start != 0:  # a start before the first entry means that entry
@@ -201,7 +215,7 @@ def _slice(
 
 
 @rule("Gather")
-def _gather(b: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+def _gather(b: ProgramBuilder, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     axis %= x.rank
     dims = [*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]]
     if not indices.rank and (indices.constant is not None or indices.items):
@@ -212,7 +226,7 @@ def _gather(b: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> Opera
     return b.call(aten.index.Tensor, x, [*[None] * axis, b.to(indices, torch.int64)], dims=dims)
 
 
-def _from_start(b: Builder, indices: Operand, length: Size) -> Operand:
+def _from_start(b: ProgramBuilder, indices: Operand, length: Size) -> Operand:
     """ONNX counts negative indices from the end."""
     indices = b.to(indices, torch.int64)
     wrapped = b.like(aten.add.Tensor, indices, length)
@@ -220,13 +234,19 @@ def _from_start(b: Builder, indices: Operand, length: Size) -> Operand:
 
 
 @rule("GatherElements")
-def _gather_elements(b: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+def _gather_elements(b: ProgramBuilder, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     return b.call(aten.gather.default, x, axis, _from_start(b, indices, x.dims[axis]), dims=indices.dims)
 
 
 @rule("ScatterElements")
 def _scatter_elements(
-    b: Builder, x: Operand, indices: Operand, updates: Operand, *, axis: int = 0, reduction: str = "none"
+    b: ProgramBuilder,
+    x: Operand,
+    indices: Operand,
+    updates: Operand,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> Operand:
     indices = _from_start(b, indices, x.dims[axis])
     if reduction == "none":
@@ -240,7 +260,13 @@ def _scatter_elements(
     )
 
 
-def _reduced(b: Builder, scatter_add: Any, x: Operand, updates: Operand, reduction: str) -> Operand:
+def _reduced(
+    b: ProgramBuilder,
+    scatter_add: Callable[[Operand, Operand], Operand],
+    x: Operand,
+    updates: Operand,
+    reduction: str,
+) -> Operand:
     require(reduction in ("add", "mean"), f"the reduction {reduction}")
     total = scatter_add(x, updates)
     if reduction == "add":
@@ -250,13 +276,13 @@ def _reduced(b: Builder, scatter_add: Any, x: Operand, updates: Operand, reducti
 
 
 @rule("GatherND")
-def _gather_nd(b: Builder, x: Operand, indices: Operand, *, batch_dims: int = 0) -> Operand:
+def _gather_nd(b: ProgramBuilder, x: Operand, indices: Operand, *, batch_dims: int = 0) -> Operand:
     indices = b.to(indices, torch.int64)
     for axis in reversed(range(batch_dims)):  # each row's own place goes in front of its indices
         places = b.call(aten.arange.default, x.dims[axis], device=CPU, dims=[x.dims[axis]])
         places = unsqueeze(b, places, list(range(1, indices.rank - axis)))
         sizes = [*indices.dims[:-1], 1]
-        indices = _concatenate(
+        indices = concatenate(
             b, b.call(aten.broadcast_to.default, places, sizes, dims=sizes), indices, axis=-1
         )
     dims = [*indices.dims[:-1], *x.dims[indices.samples[0].shape[-1] :]]
@@ -265,7 +291,7 @@ def _gather_nd(b: Builder, x: Operand, indices: Operand, *, batch_dims: int = 0)
 
 @rule("ScatterND")
 def _scatter_nd(
-    b: Builder, x: Operand, indices: Operand, updates: Operand, *, reduction: str = "none"
+    b: ProgramBuilder, x: Operand, indices: Operand, updates: Operand, *, reduction: str = "none"
 ) -> Operand:
     if reduction == "none":
         return b.like(onnx_ops.scatter_nd, x, indices, updates, False)
@@ -279,7 +305,7 @@ def _scatter_nd(
 
 
 @rule("NonZero")
-def _nonzero(b: Builder, x: Operand) -> Operand:
+def _nonzero(b: ProgramBuilder, x: Operand) -> Operand:
     require(x.rank, "a scalar input")
     found = b.call(onnx_ops.nonzero, x, json.dumps([int(sample.count_nonzero()) for sample in x.samples]))
     if found.constant is None:
@@ -289,11 +315,13 @@ def _nonzero(b: Builder, x: Operand) -> Operand:
 
 
 @rule("Trilu")
-def _triangle(b: Builder, x: Operand, k: Any = None, *, upper: int = 1) -> Operand:
+def _triangle(b: ProgramBuilder, x: Operand, k: Operand | None = None, *, upper: int = 1) -> Operand:
     return b.like(aten.triu.default if upper else aten.tril.default, x, 0 if k is None else b.numbers(k)[0])
 
 
-def pad(b: Builder, x: Operand, sides: dict[int, tuple[Any, Any]], target: Any, *options: Any) -> Operand:
+def pad(
+    b: ProgramBuilder, x: Operand, sides: dict[int, tuple[Size, Size]], target: Function, *options: object
+) -> Operand:
     """`sides` has the widths before and after, by axis."""
     padded = [axis % x.rank for axis, pair in sides.items() if pair != (0, 0)]
     if not padded:
@@ -306,10 +334,16 @@ def pad(b: Builder, x: Operand, sides: dict[int, tuple[Any, Any]], target: Any, 
 
 @rule("Pad")
 def _pad(
-    b: Builder, x: Operand, pads: Operand, fill: Any = None, axes: Any = None, *, mode: str = "constant"
+    b: ProgramBuilder,
+    x: Operand,
+    pads: Operand,
+    fill: Operand | None = None,
+    axes: Operand | None = None,
+    *,
+    mode: str = "constant",
 ) -> Operand:
-    widths, axes = b.numbers(pads), range(x.rank) if axes is None else b.fixed(axes, "axes")
-    sides = {axis: (widths[index], widths[index + len(axes)]) for index, axis in enumerate(axes)}
+    widths, named = b.numbers(pads), range(x.rank) if axes is None else b.fixed(axes, "axes")
+    sides = {axis: (widths[index], widths[index + len(named)]) for index, axis in enumerate(named)}
     if mode == "constant":
         fills = [] if fill is None else b.fixed(fill, "a value")
         return pad(b, x, sides, aten.constant_pad_nd.default, fills[0] if fills else 0)
@@ -324,7 +358,7 @@ def _pad(
 
 
 @rule("DepthToSpace")
-def _depth_to_space(b: Builder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
+def _depth_to_space(b: ProgramBuilder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
     (batch, channels, height, width), block = x.dims, [blocksize, blocksize]
     depth = b.compute(operator.floordiv, channels, blocksize**2)
     split = reshape(b, x, [batch, *([*block, depth] if mode == "DCR" else [depth, *block]), height, width])
@@ -333,7 +367,7 @@ def _depth_to_space(b: Builder, x: Operand, *, blocksize: int, mode: str = "DCR"
 
 
 @rule("SpaceToDepth")
-def _space_to_depth(b: Builder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
+def _space_to_depth(b: ProgramBuilder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Operand:
     batch, channels = x.dims[:2]
     height, width = (b.compute(operator.floordiv, size, blocksize) for size in x.dims[2:])
     split = reshape(b, x, [batch, channels, height, blocksize, width, blocksize])

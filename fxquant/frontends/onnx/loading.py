@@ -2,43 +2,36 @@
 
 from __future__ import annotations
 
-import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import networkx
 import numpy as np
 import onnx
 import onnx.inliner
 import torch
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from fxquant.errors import CaptureError, LoadError, first_line
 
 LEAST_OPSET = 11
-DTYPES: dict[int, torch.dtype] = {
-    TensorProto.BOOL: torch.bool,
-    TensorProto.UINT8: torch.uint8,
-    TensorProto.INT8: torch.int8,
-    TensorProto.UINT16: torch.uint16,
-    TensorProto.INT16: torch.int16,
-    TensorProto.UINT32: torch.uint32,
-    TensorProto.INT32: torch.int32,
-    TensorProto.UINT64: torch.uint64,
-    TensorProto.INT64: torch.int64,
-    TensorProto.FLOAT16: torch.float16,
-    TensorProto.BFLOAT16: torch.bfloat16,
-    TensorProto.FLOAT: torch.float32,
-    TensorProto.DOUBLE: torch.float64,
-}
-ELEMENT_TYPES = {dtype: element for element, dtype in DTYPES.items()}
+# The least opset of an exported file, in which kept nodes are written too. It brought blocked scales and 4 bits.
+BASE_OPSET = 21
+LAST_INDEX = 2**63 - 1
+_INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+STORED_TYPES = {dtype: int(from_torch_dtype(dtype)) for dtype in (torch.bool, *_INTEGERS, *_FLOATS)}
+DTYPES = {element: dtype for dtype, element in STORED_TYPES.items()}
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "Bnb4", "QOrdered")
 _QUANTIZED_OPERATORS = ("QGemm", "QAttention", "QMoE", "QEmbedLayerNormalization")
 _LARGEST_INLINE = 1024  # values; shape inference reads small tensors, so they stay in the graph
+Proto = TypeVar("Proto", onnx.ModelProto, onnx.GraphProto, TensorProto)
 _WAY_OUT = "Download or export the model again."
 
 
@@ -59,10 +52,12 @@ class OnnxFile:
         return {entry.domain: entry.version for entry in self.model.opset_import}
 
 
-def load(given: Any) -> OnnxFile:
-    path = None if isinstance(given, onnx.ModelProto) else Path(given)
-    label = "The ONNX model" if path is None else str(path)
-    whole = given if path is None else _parse(path)
+def load(given: onnx.ModelProto | str | os.PathLike[str]) -> OnnxFile:
+    if isinstance(given, onnx.ModelProto):
+        whole, path, label = given, None, "The ONNX model"
+    else:
+        path = Path(given)
+        whole, label = _parse(path), str(path)
     if not (whole.graph.output and whole.opset_import):
         raise LoadError(f"{label} is corrupt, or no ONNX model: it has no graph or no opset. {_WAY_OUT}")
     try:
@@ -114,7 +109,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def all_nodes(nodes: Any) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -130,6 +125,16 @@ def reads(node: onnx.NodeProto) -> list[str]:
         used = [*(name for inner in graph.node for name in reads(inner)), *(e.name for e in graph.output)]
         names += [name for name in used if name not in own]
     return list(dict.fromkeys(filter(None, names)))
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """Those of the sorted `nodes` on which the `outputs` depend."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(reads(node))
+    return kept[::-1]
 
 
 def to_tensor(proto: TensorProto) -> Tensor:
@@ -151,7 +156,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise LoadError(f"{path} is corrupt or truncated: it cannot be parsed as ONNX. {way_out}") from error
 
 
-def _without(message: Any, *fields: str) -> Any:
+def _without(message: Proto, *fields: str) -> Proto:
     return type(message)(**{f.name: value for f, value in message.ListFields() if f.name not in fields})
 
 
@@ -238,20 +243,14 @@ def _sort(source: OnnxFile) -> None:
     for name in (*(name for names in needs for name in names), *(entry.name for entry in graph.output)):
         if name not in makers and name not in given:
             raise LoadError(f"{source.label} is corrupt: nothing in it makes the value {name!r}. {_WAY_OUT}")
-    waiting = [{makers[name] for name in names if name in makers} for names in needs]
-    followers: list[list[int]] = [[] for _ in nodes]
-    for index, sources in enumerate(waiting):
-        for earlier in sources:
-            followers[earlier].append(index)
-    ready, order = [index for index, sources in enumerate(waiting) if not sources], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for index in followers[done]:
-            waiting[index].remove(done)
-            if not waiting[index]:
-                heapq.heappush(ready, index)
-    if len(order) < len(nodes):
-        raise LoadError(f"{source.label} is corrupt: its graph has a cycle. {_WAY_OUT}")
+    flow = networkx.empty_graph(len(nodes), networkx.DiGraph)
+    flow.add_edges_from(
+        (makers[name], i) for i, names in enumerate(needs) for name in names if name in makers
+    )
+    try:
+        order = list(networkx.lexicographical_topological_sort(flow))
+    except networkx.NetworkXUnfeasible:
+        raise LoadError(f"{source.label} is corrupt: its graph has a cycle. {_WAY_OUT}") from None
     if order != sorted(order):
         ordered = onnx.GraphProto(node=[nodes[index] for index in order])
         del graph.node[:]

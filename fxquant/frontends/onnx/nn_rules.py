@@ -5,17 +5,29 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
 
-from fxquant.frontends.onnx.builder import RULES, Builder, Declined, Operand, Size, broadcast, require, rule
+from fxquant.frontends.onnx.builder import (
+    RULES,
+    Declined,
+    Function,
+    Operand,
+    ProgramBuilder,
+    Size,
+    broadcast,
+    require,
+    rule,
+)
 from fxquant.frontends.onnx.layout_rules import pad, permute, reshape, sliced
+from fxquant.frontends.onnx.loading import LAST_INDEX
+from fxquant.frontends.onnx.math_rules import total
 from fxquant.ir.ops import aten
 
 
 @rule("MatMul")
-def _matmul(b: Builder, x: Operand, y: Operand) -> Operand:
+def _matmul(b: ProgramBuilder, x: Operand, y: Operand) -> Operand:
     dims = None
     if min(x.rank, y.rank) > 1:
         dims = [*broadcast([x.dims[:-2], y.dims[:-2]]), x.dims[-2], y.dims[-1]]
@@ -24,7 +36,7 @@ def _matmul(b: Builder, x: Operand, y: Operand) -> Operand:
 
 @rule("Gemm")
 def _gemm(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     y: Operand,
     bias: Operand | None = None,
@@ -51,13 +63,20 @@ def _gemm(
 RULES["Einsum"] = lambda b, *operands, equation: b.call(aten.einsum.default, equation, list(operands))
 
 
+class _WindowAttributes(TypedDict, total=False):
+    auto_pad: str
+    pads: list[int]
+    strides: list[int]
+    dilations: list[int]
+
+
 class _Window:
-    """The attributes that convolutions and pools share."""
+    """What convolutions and pools share."""
 
     def __init__(
         self,
         x: Operand,
-        kernel: Sequence[Any],
+        kernel: Sequence[Size],
         *,
         auto_pad: str = "NOTSET",
         pads: list[int] | None = None,
@@ -66,20 +85,16 @@ class _Window:
     ) -> None:
         self.x, self.count, self.auto_pad = x, x.rank - 2, auto_pad
         require(1 <= self.count <= 3, f"{self.count} spatial axes")
-        require(all(isinstance(size, int) for size in kernel), "a kernel whose size varies")
+        sizes = [size for size in kernel if isinstance(size, int)]
+        require(len(sizes) == len(kernel), "a kernel whose size varies")
         self.strides, self.dilations = strides or [1] * self.count, dilations or [1] * self.count
-        self.spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, self.dilations, strict=True)]
+        self.spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, self.dilations, strict=True)]
         pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * self.count
         self.given = list(zip(pads[: self.count], pads[self.count :], strict=True))
 
-    def shared(self, b: Builder, total: Size) -> tuple[Any, Any]:
-        less = b.compute(operator.floordiv, total, 2)
-        more = b.compute(operator.sub, total, less)
-        return (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
-
-    def sides(self, b: Builder) -> list[tuple[Any, Any]]:
+    def sides(self, b: ProgramBuilder) -> list[tuple[Size, Size]]:
         if not self.auto_pad.startswith("SAME"):
-            return self.given
+            return list(self.given)
         sides = []
         for length, span, stride in zip(self.x.dims[2:], self.spans, self.strides, strict=True):
             last = (
@@ -87,18 +102,23 @@ class _Window:
                 if stride > 1
                 else 0
             )
-            sides.append(self.shared(b, b.compute(torch.sym_max, b.compute(operator.sub, span - 1, last), 0)))
+            width = b.compute(torch.sym_max, b.compute(operator.sub, span - 1, last), 0)
+            less = b.compute(operator.floordiv, width, 2)
+            more = b.compute(operator.sub, width, less)
+            sides.append((less, more) if self.auto_pad == "SAME_UPPER" else (more, less))
         return sides
 
-    def padded(self, b: Builder, fill: float, most: Sequence[int] | None = None) -> tuple[Operand, list[int]]:
+    def padded(
+        self, b: ProgramBuilder, fill: float, most: Sequence[int] | None = None
+    ) -> tuple[Operand, list[int]]:
         """The input and the padding that is left to the operator, which takes only the same on both sides."""
         sides = self.sides(b)
-        limits = most or [side[0] for side in sides]
-        if all(type(p) is int and p == q and p <= limit for (p, q), limit in zip(sides, limits, strict=True)):
-            return self.x, [side[0] for side in sides]
+        even = [before for before, after in sides if isinstance(before, int) and before == after]
+        if len(even) == self.count and all(map(operator.le, even, most or even)):
+            return self.x, even
         return pad(b, self.x, dict(enumerate(sides, 2)), aten.constant_pad_nd.default, fill), [0] * self.count
 
-    def call(self, b: Builder, target: Any, x: Operand, *args: Any, channels: Size) -> Operand:
+    def call(self, b: ProgramBuilder, target: Function, x: Operand, *args: object, channels: Size) -> Operand:
         y = b.call(target, x, *args, dims=[x.dims[0], channels, *[None] * self.count])
         for axis in range(2, x.rank):
             y.dims[axis] = y.samples[0].shape[axis] if isinstance(self.x.dims[axis], int) else y.dims[axis]
@@ -107,14 +127,14 @@ class _Window:
 
 @rule("Conv")
 def _convolution(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     weight: Operand,
-    bias: Any = None,
+    bias: Operand | None = None,
     *,
     group: int = 1,
-    kernel_shape: Any = None,
-    **rest: Any,
+    kernel_shape: list[int] | None = None,
+    **rest: Unpack[_WindowAttributes],
 ) -> Operand:
     window = _Window(x, kernel_shape or weight.dims[2:], **rest)
     x, padding = window.padded(b, 0)
@@ -127,16 +147,16 @@ def _convolution(
 
 @rule("ConvTranspose")
 def _transposed_convolution(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     weight: Operand,
-    bias: Any = None,
+    bias: Operand | None = None,
     *,
     group: int = 1,
-    kernel_shape: Any = None,
+    kernel_shape: list[int] | None = None,
     output_padding: list[int] | None = None,
     output_shape: list[int] | None = None,
-    **rest: Any,
+    **rest: Unpack[_WindowAttributes],
 ) -> Operand:
     window = _Window(x, kernel_shape or weight.dims[2:], **rest)
     extra, sides = output_padding or [0] * window.count, window.given
@@ -145,10 +165,12 @@ def _transposed_convolution(
             span + more - step for span, more, step in zip(window.spans, extra, window.strides, strict=True)
         ]
         for axis, size in enumerate((output_shape or [])[-window.count :]):
-            require(isinstance(length := x.dims[axis + 2], int), "an output_shape for inputs of any size")
-            totals[axis] += length * window.strides[axis] - size  # type: ignore[operator]
-        extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
-        sides = [window.shared(b, max(total, 0)) for total in totals]
+            if not isinstance(length := x.dims[axis + 2], int):
+                raise Declined("an output_shape for inputs of any size")
+            totals[axis] += length * window.strides[axis] - size
+        extra = [more - min(width, 0) for more, width in zip(extra, totals, strict=True)]
+        halves = [(max(width, 0) // 2, (max(width, 0) + 1) // 2) for width in totals]
+        sides = halves if window.auto_pad == "SAME_UPPER" else [(more, less) for less, more in halves]
     padding = [min(side) for side in sides]
     target = getattr(
         getattr(aten, f"conv_transpose{window.count}d"), "default" if window.count == 1 else "input"
@@ -157,19 +179,19 @@ def _transposed_convolution(
     y = window.call(b, target, x, weight, bias, *options, channels=b.product([weight.dims[1], group]))
     for axis, (before, after) in enumerate(sides, 2):
         if before != after:
-            y = sliced(b, y, axis, max(before - after, 0), before - after if after > before else 2**63 - 1)
+            y = sliced(b, y, axis, max(before - after, 0), before - after if after > before else LAST_INDEX)
     return y
 
 
 @rule("MaxPool")
 def _max_pool(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     *,
     kernel_shape: list[int],
     ceil_mode: int = 0,
     storage_order: int = 0,
-    **rest: Any,
+    **rest: Unpack[_WindowAttributes],
 ) -> Operand:
     require(b.output_count == 1, "indices among its results")
     require(x.dtype.is_floating_point, "integer inputs")
@@ -184,13 +206,13 @@ def _max_pool(
 
 @rule("AveragePool")
 def _average_pool(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     *,
     kernel_shape: list[int],
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    **rest: Any,
+    **rest: Unpack[_WindowAttributes],
 ) -> Operand:
     window = _Window(x, kernel_shape, **rest)
     if set(window.dilations) != {1}:
@@ -204,16 +226,16 @@ def _average_pool(
 
 
 def _dilated_average(
-    b: Builder, window: _Window, kernel: list[int], ceils: bool, counts_pad: bool
+    b: ProgramBuilder, window: _Window, kernel: list[int], ceils: bool, counts_pad: bool
 ) -> Operand:
     """PyTorch has no such pool, so each axis in turn is averaged by a sum of slices."""
     x = window.x
     for axis, (before, after) in enumerate(window.sides(b)):
         length, stride, gap = x.dims[axis + 2], window.strides[axis], window.dilations[axis]
-        if not isinstance(length, int):
+        if not (isinstance(length, int) and isinstance(before, int) and isinstance(after, int)):
             raise Declined("dilations over a size that varies")
         room = length + before + after - window.spans[axis]
-        count = min((room + (stride - 1) * ceils) // stride, (length + before - 1) // stride) + 1
+        count = min((room + stride - 1 if ceils else room) // stride, (length + before - 1) // stride) + 1
         places = torch.arange(count)[:, None] * stride + torch.arange(kernel[axis]) * gap - before
         low, high = (-before, length + after) if counts_pad else (0, length)
         members = ((places >= low) & (places < high)).sum(1).view(-1, *[1] * (x.rank - axis - 3))
@@ -222,11 +244,11 @@ def _dilated_average(
             sliced(b, padded, axis + 2, i * gap, i * gap + (count - 1) * stride + 1, stride)
             for i in range(kernel[axis])
         ]
-        x = b.call(aten.div.Tensor, RULES["Sum"](b, *taps), b.constant(members, x.dtype))
+        x = b.call(aten.div.Tensor, total(b, *taps), b.constant(members, x.dtype))
     return x
 
 
-def _global_pool(target: Any, b: Builder, x: Operand) -> Operand:
+def _global_pool(target: Function, b: ProgramBuilder, x: Operand) -> Operand:
     return b.call(target, x, list(range(2, x.rank)), True, dims=[*x.dims[:2], *[1] * (x.rank - 2)])
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 
-from fxquant.frontends.onnx.builder import RULES, Builder, Operand, Size, require, rule
+from fxquant.frontends.onnx.builder import RULES, Function, Operand, ProgramBuilder, Size, require, rule
 from fxquant.frontends.onnx.layout_rules import flatten, reshape
 from fxquant.frontends.onnx.loading import DTYPES
 from fxquant.frontends.onnx.math_rules import add, multiply
@@ -21,7 +20,7 @@ _GRID_PADDINGS = ("zeros", "border", "reflection")
 
 @rule("BatchNormalization")
 def _batch_norm(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     *statistics: Operand,
     epsilon: float = 1e-5,
@@ -35,49 +34,51 @@ def _batch_norm(
 
 
 @rule("InstanceNormalization")
-def _instance_norm(b: Builder, x: Operand, gain: Operand, bias: Operand, *, epsilon: float = 1e-5) -> Operand:
-    return b.like(aten.group_norm.default, x, gain.samples[0].numel(), gain, bias, epsilon)
+def _instance_norm(
+    b: ProgramBuilder, x: Operand, weight: Operand, bias: Operand, *, epsilon: float = 1e-5
+) -> Operand:
+    return b.like(aten.group_norm.default, x, weight.samples[0].numel(), weight, bias, epsilon)
 
 
 @rule("GroupNormalization")
 def _group_norm(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
-    gain: Operand,
+    weight: Operand,
     bias: Operand,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Operand:
-    if b.opset < 21:  # one gain for each group
-        repeats = x.samples[0].shape[1] // gain.samples[0].numel()
-        gain, bias = (b.call(aten.repeat_interleave.self_int, part, repeats, 0) for part in (gain, bias))
-    return b.like(aten.group_norm.default, x, num_groups, gain, bias, epsilon)
+    if b.opset < 21:  # one weight for each group
+        repeats = x.samples[0].shape[1] // weight.samples[0].numel()
+        weight, bias = (b.call(aten.repeat_interleave.self_int, part, repeats, 0) for part in (weight, bias))
+    return b.like(aten.group_norm.default, x, num_groups, weight, bias, epsilon)
 
 
 def _normed_shape(x: Operand, axis: int) -> list[Size]:
-    """A size that is the same at both probes and that a gain spans is fixed by that gain."""
+    """A size that is the same at both probes and that a weight spans is fixed by that weight."""
     first, second = (list(sample.shape[axis:]) for sample in x.samples)
     return [a if a == c else size for a, c, size in zip(first, second, x.dims[axis:], strict=True)]
 
 
 @rule("LayerNormalization")
 def _layer_norm(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
-    gain: Operand,
-    bias: Any = None,
+    weight: Operand,
+    bias: Operand | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Operand]:
     shape = _normed_shape(x, axis)
-    if all(part is None or part.dims == shape for part in (gain, bias)):
-        y = b.like(aten.layer_norm.default, x, shape, gain, bias, epsilon)
+    if all(part is None or part.dims == shape for part in (weight, bias)):
+        y = b.like(aten.layer_norm.default, x, shape, weight, bias, epsilon)
     else:
-        y = multiply(b, b.like(aten.layer_norm.default, x, x.dims[axis:], None, None, epsilon), gain)
+        y = multiply(b, b.like(aten.layer_norm.default, x, x.dims[axis:], None, None, epsilon), weight)
         y = y if bias is None else add(b, y, bias)
     if b.output_count == 1:
         return [y]
@@ -90,14 +91,20 @@ def _layer_norm(
 
 @rule("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(
-    b: Builder, x: Operand, gain: Operand, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    b: ProgramBuilder,
+    x: Operand,
+    weight: Operand,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Operand:
     shape = _normed_shape(x, axis)
-    normed = b.like(aten.rms_norm.default, x, shape if gain.dims == shape else x.dims[axis:], None, epsilon)
-    return multiply(b, b.to(normed, gain.dtype), gain)
+    normed = b.like(aten.rms_norm.default, x, shape if weight.dims == shape else x.dims[axis:], None, epsilon)
+    return multiply(b, b.to(normed, weight.dtype), weight)
 
 
-def _softmax(target: Any, b: Builder, x: Operand, *, axis: int | None = None) -> Operand:
+def _softmax(target: Function, b: ProgramBuilder, x: Operand, *, axis: int | None = None) -> Operand:
     axis = (-1 if b.opset >= 13 else 1) if axis is None else axis
     if b.opset >= 13 or axis % x.rank == x.rank - 1:
         return b.like(target, x, axis)
@@ -108,14 +115,19 @@ RULES["Softmax"] = functools.partial(_softmax, aten.softmax.int)
 
 
 @rule("LogSoftmax")
-def _log_softmax(b: Builder, x: Operand, *, axis: int | None = None) -> Operand:
+def _log_softmax(b: ProgramBuilder, x: Operand, *, axis: int | None = None) -> Operand:
     wide = b.to(x, torch.promote_types(x.dtype, torch.float32))  # in float16, small results would become zero
     return b.to(_softmax(aten.log_softmax.int, b, wide, axis=axis), x.dtype)
 
 
 @rule("Dropout")
 def _dropout(
-    b: Builder, x: Operand, ratio: Any = None, training: Any = None, *, seed: int = 0
+    b: ProgramBuilder,
+    x: Operand,
+    ratio: Operand | None = None,
+    training: Operand | None = None,
+    *,
+    seed: int = 0,
 ) -> list[Operand]:
     require(training is None or not b.fixed(training, "a training mode")[0], "training mode")
     return [x, b.like(aten.ones_like.default, x, dtype=torch.bool)]
@@ -123,11 +135,11 @@ def _dropout(
 
 @rule("Resize")
 def _resize(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    roi: Operand | None = None,
+    scales: Operand | None = None,
+    sizes: Operand | None = None,
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
@@ -147,7 +159,7 @@ def _resize(
         given = dict(zip(axes, wanted, strict=True))
         dims = [given.get(axis, size) for axis, size in enumerate(x.dims)]
         return b.call(onnx_ops.resize, x, dims, [], mode, coordinates, nearest_mode, dims=dims)
-    given = dict(zip(axes, b.fixed(scales, "scales"), strict=True))
+    given = dict(zip(axes, b.fixed(scales or [], "scales"), strict=True))
     factors = [given.get(axis, 1.0) for axis in range(x.rank)]
     require(
         coordinates != "align_corners" or all(f % 1 == 0 for f in factors), "aligned corners at a fraction"
@@ -158,7 +170,7 @@ def _resize(
 
 @rule("GridSample")
 def _grid_sample(
-    b: Builder,
+    b: ProgramBuilder,
     x: Operand,
     grid: Operand,
     *,

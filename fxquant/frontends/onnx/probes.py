@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 import torch
@@ -21,7 +21,7 @@ from fxquant.ir.types import infer_types, is_tensor, shape_of
 from fxquant.models import calls
 
 Sizes = dict[str, int]
-# Tried in turn where there is no example: a short text, pictures, a spectrogram, a second of sound.
+# Tried in turn where there is no example: a short text, images, a spectrogram, a second of sound.
 _USUAL_LENGTHS = (8, 64, 224, 640, 3000, 16000)
 _MOST_VALUES = 2**24
 _FAR = 1024
@@ -31,14 +31,14 @@ _STRIDE = 32  # detectors and U-Nets take only multiples of this
 class Probes(NamedTuple):
     signature: Signature
     inputs: list[list[Tensor]]
-    outputs: list[list[Any]]
+    outputs: list[list[object]]
     others: list[Sizes]  # far shorter and far longer ones, at which the model need not run
 
 
 class _Run(NamedTuple):
     sizes: Sizes
     inputs: list[Tensor]
-    outputs: list[Any]
+    outputs: list[object]
 
 
 def signature_of(source: OnnxFile, inputs: Sequence[Input], probes: Sequence[Sizes] = ({}, {})) -> Signature:
@@ -48,7 +48,7 @@ def signature_of(source: OnnxFile, inputs: Sequence[Input], probes: Sequence[Siz
     return Signature(tuple(inputs), tuple(probes), names, arguments, {}, output)
 
 
-def find_probes(source: OnnxFile, example: Any, run: Callable[[list[Tensor]], list[Any]]) -> Probes:
+def find_probes(source: OnnxFile, example: object, run: Callable[[list[Tensor]], list[object]]) -> Probes:
     if not source.inputs:
         raise CaptureError(f"{source.label} has no inputs, so there is nothing to call it with.")
     inputs, tensors = _declared(source, example)
@@ -62,9 +62,8 @@ def add_type_probes(program: Program, others: Sequence[Sizes]) -> None:
     for sizes in others:
         signature, shapes = program.signature, list(map(shape_of, nodes))
         program.signature = dataclasses.replace(signature, probes=(*signature.probes, sizes))
-        with contextlib.suppress(
-            Exception
-        ):  # the graph does not hold there, or has results that only a run shows
+        # The graph may not hold there, or have results that only a run shows.
+        with contextlib.suppress(Exception):
             infer_types(program)
             if list(map(shape_of, nodes)) != shapes:
                 continue
@@ -85,7 +84,7 @@ def _greatest_stride(source: OnnxFile) -> int:
     return max(strides.values(), default=1)
 
 
-def _declared(source: OnnxFile, example: Any) -> tuple[list[Input], list[Tensor] | None]:
+def _declared(source: OnnxFile, example: object) -> tuple[list[Input], list[Tensor] | None]:
     """The file's inputs. A size with no name is named after its axis, so that inputs share it."""
     names, given = [entry.name for entry in source.inputs], {}
     try:
@@ -102,16 +101,19 @@ def _declared(source: OnnxFile, example: Any) -> tuple[list[Input], list[Tensor]
         raise DataError(f"The example, or first batch, does not fit the model. {error}") from error
 
 
-def _input(entry: onnx.ValueInfoProto, example: Any) -> Input:
+def _input(entry: onnx.ValueInfoProto, example: object) -> Input:
     kind = entry.type.tensor_type
     if kind.elem_type not in DTYPES:
         raise CaptureError(
             f"The input {entry.name!r} is no tensor of numbers. Cut the graph after the part that reads it, "
             "with onnx.utils.extract_model."
         )
-    if not kind.HasField("shape") and not isinstance(example, Tensor):
+    if kind.HasField("shape"):
+        dims = list(kind.shape.dim)
+    elif isinstance(example, Tensor):
+        dims = [onnx.TensorShapeProto.Dimension()] * example.dim()
+    else:
         raise CaptureError(f"The file gives no shape for the input {entry.name!r}. Pass example_inputs.")
-    dims = kind.shape.dim if kind.HasField("shape") else [onnx.TensorShapeProto.Dimension()] * example.dim()
     sizes = [
         dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or f"axis_{axis}"
         for axis, dim in enumerate(dims)
@@ -119,7 +121,7 @@ def _input(entry: onnx.ValueInfoProto, example: Any) -> Input:
     return Input(entry.name, DTYPES[kind.elem_type], tuple(sizes))
 
 
-def _split_names(inputs: list[Input], example: dict[str, Any]) -> list[Input]:
+def _split_names(inputs: list[Input], example: dict[str, object]) -> list[Input]:
     """Runtimes ignore the names of sizes, so some files give one name to sizes that differ."""
     seen: Sizes = {}
     result = []
@@ -138,7 +140,7 @@ class _Search:
         source: OnnxFile,
         inputs: list[Input],
         example: list[Tensor] | None,
-        run: Callable[[list[Tensor]], list[Any]],
+        run: Callable[[list[Tensor]], list[object]],
     ) -> None:
         self.source, self.inputs, self.example, self.run = source, inputs, example, run
         self.names = list(dict.fromkeys(d for entry in inputs for d in entry.dims if isinstance(d, str)))
@@ -185,7 +187,7 @@ class _Search:
         ]
         if names:
             yield self._summed(sizes | {name: 2 + index for index, name in enumerate(names)})
-        if names and all(sum(dim in names for dim in entry.dims) < 2 for entry in self.inputs):  # no picture
+        if names and all(sum(dim in names for dim in entry.dims) < 2 for entry in self.inputs):  # no image
             yield self._summed(sizes | {name: sizes[name] + _FAR for name in names})
 
     def _starts(self) -> Iterator[Sizes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ LAST_OPSET = 27  # that ONNX Runtime loads
 QUIET = 4  # errors are raised anyway, and probing causes some on purpose
 
 
-def is_random(nodes: Any) -> bool:
+def is_random(nodes: Iterable[onnx.NodeProto]) -> bool:
     return any(map(_draws, all_nodes(nodes)))
 
 
@@ -41,13 +41,13 @@ def _draws(node: onnx.NodeProto) -> bool:
     return node.op_type in _RANDOM or (node.op_type == "Dropout" and any(node.input[2:]))
 
 
-def to_arrays(value: Any) -> Any:
+def to_arrays(value: object) -> Any:
     if isinstance(value, Tensor):
         return value.detach().cpu().contiguous().numpy()
     return [to_arrays(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def to_tensors(value: Any, device: torch.device | None = None) -> Any:
+def to_tensors(value: object, device: torch.device | None = None) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         # Its uint64 is no type that PyTorch knows.
         return torch.from_numpy(value.astype(value.dtype.str)).to(device)
@@ -70,33 +70,33 @@ class Runner:
         self.serialized = seeded.SerializeToString()
         self.session = self._open()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"session": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.session = self._open()
 
-    def _open(self) -> Any:
+    def _open(self) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = self.threads, QUIET
         options.enable_cpu_mem_arena = False  # a graph may have hundreds of these sessions
         return onnxruntime.InferenceSession(self.serialized, options, providers=["CPUExecutionProvider"])
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+    def run(self, arrays: Mapping[str, object]) -> list[Any]:
         options = onnxruntime.RunOptions()
         options.log_severity_level = QUIET
-        return (self._open() if self.is_random else self.session).run(None, feed, options)
+        return (self._open() if self.is_random else self.session).run(None, arrays, options)
 
 
-class Reference:
+class OriginalModel:
     """The file as it stands: it says which sizes are valid, and what the imported graph must compute."""
 
     def __init__(self, source: OnnxFile) -> None:
         self.names = [entry.name for entry in source.inputs]
-        fed = [entry.name for entry in source.model.graph.input if entry.name in source.weights]
-        self.weights = {name: to_arrays(source.weights[name]) for name in fed}
+        large = [entry.name for entry in source.model.graph.input if entry.name in source.weights]
+        self.weights = {name: to_arrays(source.weights[name]) for name in large}
         try:
             self._run = Runner(source.model, torch.get_num_threads()).run
         except Exception as error:
@@ -107,12 +107,12 @@ class Reference:
                 ) from error
             from onnx.reference import ReferenceEvaluator  # slow, but it has every type and opset
 
-            self._run = lambda feed: list(ReferenceEvaluator(source.model).run(None, dict(feed)))
+            self._run = lambda arrays: list(ReferenceEvaluator(source.model).run(None, dict(arrays)))
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Tensor]) -> list[object]:
         return to_tensors(self._run(self.weights | dict(zip(self.names, to_arrays(inputs), strict=True))))
 
-    def loosely(self, inputs: Sequence[Tensor]) -> list[Any]:
+    def loosely(self, inputs: Sequence[Tensor]) -> list[object]:
         """The results when the float inputs and the large weights move in their last bits."""
         generator = np.random.default_rng(0)
 
@@ -122,5 +122,5 @@ class Reference:
             noise = generator.choice(np.array([-2, 2], x.dtype) * np.finfo(x.dtype).eps, x.shape)
             return np.asarray(x + np.nan_to_num(x) * noise)
 
-        feed = self.weights | dict(zip(self.names, to_arrays(inputs), strict=True))
-        return to_tensors(self._run({name: shaken(x) for name, x in feed.items()}))
+        arrays = self.weights | dict(zip(self.names, to_arrays(inputs), strict=True))
+        return to_tensors(self._run({name: shaken(x) for name, x in arrays.items()}))

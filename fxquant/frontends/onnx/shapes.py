@@ -8,28 +8,14 @@ from typing import Any
 
 import torch
 
-from fxquant.frontends.onnx.builder import RULES, Builder, Number, Operand, is_natural, rule
+from fxquant.frontends.onnx.builder import RULES, Number, Operand, ProgramBuilder, Size, is_natural, rule
 from fxquant.frontends.onnx.loading import DTYPES
 
 _INTEGERS = (torch.int32, torch.int64)
 _MOST_ITEMS = 64
 # Operators that only move entries, and which of their inputs hold them.
-_MOVERS = {
-    **dict.fromkeys(
-        (
-            "Gather",
-            "Unsqueeze",
-            "Squeeze",
-            "Slice",
-            "Reshape",
-            "Transpose",
-            "Expand",
-            "Split",
-            "Tile",
-            "Flatten",
-        ),
-        slice(0, 1),
-    ),
+_MOVE_THEIR_FIRST = "Gather Unsqueeze Squeeze Slice Reshape Transpose Expand Split Tile Flatten"
+_MOVERS = dict.fromkeys(_MOVE_THEIR_FIRST.split(), slice(0, 1)) | {
     "Concat": slice(None),
     "Where": slice(1, 3),
 }
@@ -45,17 +31,19 @@ _ARITHMETIC = {
 
 
 @rule("Shape")
-def _shape(b: Builder, x: Operand, *, start: int = 0, end: int | None = None) -> Operand:
+def _shape(b: ProgramBuilder, x: Operand, *, start: int = 0, end: int | None = None) -> Operand:
     sizes = x.dims[start:end]
     return b.from_items(sizes, [len(sizes)], torch.int64)
 
 
 @rule("Size")
-def _size(b: Builder, x: Operand) -> Operand:
+def _size(b: ProgramBuilder, x: Operand) -> Operand:
     return b.from_items([b.product(x.dims)], [], torch.int64)
 
 
-def on_items(b: Builder, op_type: str, inputs: Sequence[Operand | None], attributes: dict[str, Any]) -> Any:
+def on_items(
+    b: ProgramBuilder, op_type: str, inputs: Sequence[Operand | None], attributes: dict[str, Any]
+) -> Operand | list[Operand] | None:
     """The node's result where it is arithmetic on sizes; otherwise None."""
     given = [x for x in inputs if x is not None]
     is_known = all(x.items or (x.constant is not None and x.constant.numel() <= _MOST_ITEMS) for x in given)
@@ -83,23 +71,28 @@ def on_items(b: Builder, op_type: str, inputs: Sequence[Operand | None], attribu
     return b.from_items([b.compute(_ARITHMETIC[op_type], *pair) for pair in pairs], shape, x.dtype)
 
 
-def _equal(first: Any, second: Any) -> bool | None:
+def _equal(first: Size, second: Size) -> bool | None:
     if first is second or not any(isinstance(size, Number) for size in (first, second)):
         return bool(first == second)
-    number, other = (first, second) if isinstance(first, Number) else (second, first)
-    return False if number.is_natural and isinstance(other, int) and other < 0 else None
+    for number, other in ((first, second), (second, first)):
+        if isinstance(number, Number) and number.is_natural and isinstance(other, int) and other < 0:
+            return False
+    return None
 
 
-def _move(b: Builder, op_type: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+def _move(
+    b: ProgramBuilder, op_type: str, inputs: list[Operand | None], attributes: dict[str, object]
+) -> list[Operand] | None:
     """Runs the operator on the entries' positions."""
-    moved, pool = range(len(inputs))[_MOVERS[op_type]], list[Any]()
-    dtype = inputs[moved[0]].dtype
+    places, pool = range(len(inputs))[_MOVERS[op_type]], list[Size]()
+    moved = {index: x for index, x in enumerate(inputs) if x is not None and index in places}
     if any(x is not None and x.items for index, x in enumerate(inputs) if index not in moved):
         return None
-    for index in moved:
-        items = b.numbers(inputs[index])
-        inputs[index] = b.constant(torch.arange(len(pool), len(pool) + len(items)).view(inputs[index].dims))
+    for index, x in moved.items():
+        items = b.numbers(x)
+        inputs[index] = b.constant(torch.arange(len(pool), len(pool) + len(items)).view(x.samples[0].shape))
         pool += items
+    dtype = moved[places[0]].dtype
     result = RULES[op_type](b, *inputs, **attributes)
     parts = result if isinstance(result, list) else [result]
     if any(part.constant is None for part in parts):
