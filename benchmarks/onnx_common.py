@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -15,24 +14,24 @@ import numpy as np
 import onnxruntime
 from onnxruntime import quantization
 
-Feed = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
 RUNS_PER_ROUND = 3
 
 
 class Reader(quantization.CalibrationDataReader):
-    def __init__(self, feeds: Iterable[Feed]) -> None:
-        self.feeds = iter(feeds)
+    def __init__(self, batches: Iterable[Arrays]) -> None:
+        self.batches = iter(batches)
 
-    def get_next(self) -> Any:
-        return next(self.feeds, None)
+    def get_next(self) -> Arrays | None:
+        return next(self.batches, None)
 
 
-def quantize_statically(source: Path, path: Path, feeds: Iterable[Feed]) -> None:
+def quantize_statically(source: Path, path: Path, batches: Iterable[Arrays]) -> None:
     """onnxruntime.quantization's most accurate static setting on a CPU without VNNI."""
     quantization.quantize_static(
         source,
         path,
-        Reader(feeds),
+        Reader(batches),
         quant_format=quantization.QuantFormat.QDQ,
         per_channel=True,
         reduce_range=True,
@@ -48,16 +47,16 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def first_outputs(path: Path, feeds: Iterable[Feed]) -> list[np.ndarray]:
+def first_outputs(path: Path, batches: Iterable[Arrays]) -> list[np.ndarray]:
     session = open_session(path)
-    return [session.run(None, feed)[0] for feed in feeds]
+    return [session.run(None, arrays)[0] for arrays in batches]
 
 
 def distance(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def latencies(files: Mapping[str, Path], feed: Feed, rounds: int) -> dict[str, float]:
+def latencies(files: Mapping[str, Path], arrays: Arrays, rounds: int) -> dict[str, float]:
     """The least CPU milliseconds of a run. The files take turns, so that a busy spell slows them all alike."""
     sessions = {name: open_session(path) for name, path in files.items()}
     least = dict.fromkeys(files, float("inf"))
@@ -65,16 +64,16 @@ def latencies(files: Mapping[str, Path], feed: Feed, rounds: int) -> dict[str, f
         for name, session in sessions.items():
             for _ in range(RUNS_PER_ROUND):
                 start = time.thread_time()
-                session.run(None, feed)
+                session.run(None, arrays)
                 least[name] = min(least[name], 1000 * (time.thread_time() - start))
     return least
 
 
 def compare_classifiers(
-    files: Mapping[str, Path], feeds: Sequence[Feed], classes: np.ndarray, timed: Feed, rounds: int
+    files: Mapping[str, Path], batches: Sequence[Arrays], classes: np.ndarray, timed: Arrays, rounds: int
 ) -> None:
     """Prints a row for each file. The first is the float model."""
-    logits = {name: np.concatenate(first_outputs(path, feeds)) for name, path in files.items()}
+    logits = {name: np.concatenate(first_outputs(path, batches)) for name, path in files.items()}
     exact, times = next(iter(logits.values())), latencies(files, timed, rounds)
     print(f"{'':<44}{'correct':>9}{'agrees':>9}{'error':>9}{'ms':>8}{'MB':>8}")
     for name, path in files.items():

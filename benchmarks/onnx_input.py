@@ -21,7 +21,7 @@ import onnx_common
 import torch
 import yardstick
 from huggingface_hub import hf_hub_download
-from onnx_common import Feed, distance, first_outputs
+from onnx_common import Arrays, distance, first_outputs
 from onnxruntime import quantization
 from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -44,20 +44,20 @@ SPEECH = [
 ]
 
 
-def round_trip(source: Path, feeds: Sequence[Feed], folder: Path) -> None:
+def round_trip(source: Path, batches: Sequence[Arrays], folder: Path) -> None:
     module = as_module(capture(source))
     fq.export(module, folder / "again.onnx")
-    expected = first_outputs(source, feeds)
-    imported = max(map(distance, (module(feed)[0].numpy() for feed in feeds), expected))
-    exported = max(map(distance, first_outputs(folder / "again.onnx", feeds), expected))
+    expected = first_outputs(source, batches)
+    imported = max(map(distance, (module(arrays)[0].numpy() for arrays in batches), expected))
+    exported = max(map(distance, first_outputs(folder / "again.onnx", batches), expected))
     print(
         f"from ONNX Runtime on the original (relative L2): imported {imported:.1e}, exported {exported:.1e}"
     )
 
 
-def quantized(source: Path, scheme: str, feeds: Sequence[Feed] | None, folder: Path) -> Path:
+def quantized(source: Path, scheme: str, batches: Sequence[Arrays] | None, folder: Path) -> Path:
     path, start = folder / f"{scheme}.onnx", time.process_time()
-    fq.export(fq.quantize(source, scheme, feeds), path)
+    fq.export(fq.quantize(source, scheme, batches), path)
     print(f"{scheme} took {time.process_time() - start:.0f} CPU seconds", flush=True)
     return path
 
@@ -75,12 +75,12 @@ def dynamic_baseline(source: Path, folder: Path) -> Path:
     return folder / "dynamic.onnx"
 
 
-def encode(tokenizer: Any, texts: Any, names: Sequence[str], **options: Any) -> Feed:
+def encode(tokenizer: Any, texts: Any, names: Sequence[str], **options: Any) -> Arrays:
     encoded = tokenizer(texts, return_tensors="np", return_token_type_ids=True, padding=True, **options)
     return {name: encoded[name].astype("int64") for name in names}
 
 
-def paragraphs(tokenizer: Any, data: Path, names: Sequence[str]) -> list[Feed]:
+def paragraphs(tokenizer: Any, data: Path, names: Sequence[str]) -> list[Arrays]:
     lines = (data / "wikitext2" / "calibration.txt").read_text(encoding="utf-8").splitlines()
     long = [line for line in lines if len(line.split()) > TOKENS]
     chosen = long[:: len(long) // WINDOWS][:WINDOWS]
@@ -97,11 +97,11 @@ def distilbert(data: Path, folder: Path) -> None:
     }
     shapes = {name: {0: "batch", 1: "length"} for name in names}
     torch.onnx.export(model, (), kwargs=example, dynamic_shapes=shapes, verbose=False).save(source)
-    feeds, calibration = (
+    batches, calibration = (
         [encode(tokenizer, text, names) for text in texts],
         paragraphs(tokenizer, data, names),
     )
-    round_trip(source, [feeds[0], encode(tokenizer, texts[:5], names)], folder)
+    round_trip(source, [batches[0], encode(tokenizer, texts[:5], names)], folder)
     bare = baseline_source(source, folder)
     onnx_common.quantize_statically(bare, folder / "static.onnx", calibration)
     files = {
@@ -111,7 +111,7 @@ def distilbert(data: Path, folder: Path) -> None:
         "onnxruntime.quantization, static": folder / "static.onnx",
         "fxquant w8a8": quantized(source, "w8a8", calibration, folder),
     }
-    onnx_common.compare_classifiers(files, feeds, labels.numpy(), calibration[0], ROUNDS)
+    onnx_common.compare_classifiers(files, batches, labels.numpy(), calibration[0], ROUNDS)
 
 
 def minilm(data: Path, folder: Path) -> None:
@@ -120,15 +120,15 @@ def minilm(data: Path, folder: Path) -> None:
         Path(hf_hub_download(MINILM, "onnx/model.onnx")),
     )
     tokenizer, texts = AutoTokenizer.from_pretrained(MINILM), yardstick.sentences(data)[0]
-    feeds = [encode(tokenizer, text, names) for text in texts]
-    round_trip(source, [feeds[0], encode(tokenizer, texts[:5], names)], folder)
+    batches = [encode(tokenizer, text, names) for text in texts]
+    round_trip(source, [batches[0], encode(tokenizer, texts[:5], names)], folder)
     files = {
         "float": source,
         "onnxruntime.quantization, dynamic": dynamic_baseline(source, folder),
         "fxquant w8a8-dynamic": quantized(source, "w8a8-dynamic", None, folder),
     }
     means = {
-        name: np.stack([y[0].mean(0) for y in first_outputs(path, feeds)]) for name, path in files.items()
+        name: np.stack([y[0].mean(0) for y in first_outputs(path, batches)]) for name, path in files.items()
     }
     times = onnx_common.latencies(files, paragraphs(tokenizer, data, names)[0], ROUNDS)
     for name, path in files.items():
@@ -153,18 +153,18 @@ def piper(data: Path, folder: Path) -> None:
         "phoneme_id_map"
     ]
 
-    def feed(text: str, noise: float) -> Feed:
+    def spoken(text: str, noise: float) -> Arrays:
         ids = [number for phoneme in f"^{text}" for number in (*table[phoneme], *table["_"])] + table["$"]
         scales = np.float32([0.667 * noise, 1, 0.8 * noise])
         return {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": scales}
 
-    calibration, feeds = [feed(text, 1) for text in SPEECH[:4]], [feed(text, 0) for text in SPEECH[4:]]
-    round_trip(source, feeds, folder)
+    calibration, batches = [spoken(text, 1) for text in SPEECH[:4]], [spoken(text, 0) for text in SPEECH[4:]]
+    round_trip(source, batches, folder)
     files = {"float": source, "w8a16": quantized(source, "w8a16", None, folder)}
     files["w8a8"] = quantized(source, "w8a8", calibration, folder)
-    expected, times = first_outputs(source, feeds), onnx_common.latencies(files, feeds[0], 2)
+    expected, times = first_outputs(source, batches), onnx_common.latencies(files, batches[0], 2)
     for name, path in files.items():
-        pairs = list(zip(first_outputs(path, feeds), expected, strict=True))
+        pairs = list(zip(first_outputs(path, batches), expected, strict=True))
         length = max(abs(got.size / want.size - 1) for got, want in pairs)
         decibels = max(np.abs(spectrum(got) - spectrum(want)).mean() for got, want in pairs)
         print(
@@ -176,9 +176,9 @@ def piper(data: Path, folder: Path) -> None:
 def resnet(data: Path, folder: Path) -> None:
     """Only the round trip; onnx_resnet.py quantizes it."""
     model = AutoModelForImageClassification.from_pretrained(yardstick.CNN).eval()
-    pictures, source = yardstick.images(data / "imagenet" / "calibration.tar")[0], folder / "float.onnx"
-    torch.onnx.export(model, (pictures[:2],), dynamic_shapes=({0: "batch"},), verbose=False).save(source)
-    round_trip(source, [{"pixel_values": batch.numpy()} for batch in (pictures[:1], pictures[1:6])], folder)
+    images, source = yardstick.images(data / "imagenet" / "calibration.tar")[0], folder / "float.onnx"
+    torch.onnx.export(model, (images[:2],), dynamic_shapes=({0: "batch"},), verbose=False).save(source)
+    round_trip(source, [{"pixel_values": batch.numpy()} for batch in (images[:1], images[1:6])], folder)
 
 
 def main() -> None:

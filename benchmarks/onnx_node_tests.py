@@ -34,13 +34,13 @@ from fxquant.ir.interpreter import run_program
 from fxquant.ir.signature import Input
 from fxquant.ir.types import infer_types
 
-# The tests feed these as inputs. Real files store them, so each is tried both ways.
+# The tests give these as inputs. Real files store them, so each is tried both ways.
 SETTINGS = {"axes", "axis", "steps", "scales", "roi", "value", "constant_value", "ratio", "training_mode"}
 
 
 class Case(NamedTuple):
     name: str
-    op_type: str  # empty for an operator that is spelled out in others
+    op_type: str  # empty for an operator that is written out in others
     model: onnx.ModelProto
     inputs: list[Any]
     outputs: list[Any]
@@ -105,38 +105,38 @@ def check(case: Case, folder: Path) -> str:
         return "refused"
     # onnx cannot infer the types of every operator that may be kept.
     onnx.checker.check_model(folder / "case.onnx", full_check=not program.events)
-    runs, feed = [run_program(program, tensors)], {}
+    runs, arrays = [run_program(program, tensors)], {}
     if all(x.dtype is not torch.bfloat16 for x in (*tensors, *map(to_tensor, case.outputs))):
-        feed = {entry.name: to_arrays(x) for entry, x in zip(inputs, tensors, strict=True)}
-        runs.append(_run_exported(onnx.load(folder / "case.onnx"), feed))
+        arrays = {entry.name: to_arrays(x) for entry, x in zip(inputs, tensors, strict=True)}
+        runs.append(_run_exported(onnx.load(folder / "case.onnx"), arrays))
     if not (departing := [results for results in runs if not _agrees(case, results, case.outputs)]):
         return "kept" if program.events else "imported"
     # No runtime meets some tests. A result must then be what a runtime makes of the test's own model.
-    judges = _runtimes_results(case.model, feed)
+    references = _runtimes_results(case.model, arrays)
     for results in departing[: 1 if program.metadata.is_random else None]:  # an exported file draws anew
-        assert any(_agrees(case, results, theirs) for theirs in judges), "the results are wrong"
+        assert any(_agrees(case, results, theirs) for theirs in references), "the results are wrong"
     return "as a runtime"
 
 
-def _runtimes_results(model: onnx.ModelProto, feed: dict[str, Any]) -> list[list[onnx.TensorProto]]:
+def _runtimes_results(model: onnx.ModelProto, arrays: dict[str, Any]) -> list[list[onnx.TensorProto]]:
     older, results = copy.deepcopy(model), []
     for entry in older.opset_import:
         entry.version = min(entry.version, LAST_OPSET)
     with contextlib.suppress(Exception):
-        results.append(Runner(older).run(feed))
+        results.append(Runner(older).run(arrays))
     with contextlib.suppress(Exception):
-        results.append(list(ReferenceEvaluator(model).run(None, feed)))
+        results.append(list(ReferenceEvaluator(model).run(None, arrays)))
     return [list(map(_proto, outputs)) for outputs in results]
 
 
-def _run_exported(model: onnx.ModelProto, feed: dict[str, Any]) -> list[Any]:
+def _run_exported(model: onnx.ModelProto, arrays: dict[str, Any]) -> list[Any]:
     try:
-        return Runner(model).run(feed)
+        return Runner(model).run(arrays)
     except Exception as error:
         if "NOT_IMPLEMENTED" not in str(error):
             raise
     # For the types that ONNX Runtime has no kernel for.
-    return list(ReferenceEvaluator(model).run(None, feed))
+    return list(ReferenceEvaluator(model).run(None, arrays))
 
 
 def run(pattern: str = "", *, verbose: bool = False) -> int:

@@ -21,8 +21,8 @@ import fxquant as fq
 BATCH = 10
 
 
-def feeds_of(pictures: torch.Tensor) -> list[onnx_common.Feed]:
-    return [{"pixel_values": batch.numpy()} for batch in pictures.split(BATCH)]
+def batches_of(images: torch.Tensor) -> list[onnx_common.Arrays]:
+    return [{"pixel_values": batch.numpy()} for batch in images.split(BATCH)]
 
 
 def main() -> None:
@@ -37,21 +37,21 @@ def main() -> None:
 
     model = AutoModelForImageClassification.from_pretrained(yardstick.CNN).eval()
     calibration, _ = yardstick.images(options.data / "imagenet" / "calibration.tar")
-    pictures, classes = yardstick.images(options.data / "imagenet" / "eval.tar")
+    images, classes = yardstick.images(options.data / "imagenet" / "eval.tar")
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         files = {name: folder / f"{name}.onnx" for name in ("float", "onnxruntime.quantization", "fxquant")}
         shapes = ({0: "batch"},)
-        torch.onnx.export(model, (pictures[:2],), dynamic_shapes=shapes, verbose=False).save(files["float"])
+        torch.onnx.export(model, (images[:2],), dynamic_shapes=shapes, verbose=False).save(files["float"])
         config, start = fq.preset("w8a8", algorithms=options.algorithms, target="onnx"), time.process_time()
         source = model if options.source == "torch" else files["float"]
-        fq.export(fq.quantize(source, config, feeds_of(calibration)), files["fxquant"])
+        fq.export(fq.quantize(source, config, batches_of(calibration)), files["fxquant"])
         print(f"fxquant took {time.process_time() - start:.0f} CPU seconds", flush=True)
         onnx_common.quantize_statically(
-            files["float"], files["onnxruntime.quantization"], feeds_of(calibration)
+            files["float"], files["onnxruntime.quantization"], batches_of(calibration)
         )
         onnx_common.compare_classifiers(
-            files, feeds_of(pictures), classes.numpy(), feeds_of(pictures[:1])[0], options.rounds
+            files, batches_of(images), classes.numpy(), batches_of(images[:1])[0], options.rounds
         )
 
 

@@ -31,17 +31,17 @@ _WIDTH = 4
 
 class Sample(NamedTuple):
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     has_weights: bool  # its tensors after the first are constants
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.operators: set[Any] = set()
+        self.operators: set[object] = set()
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         self.operators.add(operator)
         return operator(*args, **(kwargs or {}))
 
@@ -53,14 +53,14 @@ class _InnerNoise(TorchDispatchMode):
         super().__init__()
         self.noise = noise
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         y = operator(*args, **(kwargs or {}))
         if operator not in (aten.mm.default, aten.addmm.default) or not y.numel():
             return y
         return y + (2 * torch.rand_like(y) - 1) * self.noise * y.abs().max()
 
 
-def _operators(sample: Sample) -> set[Any]:
+def _operators(sample: Sample) -> set[object]:
     """What tracing would see: inference mode leaves composite operators whole. Empty if the sample fails."""
     args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (sample.args, sample.kwargs))
     # Any function mode turns attention's fast path off, as tracing does.
@@ -71,7 +71,7 @@ def _operators(sample: Sample) -> set[Any]:
 
 
 def _layer(shape: torch.Size, weight: Callable[[int], Tensor]) -> nn.Module:
-    """A pointwise convolution for a picture, and else a linear layer."""
+    """A pointwise convolution for an image, and else a linear layer."""
     is_image = 3 <= len(shape) <= 5
     matrix = weight(shape[1] if is_image else shape[-1] if shape else 1)
     build = getattr(nn, f"Conv{len(shape) - 2}d") if is_image else nn.Linear
@@ -95,7 +95,7 @@ class Case(nn.Module):
     All weights survive quantization unchanged, so a weight-only model must match the float one closely.
     """
 
-    def __init__(self, name: str, sample: Sample, operators: set[Any]) -> None:
+    def __init__(self, name: str, sample: Sample, operators: set[object]) -> None:
         super().__init__()
         self.name, self.function = name, sample.function
         self.noise: float | None = None
@@ -106,13 +106,13 @@ class Case(nn.Module):
         self.leaves, self.tree = pytree.tree_flatten((sample.args, sample.kwargs))
         places = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         floats = [index for index in places if self.leaves[index].is_floating_point()]
-        self.fed = (floats[:1] if sample.has_weights else floats) or places[:1]
-        for index in set(places) - set(self.fed):
+        self.varied = (floats[:1] if sample.has_weights else floats) or places[:1]
+        for index in set(places) - set(self.varied):
             self.register_buffer(f"constant_{index}", self.leaves[index].detach().contiguous())
-        for weight in itertools.chain(self.parameters(), self.buffers()) if is_layer else ():
-            if weight.is_floating_point() and weight.dim() > 1:
+        for weight in itertools.chain(self.parameters(), self.buffers()):
+            if is_layer and weight.is_floating_point() and weight.dim() > 1:
                 weight.data = _exact(weight.data)
-        given = [self.leaves[index].detach().float().contiguous() for index in self.fed] or [torch.ones(1)]
+        given = [self.leaves[index].detach().float().contiguous() for index in self.varied] or [torch.ones(1)]
         self.inputs = [
             x if x.dim() and x.numel() else x.flatten() if x.numel() else torch.ones(1) for x in given
         ]
@@ -136,7 +136,7 @@ class Case(nn.Module):
     def operate(self, inputs: list[Tensor]) -> list[Tensor]:
         leaves = [getattr(self, f"constant_{index}", leaf) for index, leaf in enumerate(self.leaves)]
         made = [self._shaken(layer(x), layer) for layer, x in zip(self.before, inputs, strict=True)]
-        for index, x in zip(self.fed, made, strict=False):
+        for index, x in zip(self.varied, made, strict=False):
             like = leaves[index]
             x = x if like.dim() and like.numel() else x[: like.numel()].reshape(like.shape)
             leaves[index] = (
@@ -147,7 +147,7 @@ class Case(nn.Module):
             output = self.function(*args, **kwargs)
         results = [y for y in pytree.tree_leaves(output) if isinstance(y, Tensor)]
         results = [y if y.dtype is torch.float32 else y.float() for y in results]
-        return [y if y.dim() else y.reshape(1) for y in results] + ([] if self.fed else made)
+        return [y if y.dim() else y.reshape(1) for y in results] + ([] if self.varied else made)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return [

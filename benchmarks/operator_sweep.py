@@ -65,9 +65,9 @@ class Together(nn.Module):
 
     def forward(self, inputs: Call) -> list[Tensor]:
         for case, own in zip(self.members, inputs, strict=True):
-            for x, example in zip(own, case.inputs, strict=True) if case.is_fixed else ():
-                if tuple(map(int, x.shape)) != example.shape:  # reading a size as a number fixes it
-                    raise ValueError("another size")
+            # Reading a size as a number fixes it.
+            if case.is_fixed and [tuple(map(int, x.shape)) for x in own] != [x.shape for x in case.inputs]:
+                raise ValueError("another size")
         return [y for case, own in zip(self.members, inputs, strict=True) for y in case(own)]
 
 
@@ -114,9 +114,9 @@ def _backends(converted: Any, scheme: str, is_alone: bool) -> Iterator[tuple[str
         session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
 
     def run(call: Call) -> list[Tensor]:
-        arrays = (x.numpy() for x in itertools.chain(*call))
-        feed = {entry.name: array for entry, array in zip(session.get_inputs(), arrays, strict=True)}
-        return [torch.from_numpy(y) for y in session.run(None, feed)]
+        pairs = zip(session.get_inputs(), itertools.chain(*call), strict=True)
+        arrays = {entry.name: x.numpy() for entry, x in pairs}
+        return [torch.from_numpy(y) for y in session.run(None, arrays)]
 
     yield "ONNX Runtime", run
 
@@ -229,9 +229,9 @@ def sweep(
             warnings.simplefilter("ignore")
             _outcomes(cases("nn.Conv2d", 1))  # loads what each process would otherwise load anew
             for entry in filter(re.compile(pattern).search, ENTRIES):
-                is_chosen = random.Random(f"{seed} {entry}").random() < share
-                for members in _models(cases(entry, most) if is_chosen else []):
-                    yield from settle(members).items()
+                if random.Random(f"{seed} {entry}").random() < share:
+                    for members in _models(cases(entry, most)):
+                        yield from settle(members).items()
     finally:
         torch.set_num_threads(threads)
 

@@ -38,6 +38,7 @@ def test_loading_in_a_process_that_lacks_the_models_class(tmp_path):
         fq.save(quantized, tmp_path / name)
     script = (
         "import sys, torch, fxquant as fq\n"
+        "assert 'pydantic' not in sys.modules\n"
         "print(fq.load(sys.argv[1])(torch.ones(1, 3, 9, 9)).tolist())\n"
         "assert 'transformers' not in sys.modules and 'onnx' not in sys.modules\n"
         "print(fq.load(sys.argv[2]).generate(torch.tensor([[5, 6]]), max_new_tokens=4).tolist())"

@@ -54,13 +54,13 @@ class Exported:
                 counts[onnx.TensorProto.DataType.Name(tensor.data_type)] += count
         return counts
 
-    def feed(self, inputs):
+    def arrays(self, inputs):
         """A batch of the zoo as the file's inputs, with what a call may leave out filled in."""
         entries = self.session.get_inputs()
         named = (
             inputs if isinstance(inputs, dict) else {e.name: x for e, x in zip(entries, inputs, strict=False)}
         )
-        feed = {}
+        arrays = {}
         for entry in entries:
             name = entry.type.removeprefix("tensor(").removesuffix(")")
             if entry.name in named:
@@ -74,12 +74,12 @@ class Exported:
                     value = torch.arange(ids.shape[1]).expand(ids.shape)
                 else:
                     value = torch.full_like(ids, "mask" in entry.name)
-            feed[entry.name] = value.numpy().astype(NUMPY_TYPES.get(name, name))
-        return feed
+            arrays[entry.name] = value.numpy().astype(NUMPY_TYPES.get(name, name))
+        return arrays
 
     def logits(self, inputs, *, exact=False):
         session = self.exact_session if exact else self.session
-        return torch.from_numpy(session.run(None, self.feed(inputs))[0]).float()
+        return torch.from_numpy(session.run(None, self.arrays(inputs))[0]).float()
 
     def error(self, module, inputs, *, exact=False):
         return zoo.distance(self.logits(inputs, exact=exact), zoo.logits(module, inputs))

@@ -1,4 +1,4 @@
-"""Arguments, sizes and values at which the usual spelling of an operator goes wrong."""
+"""Arguments, sizes and values at which the usual form of an operator goes wrong."""
 
 import pytest
 import torch
@@ -22,8 +22,8 @@ class Then(nn.Module):
 
 
 def run(session, *inputs):
-    feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
-    return [torch.from_numpy(y) for y in session.run(None, feed)]
+    arrays = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+    return [torch.from_numpy(y) for y in session.run(None, arrays)]
 
 
 def captured(model, example, path):

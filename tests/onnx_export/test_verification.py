@@ -79,8 +79,8 @@ def test_planted_faults_leave_the_earlier_file(preset, tmp_path, monkeypatch):
     fq.export(module, path)
     before = path.read_bytes()
     for fault in (swap_layers, change_scale, drop_tensor):
-        with monkeypatch.context() as patches, pytest.raises(fq.ExportError, match="failed its check"):
-            plant(fault, patches)
+        with monkeypatch.context() as patch, pytest.raises(fq.ExportError, match="failed its check"):
+            plant(fault, patch)
             fq.export(module, path)
         assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
@@ -97,7 +97,7 @@ def test_a_large_file_is_checked_in_pieces(threshold, tmp_path, monkeypatch):
 
     monkeypatch.setattr(pieces, "open_session", watch)
     module = rounded(Residual(), "w8a8")
-    assert fq.export(module, tmp_path / "model.onnx", external_data_threshold=threshold) < 1e-3
+    assert fq.export(module, tmp_path / "model.onnx", external_data_threshold=threshold).check.error < 1e-3
     assert len(held) >= DEPTH and max(held) < 2 * WIDTH * WIDTH
     plant(swap_layers, monkeypatch)
     with pytest.raises(fq.ExportError, match="layers.2"):
@@ -107,7 +107,7 @@ def test_a_large_file_is_checked_in_pieces(threshold, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 def test_a_loaded_model_is_checked_too(name, quantized, tmp_path, capfd):
     fq.save(quantized(name, "w8a8"), tmp_path / "saved")
-    error = fq.export(fq.load(tmp_path / "saved"), tmp_path / "model.onnx")
+    error = fq.export(fq.load(tmp_path / "saved"), tmp_path / "model.onnx").check.error
     assert f"{error:.2e}" in capfd.readouterr().out
 
 
@@ -118,7 +118,7 @@ def test_ties_between_experts_are_no_fault(tmp_path):
             return x.gather(-1, scores.topk(8).indices)
 
     module = rounded(Routed(WIDTH, WIDTH).bfloat16(), "w8a16", X.bfloat16())
-    assert fq.export(module, tmp_path / "model.onnx") > 0.25  # it chooses others, as float32 does
+    assert fq.export(module, tmp_path / "model.onnx").check.error > 0.25  # it chooses others, as float32 does
 
 
 def test_a_model_that_magnifies_rounding_errors_is_written_only_unchecked(tmp_path):
@@ -130,7 +130,7 @@ def test_a_model_that_magnifies_rounding_errors_is_written_only_unchecked(tmp_pa
     with pytest.raises(fq.ExportError, match="magnifies rounding errors.*verify=False"):
         fq.export(module, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
-    assert fq.export(module, tmp_path / "model.onnx", verify=False) is None
+    assert fq.export(module, tmp_path / "model.onnx", verify=False).check is None
 
 
 @pytest.mark.parametrize("has_example", [True, False])

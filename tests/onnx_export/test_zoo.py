@@ -131,17 +131,17 @@ def test_generating_with_the_cache_from_a_padded_batch(name, cache, quantized, e
         return_dict_in_generate=True,
     )
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    feed = file.feed({"input_ids": ids, "attention_mask": mask, "position_ids": positions})
-    past_names = [key for key in feed if key.startswith("past_key_values")]
+    arrays = file.arrays({"input_ids": ids, "attention_mask": mask, "position_ids": positions})
+    past_names = [key for key in arrays if key.startswith("past_key_values")]
     assert len(expected.logits) == 6
     for step, wanted in enumerate(expected.logits):
-        logits, *present = file.exact_session.run(None, feed)
+        logits, *present = file.exact_session.run(None, arrays)
         assert zoo.distance(torch.from_numpy(logits[:, -1]), wanted) < (1e-5 if cache == "float" else 2e-3)
         assert logits[:, -1].argmax(-1).tolist() == expected.sequences[:, 5 + step].tolist()
-        feed = dict(zip(past_names, present, strict=True)) | {
+        arrays = dict(zip(past_names, present, strict=True)) | {
             "input_ids": logits[:, -1:].argmax(-1),
-            "attention_mask": np.pad(feed["attention_mask"], [(0, 0), (0, 1)], constant_values=1),
-            "position_ids": feed["position_ids"][:, -1:] + 1,
+            "attention_mask": np.pad(arrays["attention_mask"], [(0, 0), (0, 1)], constant_values=1),
+            "position_ids": arrays["position_ids"][:, -1:] + 1,
         }
     assert {array.dtype.name for array in present} == {"float32" if cache == "float" else "uint8"}
 

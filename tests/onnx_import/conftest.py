@@ -1,4 +1,4 @@
-"""Small ONNX models in the spellings of real exporters, and ONNX Runtime as the judge of every result."""
+"""Small ONNX models in the variants of real exporters, and ONNX Runtime as the reference for every result."""
 
 import collections
 import itertools
@@ -26,7 +26,7 @@ def build(text, opset=17, **weights):
     for name, value in weights.items():
         if isinstance(value, tuple):
             spread = (value[0] if len(value) == 2 else np.prod(value[1:]) if len(value) > 2 else 16) ** -0.5
-            value = (random.normal(size=value) * spread + name.startswith("gain")).astype("float32")
+            value = (random.normal(size=value) * spread + name.startswith("gamma")).astype("float32")
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
     for node in model.graph.node:
         node.name = f"/{node.output[0].replace('_', '/')}/{node.op_type}"
@@ -39,7 +39,7 @@ def _norm(name, x):
         name,
         f"""@_mean = ReduceMean<axes=[-1]>({x}) @_c = Sub({x}, @_mean) @_sq = Pow(@_c, two)
         @_var = ReduceMean<axes=[-1]>(@_sq) @_e = Add(@_var, eps) @_sd = Sqrt(@_e) @_n = Div(@_c, @_sd)
-        @_g = Mul(@_n, gain@) @ = Add(@_g, bias@)
+        @_g = Mul(@_n, gamma@) @ = Add(@_g, bias@)
         """,
     )
 
@@ -85,7 +85,7 @@ def transformer():
         **{name: np.float32(value) for name, value in numbers.items()},
         **{f"w{name}": (WIDTH, WIDTH) for name in layers},
         **{f"bias{name}": (WIDTH,) for name in (*layers, "n1", "n2", "n3")},
-        **{f"gain{name}": (WIDTH,) for name in ("n1", "n2", "n3")},
+        **{f"gamma{name}": (WIDTH,) for name in ("n1", "n2", "n3")},
     )
 
 
@@ -98,7 +98,7 @@ def cnn():
     """With TensorFlow's uneven padding, a BatchNorm, a skip over an upsampling and a classifier."""
     return build(
         """g (float[batch, 3, height, width] x) => (float[batch, 10] y) {
-        c1 = Conv<strides=[2, 2], pads=[0, 0, 1, 1]>(x, w1) b = BatchNormalization(c1, gain, b1, b2, gainvar)
+        c1 = Conv<strides=[2, 2], pads=[0, 0, 1, 1]>(x, w1) b = BatchNormalization(c1, gamma, b1, b2, gammavar)
         r1 = Relu(b) c2 = Conv<pads=[1, 1, 1, 1]>(r1, w2, b2) r2 = Relu(c2)
         c3 = Conv<strides=[2, 2], pads=[0, 0, 1, 1]>(r2, w3, b1) s = Sigmoid(c3) t = Mul(c3, s)
         u = Resize(t, , scales) j = Add(u, r1) c4 = Conv(j, w4, b1) r4 = Relu(c4)
@@ -111,11 +111,11 @@ def cnn():
         w5=(10, 16),
         b5=(10,),
         scales=np.float32([1, 1, 2, 2]),
-        **dict.fromkeys(("gain", "gainvar", "b1", "b2"), (16,)),
+        **dict.fromkeys(("gamma", "gammavar", "b1", "b2"), (16,)),
     )
 
 
-def pictures(batch=4, height=16, width=16, seed=0):
+def images(batch=4, height=16, width=16, seed=0):
     return {"x": np.random.default_rng(seed).normal(size=(batch, 3, height, width)).astype("float32")}
 
 
@@ -128,8 +128,8 @@ def session(model, optimized=None):
     )
 
 
-def run(model, feed):
-    return session(model).run(None, feed)
+def run(model, arrays):
+    return session(model).run(None, arrays)
 
 
 def error(got, want):
@@ -152,5 +152,5 @@ def kit(tmp_path):
         session(path, tmp_path / "optimized.onnx")
         return collections.Counter(node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node)
 
-    tools = build, transformer, text, cnn, pictures, session, run, error, export, kernels
+    tools = build, transformer, text, cnn, images, session, run, error, export, kernels
     return types.SimpleNamespace(**{tool.__name__: tool for tool in tools})

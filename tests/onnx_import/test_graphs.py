@@ -19,13 +19,13 @@ def noise(*shape):
     return np.random.default_rng(sum(shape)).normal(size=shape).astype("float32")
 
 
-def check(kit, model, feeds, example=None, tolerance=1e-5):
+def check(kit, model, batches, example=None, tolerance=1e-5):
     program = run_passes(capture(model, example), [Canonicalize()], Context(fq.Config()))
     module = as_module(program)
     original, exported = kit.session(model), kit.session(kit.export(module))
-    for feed in feeds:
+    for arrays in batches:
         for want, ours, theirs in zip(
-            original.run(None, feed), module(feed), exported.run(None, feed), strict=True
+            original.run(None, arrays), module(arrays), exported.run(None, arrays), strict=True
         ):
             assert kit.error(ours, want) < tolerance and kit.error(theirs, want) < tolerance
     return program
@@ -53,7 +53,7 @@ def test_a_spelled_out_transformer_becomes_the_operators_of_a_traced_one(kit):
 
 
 def test_a_cnn_holds_at_other_sizes(kit):
-    assert not kept(check(kit, kit.cnn(), [kit.pictures(1, 4, 4), kit.pictures(3, 24, 36)]))
+    assert not kept(check(kit, kit.cnn(), [kit.images(1, 4, 4), kit.images(3, 24, 36)]))
 
 
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
@@ -91,8 +91,8 @@ def test_a_detector_that_finds_nothing_on_the_probes_still_finds_boxes(kit):
         overlap=np.float32([0.5]),
         least=np.float32(5),
     )
-    feeds = [{"boxes": noise(1, 9, 4), "scores": noise(9) * gain} for gain in (0.1, 6, 100)]
-    program = check(kit, model, feeds)
+    batches = [{"boxes": noise(1, 9, 4), "scores": noise(9) * factor} for factor in (0.1, 6, 100)]
+    program = check(kit, model, batches)
     assert kept(program) == ["/chosen/NonMaxSuppression"] and program.metadata.sizes_follow_data
 
 
@@ -128,12 +128,12 @@ def test_a_decoder_with_a_cache_needs_no_example(kit):
         w=(8, 8),
         two=[2],
     )
-    feeds = [
+    batches = [
         {"x": noise(1, new, 8), "past": noise(1, old, 8), "mask": noise(1, new + old)}
         for new, old in [(3, 0), (1, 9)]
     ]
-    check(kit, model, feeds)
-    check(kit, model, feeds, example=feeds[0])
+    check(kit, model, batches)
+    check(kit, model, batches, example=batches[0])
 
 
 def test_sizes_are_tied_by_what_runs_not_by_their_names(kit):
@@ -141,8 +141,8 @@ def test_sizes_are_tied_by_what_runs_not_by_their_names(kit):
     program = check(kit, model, [{"x": noise(4, 7), "z": noise(4, 7)}])
     assert program.signature.inputs[0].dims == program.signature.inputs[1].dims
     model = kit.build("g (float[2, n] x, float[2, n] z) => (float[2, m] y) { y = Concat<axis=1>(x, z) }")
-    feed = {"x": noise(2, 3), "z": noise(2, 5)}
-    check(kit, model, [feed], example=feed)
+    arrays = {"x": noise(2, 3), "z": noise(2, 5)}
+    check(kit, model, [arrays], example=arrays)
 
 
 def test_half_precision_files_keep_their_types(kit):
@@ -225,12 +225,12 @@ def test_a_squeeze_with_no_axes_drops_a_batch_of_one(kit, last):
 
 def test_negative_ids_count_from_the_end_of_a_table(kit):
     model = kit.build("g (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=(9, 8))
-    feed = {"ids": np.array([-1, 0, -9, 8])}
-    assert "embedding" in operators(check(kit, model, [feed]))
+    arrays = {"ids": np.array([-1, 0, -9, 8])}
+    assert "embedding" in operators(check(kit, model, [arrays]))
     quantized = fq.quantize(
         model, fq.Config(layer_type_quant_config={"Gather": fq.preset("w8a16").global_quant_config})
     )
-    assert 0 < kit.error(kit.run(kit.export(quantized), feed)[0], kit.run(model, feed)[0]) < 0.01
+    assert 0 < kit.error(kit.run(kit.export(quantized), arrays)[0], kit.run(model, arrays)[0]) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -254,8 +254,8 @@ def test_dropout_in_training_mode_drops(kit):
         half=np.float32(0.5),
         on=np.array(True),
     )
-    quantized, feed = fq.quantize(model, "w8a16"), {"x": noise(32, 64)}
-    for y in (quantized(feed)[0].numpy(), kit.run(kit.export(quantized), feed)[0]):
+    quantized, arrays = fq.quantize(model, "w8a16"), {"x": noise(32, 64)}
+    for y in (quantized(arrays)[0].numpy(), kit.run(kit.export(quantized), arrays)[0]):
         assert 0.4 < (y == 0).mean() < 0.6
 
 

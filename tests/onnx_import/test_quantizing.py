@@ -21,12 +21,12 @@ def texts(kit):
     return [kit.text(seed=seed) for seed in range(4)]
 
 
-def judge(kit, model, quantized, feed, bound):
+def check_export(kit, model, quantized, arrays, bound):
     """The file is near the float model, and nearer still to the simulation."""
     path = kit.export(quantized)
-    got = kit.run(path, feed)[0]
-    assert 0 < kit.error(got, kit.run(model, feed)[0]) < bound
-    assert kit.error(got, quantized(feed)[0]) < max(bound / 2, 0.02)
+    got = kit.run(path, arrays)[0]
+    assert 0 < kit.error(got, kit.run(model, arrays)[0]) < bound
+    assert kit.error(got, quantized(arrays)[0]) < max(bound / 2, 0.02)
     return path
 
 
@@ -47,7 +47,7 @@ def judge(kit, model, quantized, feed, bound):
 )
 def test_schemes(kit, scheme, stored, bound):
     model = kit.transformer()
-    path = judge(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), bound)
+    path = check_export(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), bound)
     matrices = [
         t.data_type for t in onnx.load(path).graph.initializer if t.dims == [32, 32] and t.name[0] == "w"
     ]
@@ -56,8 +56,8 @@ def test_schemes(kit, scheme, stored, bound):
 
 def test_power_of_two_scales(kit):
     spec, model = Spec(D.int8, scale_type="pof2"), kit.cnn()
-    path = judge(
-        kit, model, fq.quantize(model, config(spec, spec, spec), [kit.pictures()]), kit.pictures(), 0.1
+    path = check_export(
+        kit, model, fq.quantize(model, config(spec, spec, spec), [kit.images()]), kit.images(), 0.1
     )
     graph = onnx.load(path).graph
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
@@ -86,13 +86,13 @@ def test_algorithms_find_their_places(kit, algorithm, subjects):
     }
     assert set(subjects) <= changed
     assert not [event for event in events(quantized) if "undone" in event.detail]
-    judge(kit, model, quantized, kit.text(2, 9), 0.08)
+    check_export(kit, model, quantized, kit.text(2, 9), 0.08)
 
 
 def test_onnx_runtime_fuses_the_files(kit):
     model = kit.cnn()
-    quantized = fq.quantize(model, "w8a8", [kit.pictures(seed=seed) for seed in range(4)])
-    kernels = kit.kernels(judge(kit, model, quantized, kit.pictures(2, 20, 24), 0.05))
+    quantized = fq.quantize(model, "w8a8", [kit.images(seed=seed) for seed in range(4)])
+    kernels = kit.kernels(check_export(kit, model, quantized, kit.images(2, 20, 24), 0.05))
     assert kernels["QLinearConv"] == 4 and not kernels["Pad"] and not kernels["BatchNormalization"]
     kernels = kit.kernels(kit.export(fq.quantize(kit.transformer(), "w8a8-dynamic")))
     assert kernels["MatMulIntegerToFloat"] == 7 and not kernels["Erf"] and not kernels["ReduceMean"]
@@ -105,7 +105,7 @@ def test_a_classifiers_last_layers_run_on_its_one_token(kit, scheme, token):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(token), "token"))
     model.graph.node.append(onnx.helper.make_node("Gather", ["y", "token"], ["label"], axis=1))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("label", 1, ["batch", 32]))
-    path = judge(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), 0.25)
+    path = check_export(kit, model, fq.quantize(model, scheme, texts(kit)), kit.text(2, 9), 0.25)
     operators = [node.op_type for node in onnx.load(path).graph.node]
     assert "Slice" in operators[operators.index("Softmax") : operators.index("Gelu")]
     assert kit.kernels(path)["MatMulNBits" if scheme == "w4a16" else "MatMulIntegerToFloat"] == 7
@@ -145,14 +145,14 @@ def test_a_reader_and_names_of_any_characters(kit):
     model.graph.output[0].name = model.graph.node[-1].output[0] = "self"
 
     class Reader(CalibrationDataReader):
-        batches = iter([{name: kit.pictures(seed=seed)["x"]} for seed in range(2)])
+        batches = iter([{name: kit.images(seed=seed)["x"]} for seed in range(2)])
 
         def get_next(self):
             return next(self.batches, None)
 
-    quantized, feed = fq.quantize(model, plain("w8a8"), Reader()), {name: kit.pictures()["x"]}
-    judge(kit, model, quantized, feed, 0.05)
-    assert torch.equal(quantized(**feed)["self"], quantized(feed[name])[0])
+    quantized, arrays = fq.quantize(model, plain("w8a8"), Reader()), {name: kit.images()["x"]}
+    check_export(kit, model, quantized, arrays, 0.05)
+    assert torch.equal(quantized(**arrays)["self"], quantized(arrays[name])[0])
 
 
 def voice(kit):
@@ -216,7 +216,7 @@ def float_operators(path):
 @pytest.mark.parametrize("activations", [Spec(D.uint8), Spec(D.int8, scale_type="pof2"), Spec(D.uint16)])
 def test_all_operators_leaves_no_float_in_a_cnn(kit, activations):
     model, scheme = kit.cnn(), config(Spec(D.int8, **ROWS), activations, all_operators=True)
-    path = judge(kit, model, fq.quantize(model, scheme, [kit.pictures()]), kit.pictures(), 0.1)
+    path = check_export(kit, model, fq.quantize(model, scheme, [kit.images()]), kit.images(), 0.1)
     # A signed grid cannot do a ReLU's work, so that stays behind its convolution, where NPUs fuse it.
     assert set(float_operators(path)) == ({"Conv", "Relu"} if activations.symmetric else set())
 
@@ -225,7 +225,7 @@ def test_all_operators_spares_masks_and_obeys_exclude(kit):
     model, padded = kit.transformer(), kit.text(3, 9)
     padded["attention_mask"][0, 3:] = 0
     quantized = fq.quantize(model, plain("w8a8", all_operators=True, exclude=["/r2"]), texts(kit))
-    left = float_operators(judge(kit, model, quantized, padded, 0.1))
+    left = float_operators(check_export(kit, model, quantized, padded, 0.1))
     assert "Softmax" in left and not {"LayerNormalization", "Gelu", "Gemm", "Transpose"} & set(left)
     skipped = {event.subject: event.detail for event in events(quantized, "insert_observers", "skipped")}
     assert "mask" in skipped["add in /a/m/Add"] and "excluded" in skipped["add in /r2/Add"]
@@ -236,7 +236,7 @@ def test_all_operators_on_pytorch_models(kit, name):
     model, data = zoo.model(name), zoo.data(name, count=2)
     quantized = fq.quantize(model, plain("w8a8", all_operators=True), data)
     assert zoo.distance(zoo.logits(quantized, data[0]), zoo.logits(model, data[0])) < 0.15
-    assert fq.export(quantized, kit.export(quantized), verify=True) < 0.08
+    assert fq.export(quantized, kit.export(quantized), verify=True).check.error < 0.08
     assert name == "llama" or not float_operators(kit.export(quantized))
 
 

@@ -32,7 +32,7 @@ def test_the_interface_and_metadata_survive_and_the_model_is_untouched(kit):
         "org.example",
         "Graph",
     )
-    model.graph.input[0].doc_string = "A picture"
+    model.graph.input[0].doc_string = "An image"
     onnx.helper.set_model_props(model, {"labels": "['cat']", "stride": "4"})
     before = model.SerializeToString()
     written = onnx.load(kit.export(fq.quantize(model, "w8a16")))
@@ -44,12 +44,12 @@ def test_the_interface_and_metadata_survive_and_the_model_is_untouched(kit):
 
 
 def test_external_data_is_read_and_written(kit, tmp_path):
-    path, feed = save_apart(kit.cnn(), tmp_path / "in"), kit.pictures()
+    path, arrays = save_apart(kit.cnn(), tmp_path / "in"), kit.images()
     quantized = fq.quantize(str(path), "w8a16")
-    assert torch.equal(quantized(feed)[0], fq.quantize(kit.cnn(), "w8a16")(feed)[0])
+    assert torch.equal(quantized(arrays)[0], fq.quantize(kit.cnn(), "w8a16")(arrays)[0])
     written = kit.export(quantized, external_data_threshold=0)
     assert len(list(tmp_path.glob("*.data"))) == 1
-    assert kit.error(kit.run(written, feed)[0], kit.run(kit.cnn(), feed)[0]) < 0.03
+    assert kit.error(kit.run(written, arrays)[0], kit.run(kit.cnn(), arrays)[0]) < 0.03
 
 
 def test_a_cache_of_linked_blobs(kit, tmp_path):
@@ -61,10 +61,10 @@ def test_a_cache_of_linked_blobs(kit, tmp_path):
 
 
 def test_saving_keeps_the_interface(kit, tmp_path):
-    quantized, feed = fq.quantize(kit.cnn(), plain("w8a8"), [kit.pictures()]), kit.pictures(2, 8, 12)
+    quantized, arrays = fq.quantize(kit.cnn(), plain("w8a8"), [kit.images()]), kit.images(2, 8, 12)
     fq.save(quantized, tmp_path / "saved")
     loaded = fq.load(tmp_path / "saved")
-    assert torch.equal(loaded(feed)["y"], quantized(feed)["y"])
+    assert torch.equal(loaded(arrays)["y"], quantized(arrays)["y"])
     assert onnx.load(kit.export(loaded)).graph.input == kit.cnn().graph.input
 
 
@@ -83,18 +83,18 @@ def test_an_output_that_is_no_tensor(kit, tmp_path):
     )
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     model.graph.output[0].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")
-    feed = {"x": np.eye(3, 8, dtype="float32")}
+    arrays = {"x": np.eye(3, 8, dtype="float32")}
     with pytest.warns(fq.FxQuantWarning, match="ZipMap"):
-        quantized = fq.quantize(model, "w8a8", [feed] * 4)
+        quantized = fq.quantize(model, "w8a8", [arrays] * 4)
     fq.export(quantized, path := tmp_path / "map.onnx")
-    for got, want in zip(kit.run(path, feed)[0], kit.run(model, feed)[0], strict=True):
+    for got, want in zip(kit.run(path, arrays)[0], kit.run(model, arrays)[0], strict=True):
         assert got == pytest.approx(want, abs=0.02)
 
 
 def test_lowering(kit):
-    for model, feed in ((kit.cnn(), kit.pictures()), (kit.transformer(), kit.text())):
-        quantized = fq.quantize(model, plain("w8a8"), [feed])
-        assert kit.error(fq.lower(quantized)(feed)[0], quantized(feed)[0]) < 0.02
+    for model, arrays in ((kit.cnn(), kit.images()), (kit.transformer(), kit.text())):
+        quantized = fq.quantize(model, plain("w8a8"), [arrays])
+        assert kit.error(fq.lower(quantized)(arrays)[0], quantized(arrays)[0]) < 0.02
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:999], lambda data: b"", lambda data: b"<html>" * 9])

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import Argument, Target
 
+from fxquant.backends.exports.verification import MARGIN
 from fxquant.backends.onnx.builder import Value
 from fxquant.backends.onnx.translation import NodeTranslation, computed_type
-from fxquant.backends.verification import MARGIN
 from fxquant.errors import ExportError, first_line
 from fxquant.frontends.onnx.loading import BASE_OPSET
 from fxquant.frontends.onnx.runtime import Runner, to_arrays, to_tensors

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
+from fxquant.backends.exports.verification import MARGIN, Check, Control, Exact, roundoff
 from fxquant.backends.onnx.activations import codes_from_carrier
 from fxquant.backends.onnx.input_rounding import Rounding
 from fxquant.backends.onnx.stepping import Stepper
 from fxquant.backends.onnx.translation import source_of
-from fxquant.backends.verification import MARGIN, Check, Control, Exact, roundoff
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
 from fxquant.ir.interpreter import calls_needed_for, last_uses, relative_error

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fxquant.backends.ownership import DESCRIPTION
+from fxquant.backends.files.ownership import DESCRIPTION
 from fxquant.config.fields import JsonObject
 from fxquant.errors import LoadError, first_line
 from fxquant.ir.program import Program
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 WAY_OUT = "Copy the folder again, or save the model anew."
 
@@ -19,7 +23,10 @@ def is_saved_model(path: str | Path) -> bool:
 
 
 def save_program(
-    program: Program, folder: Path, tokenizer: object = None, check: Callable[[Path], object] | None = None
+    program: Program,
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    check: Callable[[Path], object] | None = None,
 ) -> None:
     """`check` sees the written model before it replaces anything, and may raise."""
     from fxquant.backends.saved.folder import write

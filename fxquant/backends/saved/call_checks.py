@@ -100,7 +100,9 @@ def check_memory(program: Program) -> None:
         has_base = layout.base is None or (0 <= layout.base < place and is_tensor(known[layout.base]))
         if not (has_base and sorted(layout.order) == sorted(layout.channels_last) == axes):
             raise ValueError("a result's layout does not suit it")
-        for probe in signature.probes if layout.view else ():
-            geometry = [guards.evaluate(formula, probe) for formula in layout.view or ()]
+        if not layout.view:
+            continue
+        for probe in signature.probes:
+            geometry = [guards.evaluate(formula, probe) for formula in layout.view]
             if len(geometry) != len(layout.order) + 1 or max(geometry) > limits.ELEMENTS:
                 raise ValueError("a result's strides do not suit it")

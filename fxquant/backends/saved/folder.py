@@ -7,33 +7,41 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fxquant.backends import side_files
-from fxquant.backends.atomic import staged_folder
-from fxquant.backends.ownership import DESCRIPTION, entry_for
-from fxquant.backends.saved import WAY_OUT, beside, limits, refusing, schema, version_1, weights_file
+from fxquant.backends.files import side_files
+from fxquant.backends.files.atomic import staged_folder
+from fxquant.backends.files.ownership import DESCRIPTION, entry_for
+from fxquant.backends.saved import WAY_OUT, carried, limits, refusing, schema, version_1, weights_file
 from fxquant.backends.saved.description import describe, named_tensors, program_of
 from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, LoadError, first_line
 from fxquant.ir.program import Program
 from fxquant.runs.checksums import checksum
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 VERSION = 2
 # The name holds the file's checksum, so new weights never overwrite those that the old description names.
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{8})\.safetensors")
 
 
-def write(program: Program, folder: Path, tokenizer: object, check: Callable[[Path], object] | None) -> None:
+def write(
+    program: Program,
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None,
+    check: Callable[[Path], object] | None,
+) -> None:
     tensors, aliases = _distinct(named_tensors(program))
     if any(tensor.is_meta for tensor in tensors.values()):
         raise ExportError("This model is on the meta device, so it has no weights to save.")
     fields = _loadable_description(program, tensors, aliases)
-    with staged_folder(folder, DESCRIPTION) as stage:
-        side_files.write(program, stage, tokenizer, folder, DESCRIPTION)
-        files = sorted(path for path in stage.rglob("*") if path.is_file())
-        fields["files"] = {path.relative_to(stage).as_posix(): entry_for(path) for path in files}
+    files = side_files.with_the_sources(program, side_files.files_of(tokenizer), folder, DESCRIPTION)
+    with staged_folder(folder, DESCRIPTION, files) as stage:
+        fields["files"] = {name: entry_for(stage / name) for name in sorted(files)}
         fields["weights"] = f"weights-{weights_file.write(tensors, stage / 'weights')}.safetensors"
         (stage / "weights").rename(stage / fields["weights"])
         fields = sealed(fields)
@@ -41,7 +49,7 @@ def write(program: Program, folder: Path, tokenizer: object, check: Callable[[Pa
         if check is not None:
             check(stage)
     if program.carried.folder is not None:
-        beside.note_source(fields["checksum"], fields["weights"], program.carried.folder)
+        carried.note_source(fields["checksum"], fields["weights"], program.carried.folder)
 
 
 def _distinct(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -91,8 +99,8 @@ def read(folder: Path, paged: bool) -> Program:
             raise LoadError(f"{folder / DESCRIPTION} is damaged: its checksum does not match. {WAY_OUT}")
         description = schema.Description.of(version_1.upgraded(fields) if is_old else fields)
         program = program_of(description, _read_tensors(folder / description.weights, paged))
-        source = beside.noted_source(description.checksum, description.weights)
-        files = beside.read(folder, description)
+        source = carried.noted_source(description.checksum, description.weights)
+        files = carried.read(folder, description)
         program.carried = dataclasses.replace(program.carried, files=files, folder=source)
         if is_old:
             version_1.complete(program)

@@ -1,4 +1,4 @@
-"""Brings a file of format version 1 up to date. Nothing else knows that version.
+"""Brings a file of format version 1 up to date.
 
 It has bounds in place of guards, a count in place of named state, two probes that prove little, and local paths.
 """

@@ -1,7 +1,7 @@
 """The safetensors file of a saved model, whose weights may be larger than memory.
 
-It is written a piece at a time: the library's writer wants every tensor contiguous, on the CPU and in a storage of
-its own, all at once.
+It is written a piece at a time. The library's writer copies nothing if all tensors are contiguous and on the CPU. But
+it needs copies of all others at once, such as transposed weights or a model on a GPU, and it refuses overlapping views.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from fxquant.backends import ownership
+from fxquant.backends.files import ownership
 from fxquant.backends.saved.schema import Description
 from fxquant.errors import LoadError, warn
 from fxquant.models import side_files
