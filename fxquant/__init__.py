@@ -7,8 +7,11 @@ from fxquant.api.outputs import load, lower, save
 from fxquant.api.planning import plan
 from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter, ModelQuantizer
 from fxquant.api.searching import search
+from fxquant.api.simulating import simulate
 from fxquant.api.viewing import graph, log_passes
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
+from fxquant.backends.exports.flow import Exported, ExportJob
+from fxquant.backends.exports.verification import Check
 from fxquant.calibration.solvers.base import Solver, register_solver
 from fxquant.calibration.solvers.problem import LayerProblem
 from fxquant.config.algorithms import (
@@ -47,6 +50,7 @@ from fxquant.config.shorthands import (
     Uint8PerTensorSpec,
 )
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
+from fxquant.config.targets import Target, register_target
 from fxquant.errors import (
     BusyError,
     CaptureError,
@@ -93,6 +97,7 @@ __all__ = [
     "BiasCorrectionConfig",
     "BusyError",
     "CaptureError",
+    "Check",
     "Config",
     "ConfigError",
     "Context",
@@ -106,6 +111,8 @@ __all__ = [
     "Dtype",
     "EqualizationConfig",
     "ExportError",
+    "ExportJob",
+    "Exported",
     "ExporterConfig",
     "FP8E4M3PerChannelSpec",
     "FP8E4M3PerTensorSpec",
@@ -159,6 +166,7 @@ __all__ = [
     "SmoothQuantConfig",
     "Solver",
     "SolverConfig",
+    "Target",
     "TeamError",
     "Uint4PerGroupSpec",
     "Uint8PerTensorSpec",
@@ -179,6 +187,8 @@ __all__ = [
     "preset",
     "quantize",
     "register_solver",
+    "register_target",
     "save",
     "search",
+    "simulate",
 ]

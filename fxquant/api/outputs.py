@@ -11,7 +11,6 @@ from fxquant.api.frozen import frozen_module, quantized_model
 from fxquant.backends import saved
 from fxquant.eager.installation import state_of
 from fxquant.eager.prepared import lower_eager
-from fxquant.inspection.summary import summarize
 from fxquant.ir.program import Program
 from fxquant.models import as_module
 from fxquant.runs.modes import plain_modes
@@ -29,7 +28,6 @@ def lower(quantized: Any, **options: Any) -> Any:
         lowered: Any = (gpu if module.device.type == "cuda" else cpu).lower(
             frozen_module(module, "lower"), **options
         )
-        lowered.program.metadata.summary = summarize(module.program)  # kernels no longer show their grids
         return lowered
 
     model = quantized_model(quantized, "lower")

@@ -14,6 +14,7 @@ from fxquant.config.model import Config
 from fxquant.errors import warn
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass
+from fxquant.models.hugging_face import device_of
 from fxquant.models.module_state import StateError
 from fxquant.workflow.running import Run
 
@@ -29,7 +30,7 @@ class Calibrating(nn.Module):
 
     @property
     def compute_device(self) -> torch.device:
-        raise NotImplementedError
+        return device_of(self)
 
     @property
     def uses_data(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fxquant.backends import side_files
+from fxquant.backends.files import side_files
 from fxquant.calibration import acceptance
 from fxquant.calibration.observing import needs_data, observe, wants_data
 from fxquant.calibration.storage import Batches

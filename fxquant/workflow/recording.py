@@ -60,10 +60,6 @@ class Recording(Calibrating):
         return hugging_face.device_of(self.model)
 
     @property
-    def compute_device(self) -> torch.device:
-        return self.device
-
-    @property
     def language_model(self) -> nn.Module | None:
         return self.model if hugging_face.is_causal_lm(self.model) and self.device.type != "meta" else None
 

@@ -123,7 +123,7 @@ def described(program):
 def as_version_1(program):
     fields = described(program)
     signature = fields["signature"]
-    kept = {name: value for name, value in signature.items() if name in schema.Call.model_fields}
+    kept = {name: value for name, value in signature.items() if name not in ("guards", "layouts", "writes")}
     fields["signature"] = kept | {"limits": {}, "cache_size": 0, "probes": signature["probes"][:2]}
     return fields
 

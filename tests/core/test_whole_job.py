@@ -34,4 +34,4 @@ def test_a_checkpoint_and_an_onnx_file_pass_their_checks(tmp_path):
     fq.export(quantized, tmp_path / "out", "compressed-tensors")
     theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert zoo.distance(zoo.logits(theirs, ids), zoo.logits(quantized, ids)) < 1e-5
-    assert fq.export(quantized, tmp_path / "model.onnx", round_activations=False) < 1e-5
+    assert fq.export(quantized, tmp_path / "model.onnx", round_activations=False).check.error < 1e-5
