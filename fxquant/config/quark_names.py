@@ -69,9 +69,9 @@ def scheme(name: str) -> QuantizationConfig | None:
             f"fxquant does not have Quark's format {name!r}. The nearest are nvfp4, mxfp6 and mxint8."
         )
     parts = re.fullmatch(r"w_(.+?)(?:_a_(.+?))?(?:_o_(.+))?", _SHORT.get(name, name))
-    found = [text and _TENSOR.fullmatch(text) for text in parts.groups()] if parts else []
-    if parts is None or any(text and not match for text, match in zip(parts.groups(), found, strict=True)):
+    if parts is None or not all(_TENSOR.fullmatch(text) for text in parts.groups() if text):
         return None
+    found = (_TENSOR.fullmatch(text or "") for text in parts.groups())
     weight, inputs, outputs = (match.groupdict() if match else None for match in found)
     assert weight is not None
     if inputs and weight["scope"] is None:  # one description at the end serves both
@@ -83,12 +83,10 @@ def _spec(words: dict[str, Any] | None, is_activation: bool) -> QuantizationSpec
     if words is None:
         return None
     name, scope = words["dtype"], words["scope"]
-    if name in _MX or name == "nvfp4":
-        return (
-            specs.mx(_MX[name], is_dynamic=is_activation)
-            if name in _MX
-            else specs.nvfp4(is_dynamic=is_activation)
-        )
+    if name in _MX:
+        return specs.mx(_MX[name], is_dynamic=is_activation)
+    if name == "nvfp4":
+        return specs.nvfp4(is_dynamic=is_activation)
     dtype = Dtype.fp8_e4m3 if name == "fp8" else Dtype[name]
     fields: dict[str, Any] = {
         "symmetric": {"sym": True, "asym": False}.get(words["symmetry"]),

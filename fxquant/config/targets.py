@@ -45,6 +45,8 @@ class Target:
     # An export is one file with this suffix, or else a folder whose `main_file` refers to the rest.
     suffix: ClassVar[str | None] = None
     main_file: ClassVar[str] = "config.json"
+    # A pattern for the start of its files, if they name fxquant. Others are known by a record beside them.
+    file_mark: ClassVar[bytes | None] = None
     # What goes beside the model: nothing, the tokenizer that is given, or also the source's own side files.
     side_files: ClassVar[Literal["none", "given", "source"]] = "given"
     # Whether `write` reads the whole graph. If not, a model in eager mode is exported without being traced.

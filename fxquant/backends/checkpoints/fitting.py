@@ -18,12 +18,11 @@ from torch import nn
 from fxquant.analysis.fitting import STEP
 from fxquant.analysis.quantizers import HALF_SCALES
 from fxquant.backends.checkpoints import serving
-from fxquant.backends.checkpoints.schemes import FLOAT_SCALES, LayerScheme, is_nvfp4, scheme_of, weight_shape
+from fxquant.backends.checkpoints.schemes import FLOAT_SCALES, is_nvfp4, scheme_of, weight_shape
 from fxquant.backends.checkpoints.serving import Notice
 from fxquant.backends.exports.flow import some
 from fxquant.config.dtypes import Dtype, Role, ScaleType
 from fxquant.config.fields import class_name
-from fxquant.config.targets import all_targets
 from fxquant.errors import ExportError, warn
 from fxquant.ir.layers import LayerPlan, Quantizer
 from fxquant.ir.program import Event
@@ -62,7 +61,7 @@ class Fitting(abc.ABC):
     def run(self) -> None:
         if self.caches and (reason := self.target.cache_objection(self.table.caches)):
             self.refuse("this KV cache", reason, "Or leave kv_cache unset.")
-        self._sort_layers()
+        self.sort_layers()
         self.fit_grids()
         self.unify(
             [own for own in self.table.fused_sets() if len({scheme_of(entry)[:2] for entry in own}) > 1]
@@ -71,8 +70,7 @@ class Fitting(abc.ABC):
             if reason := self.scheme_objection(entry):
                 self.refuse(entry.name, reason, "Choose another scheme for it, or exclude it.")
         self._check_experts()
-        notices = [*map(self._scheme_notice, self._schemes()), *map(serving.cache_notice, self.caches)]
-        for notice in dict.fromkeys(filter(None, (*notices, serving.tensor_parallel_notice(self.table)))):
+        for notice in self._serving_notices():
             self.announce(notice)
 
     def scheme_objection(self, entry: LayerEntry) -> str | None:
@@ -90,10 +88,12 @@ class Fitting(abc.ABC):
                 widths.setdefault(grid, {})[entry] = weight_shape(entry)[-1]
         return {grid: own for grid, own in widths.items() if math.gcd(*own.values()) % grid.group_size}
 
-    def _schemes(self) -> list[LayerScheme]:
-        return list(dict.fromkeys(map(scheme_of, self.table.quantized)))
+    def _serving_notices(self) -> list[Notice]:
+        schemes = dict.fromkeys(map(scheme_of, self.table.quantized))
+        notices = [*map(self.target.vllm_notice, schemes), *map(serving.cache_notice, self.caches)]
+        return list(dict.fromkeys(filter(None, (*notices, serving.tensor_parallel_notice(self.table)))))
 
-    def _sort_layers(self) -> None:
+    def sort_layers(self) -> None:
         entries = self.table.quantized
         weights = [entry.plan.weight for entry in entries if entry.layer.kind != "embedding"]
         has_zero_points = any(weight and not weight.grid.symmetric for weight in weights)
@@ -139,18 +139,6 @@ class Fitting(abc.ABC):
                     reason = f"loaders take one scheme for both {first.name} and {entry.name}"
                     self.refuse("these experts", reason, "Give them the same rule.")
 
-    def _scheme_notice(self, scheme: LayerScheme) -> Notice | None:
-        from fxquant.backends.checkpoints.target import CheckpointTarget
-
-        weight, inputs, output = scheme
-        assert weight is not None
-        formats = [target for target in all_targets() if isinstance(target, CheckpointTarget)]
-        served = [target.name for target in formats if output is None and target.vllm_serves(weight, inputs)]
-        if self.target.name in served:
-            return None
-        hint = f" (it does from format={served[0]!r})" if served else ""
-        return Notice(f"vLLM will not serve {scheme} from a {self.target.name} checkpoint{hint}.")
-
 
 class PlanFitting(Fitting):
     """Before the work."""
@@ -166,11 +154,13 @@ class PlanFitting(Fitting):
         if reason := preference or objection:
             entry.keep_float(reason)
 
-    def fit_grids(self) -> None:
-        if reasons := [
-            entry.why_weight_stays_float or "" for entry in self.table.layers if entry.adjustments
-        ]:
+    def sort_layers(self) -> None:
+        super().sort_layers()
+        reasons = [entry.why_weight_stays_float or "" for entry in self.table.layers if entry.adjustments]
+        if reasons:
             self.target.refuse_if_all_float(self.table, statistics.mode(reasons))
+
+    def fit_grids(self) -> None:
         for grid, widths in self.short_groups().items():
             self._make_groups_whole(grid, widths)
         for entry in self.table.quantized:

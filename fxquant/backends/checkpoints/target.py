@@ -11,10 +11,12 @@ import torch
 from fxquant.analysis import sizes
 from fxquant.backends.checkpoints.fitting import PlanFitting
 from fxquant.backends.checkpoints.schemes import FLOAT_SCALES, LayerScheme, describe, is_mx, is_nvfp4
+from fxquant.backends.checkpoints.serving import Notice
 from fxquant.backends.exports.target import TransformersTarget
 from fxquant.config.dtypes import Dtype, RoundType, ScaleRule, ScaleType
 from fxquant.config.fields import JsonObject
 from fxquant.config.model import Config
+from fxquant.config.targets import all_targets
 from fxquant.ir.layers import Quantizer
 from fxquant.ir.program import Program
 from fxquant.ir.table import CacheEntry, LayerEntry, LayerTable
@@ -72,6 +74,17 @@ class CheckpointTarget(TransformersTarget):
         from fxquant.backends.checkpoints import verify
 
         return verify.check(self, job, written)
+
+    def vllm_notice(self, scheme: LayerScheme) -> Notice | None:
+        """For a scheme that the format holds."""
+        weight, inputs, output = scheme
+        assert weight is not None
+        formats = [target for target in all_targets() if isinstance(target, CheckpointTarget)]
+        served = [target.name for target in formats if output is None and target.vllm_serves(weight, inputs)]
+        if self.name in served:
+            return None
+        hint = f" (it does from format={served[0]!r})" if served else ""
+        return Notice(f"vLLM will not serve {scheme} from a {self.name} checkpoint{hint}.")
 
     def scheme_objection(self, scheme: LayerScheme, shape: tuple[int, ...]) -> str | None:
         if scheme.weight is None:

@@ -31,6 +31,7 @@ class GgufTarget(TransformersTarget):
     default_preset = "gguf-q4_1"
     search_presets = ("gguf-q4_0", "gguf-q4_k", "gguf-q5_k", "gguf-q6_k", "gguf-q8_0")
     suffix = ".gguf"
+    file_mark = rb"GGUF.*general\.quantized_by.{12}fxquant"
     side_files = "none"
 
     def fit(self, table: LayerTable, config: Config) -> None:

@@ -6,7 +6,6 @@ This is the whole lowering on a GPU, and the fallback on a CPU for which our ker
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -218,7 +217,7 @@ def _multiplies_fp8(device: torch.device) -> bool:
 
 def _choose(
     program: Program, node: fx.Node, weight: QuantizedTensor, may_round: bool
-) -> tuple[_Kernel, Any] | None:
+) -> tuple[_Kernel, fx.node.Argument] | None:
     """A kernel, and the node that it reads."""
     x, grid, dtype, device = node.args[0], weight.grid, dtype_of(node), program.device
     if len(weight.shape) != 2 or any(size % 16 for size in weight.shape) or dtype is torch.float64:
@@ -244,7 +243,7 @@ def _choose(
 
 
 def _install(
-    program: Program, node: fx.Node, module: _Holder, arguments: tuple[Any, ...], detail: str
+    program: Program, node: fx.Node, module: _Holder, arguments: tuple[fx.node.Argument, ...], detail: str
 ) -> None:
     name = f"kernel_{len(program.modules)}"
     program.modules[name], module.name = module, codes_name(node)

@@ -26,6 +26,7 @@ class OnnxTarget(Target):
     name = "onnx"
     runs_online_ops = True
     suffix = ".onnx"
+    file_mark = rb"\x08.\x12\x07fxquant"  # the producer
     needs_graph = True
 
     def estimate_bytes(self, frozen: Program) -> int:
