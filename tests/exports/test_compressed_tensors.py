@@ -63,7 +63,7 @@ def test_this_transformers_gives_our_logits(tmp_path, subtests):
         "eager": kit.quantize_eagerly("llama3", "w4a16"),
         "eager experts": kit.quantize_eagerly("mixtral", "w8a16"),
         "an initializer that reads weights": kit.quantize_eagerly("bigcode", "w8a16"),
-        "offset gains": kit.quantize("gemma", "w4a16", algorithms=["awq"]),
+        "offset norm weights": kit.quantize("gemma", "w4a16", algorithms=["awq"]),
         "renamed head": kit.quantize("neox", "w8a16", exclude="*dense_4h_to_h"),
         "experts": kit.quantize("mixtral", "w4a16", target=FORMAT),
         "experts with zero points": kit.quantize("mixtral", "w4a16"),

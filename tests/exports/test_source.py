@@ -47,14 +47,14 @@ def idefics3():
 @MODES
 @pytest.mark.parametrize("build", [gemma3, idefics3])
 def test_a_vision_model_still_sees(tmp_path, mode, build):
-    model, picture = build()
+    model, image = build()
     model.eval().save_pretrained(tmp_path / "float")
     source = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "float")
     fq.export(fq.quantize(source, config_for(mode, target=FORMAT)), tmp_path / "out", FORMAT)
-    inputs = {"input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 7, 8, 9]]), "pixel_values": picture}
+    inputs = {"input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 7, 8, 9]]), "pixel_values": image}
     reloaded = kit.reload_here(FORMAT, (tmp_path / "out", inputs)) or kit.absent(FORMAT)
     assert reloaded.facts == {"missing_keys": [], "unexpected_keys": []}
-    expected, blind = zoo.logits(model, inputs), zoo.logits(model, inputs | {"pixel_values": -picture})
+    expected, blind = zoo.logits(model, inputs), zoo.logits(model, inputs | {"pixel_values": -image})
     assert zoo.distance(reloaded.logits, expected) < zoo.distance(blind, expected) / 10
     if mode == "fx_graph_mode":
         before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("float", "out"))
@@ -135,9 +135,9 @@ def test_the_model_around_a_quantized_part_cannot_save_either(tmp_path):
 
 
 def test_an_eager_models_tower_is_run_on_its_example(tmp_path):
-    model, picture = gemma3()
+    model, image = gemma3()
     model.model.multi_modal_projector.register_forward_hook(lambda module, args, output: output * 1.1)
-    example = {"input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 7]]), "pixel_values": picture}
+    example = {"input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 7]]), "pixel_values": image}
     quantized = fq.quantize(model.eval(), config_for("eager_mode"), example_inputs=example)
     with pytest.raises(fq.ExportError, match="other results"):
         fq.export(quantized, tmp_path, "quark")

@@ -63,7 +63,7 @@ FAULTS = {
     "swapped layers": (swapped, "decodes to other values"),
     "weight scale": (scaled("weight"), "up_proj.weight decodes to other values"),
     "input scale": (scaled("input"), "the input of model.layers.1.mlp.up_proj"),
-    "missing gain": (without("model.norm.weight"), "lacks model.norm.weight"),
+    "missing norm weight": (without("model.norm.weight"), "lacks model.norm.weight"),
     "missing scale": (without(f"{UP}.weight_scale"), "up_proj.weight_scale"),
     "stray tensor": (lambda tensors: tensors | {f"{UP}.bias": torch.ones(96)}, "no place for"),
 }
