@@ -73,10 +73,3 @@ def export(
         example_inputs=example_inputs,
         **options,
     )
-
-
-FORMATS = tuple(export_formats())
-
-
-def format_of(path: Path, format: str | None) -> str:
-    return _target(path, format).name

@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def write(
-    program: Program, stage: Path, tokenizer: PreTrainedTokenizerBase | None, folder: Path, last: str
-) -> None:
-    put(with_the_sources(program, files_of(tokenizer), folder, last), stage)
-
-
 def with_the_sources(program: Program, given: dict[str, bytes], folder: Path, last: str) -> dict[str, bytes]:
     """A given tokenizer or processor takes the place of the source's. So does one that the user put in `folder`."""
     files = dict(program.carried.files)

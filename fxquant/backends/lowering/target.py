@@ -85,7 +85,7 @@ class KernelTarget(Target):
             name: held.get(name) or (weight.to("cpu", copy=True) if name in codes else weight).detach
             for name, weight in own.weights.items()
         }
-        shapes = {name: weight.to("meta") for name, weight in own.weights.items()}
+        shapes = module_state.map_tied(lambda weight: weight.to("meta"), own.weights)
         outline = dataclasses.replace(own, weights=shapes, example=None)
         again = functools.partial(self._lowered, options=options)
         return module.set_source(FrozenSource(outline, readers, frozen.device, again))

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxquant.backends.files.ownership import *  # noqa: F403

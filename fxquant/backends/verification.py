@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxquant.backends.exports.verification import *  # noqa: F403
