@@ -26,7 +26,7 @@ _SAME_RESULTS = 1e-5  # the same operators on the same values, which a library m
 _MOST_LOWERED_BYTES = 256 << 20  # kernels hold the weights in memory, which a larger run never does
 
 
-class Reloaded(NamedTuple):
+class ReloadReport(NamedTuple):
     """How far the check went."""
 
     is_compared: bool = False
@@ -36,17 +36,17 @@ class Reloaded(NamedTuple):
 
 def save_checked(
     quantized: nn.Module, folder: Path, processor: Processor | None, sample: Inputs | None
-) -> Reloaded:
+) -> ReloadReport:
     """As `fq.save`, but before it replaces anything the result is loaded, and run on `sample` if there is one."""
     program, found = program_to_save(quantized), []
     saved.save_program(program, folder, processor, lambda stage: found.append(_check(program, sample, stage)))
     return found[0]
 
 
-def _check(program: Program, batch: Inputs | None, folder: Path) -> Reloaded:
+def _check(program: Program, batch: Inputs | None, folder: Path) -> ReloadReport:
     loaded = as_module(saved.load_program(folder, paged=True)).to(program.device)
     if batch is None or program.metadata.is_random:
-        return Reloaded()
+        return ReloadReport()
     if Traits(loaded).is_causal_lm:
         batch = {"input_ids": batch["input_ids"][:, :_CHECKED_TOKENS]}
     batch = hugging_face.with_decoder_ids(loaded, batch)
@@ -54,9 +54,9 @@ def _check(program: Program, batch: Inputs | None, folder: Path) -> Reloaded:
     if not relative_error([got], [expected]) <= _SAME_RESULTS:
         raise failed_check("the reloaded model computes other results", "Check the disk, and run again")
     if sum(weight.nbytes for weight in program.weights.values()) > _MOST_LOWERED_BYTES:
-        return Reloaded(is_compared=True)
+        return ReloadReport(is_compared=True)
     lowered = lower(loaded)
     sqnr = metrics.decibels(*metrics.signal_and_noise(main_output(lowered, **batch).values, expected))
-    return Reloaded(
+    return ReloadReport(
         True, len({event.subject for event in lowered.program.events if event.outcome == "kernel"}), sqnr
     )

@@ -14,7 +14,7 @@ import fxquant as fq
 from fxquant.api import workflow
 from fxquant.api.exporting import check_destination, format_by_suffix
 from fxquant.api.named_models import NamedModel, open_float
-from fxquant.api.reloading import Reloaded, save_checked
+from fxquant.api.reloading import ReloadReport, save_checked
 from fxquant.cli import long_run, options
 from fxquant.cli.budget import Budget, budget_options
 from fxquant.cli.data import DataOptions, answered, data_options, note_own_text
@@ -146,7 +146,7 @@ class _Output:
             fq.save(quantized, self.path, processor)
 
 
-def _described(reloaded: Reloaded) -> str:
+def _described(reloaded: ReloadReport) -> str:
     if reloaded.sqnr_db is not None:
         return (
             f"Reloaded and lowered: {reloaded.kernels} layers run on kernels, "

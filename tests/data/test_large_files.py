@@ -92,7 +92,7 @@ def test_only_the_chosen_rows_of_an_archive_are_held(save, tmp_path):
     assert [batch["x"][0, 1].item() for batch in batches] == [1, (1 << 19) + 1]
 
 
-def test_only_the_chosen_stretch_of_a_sound_is_read(tmp_path):
+def test_only_the_chosen_part_of_a_sound_is_read(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", wave := np.linspace(0, 1, 800_000), 8000, "FLOAT")
     clip = within(1 << 18, lambda: data.Sound("a", path).load(8000, 50, 1))
     assert np.allclose(clip, wave[400_000:408_000])
