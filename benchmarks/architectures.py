@@ -8,7 +8,6 @@ from __future__ import annotations
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -37,7 +36,7 @@ SEQ2SEQ |= {
     for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 96))
 }
 
-ARCHITECTURES: dict[str, dict[str, Any]] = {
+ARCHITECTURES: dict[str, dict[str, object]] = {
     "LlamaForCausalLM": SMALL,
     "MistralForCausalLM": {**SMALL, "sliding_window": 6},
     "Qwen2ForCausalLM": zoo.DECODER,
@@ -105,7 +104,7 @@ some from transformers {version}. `python benchmarks/architectures.py` writes it
 Shares are of the float weights: all of them for *Quantized* (`w8a8`), and those of the layers with quantized
 inputs for the rest. *Smoothed* counts scales that fold into other weights, and in brackets adds those applied at
 run time; *Rotated* does the same for the layers' inputs. *Error* is the relative L2 distance of the float outputs
-after rotation and SmoothQuant, on inputs of another size. Gains, biases and BatchNorm statistics are randomized.
+after rotation and SmoothQuant, on inputs of another size. Norm weights, biases and BatchNorm statistics are randomized.
 `fq.inspect` gives the reason for each rewrite that was declined.
 
 | Model | Captures | Quantized | Smoothed | Rotated | Error |
@@ -113,7 +112,7 @@ after rotation and SmoothQuant, on inputs of another size. Gains, biases and Bat
 """
 
 
-def batch(model: Any, size: int, length: int) -> dict[str, torch.Tensor]:
+def batch(model: transformers.PreTrainedModel, size: int, length: int) -> dict[str, torch.Tensor]:
     inputs = {
         "input_ids": zoo.tokens(size, length),
         "pixel_values": zoo.images(size)[0],

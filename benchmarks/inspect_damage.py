@@ -13,7 +13,6 @@ import dataclasses
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -24,7 +23,7 @@ import fxquant as fq
 KINDS = {"llm": "w8a16", "encoder": "w8a8-dynamic", "cnn": "w8a8"}
 
 
-def load(kind: str, data: str, llm: str) -> tuple[str, Any, list[dict[str, torch.Tensor]]]:
+def load(kind: str, data: str, llm: str) -> tuple[str, torch.nn.Module, list[dict[str, torch.Tensor]]]:
     """A model with four batches: two to calibrate and inspect with, and two to score on."""
     if kind == "llm":
         windows = yardstick.eval_text(transformers.AutoTokenizer.from_pretrained(llm), data, count=4)
@@ -42,13 +41,15 @@ def load(kind: str, data: str, llm: str) -> tuple[str, Any, list[dict[str, torch
             model,
             [dict(tokenizer(texts[i : i + 16], **options)) for i in range(0, 64, 16)],
         )
-    pictures = yardstick.images(Path(data, "imagenet", "calibration.tar"))[0][:16]
+    images = yardstick.images(Path(data, "imagenet", "calibration.tar"))[0][:16]
     model = transformers.AutoModelForImageClassification.from_pretrained(yardstick.CNN)
-    return yardstick.CNN, model, [{"pixel_values": batch} for batch in pictures.split(4)]
+    return yardstick.CNN, model, [{"pixel_values": batch} for batch in images.split(4)]
 
 
 @torch.no_grad()
-def divergence(model: Any, reference: Any, batches: list[dict[str, torch.Tensor]]) -> float:
+def divergence(
+    model: torch.nn.Module, reference: torch.nn.Module, batches: list[dict[str, torch.Tensor]]
+) -> float:
     pairs = [[m(**batch).logits.log_softmax(-1) for m in (model, reference)] for batch in batches]
     return float(sum((want.exp() * (want - got)).sum(-1).mean() for got, want in pairs) / len(pairs))
 

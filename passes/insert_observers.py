@@ -167,17 +167,17 @@ class _Placement:
             return
         quantizer = self._quantizer_at(quantized[0])
         # A skip connection can read the copy that was quantized for the block's first layer.
-        copies = {
-            source: next(
-                (n for q, n in self.observed_inputs.get(source, {}).items() if _is_shareable(q)), None
-            )
-            for source in operands
-            if source not in self.on_grid
-        }
-        if None in copies.values() or not quantizer.grid.format.is_integer:
+        copies = {}
+        for source in operands:
+            if source not in self.on_grid:
+                shareable = [n for q, n in self.observed_inputs.get(source, {}).items() if _is_shareable(q)]
+                if not shareable:
+                    return
+                copies[source] = shareable[0]
+        if not quantizer.grid.format.is_integer:
             return
         for source, copy in copies.items():
-            node.replace_input_with(source, copy)  # type: ignore[arg-type]
+            node.replace_input_with(source, copy)
         subject = f"{node.name} in {module_of(node) or 'the model'}"
         self._output(node, quantizer, subject)
         self.joined.append(subject)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 
@@ -45,7 +43,7 @@ class Simulation(Interpreter):
     def round_activation(self, observer: ActivationObserver, x: Tensor) -> Tensor:
         return observer.fake_quantizer()(x)
 
-    def evaluate(self, node: fx.Node, values: Values) -> Any:
+    def evaluate(self, node: fx.Node, values: Values) -> object:
         value = super().evaluate(node, values)
         observer = observer_at(self.program, node)
         return value if observer is None else self.round_activation(observer, value)

@@ -114,7 +114,7 @@ class TrainableSimulation(Simulation, nn.Module):
     def round_activation(self, observer: ActivationObserver, x: Tensor) -> Tensor:
         return self._activation_rounding(observer)(x)
 
-    def evaluate(self, node: fx.Node, values: Values) -> Any:
+    def evaluate(self, node: fx.Node, values: Values) -> object:
         if (source := self._planned_bias(node)) is not None:
             bias, name = self.load_weight(source), str(weight_of(node).target)
             weight = self._weight_rounding(name) if name in self.codes else None

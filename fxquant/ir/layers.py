@@ -183,7 +183,7 @@ def same_params(program: Program, a: fx.Node, b: fx.Node) -> bool:
     return equal and grid_of(a) == grid_of(b)
 
 
-def quantized_weight(program: Program, node: Any) -> QuantizedTensor | None:
+def quantized_weight(program: Program, node: object) -> QuantizedTensor | None:
     """What a dequantize_weight node decodes; None for any other node."""
     if not (isinstance(node, fx.Node) and node.target is ops.dequantize_weight):
         return None

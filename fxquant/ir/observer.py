@@ -41,7 +41,7 @@ class Watcher(nn.Module):
         """One like it that has seen nothing."""
         raise NotImplementedError
 
-    def state(self) -> Any:
+    def state(self) -> object:
         raise NotImplementedError
 
     def merge(self, state: Any) -> None:
@@ -80,7 +80,7 @@ class ActivationObserver(Watcher):
         blank.observer = self.quantizer.observer_cls(self.watched)
         return blank
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return (self.count, self.param_shape, self.observer.state()) if self.count else None
 
     def merge(self, state: Any) -> None:
@@ -127,10 +127,10 @@ class ExpertCounter(Watcher):
     def blank(self) -> ExpertCounter:
         return ExpertCounter(self.subject)
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self.tokens
 
-    def merge(self, state: Any) -> None:
+    def merge(self, state: list[int]) -> None:
         self.tokens = [a + b for a, b in itertools.zip_longest(self.tokens, state, fillvalue=0)]
 
 

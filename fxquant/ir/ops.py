@@ -19,7 +19,7 @@ _LIBRARY = torch.library.Library("fxquant", "FRAGMENT")
 _PARAMS = ", ".join(f"Tensor? {name}=None" for name in QParams._fields)
 
 # The Python function behind each operator. Unlike the operators, autograd can see through these.
-REFERENCE: dict[Any, Callable[..., Tensor]] = {}
+REFERENCE: dict[object, Callable[..., Tensor]] = {}
 
 
 def _operator(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
@@ -36,12 +36,12 @@ def _fresh(result: Tensor, source: Tensor) -> Tensor:
     return result.clone(memory_format=torch.contiguous_format) if result is source else result.contiguous()
 
 
-def _same_type(x: Tensor, *_: Any) -> Tensor:
+def _same_type(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
 def _dequantize_weight(
-    packed: Tensor, grid: str, shape: Sequence[int], dtype: torch.dtype, *params: Any
+    packed: Tensor, grid: str, shape: Sequence[int], dtype: torch.dtype, *params: Tensor | None
 ) -> Tensor:
     parsed = Grid.parse(grid)
     return grids.dequantize(packing.unpack(packed, parsed.format, shape), parsed, QParams(*params), dtype)

@@ -8,10 +8,12 @@ So no symbolic arithmetic is needed, and a loaded program is as well typed as a 
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxquant.compat import torch_api
 from fxquant.ir.annotations import Annotation
@@ -24,7 +26,7 @@ Sample = Any
 SAMPLES = Annotation[tuple[Sample, ...]]("samples")
 
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
-_results: dict[Any, Any] = {}
+_results: dict[object, Sample] = {}
 _MOST_RESULTS = 50_000
 
 
@@ -46,7 +48,7 @@ def infer_node(program: Program, node: fx.Node) -> fx.Node:
             infer_node(program, source)
     probes = range(len(program.signature.probes))
     if node.op == "get_attr":
-        value = program.weights.get(node.target, program.modules.get(node.target))  # type: ignore[arg-type]
+        value = program.weights.get(str(node.target), program.modules.get(str(node.target)))
         SAMPLES.set(node, tuple(abstract(value) for _ in probes))
     elif node.op == "call_module":  # observers return what they are given
         SAMPLES.set(node, samples_of(node.all_input_nodes[0]))
@@ -59,7 +61,7 @@ def infer_node(program: Program, node: fx.Node) -> fx.Node:
     return node
 
 
-def _result(node: fx.Node, probe: int) -> Any:
+def _result(node: fx.Node, probe: int) -> Sample:
     args, kwargs = sample_arguments(node, probe)
     if (recorded := recorded_sample(node.target, args, probe)) is not None:
         return recorded
@@ -80,16 +82,17 @@ def _result(node: fx.Node, probe: int) -> Any:
     return result
 
 
-def samples_of(node: fx.Node) -> tuple[Sample, ...]:
+def samples_of(node: Argument) -> tuple[Sample, ...]:
+    assert isinstance(node, fx.Node)
     return SAMPLES.of(node)
 
 
-def sample_arguments(node: fx.Node, probe: int = 0) -> tuple[Any, Any]:
+def sample_arguments(node: fx.Node, probe: int = 0) -> tuple[tuple[Sample, ...], Mapping[str, Sample]]:
     return fx.node.map_arg((node.args, node.kwargs), lambda source: samples_of(source)[probe])
 
 
-def _run(target: Any, args: Any, kwargs: Any, device: str) -> Any:
-    def concrete(value: Any) -> Any:
+def _run(target: Any, args: Sequence[Sample], kwargs: Mapping[str, Sample], device: str) -> Sample:
+    def concrete(value: object) -> Any:
         if isinstance(value, TensorType):
             fill = value.dtype.is_floating_point or value.dtype is torch.bool  # zero is always a valid index
             return torch.full(value.shape, fill, dtype=value.dtype, device=device)
@@ -103,42 +106,42 @@ def _run(target: Any, args: Any, kwargs: Any, device: str) -> Any:
         return abstract(target(*concrete(args), **{name: concrete(v) for name, v in kwargs.items()}))
 
 
-def abstract(value: Any) -> Any:
+def abstract(value: object) -> Sample:
     if isinstance(value, Tensor):
         return TensorType(tuple(value.shape), value.dtype)
     return [abstract(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(samples_of(node)[0], TensorType)
 
 
-def is_float(node: Any) -> bool:
-    return is_tensor(node) and dtype_of(node).is_floating_point
+def is_float(node: object) -> bool:
+    return isinstance(node, fx.Node) and is_tensor(node) and dtype_of(node).is_floating_point
 
 
-def dtype_of(node: Any) -> torch.dtype:
+def dtype_of(node: Argument) -> torch.dtype:
     return samples_of(node)[0].dtype
 
 
-def sample_shape(node: Any, probe: int = 0) -> tuple[int, ...]:
+def sample_shape(node: Argument, probe: int = 0) -> tuple[int, ...]:
     return samples_of(node)[probe].shape
 
 
-def rank_of(node: Any) -> int:
+def rank_of(node: Argument) -> int:
     return len(sample_shape(node))
 
 
-def axis_sizes(node: Any, axis: int) -> tuple[int, ...]:
+def axis_sizes(node: Argument, axis: int) -> tuple[int, ...]:
     """One dimension at each probe."""
     return tuple(sample.shape[axis] for sample in samples_of(node))
 
 
-def shape_of(node: Any) -> tuple[int | None, ...]:
+def shape_of(node: Argument) -> tuple[int | None, ...]:
     """The node's shape, with None for each size that varies."""
     sizes = zip(*(sample.shape for sample in samples_of(node)), strict=True)
     return tuple(size[0] if len(set(size)) == 1 else None for size in sizes)
 
 
-def same_type(a: Any, b: Any) -> bool:
+def same_type(a: Argument, b: Argument) -> bool:
     return bool(samples_of(a) == samples_of(b))

@@ -33,7 +33,7 @@ class Factor:
     extra_damping: float = 0.0  # as a share of the mean diagonal; what it took to factorize
 
     @functools.cached_property
-    def gains(self) -> Tensor:
+    def shares(self) -> Tensor:
         """At [j, i], how much of column i's error column j makes up for."""
         pivots = self.upper.diagonal(dim1=1, dim2=2)[..., None]
         return torch.div(self.upper.mT, pivots, out=self.upper.new_empty(self.upper.shape))
@@ -109,7 +109,7 @@ def factorize(hessian: Tensor, damping: Tensor, *, by_activity: bool) -> Factor 
     return None
 
 
-def round_with_feedback(
+def round_columns(
     weight: Tensor,
     factor: Factor,
     grid: Grid,
@@ -122,23 +122,23 @@ def round_with_feedback(
     """The chosen elements. `affine` has the weight's shape.
 
     `first_column` ([groups, out]) is rounded in place of the first processed column. `regroup` gets each
-    group of columns as the feedback has left it, and returns that group's parameters, [groups, out, 1].
+    group of columns as the earlier columns have left it, and returns that group's parameters, [groups, out, 1].
     """
     target, affine = factor.ordered(weight), affine.map(factor.ordered)
-    size, gains = target.shape[1], factor.gains
+    size, shares = target.shape[1], factor.shares
     errors = torch.zeros_like(target)
     elements = []
     block_size = grid.group_size if regroup else block_size
     for start in range(0, size, block_size):
         block = slice(start, min(start + block_size, size))
         carried = (
-            matmul(gains[:, block, :start], errors[:, :start])
+            matmul(shares[:, block, :start], errors[:, :start])
             if start
             else torch.zeros_like(target[:, block])
         )
         if regroup is not None:
             moved = torch.linalg.solve_triangular(
-                gains[:, block, block], carried, upper=False, unitriangular=True
+                shares[:, block, block], carried, upper=False, unitriangular=True
             )
             group = regroup((target[:, block] + moved).mT, block).map(lambda part: part.mT)
         wanted = carried + target[:, block]
@@ -146,7 +146,7 @@ def round_with_feedback(
             wanted[:, 0] = first_column
         for j in range(start, block.stop):
             here = slice(j, j + 1)
-            column = torch.baddbmm(wanted[:, j - start, None], gains[:, here, start:j], errors[:, start:j])
+            column = torch.baddbmm(wanted[:, j - start, None], shares[:, here, start:j], errors[:, start:j])
             params = group if regroup else affine.map(operator.itemgetter((slice(None), here)))
             elements.append(grid.snap(column, params))
             errors[:, here] = target[:, here] - params.value(elements[-1])
@@ -186,9 +186,9 @@ def best_scales(
     for start in range(0, weight.shape[2], group_size):
         run = slice(start, start + group_size)
         own, old = steps[..., run], scale[..., start : start + 1].clone()
-        slope = matmul(error, factor.hessian[:, run].mT) + damping[..., run] * error[..., run]
+        gradient = matmul(error, factor.hessian[:, run].mT) + damping[..., run] * error[..., run]
         curvature = matmul(own, factor.hessian[:, run, run]) + damping[..., run] * own
-        change = (own * slope).sum(dim=2, keepdim=True) / (own * curvature).sum(dim=2, keepdim=True)
+        change = (own * gradient).sum(dim=2, keepdim=True) / (own * curvature).sum(dim=2, keepdim=True)
         new = (old + change).to(dtype).float()
         # A run of zeros says nothing of its scale.
         new = torch.where(new.isfinite() & (new / old > 0.5), new, old)

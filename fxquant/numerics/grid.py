@@ -281,21 +281,26 @@ class _StraightThrough(torch.autograd.Function):
     ) -> Tensor:
         affine = Affine(scale, zero_point, offset)
         elements, positions = grid.snap(x, affine), affine.positions(x)
-        is_clipped, by_scale = grid.clips(positions), None
+        # Masks are slow, and most ranges clip nothing.
+        clips_any = x.numel() > 0 and bool(grid.clips(torch.stack(torch.aminmax(positions))).any())
+        is_clipped, by_scale = grid.clips(positions) if clips_any else None, None
         if scale.requires_grad:
-            by_scale = elements - positions.where(~is_clipped, 0 if zero_point is None else zero_point)
+            if is_clipped is not None:
+                positions = torch.where(is_clipped, 0 if zero_point is None else zero_point, positions)
+            by_scale = elements - positions
         context.save_for_backward(is_clipped, by_scale, None if zero_point is None else scale)
         return affine.value(elements)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         is_clipped, by_scale, scale = context.saved_tensors
-        wants_x, wants_scale, wants_zero_point, wants_offset, _ = context.needs_input_grad
+        _, wants_scale, wants_zero_point, wants_offset, _ = context.needs_input_grad
+        passed = gradient if is_clipped is None else torch.where(is_clipped, 0, gradient)
         return (
-            gradient.masked_fill(is_clipped, 0) if wants_x else None,
+            passed,
             gradient * by_scale if wants_scale else None,
-            gradient * is_clipped * -scale if wants_zero_point else None,
-            gradient * is_clipped if wants_offset else None,
+            (passed - gradient) * scale if wants_zero_point else None,
+            gradient - passed if wants_offset else None,
             None,
         )
 

@@ -14,7 +14,7 @@ from fxquant.numerics import formats
 from fxquant.numerics.grid import Grid, QParams, straight_through
 from fxquant.numerics.tensor import QuantizedTensor
 
-_SIGMOID_SPAN = 1.2  # the sigmoid is stretched past [0, 1] and cut, so that it can reach both ends
+_SIGMOID_SPAN = 1.2  # the sigmoid is widened past [0, 1] and cut, so that it can reach both ends
 
 
 class Learner(Protocol):

@@ -74,6 +74,6 @@ class Moments:
         """The summed squared error, less that of the unchanged weights."""
         error = ((matmul(change, self.hessian) - 2 * self.cross) * change).sum(dtype=torch.float64)
         if bias_change is not None:
-            slope = 2 * (change @ self.input_sum.mT - self.miss_sum) + self.mass * bias_change
-            error += (slope * bias_change).sum(dtype=torch.float64)
+            gradient = 2 * (change @ self.input_sum.mT - self.miss_sum) + self.mass * bias_change
+            error += (gradient * bias_change).sum(dtype=torch.float64)
         return float(error)

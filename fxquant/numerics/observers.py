@@ -32,7 +32,7 @@ class Observer(ObserverTraits):
         """The least and the greatest value to cover, each of shape (scales,)."""
         raise NotImplementedError
 
-    def state(self) -> Any:
+    def state(self) -> object:
         """What was seen, as tensors and numbers in lists and dicts. Only checkpoints and ranks need this."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class MinMaxObserver(Observer):
     def observe(self, rows: Tensor) -> None:
         self._widen(rows.amin(dim=1), rows.amax(dim=1))
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self.extremes
 
     def merge(self, state: Any) -> None:
@@ -118,7 +118,7 @@ class HistogramObserver(MinMaxObserver):
         for histogram, row in zip(self.histograms, rows, strict=True):
             histogram.add(row)
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self.extremes, [histogram.counts for histogram in self.histograms]
 
     def merge(self, state: Any) -> None:

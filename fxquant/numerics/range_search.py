@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ from fxquant.numerics.grid import Grid, QParams
 _CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
 _WIDEST, _WIDENINGS = 1.5, 256
 
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+Chunk = tuple[Tensor, Tensor]  # rows, and the cost of an error in each value
+Mapper = Callable[[Callable[[Chunk], Tensor], Sequence[Chunk]], Iterable[Tensor]]
 
 
 def search_params(
@@ -65,10 +65,8 @@ def _factors(grid: Grid) -> Sequence[float]:
     least = {2: 0.35, 3: 0.55, 4: 0.7}.get(grid.format.bits, 0.85)
     least = least**2 if grid.scope != "group" else least  # long rows have longer tails
     count = 16 if grid.symmetric else 7
-    return (
-        *torch.linspace(least, 1, count + 1)[:-1].tolist(),
-        *((1.04, 1.09, 1.14) if grid.signed_scale else ()),
-    )
+    factors = torch.linspace(least, 1, count + 1)[:-1].tolist()
+    return [*factors, 1.04, 1.09, 1.14] if grid.signed_scale else factors
 
 
 class _Search:

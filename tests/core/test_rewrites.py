@@ -73,7 +73,7 @@ def with_outliers(name):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "algorithms", "gain"),
+    ("scheme", "algorithms", "ratio"),
     [
         ("w8a8", ["smoothquant"], 0.7),
         ("w8a8", ["autosmoothquant"], 0.7),
@@ -84,7 +84,7 @@ def with_outliers(name):
         ("mxfp4", None, 0.7),
     ],
 )
-def test_rewrites_tame_outlier_channels(scheme, algorithms, gain):
+def test_rewrites_tame_outlier_channels(scheme, algorithms, ratio):
     model, data = with_outliers("llama"), zoo.data("llama", 4, 4, 32)
     errors = [
         zoo.error(
@@ -92,7 +92,7 @@ def test_rewrites_tame_outlier_channels(scheme, algorithms, gain):
         )
         for a in (algorithms, [])
     ]
-    assert errors[0] < gain * errors[1]
+    assert errors[0] < ratio * errors[1]
 
 
 def test_smoothquant_takes_the_papers_scales():

@@ -25,7 +25,7 @@ def column_rounder(weight, grid):
     return lambda values, j: grid.nearest(values.float(), affine.map(lambda part: part[:, j])).double()
 
 
-def naive_feedback(w, hessian, columns, round_column):
+def naive_gptq(w, hessian, columns, round_column):
     """Optimal brain quantization in a fixed order: round, spread the error, drop the column from the inverse."""
     columns = list(columns)
     while columns:
@@ -56,7 +56,7 @@ def test_gptq(spec, desc_act):
     weight, hessian = layer.weight.detach(), x.double().T @ x.double()
     order = hessian.diagonal().argsort(descending=True).tolist() if desc_act else range(40)
     hessian += 0.01 * hessian.diagonal().mean() * torch.eye(40)
-    expected = naive_feedback(weight.double(), hessian, order, column_rounder(weight, codes.grid))
+    expected = naive_gptq(weight.double(), hessian, order, column_rounder(weight, codes.grid))
     assert share_equal(codes.dequantize(), expected) == 1
 
 
@@ -72,7 +72,7 @@ def test_gptq_refits_each_group_when_groups_are_not_static():
             rounders.append(column_rounder(w[:, j : j + 8].float(), GRID))
         return rounders[-1](values, j % 8)
 
-    expected = naive_feedback(w, hessian, range(28), round_column)
+    expected = naive_gptq(w, hessian, range(28), round_column)
     assert share_equal(solved(layer, config, x, "weight").dequantize(), expected) == 1
 
 
@@ -88,14 +88,14 @@ def test_qronos():
     q[:, rest] = (w @ (c + damping)[:, rest] - q[:, [first]] * h[first, rest]) @ torch.linalg.inv(
         (h + damping)[rest][:, rest]
     )
-    assert share_equal(codes["2"].dequantize(), naive_feedback(q, h + damping, rest, round_column)) == 1
+    assert share_equal(codes["2"].dequantize(), naive_gptq(q, h + damping, rest, round_column)) == 1
 
 
 def test_coordinate_descent_ends_where_no_single_code_can_improve():
     weight, x = torch.randn(1, 6, 16), correlated(100, 16)
     grid, affine = Grid(fq.Dtype.int4), Affine(torch.full((1, 6, 16), 0.6))
     factor = gptq.factorize((x.T @ x)[None], torch.zeros(1, 1), by_activity=True)
-    start = gptq.round_with_feedback(weight, factor, grid, affine)
+    start = gptq.round_columns(weight, factor, grid, affine)
     elements = gptq.descend(weight, start, factor, grid, affine, sweeps=20)[0]
 
     def errors(codes):

@@ -72,7 +72,7 @@ def _by_columns(
     affine = problem.affine(params)
 
     def codes(rows: slice, regroup: _Regrouping | None = None) -> Tensor:
-        elements = gptq.round_with_feedback(
+        elements = gptq.round_columns(
             target[:, rows],
             factor,
             grid,

@@ -32,7 +32,7 @@ def improved_codes(
     def packed(index: int) -> Tensor:
         own = weights[index].to(hessian.device).float()
         affine = pieces[index].to(own.device).params.spread(grid, own.shape)
-        elements = gptq.round_with_feedback(
+        elements = gptq.round_columns(
             own[None], factor, grid, affine.map(lambda part: part.expand(1, *own.shape))
         )
         return packing.pack(formats.encode(elements[0], grid.format), grid.format).cpu()

@@ -39,7 +39,7 @@ class Refit(Solver[RefitConfig]):
 
         def solved(rows: slice) -> tuple[Tensor, Tensor]:
             weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
-            elements = gptq.round_with_feedback(weight, factor, grid, own)
+            elements = gptq.round_columns(weight, factor, grid, own)
             for _ in range(config.sweeps):
                 elements = gptq.descend(weight, elements, factor, grid, own, 1)
                 if scale_type is not None:
