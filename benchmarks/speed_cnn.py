@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import fxquant as fq
 
 
-def pt2e_inductor(model: nn.Module, x: Tensor, pictures: Tensor) -> Any:
+def pt2e_inductor(model: nn.Module, x: Tensor, images: Tensor) -> Any:
     """torchao's documented recipe for x86: channels last, freezing and the C++ wrapper."""
     from torchao.quantization.pt2e import move_exported_model_to_eval
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -31,8 +31,8 @@ def pt2e_inductor(model: nn.Module, x: Tensor, pictures: Tensor) -> Any:
     prepared = prepare_pt2e(
         torch.export.export(speed_onnxruntime.Logits(model).eval(), (x,)).module(), quantizer
     )
-    for picture in pictures:
-        prepared(picture[None])
+    for image in images:
+        prepared(image[None])
     converted = move_exported_model_to_eval(convert_pt2e(prepared))
     torch._inductor.config.freezing = torch._inductor.config.cpp_wrapper = True
     compiled = torch.compile(converted)
@@ -45,17 +45,17 @@ def main() -> None:
     options = parser.parse_args()
     common.start(options)
     model = transformers.AutoModelForImageClassification.from_pretrained(yardstick.CNN)
-    pictures = yardstick.images(options.data / "imagenet" / "calibration.tar")[0]
-    recipe, x = fq.preset("w8a8", algorithms=[]), pictures[:1]
-    frozen = common.kept(options.work / "cnn", lambda: fq.quantize(model, recipe, pictures[:16].split(4)))
+    images = yardstick.images(options.data / "imagenet" / "calibration.tar")[0]
+    recipe, x = fq.preset("w8a8", algorithms=[]), images[:1]
+    frozen = common.kept(options.work / "cnn", lambda: fq.quantize(model, recipe, images[:16].split(4)))
     lowered = fq.lower(frozen)
     calls = {
         "fq.lower": lambda: lowered(x),
         "float eager": lambda: model(x),
         "ONNX Runtime, static QDQ": speed_onnxruntime.contender(
-            model, [x], options.work / "cnn.onnx", options.threads, pictures[:4]
+            model, [x], options.work / "cnn.onnx", options.threads, images[:4]
         ),
-        "torchao PT2E with Inductor": pt2e_inductor(model, x, pictures[:2]),
+        "torchao PT2E with Inductor": pt2e_inductor(model, x, images[:2]),
     }
     times = common.interleave({name: common.timed(call, 9) for name, call in calls.items()}, options.rounds)
     common.row(["Runtime", "ms", "Speed-up of fq.lower"], header=True)
@@ -67,7 +67,7 @@ def main() -> None:
                 f"{common.speedup(times, 'fq.lower', name):.2f}",
             ]
         )
-    ours, theirs = (m(pictures[-32:]).logits for m in (lowered, frozen))
+    ours, theirs = (m(images[-32:]).logits for m in (lowered, frozen))
     print(f"Its logits are {(ours - theirs).norm() / theirs.norm():.1%} from the frozen graph's (L2).")
 
 

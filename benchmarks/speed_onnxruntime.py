@@ -27,17 +27,17 @@ class Logits(nn.Module):
 
 
 class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, pictures: Tensor) -> None:
-        self.feeds = ({"input0": picture[None].numpy()} for picture in pictures)
+    def __init__(self, images: Tensor) -> None:
+        self.feeds = ({"input0": image[None].numpy()} for image in images)
 
     def get_next(self) -> Any:
         return next(self.feeds, None)
 
 
 def contender(
-    model: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int, pictures: Tensor | None = None
+    model: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int, images: Tensor | None = None
 ) -> Callable[[], Any]:
-    """Static QDQ when there are `pictures` to calibrate on, and dynamic int8 otherwise; both per channel."""
+    """Static QDQ when there are `images` to calibrate on, and dynamic int8 otherwise; both per channel."""
     feed = {f"input{index}": x.numpy() for index, x in enumerate(inputs)}
     if not path.exists():
         source = path.with_suffix(".float.onnx")
@@ -46,12 +46,12 @@ def contender(
         )
         exported.save(source, external_data=False)
         quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
-        if pictures is None:
+        if images is None:
             quantization.quantize_dynamic(source, path, per_channel=True)
         else:
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
-                source, path, _Reader(pictures), per_channel=True, activation_type=unsigned
+                source, path, _Reader(images), per_channel=True, activation_type=unsigned
             )
         source.unlink()
     options = onnxruntime.SessionOptions()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
 
@@ -24,25 +23,25 @@ class QueryKeySite:
 
 
 def query_key_sites(program: Program) -> list[QueryKeySite]:
-    spelled_out = [
+    written_out = [
         node
         for node, layer in find_layers(program).items()
         if layer.kind == "matmul" and layer.name.endswith("scores")
     ]
     appends = dict(cache_appends(program))
-    return [_site(node, appends) for node in sorted([*program.calls(ATTENTION), *spelled_out])]
+    return [_site(node, appends) for node in sorted([*program.calls(ATTENTION), *written_out])]
 
 
 def _site(node: fx.Node, appends: dict[fx.Node, fx.Node]) -> QueryKeySite:
     name = module_of(node) or node.name
-    query: Any = node.args[0]
+    query = node.all_input_nodes[0]
     reader, key, axis = node, node.all_input_nodes[1], -1 if node.target is ATTENTION else -2
     edge = (reader, key) if axis == -1 else None
     if len(set(node.args[:3])) < len(node.args[:3]):
         return QueryKeySite(name, (), "its queries, keys and values are not separate")
     # Going back through repeats and transposes finds the cache, so that it holds rotated keys.
     while (key.target in LAYOUT_OPS or key.target is aten.to.dtype) and value_users(key) == [reader]:
-        source: Any = key.args[0]
+        source = key.all_input_nodes[0]
         fitting = [a for a in range(-rank_of(source), 0) if moved_axis(key, a) == axis]
         if not fitting:
             break

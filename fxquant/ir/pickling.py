@@ -5,18 +5,19 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from fxquant.ir.program import Program
 from fxquant.ir.types import SAMPLES
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _NodeNumber:
     node: int
 
 
@@ -31,13 +32,15 @@ class _Graph:
     subgraphs: dict[str, _Graph]
 
     @staticmethod
-    def of(graph: fx.Graph, modules: dict[str, Any]) -> _Graph:
+    def of(graph: fx.Graph, modules: Mapping[str, nn.Module]) -> _Graph:
         subgraphs = {
             name: _Graph.of(module.graph, dict(module.named_children()))
             for name, module in modules.items()
             if isinstance(module, fx.GraphModule)
         }
-        references: dict[fx.Node, Any] = {node: _Reference(number) for number, node in enumerate(graph.nodes)}
+        references: dict[fx.Node, Any] = {
+            node: _NodeNumber(number) for number, node in enumerate(graph.nodes)
+        }
         nodes = []
         for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), references.__getitem__)
@@ -47,15 +50,15 @@ class _Graph:
             nodes.append((node.op, _named(node.target), args, kwargs, node.name, meta))
         return _Graph(nodes, subgraphs)
 
-    def build(self) -> tuple[fx.Graph, dict[str, Any]]:
-        modules = {}
+    def build(self) -> tuple[fx.Graph, dict[str, nn.Module]]:
+        modules: dict[str, nn.Module] = {}
         for name, subgraph in self.subgraphs.items():
             graph, children = subgraph.build()
             modules[name] = fx.GraphModule(children, graph)
         graph, nodes = fx.Graph(), list[fx.Node]()
         for op, target, args, kwargs, name, meta in self.nodes:
             args, kwargs = fx.node.map_aggregate(
-                (args, kwargs), lambda item: nodes[item.node] if isinstance(item, _Reference) else item
+                (args, kwargs), lambda item: nodes[item.node] if isinstance(item, _NodeNumber) else item
             )
             if isinstance(target, _Operator):
                 target = functools.reduce(getattr, target.path.split("."), torch.ops)
@@ -66,13 +69,13 @@ class _Graph:
         return graph, modules
 
 
-def _named(target: Any) -> Any:
+def _named(target: fx.node.Target) -> fx.node.Target | _Operator:
     if target is torch.ops.higher_order.cond:
         return _Operator("higher_order.cond")
     return _Operator(str(target)) if hasattr(target, "overloadpacket") else target
 
 
-def _reduce(program: Program) -> tuple[Any, ...]:
+def _reduce(program: Program) -> tuple[Callable[..., Program], tuple[object, ...]]:
     graph = _Graph.of(program.graph, program.modules)
     modules = {name: module for name, module in program.modules.items() if name not in graph.subgraphs}
     # The example is the user's data, and the folders are this machine's.

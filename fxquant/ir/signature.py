@@ -13,6 +13,7 @@ from fxquant.ir.guards import Formula, Guard
 
 Item = TypeVar("Item")
 StateKind = Literal["key", "value", "conv", "recurrent"]
+KV_AXIS = 2  # keys and values are [batch, heads, tokens, width]
 
 
 class TensorType(NamedTuple):
@@ -100,20 +101,11 @@ class Signature:
     defaults: dict[str, Any] = field(default_factory=dict)  # what arguments mean when they are left out
     output: Any = None
     guards: tuple[Guard, ...] = ()  # what the dimensions of each call must meet
-    layouts: tuple[
-        Layout | None, ...
-    ] = ()  # of each result; None for a number, or one of the model's weights
+    # Of each result; None for a number, or one of the model's weights.
+    layouts: tuple[Layout | None, ...] = ()
     writes: tuple[int, ...] = ()  # the inputs that the model writes to; their new values are the last outputs
     is_causal_lm: bool = False
     states: tuple[State, ...] = ()  # the last inputs are their pasts, and the last outputs their presents
-    cache_size: int = 0
-
-    def __post_init__(self) -> None:
-        states = tuple(State(**s) if isinstance(s, dict) else s for s in self.states)
-        if not states and self.cache_size:
-            pasts = enumerate(self.inputs[-self.cache_size :])
-            states = tuple(State(e.name, i // 2, "value" if i % 2 else "key", 2) for i, e in pasts)
-        vars(self).update(states=states, cache_size=len(states) or self.cache_size)
 
     @property
     def is_file(self) -> bool:

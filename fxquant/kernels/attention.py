@@ -12,13 +12,13 @@ from fxquant.errors import InputError
 from fxquant.kernels.cache import CacheView, KVCache
 from fxquant.kernels.elementwise import copy, operand
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.plan import PlanBuilder, View
 
 
 class GrowingMask:
     """A mask over all of a cache's keys. Its address and strides are slots, and its length is left open."""
 
-    def __init__(self, builder: Builder, leading: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(self, builder: PlanBuilder, leading: Sequence[int], dtype: torch.dtype) -> None:
         self.leading, self.dtype = tuple(leading), dtype
         self.fields = {
             "data": builder.slot(),
@@ -43,7 +43,7 @@ class GrowingMask:
         ]
 
 
-def _dense_floats(builder: Builder, x: View, shape: Sequence[int]) -> View:
+def _dense_floats(builder: PlanBuilder, x: View, shape: Sequence[int]) -> View:
     """`x`, broadcast to `shape`, as float32 with a dense last axis."""
     if not x.dtype.is_floating_point or not _broadcasts(x.shape, shape):
         raise InputError(
@@ -60,7 +60,7 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def _mask_fields(
-    builder: Builder, mask: View | GrowingMask, shape: tuple[int, int, int], keys: int | None
+    builder: PlanBuilder, mask: View | GrowingMask, shape: tuple[int, int, int], keys: int | None
 ) -> Fields:
     kind = C.MASK_BOOL if mask.dtype is torch.bool else C.MASK_FLOAT
     if isinstance(mask, GrowingMask) and keys is None and _broadcasts(mask.leading, shape):
@@ -86,7 +86,7 @@ class Attention:
 
     def plan(
         self,
-        builder: Builder,
+        builder: PlanBuilder,
         query: View,
         key: View,
         value: View,
@@ -132,7 +132,7 @@ class Attention:
         return output
 
     def _cache_fields(
-        self, builder: Builder, step: Fields, shape: tuple[int, ...], cache: CacheView | None
+        self, builder: PlanBuilder, step: Fields, shape: tuple[int, ...], cache: CacheView | None
     ) -> dict[str, object]:
         if cache is None or self.entries is None:
             if "rotary" not in step:

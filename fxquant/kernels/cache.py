@@ -16,7 +16,7 @@ from fxquant.errors import InputError
 from fxquant.kernels.elementwise import ELEMENT_TYPES
 from fxquant.kernels.layout import Fields
 from fxquant.kernels.memory import ALIGNMENT, allocate, plain, round_up
-from fxquant.kernels.plan import Builder, dense_strides
+from fxquant.kernels.plan import PlanBuilder, dense_strides
 from fxquant.kernels.rounding import Rounder, code_type
 from fxquant.numerics.cache_rows import trailer_bytes
 
@@ -119,7 +119,7 @@ class KVCache:
             raise InputError("The KV cache has no room for this call: open it first.")
         return array("q", (self.length,)) + self._slots
 
-    def view(self, builder: Builder) -> CacheView:
+    def view(self, builder: PlanBuilder) -> CacheView:
         length, sides = builder.slot(), []
         for entry in self.layout.entries:
             fields, data, strides = (

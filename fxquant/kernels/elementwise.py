@@ -10,7 +10,7 @@ import torch
 
 from fxquant.errors import InputError
 from fxquant.kernels.layout import C, Fields
-from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.plan import PlanBuilder, View
 from fxquant.kernels.rounding import Coding, code_type
 
 ELEMENT_TYPES = {
@@ -66,7 +66,7 @@ class Map:
     output_coding: Coding | None = None
     channels_last: bool = False  # for an image that a convolution will read
 
-    def plan(self, builder: Builder, left: View, right: View | None = None) -> View:
+    def plan(self, builder: PlanBuilder, left: View, right: View | None = None) -> View:
         shape = left.shape
         if right is not None and right.shape != shape:
             shape = left.through(lambda x: torch.broadcast_tensors(x, x.new_empty(right.shape))[0]).shape
@@ -80,7 +80,7 @@ class Map:
         self.write(builder, output, left, right)
         return output
 
-    def write(self, builder: Builder, output: View, left: View, right: View | None = None) -> None:
+    def write(self, builder: PlanBuilder, output: View, left: View, right: View | None = None) -> None:
         if 0 in output.shape:
             return
         views = [view.expand(output.shape) for view in (output, left, left if right is None else right)]
@@ -124,14 +124,14 @@ def _merged_axes(views: Sequence[View]) -> list[tuple[int, ...]]:
     return merged
 
 
-def copy(builder: Builder, x: View, dtype: torch.dtype | None = None) -> View:
+def copy(builder: PlanBuilder, x: View, dtype: torch.dtype | None = None) -> View:
     """A dense copy."""
     output = builder.empty(x.shape, dtype or x.dtype)
     Map().write(builder, output, x)
     return output
 
 
-def as_rows(builder: Builder, x: View, width: int, coding: Coding | None = None) -> tuple[View, int]:
+def as_rows(builder: PlanBuilder, x: View, width: int, coding: Coding | None = None) -> tuple[View, int]:
     """`x` as evenly spaced dense rows of float32 or of codes, and the distance between them."""
     if x.shape[-1:] != (width,) or not (
         x.dtype.is_floating_point if coding is None else x.dtype is coding.dtype
@@ -149,7 +149,7 @@ def as_rows(builder: Builder, x: View, width: int, coding: Coding | None = None)
 class Concatenate:
     axis: int
 
-    def plan(self, builder: Builder, *parts: View) -> View:
+    def plan(self, builder: PlanBuilder, *parts: View) -> View:
         axis = self.axis % len(parts[0].shape)
         others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
         if len(others) > 1:

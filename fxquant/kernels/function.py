@@ -15,7 +15,7 @@ from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.memory import address_of, plain, refuse_tracing
-from fxquant.kernels.plan import BoundSchedule, Builder, Operator, Results, Schedule, View, dense_strides
+from fxquant.kernels.plan import BoundSchedule, Operator, PlanBuilder, Results, Schedule, View, dense_strides
 
 _MOST_PLANS = 32
 
@@ -83,7 +83,7 @@ class NativeFunction:
         )
 
     def _plan(self, key: tuple[Any, ...], arguments: Sequence[object]) -> Schedule:
-        builder = Builder(self.library)
+        builder = PlanBuilder(self.library)
         inputs: list[object] = []
         for position, (argument, traits) in enumerate(zip(arguments, key, strict=True)):
             if position in self.growing_masks:
@@ -101,13 +101,13 @@ class NativeFunction:
         return plan
 
 
-def _alone(operator: Operator, builder: Builder, *inputs: object) -> list[View]:
+def _alone(operator: Operator, builder: PlanBuilder, *inputs: object) -> list[View]:
     output = operator.plan(builder, *inputs)
     assert isinstance(output, View)
     return [output]
 
 
-def _owned(builder: Builder, output: View | int) -> View | int:
+def _owned(builder: PlanBuilder, output: View | int) -> View | int:
     if isinstance(output, View) and (output.buffer.slot is not None or output.buffer.block is not None):
         return copy(builder, output)
     return output

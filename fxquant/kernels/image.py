@@ -12,9 +12,9 @@ from fxquant.errors import InputError
 from fxquant.kernels.elementwise import as_rows, copy, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.linear import Epilogue, product_fields
-from fxquant.kernels.plan import Builder, View
+from fxquant.kernels.plan import PlanBuilder, View
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import Matrix
+from fxquant.kernels.weights import PackedMatrix
 
 Pair = tuple[int, int]
 
@@ -38,7 +38,7 @@ class Window:
         return min(-(-room // step), (size + padding - 1) // step) + 1  # it must not start in the far padding
 
     def plan(
-        self, builder: Builder, x: View, channels: int, coding: Coding | None
+        self, builder: PlanBuilder, x: View, channels: int, coding: Coding | None
     ) -> tuple[tuple[int, ...], Fields]:
         """The output's (batch, height, width), and the fields that say what a step reads."""
         pixels, stride = as_rows(builder, _channels_last(x), channels, coding)
@@ -61,7 +61,7 @@ def _channels_last(x: View) -> View:
     return x.permute(0, 2, 3, 1)
 
 
-def _on_sequences(layer: Convolution | Pool, builder: Builder, x: View, residual: View | None) -> View:
+def _on_sequences(layer: Convolution | Pool, builder: PlanBuilder, x: View, residual: View | None) -> View:
     """A sequence of [batch, channels, length] is an image of height one."""
     images = [view.through(lambda tensor: tensor.unsqueeze(2)) for view in (x, residual) if view]
     return layer.plan(builder, *images).through(lambda tensor: tensor.squeeze(2))
@@ -71,13 +71,13 @@ def _on_sequences(layer: Convolution | Pool, builder: Builder, x: View, residual
 class Convolution:
     """Takes integer codes on `input_coding`, or floats, whose patches `rounder` may round."""
 
-    matrix: Matrix
+    matrix: PackedMatrix
     window: Window
     input_coding: Coding | None = None
     after: Epilogue = Epilogue()
     rounder: Rounder | None = None
 
-    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+    def plan(self, builder: PlanBuilder, x: View, residual: View | None = None) -> View:
         if len(x.shape) == 3 and self.window.kernel[0] == 1:
             return _on_sequences(self, builder, x, residual)
         matrix = self.matrix
@@ -107,7 +107,7 @@ class Pool:
     input_coding: Coding | None = None
     after: Epilogue = Epilogue()
 
-    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+    def plan(self, builder: PlanBuilder, x: View, residual: View | None = None) -> View:
         if len(x.shape) == 3 and self.window and self.window.kernel[0] == 1:
             return _on_sequences(self, builder, x, residual)
         _, height, width, channels = _channels_last(x).shape

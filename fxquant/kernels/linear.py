@@ -13,9 +13,9 @@ from fxquant.errors import InputError
 from fxquant.kernels.elementwise import Curve, as_rows, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import round_up
-from fxquant.kernels.plan import BoundSchedule, Builder, Schedule, View, constant, dense_strides
+from fxquant.kernels.plan import BoundSchedule, PlanBuilder, Schedule, View, constant, dense_strides
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import Matrix, pack
+from fxquant.kernels.weights import PackedMatrix, pack
 from fxquant.numerics.grid import Grid
 
 # Inputs that share a scale where a weight-only layer rounds its activations to int8.
@@ -48,7 +48,7 @@ class Normalize:
         vectors = {name: _vector(getattr(self, name), width) for name in ("weight", "bias", "late_weight")}
         return {"norm": self.norm, "epsilon": self.epsilon, "hadamard": self.hadamard, **vectors}
 
-    def plan(self, builder: Builder, x: View) -> View:
+    def plan(self, builder: PlanBuilder, x: View) -> View:
         width, output = x.shape[-1], builder.empty(x.shape)
         x, stride = as_rows(builder, x, width)
         builder.emit(
@@ -76,7 +76,11 @@ class Epilogue:
     output_coding: Coding | None = None
 
     def plan(
-        self, builder: Builder, shape: tuple[int, ...], residual: View | None, matrix: Matrix | None = None
+        self,
+        builder: PlanBuilder,
+        shape: tuple[int, ...],
+        residual: View | None,
+        matrix: PackedMatrix | None = None,
     ) -> tuple[View, Fields]:
         """The output, and the C struct `epilogue`."""
         width, panel = shape[-1], builder.library.panel
@@ -100,14 +104,14 @@ class Epilogue:
         return output, fields
 
 
-def internal_rounder(matrix: Matrix) -> Rounder:
+def internal_rounder(matrix: PackedMatrix) -> Rounder:
     """The int8 rounding that lets a weight-only layer use integer products, where csrc/redo.h allows."""
     storage = matrix.storage
     span = INTERNAL_SPAN if storage.group >= storage.depth else math.gcd(storage.group, INTERNAL_SPAN)
     return Rounder(Grid(Dtype.int8, "group", (-1,), span), min(span, storage.depth), is_optional=True)
 
 
-def _weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
+def _weight_fields(builder: PlanBuilder, matrix: PackedMatrix, with_sums: bool) -> Fields:
     if matrix.data is None:
         pack(builder.library, [matrix])
     if matrix.panel != builder.library.panel:
@@ -117,9 +121,9 @@ def _weight_fields(builder: Builder, matrix: Matrix, with_sums: bool) -> Fields:
     return {**matrix.fields(), "sums": matrix.sums if with_sums else None}
 
 
-def _column_sums(outer: Builder, matrix: Matrix) -> Tensor:
+def _column_sums(outer: PlanBuilder, matrix: PackedMatrix) -> Tensor:
     """The product with a row of ones, in packed order and padded to whole panels."""
-    builder, depth = Builder(outer.library), matrix.storage.depth
+    builder, depth = PlanBuilder(outer.library), matrix.storage.depth
     columns = round_up(matrix.columns, matrix.panel)
     ones = constant(torch.ones(depth, dtype=torch.int8, device="cpu"))
     sums = builder.empty([columns])
@@ -134,7 +138,7 @@ def _column_sums(outer: Builder, matrix: Matrix) -> Tensor:
     return BoundSchedule(Schedule(builder, [sums]).allocate()).run()[0]
 
 
-def integer_block(matrix: Matrix, rounder: Rounder | None = None) -> int:
+def integer_block(matrix: PackedMatrix, rounder: Rounder | None = None) -> int:
     """How many inputs share one integer sum; zero if the product cannot be taken in integers."""
     storage = matrix.storage
     spans = [span for span in (storage.group, rounder and rounder.span) if span and span < storage.depth]
@@ -149,7 +153,7 @@ def integer_block(matrix: Matrix, rounder: Rounder | None = None) -> int:
 
 
 def product_fields(
-    builder: Builder, matrix: Matrix, rounder: Rounder | None, coding: Coding | None
+    builder: PlanBuilder, matrix: PackedMatrix, rounder: Rounder | None, coding: Coding | None
 ) -> Fields:
     """The weights and the kind of product, for floats that `rounder` may round or for codes on `coding`."""
     depth = matrix.storage.depth
@@ -171,13 +175,13 @@ def product_fields(
 class Linear:
     """Takes floats, which `rounder` may round, or integer codes on `input_coding`."""
 
-    matrix: Matrix
+    matrix: PackedMatrix
     before: Normalize | None = None
     rounder: Rounder | None = None
     input_coding: Coding | None = None
     after: Epilogue = Epilogue()
 
-    def plan(self, builder: Builder, x: View, residual: View | None = None) -> View:
+    def plan(self, builder: PlanBuilder, x: View, residual: View | None = None) -> View:
         matrix, depth = self.matrix, self.matrix.storage.depth
         x, stride = as_rows(builder, x, depth, self.input_coding)
         shape = (*x.shape[:-1], matrix.columns // (2 if matrix.gated else 1))
@@ -195,7 +199,7 @@ class Linear:
         return output
 
 
-def _emit_lookup(builder: Builder, indices: View, source: Fields, shape: tuple[int, ...]) -> View:
+def _emit_lookup(builder: PlanBuilder, indices: View, source: Fields, shape: tuple[int, ...]) -> View:
     strides = zip(indices.shape, indices.strides, dense_strides(indices.shape), strict=True)
     rows = math.prod(indices.shape)
     if indices.dtype is not torch.int64 or (
@@ -211,9 +215,9 @@ def _emit_lookup(builder: Builder, indices: View, source: Fields, shape: tuple[i
 class Lookup:
     """An embedding: rows of a packed matrix."""
 
-    matrix: Matrix
+    matrix: PackedMatrix
 
-    def plan(self, builder: Builder, indices: View) -> View:
+    def plan(self, builder: PlanBuilder, indices: View) -> View:
         source = {"weight": _weight_fields(builder, self.matrix, with_sums=False), "table_count": 1}
         return _emit_lookup(builder, indices, source, (*indices.shape, self.matrix.storage.depth))
 
@@ -224,7 +228,7 @@ class Gather:
 
     wrap: bool = False
 
-    def plan(self, builder: Builder, table: View, indices: View) -> View:
+    def plan(self, builder: PlanBuilder, table: View, indices: View) -> View:
         if len(table.shape) not in (2, 3):
             raise InputError(f"Rows cannot be gathered from a tensor of shape {table.shape}.")
         *stack, rows, width = table.shape

@@ -1,6 +1,6 @@
 """Plans: lists of native steps for one set of input shapes, with every buffer placed in advance.
 
-Operators describe their work to a `Builder` in terms of `View`s, checking shapes as they go. A call then only
+Operators describe their work to a `PlanBuilder` in terms of `View`s, checking shapes as they go. A call then only
 fills in a few addresses, so all the checking is paid for once for each shape.
 """
 
@@ -98,7 +98,7 @@ def constant(x: Tensor) -> View:
     return View(Buffer(0, block=Block.of(x)), x.dtype, tuple(x.shape), dense_strides(x.shape))
 
 
-class Builder:
+class PlanBuilder:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.words: list[int] = []
@@ -148,7 +148,7 @@ def _place(buffers: list[Buffer]) -> int:
 class Schedule:
     """Finished steps. A plan holds no state between calls, so any number of threads may run it at once."""
 
-    def __init__(self, builder: Builder, outputs: Sequence[View | int]) -> None:
+    def __init__(self, builder: PlanBuilder, outputs: Sequence[View | int]) -> None:
         """Each output is a number, or a view of a buffer that `builder.empty` made."""
         self.library = builder.library
         views = [output for output in outputs if isinstance(output, View)]

@@ -142,7 +142,7 @@ def _original_codes(stored: Tensor, grid: Grid) -> Tensor:
     return table[stored.int()]
 
 
-class Matrix:
+class PackedMatrix:
     """The rows of one or more weights as a single matrix; `pack` gives it its data.
 
     A `gated` matrix has two parts, which alternate every half panel so that a gate meets its value.
@@ -168,9 +168,9 @@ class Matrix:
         self.panel = 0
 
     @staticmethod
-    def of(weight: QuantizedTensor, *names: str) -> Matrix:
+    def of(weight: QuantizedTensor, *names: str) -> PackedMatrix:
         weight = _in_whole_groups(weight)
-        return Matrix([weight], choose_storage(weight), names=names)
+        return PackedMatrix([weight], choose_storage(weight), names=names)
 
     @property
     def columns(self) -> int:
@@ -285,7 +285,7 @@ def _pad_rows(rows: Tensor, multiple: int) -> Tensor:
     return functional.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
 
 
-def pack(library: Library, matrices: Iterable[Matrix]) -> None:
+def pack(library: Library, matrices: Iterable[PackedMatrix]) -> None:
     """Packs matrices back to back, in the order of their use, so that a prefetch runs on into the next."""
     sizes = {matrix: matrix._nbytes(library) for matrix in matrices if matrix.data is None}
     block, start = allocate(sum(round_up(size, ALIGNMENT) for size in sizes.values())), 0

@@ -28,12 +28,11 @@ from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, LAYOUT_OPS, SPLITS, reach, value_inputs, value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
-from fxquant.ir.signature import Input, Signature, State, StateKind
+from fxquant.ir.signature import KV_AXIS, Input, Signature, State, StateKind
 from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_types, is_tensor, rank_of, samples_of
 
 IDS, MASK = "decoder_input_ids", "decoder_attention_mask"
 _CACHED: tuple[StateKind, ...] = ("key", "value")  # these name attention's arguments too
-_TOKEN_AXIS = 2  # of those arguments
 Sizes = tuple[int, ...]  # one dimension at each probe
 
 # These treat the positions of a [batch, tokens, width] tensor alike and apart. So do pointwise operators.
@@ -179,7 +178,7 @@ class _Splitter:
             query, key, value = (x in self.per_token for x in node.args[:3])
             mask = argument(node, "attn_mask")
             fits = fits and query and key == value and mask not in self.per_token and rank_of(node) == 4
-            fits = fits and all(self.length_axes(tensor) == [_TOKEN_AXIS] for tensor in tensors)
+            fits = fits and all(self.length_axes(tensor) == [KV_AXIS] for tensor in tensors)
             fits = fits and not argument(node, "is_causal") and (mask is not None or not key)
         elif node.target in _PER_POSITION:
             fits = fits and not self.works_along_length(node, tensors)
@@ -297,8 +296,8 @@ class _Step:
         return self.cuts[source, axes]
 
     def append(self, fresh: fx.Node, layer: int, kind: StateKind) -> fx.Node:
-        state, dimensions = State(f"past_{layer}_{kind}", layer, kind, _TOKEN_AXIS), self.dimensions(fresh)
-        dimensions[_TOKEN_AXIS] = self.past_length
+        state, dimensions = State(f"past_{layer}_{kind}", layer, kind, KV_AXIS), self.dimensions(fresh)
+        dimensions[KV_AXIS] = self.past_length
         past = self.placeholder(state.name, dtype_of(fresh), dimensions)
-        self.present[state] = self.call(aten.cat.default, [past, self.copies[fresh]], _TOKEN_AXIS)
+        self.present[state] = self.call(aten.cat.default, [past, self.copies[fresh]], KV_AXIS)
         return self.present[state]

@@ -16,7 +16,7 @@ from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, internal_rounder
 from fxquant.kernels.rounding import Coding
-from fxquant.kernels.weights import Matrix
+from fxquant.kernels.weights import PackedMatrix
 from fxquant.numerics.fitting import fit
 from fxquant.numerics.grid import Grid, dequantize, fake_quantize, quantize
 from fxquant.numerics.tensor import QuantizedTensor
@@ -54,7 +54,7 @@ def test_convolution(run, grid, weight_grid):
         expected = functional.conv2d(
             values, weight.dequantize(), bias, window.stride, window.padding, window.dilation
         )
-        layer = Convolution(Matrix.of(weight), window, coding, Epilogue(bias))
+        layer = Convolution(PackedMatrix.of(weight), window, coding, Epilogue(bias))
         assert_close(run(layer, codes), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -70,7 +70,7 @@ def test_convolution_of_floats(run, weight_grid):
         expected = functional.conv2d(
             x, weight.dequantize(), None, window.stride, window.padding, window.dilation
         )
-        matrix = Matrix.of(weight)
+        matrix = PackedMatrix.of(weight)
         assert_close(run(Convolution(matrix, window), x), expected, atol=1e-4, rtol=1e-4)
         rounding = Convolution(matrix, window, rounder=internal_rounder(matrix))
         assert (run(rounding, x) - expected).norm() <= 0.01 * expected.norm()
@@ -95,7 +95,9 @@ def test_every_integer_epilogue(run, grid, size):
         expected = (regridded if regrid else expected) + (skip_values if adds else 0)
         clamps = [Curve(C.CURVE_CLAMP, -1, 2) if first else None, Curve(C.CURVE_CLAMP, 0) if last else None]
         after = Epilogue(bias, clamps[0], inner if regrid else None, skip_coding, clamps[1], coding)
-        actual = run(Convolution(Matrix.of(weight), window, coding, after), codes, skip if adds else None)
+        actual = run(
+            Convolution(PackedMatrix.of(weight), window, coding, after), codes, skip if adds else None
+        )
         difference = (actual.int() - coded(expected.relu() if last else expected, grid)[0]).abs()
         assert difference.max() <= 1 and difference.float().mean() < 1e-3
 
@@ -122,7 +124,7 @@ def test_images_that_do_not_fit_are_refused(run):
     for shape in ((1, 4, 8, 8), (1, 3, 2, 8), (3, 8, 8)):
         codes, _, coding = coded(torch.randn(shape), GRIDS[0])
         with pytest.raises(InputError):
-            run(Convolution(Matrix.of(weight), Window((3, 3)), coding), codes)
+            run(Convolution(PackedMatrix.of(weight), Window((3, 3)), coding), codes)
 
 
 @pytest.mark.parametrize(

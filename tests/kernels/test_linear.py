@@ -1,4 +1,4 @@
-"""Matrix products against float64 arithmetic on the numerics' own values."""
+"""PackedMatrix products against float64 arithmetic on the numerics' own values."""
 
 import random
 from dataclasses import replace
@@ -20,7 +20,7 @@ from fxquant.kernels.linear import (
     internal_rounder,
 )
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import Matrix, UnsupportedError, choose_storage
+from fxquant.kernels.weights import PackedMatrix, UnsupportedError, choose_storage
 from fxquant.numerics.fitting import fake_quantize_dynamic, fit
 from fxquant.numerics.grid import Grid, QParams, dequantize, fake_quantize, quantize
 from fxquant.numerics.hadamard import hadamard_transform
@@ -91,7 +91,7 @@ def product(x, weight):
 def test_every_weight_format_on_odd_shapes(run, library, grid):
     for rows, columns, depth in random_shapes(grid):
         weight = random_weight(grid, columns, depth)
-        matrix, x = Matrix.of(weight), torch.randn(depth, rows).T
+        matrix, x = PackedMatrix.of(weight), torch.randn(depth, rows).T
         assert_close(run(Linear(matrix), x), product(x, weight))
         rounder = internal_rounder(matrix)
         assert bool(integer_block(matrix, rounder)) == (not grid.startswith(("fp8", "fp6_e3m2")))
@@ -111,7 +111,7 @@ def test_dynamic_activations_round_as_the_numerics_do(run, grid, weight_grid):
     for rows, columns, depth in random_shapes(grid, 2):
         weight, x = random_weight(weight_grid, columns, depth), torch.randn(rows, depth) * torch.rand(rows, 1)
         x[:1, : depth // 2] = 0
-        layer = Linear(Matrix.of(weight), rounder=Rounder.dynamic(Grid.parse(grid), 2, depth))
+        layer = Linear(PackedMatrix.of(weight), rounder=Rounder.dynamic(Grid.parse(grid), 2, depth))
         assert_close(run(layer, x), product(fake_quantize_dynamic(x, Grid.parse(grid)), weight))
 
 
@@ -122,10 +122,10 @@ def test_static_activations_as_floats_and_as_codes(run, grid):
         weight, x = random_weight(WEIGHT_GRIDS[4], columns, depth), torch.randn(rows, depth)
         params = fit(torch.tensor([-1.0, 2.0]), grid)
         coding, expected = Coding.of(grid, params), product(fake_quantize(x, grid, params), weight)
-        assert_close(run(Linear(Matrix.of(weight), rounder=Rounder.static(coding, depth)), x), expected)
+        assert_close(run(Linear(PackedMatrix.of(weight), rounder=Rounder.static(coding, depth)), x), expected)
         if grid.format.is_integer:
             assert_close(
-                run(Linear(Matrix.of(weight), input_coding=coding), quantize(x, grid, params)), expected
+                run(Linear(PackedMatrix.of(weight), input_coding=coding), quantize(x, grid, params)), expected
             )
 
 
@@ -139,7 +139,7 @@ def test_extreme_codes_sum_exactly(run, grid, rows):
     codes = torch.tensor([[grid.highest], [grid.lowest]]).expand(2, 128)
     weight = QuantizedTensor.from_codes(codes.to(torch.int8 if grid.lowest else torch.uint8), grid, one)
     for element, dtype in (("uint8", torch.uint8), ("int8", torch.int8)):
-        layer = Linear(Matrix.of(weight), input_coding=Coding(Grid.parse(element), 1.0, 0.0))
+        layer = Linear(PackedMatrix.of(weight), input_coding=Coding(Grid.parse(element), 1.0, 0.0))
         for extreme in (torch.iinfo(dtype).min, torch.iinfo(dtype).max):
             x = torch.full((rows, 128), extreme, dtype=dtype)
             assert torch.equal(run(layer, x).long(), x.long() @ codes.long().T)
@@ -153,7 +153,7 @@ def test_many_rows_of_8_bit_codes_sum_exactly(run, weight_grid, depth):
     codes = torch.randint(grid.lowest, grid.highest + 1, (21, depth), dtype=torch.int8)
     ones = QParams(torch.ones_like(fit(codes.float(), grid).scale))
     layer = Linear(
-        Matrix.of(QuantizedTensor.from_codes(codes, grid, ones)),
+        PackedMatrix.of(QuantizedTensor.from_codes(codes, grid, ones)),
         input_coding=Coding(Grid.parse("int8"), 1.0, 0.0),
     )
     for rows in (23, 24, 39, 301):
@@ -164,13 +164,15 @@ def test_many_rows_of_8_bit_codes_sum_exactly(run, weight_grid, depth):
 @pytest.mark.parametrize("rows", [2, 25])
 def test_rows_too_long_for_one_integer_sum(run, rows):
     weight = QuantizedTensor.from_float(torch.ones(3, 140_000), Grid.parse("int8"))
-    layer = Linear(Matrix.of(weight), rounder=Rounder.dynamic(Grid.parse(ACTIVATION_GRIDS[0]), 2, 140_000))
+    layer = Linear(
+        PackedMatrix.of(weight), rounder=Rounder.dynamic(Grid.parse(ACTIVATION_GRIDS[0]), 2, 140_000)
+    )
     assert_close(run(layer, torch.ones(rows, 140_000)), torch.full((rows, 3), 140_000.0))
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_non_finite_row_stays_non_finite_and_alone(run, bad):
-    matrix, x = Matrix.of(random_weight(WEIGHT_GRIDS[4], 8, 128)), torch.randn(3, 128)
+    matrix, x = PackedMatrix.of(random_weight(WEIGHT_GRIDS[4], 8, 128)), torch.randn(3, 128)
     x[1, 77] = bad
     finite = run(Linear(matrix, rounder=internal_rounder(matrix)), x).isfinite()
     assert finite[[0, 2]].all() and not finite[1].any()
@@ -193,9 +195,9 @@ def test_gate_bias_and_residual(run, curve, columns):
     grid = Grid.parse(ACTIVATION_GRIDS[2])
     rounder, rounded = Rounder.dynamic(grid, 3, 96), fake_quantize_dynamic(x, grid)
     opened = CURVES[curve](product(rounded, gate) + bias[:columns])
-    plain = Linear(Matrix.of(gate), rounder=rounder, after=Epilogue(bias[:columns], curve))
+    plain = Linear(PackedMatrix.of(gate), rounder=rounder, after=Epilogue(bias[:columns], curve))
     assert_close(run(plain, x, residual), opened + residual)
-    both = Matrix([gate, up], choose_storage(gate), gated=True)
+    both = PackedMatrix([gate, up], choose_storage(gate), gated=True)
     expected = opened * (product(rounded, up) + bias[columns:]) + residual
     assert_close(run(Linear(both, rounder=rounder, after=Epilogue(bias, curve)), x, residual), expected)
 
@@ -206,20 +208,20 @@ def test_stacked_weights_and_coded_output(run):
     expected = torch.cat([product(x, part) for part in parts], dim=1).float()
     params = fit(expected / 2, grid)
     layer = Linear(
-        Matrix(parts, choose_storage(parts[0])), after=Epilogue(output_coding=Coding.of(grid, params))
+        PackedMatrix(parts, choose_storage(parts[0])), after=Epilogue(output_coding=Coding.of(grid, params))
     )
     assert_close(dequantize(run(layer, x), grid, params), fake_quantize(expected, grid, params))
 
 
 @pytest.mark.parametrize("width, block", [(37, 0), (96, 2), (96, 8), (96, 32), (256, 256)])
 def test_norms_gains_and_hadamard(run, width, block):
-    x, (gain, bias, late) = torch.randn(11, width) + 2, torch.randn(3, width)
+    x, (norm_weight, bias, late) = torch.randn(11, width) + 2, torch.randn(3, width)
     weight = random_weight(WEIGHT_GRIDS[11], 10, width)
     for norm, reference in ((C.NORM_RMS, functional.rms_norm), (C.NORM_LAYER, functional.layer_norm)):
-        before = Normalize(norm, 1e-3, gain, bias, block, late)
-        expected = hadamard_transform(reference(x, [width], eps=1e-3) * gain + bias, block or 1) * late
+        before = Normalize(norm, 1e-3, norm_weight, bias, block, late)
+        expected = hadamard_transform(reference(x, [width], eps=1e-3) * norm_weight + bias, block or 1) * late
         assert_close(run(before, x), expected)
-        assert_close(run(Linear(Matrix.of(weight), before), x), product(expected, weight))
+        assert_close(run(Linear(PackedMatrix.of(weight), before), x), product(expected, weight))
 
 
 def test_gathering_rows(run):
@@ -233,11 +235,11 @@ def test_half_precision_inputs(run):
     weight = random_weight(WEIGHT_GRIDS[4], 9, 70)
     for dtype in (torch.float16, torch.bfloat16):
         x = torch.randn(3, 70).to(dtype)
-        assert_close(run(Linear(Matrix.of(weight)), x), product(x, weight))
+        assert_close(run(Linear(PackedMatrix.of(weight)), x), product(x, weight))
 
 
 def test_bad_calls_never_reach_native_code(run):
-    matrix = Matrix.of(random_weight(WEIGHT_GRIDS[4], 8, 64))
+    matrix = PackedMatrix.of(random_weight(WEIGHT_GRIDS[4], 8, 64))
     for x in (torch.randn(2, 63), torch.tensor(1.0), torch.ones(2, 64).long(), torch.ones(2, 64).double()):
         with pytest.raises(InputError):
             run(Linear(matrix), x)

@@ -117,17 +117,18 @@ def test_a_decoder_block_is_five_steps_in_one_partition():
 def test_integers_flow_between_convolutions():
     lowered = fq.lower(frozen("resnet", "w8a8"))
     convolutions = [op for op in operators(lowered) if type(op).__name__ == "Convolution"]
-    assert census(lowered)["Map"] == 1, "only the picture itself is quantized in a step of its own"
+    assert census(lowered)["Map"] == 1, "only the image itself is quantized in a step of its own"
     assert sum(op.after.output_coding is None for op in convolutions) <= 1
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a8-dynamic", "w4a16", "fp8"])
 def test_convolutions_over_sequences(scheme):
     first, second = nn.Conv1d(32, 64, 3, padding=2, dilation=2), nn.Conv1d(64, 5, 4, stride=2)
-    x = torch.randn(3, 32, 19)
-    quantized = fq.quantize(nn.Sequential(first, nn.GELU(), second), fq.preset(scheme, algorithms=[]), [x])
+    depthwise, x = nn.Conv1d(64, 64, 3, padding=2, groups=64), torch.randn(3, 32, 19)
+    model = nn.Sequential(first, nn.GELU(), depthwise, nn.SiLU(), second)
+    quantized = fq.quantize(model, fq.preset(scheme, algorithms=[]), [x])
     lowered = fq.lower(quantized, round_activations=False)
-    assert outcomes(lowered) == {"0": "kernel", "2": "kernel"}
+    assert outcomes(lowered) == dict.fromkeys("024", "kernel")
     assert zoo.error(lowered, quantized, x[:2, :, :11]) < 2e-3
 
 
@@ -201,10 +202,10 @@ def test_a_copy_outlives_the_original_and_the_saved_file(tmp_path):
     del loaded
     gc.collect()
     assert packed and not any(weight() is not None for weight in packed)
-    twin = copy.deepcopy(lowered)
+    copied = copy.deepcopy(lowered)
     del lowered
     gc.collect()
-    assert torch.equal(zoo.logits(twin, batch), expected)
+    assert torch.equal(zoo.logits(copied, batch), expected)
 
 
 @pytest.mark.parametrize("exclude", [(), ("*embed_tokens", "shared", "lm_head")])

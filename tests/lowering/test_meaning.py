@@ -70,7 +70,7 @@ def ignored_features(layer, x):
     x[:, ::16] *= 1000
 
 
-def loud_in_a_few_outputs(layer, x):
+def large_in_a_few_outputs(layer, x):
     layer.weight[2:, ::16] = 0
     x[:, ::16] *= 1000
 
@@ -86,7 +86,7 @@ def offset_that_the_weights_cancel(layer, x):
     x += 300
 
 
-HARMS = [ignored_features, loud_in_a_few_outputs, scaled_inversely, offset_that_the_weights_cancel]
+HARMS = [ignored_features, large_in_a_few_outputs, scaled_inversely, offset_that_the_weights_cancel]
 
 
 @KERNELS
@@ -116,20 +116,20 @@ def _harmed(harm, scheme):
 @torch.no_grad()
 def test_fused_layers_and_convolutions_are_redone_too():
     gated = Function(
-        lambda m, x: F.silu(m.a(x * m.gain)) * m.b(x * m.gain),
+        lambda m, x: F.silu(m.a(x * m.scale)) * m.b(x * m.scale),
         a=nn.Linear(70, 20),
         b=nn.Linear(70, 20),
-        gain=torch.rand(70),
+        scale=torch.rand(70),
     )
     convolution, shifted = nn.Conv2d(16, 24, 3, padding=1), nn.Linear(64, 16)
     for weight in (gated.a.weight, gated.b.weight, convolution.weight):
         weight[:, ::8] = 0
-    x, picture = torch.randn(40, 70), torch.randn(2, 16, 7, 7)
+    x, image = torch.randn(40, 70), torch.randn(2, 16, 7, 7)
     x[:, ::8] *= 1000
-    picture[:, ::8] *= 1000
+    image[:, ::8] *= 1000
     shifted.weight.copy_(torch.randint(-1, 2, (16, 64)))  # so that it is quantized exactly
     shifted.bias.copy_(-300 * shifted.weight.sum(1))
-    for model, inputs in ((gated, x), (convolution, picture), (shifted, torch.randn(9, 64) + 300)):
+    for model, inputs in ((gated, x), (convolution, image), (shifted, torch.randn(9, 64) + 300)):
         quantized = fq.quantize(model, kit.plain("w8a16"), example_inputs=inputs)
         assert zoo.error(fq.lower(quantized), quantized, inputs) < 0.01
 

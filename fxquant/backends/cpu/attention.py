@@ -24,6 +24,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Event, Program
+from fxquant.ir.signature import KV_AXIS
 from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_node, shape_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.cache import CacheLayout, Entry, KVCache
@@ -133,7 +134,7 @@ def _open(program: Program, pasts: list[fx.Node], layout: CacheLayout) -> fx.Nod
     )
     length = infer_node(program, program.insert_before(first, operator.sub, total, fresh))
     for size in [user for past in pasts for user in past.users if user.target is aten.sym_size.int]:
-        program.replace(size, length if size.args[1] == 2 else infer_node(program, batch))
+        program.replace(size, length if size.args[1] == KV_AXIS else infer_node(program, batch))
     program.modules[OPEN_CACHE] = OpenCache(layout)
     with program.graph.inserting_after(length):
         return _untyped(program, program.graph.call_module(OPEN_CACHE, (ids, pasts)))

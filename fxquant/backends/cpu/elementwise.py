@@ -27,7 +27,7 @@ from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Normalize
-from fxquant.kernels.plan import Builder, Operator, View
+from fxquant.kernels.plan import Operator, PlanBuilder, View
 from fxquant.kernels.rounding import Coding
 from fxquant.numerics.grid import Grid
 
@@ -57,7 +57,7 @@ class Relabel:
 
     name: str
 
-    def plan(self, builder: Builder, x: View, *arguments: object) -> object:
+    def plan(self, builder: PlanBuilder, x: View, *arguments: object) -> object:
         packet, overload = self.name.split(".")
         target = getattr(getattr(aten, packet), overload)
         if target not in _RESHAPES:
@@ -74,7 +74,7 @@ class Evaluate:
 
     function: Callable[..., object]
 
-    def plan(self, builder: Builder, *arguments: object) -> object:
+    def plan(self, builder: PlanBuilder, *arguments: object) -> object:
         return self.function(*arguments)
 
 

@@ -16,9 +16,9 @@ from fxquant.kernels.elementwise import Map
 from fxquant.kernels.image import Convolution, Pool
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Linear, Lookup, Normalize
-from fxquant.kernels.plan import Builder, Operator, View
+from fxquant.kernels.plan import Operator, PlanBuilder, View
 from fxquant.kernels.rounding import Coding
-from fxquant.kernels.weights import Matrix
+from fxquant.kernels.weights import PackedMatrix
 
 _LAYERS = (Linear, Convolution, Pool)  # these have an epilogue
 
@@ -156,14 +156,14 @@ def _fill_epilogues(program: Program) -> None:
                 break
 
 
-def _shared_matrices(program: Program) -> set[Matrix]:
+def _shared_matrices(program: Program) -> set[PackedMatrix]:
     """Stacking one of these with another would store it twice. One that has its data is an earlier stage's."""
     uses = Counter(layer.matrix for _, layer in native_nodes(program, Linear))
     uses.update(table.matrix for _, table in native_nodes(program, Lookup))
     return {matrix for matrix, count in uses.items() if count > 1 or matrix.data is not None}
 
 
-def _stack_key(node: fx.Node, layer: Linear, shared: set[Matrix]) -> tuple[object, ...] | None:
+def _stack_key(node: fx.Node, layer: Linear, shared: set[PackedMatrix]) -> tuple[object, ...] | None:
     """Equal for layers that can run as one, their activation functions aside."""
     after = layer.after
     is_plain = len(node.args) == 1 and not (after.regrid or after.last or after.output_coding)
@@ -175,7 +175,7 @@ def _stack_key(node: fx.Node, layer: Linear, shared: set[Matrix]) -> tuple[objec
 def _stacked(layers: list[Linear], gated: bool) -> Linear:
     parts = [part for layer in layers for part in layer.matrix.parts]
     names = [name for layer in layers for name in layer.matrix.names]
-    matrix = Matrix(parts, layers[0].matrix.storage, gated, names)
+    matrix = PackedMatrix(parts, layers[0].matrix.storage, gated, names)
     bias = None
     if any(layer.after.bias is not None for layer in layers):
         biases = [
@@ -185,7 +185,7 @@ def _stacked(layers: list[Linear], gated: bool) -> Linear:
     return replace(layers[0], matrix=matrix, after=Epilogue(bias, layers[0].after.first))
 
 
-def _fuse_gate(program: Program, node: fx.Node, shared: set[Matrix]) -> bool:
+def _fuse_gate(program: Program, node: fx.Node, shared: set[PackedMatrix]) -> bool:
     layers = {x: layer for x in _sources(node) if (layer := _private(x, Linear))}
     if operator_of(node) != Map(combine=C.COMBINE_MUL) or len(layers) != 2:
         return False
@@ -206,7 +206,7 @@ class Columns:
     start: int
     count: int
 
-    def plan(self, builder: Builder, x: View) -> View:
+    def plan(self, builder: PlanBuilder, x: View) -> View:
         return x._replace(shape=(*x.shape[:-1], self.count), offset=x.offset + self.start)
 
 

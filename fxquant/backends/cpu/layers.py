@@ -22,11 +22,11 @@ from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Linear, Lookup, integer_block, internal_rounder
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import Matrix, UnsupportedError
+from fxquant.kernels.weights import PackedMatrix, UnsupportedError
 from fxquant.numerics.tensor import QuantizedTensor
 
 _LAYOUT_OPS = (aten.reshape.default, aten.flatten.using_ints, aten.transpose.int, aten.permute.default)
-Matrices = dict[tuple[object, ...], Matrix]
+Matrices = dict[tuple[object, ...], PackedMatrix]
 
 
 def select(program: Program, library: Library, matrices: Matrices, *, round_activations: bool) -> None:
@@ -86,11 +86,11 @@ class _Chooser:
         self.round_activations = round_activations
         self.matrices = matrices
 
-    def matrix(self, node: fx.Node, weight: QuantizedTensor) -> Matrix:
+    def matrix(self, node: fx.Node, weight: QuantizedTensor) -> PackedMatrix:
         """Layers that share a weight, as a tied head and embedding do, share its packed form."""
         key = (weight.grid, weight.shape, *(part.target for part in weight_of(node).all_input_nodes))
         if key not in self.matrices:
-            self.matrices[key] = Matrix.of(weight, codes_name(node))
+            self.matrices[key] = PackedMatrix.of(weight, codes_name(node))
         return self.matrices[key]
 
     def epilogue(self, node: fx.Node, columns: int) -> Epilogue:
@@ -99,7 +99,7 @@ class _Chooser:
             raise UnsupportedError("its bias is not a constant vector")
         return Epilogue(bias)
 
-    def activations(self, x: fx.Node, matrix: Matrix) -> _Activations:
+    def activations(self, x: fx.Node, matrix: PackedMatrix) -> _Activations:
         rounded, depth = rounded_input(self.program, x), matrix.storage.depth
         if rounded is not None:
             note = f" x {rounded.grid.describe()}"
@@ -120,7 +120,7 @@ class _Chooser:
         rounder, note = self.internal_rounding(x, matrix)
         return _Activations(x, note, rounder)
 
-    def internal_rounding(self, x: fx.Node, matrix: Matrix) -> tuple[Rounder | None, str]:
+    def internal_rounding(self, x: fx.Node, matrix: PackedMatrix) -> tuple[Rounder | None, str]:
         """For floats that the kernel takes as they come. Those on a grid already are not rounded again."""
         while x.target in _LAYOUT_OPS:
             x = x.all_input_nodes[0]
@@ -175,7 +175,7 @@ class _Chooser:
         return note
 
     def experts(self, node: fx.Node, weight: QuantizedTensor) -> str:
-        matrices = [Matrix.of(expert) for expert in Experts.split(weight)]
+        matrices = [PackedMatrix.of(expert) for expert in Experts.split(weight)]
         source, note, rounder, coding = self.activations(node.all_input_nodes[0], matrices[0])
         name = f"experts_{len(self.program.modules)}"
         layers = [Linear(matrix, rounder=rounder, input_coding=coding) for matrix in matrices]

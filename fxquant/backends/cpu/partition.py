@@ -18,8 +18,8 @@ from fxquant.kernels.attention import Attention
 from fxquant.kernels.build import Library
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.function import NativeFunction
-from fxquant.kernels.plan import Builder, Operator, View, constant
-from fxquant.kernels.weights import Matrix, pack
+from fxquant.kernels.plan import Operator, PlanBuilder, View, constant
+from fxquant.kernels.weights import PackedMatrix, pack
 from fxquant.models.frozen_source import Readers
 
 _MASK = 3  # the mask's place among an attention node's arguments
@@ -27,7 +27,7 @@ Constants = dict[str, View]
 
 
 @dataclass(frozen=True)
-class Slot:
+class Numbered:
     """A partition's inputs are numbered first, then the result of each operator."""
 
     number: int
@@ -35,14 +35,14 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    calls: Sequence[tuple[Operator, Sequence[object]]]  # the arguments hold `Slot`s and constant `View`s
-    outputs: list[tuple[Slot, torch.dtype | None]]
+    calls: Sequence[tuple[Operator, Sequence[object]]]  # the arguments hold `Numbered`s and constant `View`s
+    outputs: list[tuple[Numbered, torch.dtype | None]]
 
-    def __call__(self, builder: Builder, *inputs: object) -> list[View | int]:
+    def __call__(self, builder: PlanBuilder, *inputs: object) -> list[View | int]:
         values: list[Any] = list(inputs)
 
         def load(item: object) -> object:
-            if isinstance(item, Slot):
+            if isinstance(item, Numbered):
                 return values[item.number]
             if isinstance(item, (list, tuple)) and not isinstance(item, View):
                 return [load(part) for part in item]
@@ -76,7 +76,7 @@ class Partition(nn.Module):
         return ", ".join(f"{names.count(name)} {name}" for name in dict.fromkeys(names))
 
 
-def _matrices(operators: Iterable[Operator]) -> list[Matrix]:
+def _matrices(operators: Iterable[Operator]) -> list[PackedMatrix]:
     return [kernel.matrix for kernel in operators if hasattr(kernel, "matrix")]
 
 
@@ -118,7 +118,7 @@ def _make_partition(
     sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
     inputs = [source for source in sources if source not in inside and program.constant(source) is None]
     outputs = [node for node in nodes if any(user not in inside for user in node.users)]
-    values = {node: Slot(number) for number, node in enumerate([*inputs, *nodes])}
+    values = {node: Numbered(number) for number, node in enumerate([*inputs, *nodes])}
 
     constants: Constants = {}
 

@@ -43,7 +43,7 @@ class Trail(NamedTuple):
     """What a check needs to know of a translation, by the names of the program's nodes."""
 
     values: dict[str, tuple[str, int]]  # the name and type in the file
-    roundings: dict[str, input_rounding.Rounding]
+    roundings: dict[str, input_rounding.InputRounding]
     unrounded: list[str]  # the layers that run in float, since rounding their inputs was not found harmless
 
 
@@ -97,7 +97,7 @@ def convert(program: Program, options: Options) -> Converted:
     return Converted(model, graph.initializers, Trail(values, roundings, unrounded))
 
 
-def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Rounding], list[str]]:
+def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.InputRounding], list[str]]:
     program = program.copy()
     infer_types(program)
     roundings = input_rounding.measure(program)

@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from fxquant.backends.exports.verification import Exact, in_bytes
 from fxquant.backends.onnx import samples
 from fxquant.backends.onnx.fusions import is_integer_input, rounded_block
-from fxquant.backends.onnx.stepping import Stepper
+from fxquant.backends.onnx.stepping import FileInterpreter
 from fxquant.ir import ops
-from fxquant.ir.interpreter import calls_needed_for, last_uses
+from fxquant.ir.interpreter import Values
 from fxquant.ir.layers import bias_of, grid_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -22,21 +22,21 @@ from fxquant.ir.program import Program
 HARMLESS = 0.05
 _OUTLIER = 8  # times the median feature
 _MOST_ROWS, _IMAGINED_ROWS = 256, 8
-_LOUDEST_IMAGINED = 1000
+_LARGEST_IMAGINED = 1000
 _LEAST_WIDTH = 16  # a narrower result is often near zero by chance
 
 
-class Rounding(NamedTuple):
-    """How a layer's input is rounded. Features that are `loud` go into a row of their own."""
+class InputRounding(NamedTuple):
+    """How a layer's input is rounded. The features in `outliers` go into a row of their own."""
 
     block: int
-    loud: Tensor | None = None
+    outliers: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.loud is None:
+        if self.outliers is None:
             return in_bytes(x, self.block)
-        loud = self.loud.to(x.device)
-        return in_bytes(x * loud, self.block) + in_bytes(x * ~loud, self.block)
+        outliers = self.outliers.to(x.device)
+        return in_bytes(x * outliers, self.block) + in_bytes(x * ~outliers, self.block)
 
 
 def candidates(program: Program) -> dict[fx.Node, int]:
@@ -51,49 +51,51 @@ def candidates(program: Program) -> dict[fx.Node, int]:
 
 
 @torch.no_grad()
-def measure(program: Program) -> dict[str, Rounding]:
+def measure(program: Program) -> dict[str, InputRounding]:
     """By node, for the layers of a typed program that may round. What could not be measured may not."""
-    blocks, found = candidates(program), dict[str, Rounding]()
+    blocks, found = candidates(program), dict[str, InputRounding]()
     if not blocks:
         return found
     # Any ids are like the caller's. Float inputs need not be like the example, so the weights are asked too.
     own, _ = program.signature.split_state(program.signature.inputs)
     imagines = any(entry.dtype.is_floating_point for entry in own)
-    calls = calls_needed_for(program, blocks)
-    dying = last_uses(calls)
-    stepper = Stepper(program, samples.first_inputs(program), Exact(program.scratch))
+    interpreter = FileInterpreter(program, Exact(program.scratch))
+
+    def visit(node: fx.Node, value: Tensor, values: Values) -> Tensor:
+        if node in blocks:
+            x, weight, bias = interpreter.load((node.args[0], weight_of(node), bias_of(node)), values)
+            if rounding := _choose(blocks[node], imagines, x, weight, bias, value):
+                found[node.name] = rounding
+        return value
+
+    inputs = samples.first_inputs(program)
     with contextlib.suppress(IndexError, RuntimeError, ValueError):  # made-up inputs need not suit the model
-        for node in calls:
-            stepper.values[node] = stepper.compute(node)
-            if node in blocks:
-                parts = node.args[0], weight_of(node), bias_of(node), node
-                rounding = _choose(blocks[node], imagines, *map(stepper.load, parts))
-                found |= {node.name: rounding} if rounding else {}
-            for source in dying[node]:
-                stepper.values.pop(source, None)
+        interpreter.run(inputs, [], visit, through=blocks)
     return found
 
 
 def _choose(
     block: int, imagines: bool, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
-) -> Rounding | None:
-    gains = sum(part.float().square().sum(0) for part in weight.flatten(0, -2).split(1024))
-    gains = torch.as_tensor(gains / weight.shape[:-2].numel())  # what each feature's square adds to a row's
+) -> InputRounding | None:
+    energies = sum(part.float().square().sum(0) for part in weight.flatten(0, -2).split(1024))
+    energies = torch.as_tensor(
+        energies / weight.shape[:-2].numel()
+    )  # what each feature's square adds to a row's
     x, y = (part.reshape(-1, part.shape[-1]) for part in (x, y))
     if len(x) != len(y) or not len(x):
         return None
     x, y = (part[:: -(-len(part) // _MOST_ROWS)].float() for part in (x, y))
     cases = [(x, _energy(y) if bias is None else torch.minimum(_energy(y), _energy(y - bias)))]
     if imagines:  # a model that nearly ignores a feature may have learned that it is large
-        noise = torch.randn(_IMAGINED_ROWS, len(gains), generator=torch.Generator().manual_seed(0))
-        sizes = (gains.mean() / gains).sqrt().nan_to_num(1).clamp(max=_LOUDEST_IMAGINED)
+        noise = torch.randn(_IMAGINED_ROWS, len(energies), generator=torch.Generator().manual_seed(0))
+        sizes = (energies.mean() / energies).sqrt().nan_to_num(1).clamp(max=_LARGEST_IMAGINED)
         imagined = noise.to(x.device) * sizes
-        cases.append((imagined, imagined.square() @ gains))
+        cases.append((imagined, imagined.square() @ energies))
     peaks = [rows.abs().amax(0) for rows, _ in cases]
-    loud = torch.stack([peak > _OUTLIER * peak.median() for peak in peaks]).any(0)
-    for rounding in (Rounding(block), Rounding(block, loud.cpu())):
+    outliers = torch.stack([peak > _OUTLIER * peak.median() for peak in peaks]).any(0)
+    for rounding in (InputRounding(block), InputRounding(block, outliers.cpu())):
         shares = [
-            ((rounding(rows) - rows).square() @ gains / energy.clamp(min=1e-30)) for rows, energy in cases
+            ((rounding(rows) - rows).square() @ energies / energy.clamp(min=1e-30)) for rows, energy in cases
         ]
         if all(share.mean().sqrt() <= HARMLESS for share in shares):
             return rounding

@@ -12,11 +12,12 @@ from onnx import helper
 from torch import fx
 
 from fxquant.backends.onnx import conditions
-from fxquant.backends.onnx.builder import FLOAT, STORED_TYPES, UINT8, Value
+from fxquant.backends.onnx.builder import FLOAT, UINT8, Value
 from fxquant.backends.onnx.single_token import pick_early
 from fxquant.backends.onnx.tidying import tidy
 from fxquant.backends.onnx.translation import Translation, computed_type
 from fxquant.config.fields import JsonObject
+from fxquant.frontends.onnx.loading import STORED_TYPES
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.signature import DecoderInputs, Signature

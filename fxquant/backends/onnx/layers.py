@@ -83,9 +83,9 @@ def _weight_only_product(
     allowed = call.translation.roundings.get(call.node.name)
     in_float = allowed is None and rounded_block(weight.grid) > 0
     values = call.cast(weight.values(is_centred=is_centred, in_float=in_float))
-    if allowed is None or allowed.loud is None:
+    if allowed is None or allowed.outliers is None:
         return x @ values
-    masks = call.graph.constant(torch.stack([allowed.loud, ~allowed.loud]), x.dtype)
+    masks = call.graph.constant(torch.stack([allowed.outliers, ~allowed.outliers]), x.dtype)
     return ((x.then("Unsqueeze", [-2]) * masks) @ values).then("ReduceSum", [-2], keepdims=0)
 
 

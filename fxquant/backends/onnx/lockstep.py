@@ -11,12 +11,12 @@ from torch import Tensor, fx
 
 from fxquant.backends.exports.verification import MARGIN, Check, Control, Exact, roundoff
 from fxquant.backends.onnx.activations import codes_from_carrier
-from fxquant.backends.onnx.input_rounding import Rounding
-from fxquant.backends.onnx.stepping import Stepper
+from fxquant.backends.onnx.input_rounding import InputRounding
+from fxquant.backends.onnx.stepping import FileInterpreter
 from fxquant.backends.onnx.translation import source_of
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
-from fxquant.ir.interpreter import calls_needed_for, last_uses, relative_error
+from fxquant.ir.interpreter import Values, calls_needed_for, last_uses, relative_error
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_float
@@ -37,27 +37,32 @@ def is_drawn(node: fx.Node) -> bool:
 class Lockstep:
     """Each of `calls` is computed, followed if the file shows its value, and released."""
 
-    def __init__(self, program: Program, inputs: Sequence[Tensor], roundings: Mapping[str, Rounding]) -> None:
+    def __init__(
+        self, program: Program, inputs: Sequence[Tensor], roundings: Mapping[str, InputRounding]
+    ) -> None:
         self.program, self.roundings, self.control = program, roundings, Control()
         self.calls = calls_needed_for(program, program.output_node.all_input_nodes)
         self.dying = last_uses([*self.calls, program.output_node])
-        self.exact = Stepper(program, inputs, Exact(program.scratch))
-        self.loose = Stepper(program, inputs, self.control)
+        self.exact = FileInterpreter(program, Exact(program.scratch))
+        self.loose = FileInterpreter(program, self.control)
+        self.values: Values = {
+            n: x.to(program.device) for n, x in zip(program.placeholders, inputs, strict=True)
+        }
+        self.loose_values = dict(self.values)
 
     def compute(self, node: fx.Node) -> None:
-        loose = self.loose.values
-        self.exact.values[node] = loose[node] = self.exact.compute(node)
+        loose = given = self.loose_values
+        self.values[node] = loose[node] = self.exact.evaluate(node, self.values)
         if node.target is ops.dequantize_weight:
             return
         if rounding := self.roundings.get(node.name):
-            self.loose.values = loose | {node.all_input_nodes[0]: rounding(self.loose.load(node.args[0]))}
+            given = loose | {node.all_input_nodes[0]: rounding(self.loose.load(node.args[0], loose))}
         with contextlib.suppress(IndexError, RuntimeError):  # its noise may have moved a size or an index
-            loose[node] = self.loose.compute(node)
-        self.loose.values = loose
+            loose[node] = self.loose.evaluate(node, given)
 
     def follow(self, node: fx.Node, theirs: Tensor) -> None:
         """Checks the file's value of `node`, and goes on from it."""
-        place, ours = f"{node.name} in {module_of(node) or 'the model'}", self.exact.values[node]
+        place, ours = f"{node.name} in {module_of(node) or 'the model'}", self.values[node]
         if node.target is ops.quantize and theirs.shape == ours.shape:
             theirs = codes_from_carrier(theirs, grid_of(node))
             allowed = self._allowed(source_of(node), _KERNEL_SLACK)
@@ -70,30 +75,34 @@ class Lockstep:
             # Rounding the input adds noise, which leaves the result's size alone. A wrong scale does not.
             drift = float(((theirs * ours).sum() / ours.square().sum() - 1).abs().nan_to_num())
             Check(CONSUMER, drift, self._allowed(node) / MARGIN).require(f"values for {place}")
-        self.exact.values[node] = theirs.to(ours.dtype)
-        self.loose.values[node] = self.control.jitter(self.exact.values[node])
+        self.values[node] = theirs.to(ours.dtype)
+        self.loose_values[node] = self.control.jitter(self.values[node])
 
     def release(self, node: fx.Node) -> None:
         for source in self.dying[node]:
-            self.exact.values.pop(source, None)
-            self.loose.values.pop(source, None)
+            self.values.pop(source, None)
+            self.loose_values.pop(source, None)
 
     def require_output(self, node: fx.Node, theirs: Tensor, name: str) -> None:
         allowed = self._allowed(node, roundoff(dtype_of(node)) if is_float(node) else 0.0)
-        Check(CONSUMER, relative_error([theirs], [self.exact.load(node)]), allowed).require(
+        Check(CONSUMER, relative_error([theirs], [self.exact.load(node, self.values)]), allowed).require(
             f"values for {name!r}"
         )
 
     def _excess(self, node: fx.Node, codes: Tensor) -> float:
         """By how much farther from the unrounded values the codes are than ours, which is little for a near tie."""
-        x, grid, params = self.exact.load(node.args[0]), grid_of(node), params_of(self.program, node)
-        theirs, ours = (dequantize(c, grid, params, torch.float32) for c in (codes, self.exact.values[node]))
+        x, grid, params = (
+            self.exact.load(node.args[0], self.values),
+            grid_of(node),
+            params_of(self.program, node),
+        )
+        theirs, ours = (dequantize(c, grid, params, torch.float32) for c in (codes, self.values[node]))
         excess = ((theirs - x).abs() - (ours - x).abs()).nan_to_num(0, 0, 0).clamp(min=0)
         return float(excess.norm() / max(ours.nan_to_num().norm(), theirs.nan_to_num().norm(), 1e-30))
 
     def _allowed(self, node: fx.Node, least: float = 0.0) -> float:
-        exact = self.exact.load(node)
-        cost = relative_error([self.loose.load(node)], [exact])
+        exact = self.exact.load(node, self.values)
+        cost = relative_error([self.loose.load(node, self.loose_values)], [exact])
         cost = cost * (1 if exact.numel() >= _MANY_VALUES else _LUCK) if cost < math.inf else 0.0
         return MARGIN * max(
             cost, least, roundoff(exact.dtype if exact.is_floating_point() else torch.float32)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import fx
 
-from fxquant.backends.onnx.builder import LAST_INDEX
+from fxquant.frontends.onnx.loading import LAST_INDEX
 from fxquant.ir import ops
 from fxquant.ir.annotations import Annotation
 from fxquant.ir.layers import grid_of
@@ -25,11 +23,18 @@ _BINARY = (aten.add.Tensor, aten.mul.Tensor)
 def pick_early(program: Program) -> None:
     """Moves each choice of one token in front of the operators that treat tokens apart. The results stay the same."""
     for pick in program.calls(aten.select.int):
-        x: Any = pick.args[0]
+        x = pick.all_input_nodes[0]
         axis, index = argument(pick, "dim") % rank_of(x), argument(pick, "index")
+        if type(index) is not int or axis == rank_of(x) - 1:
+            continue
         region = {pick}
-        for node in reversed(program.graph.nodes) if type(index) is int and axis < rank_of(x) - 1 else ():
-            if node.users and region.issuperset(node.users) and _feeds(node) and _token_operands(node):
+        for node in reversed(program.graph.nodes):
+            if (
+                node.users
+                and region.issuperset(node.users)
+                and _is_read_by_token(node)
+                and _token_operands(node)
+            ):
                 region.add(node)
         if any(node.target is aten.linear.default for node in region):
             pick.args = (_narrowed(program, x, region, (axis, index, index + 1 or LAST_INDEX), {}), axis, 0)
@@ -37,11 +42,11 @@ def pick_early(program: Program) -> None:
             infer_types(program)
 
 
-def _feeds(node: fx.Node) -> bool:
+def _is_read_by_token(node: fx.Node) -> bool:
     return all(user.target is aten.select.int or node in _token_operands(user) for user in node.users)
 
 
-def _token_operands(node: fx.Node) -> list[Any]:
+def _token_operands(node: fx.Node) -> list[fx.Node]:
     """The operands that hold the tokens, if the node treats each token apart."""
     if node.target in _BINARY:
         operands = [x for x in node.all_input_nodes if is_tensor(x) and rank_of(x) > 1]
@@ -54,7 +59,7 @@ def _token_operands(node: fx.Node) -> list[Any]:
         is_apart = len(argument(node, "normalized_shape")) == 1
     else:
         is_apart = node.target in _UNARY
-    return [node.args[0]] if is_apart else []
+    return [node.all_input_nodes[0]] if is_apart else []
 
 
 def _narrowed(

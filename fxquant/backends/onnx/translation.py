@@ -20,7 +20,7 @@ from fxquant.ir.signature import TensorType
 from fxquant.ir.types import is_tensor, samples_of, shape_of
 
 if TYPE_CHECKING:
-    from fxquant.backends.onnx.input_rounding import Rounding
+    from fxquant.backends.onnx.input_rounding import InputRounding
 
 # A rule gives the operator's result, or None to leave these arguments to `fallback`.
 Result = Value | list[Value] | None
@@ -95,7 +95,7 @@ def is_weight(node: fx.Node) -> bool:
 
 
 class Translation:
-    def __init__(self, program: Program, options: Options, roundings: Mapping[str, Rounding]) -> None:
+    def __init__(self, program: Program, options: Options, roundings: Mapping[str, InputRounding]) -> None:
         self.program, self.options, self.graph = program, options, Graph(program.paged)
         self.widened = widened_types(program)
         self.roundings = roundings  # by node, for the layers whose input a kernel may round

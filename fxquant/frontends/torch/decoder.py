@@ -23,14 +23,13 @@ from fxquant.errors import CaptureError, first_line
 from fxquant.frontends.torch import blame, guarding, probes, tracing
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
-from fxquant.ir.signature import DecoderInputs, Input, Signature, State, decoder_sizes
+from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
 from fxquant.models import calls, habits, hugging_face
 from fxquant.models.positions import POSITION_RULES, default_positions
 
 # (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
 _TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
 _CHECKED = [(1, 1, 0), (1, 1, 5), (3, 9, 0), _SECOND]
-_TOKEN_AXIS = 2  # of keys and values
 
 
 class _UnknownStateError(Exception):
@@ -100,7 +99,7 @@ def _find_state(model: PreTrainedModel) -> dict[State, Input]:
     for (layer, kind), tensor in transformers_cache.contents(cache):
         if kind == "recurrent":  # tracing would take minutes to unroll its loop, for one length
             raise TypeError(f"layer {layer} is a recurrence")
-        axis = None if kind == "conv" else _TOKEN_AXIS
+        axis = None if kind == "conv" else KV_AXIS
         dims: list[int | str] = ["batch", *tensor.shape[1:]]
         if len(tensor) != len(ids) or (axis and (tensor.dim() != 4 or dims[axis] != ids.shape[1])):
             raise TypeError(f"layer {layer} keeps a {kind} tensor of shape {tuple(tensor.shape)}")

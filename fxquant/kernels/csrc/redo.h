@@ -3,7 +3,7 @@
  * A weight-only layer rounds its inputs only to save time. Each row's rounding errors, weighted by how far
  * each input reaches, give the noise in a typical sum of each panel. The panel is drowned if its sums are on
  * average near that noise, or if over a quarter are lost in it. Each sum counts only up to a cap, so that a
- * few loud columns cannot hide the rest. The outcome depends on one row and one panel alone, and so on
+ * few large columns cannot hide the rest. The outcome depends on one row and one panel alone, and so on
  * neither the batch nor the threads.
  *
  * A row with NaN, infinity or values at the ends of the float range is redone under any rounding. */
