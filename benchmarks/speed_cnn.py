@@ -7,8 +7,8 @@ Inductor takes a few minutes the first time, and then uses its cache.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import speed_common as common
 import speed_onnxruntime
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import fxquant as fq
 
 
-def pt2e_inductor(model: nn.Module, x: Tensor, images: Tensor) -> Any:
+def pt2e_inductor(model: nn.Module, x: Tensor, images: Tensor) -> Callable[[], object]:
     """torchao's documented recipe for x86: channels last, freezing and the C++ wrapper."""
     from torchao.quantization.pt2e import move_exported_model_to_eval
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e

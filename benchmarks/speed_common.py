@@ -15,10 +15,10 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 import fxquant as fq
 from fxquant.kernels import build, memory
@@ -75,14 +75,14 @@ def start(options: argparse.Namespace) -> None:
     print(f"{cpu}, {options.threads} threads, {kernels} kernels, torch {torch.__version__}")
 
 
-def kept(folder: Path, make: Callable[[], Any]) -> Any:
+def kept(folder: Path, make: Callable[[], nn.Module]) -> nn.Module:
     """A quantized model, made only if `folder` does not hold it yet."""
     if not folder.exists():
         fq.save(make(), folder)
     return fq.load(folder)
 
 
-def timed(function: Callable[[], Any], repeats: int = 1) -> Callable[[], float]:
+def timed(function: Callable[[], object], repeats: int = 1) -> Callable[[], float]:
     """A contender that gives the median seconds of `repeats` calls."""
 
     def contender() -> float:
@@ -114,7 +114,7 @@ def median(times: Times, name: str) -> float:
     return statistics.median(times[name])
 
 
-def row(cells: Sequence[Any], *, header: bool = False) -> None:
+def row(cells: Sequence[object], *, header: bool = False) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     if header:
         print("|---" * len(cells) + "|")

@@ -6,18 +6,17 @@ eager, Inductor and ONNX Runtime, and the lowered model's agreement with float o
 
 from __future__ import annotations
 
-from typing import Any
-
 import speed_common as common
 import speed_onnxruntime
 import torch
 import transformers
 import yardstick
+from torch import nn
 
 import fxquant as fq
 
 
-def agreement(model: Any, reference: Any, data: str) -> str:
+def agreement(model: nn.Module, reference: nn.Module, data: str) -> str:
     tokenizer, (texts, labels) = (
         transformers.AutoTokenizer.from_pretrained(yardstick.ENCODER),
         yardstick.sentences(data),

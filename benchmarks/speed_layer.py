@@ -7,8 +7,9 @@ With one row, each contender goes through a chain of such layers, far larger tha
 
 from __future__ import annotations
 
+import argparse
 import os
-from typing import Any
+from collections.abc import Callable
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -24,7 +25,7 @@ import fxquant as fq
 WIDTH, CHAIN = 4096, 24
 
 
-def matmul_nbits(layers: int, group: int, threads: int) -> Any:
+def matmul_nbits(layers: int, group: int, threads: int) -> Callable[[], object]:
     """Asymmetric 4-bit weights at accuracy level 4, which rounds the inputs to int8 as fxquant does."""
     random, groups = np.random.default_rng(0), WIDTH // group
     nodes, weights = [], []
@@ -52,7 +53,7 @@ def matmul_nbits(layers: int, group: int, threads: int) -> Any:
     return lambda x: session.run(None, {"x0": x.numpy()})
 
 
-def compare(options: Any, rows: int, layers: int) -> None:
+def compare(options: argparse.Namespace, rows: int, layers: int) -> None:
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
     recipe, x = fq.preset("w4a16", group_size=options.group_size, algorithms=[]), torch.randn(rows, WIDTH)
     folder = options.work / f"chain-{layers}-{options.group_size}"

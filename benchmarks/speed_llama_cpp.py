@@ -9,16 +9,16 @@ from __future__ import annotations
 import ctypes
 import time
 from pathlib import Path
-from typing import Any
 
 import gguf
 import llama_cpp
 import numpy as np
+from transformers import PreTrainedConfig
 
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def _layer_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
     width = config.hidden_size
     if config.model_type == "gpt2":
         matrices = {"attn_qkv": (3 * width, width), "attn_output": (width, width)}
@@ -40,7 +40,7 @@ def _layer_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     }
 
 
-def write_model(config: Any, kind: str, path: Path) -> None:
+def write_model(config: PreTrainedConfig, kind: str, path: Path) -> None:
     """A GGUF file with `kind` ("Q4_0", ...) in the layers and a tied Q8_0 embedding, as the presets have."""
     is_gpt2, width = config.model_type == "gpt2", config.hidden_size
     writer, random = gguf.GGUFWriter(path, config.model_type), np.random.default_rng(0)

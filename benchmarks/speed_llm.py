@@ -8,17 +8,18 @@ new token to its last. llama.cpp runs with and without flash attention, and the 
 
 from __future__ import annotations
 
+import argparse
 import copy
 import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import speed_common as common
 import torch
 import transformers
 import yardstick
+from torch import nn
 
 import fxquant as fq
 from fxquant.compat.transformers_api import cache_in, cache_name
@@ -26,7 +27,7 @@ from fxquant.compat.transformers_api import cache_in, cache_name
 PROMPT, NEW_TOKENS, LONG_CONTEXT = 256, 48, 2048
 
 
-def float_model(name: str) -> Any:
+def float_model(name: str) -> nn.Module:
     if name != "llama-1b":
         source = {"smollm2": yardstick.LLM, "gpt2": yardstick.GPT2}[name]
         return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -53,14 +54,14 @@ class Clock:
         pass
 
 
-def generate(model: Any, prompt: int, tokens: int, **options: Any) -> None:
+def generate(model: nn.Module, prompt: int, tokens: int, **options: object) -> None:
     ids = torch.arange(100, 100 + prompt)[None]
     model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, eos_token_id=None, **options
     )
 
 
-def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], float]:
+def decoder(model: nn.Module, context: int, tokens: int = NEW_TOKENS) -> Callable[[], float]:
     """A contender that gives the seconds a token. Each round starts from a copy of one cache."""
     read = cache_in(model(torch.arange(100, 99 + context)[None], logits_to_keep=1)) if context > 1 else None
 
@@ -74,7 +75,7 @@ def decoder(model: Any, context: int, tokens: int = NEW_TOKENS) -> Callable[[], 
     return contender
 
 
-def streamed_bytes(quantized: Any, lowered: Any, context: int) -> int:
+def streamed_bytes(quantized: nn.Module, lowered: nn.Module, context: int) -> int:
     """What one step must read: the weights, and `context` tokens of the cache."""
     program = quantized.program
     state = lowered.step_signature.state_types(batch=1, past=context + NEW_TOKENS // 2)
@@ -82,7 +83,7 @@ def streamed_bytes(quantized: Any, lowered: Any, context: int) -> int:
     return sum(weight.nbytes for weight in program.weights.values()) + cache
 
 
-def compare(options: Any, kind: str) -> None:
+def compare(options: argparse.Namespace, kind: str) -> None:
     import speed_llama_cpp
 
     recipe = fq.preset(f"gguf-{kind.lower()}", algorithms=[])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,13 +31,13 @@ class _Reader(quantization.CalibrationDataReader):
     def __init__(self, images: Tensor) -> None:
         self.feeds = ({"input0": image[None].numpy()} for image in images)
 
-    def get_next(self) -> Any:
+    def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.feeds, None)
 
 
 def contender(
     model: nn.Module, inputs: Sequence[Tensor], path: Path, threads: int, images: Tensor | None = None
-) -> Callable[[], Any]:
+) -> Callable[[], object]:
     """Static QDQ when there are `images` to calibrate on, and dynamic int8 otherwise; both per channel."""
     feed = {f"input{index}": x.numpy() for index, x in enumerate(inputs)}
     if not path.exists():
