@@ -15,8 +15,6 @@ _ONLINE_OPTIONS = {RotationConfig: ("r3", "r4", "online_r1_rotation"), ScalingCo
 def fit_target(table: LayerTable, config: Config) -> None:
     """Changes the entries' plans in place, and leaves an event for each kind of adjustment."""
     target = get_target(config.target)
-    if len(table.layers) == 1 and table.metadata.hf_config is None:  # eager mode still plans each layer alone
-        return
     if not target.runs_online_ops:
         _refuse_added_operators(target, table, config)
     target.fit(table, config)

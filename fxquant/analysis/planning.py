@@ -20,14 +20,13 @@ _BYTES = (Dtype.int8, Dtype.uint8)
 
 
 class NothingToQuantizeError(ConfigError):
-    """A fault for a whole model, but not for one of the pieces into which torch.compile cuts it."""
+    """The config leaves the whole model in float."""
 
 
 def settle(table: LayerTable, config: Config) -> LayerTable:
-    """Gives each entry its plan, in place."""
+    """Gives each entry its plan, in place, and refuses a config that does not suit the model."""
     check_patterns(config, [entry.name for entry in table.layers], table.module_classes)
-    _Planner(table, config).run()
-    if not table.quantized and not any(cache.quantizer for cache in table.caches):
+    if not plan_layers(table, config):
         found = "all its layers are excluded or have no spec"
         if not table.layers:
             found = "it has no layer with weights"
@@ -37,8 +36,19 @@ def settle(table: LayerTable, config: Config) -> LayerTable:
             f"Nothing in this model would be quantized: {found}. fxquant quantizes linear layers, "
             "convolutions, embeddings and experts; check exclude and the rules."
         )
-    fit_target(table, config)
     return table
+
+
+def plan_layers(table: LayerTable, config: Config) -> bool:
+    """Plans afresh, but keeps a group size that the table has. Returns whether the rules quantize anything."""
+    table.events = []
+    for entry in table.layers:
+        entry.scale_group, entry.why_weight_stays_float, entry.adjustments = None, None, []
+    _Planner(table, config).run()
+    if not table.quantized and not any(cache.quantizer for cache in table.caches):
+        return False
+    fit_target(table, config)
+    return True
 
 
 class _Planner:
@@ -137,25 +147,27 @@ class _Planner:
                 "The config quantizes a KV cache, but this model has none: it is no causal language model "
                 "with a plain key/value cache. Leave kv_cache unset."
             )
-        feeding = {entry for cache in caches for entry in cache.producers}
+        producers = {entry for cache in caches for entry in cache.producers}
         # Quark's way: output specs on a pattern that picks out the key or value projections alone.
-        general = {ruling.pattern for entry, ruling in self.rulings.items() if entry not in feeding} | {None}
+        general = {ruling.pattern for entry, ruling in self.rulings.items() if entry not in producers} | {
+            None
+        }
         moved = {
             entry: spec
-            for entry in feeding
+            for entry in producers
             if self.rulings[entry].pattern not in general
             and (spec := self.rulings[entry].rule.output_tensors)
         }
         for cache in caches:
-            if spec := self._cache_spec(cache, moved):
-                cache.quantizer = quantizers.cache_quantizer(spec, *cache.value, cache.name)
+            spec = self._cache_spec(cache, moved)
+            cache.quantizer = quantizers.cache_quantizer(spec, *cache.value, cache.name) if spec else None
         for entry in moved:
             self._change_rule(entry, output_tensors=None)
         if isinstance(rules, QuantizationSpec):
             return
         for pattern in rules:
-            if not any(matches(pattern, entry.name) for entry in feeding):
-                names = ", ".join(sorted({entry.name.rpartition(".")[2] for entry in feeding}))
+            if not any(matches(pattern, entry.name) for entry in producers):
+                names = ", ".join(sorted({entry.name.rpartition(".")[2] for entry in producers}))
                 raise ConfigError(f"No layer that {pattern!r} matches feeds the KV cache. These do: {names}.")
 
     def _cache_spec(

@@ -2,52 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import itertools
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from torch import nn
 
-from fxquant.eager.discovery import WeightSite
+from fxquant.eager.layers import EagerLayer
 from fxquant.eager.modules import QuantizedLayer, WeightHandle, guard
 from fxquant.errors import ExportError
+from fxquant.ir.layers import Layer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Origin
+from fxquant.models.module import ProgramModule
+from fxquant.workflow.recording import Compute
+from fxquant.workflow.survey import WeightSite
+
+if TYPE_CHECKING:
+    from fxquant.eager.cache import CacheCodec
 
 STATE = "_fxquant_eager"
 _SAVING = ("save_pretrained", "push_to_hub")
+
+
+class SwappedWeight(NamedTuple):
+    name: str
+    origin: Origin
+    layers: list[QuantizedLayer]  # one, or one for each expert
 
 
 @dataclass
 class EagerState:
     """What an eager model keeps of its quantization. It holds no float copy of a quantized weight."""
 
-    layers: list[tuple[str, Origin, list[QuantizedLayer]]] = field(default_factory=list)  # by site
-    events: list[Event] = field(default_factory=list)
-    cache: Any = None  # a CacheCodec
-    metadata: Metadata = field(default_factory=Metadata)
-    module_classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # from before the swap
-    example: Any = None
-    carried: Carried = field(default_factory=Carried)
+    layers: list[SwappedWeight]
+    float_layers: dict[Layer, Origin]  # the linear layers and experts that were left as they are
+    fused_with: dict[str, str]  # for each layer that servers fuse, the first of its set
+    metadata: Metadata
+    module_classes: dict[str, tuple[str, ...]]  # from before the swap
+    carried: Carried
+    events: list[Event]
+    cache: CacheCodec | None
+    example: object
 
-    def __getstate__(self) -> dict[str, Any]:
+    @property
+    def modules(self) -> list[QuantizedLayer]:
+        return [layer for weight in self.layers for layer in weight.layers]
+
+    @property
+    def is_lowered(self) -> bool:
+        return any(layer.run.source for layer in self.modules)
+
+    def __getstate__(self) -> dict[str, object]:
         """A pickle may be shipped. The example is the user's data, and the folder this machine's."""
         return vars(self) | {"example": None, "carried": replace(self.carried, folder=None)}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> EagerState:
-        twin = memo[id(self)] = EagerState()
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+    def __deepcopy__(self, memo: dict[int, object]) -> EagerState:
+        other = memo[id(self)] = replace(self)
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
 
 
 def state_of(model: object) -> EagerState | None:
     return vars(model).get(STATE) if isinstance(model, nn.Module) else None
 
 
-def _cannot_save(*args: Any, **kwargs: Any) -> NoReturn:
+def _cannot_save(*args: object, **kwargs: object) -> NoReturn:
     raise ExportError(
         "save_pretrained and push_to_hub would write a folder from which from_pretrained cannot rebuild this "
         "quantized model. Use fq.export(model, folder, 'compressed-tensors'), which transformers loads, or fq.save."
@@ -78,8 +103,33 @@ def refuse_saving(model: nn.Module) -> Callable[[], None]:
     return undo
 
 
+def by_site(modules: Mapping[EagerLayer, QuantizedLayer]) -> dict[WeightSite, list[QuantizedLayer]]:
+    sites: dict[WeightSite, list[QuantizedLayer]] = {}
+    for layer, module in modules.items():
+        sites.setdefault(layer.site, []).append(module)
+    return sites
+
+
+@contextlib.contextmanager
+def computing(
+    model: nn.Module,
+    runs: Mapping[EagerLayer, ProgramModule],
+    cache: CacheCodec | None,
+    compute: Compute[EagerLayer],
+) -> Iterator[None]:
+    """In this context `compute` gives the outputs of the model's layers. Their weights are those of `runs`."""
+    modules = {layer: layer.module(run) for layer, run in runs.items()}
+    for layer, module in modules.items():
+        module.compute = functools.partial(compute, layer)
+    undo = install(model, by_site(modules), cache)
+    try:
+        yield
+    finally:
+        undo()
+
+
 def install(
-    model: nn.Module, layers: Mapping[WeightSite, Sequence[QuantizedLayer]], cache: Any = None
+    model: nn.Module, layers: Mapping[WeightSite, list[QuantizedLayer]], cache: CacheCodec | None
 ) -> Callable[[], None]:
     """Returns the function that puts the model back as it was."""
     touched = [(m, dict(m._modules), dict(m._parameters)) for m in model.modules()]
@@ -92,10 +142,8 @@ def install(
     for site in handled:
         del site.owner._parameters[site.attribute]
         site.owner.add_module(f"quantized_{site.attribute}", nn.ModuleList(layers[site]))
-        is_stack, transposed = len(site.matrices) > 1, site.origin.transposed
-        vars(site.owner)[site.attribute] = WeightHandle(
-            layers[site], is_stack=is_stack, transposed=transposed
-        )
+        is_stack = site.entry.layer.kind == "experts"
+        vars(site.owner)[site.attribute] = WeightHandle(layers[site], is_stack, site.origin.transposed)
     unguard, allow_saving = guard(model), refuse_saving(model)
     hook = None if cache is None else model.register_forward_pre_hook(cache, with_kwargs=True)
 
@@ -103,9 +151,10 @@ def install(
         for site in handled:
             del vars(site.owner)[site.attribute]
         for module, children, parameters in touched:
-            for table, entries in ((module._modules, children), (module._parameters, parameters)):
-                table.clear()
-                table.update(entries)  # type: ignore[arg-type]
+            module._modules.clear()
+            module._modules.update(children)
+            module._parameters.clear()
+            module._parameters.update(parameters)
         unguard()
         allow_saving()
         if hook is not None:

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from fxquant.compat.torch_api import tree_map_only
-from fxquant.config.dtypes import Role
 from fxquant.ir.layers import Layer, bias_of, layer_nodes, quantized_weight, weight_of
 from fxquant.models import as_module, module_state
+from fxquant.models.module import ProgramModule
+from fxquant.workflow.watching import product_operands
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class Matrix:
 
 
 class QuantizedLayer(nn.Module):
-    """Runs a one-layer program. `run` is that program's module: prepared, frozen or lowered."""
+    """Runs a one-layer program. `run` is that program's module: in float, frozen or lowered."""
 
-    def __init__(self, matrix: Matrix, run: Any) -> None:
+    compute: Callable[[list[Tensor]], Sequence[object]] | None = None  # stands for `run`, in calibration
+
+    def __init__(self, matrix: Matrix, run: ProgramModule) -> None:
         super().__init__()
         self.matrix, self.run = matrix, run
-        run.program.metadata.is_lone_head = matrix.layer.role is Role.head  # its graph cannot show that
 
-    def frozen(self) -> Any:
+    def frozen(self) -> ProgramModule:
         """The module from which the weight's values can be read."""
         return self.run if self.run.source is None else as_module(self.run.frozen_program())
 
@@ -48,30 +50,30 @@ class QuantizedLayer(nn.Module):
         layer, rank, x = self.matrix.layer, self.matrix.rank, input
         if layer.kind == "linear":
             rows = x if x.dim() == rank else x.reshape(*[1] * (rank - 2), -1, x.shape[-1])
-            y = self.run(rows) if x.numel() else x.new_empty(0, self.matrix.shape[0])
+            y = self._run(rows) if x.numel() else x.new_empty(0, self.matrix.shape[0])
             return y.reshape(*x.shape[:-1], self.matrix.shape[0])
         if layer.kind == "embedding":
-            return self.run(x.reshape(-1)).reshape(*x.shape, self.matrix.shape[1])
-        return self.run(x) if x.dim() == rank else self.run(x[None])[0]
+            return self._run(x.reshape(-1)).reshape(*x.shape, self.matrix.shape[1])
+        return self._run(x) if x.dim() == rank else self._run(x[None])[0]
+
+    def _run(self, x: Tensor) -> Any:
+        return self.run(x) if self.compute is None else self.compute([x])[0]
 
     def values(self) -> Tensor:
         """The weight as the layer computes with it."""
-        return self._constant(weight_of)
+        return self._constant(weight_of(self.node))
 
-    def _constant(self, argument_of: Callable[[Any], Any]) -> Any:
-        source = getattr(self.run, "source", None)
-        program = self.run.program if source is None else source.outline
-        if (node := argument_of(next(layer_nodes(program)))) is None:
-            return None
-        if source is not None:
-            weights = source.weights(part.target for part in node.all_input_nodes or [node])
+    @property
+    def node(self) -> fx.Node:
+        return next(layer_nodes(self.run.outline))
+
+    def _constant(self, node: fx.Node) -> Tensor:
+        program = self.run.outline
+        if self.run.source is not None:
+            weights = self.run.source.weights(str(part.target) for part in node.all_input_nodes or [node])
             program = dataclasses.replace(program, weights=weights)
         codes = quantized_weight(program, node)
         return program.weight(node) if codes is None else codes.dequantize(self.matrix.dtype)
-
-
-def hide_parameters(module: Any) -> nn.Module:
-    return module.hide_parameters()
 
 
 def guard(model: nn.Module) -> Callable[[], None]:
@@ -99,8 +101,8 @@ def _guarded_apply(model: nn.Module, change: Callable[[Tensor], Tensor], recurse
 
 
 def _guarded_load(
-    model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-) -> Any:
+    model: nn.Module, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+) -> object:
     for path, layer in _quantized_layers(model).items():
         if (name := f"{layer.matrix.layer.name}.weight") in state_dict:
             raise module_state.StateError.about(f"it holds the float {name}")
@@ -111,7 +113,7 @@ def _guarded_load(
 class ReplacedModule(QuantizedLayer):
     """Takes the place of a whole torch.nn layer, and keeps the attributes that models read from those."""
 
-    def __init__(self, matrix: Matrix, run: Any, original: nn.Module) -> None:
+    def __init__(self, matrix: Matrix, run: ProgramModule, original: nn.Module) -> None:
         super().__init__(matrix, run)
         for name, value in vars(original).items():
             if (
@@ -123,13 +125,15 @@ class ReplacedModule(QuantizedLayer):
 
     @property
     def bias(self) -> Tensor | None:
-        return self._constant(bias_of)
+        node = bias_of(self.node)
+        return None if node is None else self._constant(node)
 
     @property
     def weight(self) -> WeightHandle:
         return WeightHandle([self], runs_layers=False)
 
 
+@dataclass(eq=False, repr=False)
 class WeightHandle:
     """Stands for a weight that a model uses through functions.
 
@@ -137,23 +141,10 @@ class WeightHandle:
     dequantized values.
     """
 
-    def __init__(
-        self,
-        layers: Sequence[QuantizedLayer],
-        *,
-        is_stack: bool = False,
-        transposed: bool = False,
-        runs_layers: bool = True,
-    ) -> None:
-        self.layers, self.is_stack, self.transposed, self.runs_layers = (
-            layers,
-            is_stack,
-            transposed,
-            runs_layers,
-        )
-
-    def _like(self, layers: Sequence[QuantizedLayer], is_stack: bool, transposed: bool) -> WeightHandle:
-        return WeightHandle(layers, is_stack=is_stack, transposed=transposed, runs_layers=self.runs_layers)
+    layers: Sequence[QuantizedLayer]
+    is_stack: bool = False
+    transposed: bool = False
+    runs_layers: bool = True
 
     def tensor(self) -> Tensor:
         values = (
@@ -166,7 +157,8 @@ class WeightHandle:
     @property
     def shape(self) -> torch.Size:
         shape = self.layers[0].matrix.shape
-        return torch.Size([*[len(self.layers)] * self.is_stack, *(shape[::-1] if self.transposed else shape)])
+        shape = shape[::-1] if self.transposed else shape
+        return torch.Size((len(self.layers), *shape) if self.is_stack else shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -177,18 +169,18 @@ class WeightHandle:
         return self.layers[0].run.device
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> WeightHandle | Tensor:
         is_matrix = len(self.layers[0].matrix.shape) == 2
-        return self._like(self.layers, self.is_stack, not self.transposed) if is_matrix else self.tensor().mT
+        return dataclasses.replace(self, transposed=not self.transposed) if is_matrix else self.tensor().mT
 
     @property
-    def T(self) -> Any:
+    def T(self) -> WeightHandle | Tensor:
         return self.mT if len(self.shape) == 2 else self.tensor().T
 
-    def t(self) -> Any:
+    def t(self) -> WeightHandle | Tensor:
         return self.T
 
-    def transpose(self, first: int, second: int) -> Any:
+    def transpose(self, first: int, second: int) -> WeightHandle | Tensor:
         rank = len(self.shape)
         return (
             self.mT
@@ -199,20 +191,26 @@ class WeightHandle:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(
+        self, index: int | slice | Tensor | tuple[int | slice | Tensor, ...]
+    ) -> WeightHandle | Tensor:
         if self.is_stack and (isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0)):
-            return self._like([self.layers[int(index)]], False, self.transposed)
+            return dataclasses.replace(self, layers=[self.layers[int(index)]], is_stack=False)
         return self.tensor()[index]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or "layers" not in vars(self):
             raise AttributeError(name)
         return getattr(self.tensor(), name)
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = _run_layer(function, args, kwargs or {})
         if result is None:
             args, kwargs = tree_map_only(WeightHandle, WeightHandle.tensor, (args, kwargs or {}))
@@ -225,37 +223,26 @@ for _name in ("add", "sub", "mul", "truediv", "matmul"):
     setattr(WeightHandle, f"__{_name}__", lambda self, other, apply=_apply: apply(self.tensor(), other))
     setattr(WeightHandle, f"__r{_name}__", lambda self, other, apply=_apply: apply(other, self.tensor()))
 
-_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "_grouped_mm")
 
-
-def product_operands(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, Any, Any, bool] | None:
-    """(input, weight, bias, whether the weight is read as [in, out]), if the function is a matrix product."""
-    name = getattr(function, "__name__", "")
-    if function is functional.linear and len(args) >= 2:
-        return args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"), False
-    if name == "addmm" and len(args) == 3 and not kwargs:
-        return args[1], args[2], args[0], True
-    if name.partition(".")[0] in (*_PRODUCTS, "grouped_mm_fallback") and len(args) >= 2:
-        return args[0], args[1], None, True
-    return None
-
-
-def _run_layer(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    handle = args[1] if len(args) > 1 else None
-    if function is functional.embedding and isinstance(handle, WeightHandle) and not kwargs.get("max_norm"):
-        is_table = handle.layers[0].matrix.layer.kind == "embedding" and not handle.transposed
-        return handle.layers[0](args[0]) if is_table and handle.runs_layers else None
-    x, handle, bias, transposed = product_operands(function, args, kwargs) or (None, None, None, False)
-    if not (isinstance(x, Tensor) and isinstance(handle, WeightHandle) and handle.runs_layers):
+def _run_layer(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
+    if function is functional.embedding and len(args) > 1 and isinstance(table := args[1], WeightHandle):
+        is_table = table.layers[0].matrix.layer.kind == "embedding" and not table.transposed
+        return (
+            table.layers[0](args[0])
+            if is_table and table.runs_layers and not kwargs.get("max_norm")
+            else None
+        )
+    if (operands := product_operands(function, args, kwargs)) is None:
+        return None
+    x, handle, bias, transposed = operands
+    if not (isinstance(handle, WeightHandle) and handle.runs_layers):
         return None
     if handle.transposed != transposed or handle.layers[0].matrix.layer.kind != "linear":
         return None
     ends = kwargs.get("offs", args[2] if len(args) > 2 and transposed and bias is None else None)
     if not handle.is_stack:
         y = handle.layers[0](x)
-    elif ends is not None:
+    elif isinstance(ends, Tensor):
         *runs, unrouted = x.tensor_split(ends.tolist())
         outputs = [layer(run) for layer, run in zip(handle.layers, runs, strict=True)]
         y = torch.cat([*outputs, unrouted.new_zeros(len(unrouted), outputs[0].shape[1])])

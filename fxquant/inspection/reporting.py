@@ -11,8 +11,8 @@ from torch import nn
 
 from fxquant.config.model import Config
 from fxquant.data.batches import peek
-from fxquant.eager.catalogue import Catalogue
 from fxquant.eager.installation import EagerState, state_of
+from fxquant.eager.listing import listing
 from fxquant.errors import ConfigError, FxQuantError, FxQuantWarning, InputError, warn
 from fxquant.inspection.graph_pair import GraphPair
 from fxquant.inspection.inputs import eager_batches, graph_inputs
@@ -90,7 +90,7 @@ def _outline(model: nn.Module) -> Program:
     """The frozen program, perhaps without its values. That of an eager model only lists its layers."""
     if isinstance(model, ProgramModule):
         return model.outline
-    return Catalogue(model, _eager_state(model), stacks_experts=False).program
+    return listing(model, _eager_state(model), as_graph=False)
 
 
 def _record(model: nn.Module) -> Program | EagerState:

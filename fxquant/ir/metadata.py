@@ -13,6 +13,7 @@ class Metadata:
 
     config: JsonObject | None = None  # ours, once the program is frozen
     has_training_mode: bool = False  # the model has dropout or batch norm, and was traced in eval mode
+    is_patched: bool = False  # an instance has hooks or its own forward, so its class does not rebuild it
 
     # Of a transformers model.
     hf_class: str | None = None
@@ -32,6 +33,3 @@ class Metadata:
     # Never saved.
     is_lowered: bool = False  # its graph calls kernels, so it can be neither saved nor exported
     summary: object = None
-    is_lone_head: bool = False
-    fused_set: str | None = None
-    paths_in_model: list[str] | None = None

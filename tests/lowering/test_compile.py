@@ -1,8 +1,12 @@
 """torch.compile(backend="fxquant") against fq.quantize on the same model."""
 
 import copy
+import dataclasses
 import threading
+from unittest import mock
 
+import export_kit
+import kit
 import pytest
 import torch
 import zoo
@@ -10,6 +14,9 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.api import compiling
+from fxquant.backends.lowering.target import target_on
+from fxquant.models import as_module
+from fxquant.workflow import pieces
 
 EXACT = {"config": fq.preset("w4a16", algorithms=[], group_size=32), "round_activations": False}
 
@@ -20,9 +27,12 @@ def compilations(monkeypatch):
     torch.manual_seed(0)
     torch._dynamo.reset()
     seen, original = [], compiling._compile
-    monkeypatch.setattr(
-        compiling, "_compile", lambda options, program: seen.append(program) or original(options, program)
-    )
+
+    def compile(options, program, model):
+        seen.append(program)
+        return original(options, program, model)
+
+    monkeypatch.setattr(compiling, "_compile", compile)
     return seen
 
 
@@ -62,6 +72,56 @@ def test_dynamic_shapes(compilations, dynamic, most):
 def test_graph_breaks():
     model = Net(breaks=True)
     assert zoo.error(compiled(model), reference(model), torch.randn(3, 64)) < 1e-5
+
+
+def test_pieces_take_the_whole_models_group_size_and_roles():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.net, self.head = nn.Embedding(20, 64), Net(breaks=True), nn.Linear(64, 20)
+            self.head.weight, self.back = self.table.weight, nn.Parameter(torch.randn(16, 64) / 4)
+
+        def forward(self, ids):
+            x = self.net(self.table(ids)) @ self.back  # no module shows that this is a layer
+            torch._dynamo.graph_break()
+            return self.head(x)
+
+    model, ids, config = Model(), zoo.tokens(2, 5) % 20, fq.preset("w4a16", algorithms=[])
+    rule = fq.preset("w8a16").global_quant_config
+    config = dataclasses.replace(config, layer_quant_config={"back": rule})
+    expected = fq.quantize(model, config, example_inputs=ids)
+    assert kit.weights(expected)["net.first"].grid.group_size == 32, "alone it would get 64"
+    assert zoo.error(compiled(model, {**EXACT, "config": config}), expected, ids) < 1e-5
+
+
+def test_a_language_models_pieces_share_one_plan_and_fused_scales(compilations, monkeypatch):
+    model = export_kit.build("llama")
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight.data *= 3
+    config = dataclasses.replace(
+        kit.config(fq.preset("nvfp4").global_quant_config.weight),
+        role_quant_config=fq.preset("nvfp4").role_quant_config,
+    )
+    expected = kit.weights(fq.quantize(model, config))
+    cpu = target_on(model.device)
+    frozen, lower, plan = {}, cpu.lower_program, mock.Mock(wraps=pieces.plan_layers)
+
+    def keep_codes(program, **options):
+        frozen.update(kit.weights(as_module(program.copy())))
+        return lower(program, **options)
+
+    monkeypatch.setattr(cpu, "lower_program", keep_codes)
+    monkeypatch.setattr(pieces, "plan_layers", plan)
+    for module in (attention.v_proj, model.lm_head):
+        module.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    with torch.no_grad():
+        compiled(model, {"config": config})(zoo.tokens(1, 5), use_cache=False)
+    del expected["model.embed_tokens"]  # Dynamo gives up the frame around a break in a loop
+    assert len(compilations) > 2 and plan.call_count == 1 and frozen.keys() >= expected.keys()
+    for name, codes in expected.items():
+        assert codes.grid == frozen[name].grid and torch.equal(
+            codes.dequantize(), frozen[name].dequantize()
+        ), name
 
 
 def test_changed_weights_and_second_instances(compilations):
@@ -158,7 +218,7 @@ def test_paths_are_the_models_after_a_graph_break():
     for target in (model, model.forward, lambda x: model(x)):
         torch._dynamo.reset()
         assert zoo.error(compiled(target, {**EXACT, "config": config}), expected, x) < 1e-5
-    with pytest.raises(fq.ConfigError, match="'secnd' matches nothing"):
+    with pytest.raises(fq.ConfigError, match="'secnd' in exclude matches no layer"):
         compiled(model, {"config": fq.preset("w8a16", exclude=["secnd"])})(x)
 
 

@@ -101,9 +101,7 @@ class FrozenTable:
         new = argument(append, "tensors")[1]
         activation = _activation(self._program, new)
         assert activation is not None
-        # Eager mode lists layers without their dataflow. vLLM reads the scales under these names.
-        usual = cache.name.replace("key_cache", "k_proj").replace("value_cache", "v_proj")
-        names = [layer_of(node).name for node in producers(new) if LAYER.has(node)] or [usual]
+        names = [layer_of(node).name for node in producers(new) if LAYER.has(node)]
         cache.producers = [self._entries[name] for name in names if name in self._entries]
         cache.quantizer = activation.quantizer
         module, _, side = cache.name.rpartition(".")

@@ -74,7 +74,6 @@ class CpuTarget(KernelTarget):
                 f"cache_dtype is {cache_dtype!r}; choose from {', '.join(map(str, CACHE_DTYPES))}. "
                 "An 8-bit cache is part of the recipe: use fq.preset(..., kv_cache=)."
             )
-        round_activations = round_activations and not frozen.metadata.is_lone_head
         round_activations = round_activations and not outlier_channels.has_lone_head(frozen)
         program, library = lowering.working_copy(frozen), build.library()
         if library is None:

@@ -167,6 +167,7 @@ class Origin(Part):
 class Metadata(Part):
     config: JsonObject | None = None
     has_training_mode: bool = False
+    is_patched: bool = False
     hf_class: str | None = None
     hf_config: TransformersConfig | None = None
     generation_config: TransformersConfig | None = None

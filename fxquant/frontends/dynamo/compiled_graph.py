@@ -9,18 +9,18 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from torch import fx
+from torch import Tensor, fx, nn
 
 from fxquant.compat import torch_api
-from fxquant.frontends.dynamo.graph import DynamoGraph, Traced
+from fxquant.frontends.dynamo.graph import Argument, DynamoGraph, Traced, tensors_at
+from fxquant.frontends.dynamo.layer_paths import Callers
 from fxquant.frontends.dynamo.weight_watch import WeightWatch
 from fxquant.frontends.torch import tracing
 from fxquant.ir.program import Program
 
-# Turns a float or frozen program into a lowered one; None leaves the graph to PyTorch.
-Compiler = Callable[[Program], Program | None]
+# Lowers a float or frozen program, given the model that it is a piece of. None leaves the graph to PyTorch.
+Compiler = Callable[[Program, nn.Module | None], Program | None]
 
 _MOST_VARIANTS = 16
 
@@ -28,9 +28,9 @@ _MOST_VARIANTS = 16
 @dataclass(eq=False)
 class _Variant:
     traced: Traced
-    run: Callable[..., Sequence[Any]] | None
+    run: Callable[..., Sequence[object]] | None
     watch: WeightWatch | None  # None where PyTorch runs the graph
-    watchers: list[Any]  # weak references to the weights
+    watchers: list[weakref.ref[Tensor]]  # to the weights
 
 
 class CompiledGraph:
@@ -39,7 +39,7 @@ class CompiledGraph:
         self.compiler = compiler
         self._variants: dict[tuple[int, ...], list[_Variant]] = {}
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
+    def __call__(self, *arguments: Argument) -> Sequence[object]:
         if not self.graph.weights:
             return self.graph.module(*arguments)
         key = tuple(id(arguments[place]) for place in self.graph.weights)
@@ -52,26 +52,29 @@ class CompiledGraph:
                 return variant.traced.call(variant.run, arguments, sizes)
         return self.graph.module(*arguments)
 
-    def _find(self, key: tuple[int, ...], arguments: Sequence[Any]) -> tuple[_Variant, dict[str, int]] | None:
+    def _find(
+        self, key: tuple[int, ...], arguments: Sequence[Argument]
+    ) -> tuple[_Variant, dict[str, int]] | None:
         for variant in self._variants.get(key, ()):
             if variant.watch is None:
                 return variant, {}
             if (sizes := variant.traced.fit(arguments)) is not None:
-                if not variant.watch.has_changed([arguments[place] for place in variant.traced.constants]):
+                if not variant.watch.has_changed(tensors_at(arguments, variant.traced.constants)):
                     return variant, sizes
                 self._variants.pop(key, None)
                 break
         return None
 
-    def _build(self, key: tuple[int, ...], arguments: Sequence[Any]) -> tuple[_Variant, dict[str, int]]:
-        program, traced = self.graph.trace(arguments)
-        lowered = self.compiler(program)
+    def _build(self, key: tuple[int, ...], arguments: Sequence[Argument]) -> tuple[_Variant, dict[str, int]]:
+        weights = tensors_at(arguments, self.graph.weights)
+        callers = Callers(weights)
+        program, traced = self.graph.trace(arguments, callers)
+        lowered = self.compiler(program, callers.model)
         # An id can be reused once its tensor is gone, and the packed weights should go with the model.
-        weights = (arguments[place] for place in self.graph.weights)
         watchers = [weakref.ref(weight, lambda _: self._variants.pop(key, None)) for weight in weights]
         variant = _Variant(traced, None, None, watchers)
         if lowered is not None:
             variant.run = lowered.to_graph_module().forward
-            variant.watch = WeightWatch([arguments[place] for place in traced.constants])
+            variant.watch = WeightWatch(tensors_at(arguments, traced.constants))
         self._variants[key] = [*self._variants.get(key, ()), variant][-_MOST_VARIANTS:]
         return variant, traced.signature.probes[0]

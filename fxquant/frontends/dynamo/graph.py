@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from fxquant.compat import torch_api
 from fxquant.config.fields import class_name
 from fxquant.errors import CaptureError, InputError
-from fxquant.frontends.dynamo import layer_paths
+from fxquant.frontends.dynamo.layer_paths import Callers
 from fxquant.frontends.torch import guarding, probes, tracing
 from fxquant.ir.guards import Formula
 from fxquant.ir.program import Program
@@ -29,6 +29,12 @@ from fxquant.models import calls, float_model, gradients, memory
 _LEAST_SIZE = 2  # that tracing leaves free
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']+)'\]")
 _FRAME_VARIABLE = re.compile(r"^[LG](\[[^]]*\])+\.?")
+
+Argument = Tensor | int | float  # of one of Dynamo's graphs
+
+
+def tensors_at(arguments: Sequence[Argument], places: Iterable[int]) -> list[Tensor]:
+    return [x for place in places if isinstance(x := arguments[place], Tensor)]
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,11 @@ class Traced:
     numbers: dict[int, float]  # arguments whose values the program assumes
     signature: Signature = field(default_factory=lambda: Signature((), ()))
 
-    def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
-        sizes = (abs(arguments[place]) + _LEAST_SIZE for place in self.signs)
-        return [*(arguments[place] for place in self.inputs), *(torch.empty(size, 0) for size in sizes)]
+    def tensors(self, arguments: Sequence[Argument]) -> list[Tensor]:
+        sizes = (abs(int(arguments[place])) + _LEAST_SIZE for place in self.signs)
+        return [*tensors_at(arguments, self.inputs), *(torch.empty(size, 0) for size in sizes)]
 
-    def fit(self, arguments: Sequence[Any]) -> dict[str, int] | None:
+    def fit(self, arguments: Sequence[Argument]) -> dict[str, int] | None:
         """The sizes of a call's dimensions, if the program holds for it."""
         if any(_number(arguments[place]) != value for place, value in self.numbers.items()) or any(
             _sign(arguments[place]) != sign for place, sign in self.signs.items()
@@ -56,7 +62,9 @@ class Traced:
         except InputError:
             return None
 
-    def call(self, run: Callable[..., Sequence[Any]], arguments: Sequence[Any], sizes: dict[str, int]) -> Any:
+    def call(
+        self, run: Callable[..., Sequence[object]], arguments: Sequence[Argument], sizes: dict[str, int]
+    ) -> tuple[object, ...]:
         given = self.tensors(arguments)
         memory.refuse_overlaps(self.signature, given)
         with torch.no_grad():
@@ -66,18 +74,18 @@ class Traced:
         )
 
 
-def _sign(number: int) -> int:
+def _sign(number: Argument) -> int:
     return -1 if number < 0 else 1
 
 
-def _number(argument: Any) -> Any:
+def _number(argument: Argument) -> float:
     return argument.item() if isinstance(argument, Tensor) else argument
 
 
 class _Scope(nn.Module):
     """Stands in for one of the model's modules, so that layers keep their names."""
 
-    def forward(self, call: Callable[[], Any]) -> Any:
+    def forward(self, call: Callable[[], object]) -> object:
         return call()
 
     def at(self, path: str) -> _Scope:
@@ -101,7 +109,7 @@ class _Replay(fx.Interpreter):
         super().__init__(module)
         self.root, self.paths, self.extra_traceback = root, paths, False
 
-    def run_node(self, node: fx.Node) -> Any:
+    def run_node(self, node: fx.Node) -> object:
         call = super().run_node
         return self.root.at(self.paths[node])(lambda: call(node)) if self.paths.get(node) else call(node)
 
@@ -139,9 +147,9 @@ class DynamoGraph:
                 self.sizes[place] = found
                 self.numbers.remove(place)
 
-    def _exposed(self, arguments: Sequence[Any]) -> tuple[list[int], set[int]]:
+    def _exposed(self, arguments: Sequence[Argument]) -> tuple[list[int], set[int]]:
         """The arguments that the graph writes to, and those that its results are views of, by a run on copies."""
-        results: list[Any] = []
+        results: list[object] = []
         values = dict(enumerate(arguments))
         # Parameters are too large to copy, but for those that Dynamo saw written to.
         places = [
@@ -151,23 +159,26 @@ class DynamoGraph:
             or torch_api.write_count(self.placeholders[place].meta["example_value"])
         ]
 
-        def call(copies: Sequence[Tensor]) -> list[Any]:
+        def call(copies: Sequence[Tensor]) -> list[object]:
             values.update(zip(places, copies, strict=True))
             with tracing.autocast(self.autocast):
                 results.extend(self.module(*values.values()))
             return results
 
-        written = [places[index] for index in memory.written_inputs(call, [arguments[p] for p in places])]
-        return written, {p for p in self.weights if memory.first_alias(values[p], results) is not None}
+        written = [places[index] for index in memory.written_inputs(call, tensors_at(arguments, places))]
+        weights = zip(self.weights, tensors_at(list(values.values()), self.weights), strict=True)
+        return written, {
+            place for place, weight in weights if memory.first_alias(weight, results) is not None
+        }
 
-    def trace(self, arguments: Sequence[Any]) -> tuple[Program, Traced]:
+    def trace(self, arguments: Sequence[Argument], callers: Callers) -> tuple[Program, Traced]:
         with torch.random.fork_rng(devices=[]):
             written, viewed = self._exposed(arguments)
             constants = [place for place in self.weights if place not in {*written, *viewed}]
             if self.floats:
                 with contextlib.suppress(CaptureError):  # the graph needs their values
-                    return _Tracer(self, arguments, constants, written, self.floats).trace()
-            return _Tracer(self, arguments, constants, written, []).trace()
+                    return _Tracer(self, arguments, callers, constants, written, self.floats).trace()
+            return _Tracer(self, arguments, callers, constants, written, []).trace()
 
 
 class _Tracer:
@@ -176,7 +187,8 @@ class _Tracer:
     def __init__(
         self,
         graph: DynamoGraph,
-        arguments: Sequence[Any],
+        arguments: Sequence[Argument],
+        callers: Callers,
         constants: list[int],
         written: list[int],
         floats: list[int],
@@ -187,16 +199,15 @@ class _Tracer:
         inputs = [*(place for place in graph.dynamic if place not in constants), *floats]
         self.traced = Traced(inputs, constants, signs, {place: _number(arguments[place]) for place in fixed})
         self.root, self.paths, self.classes = _Scope(), dict[fx.Node, str](), dict[str, tuple[str, ...]]()
-        self.model = layer_paths.compiled_model([arguments[place] for place in graph.weights])
-        self._name_layers()
+        weights = dict(zip(constants, tensors_at(arguments, constants), strict=True))
+        self._name_layers(weights, callers)
         held = float_model.tensor_names(self.root)
-        self.names = {place: held[id(arguments[place])][0] for place in constants}
+        self.names = {place: held[id(weight)][0] for place, weight in weights.items()}
 
-    def _name_layers(self) -> None:
-        known = {} if self.model is None else float_model.tensor_names(self.model)
-        for place in self.traced.constants:
-            weight, path = self.arguments[place], self.graph.weights[place]
-            start = layer_paths.prefix(known.get(id(weight), []), path)
+    def _name_layers(self, weights: dict[int, Tensor], callers: Callers) -> None:
+        for place, weight in weights.items():
+            path = self.graph.weights[place]
+            start = callers.prefix(weight, path)
             self.root.hold(start + path, weight)
             for user in self.graph.placeholders[place].users:
                 owner = start.rstrip(".")
@@ -205,15 +216,15 @@ class _Tracer:
                     self.classes[owner] = tuple(map(class_name, cls.__mro__[:-1]))
                 self.paths[user] = owner
                 self.root.at(owner)
-                if owner and not (start + path).startswith(
-                    f"{owner}."
-                ):  # Dynamo has one name for a tied weight
+                # Dynamo has one name for a tied weight.
+                if owner and not (start + path).startswith(f"{owner}."):
                     self.root.hold(f"{owner}.{path.rpartition('.')[2]}", weight)
-        for path, classes in ({} if self.model is None else float_model.module_classes(self.model)).items():
+        modules = {} if callers.model is None else float_model.module_classes(callers.model)
+        for path, classes in modules.items():
             if any(f"{owner}.".startswith(f"{path}.") for owner in self.paths.values()):
                 self.classes[path] = classes
 
-    def _results(self, scopes: nn.Module, tensors: Sequence[Tensor]) -> list[Any]:
+    def _results(self, scopes: nn.Module, tensors: Sequence[Tensor]) -> list[object]:
         traced = self.traced
         held = {
             **dict(scopes.named_parameters(remove_duplicate=False)),
@@ -236,7 +247,7 @@ class _Tracer:
         traced = self.traced
         writes = tuple(traced.inputs.index(place) for place in self.written)
 
-        def call(scopes: nn.Module, tensors: Sequence[Tensor]) -> list[Any]:
+        def call(scopes: nn.Module, tensors: Sequence[Tensor]) -> list[object]:
             tensors = [x.clone() if index in writes else x for index, x in enumerate(tensors)]
             return [*self._results(scopes, tensors), *(tensors[index] for index in writes)]
 
@@ -253,9 +264,6 @@ class _Tracer:
             layouts = memory.observe(program, results, [[x.clone() for x in examples]], [], views)
         program.signature = dataclasses.replace(program.signature, layouts=layouts)
         program.module_classes = self.classes
-        if self.model is not None:
-            members = [*self.model.named_modules(), *self.model.named_parameters(remove_duplicate=False)]
-            program.metadata.paths_in_model = [path for path, _ in members]
         return program, dataclasses.replace(traced, signature=program.signature)
 
 
