@@ -9,7 +9,7 @@ from fxquant.analysis.fitting import fit_target
 from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
 from fxquant.config.dtypes import Dtype
 from fxquant.config.model import Config
-from fxquant.config.spec import QuantizationSpec
+from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.config.targets import get_target
 from fxquant.errors import ConfigError
 from fxquant.ir.layers import LayerPlan, Quantizer
@@ -91,11 +91,11 @@ class _Planner:
 
     def _plan(self, entry: LayerEntry, ruling: Ruling) -> LayerPlan:
         rule, name = ruling.rule, entry.name
-        plan = LayerPlan()
-        if entry.why_activations_stay_float is None:
+        plan, why_float = LayerPlan(), self._why_activations_stay_float(entry, rule)
+        if why_float is None:
             plan = self._plan_activations(entry, rule.input_tensors, rule.output_tensors)
         elif rule.input_tensors or rule.output_tensors:
-            self._record("fallback", name, f"activations stay float: {entry.why_activations_stay_float}")
+            self._record("fallback", name, f"activations stay float: {why_float}")
         if entry.weight is None:
             return plan
         shape, dtype = entry.weight
@@ -116,6 +116,13 @@ class _Planner:
         elif rule.weight.group_size and grid.scope != "group":
             self._record("note", name, "per channel: it has too few input channels for groups")
         return dataclasses.replace(plan, weight=quantizer)
+
+    def _why_activations_stay_float(self, entry: LayerEntry, rule: QuantizationConfig) -> str | None:
+        is_dynamic = any(spec and spec.is_dynamic for spec in (rule.input_tensors, rule.output_tensors))
+        is_conv1d = entry.layer.kind == "conv" and entry.weight is not None and len(entry.weight.shape) == 3
+        if is_dynamic and is_conv1d and self.table.is_causal_lm:
+            return "a dynamic scale would span its tokens, and so look ahead"
+        return entry.why_activations_stay_float
 
     def _plan_activations(
         self, entry: LayerEntry, inputs: QuantizationSpec | None, output: QuantizationSpec | None

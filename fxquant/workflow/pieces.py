@@ -36,20 +36,22 @@ def table_for(piece: Program, model: nn.Module | None, config: Config) -> LayerT
         _check_patterns(config, table, [])
         return _planned(table, config)
     tables = _settled.setdefault(model, [])
-    whole = next((table for other, table in tables if other == config), None)
-    if whole is None:
+    known = next((table for other, table in tables if other == config), None)
+    if known is None:
         found = _survey(model)
-        whole = _with_news(dataclasses.replace(found.table, caches=[], weights={}), piece)
-        _check_patterns(config, whole, found.other_matrices)
-        tables.append((config, whole := _planned(whole, config)))
-    elif (extended := _with_news(whole, piece)) is not whole:
-        vars(whole).update(vars(_planned(extended, config)))
+        table = _with_news(dataclasses.replace(found.table, caches=[], weights={}), piece)
+        _check_patterns(config, table, found.other_matrices)
+    else:
+        table = _with_news(known, piece)
+    if table is not known:
+        tables[:] = [*(pair for pair in tables if pair[1] is not known), (config, _planned(table, config))]
+    names = {entry.name for entry in table.layers if entry.scale_group is not None}
     weights = {
         path: module.weight
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, nn.Linear)
+        for path, module in model.named_modules()
+        if path in names and isinstance(module, nn.Linear)
     }
-    return dataclasses.replace(whole, weights=weights)
+    return dataclasses.replace(table, weights=weights)
 
 
 def _survey(model: nn.Module) -> Survey:

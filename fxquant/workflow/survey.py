@@ -150,7 +150,7 @@ def _site(
         is_flipped = is_conv1d or bool(getattr(owner, "is_transposed", False))
         is_attention = isinstance(owner, nn.MultiheadAttention) and attribute.endswith("proj_weight")
         is_stack = weight.dim() == 3 and min(weight.shape) > 1
-        if weight.dim() > 3 or not (own or is_flipped or is_attention or is_stack):
+        if weight.dim() > 3 or not (own or is_conv1d or is_attention or is_stack):
             return None
         kind = "experts" if weight.dim() == 3 and len(weight) > 1 else "linear"
         transposed = own[0].transposed if own else is_flipped
@@ -196,33 +196,29 @@ def _describe_tensors(site: WeightSite) -> None:
 def _assign_roles(model: nn.Module, sites: list[WeightSite], watcher: Watcher, outputs: int) -> None:
     tables = {site.origin.names: len(site.weight) for site in sites if site.entry.layer.kind == "embedding"}
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    stacks = {(site.owner, len(site.weight)) for site in sites if site.entry.layer.kind == "experts"}
-    is_causal_lm = hugging_face.is_causal_lm(model)
-
-    def stands_beside_experts(site: WeightSite) -> bool:
-        """With one output for each. This finds the routers that choose in Python, or were not reached."""
-        count, width = site.weight.shape[:2]
-        parent = (
-            model.get_submodule(site.path.rpartition(".")[0]) if site.attribute == "weight" else site.owner
-        )
-        if site is sites[-1] or count >= width:
-            return False
-        return (parent, count) in stacks or any(
-            (child, count) in stacks
-            or (isinstance(child, (nn.ModuleList, nn.ModuleDict)) and len(child) == count)
-            for child in parent.children()
-        )
-
+    is_causal_lm, experts = hugging_face.is_causal_lm(model), _expert_counts(model, sites)
     for site in sites:
+        layer, shape = site.entry.layer, site.weight.shape
         if site.calls:
             is_final, chooses = watcher.surroundings(site.calls[-1], outputs)
         else:
             is_final, chooses = site.owner is head or site.origin.names in tables, False
-        layer, surroundings = site.entry.layer, Surroundings(is_final, chooses or stands_beside_experts(site))
+        # A router may choose in Python, or not be reached. It has one output for each of the experts beside it.
+        parent = layer.name.rpartition(".")[0]
+        chooses |= (parent, shape[0]) in experts and shape[0] < shape[1] and site is not sites[-1]
         role = role_of(
-            layer.kind, site.weight.shape, surroundings, tables.values(), is_causal_lm=is_causal_lm
+            layer.kind, shape, Surroundings(is_final, chooses), tables.values(), is_causal_lm=is_causal_lm
         )
         site.entry.layer = dataclasses.replace(layer, role=role)
+
+
+def _expert_counts(model: nn.Module, sites: list[WeightSite]) -> set[tuple[str, int]]:
+    """(a module's path, a number of experts that it or a child of it may hold)"""
+    stacks = {(site.path, len(site.weight)) for site in sites if site.entry.layer.kind == "experts"}
+    lists = {
+        (path, len(m)) for path, m in model.named_modules() if isinstance(m, (nn.ModuleList, nn.ModuleDict))
+    }
+    return stacks | {(path.rpartition(".")[0], count) for path, count in stacks | lists}
 
 
 def _caches(
