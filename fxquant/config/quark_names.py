@@ -19,9 +19,6 @@ _MX = {
     "mxint8": Dtype.int8,
 }
 
-# The layers on whose outputs Quark's users write their KV-cache rules.
-KV_PROJECTIONS = ("k_proj", "v_proj")
-
 KV_CACHES = {
     "fp8": QuantizationSpec(Dtype.fp8_e4m3),
     "int8": QuantizationSpec(Dtype.int8),

@@ -13,7 +13,7 @@ from fxquant.errors import ConfigError, suggest
 if TYPE_CHECKING:
     import torch
 
-    from fxquant.backends.exports.flow import ExportJob
+    from fxquant.backends.exports.flow import Exported, ExportJob
     from fxquant.backends.exports.verification import Check
     from fxquant.config.model import Config
     from fxquant.ir.program import Program
@@ -84,6 +84,10 @@ class Target:
     def verify(self, job: ExportJob, written: Any) -> Check | None:
         """Compares the files with the model. They replace nothing unless the check is within its tolerance."""
         return None
+
+    def result(self, exported: Exported) -> Exported:
+        """What `fq.export` returns."""
+        return exported
 
     def lower(self, module: ProgramModule, **options: object) -> ProgramModule:
         """A module that is called like `module`, a frozen program's, and runs on real kernels."""

@@ -93,6 +93,3 @@ class CpuTarget(KernelTarget):
             partition.partition(program, library, shared.constants)
         lowering.own_codes(program)
         return program
-
-
-lower, lower_program = CpuTarget().lower, CpuTarget().lower_program

@@ -120,7 +120,7 @@ def export(
         warn(notice)
     if check is not None:
         print(check)
-    return Exported(path, target.name, nbytes, notices, check)
+    return target.result(Exported(path, target.name, nbytes, notices, check))
 
 
 def check_destination(target: Target, path: Path, tokenizer: PreTrainedTokenizerBase | None = None) -> None:

@@ -22,6 +22,12 @@ _CODE_WIDTHS = (2, 4, 8, 16, 32)
 _NODE_BYTES = 210  # what a node of the program takes in the file's graph, on average
 
 
+class MeasuredExport(float, Exported):
+    """The record of a checked export, which is also the number `check.error`."""
+
+    __str__ = float.__repr__
+
+
 class OnnxTarget(Target):
     name = "onnx"
     runs_online_ops = True
@@ -56,6 +62,13 @@ class OnnxTarget(Target):
         from fxquant.backends.onnx import exporting
 
         return exporting.verify(job, written)
+
+    def result(self, exported: Exported) -> Exported:
+        if exported.check is None or exported.check.error is None:
+            return exported
+        measured = float.__new__(MeasuredExport, exported.check.error)
+        vars(measured).update(vars(exported))
+        return measured
 
 
 def export_program(program: Program, path: str | os.PathLike[str], **options: Any) -> Exported:

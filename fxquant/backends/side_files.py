@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxquant.backends.files.side_files import *  # noqa: F403
