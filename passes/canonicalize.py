@@ -1,14 +1,14 @@
-"""Gives each computation one spelling, so that later passes need to know only that one."""
+"""Gives each computation one form, so that later passes need to know only that one."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from fxquant.compat import torch_api
 from fxquant.ir import ops
@@ -64,6 +64,15 @@ _MUL, _ADD, _POW = aten.mul.Tensor, aten.add.Tensor, aten.pow.Tensor_Scalar
 
 
 class Canonicalize(Pass):
+    """Its rules, in order:
+
+    - Identities, copies, idle dropout and idle casts go, and views become reshapes.
+    - RMS norm, GELU and SiLU become one operator each, with the norm's weight apart.
+    - A product with a constant matrix becomes a linear layer, and one with a stack of them a layer of experts.
+    - Equal calls are merged, and calls on constants are folded.
+    - A linear layer absorbs the bias that follows it, and the reshapes around it.
+    """
+
     name = "canonicalize"
     preserves_outputs = True
 
@@ -79,7 +88,7 @@ class Canonicalize(Pass):
         self.record(program, "changed", "the graph", f"{before} nodes became {len(program.graph.nodes)}")
 
 
-def _is_constant(node: Any) -> bool:
+def _is_constant(node: object) -> bool:
     pending, seen = [node], set()
     while pending:  # no recursion: a graph may be thousands of nodes deep
         node = pending.pop()
@@ -100,17 +109,17 @@ def _is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _swaps_last_axes(node: Any) -> bool:
+def _swaps_last_axes(node: object) -> bool:
     if not (isinstance(node, fx.Node) and node.target in _TRANSPOSES) or (rank := rank_of(node)) < 2:
         return False
     if node.target is aten.transpose.int:
-        return {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}  # type: ignore[operator]
+        return {argument(node, name) % rank for name in ("dim0", "dim1")} == {rank - 2, rank - 1}
     if node.target is aten.permute.default:
-        return [axis % rank for axis in node.args[1]] == [*range(rank - 2), rank - 1, rank - 2]  # type: ignore[operator,union-attr]
+        return [axis % rank for axis in argument(node, "dims")] == [*range(rank - 2), rank - 1, rank - 2]
     return rank == 2 or node.target is aten.mT.default
 
 
-def _transposed(program: Program, place: fx.Node, weight: fx.Node) -> Any:
+def _transposed(program: Program, place: fx.Node, weight: fx.Node) -> fx.Node:
     if _swaps_last_axes(weight):
         return weight.args[0]
     return program.insert_before(place, aten.transpose.int, weight, -2, -1)
@@ -196,7 +205,7 @@ _CLEAN_UP: list[Rule] = [
 
 
 def _rms_norm(
-    program: Program, node: fx.Node, x: Any, squared: fx.Node, axes: Any, eps: Any
+    program: Program, node: fx.Node, x: Argument, squared: fx.Node, axes: list[int] | None, eps: Argument
 ) -> fx.Node | None:
     is_same = x is squared or (squared.target is aten.to.dtype and squared.args[0] is x)
     width = shape_of(squared)[-1]
@@ -206,15 +215,17 @@ def _rms_norm(
     return program.insert_before(node, aten.rms_norm.default, squared, [width], None, float(eps))
 
 
-def _separate_gain(program: Program, node: fx.Node, x: fx.Node, shape: Any, gain: Any) -> fx.Node | None:
-    if gain is None or dtype_of(gain) is not dtype_of(x):
+def _separate_norm_weight(
+    program: Program, node: fx.Node, x: fx.Node, shape: Argument, weight: fx.Node | None
+) -> fx.Node | None:
+    if weight is None or dtype_of(weight) is not dtype_of(x):
         return None
     norm = program.insert_before(node, aten.rms_norm.default, x, shape, None, argument(node, "eps"))
-    return program.insert_before(node, _MUL, norm, gain)
+    return program.insert_before(node, _MUL, norm, weight)
 
 
-def _tanh_gelu(program: Program, node: fx.Node, x: fx.Node, slope: Any) -> fx.Node | None:
-    is_gelu = isinstance(slope, float) and math.isclose(slope, math.sqrt(2 / math.pi), rel_tol=1e-6)
+def _tanh_gelu(program: Program, node: fx.Node, x: fx.Node, factor: Argument) -> fx.Node | None:
+    is_gelu = isinstance(factor, float) and math.isclose(factor, math.sqrt(2 / math.pi), rel_tol=1e-6)
     return program.insert_before(node, aten.gelu.default, x, approximate="tanh") if is_gelu else None
 
 
@@ -224,9 +235,9 @@ _FUSIONS: list[Rule] = [
     (Op(_MUL, "x", Op(aten.rsqrt.default, _MEAN_SQUARE), commutes=True), _rms_norm),
     (Op(_MUL, "x", Op(_POW, _MEAN_SQUARE, -0.5), commutes=True), _rms_norm),
     (Op(aten.div.Tensor, "x", Op(aten.sqrt.default, _MEAN_SQUARE)), _rms_norm),
-    (Op(aten.rms_norm.default, "x", "shape", "gain"), _separate_gain),
+    (Op(aten.rms_norm.default, "x", "shape", "weight"), _separate_norm_weight),
     (
-        Op(_MUL, Op(_MUL, "x", 0.5), Op(_ADD, Op(aten.tanh.default, Op(_MUL, _GELU_CUBIC, "slope")), 1)),
+        Op(_MUL, Op(_MUL, "x", 0.5), Op(_ADD, Op(aten.tanh.default, Op(_MUL, _GELU_CUBIC, "factor")), 1)),
         _tanh_gelu,
     ),
     (
@@ -276,7 +287,9 @@ def _from_einsum(program: Program, node: fx.Node, equation: str, operands: list[
     return _from_matmul(program, node, x, infer_node(program, weight))
 
 
-def _from_grouped(program: Program, node: fx.Node, x: fx.Node, weight: fx.Node, ends: Any) -> fx.Node | None:
+def _from_grouped(
+    program: Program, node: fx.Node, x: fx.Node, weight: fx.Node, ends: Argument
+) -> fx.Node | None:
     has_options = any(item is not None for item in (*node.args[3:], *node.kwargs.values()))
     if has_options or not _is_constant(weight) or rank_of(weight) != 3 or rank_of(x) != 2:
         return None
@@ -358,7 +371,7 @@ def _contracted_axis(value: fx.Node, user: fx.Node) -> int | None:
 
 
 def _merge_duplicates(program: Program) -> None:
-    seen: dict[tuple[Any, str], fx.Node] = {}
+    seen: dict[tuple[Target, str], fx.Node] = {}
     for node in list(program.graph.nodes):
         if node.op == "call_function" and not _is_random(node) and node.target not in LAYER_OPS:
             first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
@@ -369,7 +382,7 @@ def _merge_duplicates(program: Program) -> None:
 def _fold_constants(program: Program) -> None:
     for node in list(program.graph.nodes):
         is_part = match(Op(operator.getitem), node) is not None
-        call: Any = node.args[0] if is_part else node
+        call = node.all_input_nodes[0] if is_part else node
         sources = call.all_input_nodes
         if node.op != "call_function" or not is_tensor(node):
             continue

@@ -1,4 +1,4 @@
-"""Spells fused attention out, so that its two matrix products can be quantized."""
+"""Writes fused attention out, so that its two matrix products can be quantized."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ from fxquant.ir.types import dtype_of, sample_shape, shape_of
 
 
 class ExpandAttention(Pass):
+    """Runs only where attention's products are to be quantized. Attention whose heads vary in size stays fused."""
+
     name = "expand_attention"
     preserves_outputs = True
 
     def run(self, program: Program, context: Context) -> None:
         rule = context.config.role_quant_config.get(Role.attention)
-        is_wanted = context.config.all_operators or (rule and (rule.input_tensors or rule.output_tensors))
-        for node in program.calls(ATTENTION) if is_wanted else ():
+        if not (context.config.all_operators or (rule and (rule.input_tensors or rule.output_tensors))):
+            return
+        for node in program.calls(ATTENTION):
             query, subject = argument(node, "query"), module_of(node) or node.name
             if shape_of(query)[-1] is None or (argument(node, "enable_gqa") and shape_of(query)[-3] is None):
                 self.record(

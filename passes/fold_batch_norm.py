@@ -19,6 +19,10 @@ _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
 
 class FoldBatchNorm(Pass):
+    """Folds a norm with fixed statistics that alone reads a convolution or a linear layer, along its output
+    channels, where all weights are constants. Any other is reported.
+    """
+
     name = "fold_batch_norm"
     preserves_outputs = True
 
@@ -59,8 +63,8 @@ def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.
         return torch.tensor(default) if node is None else program.weight(node).float()
 
     weight_node, weight = weight_of(layer), program.weight(weight_of(layer))
-    gain, shift, mean, variance = (argument(norm, name) for name in _STATISTICS)
-    scale = value(gain, 1.0) * (value(variance, 1.0) + argument(norm, "eps")).rsqrt()
+    norm_weight, shift, mean, variance = (argument(norm, name) for name in _STATISTICS)
+    scale = value(norm_weight, 1.0) * (value(variance, 1.0) + argument(norm, "eps")).rsqrt()
     bias = (value(bias_of(layer), 0.0) - value(mean, 0.0)) * scale + value(shift, 0.0)
     spatial = [1] * (weight.dim() - 2)
     if kind_of(layer) == "conv_transpose":  # [in, out / groups, ...]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -20,6 +18,13 @@ _MOVABLE = {aten.relu.default, *LAYOUT_OPS, aten.max_pool2d.default}
 
 
 class FoldQDQ(Pass):
+    """Its rules, until none fires:
+
+    - Values stay in their codes through layout operators, max pooling and ReLU, unless all operators are quantized.
+    - A clamp goes whose bounds are those of the grid after it.
+    - Equal quantizations of one value are merged.
+    """
+
     name = "fold_qdq"
 
     def run(self, program: Program, context: Context) -> None:
@@ -40,8 +45,8 @@ def _merge_duplicates(program: Program) -> int:
     merged = 0
     for node in program.calls(ops.quantize, ops.dequantize, ops.fake_quantize):
         for other in list(node.all_input_nodes[0].users):
-            is_twin = other.target is node.target and other < node
-            if is_twin and (
+            is_earlier = other.target is node.target and other < node
+            if is_earlier and (
                 other.args == node.args or (node.target is ops.quantize and same_params(program, node, other))
             ):
                 program.replace(node, other)
@@ -64,16 +69,16 @@ def _is_ordered(node: fx.Node) -> bool:
 def _stay_in_codes(program: Program, node: fx.Node, x: fx.Node) -> fx.Node | None:
     """quantize(f(dequantize(codes))) is f(codes), for no f or for layout operators, max pooling and ReLU."""
     chain: list[fx.Node] = []
-    source: Any = x
+    source = x
     while source.target in _MOVABLE:
         chain.append(source)
-        source = source.args[0]
+        source = source.all_input_nodes[0]
     if source.target is not ops.dequantize or not same_params(program, source, node):
         return None
     needs_order = any(step.target not in LAYOUT_OPS for step in chain)
     if (chain and grid_of(node).scope != "tensor") or (needs_order and not _is_ordered(node)):
         return None
-    codes = source.args[0]
+    codes = source.all_input_nodes[0]
     for step in reversed(chain):
         if step.target is aten.relu.default:
             codes = program.insert_before(step, aten.clamp_min.default, codes, _code_of(program, node, 0.0))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +22,8 @@ from fxquant.ir.runner import Context
 
 _SAMPLED_TOKENS = 384
 _PEAK_TOKENS = 64
+_Sums = tuple[Tensor, Tensor, float, float]  # of magnitudes, squares, tokens and their weights
+_Samples = dict[int, tuple[Tensor, Tensor]]  # rows and their weights, by the batch's index
 
 
 class ChannelStats:
@@ -33,7 +34,7 @@ class ChannelStats:
         self.low = self.high = self.magnitudes = self.squares = torch.zeros(())
         self.count = self.mass = 0.0
         self.peaks = torch.zeros(0)  # the tokens with the greatest norms
-        self.samples: dict[int, tuple[Tensor, Tensor]] = {}  # by the batch's index
+        self.samples: _Samples = {}
 
     def _tokens(self, x: Tensor) -> Tensor:
         axis = channel_axis(self.layer)
@@ -60,13 +61,11 @@ class ChannelStats:
         picks = torch.randperm(rows.shape[1], generator=generator)[:count].to(x.device)
         self.samples[index] = rows[:, picks], token_importance(rows)[:, picks]
 
-    def state(self) -> tuple[Any, ...]:
+    def state(self) -> tuple[Tensor, Tensor, _Sums, Tensor, _Samples]:
         sums = self.magnitudes, self.squares, self.count, self.mass
         return self.low, self.high, sums, self.peaks, self.samples
 
-    def merge(
-        self, low: Tensor, high: Tensor, sums: tuple[Any, ...], peaks: Tensor, samples: dict[int, Any]
-    ) -> None:
+    def merge(self, low: Tensor, high: Tensor, sums: _Sums, peaks: Tensor, samples: _Samples) -> None:
         if not len(peaks):
             return
         self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
@@ -102,7 +101,7 @@ class ChannelSurvey:
         self.keys = {layer: _input_key(layer) for layer in layers}
         self.readers = collections.Counter(_input_key(layer) for layer in layers)
         self.ahead = collections.deque(sorted(layers, key=entry_of))
-        self.found: dict[tuple[Any, ...], ChannelStats] = {}
+        self.found: dict[tuple[object, ...], ChannelStats] = {}
         unchanged = dataclasses.replace(program, weights=dict(program.weights))
         calls, store = calls_needed_for(program, layers), Store.beside(program.scratch)
         self.stream = Stream(unchanged, calls, self.share.batches, context.device, store)
@@ -138,5 +137,5 @@ class ChannelSurvey:
         return total
 
 
-def _input_key(layer: fx.Node) -> tuple[Any, ...]:
+def _input_key(layer: fx.Node) -> tuple[object, ...]:
     return entry_of(layer).args[0], *(im2col.input_key(layer)[1:] if kind_of(layer) == "conv" else ())

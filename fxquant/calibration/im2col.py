@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, fx
 from torch.nn import functional
@@ -33,7 +32,7 @@ def as_stack(node: fx.Node, weight: Tensor) -> Tensor:
     return weight.reshape(group_count(node), weight.shape[0] // group_count(node), -1)
 
 
-def input_key(node: fx.Node) -> tuple[Any, ...]:
+def input_key(node: fx.Node) -> tuple[object, ...]:
     """Equal for layers whose input rows are the same, so that one Hessian serves them all."""
     if kind_of(node) == "linear":
         return (node.args[0],)

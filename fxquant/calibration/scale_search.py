@@ -25,7 +25,7 @@ from fxquant.numerics.products import matmul
 from fxquant.runs.distributed import World
 
 _LOSS_POWERS = {"MSE": 2.0, "MAE": 1.0, "RMSE": 0.5}
-_JUDGED_ROWS = 256  # of a weight whose rows are quantized apart, this many stand for all
+_SAMPLED_ROWS = 256  # of a weight whose rows are quantized apart, this many stand for all
 
 
 def _rotated(sink: Sink, x: Tensor) -> Tensor:
@@ -111,12 +111,12 @@ class ScaleSearch:
     def best(self, config: AutoSmoothQuantConfig | AWQConfig, world: World) -> tuple[Tensor, str] | None:
         """The candidate with the least output error and its description, or None if no scaling is best."""
         power = _LOSS_POWERS[config.compute_scale_loss] if isinstance(config, AutoSmoothQuantConfig) else 2.0
-        judges = [
-            _Judge(self.program, sink, self.stats[sink.layer], self.device, power)
+        sinks = [
+            _SinkError(self.program, sink, self.stats[sink.layer], self.device, power)
             for sink in self.group.sinks
         ]
         candidates = [(torch.ones_like(self.largest), "none"), *self._candidates(config)]
-        errors = world.map(lambda candidate: sum(judge.error(candidate[0]) for judge in judges), candidates)
+        errors = world.map(lambda candidate: sum(sink.error(candidate[0]) for sink in sinks), candidates)
         best = errors.index(min(errors))
         return candidates[best] if best else None
 
@@ -132,7 +132,9 @@ class ScaleSearch:
             ]
         columns = _floored(column_sizes(self.program, self.group, self.device, squares=True))
         is_used = self.largest > 0
-        for figure, strengths, weight_powers in families if bool(is_used.any()) else ():
+        if not is_used.any():
+            return
+        for figure, strengths, weight_powers in families:
             inputs = _floored(self._inputs(figure))
             for strength in strengths:
                 for weight_power in weight_powers:
@@ -145,7 +147,7 @@ def _floored(sizes: Tensor) -> Tensor:
     return (sizes / sizes.max().clamp(min=1e-30)).clamp(min=1e-4)
 
 
-class _Judge:
+class _SinkError:
     """One sink's output error on sampled tokens, with its weights and inputs rounded to nearest."""
 
     def __init__(
@@ -162,7 +164,7 @@ class _Judge:
         if kind_of(sink.layer) == "linear" and (
             grid is None or (grid.scope, grid.axes) in (("group", (1,)), ("channel", (0,)))
         ):
-            self.stack = self.stack[:, :: max(self.shape[0] // _JUDGED_ROWS, 1)].contiguous()
+            self.stack = self.stack[:, :: max(self.shape[0] // _SAMPLED_ROWS, 1)].contiguous()
             self.share, self.shape[0] = self.shape[0] / self.stack.shape[1], self.stack.shape[1]
         self.expected = matmul(self.rows, self.stack.mT)
 

@@ -38,7 +38,7 @@ def memory_budget(*, is_paged: bool = False) -> int:
     return int(text) << 20
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if isinstance(value, (list, tuple)):
         return sum(map(_size, value))
     return value.nbytes if isinstance(value, Tensor) else 0
@@ -74,7 +74,7 @@ class _Span:
 class Held:
     """A value in a store. Dropping the last reference frees its memory or its file."""
 
-    def __init__(self, value: Any, path: Path | None = None) -> None:
+    def __init__(self, value: object, path: Path | None = None) -> None:
         self._value, self._path = value, path
 
     def get(self) -> Any:
@@ -97,7 +97,7 @@ class Store:
         budget = int(share * memory_budget(is_paged=scratch is not None))
         return Store(budget, None if scratch is None else scratch.folder)
 
-    def hold(self, value: Any) -> Held:
+    def hold(self, value: object) -> Held:
         size = _size(value)
         if size == 0 or self.used + size <= self.budget:
             held = Held(value)
@@ -164,10 +164,9 @@ class Batches(Sequence[list[Tensor]]):
             return Batches(self._items[index], self._store)
         return self._items[index][1].get()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (
-            [(number, Held(held.get())) for number, held in self._items],
-        )  # its files are temporary
+    def __reduce__(self) -> tuple[object, ...]:
+        """Its files are temporary, so the values go along."""
+        return Batches, ([(number, Held(held.get())) for number, held in self._items],)
 
     def __deepcopy__(self, memo: object) -> Batches:
         return self[:]

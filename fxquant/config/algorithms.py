@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fxquant.config.fields import Record, read_json, spelt_as, with_keys
+from fxquant.config.fields import JsonObject, Record, read_json, spelt_as, with_keys
 from fxquant.errors import ConfigError, suggest
 
 _SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
@@ -160,7 +160,7 @@ class RotationConfig(AlgoConfig):
     random_r2: bool = False
     online_r1_rotation: bool | None = None  # rotate the stream's readers online in place of folding
     trainable: bool = False
-    online_config: Any = None
+    online_config: object = None
     backbone: str | None = None
     self_attn: str | None = None
     mlp: str | None = None
@@ -321,7 +321,7 @@ ALGORITHMS: dict[str, type[AlgoConfig]] = {
 }
 
 # Given by name alone, these take the settings that serve best, not Quark's class defaults.
-_BY_NAME: dict[str, dict[str, Any]] = {
+_BY_NAME: dict[str, JsonObject] = {
     "smoothquant": {"alpha": 0.5},
     "smooth": {"alpha": 0.5},
     "rotation": {"r2": True},
@@ -348,7 +348,7 @@ def register_algorithm(kind: type[AlgoConfig]) -> None:
     ALGORITHMS[name] = kind
 
 
-def algorithm(value: AlgoConfig | str | Mapping[str, Any]) -> AlgoConfig:
+def algorithm(value: AlgoConfig | str | Mapping[str, object]) -> AlgoConfig:
     """An algorithm's config from its name, or from the fields of ours or Quark's JSON."""
     if isinstance(value, AlgoConfig):
         return value

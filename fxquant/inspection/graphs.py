@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import fx
 
@@ -16,6 +16,9 @@ from fxquant.ir.layers import LAYER
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import SAMPLES, shape_of
+
+if TYPE_CHECKING:
+    import networkx
 
 ROUNDING_OPS = {
     ops.quantize: "Q",
@@ -116,7 +119,7 @@ class GraphView:
         names = {node.name for node in self.nodes}
         return [(source, node.name) for node in self.nodes for source in node.inputs if source in names]
 
-    def to_networkx(self) -> Any:
+    def to_networkx(self) -> networkx.DiGraph:
         """A `networkx.DiGraph` of node names, with the fields of `Node` as attributes."""
         import networkx  # slow to import
 

@@ -7,11 +7,12 @@ function that gets the program, the matched node and the bindings, and returns t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
+from torch.fx.node import Target
 
 from fxquant.ir.program import Program
 from fxquant.ir.types import infer_node
@@ -28,9 +29,13 @@ class Op:
     """A call to one of `targets` whose first arguments match `arguments`."""
 
     def __init__(
-        self, targets: Any, *arguments: Any, name: str | None = None, commutes: bool = False
+        self,
+        targets: Target | Collection[Target],
+        *arguments: object,
+        name: str | None = None,
+        commutes: bool = False,
     ) -> None:
-        self.targets = tuple(targets) if isinstance(targets, (tuple, list, set, frozenset)) else (targets,)
+        self.targets = (targets,) if callable(targets) or isinstance(targets, str) else tuple(targets)
         self.orders = [arguments, arguments[::-1]] if commutes else [arguments]
         self.name = name
 
@@ -38,7 +43,7 @@ class Op:
 Rule = tuple[Op, Callable[..., fx.Node | None]]
 
 
-def match(pattern: Any, value: Any, bound: Bindings | None = None) -> Bindings | None:
+def match(pattern: object, value: object, bound: Bindings | None = None) -> Bindings | None:
     bound = bound or {}
     if isinstance(pattern, str):
         return {**bound, pattern: value} if bound.get(pattern, value) == value else None
@@ -60,7 +65,7 @@ def match(pattern: Any, value: Any, bound: Bindings | None = None) -> Bindings |
 
 def rewrite(program: Program, rules: Iterable[Rule]) -> int:
     """Applies the rules until none fires, and returns how often they did."""
-    by_target: dict[Any, list[Rule]] = {}
+    by_target: dict[Target, list[Rule]] = {}
     for rule in rules:
         for target in rule[0].targets:
             by_target.setdefault(target, []).append(rule)

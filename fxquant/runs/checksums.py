@@ -5,12 +5,13 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 _PIECE_BYTES = 1 << 20
 
 
-def checksum(pieces: Iterable[Any], visit: Callable[[Any], object] = len) -> str:
+def checksum(
+    pieces: Iterable[bytes | memoryview], visit: Callable[[bytes | memoryview], object] = len
+) -> str:
     """The CRC-32 of the pieces' bytes, as eight hex digits. `visit` sees each piece."""
     total = 0
     for piece in pieces:

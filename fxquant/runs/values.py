@@ -14,7 +14,7 @@ from fxquant.numerics.tensor import QuantizedTensor
 _CODES = "quantized tensor"
 
 
-def write(value: Any, file: IO[bytes]) -> None:
+def write(value: object, file: IO[bytes]) -> None:
     """`value` is made of tensors, quantized tensors, numbers and text, in lists, tuples and dicts."""
     torch.save(_plain(value), file)
 
@@ -23,11 +23,11 @@ def read(file: IO[bytes], device: torch.device | str = "cpu") -> Any:
     return _restored(torch.load(file, map_location=device, weights_only=True))
 
 
-def on_cpu(value: Any) -> Any:
+def on_cpu(value: object) -> object:
     return value.cpu() if isinstance(value, Tensor) else _each(value, on_cpu)
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+def _each(value: object, change: Callable[[object], object]) -> object:
     if isinstance(value, dict):
         return {key: change(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -35,7 +35,7 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, QuantizedTensor):
         return {_CODES: _plain([str(value.grid), value.shape, value.packed, value.params])}
     if (
@@ -47,7 +47,7 @@ def _plain(value: Any) -> Any:
     return _each(value, _plain)
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: object) -> object:
     if isinstance(value, dict) and _CODES in value:
         grid, shape, packed, params = value[_CODES]
         return QuantizedTensor(Grid.parse(grid), shape, packed, QParams(*params))

@@ -46,7 +46,7 @@ def padded(side, pad):
 
 
 @pytest.fixture(scope="module", params=["gpt2", "bert"])
-def loud_padding(request):
+def huge_padding(request):
     model = zoo.build(request.param)
     model.config.pad_token_id = model.config.eos_token_id = 2
     model.get_input_embeddings().weight.data[2] *= 1000
@@ -56,16 +56,16 @@ def loud_padding(request):
 @pytest.mark.parametrize(
     ("side", "mode"), [("left", lambda c: c), ("right", lambda c: c), ("left", kit.eager)]
 )
-def test_ranges_and_hessians_are_blind_to_padding(loud_padding, side, mode):
+def test_ranges_and_hessians_are_blind_to_padding(huge_padding, side, mode):
     rows, batch = padded(side, 2)
     config = mode(fq.preset("w8a8", algorithms=["gptq"]))
-    expected = fq.quantize(copy.deepcopy(loud_padding), config, rows)
-    if side == "right" and loud_padding.can_generate():  # an encoder reads padding that no mask hides
+    expected = fq.quantize(copy.deepcopy(huge_padding), config, rows)
+    if side == "right" and huge_padding.can_generate():  # an encoder reads padding that no mask hides
         with pytest.warns(fq.FxQuantWarning, match="pad id 2"):
-            quantized = fq.quantize(copy.deepcopy(loud_padding), config, [batch["input_ids"]])
+            quantized = fq.quantize(copy.deepcopy(huge_padding), config, [batch["input_ids"]])
     else:
         quantized = fq.quantize(
-            copy.deepcopy(loud_padding), config, [{**batch, "labels": batch["input_ids"]}]
+            copy.deepcopy(huge_padding), config, [{**batch, "labels": batch["input_ids"]}]
         )
     assert torch.equal(kit.activation_scales(quantized), kit.activation_scales(expected))
     assert kit.same_codes(quantized, expected)

@@ -1,4 +1,4 @@
-"""Vocabulary heads whose inputs have a few loud channels."""
+"""Vocabulary heads whose inputs have a few outlier channels."""
 
 import kit
 import pytest
@@ -29,7 +29,7 @@ def test_refit_improves_a_tied_head_and_keeps_the_tie(model):
         kit.quantize(model, tables_only(names), zoo.data("gpt2", 8)) for names in (None, ["refit"])
     )
     unseen = zoo.batch("gpt2", seed=99)
-    # Of three loud channels the last has none to make up for it, which leaves a third of the squared error.
+    # Of three outlier channels the last has none to make up for it, which leaves a third of the squared error.
     assert zoo.error(solved, model, unseen) < 0.65 * zoo.error(plain, model, unseen)
     assert solved.program.weights.keys() == plain.program.weights.keys()
 
@@ -80,7 +80,7 @@ def test_lowering_rounds_loud_channels_apart(monkeypatch):
     together = fq.lower(quantized)
     expected, *results = (zoo.logits(m, batch).log_softmax(-1) for m in (quantized, apart, together))
     assert zoo.distance(results[0], expected) < 0.5 * zoo.distance(results[1], expected)
-    assert apart.program.modules.keys() == together.program.modules.keys()  # no stretch was cut
+    assert apart.program.modules.keys() == together.program.modules.keys()  # no partition was cut
 
 
 def test_a_head_in_eager_mode_keeps_its_inputs_whole():

@@ -20,11 +20,11 @@ def widths(quantized):
 
 
 def uneven():
-    """Four equal branches, whose gains differ."""
+    """Four equal branches, whose factors differ."""
     branches = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(4))
-    gains = (1, 30, 0.3, 10)
+    factors = (1, 30, 0.3, 10)
     model = kit.Function(
-        lambda self, x: sum(g * f(x) for g, f in zip(gains, self.b, strict=True)) / 10, b=branches
+        lambda self, x: sum(g * f(x) for g, f in zip(factors, self.b, strict=True)) / 10, b=branches
     )
     return model, [torch.randn(128, 64) for _ in range(4)]
 
