@@ -23,8 +23,8 @@ import yardstick
 from accuracy_llm import config_for, scorer
 
 import fxquant as fq
-from fxquant.api.searching import Search
 from fxquant.inspection.mixing import Mixture
+from fxquant.inspection.search import Search
 
 RUNS = ("size", "bits", "random", "uniform")
 

@@ -9,6 +9,7 @@ from typing import Any
 from fxquant.api.frozen import without_host
 from fxquant.api.workflow import quantize
 from fxquant.config.model import Config
+from fxquant.data.batches import Batch
 from fxquant.errors import InputError
 from fxquant.inspection.graphs import GraphView
 from fxquant.inspection.pass_log import PassLog
@@ -18,7 +19,7 @@ from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
 
 
-def graph(model: Any) -> GraphView:
+def graph(model: object) -> GraphView:
     """The graph of a prepared, converted or lowered model, or of a program."""
     model = without_host(model)
     program = model if isinstance(model, Program) else getattr(model, "program", None)
@@ -42,7 +43,7 @@ class _Capture(Pass):
 def log_passes(
     model: Any,
     config: Config | str,
-    data: Iterable[Any] | None = None,
+    data: Iterable[Batch] | None = None,
     *,
     pipeline: Pipeline | None = None,
     **options: Any,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from fxquant.analysis.sizes import storage_key
 from fxquant.calibration.rounding import unsolved_layers, weight_quantizer
-from fxquant.compat import torch_api
 from fxquant.config.model import Config
 from fxquant.ir.layers import weight_of
 from fxquant.ir.observer import observer_at
@@ -19,33 +19,35 @@ from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.types import sample_shape, shape_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.passes.freeze import Freeze
+from fxquant.passes.fold_qdq import FoldQDQ
 from fxquant.passes.insert_observers import InsertObservers
-from fxquant.passes.insert_qdq import InsertQDQ
+from fxquant.passes.quantize_constants import QuantizeConstants
+from fxquant.recipes.pipeline import freezing
 
 META = torch.device("meta")
+_NEED_VALUES = (FoldQDQ, QuantizeConstants)
 
 
 class _NothingOverflows(TorchFunctionMode):
     """Freezing asks whether a bias would overflow. With no values to look at, the answer is no."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         return False if function is Tensor.__bool__ and args[0].is_meta else function(*args, **(kwargs or {}))
 
 
 def without_values(program: Program) -> Program:
     """A copy whose weights are on the meta device. Those that were one tensor still are."""
-    hollow, tensors = program.copy(), {}  # type: ignore[var-annotated]
+    copy, tensors = program.copy(), dict[object, Tensor]()
     for name, weight in program.weights.items():
-        hollow.weights[name] = tensors.setdefault(storage_key(weight), weight.to(META))
-    hollow.example = hollow.scratch = None
-    return hollow
-
-
-def storage_key(weight: Tensor) -> object:
-    """Equal for weights that are stored once."""
-    place = torch_api.storage_identity(weight) if weight.is_meta else weight.data_ptr() or id(weight)
-    return place, weight.dtype, weight.shape, weight.stride()
+        copy.weights[name] = tensors.setdefault(storage_key(weight), weight.to(META))
+    copy.example = copy.scratch = None
+    return copy
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,11 +72,12 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
         program.solved[weight_of(node).target] = QuantizedTensor(
             codes.grid, codes.shape, _fresh(codes.packed), codes.params.map(_fresh)
         )
+    steps = [step for step in freezing(config) if not isinstance(step, _NEED_VALUES)]
     with _NothingOverflows():
-        return run_passes(program, [InsertQDQ(), Freeze()], context, announces=False)
+        return run_passes(program, steps, context, announces=False)
 
 
-def _observed_shape(node: Any, grid: Grid) -> tuple[int | None, ...]:
+def _observed_shape(node: fx.Node, grid: Grid) -> tuple[int | None, ...]:
     return (1,) if grid.scope == "tensor" else shape_of(node)
 
 

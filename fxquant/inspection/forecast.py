@@ -5,17 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any
 
-from fxquant.analysis.attention import query_key_sites
-from fxquant.analysis.residual import find_streams
-from fxquant.analysis.rules import matches
-from fxquant.analysis.scale_groups import find_scale_groups
-from fxquant.config.model import Config
+from fxquant.config.fields import JsonObject
 from fxquant.inspection import text
-from fxquant.inspection.summary import LayerSummary, float_parameters
-from fxquant.ir.layers import LAYER, layer_of
-from fxquant.ir.program import Event, Program
+from fxquant.inspection.summary import LayerSummary
+from fxquant.ir.program import Event
 
 _LEFTOVERS_SHOWN, _KINDS_SHOWN = 5, 8
 
@@ -33,6 +27,7 @@ class Leftover:
     name: str
     nbytes: int
     reason: str
+    layers: tuple[str, ...] = ()  # whose weight it is
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class Forecast:
     refusals: tuple[str, ...]  # why `prepare` would raise; the other fields then ignore the target
     events: tuple[Event, ...]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         fields = dataclasses.asdict(self)
         kept = ("name", "kind", "weight", "inputs", "parameters", "nbytes")
         return fields | {"layers": [{name: layer[name] for name in kept} for layer in fields["layers"]]}
@@ -80,6 +75,7 @@ class Forecast:
             ),
             ("Recipe with data", ", ".join(self.recipe) or "plain rounding"),
         ]
+        explained = {name for leftover in self.leftovers for name in (leftover.name, *leftover.layers)}
         sections = {
             "The target would refuse this config; the rest ignores the target": list(self.refusals),
             "Plan": text.table(totals, left=2, indent=""),
@@ -88,7 +84,7 @@ class Forecast:
             "Largest float weights": self._leftover_lines(),
             "Scale groups": _site_lines(self.scale_groups),
             "Rotation sites": _site_lines(self.rotation_sites),
-            "Notes": text.event_lines(event for event in self.events if "stays float" not in event.detail),
+            "Notes": text.event_lines(event for event in self.events if event.subject not in explained),
         }
         return "\n".join(
             "\n".join([title, *(f"  {text.printable(line)}" for line in lines)])
@@ -137,66 +133,4 @@ def _site_lines(sites: tuple[RewriteSite, ...]) -> list[str]:
         for pattern, own in alike.items()
     ]
     rest = sum(len(own) for own in list(alike.values())[_KINDS_SHOWN:])
-    return lines[:_KINDS_SHOWN] + [f"and {rest} more"] * bool(rest)
-
-
-def pattern_matches(config: Config, layers: tuple[LayerSummary, ...]) -> tuple[Match, ...]:
-    names, caches = [layer.name for layer in layers], config.kv_cache_quant_config
-    uses = [("exclude", config.exclude), ("layer_quant_config", list(config.layer_quant_config))]
-    found, taken = [], set()  # type: ignore[var-annotated]
-    for field, patterns in [
-        *uses,
-        ("kv_cache_quant_config", list(caches) if isinstance(caches, dict) else []),
-    ]:
-        for pattern in patterns:
-            own = tuple(name for name in names if matches(pattern, name))
-            found.append(
-                Match(field, pattern, own, tuple(n for n in own if n in taken and "cache" not in field))
-            )
-            taken.update(own)
-    return tuple(found)
-
-
-def leftovers_of(frozen: Program, events: list[Event]) -> list[Leftover]:
-    reasons = {
-        e.subject: e.detail.partition("stays float: ")[2] for e in events if "stays float: " in e.detail
-    }
-    fitted = next(
-        (event for event in reversed(events) if event.step == "fit_target" and "float" in event.detail), None
-    )
-    nodes = {node.target: node for node in frozen.graph.find_nodes(op="get_attr")}
-    leftovers = []
-    for target in float_parameters(frozen):
-        weight, name = frozen.weights[target], frozen.origins[target].names[0]
-        layers = [layer_of(user).name for user in nodes[target].users if LAYER.has(user)]
-        if sum(size > 1 for size in weight.shape) < 2:
-            reason = "a bias or a gain"
-        else:
-            unexplained = fitted.detail.removeprefix("stays float: ") if fitted else "no layer reads it"
-            reason = next(
-                (reasons[subject] for subject in (*layers, name) if subject in reasons), unexplained
-            )
-        leftovers.append(Leftover(name, weight.nbytes, reason))
-    for name, tensor in frozen.carried.tensors.items():
-        if tensor.is_floating_point():
-            leftovers.append(Leftover(name, tensor.nbytes, "the graph never reads it"))
-    return leftovers
-
-
-def sites_of(annotated: Program) -> tuple[tuple[RewriteSite, ...], tuple[RewriteSite, ...]]:
-    """(scale groups, rotation sites)"""
-    analysis = find_scale_groups(annotated)
-    groups = [RewriteSite(group.name) for group in analysis.groups]
-    groups += [RewriteSite(group.name, reason) for group, reason in analysis.unfoldable]
-    rotations = [
-        RewriteSite(
-            f"r1: {stream.name}, {len(stream.writers)} writers and {len(stream.readers)} readers",
-            stream.obstacle,
-        )
-        for stream in find_streams(annotated)
-    ]
-    rotations += [RewriteSite(f"r2: {group.name}") for group in analysis.groups if group.heads is not None]
-    rotations += [
-        RewriteSite(f"r3, at run time: {site.name}", site.obstacle) for site in query_key_sites(annotated)
-    ]
-    return tuple(groups), tuple(rotations)
+    return [*lines[:_KINDS_SHOWN], f"and {rest} more"] if rest else lines

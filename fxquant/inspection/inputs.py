@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fxquant import frontends
 from fxquant.calibration.storage import Batches
 from fxquant.compat.torch_api import tree_map_only
-from fxquant.data.batches import peek
+from fxquant.data.batches import Batch, peek
 from fxquant.errors import DataError, InputError, warn
+from fxquant.ir.program import Program
+from fxquant.ir.signature import DecoderInputs
 from fxquant.models import hugging_face
 from fxquant.models.calls import split_batch
+from fxquant.models.causal_lm import CausalLMModule
+from fxquant.models.module import ProgramModule
 from fxquant.models.module_calls import Arguments, unpadded_calls
 
-_MOST_TOKENS = 1024  # in one run of a language model, whose scores and slopes are large
+_MOST_TOKENS = 1024  # in one run of a language model, whose scores and gradients are large
 
 
-def graph_inputs(module: Any, data: Iterable[Any]) -> Batches:
+def differentiable(model: object, example: object) -> Program:
+    """The model's program. Weights that were made in inference mode are copied, as gradients cannot pass them."""
+    is_inference = isinstance(model, nn.Module) and any(
+        weight.is_inference() for weight in model.parameters()
+    )
+    with torch.inference_mode(is_inference):
+        program = frontends.capture(model, example)
+    program.weights |= {name: w.clone() for name, w in program.weights.items() if w.is_inference()}
+    return program
+
+
+def graph_inputs(module: ProgramModule, data: Iterable[Batch]) -> Batches:
     """`module` is a program's. Padding is taken out, and `data` is read once."""
     batches, notices = Batches(), set()
     for number, batch in enumerate(peek(data)[1]):
@@ -39,7 +55,7 @@ def graph_inputs(module: Any, data: Iterable[Any]) -> Batches:
     return batches
 
 
-def eager_batches(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
+def eager_batches(model: nn.Module, data: Iterable[Batch]) -> list[Arguments]:
     """(args, kwargs) for a model with no graph, on its device and without padding."""
     batches = []
     for batch in peek(data)[1]:
@@ -53,8 +69,10 @@ def eager_batches(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
     return batches
 
 
-def _parts(module: Any, inputs: list[Tensor]) -> list[list[Tensor]]:
-    if not module.program.signature.is_causal_lm:
+def _parts(module: ProgramModule, inputs: list[Tensor]) -> list[list[Tensor]]:
+    if not isinstance(module, CausalLMModule):
         return [inputs]
-    rows = max(_MOST_TOKENS // inputs[0].shape[1], 1)
-    return [module.bind(*part) for part in zip(*(x.split(rows) for x in inputs[:3]), strict=True)]
+    given = DecoderInputs.of(inputs)
+    rows = max(_MOST_TOKENS // given.input_ids.shape[1], 1)
+    parts = (x.split(rows) for x in (given.input_ids, given.attention_mask, given.position_ids))
+    return [module.bind(*part) for part in zip(*parts, strict=True)]

@@ -38,13 +38,13 @@ class Mixture:
     """A unit is a list of layers that take one candidate. A choice has a candidate's index for each unit."""
 
     def __init__(self, canonical: Program, candidates: Sequence[Config], *, is_asked_for: bool) -> None:
-        self.hollow = without_values(canonical)
+        self.meta_program = without_values(canonical)
         self.candidates: list[Config] = []
         self.plans: list[dict[str, LayerPlan]] = []  # for each candidate, by the layer's name
         refusals, usable = [], []
         for config in candidates:
             try:
-                layers = layer_nodes(annotated(self.hollow, config))
+                layers = layer_nodes(annotated(self.meta_program, config))
                 self.plans.append({layer_of(node).name: plan_of(node) for node in layers})
                 usable.append(config)
             except NothingToQuantizeError:
@@ -55,8 +55,9 @@ class Mixture:
             self.candidates.append(config)
         if len(self.candidates) < 2 or not usable:
             raise refusals[0] if refusals else _no_choice_error()
-        for refusal in refusals if is_asked_for else ():
-            warn(f"A candidate was left out of the search. {refusal}")
+        if is_asked_for:
+            for refusal in refusals:
+                warn(f"A candidate was left out of the search. {refusal}")
         self.program = annotated(canonical, usable[0])
         self.units = self._units(usable[0].target)
         if not self.units:
@@ -128,7 +129,7 @@ class Mixture:
     def nbytes(self, config: Config) -> int:
         """Of all the weights that the config leaves. This also has the target check the mixture."""
         try:
-            return summarize(frozen_shell(annotated(self.hollow, config), config)).nbytes
+            return summarize(frozen_shell(annotated(self.meta_program, config), config)).nbytes
         except NothingToQuantizeError:
             raise ConfigError("The budget is so wide that every layer would stay float. Lower it.") from None
 

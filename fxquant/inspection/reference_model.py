@@ -9,6 +9,7 @@ from torch import fx
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, FxQuantWarning, InputError
 from fxquant.inspection import text
+from fxquant.inspection.inputs import differentiable
 from fxquant.inspection.mixing import annotated
 from fxquant.inspection.unrecorded import recover_transforms
 from fxquant.ir.layers import kind_of, layer_nodes, layer_of, weight_of
@@ -16,7 +17,6 @@ from fxquant.ir.program import Program
 from fxquant.ir.transforms import Rotations
 from fxquant.ir.types import infer_types, sample_shape
 from fxquant.passes import rescale, rotate
-from fxquant.recipes.foreseeing import differentiable
 from fxquant.recipes.pipeline import canonical
 
 

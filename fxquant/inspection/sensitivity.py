@@ -48,12 +48,12 @@ class Sensitivity:
         batches: Sequence[list[Tensor]],
         divergence: Divergence,
         *,
-        has_feedback: bool,
+        has_solver: bool,
         seed: int,
     ) -> None:
         """`program` is annotated and still float. `plans` has the choices of each layer to measure."""
         self.program, self.plans, self.batches, self.divergence = program, plans, batches, divergence
-        self.has_feedback, self.generator = has_feedback, torch.Generator().manual_seed(seed)
+        self.has_solver, self.generator = has_solver, torch.Generator().manual_seed(seed)
         self.products = [node for node in plans if kind_of(node) in ("linear", "conv")]
         self.probes = -(-_LEAST_PROBES // len(batches))
         self.mass = 0.0
@@ -98,7 +98,7 @@ class Sensitivity:
                 return value
             roundings = {_rounding(plan) for plan in self.plans[node]} - {((), None), ((None,), None)}
             operands = {x: values[x] for x in node.all_input_nodes if x in values} if roundings else {}
-            if self.has_feedback and kind_of(node) == "linear":
+            if self.has_solver and kind_of(node) == "linear":
                 energies[node] = (
                     im2col.input_rows(node, values[node.all_input_nodes[0]].detach()).square().sum(2, True)
                 )
@@ -182,7 +182,7 @@ class Sensitivity:
 
         zero = self._zero()
         solved = plain = sum((squares @ rows.square() for rows, squares in pieces()), zero)
-        if self.has_feedback:
+        if self.has_solver:
             hessian = sum((matmul((rows * token_importance(rows)).mT, rows) for rows, _ in pieces()), zero)
             if (carriers := _carriers(hessian)) is not None:
                 solved = sum((squares @ matmul(rows, carriers).square_() for rows, squares in pieces()), zero)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, get_args
 
@@ -16,6 +16,7 @@ from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.table import LayerTable
 from fxquant.ir.types import SAMPLES, infer_types
+from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 from fxquant.runs.resume import ResumeLog
 
@@ -173,11 +174,7 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
     solved = {name: (program.weights[name], codes) for name, codes in program.solved.items()}
     step.run(program, context)
     _verify(program, step, types)
-    for name, (weight, codes) in solved.items():
-        if program.solved.get(name) is codes and not _is_same(program.weights.get(name, weight), weight):
-            del program.solved[name]
-            detail = "it was changed after its codes were chosen, so it is rounded to nearest"
-            step.record(program, "fallback", name, detail)
+    _drop_stale_codes(program, step, solved)
     if before is None or before.example is None or _is_unchanged(program, before):
         return
     if error := drift(program, before, before.example, context.device):
@@ -187,8 +184,18 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
         )
 
 
-def _is_same(weight: Tensor, other: Tensor) -> bool:
-    return weight is other or weight.is_meta or torch.equal(weight.to(other.device), other)
+def _drop_stale_codes(
+    program: Program, step: Pass, solved: Mapping[str, tuple[Tensor, QuantizedTensor]]
+) -> None:
+    """Freezing stores a weight's codes, and would ignore a later change to the weight itself."""
+    for name, (old, codes) in solved.items():
+        new = program.weights.get(name)
+        if new is old or program.solved.get(name) is not codes:
+            continue
+        if new is None or not torch.equal(new.to(old.device), old):
+            del program.solved[name]
+            detail = "it was changed after its codes were chosen, so it is rounded to nearest"
+            step.record(program, "fallback", name, detail)
 
 
 def _is_unchanged(program: Program, before: Program) -> bool:

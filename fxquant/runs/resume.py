@@ -20,6 +20,7 @@ from fxquant.runs import values
 from fxquant.runs.checksums import checksum_of
 from fxquant.runs.distributed import World
 from fxquant.runs.folders import is_own, make_private
+from fxquant.runs.whole_files import replacing
 
 Result = TypeVar("Result")
 _MANIFEST = "run.json"
@@ -143,16 +144,11 @@ def write_file(path: Path, value: object) -> None:
 
 
 def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    partial = path.with_suffix(".partial")
     try:
         make_private(path.parent)
-        with partial.open("wb") as file:
+        with replacing(path) as file:
             write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except (OSError, RuntimeError) as error:
-        partial.unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise DiskError(
             f"Cannot write a checkpoint to {path.parent}: {first_line(cause)}. Free some disk space and run "

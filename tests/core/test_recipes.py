@@ -1,6 +1,8 @@
 """A preset's steps as passes, what passes require, and solvers from outside the package."""
 
+import copy
 import dataclasses
+import functools
 import pickle
 
 import kit
@@ -23,7 +25,20 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*damping:fxquant.FxQuantWarning
 @pytest.fixture(scope="module")
 def model():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)).eval()
+    layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)).eval()
+    layers[0].weight.data[:, ::16] /= 40
+    return layers
+
+
+@functools.cache
+def traced(model):
+    return capture(model, torch.randn(2, 64))
+
+
+@pytest.fixture(autouse=True)
+def _traced_once():
+    with kit.tracing_gives(lambda model, example: traced(model)):
+        yield
 
 
 def batches(*, outliers):
@@ -31,7 +46,7 @@ def batches(*, outliers):
     sizes = torch.ones(64)
     sizes[::16] = 40 if outliers else 1
     generator = torch.Generator().manual_seed(1)
-    return [(torch.rand(128, 64, generator=generator) - 0.5) * sizes / sizes.max() for _ in range(4)]
+    return [(torch.rand(128, 64, generator=generator) - 0.5) * sizes for _ in range(4)]
 
 
 class Triple(fq.Pass):
@@ -73,7 +88,7 @@ def test_the_steps_are_printed_and_logged_one_by_one(model):
 def test_the_log_shows_an_attempt_and_its_undoing(model):
     log = fq.log_passes(model, "w4a4", batches(outliers=False))
     undo = log.changes("undo")
-    assert "hadamard" in {node.operator for node in undo.removed} - kit.operators(log.result)
+    assert "hadamard" in {node.operator for node in undo.removed} - set(kit.operators(log.result))
     assert [(event.outcome, event.subject) for event in undo.events] == [
         ("skipped", "rotation, autosmoothquant")
     ]
@@ -93,23 +108,10 @@ def test_an_inserted_pass_takes_effect_once_and_leaves_the_recipe_alone(
     model, preset, outliers, recipe, after
 ):
     data, pipeline = batches(outliers=outliers), fq.pipeline(preset).insert(Triple(), after=after)
-    with kit.tracing_gives(lambda *_, **__: captured(model)):
-        quantized, usual = (fq.quantize(model, preset, data, pipeline=own) for own in (pipeline, None))
+    quantized, usual = (fq.quantize(model, preset, data, pipeline=own) for own in (pipeline, None))
     assert not pipeline.only_quantizes and len(kit.events(quantized, "triple")) == 1
     assert recipe_of(quantized) == recipe_of(usual) == recipe
     assert torch.allclose(quantized(data[0]), 3 * usual(data[0]), atol=1e-5)
-
-
-_CAPTURED = {}
-
-
-def captured(model):
-    return _CAPTURED[model].copy()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _trace_once(model):
-    _CAPTURED[model] = capture(model, batches(outliers=False)[0])
 
 
 @pytest.mark.parametrize("after", ["rotation", "smoothquant", "gptq", "range_search"])
@@ -129,9 +131,9 @@ def test_inserting_after_a_listed_algorithm(model, after):
 def test_every_chosen_algorithm_has_a_step(model, preset, has_data):
     config, seen = fq.preset(preset), []
     front, rest = fq.pipeline(config).cut(before="annotate")
-    program = run_passes(captured(model), [*front, *rest.prepare], Context(config))
+    program = run_passes(traced(model).copy(), [*front, *rest.prepare], Context(config))
     chosen = {algorithm.name for algorithm in algorithms_for(program, config, has_data=has_data)}
-    context = Context(config, batches(outliers=True)[:has_data])
+    context = Context(config, [[x] for x in batches(outliers=True)[:has_data]])
     run_passes(program, rest.convert, context, lambda name, _: seen.append(name), announces=False)
     assert chosen == set(seen) & set(algorithms.ALGORITHMS)
 
@@ -150,18 +152,20 @@ def test_a_weight_that_changes_after_its_solver_is_rounded_anew(model):
 
 @pytest.mark.parametrize("prefers_rounding", [True, False])
 def test_the_whole_models_error_decides_where_it_is_given(model, prefers_rounding):
-    config, data, inputs = fq.preset("w4a4"), batches(outliers=True), []
+    config, data, outputs = fq.preset("w4a4"), batches(outliers=True), []
 
     def model_error(forward):
-        inputs.append(data[0])
-        error = float((forward([data[0]])[0] - model(data[0])).norm())
+        outputs.extend(forward(data[:1]))
+        error = float((outputs[-1] - model(data[0])).norm())
         return 1 / error if prefers_rounding else error
 
-    context = Context(config, data, model_error=model_error)
-    program = run_passes(captured(model), fq.pipeline(config), context)
+    context = Context(config, [[x] for x in data], model_error=model_error)
+    program = run_passes(traced(model).copy(), fq.pipeline(config), context)
     notes = [event.detail for event in program.events if event.subject == "the recipe"]
     assert notes == ["plain rounding" if prefers_rounding else "rotation, autosmoothquant, refit"]
-    assert len(inputs) == 3 and (run_program(program, data[:1])[0] - model(data[0])).abs().mean() < 0.05
+    # The rewrites, plain rounding and the solver are measured, in that order.
+    assert len(outputs) == 3
+    assert torch.allclose(run_program(program, data[:1])[0], outputs[1 if prefers_rounding else 2], atol=1e-5)
 
 
 def test_checkpoints_know_of_a_nested_pass(model, tmp_path):
@@ -201,70 +205,74 @@ def test_a_pass_that_requires_data_gets_it_or_nothing_runs(model):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SignConfig(fq.SolverConfig):
-    name: str = "sign"
-    size: float = 0.25
+class DropConfig(fq.SolverConfig):
+    name: str = "drop"
+    column: int = 1
 
 
-class Sign(fq.Solver):
+class Drop(fq.Solver):
+    """Zeroes one column of each weight."""
+
     calls = 0
 
     def solve(self, problem):
-        Sign.calls += 1
-        return problem.nearest([self.config.size * weight.sign() for weight in problem.weights])
+        Drop.calls += 1
+        return problem.nearest(
+            [w.index_fill(1, torch.tensor(self.config.column), 0) for w in problem.weights]
+        )
 
 
 @pytest.fixture
-def registry(monkeypatch):
+def registry():
     """What a test registers is gone after it."""
     known = dict(algorithms.ALGORITHMS)
-    fq.register_solver(SignConfig)(Sign)
+    fq.register_solver(DropConfig)(Drop)
     yield
     algorithms.ALGORITHMS.clear()
     algorithms.ALGORITHMS.update(known)
 
 
-def signs(*listed):
-    return dataclasses.replace(kit.config(kit.Spec(fq.Dtype.int4, symmetric=True)), algo_config=list(listed))
+def solved_by(*listed):
+    return fq.preset("w4a16", algorithms=listed)
 
 
-def has_signs(quantized, model, size):
-    x = torch.randn(4, 64)
-    hidden = torch.tanh(x @ (size * model[0].weight.sign()).T + model[0].bias)
-    wanted = hidden @ (size * model[2].weight.sign()).T + model[2].bias
-    return torch.allclose(quantized(x), wanted, atol=1e-4)
+def zero_columns(quantized):
+    weights = torch.cat([codes.dequantize() for codes in kit.weights(quantized).values()])
+    return {column for column in range(64) if not weights[:, column].any()}
 
 
 def test_a_solver_from_outside_decides_the_codes(model, registry, tmp_path):
-    config, data = signs("sign"), batches(outliers=False)
-    assert has_signs(fq.quantize(model, config, data, work_dir=tmp_path), model, 0.25)
-    calls = Sign.calls
-    assert has_signs(fq.quantize(model, config, data, work_dir=tmp_path), model, 0.25) and Sign.calls == calls
-    assert has_signs(fq.quantize(pickle.loads(pickle.dumps(model)), kit.eager(config), data), model, 0.25)
-    assert "sign" in str(fq.pipeline(fq.preset("w4a16", algorithms=["sign"])))
-    assert fq.plan(model, config).recipe == ("sign",)
-    with pytest.raises(fq.DataError, match="sign learns from data"):
+    config, data = solved_by("drop"), batches(outliers=False)
+    assert zero_columns(fq.quantize(model, config, data, work_dir=tmp_path)) == {1}
+    calls = Drop.calls
+    assert zero_columns(fq.quantize(model, config, data, work_dir=tmp_path)) == {1} and Drop.calls == calls
+    assert zero_columns(fq.quantize(copy.deepcopy(model), kit.eager(config), data)) == {1}
+    assert not zero_columns(fq.quantize(model, solved_by("gptq"), data)) and "drop" in str(
+        fq.pipeline(config)
+    )
+    assert fq.plan(model, config).recipe == ("drop",)
+    with pytest.raises(fq.DataError, match="drop learns from data"):
         fq.quantize(model, config, example_inputs=data[0])
 
 
 def test_its_config_is_saved_and_the_model_loads_without_it(model, registry, tmp_path):
-    config = signs(SignConfig(size=0.5))
+    config = solved_by(DropConfig(column=5))
     fq.save(fq.quantize(model, config, batches(outliers=False)), tmp_path)
     assert fq.inspect(fq.load(tmp_path)).config == config == fq.Config.from_json(config.to_json())
-    del algorithms.ALGORITHMS["sign"]
-    assert has_signs(fq.load(tmp_path), model, 0.5) and fq.inspect(fq.load(tmp_path)).layers
+    del algorithms.ALGORITHMS["drop"]
+    assert zero_columns(fq.load(tmp_path)) == {5} and fq.inspect(fq.load(tmp_path)).layers
     with pytest.raises(fq.ConfigError, match="fq.register_solver"):
         fq.Config.from_json(config.to_json())
 
 
 def test_a_solver_that_needs_no_data_runs_without(model, registry):
     @dataclasses.dataclass(frozen=True, kw_only=True)
-    class DataFree(SignConfig):
+    class DataFree(DropConfig):
         needs_data = False
         name: str = "data_free"
 
-    fq.register_solver(DataFree)(Sign)
-    assert has_signs(fq.quantize(model, signs("data_free"), example_inputs=torch.randn(2, 64)), model, 0.25)
+    fq.register_solver(DataFree)(Drop)
+    assert zero_columns(fq.quantize(model, solved_by("data_free"), example_inputs=torch.randn(2, 64))) == {1}
 
 
 @pytest.mark.parametrize(
@@ -276,27 +284,27 @@ def test_a_solver_that_needs_no_data_runs_without(model, registry):
     ],
 )
 def test_what_is_not_the_codes_is_refused(model, registry, solve):
-    fq.register_solver(SignConfig)(type("Wrong", (fq.Solver,), {"solve": solve}))
-    with pytest.raises(fq.PassError, match="'sign' gave no valid codes for 0"):
-        fq.quantize(model, signs("sign"), batches(outliers=False))
+    fq.register_solver(DropConfig)(type("Wrong", (fq.Solver,), {"solve": solve}))
+    with pytest.raises(fq.PassError, match="'drop' gave no valid codes for 0"):
+        fq.quantize(model, solved_by("drop"), batches(outliers=False))
 
 
 def test_faults_in_registering(registry):
     def config_class(name):
-        return dataclasses.make_dataclass("Own", [("name", str, name)], bases=(SignConfig,), frozen=True)
+        return dataclasses.make_dataclass("Own", [("name", str, name)], bases=(DropConfig,), frozen=True)
 
     for wrong, message in [
         (config_class("gptq"), "is taken"),
         (config_class("My solver"), "in lower case"),
         (type("NoDataclass", (fq.SolverConfig,), {"name": "own"}), "needs @dataclass"),
         (fq.GPTQConfig, "has its solver"),
-        (Sign, "subclass of fq.SolverConfig"),
+        (Drop, "subclass of fq.SolverConfig"),
     ]:
         with pytest.raises(fq.ConfigError, match=message):
-            fq.register_solver(wrong)(Sign)
+            fq.register_solver(wrong)(Drop)
     with pytest.raises(fq.ConfigError, match="has no solver"):
         config_class("own")()
     with pytest.raises(fq.ConfigError, match="could not be saved"):
-        SignConfig(size=torch.ones(()))
+        DropConfig(column=torch.ones(()))
     with pytest.raises(fq.ConfigError, match="keep only one"):
-        signs("sign", "gptq")
+        solved_by("drop", "gptq")

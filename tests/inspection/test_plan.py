@@ -115,6 +115,24 @@ def test_eager_mode():
     assert plan.leftovers[0].reason == "excluded by '*.0.mlp'"
 
 
+def test_eager_mode_lists_what_the_target_refuses():
+    plan = fq.plan(zoo.build("llama"), kit.eager(kit.plain("w8a8", target="gguf")))
+    assert "the activations" in plan.refusals[0] and plan.quantized_fraction > 0.9
+
+
+def test_each_float_weight_has_its_reason_once():
+    def forward(self, x):
+        return self.b(self.a(x)) * self.table
+
+    table = nn.Parameter(torch.ones(2, 8))
+    model = kit.Function(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 8), table=table)
+    plan = fq.plan(model, fq.preset("w8a16", exclude=["a"]), torch.randn(2, 64))
+    reasons = {leftover.name: leftover.reason for leftover in plan.leftovers}
+    assert reasons["a.weight"] == "excluded by 'a'" and reasons["a.bias"] == "a bias or a norm's weight"
+    assert reasons["table"] == "it is read by mul.Tensor, not by a layer"
+    assert str(plan).count("excluded by") == str(plan).count("not by a layer") == 1
+
+
 def test_faults(tmp_path):
     with pytest.raises(fq.ConfigError, match="nearest are '0'"):
         fq.plan(nn.Sequential(nn.Linear(4, 4)), fq.preset("w8a16", exclude=["00"]))

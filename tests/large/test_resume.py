@@ -10,7 +10,7 @@ import zoo
 from torch import nn
 
 import fxquant as fq
-from fxquant.backends.atomic import staged_folder
+from fxquant.backends.files.atomic import staged_folder
 from fxquant.calibration import snapshots
 from fxquant.calibration.solvers import gptq
 from fxquant.calibration.streams import Stream
