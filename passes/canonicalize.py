@@ -121,7 +121,7 @@ def _swaps_last_axes(node: object) -> bool:
 
 def _transposed(program: Program, place: fx.Node, weight: fx.Node) -> fx.Node:
     if _swaps_last_axes(weight):
-        return weight.args[0]
+        return weight.all_input_nodes[0]
     return program.insert_before(place, aten.transpose.int, weight, -2, -1)
 
 

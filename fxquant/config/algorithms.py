@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fxquant.config.fields import JsonObject, Record, read_json, spelt_as, with_keys
+from fxquant.config.fields import JsonObject, Settings, read_json, spelt_as, with_keys
 from fxquant.errors import ConfigError, suggest
 
 _SCALING_KEYS = ("prev_op", "layers", "inp", "module2inspect", "has_kwargs", "help", "condition")
@@ -20,7 +20,7 @@ _MOST_ITERATIONS, _MOST_SWEEPS, _WIDEST_ROTATION = 1_000_000, 1_000, 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlgoConfig(Record):
+class AlgoConfig(Settings):
     """An algorithm, with Quark's optional hints. Hints only narrow what the graph analysis finds."""
 
     # A rewrite changes the float model and keeps its function. All other algorithms help to choose the codes.

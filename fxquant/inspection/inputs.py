@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fxquant import frontends
 from fxquant.calibration.storage import Batches
 from fxquant.compat.torch_api import tree_map_only
-from fxquant.data.batches import Batch, peek
+from fxquant.data.batches import peek
 from fxquant.errors import DataError, InputError, warn
 from fxquant.ir.program import Program
 from fxquant.ir.signature import DecoderInputs
@@ -34,7 +34,7 @@ def differentiable(model: object, example: object) -> Program:
     return program
 
 
-def graph_inputs(module: ProgramModule, data: Iterable[Batch]) -> Batches:
+def graph_inputs(module: ProgramModule, data: Iterable[object]) -> Batches:
     """`module` is a program's. Padding is taken out, and `data` is read once."""
     batches, notices = Batches(), set()
     for number, batch in enumerate(peek(data)[1]):
@@ -55,7 +55,7 @@ def graph_inputs(module: ProgramModule, data: Iterable[Batch]) -> Batches:
     return batches
 
 
-def eager_batches(model: nn.Module, data: Iterable[Batch]) -> list[Arguments]:
+def eager_batches(model: nn.Module, data: Iterable[object]) -> list[Arguments]:
     """(args, kwargs) for a model with no graph, on its device and without padding."""
     batches = []
     for batch in peek(data)[1]:

@@ -14,7 +14,7 @@ from fxquant.ir.runner import Context, Nested, Pass, run_passes
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.passes.spare_outlier_channels import SpareOutlierChannels
 from fxquant.recipes.attempt import Attempt, Validation, with_algorithms
-from fxquant.recipes.choice import best_algorithms, fixed_algorithms, uses_data
+from fxquant.recipes.choice import best_algorithms, fixed_algorithms
 from fxquant.recipes.steps import refitting_scales, rewriting, solving
 
 _BATCHES_PER_HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 16, 4, 4
@@ -113,15 +113,3 @@ def _holding_out(context: Context) -> Context:
         held_out=picked(context.batches, held),
         float_batches=context.float_batches and picked(context.float_batches, [*fitted, *held]),
     )
-
-
-__all__ = ["best_algorithms", "best_recipe"]
-learns = uses_data
-
-
-def is_rewrite(algorithm: AlgoConfig) -> bool:
-    return algorithm.is_rewrite
-
-
-def needs_data(algorithm: AlgoConfig) -> bool:
-    return algorithm.needs_data

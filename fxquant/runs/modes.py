@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,8 @@ def ordinary(tensor: Tensor) -> Tensor:
 def ordinary_weights(model: object) -> Iterator[None]:
     """Tracing cannot take parameters that were made in inference mode, so for a while others stand in for them."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    tables: list[dict[str, Tensor | None]] = [
-        table
-        for module in modules
-        for table in (module._parameters, module._buffers)  # type: ignore[misc]
+    tables: list[dict[str, Any]] = [
+        table for module in modules for table in (module._parameters, module._buffers)
     ]
     places = [(t, name, x) for t in tables for name, x in t.items() if x is not None and x.is_inference()]
     stand_ins = {

@@ -6,13 +6,12 @@ import os
 import re
 from pathlib import Path
 
+from fxquant.config.targets import all_targets
 from fxquant.errors import ExportError
 
 # A saved model's description and weights, and an ONNX model's data.
 OWN_NAMES = re.compile(r"fxquant\.json|weights-[0-9a-f]{8}\.safetensors|.+\.[0-9a-f]{12}\.data")
 _STARTS = (
-    rb"\x08.\x12\x07fxquant",  # ONNX's producer
-    rb"GGUF.*general\.quantized_by.{12}fxquant",
     rb"<!doctype html>.* fxquant</title>",
     rb'\{\s*"generator": "fxquant"',
     rb'\{\r?\n  "global_quant_config": ',
@@ -28,9 +27,10 @@ def is_own_file(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-    return bool(not start or OWN_NAMES.fullmatch(path.name)) or any(
-        re.match(s, start, re.DOTALL) for s in _STARTS
-    )
+    if not start or OWN_NAMES.fullmatch(path.name):
+        return True
+    marks = [*_STARTS, *filter(None, (target.file_mark for target in all_targets()))]
+    return any(re.match(mark, start, re.DOTALL) for mark in marks)
 
 
 def refuse_foreign(path: Path) -> None:

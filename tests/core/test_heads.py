@@ -35,7 +35,7 @@ def test_refit_improves_a_tied_head_and_keeps_the_tie(model):
 
 
 @pytest.mark.parametrize("scheme", ["w8a16", "w8a8-dynamic"])
-def test_without_a_solver_the_scales_spare_loud_columns(scheme):
+def test_without_a_solver_the_scales_spare_outlier_columns(scheme):
     model = zoo.build("gpt2")
     with torch.no_grad():
         model.transformer.ln_f.weight[[3, 20]] = 30.0
@@ -69,13 +69,13 @@ def test_the_codes_do_not_depend_on_the_pieces(grid, monkeypatch):
     assert not torch.equal(whole.codes(), arguments[1].codes())
 
 
-def test_lowering_rounds_loud_channels_apart(monkeypatch):
+def test_lowering_rounds_outlier_channels_apart(monkeypatch):
     """They shift all logits alike, which hides the noise from the kernels' own check, but not from softmax."""
     model = zoo.with_outlier_channels()
     model.lm_head.weight.data[:, [3, 20, 41]] = -0.05
     quantized, batch = fq.quantize(model, tables_only(None)), zoo.batch("gpt2")
     apart = fq.lower(quantized)
-    assert "3 loudest" in kit.events(apart, "lower", "note")[0].detail
+    assert "3 outlier" in kit.events(apart, "lower", "note")[0].detail
     monkeypatch.setattr("fxquant.analysis.outlier_channels._OUTLIER", torch.inf)
     together = fq.lower(quantized)
     expected, *results = (zoo.logits(m, batch).log_softmax(-1) for m in (quantized, apart, together))
