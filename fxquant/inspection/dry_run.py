@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -12,10 +12,13 @@ from torch.overrides import TorchFunctionMode
 from fxquant.analysis.sizes import storage_key
 from fxquant.calibration.rounding import unsolved_layers, weight_quantizer
 from fxquant.config.model import Config
-from fxquant.ir.layers import weight_of
+from fxquant.ir import ops
+from fxquant.ir.layers import layer_nodes, weight_of
 from fxquant.ir.observer import observer_at
-from fxquant.ir.program import Program
+from fxquant.ir.program import Origin, Program
 from fxquant.ir.runner import Context, run_passes
+from fxquant.ir.signature import Signature
+from fxquant.ir.table import LayerTable
 from fxquant.ir.types import sample_shape, shape_of
 from fxquant.numerics.grid import Grid
 from fxquant.numerics.tensor import QuantizedTensor
@@ -75,6 +78,23 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
     steps = [step for step in freezing(config) if not isinstance(step, _NEED_VALUES)]
     with _NothingOverflows():
         return run_passes(program, steps, context, announces=False)
+
+
+def weights_shell(layers: Iterable[Program], floats: Mapping[str, Tensor], table: LayerTable) -> Program:
+    """For a model with no graph, a program that only holds its weights: those of frozen layers, and float ones."""
+    shell = Program(fx.Graph(), {}, Signature((), ()), metadata=table.metadata, carried=table.carried)
+    output = shell.graph.output([])
+
+    def copied(layer: Program, node: fx.Node) -> fx.Node:
+        return shell.add_weight(f"{node.target}_{len(shell.weights)}", layer.weight(node), layer.origin(node))
+
+    for layer in layers:
+        if (weight := weight_of(next(layer_nodes(layer)))).target is ops.dequantize_weight:
+            arguments = fx.node.map_arg(weight.args, functools.partial(copied, layer))
+            shell.insert_before(output, ops.dequantize_weight, *arguments)
+    for name, value in floats.items():
+        shell.add_weight(name, value.to(META), Origin((name,)))
+    return shell
 
 
 def _observed_shape(node: fx.Node, grid: Grid) -> tuple[int | None, ...]:

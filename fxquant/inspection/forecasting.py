@@ -25,7 +25,7 @@ from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import ExportError
 from fxquant.frontends.meta_capture import capture_meta
 from fxquant.inspection import footprint
-from fxquant.inspection.dry_run import META, frozen_shell, without_values
+from fxquant.inspection.dry_run import META, frozen_shell, weights_shell, without_values
 from fxquant.inspection.forecast import Forecast, Leftover, Match, RewriteSite
 from fxquant.inspection.summary import LayerSummary, Summary, summarize
 from fxquant.ir.layers import LAYER, layer_of, weight_of
@@ -68,23 +68,25 @@ def forecast_eager(model: nn.Module, config: Config, example: object, tokens: in
     prepared, refusals = _despite_refusals(lambda variant: EagerPrepared(model, variant, example), config)
     layers, demands = [], []
     algorithms: dict[str, AlgoConfig] = {}
-    stored: dict[object, tuple[int, int]] = {}  # (float, quantized) bytes; a tied weight counts once
+    shells: dict[object, Program] = {}  # a tied weight counts once
     for layer in prepared.layers:
-        summary, own = summarize(frozen_shell(layer.annotated, config)), layer.algorithms(has_data=True)
-        entry = dataclasses.replace(summary.layers[0], name=layer.matrix.layer.name)
-        if entry.weight != "float":
-            key = (layer.site.origin.names, layer.index, entry.weight)
-            stored[key] = (entry.parameters * layer.matrix.dtype.itemsize, entry.nbytes)
-        layers.append(entry)
+        shell, own = frozen_shell(layer.annotated, config), layer.algorithms(has_data=True)
+        summary = summarize(shell)
+        layers.append(dataclasses.replace(summary.layers[0], name=layer.matrix.layer.name))
+        shells[layer.site.origin.names, layer.index, layers[-1].weight] = shell
         algorithms |= {algorithm.name: algorithm for algorithm in own}
         demands.append(_demands(layer.annotated, summary, own, tokens))
-    leftovers = _eager_leftovers(prepared)
-    floats = sum(leftover.nbytes for leftover in leftovers)
-    before, after = (sum(pair[side] for pair in stored.values()) for side in (0, 1))
-    summary = Summary(tuple(layers), tuple(prepared.events), before + floats, before, after + floats)
+    leftovers, target = _eager_leftovers(prepared), get_target(None if refusals else config.target)
+    floats = {leftover.name: model.get_parameter(leftover.name) for leftover in leftovers}
+    frozen = weights_shell(shells.values(), floats, prepared.table)
+    summary = dataclasses.replace(summarize(frozen), layers=tuple(layers), events=tuple(prepared.events))
     largest = max(demands, key=lambda own: footprint.memory_needed(own, is_streamed=True))
     largest = dataclasses.replace(largest, float_model=summary.float_bytes, result=summary.nbytes)
-    forecast = _forecast(summary, config, list(algorithms.values()), largest, leftovers, refusals)
+    forecast = _forecast(
+        summary, config, list(algorithms.values()), largest, leftovers + _carried(frozen), refusals
+    )
+    if target.is_format:
+        forecast = dataclasses.replace(forecast, format=target.name, file_bytes=target.estimate_bytes(frozen))
     return dataclasses.replace(forecast, streamed_memory_bytes=forecast.memory_bytes)
 
 
@@ -210,10 +212,14 @@ def _leftovers(frozen: Program, table: LayerTable) -> list[Leftover]:
         leftovers.append(
             _leftover(frozen.origins[target].names[0], frozen.weights[target], layers, otherwise)
         )
-    for name, tensor in frozen.carried.tensors.items():
-        if tensor.is_floating_point():
-            leftovers.append(Leftover(name, tensor.nbytes, "the graph never reads it"))
-    return leftovers
+    return leftovers + _carried(frozen)
+
+
+def _carried(frozen: Program) -> list[Leftover]:
+    tensors = frozen.carried.tensors.items()
+    return [
+        Leftover(name, x.nbytes, "the graph never reads it") for name, x in tensors if x.is_floating_point()
+    ]
 
 
 def _eager_leftovers(prepared: EagerPrepared) -> list[Leftover]:

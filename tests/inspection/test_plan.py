@@ -115,6 +115,12 @@ def test_eager_mode():
     assert plan.leftovers[0].reason == "excluded by '*.0.mlp'"
 
 
+def test_eager_mode_plans_the_same_export_as_graph_mode():
+    config = kit.plain("w4a16", target="compressed-tensors")
+    graph, eager = (fq.plan(zoo.build("llama"), own) for own in (config, kit.eager(config)))
+    assert eager.format == graph.format and eager.file_bytes == pytest.approx(graph.file_bytes, rel=0.01)
+
+
 def test_eager_mode_lists_what_the_target_refuses():
     plan = fq.plan(zoo.build("llama"), kit.eager(kit.plain("w8a8", target="gguf")))
     assert "the activations" in plan.refusals[0] and plan.quantized_fraction > 0.9
