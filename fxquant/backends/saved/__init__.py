@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fxquant.backends.files.ownership import DESCRIPTION
 from fxquant.config.fields import JsonObject
-from fxquant.errors import LoadError, first_line
+from fxquant.errors import ExportError, LoadError, first_line
 from fxquant.ir.program import Program
 
 if TYPE_CHECKING:
@@ -45,7 +45,17 @@ def describe(program: Program) -> JsonObject:
     """All of the program's description but what it says of files."""
     from fxquant.backends.saved import description
 
-    return description.describe(program)
+    with refusing_to_save():
+        return description.describe(program)
+
+
+@contextlib.contextmanager
+def refusing_to_save() -> Iterator[None]:
+    """What could not be loaded is not saved."""
+    try:
+        yield
+    except (TypeError, ValueError, LoadError) as error:
+        raise ExportError(f"fxquant's format cannot hold this model: {error}. Use fq.export.") from error
 
 
 @contextlib.contextmanager

@@ -14,7 +14,16 @@ from torch import Tensor
 from fxquant.backends.files import side_files
 from fxquant.backends.files.atomic import staged_folder
 from fxquant.backends.files.ownership import DESCRIPTION, entry_for
-from fxquant.backends.saved import WAY_OUT, carried, limits, refusing, schema, version_1, weights_file
+from fxquant.backends.saved import (
+    WAY_OUT,
+    carried,
+    limits,
+    refusing,
+    refusing_to_save,
+    schema,
+    version_1,
+    weights_file,
+)
 from fxquant.backends.saved.description import describe, named_tensors, program_of
 from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, LoadError, first_line
@@ -66,8 +75,8 @@ def _distinct(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
 def _loadable_description(
     program: Program, tensors: dict[str, Tensor], aliases: dict[str, str]
 ) -> JsonObject:
-    """What could not be loaded is not saved. The files are not written yet, so it names none."""
-    try:
+    """The files are not written yet, so it names none."""
+    with refusing_to_save():
         fields = {"format": "fxquant", "version": VERSION, **describe(program)}
         text = _text(fields | {"aliases": aliases, "files": {}, "weights": ""})
         if len(text) > limits.DESCRIPTION_BYTES:
@@ -75,8 +84,6 @@ def _loadable_description(
         fields = json.loads(text)
         schema.check_size(fields)
         program_of(schema.Description.of(fields), tensors)
-    except (TypeError, ValueError, LoadError) as error:
-        raise ExportError(f"fxquant's format cannot hold this model: {error}. Use fq.export.") from error
     return fields
 
 

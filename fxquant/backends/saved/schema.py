@@ -125,7 +125,7 @@ class Layout(Part):
     is_constant: bool = False
 
 
-class Call(Part):
+class BaseSignature(Part):
     """The part of a signature that every version has."""
 
     inputs: Array[Input]
@@ -137,7 +137,7 @@ class Call(Part):
     is_causal_lm: bool = False
 
 
-class Signature(Call):
+class Signature(BaseSignature):
     guards: Array[Guard] = ()
     layouts: Array[Layout | None] = ()
     writes: Array[int] = ()

@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 1 << 22
 _MOST_TRIALS = 40
 
 
-class _Signature(schema.Call):
+class _Signature(schema.BaseSignature):
     limits: dict[str, schema.Row[tuple[int, int | None]]]  # the inclusive bounds of dimensions
     cache_size: int  # how many of the last inputs are keys and values, in turn
 
