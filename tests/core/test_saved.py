@@ -10,7 +10,7 @@ import torch
 import zoo
 
 import fxquant as fq
-from fxquant.backends.saved import weights_file
+from fxquant.backends.saved import load_program, save_program, weights_file
 from fxquant.backends.saved.folder import VERSION, sealed
 from fxquant.frontends import capture
 
@@ -57,6 +57,13 @@ def test_a_sample_of_every_format_version_loads(version):
     expected = json.loads((folder / "expected.json").read_text())
     logits = zoo.logits(fq.load(folder), torch.tensor(expected["input_ids"]))
     assert zoo.distance(logits[0, -1], torch.tensor(expected["last_logits"])) < 1e-2
+
+
+def test_the_latest_sample_is_written_back_byte_for_byte(tmp_path):
+    """If this fails, the format has changed. Once a version is released, that takes a new one."""
+    folder = SAMPLES / f"version-{VERSION}"
+    save_program(load_program(folder), tmp_path)
+    assert (tmp_path / "fxquant.json").read_bytes() == (folder / "fxquant.json").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["rotated-decoder", "encoder-decoder", "static-cnn", "onnx-file"])

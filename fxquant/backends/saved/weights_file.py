@@ -67,7 +67,9 @@ def read(path: Path, expected: str, *, paged: bool = False) -> dict[str, Tensor]
     size = path.stat().st_size
     if size <= _MOST_READ_WHOLE:
         content = path.read_bytes()
-        return safetensors.torch.load(content) if checksum([content]) == expected else None
+        if checksum([content]) != expected:
+            return None
+        return dict(sorted(safetensors.torch.load(content).items()))  # the library's order is random
     try:
         if shutil.disk_usage(default_folder()).free > 2 * size:
             with tempfile.TemporaryDirectory(dir=default_folder(), ignore_cleanup_errors=True) as folder:
