@@ -48,16 +48,24 @@ def _compile(options: Mapping[str, Any], program: Program, model: nn.Module | No
     config = None if options.get("config") is None else as_config(options["config"])
     is_frozen = any(program.calls(ops.dequantize_weight, ops.quantize, ops.fake_quantize))
     frozen = program if is_frozen else _freeze(program, model, config)
-    lower = target_on(program.device).lower_program
-    return frozen and lower(frozen, round_activations=options.get("round_activations", True))
+    if frozen is None:
+        return None
+    rounds = options.get("round_activations", True)
+    return target_on(frozen.device).lower_program(frozen, round_activations=rounds)
 
 
 def _freeze(program: Program, model: nn.Module | None, config: Config | None) -> Program | None:
     """None for a piece of the model that has nothing to quantize."""
+    training = next(filter(_is_training, program.graph.nodes), None)
     canonical(program, config or Config())
-    if all(layer.kind == "matmul" for layer in find_layers(program).values()):
+    layers = find_layers(program).values()
+    if all(layer.kind == "matmul" for layer in layers):
         return None
-    _refuse_training(program)
+    if training is not None:
+        raise InputError(
+            f"The model runs {training.target} in training mode, and a quantized model is for inference. "
+            "Call model.eval() first."
+        )
     if config is None:
         raise ConfigError('A float model needs a config, as in options={"config": "w8a8-dynamic"}.')
     if config.kv_cache_quant_config:
@@ -65,7 +73,7 @@ def _freeze(program: Program, model: nn.Module | None, config: Config | None) ->
             "torch.compile cannot quantize a KV cache. Use fq.lower(fq.quantize(model, config))."
         )
     table = table_for(program, model, config)
-    if not any(entry and entry.is_quantized for entry in table.look_up(find_layers(program).values())):
+    if not any(entry and entry.is_quantized for entry in table.look_up(layers)):
         return None
     _, steps = pipeline(config).cut(before="annotate")
     try:
@@ -77,14 +85,9 @@ def _freeze(program: Program, model: nn.Module | None, config: Config | None) ->
         ) from error
 
 
-def _refuse_training(program: Program) -> None:
-    for node in program.graph.nodes:
-        names = set(torch_api.parameter_names(node.target))
-        values = {name: argument(node, name) for name in names & {*_TRAINING_FLAGS, *_TRAINING_WORK}}
-        is_on = all(values.get(name, True) for name in _TRAINING_FLAGS)
-        is_marked = "dropout_p" in values or not names.isdisjoint(_TRAINING_FLAGS)
-        if is_marked and is_on and any(values.get(name) for name in _TRAINING_WORK):
-            raise InputError(
-                f"The model runs {node.target} in training mode, and a quantized model is for inference. "
-                "Call model.eval() first."
-            )
+def _is_training(node: fx.Node) -> bool:
+    names = set(torch_api.parameter_names(node.target))
+    values = {name: argument(node, name) for name in names & {*_TRAINING_FLAGS, *_TRAINING_WORK}}
+    is_on = all(values.get(name, True) for name in _TRAINING_FLAGS)
+    is_marked = "dropout_p" in values or not names.isdisjoint(_TRAINING_FLAGS)
+    return is_marked and is_on and any(values.get(name) for name in _TRAINING_WORK)

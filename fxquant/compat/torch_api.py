@@ -19,11 +19,11 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 # Operators
 
 
-def is_overload(target: Any) -> bool:
+def is_overload(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def is_higher_order(target: Any) -> bool:
+def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
@@ -32,20 +32,20 @@ def has_kernel(overload: Any) -> bool:
     return torch._C._dispatch_has_kernel(overload.name())
 
 
-def schema_of(target: Any) -> Any:
+def schema_of(target: object) -> Any:
     """None for what is no operator."""
     return getattr(target, "_schema", None)
 
 
-def parameters_of(target: Any) -> list[Any]:
+def parameters_of(target: object) -> list[torch.Argument]:
     return list(getattr(schema_of(target), "arguments", ()))
 
 
-def parameter_names(target: Any) -> list[str]:
+def parameter_names(target: object) -> list[str]:
     return [parameter.name for parameter in parameters_of(target)]
 
 
-def returns_view(target: Any) -> bool:
+def returns_view(target: object) -> bool:
     return any(result.alias_info for result in getattr(schema_of(target), "returns", ()))
 
 
@@ -100,7 +100,7 @@ def is_erased(node: fx.Node) -> bool:
 
 
 @contextlib.contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
     earlier = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -127,11 +127,11 @@ def without_solving_guards() -> contextlib.AbstractContextManager[None]:
     return _setting(DimConstraints, "solve", lambda self: None)
 
 
-def fake_tensors() -> contextlib.AbstractContextManager[Any]:
+def fake_tensors() -> contextlib.AbstractContextManager[object]:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def tracing_lock() -> contextlib.AbstractContextManager[Any]:
+def tracing_lock() -> contextlib.AbstractContextManager[object]:
     """Tracing patches classes and sets flags for the whole process. So does Dynamo, whose lock this is."""
     from torch._dynamo.convert_frame import compile_lock
 
@@ -158,7 +158,7 @@ def is_dynamo_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename == eval_frame.__file__
 
 
-def frame_owner(frame: FrameType) -> Any:
+def frame_owner(frame: FrameType) -> object:
     """The object whose method runs in a frame. For `torch.compile`'s wrappers, it is what they wrap."""
     from torch._dynamo import eval_frame
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,7 +25,7 @@ from fxquant.models import as_module
 from fxquant.models.float_model import evaluating
 from fxquant.runs.progress import progress
 from fxquant.workflow.prepared import Prepared
-from fxquant.workflow.recording import Recording
+from fxquant.workflow.recording import Compute, Recording
 
 if TYPE_CHECKING:
     from fxquant.eager.cache import CacheCodec
@@ -39,13 +40,8 @@ class Conversion:
         device: torch.device,
         after_pass: AfterPass | None,
     ) -> None:
-        self.data, self.layers, self.cache, self.device, self.after_pass = (
-            data,
-            layers,
-            cache,
-            device,
-            after_pass,
-        )
+        self.data, self.layers, self.cache = data, layers, cache
+        self.device, self.after_pass = device, after_pass
         self.has_data = len(data.batches) > 0
         self.prepared = {layer: layer.prepared(layer.algorithms(has_data=self.has_data)) for layer in layers}
         self.batch = 0  # the one that is being observed
@@ -56,16 +52,11 @@ class Conversion:
             self.siblings.setdefault(_siblings_key(layer), []).append(layer)
 
     def run(self) -> dict[EagerLayer, Program]:
-        model, floats = self.data.model, {layer: layer.in_float for layer in self.layers}
-        solves = any(prepared.pipeline.replays_data for prepared in self.prepared.values())
-        if solves:
-            with (
-                computing(model, floats, self.cache, lambda layer, x: [lockstep.pause(layer, *x)]),
-                evaluating(model),
-            ):
+        if any(prepared.pipeline.replays_data for prepared in self.prepared.values()):
+            with self._computing(lambda layer, inputs: [lockstep.pause(layer, *inputs)]):
                 self._solve_in_lockstep()
         else:
-            with computing(model, floats, self.cache, self._observed), evaluating(model):
+            with self._computing(self._observed):
                 for batch in progress(range(len(self.data.batches)), "Calibrating"):
                     self.batch = batch
                     self.data.replay(batch)
@@ -75,14 +66,18 @@ class Conversion:
         for layers in self.siblings.values():
             counts = [self.tokens[layer] for layer in layers]
             if len(set(counts)) > 1:
-                name = layers[0].entry.name
-                self.frozen[layers[0]].events.append(
-                    Event("calibrate", "note", name, f"tokens per expert: {counts}")
-                )
+                note = Event("calibrate", "note", layers[0].entry.name, f"tokens per expert: {counts}")
+                self.frozen[layers[0]].events.append(note)
         if self.cache is not None:
             self.cache.is_frozen = True
         self._restore_ties()
         return {layer: self.frozen[layer] for layer in self.layers}
+
+    @contextlib.contextmanager
+    def _computing(self, compute: Compute[EagerLayer]) -> Iterator[None]:
+        model, floats = self.data.model, {layer: layer.in_float for layer in self.layers}
+        with computing(model, floats, self.cache, compute), evaluating(model):
+            yield
 
     def _learn(self, layer: EagerLayer, x: Tensor, batch: int) -> None:
         prepared = self.prepared[layer]
@@ -166,14 +161,11 @@ class Conversion:
         first: dict[tuple[object, ...], Program] = {}
         for layer, program in self.frozen.items():
             other = first.setdefault((layer.site.origin.names, layer.index), program)
+            if other is program:
+                continue
             for name, weight in program.weights.items():
-                same = other.weights.get(name)
-                if (
-                    same is not None
-                    and same.dtype is weight.dtype
-                    and torch.equal(same, weight)
-                    and "weight" in name
-                ):
+                same = other.weights.get(name, weight)
+                if "weight" in name and same.dtype is weight.dtype and torch.equal(same, weight):
                     program.weights[name] = same
 
 

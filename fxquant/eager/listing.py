@@ -14,15 +14,7 @@ from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE
-from fxquant.ir.layers import (
-    CACHE,
-    LAYER,
-    Layer,
-    add_params,
-    layer_nodes,
-    quantized_weight,
-    weight_of,
-)
+from fxquant.ir.layers import CACHE, LAYER, Layer, add_params, layer_nodes, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.signature import Input, Signature
@@ -57,7 +49,7 @@ class _Listing:
         self.output = self.program.graph.output([])
         self.inputs: list[Input] = []
         self.results: list[fx.Node] = []
-        self.shared: dict[int, fx.Node] = {}  # by the id of a tied weight's packed codes
+        self.shared: dict[int, fx.Node] = {}  # decoded weights, by the address of their codes
         self.fused_with, self.fused_inputs = state.fused_with, dict[str, fx.Node]()
         self.outputs: dict[str, fx.Node] = {}  # by layer
         for name, origin, layers in state.layers:
@@ -91,23 +83,19 @@ class _Listing:
                 continue
             layer = next((readers[name] for name in own if name in readers), None)
             transposed = layer is not None and layers[layer].transposed
+            value = tensor.mT if transposed else tensor
             origin = Origin(tuple(own), isinstance(tensor, nn.Parameter), transposed)
-            self.results.append(
-                weight := self.program.add_weight(own[0], tensor.mT if transposed else tensor, origin)
-            )
-            if layer is not None:
-                width = self.program.weight(weight).shape[-1]
-                self._add_product(
-                    layer, self._input_of(layer.name, Input("input", tensor.dtype, ("tokens", width))), weight
-                )
+            self.results.append(weight := self.program.add_weight(own[0], value, origin))
+            if layer is not None and (layer.kind == "experts" or value.dim() == 2):
+                x = self._input_of(layer.name, Input("input", value.dtype, ("tokens", value.shape[-1])))
+                self._add_product(layer, x, weight)
 
     def _add_product(self, layer: Layer, x: fx.Node, weight: fx.Node) -> None:
         target = ops.expert_linear if layer.kind == "experts" else aten.linear.default
         node = self.outputs[layer.name] = self._call(target, x, weight)
         LAYER.set(node, layer)
-        MODULE.set(
-            node, layer.name if layer.name in self.program.module_classes else layer.name.rpartition(".")[0]
-        )
+        is_module = layer.name in self.program.module_classes
+        MODULE.set(node, layer.name if is_module else layer.name.rpartition(".")[0])
 
     def _input_of(self, name: str, entry: Input) -> fx.Node:
         """Layers that a server fuses read one value."""
@@ -138,11 +126,11 @@ class _Listing:
         self.outputs[name] = copies[own.outputs[0]]
 
     def _copy(self, own: Program, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-        key = own.weight(node.args[0]).data_ptr() if node.target is ops.dequantize_weight else id(node)
-        if key not in self.shared:
-            with self.program.graph.inserting_before(self.output):
-                self.shared[key] = self.program.graph.node_copy(node, copies.__getitem__)
-        return self.shared[key]
+        with self.program.graph.inserting_before(self.output):
+            copy = self.program.graph.node_copy(node, copies.__getitem__)
+        if node.target is ops.dequantize_weight:  # tied layers read one; the others are pruned
+            return self.shared.setdefault(own.weight(node.args[0]).data_ptr(), copy)
+        return copy
 
     def _add_experts(self, name: str, origin: Origin, layers: list[QuantizedLayer]) -> None:
         programs = [layer.frozen().program for layer in layers]

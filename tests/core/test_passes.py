@@ -53,7 +53,7 @@ def test_dynamic_scales_are_per_token(scheme):
     assert torch.allclose(quantized(x), quantized(torch.cat([x, 100 * torch.randn(1, 32)]))[:1], atol=1e-6)
 
 
-SPELLINGS = {
+LINEAR_VARIANTS = {
     "addmm": lambda m, x: torch.addmm(m.b, x.flatten(0, 1), m.wt).view(*x.shape[:2], -1),
     "matmul": lambda m, x: x @ m.wt + m.b,
     "transposed": lambda m, x: m.b + torch.matmul(x, m.w.t()),
@@ -64,12 +64,12 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("variant", LINEAR_VARIANTS)
 @pytest.mark.parametrize("outputs", [96, 64])
-def test_every_spelling_of_linear_gets_the_same_codes(spelling, outputs):
+def test_every_variant_of_linear_gets_the_same_codes(variant, outputs):
     layer, x, config = nn.Linear(64, outputs), torch.randn(2, 5, 64), kit.plain("w4a8", group_size=32)
     model = Function(
-        SPELLINGS[spelling], w=layer.weight.data, wt=layer.weight.data.T.contiguous(), b=layer.bias.data
+        LINEAR_VARIANTS[variant], w=layer.weight.data, wt=layer.weight.data.T.contiguous(), b=layer.bias.data
     )
     ours, plain = (fq.quantize(m, config, [x]) for m in (model, layer))
     assert torch.equal(*(next(iter(kit.weights(q).values())).codes() for q in (ours, plain)))
@@ -125,8 +125,8 @@ def test_a_residual_block_stays_in_integers_however_it_is_written():
         return m.c(y.relu_())
 
     parts = {"a": conv(), "b": conv(), "c": conv()}
-    spelled = (in_place, lambda m, x: m.c((m.b(m.a(x).relu()) + x).relu()))
-    first, second = (fq.quantize(Function(forward, **parts), W8A8, IMAGES) for forward in spelled)
+    variants = (in_place, lambda m, x: m.c((m.b(m.a(x).relu()) + x).relu()))
+    first, second = (fq.quantize(Function(forward, **parts), W8A8, IMAGES) for forward in variants)
     pair = ["quantize", "dequantize"]
     assert kit.operators(first) == [*pair, "conv2d", *pair, "conv2d", *pair, "add", *pair, "conv2d", *pair]
     assert kit.operators(second) == kit.operators(first) and torch.equal(first(IMAGES[0]), second(IMAGES[0]))

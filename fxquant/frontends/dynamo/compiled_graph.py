@@ -43,7 +43,7 @@ class CompiledGraph:
         if not self.graph.weights:
             return self.graph.module(*arguments)
         key = tuple(id(arguments[place]) for place in self.graph.weights)
-        with tracing.autocast(dict.fromkeys(self.graph.autocast)):  # a program spells its casts out
+        with tracing.autocast(dict.fromkeys(self.graph.autocast)):  # a program's casts are explicit
             if (found := self._find(key, arguments)) is None:
                 with torch_api.tracing_lock():
                     found = self._find(key, arguments) or self._build(key, arguments)
