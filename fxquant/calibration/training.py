@@ -73,7 +73,7 @@ class TrainableSimulation(Simulation, nn.Module):
     def write_back(self) -> None:
         """Gives the program the present codes, parameters and weights, for freezing to store."""
         program = self.source
-        if not self._still_simulates(program):
+        if _rounded_parts(program) != _rounded_parts(self.program):
             raise InputError(
                 "Other passes have changed the program since it was simulated. "
                 "Call write_back() before after_pass returns."
@@ -92,20 +92,11 @@ class TrainableSimulation(Simulation, nn.Module):
         for name, observer in _observers(program).items():
             observer.set_params(self._params_of(name).stored())
 
-    def _still_simulates(self, program: Program) -> bool:
-        def contents(of: Program) -> object:
-            return list(_observers(of)), {
-                name: of.weights[name].data_ptr() for name in self.codes if name in of.weights
-            }
-
-        return contents(program) == contents(self.program)
-
     def load_weight(self, node: fx.Node) -> Tensor:
         name, dtype = str(node.target), self.program.weight(node).dtype
         if name not in self.codes:
-            return (
-                self.weights[name].to(dtype) if name in self.weights else ordinary(super().load_weight(node))
-            )
+            weight = self.weights[name] if name in self.weights else ordinary(super().load_weight(node))
+            return weight.to(dtype)
         grid, params, _ = self._weight_rounding(name)
         if name in self.weights:
             return fake_quantize(self.weights[name], grid, params, dtype)
@@ -164,6 +155,12 @@ def _observers(program: Program) -> dict[str, ActivationObserver]:
     return {
         name: module for name, module in program.modules.items() if isinstance(module, ActivationObserver)
     }
+
+
+def _rounded_parts(program: Program) -> tuple[list[str], list[int]]:
+    """The observers' names, and where the planned weights lie. A rewrite or freezing changes them."""
+    weights = (program.weight(weight_of(layer)) for layer in unsolved_layers(program, {}))
+    return list(_observers(program)), [weight.data_ptr() for weight in weights]
 
 
 def _check_stage(program: Program) -> None:

@@ -21,9 +21,6 @@ def run_results(program: Program, inputs: Sequence[Tensor], visit: Visit | None 
     return Interpreter(program).run([x.to(entry.dtype) for x, entry in entries], program.results, visit)
 
 
-run_visiting = run_results
-
-
 class Tape:
     """Hands each watched value's gradient to a listener. No gradient is left on any of the model's parameters."""
 

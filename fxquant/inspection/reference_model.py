@@ -52,7 +52,11 @@ def reference_program(model: object, example: object, decoded: Program) -> tuple
 
 
 def _check_inputs(reference: Program, frozen: Program) -> None:
-    ours, theirs = ([entry.name for entry in of.signature.inputs] for of in (frozen, reference))
+    """Not the state, which starts empty, and which an older file may hold differently."""
+    ours, theirs = (
+        [entry.name for entry in signature.split_state(signature.inputs)[0]]
+        for signature in (frozen.signature, reference.signature)
+    )
     if ours != theirs:
         raise InputError(
             f"The model takes {', '.join(ours[:5])}, and the reference, on this data, {', '.join(theirs[:5])}. "

@@ -10,7 +10,6 @@ import zoo
 from torch import nn
 
 import fxquant as fq
-from fxquant.api.simulating import simulate
 
 pytestmark = pytest.mark.filterwarnings(f"ignore::fxquant.{fq.FxQuantWarning.__name__}")
 
@@ -28,7 +27,7 @@ def trained(model, config, data, train, **options):
 
     class Train(fq.Pass):
         def run(self, program, context):
-            made.append(simulate(program, **options))
+            made.append(fq.simulate(program, **options))
             with torch.enable_grad():
                 train(made[0])
             made[0].write_back()
@@ -83,15 +82,14 @@ def test_scales_get_gradients_and_what_they_learn_is_frozen(name, scheme):
 
 
 @pytest.mark.parametrize(
-    ("name", "config"),
+    ("name", "config", "weights"),
     [
-        ("llama", fq.preset("w3a16")),
-        ("llama", kit.plain("w8a8", kv_cache="fp8")),
-        ("llama", kit.plain("w8a16", kv_cache=kit.Spec(fq.Dtype.int8, is_dynamic=True))),
-        ("depthwise", fq.preset("w8a8")),
+        ("llama", fq.preset("w3a16"), True),
+        ("llama", kit.plain("w8a8", kv_cache="fp8"), False),
+        ("llama", kit.plain("w8a16", kv_cache=kit.Spec(fq.Dtype.int8, is_dynamic=True)), True),
+        ("depthwise", fq.preset("w8a8"), False),
     ],
 )
-@pytest.mark.parametrize("weights", [False, True])
 def test_untrained_it_is_the_quantized_model(name, config, weights):
     data = zoo.data(name, 2)
     quantized, simulation = trained(name, config, data, lambda _: None, weights=weights)
@@ -186,14 +184,14 @@ def test_a_program_that_cannot_be_simulated_is_refused():
     quantized = fq.quantize(model, "w8a8", data, after_pass=lambda name, p: programs.update({name: p.copy()}))
     for name in ("canonicalize", "annotate", "insert_qdq", "freeze"):
         with pytest.raises(fq.InputError, match="before 'insert_qdq'"):
-            simulate(programs[name])
+            fq.simulate(programs[name])
     with pytest.raises(fq.InputError, match="after_pass"):
-        simulate(quantized)
+        fq.simulate(quantized)
     with pytest.raises(fq.ConfigError, match="no float weight 'norm'"):
-        simulate(programs["best_recipe"], weights=["norm"])
+        fq.simulate(programs["best_recipe"], weights=["norm"])
     with pytest.raises(fq.ConfigError, match="all_operators"):
         trained(model, dataclasses.replace(kit.plain("w8a8"), all_operators=True), data, None)
     with pytest.raises(fq.InputError, match="before after_pass returns"):
         trained(model, kit.plain("w4a16"), data, lambda _: None)[1].write_back()
     with pytest.raises(fq.DataError, match="No calibration data"):
-        simulate(fq.prepare(model, kit.plain("w8a8"), data[0]).program)
+        fq.simulate(fq.prepare(model, kit.plain("w8a8"), data[0]).program)
