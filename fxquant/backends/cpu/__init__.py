@@ -93,3 +93,6 @@ class CpuTarget(KernelTarget):
             partition.partition(program, library, shared.constants)
         lowering.own_codes(program)
         return program
+
+
+lower = CpuTarget().lower

@@ -22,3 +22,6 @@ class GpuTarget(KernelTarget):
         lowering.report_simulations(program)
         lowering.own_codes(program)
         return program
+
+
+lower = GpuTarget().lower
