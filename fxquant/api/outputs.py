@@ -5,38 +5,49 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-from fxquant.api.frozen import frozen_module, quantized_model
+from torch import nn
+
+from fxquant.api.frozen import frozen_model, frozen_module
 from fxquant.backends import saved
+from fxquant.backends.lowering import target
 from fxquant.eager.installation import state_of
 from fxquant.eager.prepared import lower_eager
 from fxquant.ir.program import Program
 from fxquant.models import as_module
+from fxquant.models.module import ProgramModule
+from fxquant.models.quantized import QuantizedModel
+from fxquant.regions import saving
+from fxquant.regions.module import RegionModel, runs_of, with_runs
 from fxquant.runs.modes import plain_modes
+
+if TYPE_CHECKING:
+    from fxquant.models.pretrained import Processor
 
 
 @plain_modes()
-def lower(quantized: Any, **options: Any) -> Any:
+def lower(quantized: nn.Module, **options: object) -> QuantizedModel:
     """The model on real kernels, with the same call signature. `quantized` stays usable.
 
     `round_activations=False` keeps weight-only kernels from rounding their inputs to 8 bits.
     """
-    from fxquant.backends import cpu, gpu
 
-    def on_kernels(module: Any) -> Any:
-        lowered: Any = (gpu if module.device.type == "cuda" else cpu).lower(
-            frozen_module(module, "lower"), **options
-        )
-        return lowered
+    def on_kernels(module: ProgramModule) -> ProgramModule:
+        return target.lower(module, **options)
 
-    model = quantized_model(quantized, "lower")
+    model = frozen_model(quantized, "lower")
+    if isinstance(model, ProgramModule):
+        return on_kernels(model)
+    if isinstance(model, RegionModel):
+        return with_runs(model, {path: on_kernels(run) for path, run in runs_of(model).items()})
     state = state_of(model)
-    return on_kernels(model) if state is None else lower_eager(model, state, on_kernels)
+    assert state is not None
+    return cast(QuantizedModel, lower_eager(model, state, on_kernels))
 
 
 @plain_modes()
-def save(quantized: Any, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
+def save(quantized: nn.Module, folder: str | os.PathLike[str], tokenizer: Processor | None = None) -> None:
     """Writes fxquant's own format into `folder`, whole or not at all. Other files there stay.
 
     `tokenizer` is saved beside it, in place of the source's own. It may be any processor of transformers.
@@ -44,16 +55,22 @@ def save(quantized: Any, folder: str | os.PathLike[str], tokenizer: Any = None) 
     saved.save_program(program_to_save(quantized), Path(folder), tokenizer)
 
 
-def program_to_save(quantized: Any) -> Program:
-    module = frozen_module(quantized, "save")
-    if hasattr(module, "generation_config"):  # users set their defaults on it
-        module.program.metadata.generation_config = json.loads(module.generation_config.to_json_string())
-    return module.program
+def program_to_save(quantized: nn.Module) -> Program:
+    model = frozen_model(quantized, "save")
+    program = (
+        saving.as_program(model) if isinstance(model, RegionModel) else frozen_module(model, "save").program
+    )
+    if (defaults := getattr(model, "generation_config", None)) is not None:  # users set theirs on it
+        program.metadata.generation_config = json.loads(defaults.to_json_string())
+    return program
 
 
 @plain_modes()
-def load(folder: str | os.PathLike[str]) -> Any:
-    """Reads what `save` wrote. It needs neither the model's class nor its data, and runs no code from the folder."""
+def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> QuantizedModel:
+    """Reads what `save` wrote. It needs no data, and runs no code from the folder.
+
+    Only a model of several regions whose class is not transformers' own needs `model`, a float one of that class.
+    """
     program = saved.load_program(Path(folder))
     with saved.refusing(Path(folder)):
-        return as_module(program)
+        return saving.as_model(program, model) if program.regions else as_module(program)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 from collections.abc import Iterable, Sized
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -14,41 +17,48 @@ from fxquant.config.presets import as_config
 from fxquant.data import own_text
 from fxquant.data.batches import batches_of, empty_data_error, peek
 from fxquant.eager.prepared import EagerPrepared
-from fxquant.errors import ConfigError, DataError, InputError, first_line
+from fxquant.errors import CaptureError, ConfigError, DataError, InputError, first_line, warn
+from fxquant.frontends import Model
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
-from fxquant.models import as_module
+from fxquant.models import hugging_face
 from fxquant.models.calls import split_batch
+from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
-from fxquant.runs.distributed import own_device
+from fxquant.regions.preparing import can_split, prepare_regions
+from fxquant.runs.distributed import Distributed, own_device
 from fxquant.runs.modes import plain_modes
 from fxquant.runs.progress import progress
+from fxquant.runs.workspace import Workspace
 from fxquant.workflow import sources
+from fxquant.workflow.learner import Calibrating
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 
 Device = torch.device | str | None
+WorkDir = str | os.PathLike[str] | Workspace | None
 _CPU = torch.device("cpu")
 
 
 @plain_modes()
 def prepare(
-    model: Any,
+    model: Model,
     config: Config | str,
-    example_inputs: Any = None,
+    example_inputs: object = None,
     *,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
-    work_dir: Any = None,
-    distributed: Any = False,
-) -> Any:
+    work_dir: WorkDir = None,
+    distributed: Distributed = False,
+    regions: bool = True,
+) -> Calibrating:
     """Traces the model, makes the data-free rewrites, resolves the config and inserts observers.
 
     `example_inputs` is one batch; Hugging Face language models need none. `after_pass` is called with
-    each pass's name and the program that it left.
+    each pass's name and the program that it left. With `regions=False` the model is one graph, or is refused.
 
     A model that is given by its hub name or folder is loaded as `dtype`, and its weights stay on disk. `convert`
     keeps checkpoints in the folder `work_dir`, and resumes from them. With `distributed`, which is True or a
@@ -68,24 +78,43 @@ def prepare(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    program = frontends.capture(source.model, example_inputs)
+    split = functools.partial(prepare_regions, source, example_inputs, config, pipeline, run, after_pass)
+    may_split = regions and can_split(source.model, example_inputs, config)
+    if may_split and hugging_face.has_towers(source.model):
+        with contextlib.suppress(CaptureError):  # one graph may still serve
+            return split()
+    try:
+        program = frontends.capture(source.model, example_inputs)
+    except CaptureError as error:
+        if not may_split:
+            raise
+        try:
+            prepared = split()
+        except CaptureError as second:
+            error.add_note(f"Nor can it be cut into regions. {second}")
+            raise error from error.__cause__
+        count = len(prepared.parts)
+        warn(
+            f"The model's own Python stays around {count} traced regions, and no rewrite crosses it. {error}"
+        )
+        return prepared
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
     return Prepared(program, config, pipeline, run, source.device, is_whole=True)
 
 
-def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> Any:
+def calibrate(prepared: Calibrating, data: Iterable[object], *, device: Device = None) -> Calibrating:
     """Shows the batches to a prepared model, and returns it. `data` is read once."""
-    learner = _learner(prepared, "calibrate")
-    where = checked_device(device, learner.compute_device)
+    _checked(prepared, "calibrate")
+    where = checked_device(device, prepared.compute_device)
     batches = batches_of(data)
     count = 0
     for count, batch in enumerate(
         progress(batches, "Calibrating", len(data) if isinstance(data, Sized) else None), 1
     ):
         try:
-            learner.learn(*split_batch(batch), where)
+            prepared.learn(*split_batch(batch), where)
         except InputError as error:
             raise DataError(f"Calibration batch {count - 1}: {error}") from error
     if not count:
@@ -94,24 +123,25 @@ def calibrate(prepared: Any, data: Iterable[Any], *, device: Device = None) -> A
 
 
 @plain_modes()
-def convert(prepared: Any, *, device: Device = None, after_pass: AfterPass | None = None) -> Any:
+def convert(
+    prepared: Calibrating, *, device: Device = None, after_pass: AfterPass | None = None
+) -> QuantizedModel:
     """Runs the data-driven passes, folds QDQ and packs the weights. `prepared` stays usable.
 
     A language model that was shown no data calibrates on text that it writes itself, if its recipe uses data.
     """
-    learner = _learner(prepared, "convert")
-    where, writes = checked_device(device, learner.compute_device), writes_own_text(learner)
+    _checked(prepared, "convert")
+    where, writes = checked_device(device, prepared.compute_device), writes_own_text(prepared)
     try:
         if writes:
-            calibrate_on_own_text(learner, device=where)
-        result = learner.finish(where, after_pass)
+            calibrate_on_own_text(prepared, device=where)
+        return cast(QuantizedModel, prepared.convert(where, after_pass))
     finally:
         if writes:  # the user's own data may still come
-            learner.forget()
-    return as_module(result) if isinstance(learner, Prepared) else result
+            prepared.forget()
 
 
-def writes_own_text(prepared: Any) -> bool:
+def writes_own_text(prepared: Calibrating) -> bool:
     """Plain rounding takes no data, unless a static range cannot do without."""
     if prepared.calls or prepared.language_model is None:
         return False
@@ -120,23 +150,23 @@ def writes_own_text(prepared: Any) -> bool:
 
 @plain_modes()
 def calibrate_on_own_text(
-    prepared: Any,
+    prepared: Calibrating,
     count: int | None = None,
     length: int | None = None,
     *,
     device: Device = None,
 ) -> None:
     model, where = prepared.language_model, checked_device(device, prepared.compute_device)
+    assert model is not None
     count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
-    if isinstance(prepared, EagerPrepared):
-        prepared.restore()
+    prepared.restore()
     world, windows = prepared.run.world(where), []
     if not world.rank:
         tokenizer = prepared.source_tokenizer()
         windows = own_text.self_written_windows(
             model, tokenizer, count, length, prepared.quantization_config.seed
         )
-    batches = [ids.to(model.device) for ids in own_text.in_batches(world.agree(windows))]
+    batches = [ids.to(hugging_face.device_of(model)) for ids in own_text.in_batches(world.agree(windows))]
     calibrate(
         prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], device=where
     )
@@ -145,19 +175,20 @@ def calibrate_on_own_text(
 
 
 def quantize(
-    model: Any,
+    model: Model,
     config: Config | str,
-    data: Iterable[Any] | None = None,
+    data: Iterable[object] | None = None,
     *,
-    example_inputs: Any = None,
+    example_inputs: object = None,
     device: Device = None,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
-    work_dir: Any = None,
-    distributed: Any = False,
-) -> Any:
+    work_dir: WorkDir = None,
+    distributed: Distributed = False,
+    regions: bool = True,
+) -> QuantizedModel:
     """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
     config = as_config(config)
     checked_device(device)
@@ -174,14 +205,15 @@ def quantize(
         trust_remote_code=trust_remote_code,
         work_dir=work_dir,
         distributed=distributed,
+        regions=regions,
     )
     if data is not None:
         calibrate(prepared, data, device=device)
     return convert(prepared, device=device, after_pass=after_pass)
 
 
-def _learner(prepared: Any, step: str) -> Any:
-    if not isinstance(prepared, (Prepared, EagerPrepared)):
+def _checked(prepared: object, step: str) -> Calibrating:
+    if not isinstance(prepared, Calibrating):
         raise InputError(f"fq.{step} takes the result of fq.prepare, not a {type(prepared).__name__}.")
     return prepared
 

@@ -109,8 +109,6 @@ class EagerPrepared(Recording):
         vars(self.model)[STATE] = state
         return self.model.eval()
 
-    finish = convert
-
     def _cache(self) -> CacheCodec | None:
         if not any(cache.quantizer for cache in self.table.caches):
             return None

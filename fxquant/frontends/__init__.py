@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fxquant.errors import CaptureError
 from fxquant.frontends.torch import carrying, general, tracing
-from fxquant.ir.program import Program
+from fxquant.ir.program import Carried, Program
 from fxquant.ir.runner import announce
 from fxquant.models import calls, hugging_face, module_state
 from fxquant.models.module import ProgramModule
 from fxquant.runs.modes import ordinary_weights
+
+if TYPE_CHECKING:
+    import onnx
+
+# A string or a path is an ONNX file, or the hub name or folder of a transformers model.
+Model = Union[nn.Module, ExportedProgram, "onnx.ModelProto", str, os.PathLike[str]]
 
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
 
@@ -27,7 +33,7 @@ def is_onnx(model: object) -> bool:
     return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
 
 
-def capture(model: Any, example: Any = None, *, holds_programs: bool = False) -> Program:
+def capture(model: Any, example: object = None, *, holds_programs: bool = False) -> Program:
     """Traces the model, and checks the graph against it at other sizes. The model is left as it was."""
     if is_onnx(model):
         from fxquant.frontends.onnx import capture_onnx
@@ -60,8 +66,21 @@ def capture(model: Any, example: Any = None, *, holds_programs: bool = False) ->
                 args, kwargs = (), hugging_face.with_decoder_ids(model, named)
             program = general.capture_module(model, args, dict(kwargs))
     program.metadata = hugging_face.describe(model, program.metadata)
-    program.metadata.has_training_mode = module_state.has_training_mode(program)
-    tracing.check_types(program)
+    _finish(program)
     carrying.carry(model, program)
     announce(program.events)
     return program
+
+
+def capture_part(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:
+    """Traces one module of a model, for the calls that the model makes of it."""
+    with tracing.capturing(module), ordinary_weights(module):
+        program = general.capture_module(module, args, dict(kwargs))
+    _finish(program)
+    program.carried = Carried(carrying.unread_tensors(module, program)).mapped(Tensor.detach)
+    return program
+
+
+def _finish(program: Program) -> None:
+    program.metadata.has_training_mode = module_state.has_training_mode(program)
+    tracing.check_types(program)

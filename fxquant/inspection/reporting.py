@@ -13,18 +13,22 @@ from fxquant.config.model import Config
 from fxquant.data.batches import peek
 from fxquant.eager.installation import EagerState, state_of
 from fxquant.eager.listing import listing
-from fxquant.errors import ConfigError, FxQuantError, FxQuantWarning, InputError, warn
+from fxquant.errors import CaptureError, ConfigError, FxQuantError, FxQuantWarning, InputError, warn
 from fxquant.inspection.graph_pair import GraphPair
 from fxquant.inspection.inputs import eager_batches, graph_inputs
 from fxquant.inspection.measuring import Measurement
 from fxquant.inspection.module_pair import ModulePair, eager_parts
-from fxquant.inspection.pairs import Batch, Pair
+from fxquant.inspection.pairs import Batch, Pair, Part
 from fxquant.inspection.report import Report
 from fxquant.inspection.summary import summarize, with_kernels
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
-from fxquant.models import float_model, hugging_face, pretrained
+from fxquant.models import as_module, float_model, hugging_face, pretrained
 from fxquant.models.module import ProgramModule
+from fxquant.models.module import is_lowered as is_lowered
+from fxquant.models.quantized import QuantizedModel
+from fxquant.regions import joining, saving
+from fxquant.regions.module import RegionModel, host_of, runs_of, with_runs
 from fxquant.workflow import sources
 
 
@@ -37,12 +41,6 @@ def describe(model: nn.Module) -> Report:
         title=facts.source or facts.hf_class or "model",
         config=_config(facts),
         program=outline if isinstance(model, ProgramModule) else None,
-    )
-
-
-def is_lowered(model: nn.Module) -> bool:
-    return any(
-        isinstance(part, ProgramModule) and part.program.metadata.is_lowered for part in model.modules()
     )
 
 
@@ -64,12 +62,16 @@ def with_errors(
         batches = graph_inputs(model, data)
         return measure(GraphPair(model, reference, first), batches)
     if not isinstance(reference, nn.Module):
-        raise InputError(
-            f"In eager mode the reference is a float copy of the model, not a {type(reference).__name__}."
-        )
-    state = _eager_state(model)
-    pair = ModulePair(model, reference, eager_parts(model, state, reference))
-    if state.cache is not None:
+        raise InputError(f"This model is compared with a float nn.Module, not a {type(reference).__name__}.")
+    if isinstance(model, RegionModel):
+        first, data = peek(data)
+        if whole := _traced_whole(model, first):
+            return measure(GraphPair(whole, reference, first), graph_inputs(whole, data))
+        pair = ModulePair(model, reference, {path: Part(path, "region", True) for path in runs_of(model)})
+        pair.notes.append("The model has no single graph, so each region's layers are measured together.")
+    else:
+        pair = ModulePair(model, reference, eager_parts(model, _eager_state(model), reference))
+    if (state := state_of(model)) and state.cache is not None:
         pair.notes.append("In eager mode the KV cache counts in the totals, but has no rows.")
     with float_model.evaluating(model), float_model.evaluating(reference):
         return measure(pair, eager_batches(reference, data))
@@ -90,12 +92,29 @@ def _outline(model: nn.Module) -> Program:
     """The frozen program, perhaps without its values. That of an eager model only lists its layers."""
     if isinstance(model, ProgramModule):
         return model.outline
+    if isinstance(model, RegionModel):
+        return saving.as_program(model)
     return listing(model, _eager_state(model), as_graph=False)
 
 
 def _record(model: nn.Module) -> Program | EagerState:
     """What holds the model's metadata and events."""
+    if isinstance(model, RegionModel):
+        host, runs = host_of(model).program, runs_of(model).values()
+        return dataclasses.replace(
+            host, events=[*host.events, *(e for run in runs for e in run.program.events)]
+        )
     return model.program if isinstance(model, ProgramModule) else _eager_state(model)
+
+
+def _traced_whole(model: RegionModel, example: object) -> ProgramModule | None:
+    frozen = with_runs(
+        model, {path: as_module(run.frozen_program().copy()) for path, run in runs_of(model).items()}
+    )
+    try:
+        return joining.traced_whole(frozen, joining.listing(frozen), example)
+    except CaptureError:
+        return None
 
 
 def _eager_state(model: nn.Module) -> EagerState:
@@ -114,7 +133,7 @@ def _config(facts: Metadata) -> Config | None:
 def _float_model(reference: object, float_size: int) -> object:
     if isinstance(reference, (str, os.PathLike)) and sources.is_named(reference):
         return pretrained.load(reference, "float32" if float_size == 4 else "auto")
-    if isinstance(reference, ProgramModule) or state_of(reference):
+    if isinstance(reference, QuantizedModel) or state_of(reference):
         raise InputError(
             "The reference is quantized. Pass the float model; eager mode works in place, so copy the model first."
         )

@@ -32,4 +32,3 @@ class Metadata:
 
     # Never saved.
     is_lowered: bool = False  # its graph calls kernels, so it can be neither saved nor exported
-    summary: object = None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
+import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,15 @@ from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import side_files
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_NAMES_CODE = re.compile(r"implementation|auto_map|remote_code|use_kernels|pretrained_backbone")
 # What these arguments mean when they are left out.
 OUTPUT_OPTIONS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
 
 
-def is_pretrained_model(model: object) -> bool:
+def is_pretrained_model(model: object) -> TypeGuard[PreTrainedModel]:
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(model, library.PreTrainedModel)
 
@@ -32,6 +37,13 @@ def is_causal_lm(model: Any) -> bool:
         and not model.config.is_encoder_decoder
         and model.main_input_name == "input_ids"
     )
+
+
+def has_towers(model: object) -> bool:
+    """Whether it has several encoders that users call one by one, through `get_image_features` and the like."""
+    if not is_pretrained_model(model) or model.can_generate():
+        return False
+    return sum(bool(re.fullmatch(r"get_\w+_features", name)) for name in dir(type(model))) > 1
 
 
 def accepts(model: nn.Module, name: str) -> bool:
@@ -150,3 +162,29 @@ def config_of(program: Program) -> Any:
         except Exception as error:
             warn(f"This version of transformers refuses the model's config ({error}); using a generic one.")
     return transformers.PreTrainedConfig.from_dict(fields)
+
+
+def built_from(program: Program) -> PreTrainedModel:
+    """The model on the meta device, if its class is transformers' own. The config may be a stranger's."""
+    import transformers
+
+    cls: type[PreTrainedModel] | None = getattr(transformers, program.metadata.hf_class or "", None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise TypeError("it is not part of transformers")
+    fields = _without_code(program.metadata.hf_config)
+    with torch.device("meta"):
+        model = cls(cls.config_class.from_dict(fields))
+    if program.metadata.generation_config is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(
+            dict(program.metadata.generation_config)
+        )
+    return model
+
+
+def _without_code(value: Any) -> Any:
+    """A config without the fields that can name code or weights on the hub."""
+    if isinstance(value, list):
+        return [_without_code(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_code(item) for key, item in value.items() if not _NAMES_CODE.search(key)}
+    return value

@@ -98,12 +98,15 @@ class ProgramModule(QuantizedModel):
             dtype = min(module_state.compute_dtypes(self.outline), key=str, default=None)
             yield "empty", nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), requires_grad=False)
 
-    def train(self, mode: bool = True) -> Self:
-        if mode and self.program.metadata.has_training_mode:
+    def check_mode(self, is_training: bool) -> None:
+        if is_training and self.program.metadata.has_training_mode:
             raise InputError(
                 "This model has dropout or batch norm, and its graph was traced in eval mode. Call train() only "
                 "on the modules that you train, or use QuantizationMode.eager_mode."
             )
+
+    def train(self, mode: bool = True) -> Self:
+        self.check_mode(mode)
         return super().train(mode)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -281,6 +284,13 @@ class ProgramModule(QuantizedModel):
         memo |= {id(self): twin, id(self.program): program, id(self.graph_module): twin.graph_module}
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
+
+
+def is_lowered(model: nn.Module) -> bool:
+    """Whether it, or any part of it, runs on kernels."""
+    return any(
+        isinstance(part, ProgramModule) and part.program.metadata.is_lowered for part in model.modules()
+    )
 
 
 def _rebuild(program: Program, lower: Any, metadata: Metadata) -> ProgramModule:

@@ -28,6 +28,11 @@ class Calibrating(nn.Module):
     quantization_config: Config
     run: Run
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """What it has from the float model, such as `generate` and `config`."""
+
     @property
     def compute_device(self) -> torch.device:
         return device_of(self)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxquant.calibration import acceptance
 from fxquant.calibration.strays import clipped
-from fxquant.compat.torch_api import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from fxquant.compat.torch_api import tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir.interpreter import run_program
@@ -130,7 +130,7 @@ class Recording(Calibrating):
             programs = {part: own.control(self.device) for part, own in prepared.items()}
 
             def outputs(call: Arguments) -> list[object]:
-                samples = acceptance.samples_in(_tensors(call))
+                samples = acceptance.samples_in(tensors_in(call))
                 return run(
                     lambda part, x: acceptance.run_control(programs[part], x, samples, self.device), call
                 )
@@ -161,9 +161,5 @@ class Recording(Calibrating):
 
 def shortened(model: nn.Module, call: Arguments) -> Arguments:
     """A few of a language model's tokens, as its activations and scores are large. Any other model's call whole."""
-    is_text = hugging_face.is_causal_lm(model) and all(x.dim() == 2 for x in _tensors(call))
+    is_text = hugging_face.is_causal_lm(model) and all(x.dim() == 2 for x in tensors_in(call))
     return tree_map_only(Tensor, acceptance.text_corner, call) if is_text else call
-
-
-def _tensors(call: Arguments) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]

@@ -60,6 +60,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("pt2e", "fast"),
         ("inspection", "log"),
         ("evaluation", "scores"),
+        ("algorithms", "quantized"),
         ("onnx-input", "quantized"),
     ],
 )

@@ -27,9 +27,7 @@ def carry(model: nn.Module, program: Program) -> None:
     missing = pretrained.record_of(model).missing
     # A decoder's graph is only its path for text, so it cannot show that a tensor is unused.
     pretrained.refuse_missing(model, missing if program.signature.is_causal_lm else read)
-    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    state = model.state_dict(keep_vars=True)
-    weights = {name: tensor for name, tensor in state.items() if id(tensor) in own and name not in read}
+    state, weights = model.state_dict(keep_vars=True), unread_tensors(model, program)
     if missing:
         weights |= {name: torch.zeros_like(state[name]) for name in missing}
         detail = "its files lack them and the model never reads them, so they are zeros"
@@ -47,6 +45,14 @@ def carry(model: nn.Module, program: Program) -> None:
             program.events.append(
                 Event(_STEP, "fallback" if is_large else "skipped", _parts(floats, read), detail)
             )
+
+
+def unread_tensors(model: nn.Module, program: Program) -> dict[str, Tensor]:
+    read = {name for origin in program.origins.values() for name in origin.names}
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    return {
+        name: x for name, x in model.state_dict(keep_vars=True).items() if id(x) in own and name not in read
+    }
 
 
 def _parts(names: Collection[str], others: Collection[str]) -> str:

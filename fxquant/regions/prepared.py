@@ -1,0 +1,216 @@
+"""A model of regions between `prepare` and `convert`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fxquant.backends.files import side_files
+from fxquant.calibration import validation
+from fxquant.calibration.observing import needs_data
+from fxquant.calibration.storage import Batches, Store
+from fxquant.config.model import Config
+from fxquant.ir.interpreter import run_program
+from fxquant.ir.program import Event, Program
+from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
+from fxquant.models import as_module, hugging_face
+from fxquant.recipes.best import held_out_indices
+from fxquant.recipes.pipeline import pipeline
+from fxquant.regions.module import RegionModel, host_of, regions_of, with_runs
+from fxquant.runs.progress import progress
+from fxquant.workflow.prepared import Prepared
+from fxquant.workflow.recording import Compute, Recording
+from fxquant.workflow.running import Run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The model is run once for each region, on what the earlier ones have become. Past this many, neighbours share a
+# run and each is validated on its own outputs, so that the time grows with the model and not with its square.
+_MOST_TURNS = 12
+
+
+class PreparedRegions(Recording):
+    model: RegionModel
+
+    def __init__(
+        self,
+        model: RegionModel,
+        parts: Mapping[str, Prepared],
+        canonical: Mapping[str, Program],
+        config: Config,
+        run: Run,
+    ) -> None:
+        """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls."""
+        super().__init__(model, config, run)
+        self.parts, self.canonical = parts, canonical
+
+    @property
+    def compute_device(self) -> torch.device:
+        return next(iter(self.parts.values())).compute_device
+
+    @property
+    def uses_data(self) -> bool:
+        return any(part.uses_data for part in self.parts.values())
+
+    @property
+    def needs_data(self) -> bool:
+        return any(part.needs_data for part in self.parts.values())
+
+    def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return side_files.tokenizer_of(host_of(self.model).program, None)
+
+    def convert(self, device: torch.device, after_pass: AfterPass | None) -> RegionModel:
+        has_data = len(self.batches) > 0 and self.uses_data
+        self.limits, notes = self.stray_limits() if has_data else ({}, self.notes)
+        paths, frozen = list(self.parts), dict[str, Program]()
+        size = math.ceil(len(paths) / _MOST_TURNS)
+        is_validated = has_data and size == 1 and self.quantization_config.algo_config == "auto"
+        held = held_out_indices(len(self.batches)) if is_validated else []
+        fitted = [index for index in range(len(self.batches)) if index not in held]
+        error = _ModelError(self, held or fitted[:1]) if is_validated else None
+        for start in progress(range(0, len(paths), size), "Converting regions"):
+            turn = paths[start : start + size]
+            learning = [path for path in turn if has_data and self.parts[path].uses_data]
+            inputs = [self._inputs(learning, indices, frozen) for indices in (fitted, held)]
+            solving = [path for path in learning if frozen and self.parts[path].pipeline.replays_data]
+            floats = self._inputs(solving, [*fitted, *held], {})
+            for path in turn:
+                batches, held_out = (own.get(path, Batches()) for own in inputs)
+                part = self._calibrated(path, batches, device) if path in learning else self.parts[path]
+                clean = (
+                    floats[path] if path in floats and _line_up(floats[path], [*batches, *held_out]) else None
+                )
+                frozen[path] = part.finish(
+                    device,
+                    after_pass,
+                    clean,
+                    held_out=held_out,
+                    model_error=functools.partial(error.measure, path) if error else None,
+                    announces=False,
+                )
+                part.forget()
+        if has_data and all(part.pipeline.only_quantizes for part in self.parts.values()):
+            self.accept(self.parts, frozen, self.computing)
+        announce(
+            event
+            for path in paths
+            for event in frozen[path].events
+            if event not in self.parts[path].source.events
+        )
+        _tie_equal_weights([frozen[path] for path in paths])
+        host = host_of(self.model)
+        program = host.program.copy()
+        program.events += notes
+        program.metadata.config = self.quantization_config.to_dict()
+        runs = {path: as_module(own) for path, own in frozen.items()}
+        return with_runs(self.model, runs, dataclasses.replace(host, program=program))
+
+    @contextlib.contextmanager
+    def computing(self, compute: Compute[str], paths: Sequence[str] | None = None) -> Iterator[None]:
+        """In this context `compute` gives the outputs of the graphs of these regions, or of all."""
+        regions = regions_of(self.model)
+        for path in regions if paths is None else paths:
+            regions[path].compute = functools.partial(compute, path)
+        try:
+            yield
+        finally:
+            for region in regions.values():
+                region.compute = None
+
+    def _inputs(
+        self, paths: Sequence[str], indices: Sequence[int], frozen: Mapping[str, Program]
+    ) -> dict[str, Batches]:
+        """What these regions are called with, where the `frozen` ones are quantized and the rest in float."""
+        store = Store.beside(None)
+        found = {path: Batches(store=store) for path in paths}
+
+        def compute(number: int, path: str, inputs: list[Tensor]) -> Sequence[object]:
+            if path in found and all(x.numel() for x in inputs):
+                found[path].append(inputs, number)
+            return run_program(frozen.get(path) or self.parts[path].source, inputs)
+
+        for index in indices if paths else ():
+            with self.computing(functools.partial(compute, self.batches.number(index)), [*paths, *frozen]):
+                self.outputs(self.call(index))
+        return found
+
+    def _calibrated(self, path: str, batches: Batches, device: torch.device) -> Prepared:
+        part = self.parts[path]
+        part.forget()
+        if not len(batches):
+            return self._without_data(path)
+        for index, inputs in enumerate(batches):
+            part.learn_inputs(inputs, batches.number(index), device)
+        return part
+
+    def _without_data(self, path: str) -> Prepared:
+        """For a region that no batch reached."""
+        table, config = (
+            self.parts[path].table,
+            dataclasses.replace(self.quantization_config, algo_config=None),
+        )
+        _, steps = pipeline(config).cut(before="annotate")
+        program = run_passes(
+            self.canonical[path].copy(), steps.prepare, Context(config, table=table), announces=False
+        )
+        detail = "no calibration batch reached it, so it was rounded to nearest"
+        if static := needs_data(program):
+            detail += " and its activations are quantized dynamically"
+        for observer in static:
+            observer.make_dynamic()
+        program.events.append(Event("calibrate", "fallback", path, detail))
+        return Prepared(program, config, steps, table=table)
+
+
+class _ModelError:
+    """How far the model's outputs are from float on some of its batches, with one region's graph replaced."""
+
+    def __init__(self, owner: PreparedRegions, indices: Sequence[int]) -> None:
+        self.owner, self.indices = owner, indices
+        store = Store.beside(None)
+        self.expected = [store.hold(self._outputs(index)) for index in indices]
+
+    def _outputs(self, index: int) -> list[Tensor]:
+        outputs = self.owner.outputs(self.owner.call(index))
+        return [x for x in outputs if isinstance(x, Tensor) and x.is_floating_point()]
+
+    def measure(self, path: str, forward: Forward) -> float:
+        total, is_scores = 0.0, hugging_face.is_causal_lm(self.owner.model)
+        with self.owner.computing(lambda _, inputs: forward(inputs), [path]):
+            for index, held in zip(self.indices, self.expected, strict=True):
+                for place, (got, want) in enumerate(zip(self._outputs(index), held.get(), strict=False)):
+                    if got.shape == want.shape:  # sizes may follow the data
+                        total += validation.distance(got, want, is_scores=is_scores and not place)
+        return total
+
+
+def _line_up(floats: Sequence[list[Tensor]], quantized: Sequence[list[Tensor]]) -> bool:
+    """Whether the model's Python sent both the same samples. A router, say, may have chosen otherwise."""
+    return len(floats) == len(quantized) and all(
+        x.shape == y.shape and (not x.is_floating_point() or _are_near(x, y))
+        for ours, theirs in zip(floats, quantized, strict=True)
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _are_near(x: Tensor, y: Tensor) -> bool:
+    x, y = (torch.atleast_1d(z).float().nan_to_num(0, 0, 0) for z in (x, y))
+    return bool(((x - y).norm(dim=-1) <= 0.9 * x.norm(dim=-1)).all())
+
+
+def _tie_equal_weights(programs: Sequence[Program]) -> None:
+    """A table that is also the head is rounded in two regions, and stored once if that gave the same."""
+    first: dict[tuple[object, ...], Tensor] = {}
+    for program in programs:
+        for name, weight in program.weights.items():
+            other = first.setdefault((weight.shape, weight.dtype), weight)
+            if other is not weight and torch.equal(other, weight):
+                program.weights[name] = other

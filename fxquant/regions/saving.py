@@ -1,0 +1,74 @@
+"""A model of regions as the one program that the saved format holds, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torch import Tensor, nn
+
+from fxquant.errors import LoadError, first_line
+from fxquant.ir.program import Program
+from fxquant.models import hugging_face, module_state
+from fxquant.models.float_model import module_classes
+from fxquant.regions.module import Host, RegionModel, assemble, host_of, outer_tensors, runs_of
+
+_WAY_OUT = "Pass the float model too, as fq.load(folder, model=model); its weights are not used."
+
+
+def as_program(model: RegionModel) -> Program:
+    """That of a lowered model lacks the regions' values."""
+    host = host_of(model)
+    program = host.program.copy()
+    program.regions = {path: run.outline for path, run in runs_of(model).items()}
+    weights = module_state.map_tied(Tensor.detach, outer_tensors(model, host.paths))
+    program.carried = dataclasses.replace(program.carried, weights=weights)
+    return program
+
+
+def as_model(program: Program, model: nn.Module | None) -> RegionModel:
+    """`model` supplies the Python around the regions. One of transformers' own classes is built from its config."""
+    model = _built(program) if model is None else model
+    _check_modules(program, model)
+    weights = program.carried.weights
+    host = dataclasses.replace(program, regions={}, carried=dataclasses.replace(program.carried, weights={}))
+    result = assemble(model, Host(host, tuple(program.regions)), program.regions)
+    own = outer_tensors(result, program.regions)
+    shapes = [{name: x.shape for name, x in tensors.items()} for tensors in (own, weights)]
+    if different := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+        raise LoadError(f"The saved model and the float one differ in the tensor {different[0]}. {_WAY_OUT}")
+    for name, tensor in weights.items():
+        owner, _, attribute = name.rpartition(".")
+        value = nn.Parameter(tensor, requires_grad=False) if isinstance(own[name], nn.Parameter) else tensor
+        setattr(result.get_submodule(owner), attribute, value)
+    for path, module in result.named_modules():
+        if any(isinstance(value, Tensor) and value.is_meta for value in vars(module).values()):
+            raise LoadError(
+                f"The module {path!r} holds a tensor that is no buffer, so it was not saved. {_WAY_OUT}"
+            )
+    return result
+
+
+def _built(program: Program) -> nn.Module:
+    metadata = program.metadata
+    if metadata.hf_class is not None and not metadata.is_patched:
+        try:
+            return hugging_face.built_from(program)
+        except Exception as error:
+            raise LoadError(f"Cannot build {metadata.hf_class}: {first_line(error)}. {_WAY_OUT}") from error
+    raise LoadError(
+        f"This model is regions inside its own Python, which a saved model does not hold. {_WAY_OUT}"
+    )
+
+
+def _check_modules(program: Program, model: nn.Module) -> None:
+    """Classes are compared by their names alone, as a script's module is `__main__` only while it runs."""
+    saved, given = (
+        {path: classes[0].rpartition(".")[2] for path, classes in table.items() if classes}
+        for table in (program.module_classes, module_classes(model))
+    )
+    for path in (*saved, *given, *program.regions):
+        if path not in given or saved.get(path) != given[path]:
+            raise LoadError(
+                f"The saved model has {saved.get(path, 'no module')} at {path!r}, and the float model has "
+                f"{given.get(path, 'none')}. {_WAY_OUT}"
+            )
