@@ -74,3 +74,10 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> Q
     program = saved.load_program(Path(folder))
     with saved.refusing(Path(folder)):
         return saving.as_model(program, model) if program.regions else as_module(program)
+
+
+def rebuilt(program: Program, like: nn.Module) -> QuantizedModel:
+    """The model that runs `program`, which was saved from `like`."""
+    if isinstance(like, RegionModel):
+        return with_runs(like, {path: as_module(region) for path, region in program.regions.items()})
+    return as_module(program)

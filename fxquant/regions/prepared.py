@@ -21,6 +21,8 @@ from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
 from fxquant.models import as_module, hugging_face
+from fxquant.models.float_model import attributes_kept
+from fxquant.models.module_calls import Arguments
 from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.module import RegionModel, host_of, regions_of, with_runs
@@ -112,6 +114,10 @@ class PreparedRegions(Recording):
         program.metadata.config = self.quantization_config.to_dict()
         runs = {path: as_module(own) for path, own in frozen.items()}
         return with_runs(self.model, runs, dataclasses.replace(host, program=program))
+
+    def outputs(self, call: Arguments) -> list[object]:
+        with attributes_kept(self.model):
+            return super().outputs(call)
 
     @contextlib.contextmanager
     def computing(self, compute: Compute[str], paths: Sequence[str] | None = None) -> Iterator[None]:

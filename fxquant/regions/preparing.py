@@ -62,7 +62,8 @@ def prepare_regions(
     pretrained.refuse_missing(model, pretrained.record_of(model).missing)
     try:
         trials = trial_calls(model, example)
-        found = survey(model, trials[0][1] or trials[0][0])
+        with attributes_kept(model):
+            found = survey(model, trials[0][1] or trials[0][0])
         programs = partition(model, trials, found.sites)
     except DataError as error:
         raise CaptureError(str(error)) from error

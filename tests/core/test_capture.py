@@ -129,7 +129,11 @@ def test_a_branch_is_never_taken_silently(test):
     with pytest.raises(
         fq.CaptureError, match=r"'inner' \(Branching\).*test_capture.py, line \d+.*eager_mode"
     ):
-        fq.prepare(model, W8, torch.randn(2, 5, 8))
+        fq.prepare(model, W8, torch.randn(2, 5, 8), regions=False)
+    with pytest.warns(fq.FxQuantWarning, match=r"traced regions.*test_capture.py, line \d+"):
+        prepared = fq.prepare(model, W8, torch.randn(2, 5, 8))
+    for x in (torch.ones(2, 5, 8), -torch.ones(1, 1, 8), torch.ones(3, 9, 8), torch.ones(2, 41, 8)):
+        assert torch.allclose(prepared(x), model(x), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -177,12 +181,15 @@ def test_writes_through_views_and_to_inputs():
     assert torch.equal(x, before.relu()) and torch.allclose(output, model(before), atol=1e-6)
 
 
-def test_a_model_with_state_is_refused_and_left_as_it_was():
+def test_a_model_with_state_keeps_it_in_python_and_is_left_as_it_was():
     model = Function(lambda m, x: m.fc(x) + m.steps.add_(1), fc=nn.Linear(8, 4))
     model.register_buffer("steps", torch.zeros(()))
     with pytest.raises(fq.CaptureError, match="'steps'"):
-        fq.prepare(model, W8, torch.randn(2, 8))
-    assert model.steps == 0 and model.training
+        fq.prepare(model, W8, torch.randn(2, 8), regions=False)
+    with pytest.warns(fq.FxQuantWarning, match="'steps'"):
+        quantized = fq.quantize(model, "w8a8", [torch.randn(2, 8)] * 2)
+    quantized(torch.randn(2, 8))
+    assert model.steps == 0 and model.training and quantized.steps == 1
 
 
 def test_state_in_a_plain_attribute_is_refused_or_not_disturbed():

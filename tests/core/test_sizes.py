@@ -57,7 +57,7 @@ def test_no_random_branch_on_sizes_takes_the_wrong_arm(seed, tmp_path):
     test, shapes = random_test(random.Random(seed))
     model = two_arms(test)
     try:
-        fq.save(fq.quantize(model, W8, example_inputs=torch.randn(3, 10, 8)), tmp_path)
+        fq.save(fq.quantize(model, W8, example_inputs=torch.randn(3, 10, 8), regions=False), tmp_path)
     except fq.CaptureError as error:
         assert "branches on a size" in str(error) and len({test(*shape) for shape in shapes}) == 2
         return
