@@ -25,7 +25,7 @@ import fxquant as fq
 WIDTH, CHAIN = 4096, 24
 
 
-def matmul_nbits(layers: int, group: int, threads: int) -> Callable[[], object]:
+def matmul_nbits(layers: int, group: int, threads: int) -> Callable[[torch.Tensor], object]:
     """Asymmetric 4-bit weights at accuracy level 4, which rounds the inputs to int8 as fxquant does."""
     random, groups = np.random.default_rng(0), WIDTH // group
     nodes, weights = [], []

@@ -43,7 +43,7 @@ def _plain_layer(attends: bool, replaced: int) -> DynamicLayer | LinearAttention
 def plain_cache(config: PreTrainedConfig) -> DynamicCache:
     """An empty cache with room for whatever the model's layers keep."""
     cache = DynamicCache()  # it adds a plain attention layer wherever the model asks for one
-    with contextlib.suppress(KeyError, AttributeError, TypeError):  # the library has no cache for this config
+    with contextlib.suppress(Exception):  # the library has no cache for this config
         layers = DynamicCache(config=config).layers
         if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
             cache.layers = [

@@ -88,7 +88,8 @@ class Signature:
     """The inputs of a graph, in the order of its placeholders, and the structure of calls and results.
 
     `arguments` and `output` are the JSON-like trees of `models.trees`. A causal language model has
-    neither: its graph is (*`DecoderInputs`, *past) -> (logits, *present).
+    neither: its graph is (*`DecoderInputs`, *past) -> (logits, *present). An encoder-decoder's step has state
+    too, and starts with ids and their mask as well.
     """
 
     inputs: tuple[Input, ...]

@@ -148,7 +148,10 @@ class KVCache:
 
     @staticmethod
     def resume(layout: CacheLayout, past: Sequence[Tensor], fresh: int, expected: int = 0) -> KVCache:
-        """An open cache that starts with `past`, whose tensors keep their values whatever is appended."""
+        """An open cache that starts with `past`, whose tensors keep their values whatever is appended.
+
+        `expected` is a guess at how many tokens will be, in all.
+        """
         # Only the first call to extend some tensors may do it in place: a second would overwrite its tokens.
         owner = _owners.pop(id(past[0]), None)
         if owner and owner.layout is layout and owner._handed_out == _whereabouts(past):
@@ -162,7 +165,7 @@ class KVCache:
                     f"The cache holds a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where this "
                     f"model keeps {entry.dtype} ones of shape {wanted}. Pass one that it returned."
                 )
-        cache.open(length + fresh, expected)
+        cache.open(length + fresh, length + expected)
         cache.length, cache.fresh = length, fresh
         cache._fill(past)
         return cache

@@ -12,6 +12,7 @@ import transformers as hf
 import zoo
 
 import fxquant as fq
+from fxquant.compat import transformers_cache
 from fxquant.compat.transformers_api import cache_in, cache_name
 from fxquant.frontends import capture
 from fxquant.kernels import build
@@ -171,6 +172,13 @@ def test_kernels_keep_the_keys_and_values(kv_cache, monkeypatch):
     assert conv.conv_states[0].dtype is torch.float32
 
 
+@pytest.mark.parametrize("preset", ["w8a8", "w8a8-dynamic"])
+def test_rounded_activations_do_not_depend_on_later_tokens(preset):
+    module, ids = kit.quantize(model(), kit.plain(preset), zoo.data("llama", 2)), zoo.tokens(2, 9)
+    logits, _ = in_chunks(module, ids, (2, 1, 5, 1))
+    assert zoo.distance(logits, module(ids, use_cache=False).logits) < 0.1 * zoo.error(module, model(), ids)
+
+
 def test_onnx_runtime_passes_the_state_on(tmp_path):
     fq.export(converted(), tmp_path / "model.onnx", round_activations=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
@@ -203,6 +211,20 @@ def test_what_would_roll_the_state_back_is_refused():
     cache.activate_past_recording()
     with pytest.raises(fq.InputError, match="Assisted generation"):
         in_chunks(converted(), ids, [1], cache=cache)
+
+
+def test_a_recurrences_cache_is_rebuilt_from_its_tensors():
+    """Here each layer keeps all four kinds of state."""
+    torch.manual_seed(0)
+    sizes = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 4}
+    hybrid, ids = hf.FalconH1ForCausalLM(hf.FalconH1Config(**zoo.DECODER, **sizes)).eval(), zoo.tokens(2, 7)
+    with torch.no_grad():
+        _, cache = in_chunks(hybrid, ids, [5])
+        places, tensors = zip(*transformers_cache.contents(cache), strict=True)
+        assert places[4:] == ((1, "key"), (1, "value"), (1, "conv"), (1, "recurrent"))
+        rebuilt = hf.DynamicCache()
+        transformers_cache.CacheWriter(places).write(rebuilt, [x.clone() for x in tensors], 5)
+        assert torch.equal(*(in_chunks(hybrid, ids, (1, 1), cache=c)[0] for c in (rebuilt, cache)))
 
 
 def remembers_on_the_cache(module, args, kwargs, output):

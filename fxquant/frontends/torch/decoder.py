@@ -55,7 +55,7 @@ def _with_state(model: PreTrainedModel, position_rule: str | None) -> Program:
         raise _UnknownStateError(first_line(error)) from error
     try:
         return decoder.capture()
-    except CaptureError as error:
+    except Exception as error:
         if decoder.writer.is_plain:  # the cache is not to blame, so a second trace would fail too
             raise
         raise _UnknownStateError(first_line(error)) from error
@@ -136,8 +136,9 @@ class _Decoder:
             states=tuple(past),
         )
 
-    def _call(self, model: PreTrainedModel, tensors: Sequence[Tensor]) -> list[Tensor]:
-        step, (_, past) = DecoderInputs.of(tensors), self.signature.split_state(tensors)
+    def _call(self, _: PreTrainedModel, tensors: Sequence[Tensor]) -> list[Tensor]:
+        own, past = self.signature.split_state(tensors)
+        step = DecoderInputs(*own)
         if not past:
             return [self._logits(step, None)]
         cache = DynamicCache()
