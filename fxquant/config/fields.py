@@ -101,9 +101,6 @@ class Settings:
         return cls.from_dict(read_json(path))
 
 
-Record = Settings
-
-
 def spelt_as(word: _Word, choices: Iterable[object]) -> _Word | str:
     """The choice that a word stands for, whatever its case and the spaces around it; else the word itself."""
     if not isinstance(word, str):

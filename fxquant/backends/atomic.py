@@ -1,3 +1,0 @@
-"""Moved."""
-
-from fxquant.backends.files.atomic import *  # noqa: F403
