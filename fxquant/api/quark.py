@@ -40,7 +40,7 @@ class ModelQuantizer:
         if self.config == eager or (example is None and hugging_face.default_example(model) is None):
             return quantize(model, eager, data)
         try:
-            prepared = prepare(model, self.config, example)
+            prepared = prepare(model, self.config, example, regions=False)
         except CaptureError as error:
             if not isinstance(model, nn.Module) or ADOPTED in model._modules:
                 raise
