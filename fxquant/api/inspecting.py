@@ -10,6 +10,7 @@ from fxquant.api.outputs import lower
 from fxquant.errors import ConfigError, InputError
 from fxquant.inspection import reporting
 from fxquant.inspection.report import Report
+from fxquant.models.module import is_lowered
 from fxquant.runs.modes import plain_modes
 
 
@@ -38,6 +39,6 @@ def inspect(
     if data is None:
         return report
     report = reporting.with_errors(report, model, reference, data, outputs, measured)
-    if reporting.is_lowered(model):
+    if is_lowered(model):
         return report
     return reporting.with_trial_lowering(report, functools.partial(lower, model))
