@@ -16,7 +16,6 @@ from fxquant.ir.program import Program
 from fxquant.ir.signature import DecoderInputs
 from fxquant.models import hugging_face
 from fxquant.models.calls import split_batch
-from fxquant.models.causal_lm import CausalLMModule
 from fxquant.models.module import ProgramModule
 from fxquant.models.module_calls import Arguments, unpadded_calls
 
@@ -70,8 +69,11 @@ def eager_batches(model: nn.Module, data: Iterable[object]) -> list[Arguments]:
 
 
 def _parts(module: ProgramModule, inputs: list[Tensor]) -> list[list[Tensor]]:
-    if not isinstance(module, CausalLMModule):
+    if not module.program.signature.is_causal_lm:
         return [inputs]
+    from fxquant.models.causal_lm import CausalLMModule  # it imports transformers, which is slow
+
+    assert isinstance(module, CausalLMModule)
     given = DecoderInputs.of(inputs)
     rows = max(_MOST_TOKENS // given.input_ids.shape[1], 1)
     parts = (x.split(rows) for x in (given.input_ids, given.attention_mask, given.position_ids))

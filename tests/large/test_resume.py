@@ -140,7 +140,7 @@ def test_two_runs_cannot_write_one_folder(tmp_path):
         (stage / "last").write_text("first writer")
         with pytest.raises(fq.BusyError), staged_folder(tmp_path / "out", "last"):
             pass
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "last"]
+    assert {path.name for path in tmp_path.rglob("*")} == {"out", "last", ".last.fxquant"}
 
 
 def test_what_cannot_be_checkpointed_is_refused_first(tmp_path):
