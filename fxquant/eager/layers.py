@@ -20,6 +20,7 @@ from fxquant.config.algorithms import (
 from fxquant.config.dtypes import Role
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig
+from fxquant.config.targets import get_target
 from fxquant.eager.modules import Matrix, QuantizedLayer, ReplacedModule
 from fxquant.errors import ConfigError
 from fxquant.ir.annotations import MODULE
@@ -124,10 +125,8 @@ def _check(config: Config) -> None:
                 "cle moves scales between layers, which needs a graph. Leave it out, or use graph mode."
             )
         if algorithm.is_rewrite and not config.runs_online_ops:
-            raise ConfigError(
-                f"In eager mode {algorithm.name} adds operators, which the target {config.target!r} cannot hold. "
-                "Leave it out, or use graph mode."
-            )
+            way_out = "Leave it out, or use graph mode."
+            get_target(config.target).refuse(algorithm.name, "in eager mode it adds operators", way_out)
 
 
 def _is_hinted(algorithm: AlgoConfig, name: str) -> bool:

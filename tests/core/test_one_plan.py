@@ -77,7 +77,7 @@ def checkpoint(quantized, folder, format):
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "quark"])
-@pytest.mark.parametrize("algorithms", [[], ["range_search"], ["gptq"]], ids=str)
+@pytest.mark.parametrize("algorithms", [[], ["range_search"], ["gptq"], ["qronos"]], ids=str)
 def test_both_modes_write_the_same_nvfp4_checkpoint(tmp_path, format, algorithms):
     config, data = fq.preset("nvfp4", algorithms=algorithms, target=format), [zoo.text_batch(4, 48)]
     graph = fq.convert(fq.calibrate(export_kit.prepare("two-layers", config), data))
@@ -116,7 +116,7 @@ def test_an_eager_checkpoint_names_the_same_float_layers(tmp_path, name, preset,
 
 
 def test_eager_mode_refuses_a_rewrite_that_the_target_cannot_hold():
-    with pytest.raises(fq.ConfigError, match="awq adds operators"):
+    with pytest.raises(fq.ConfigError, match="awq: in eager mode it adds operators"):
         fq.prepare(zoo.model("llama"), kit.eager(fq.preset("w4a16", algorithms=["awq"], target="quark")))
 
 

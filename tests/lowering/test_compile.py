@@ -94,6 +94,12 @@ def test_pieces_take_the_whole_models_group_size_and_roles():
     assert zoo.error(compiled(model, {**EXACT, "config": config}), expected, ids) < 1e-5
 
 
+class AfterBreak(nn.Linear):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return nn.functional.linear(x, self.weight)
+
+
 def test_a_language_models_pieces_share_one_plan_and_fused_scales(compilations, monkeypatch):
     model = export_kit.build("llama")
     attention = model.model.layers[0].self_attn
@@ -112,8 +118,7 @@ def test_a_language_models_pieces_share_one_plan_and_fused_scales(compilations, 
 
     monkeypatch.setattr(cpu, "lower_program", keep_codes)
     monkeypatch.setattr(pieces, "plan_layers", plan)
-    for module in (attention.v_proj, model.lm_head):
-        module.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    attention.v_proj.__class__ = model.lm_head.__class__ = AfterBreak
     with torch.no_grad():
         compiled(model, {"config": config})(zoo.tokens(1, 5), use_cache=False)
     del expected["model.embed_tokens"]  # Dynamo gives up the frame around a break in a loop
