@@ -6,7 +6,7 @@ import difflib
 import importlib
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
 
 
 class FxQuantError(Exception):
@@ -65,7 +65,7 @@ def warn(message: str) -> None:
     warnings.warn(message, FxQuantWarning, stacklevel=3)
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports an optional dependency. `purpose` opens the message, as in "Reading Parquet"."""
     try:
         return importlib.import_module(module)

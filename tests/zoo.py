@@ -125,7 +125,7 @@ DECODERS = ["llama", "qwen3", "gemma", "phi3", "opt", "gpt2", "mixtral"]
 
 @torch.no_grad()
 def randomize(model, seed=0):
-    """Moves gains, biases and BatchNorm statistics off their defaults, which hide mistakes."""
+    """Moves norm weights, biases and BatchNorm statistics off their defaults, which hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         noise = torch.randn(tensor.shape, generator=generator)
@@ -178,9 +178,9 @@ def error(module, reference, inputs):
 
 def with_outlier_channels():
     """A GPT-2 whose last norm makes three channels huge and nearly constant, as the real one's does."""
-    loud = build("gpt2")
+    model = build("gpt2")
     with torch.no_grad():
-        loud.transformer.ln_f.weight[[3, 20, 41]] = 6.0
-        loud.transformer.ln_f.bias[[3, 20, 41]] = 200.0
-        loud.lm_head.weight[:, [3, 20, 41]] *= 0.01
-    return loud
+        model.transformer.ln_f.weight[[3, 20, 41]] = 6.0
+        model.transformer.ln_f.bias[[3, 20, 41]] = 200.0
+        model.lm_head.weight[:, [3, 20, 41]] *= 0.01
+    return model

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, TypeGuard, Union
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -26,14 +26,14 @@ Model = Union[nn.Module, ExportedProgram, "onnx.ModelProto", str, os.PathLike[st
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "use_cache"}
 
 
-def is_onnx(model: object) -> bool:
+def is_onnx(model: object) -> TypeGuard[onnx.ModelProto | str | os.PathLike[str]]:
     """Whether `model` is an `onnx.ModelProto`, or the path of an ONNX file."""
     if isinstance(model, (str, os.PathLike)):
         return os.fspath(model).lower().endswith(".onnx") and not os.path.isdir(model)
     return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
 
 
-def capture(model: Any, example: object = None, *, holds_programs: bool = False) -> Program:
+def capture(model: object, example: object = None, *, holds_programs: bool = False) -> Program:
     """Traces the model, and checks the graph against it at other sizes. The model is left as it was."""
     if is_onnx(model):
         from fxquant.frontends.onnx import capture_onnx

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,36 +16,38 @@ from fxquant.frontends.torch import tracing
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face
 
+Guess = dict[str, Tensor] | tuple[Tensor]
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _USUAL_SIDES = {1: (16000, 128), 2: (224, 32, 28), 3: (16,)}
 
 
-def capture_meta(model: Any, example: Any = None) -> Program:
+def capture_meta(model: object, example: object = None) -> Program:
     """The weights of the result may be on the meta device, and its sizes fixed. It is for reading, not running."""
     if not isinstance(model, nn.Module):
         return capture(model, example)
     is_real = hugging_face.device_of(model).type != "meta"
-    twin = _on_meta(model) if is_real else model
+    shell = _on_meta(model) if is_real else model
     if example is None and hugging_face.default_example(model) is None:
-        example = guess_example(twin or model)
-    if is_real and twin is not None:
+        example = guess_example(shell or model)
+    if is_real and shell is not None:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FxQuantWarning)
-                return capture(twin, example)
+                return capture(shell, example)
         except CaptureError:  # the model may need its values after all
             pass
     return capture(model, example)
 
 
-def guess_example(model: nn.Module) -> Any:
+def guess_example(model: nn.Module) -> Guess | None:
     """A batch that the model accepts, or None."""
     fitting = (guess for guess in _guesses(model) if _runs(model, guess))
     return hugging_face.default_example(model) or next(fitting, None)
 
 
 def _on_meta(model: nn.Module) -> nn.Module | None:
-    memo: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    memo: dict[int, object] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     for weight in model.parameters():
         memo[id(weight)] = nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
     try:
@@ -54,8 +56,8 @@ def _on_meta(model: nn.Module) -> nn.Module | None:
         return None
 
 
-def _runs(model: nn.Module, example: Any) -> bool:
-    def call(module: nn.Module, tensors: Any) -> Any:
+def _runs(model: nn.Module, example: Guess) -> bool:
+    def call(module: nn.Module, tensors: Sequence[Tensor]) -> list[object]:
         return (
             module(**dict(zip(example, tensors, strict=True)))
             if isinstance(example, dict)
@@ -71,9 +73,9 @@ def _runs(model: nn.Module, example: Any) -> bool:
     return True
 
 
-def _guesses(model: nn.Module) -> Iterator[dict[str, Tensor] | tuple[Tensor]]:
+def _guesses(model: nn.Module) -> Iterator[Guess]:
     """Examples that would fit the model's first layer."""
-    first: Any = next(
+    first = next(
         (m for m in model.modules() if isinstance(m, (nn.Linear, nn.Embedding, *_CONVOLUTIONS))), None
     )
     convolution = next((m for m in model.modules() if isinstance(m, _CONVOLUTIONS)), None)
@@ -90,7 +92,7 @@ def _guesses(model: nn.Module) -> Iterator[dict[str, Tensor] | tuple[Tensor]]:
         yield named
 
 
-def _inputs(layer: Any, config: Any) -> Iterator[Tensor]:
+def _inputs(layer: Any, config: object) -> Iterator[Tensor]:
     if isinstance(layer, nn.Embedding):
         yield torch.zeros(2, 7, dtype=torch.int64)
     elif isinstance(layer, nn.Linear):

@@ -15,20 +15,19 @@ from fxquant.ir import guards
 from fxquant.ir.signature import Input, Signature
 from fxquant.models import gradients, hugging_face, memory, trees
 
-Run = Callable[[Sequence[Tensor]], Sequence[Any]]
+Run = Callable[[Sequence[Tensor]], Sequence[object]]
 
 _WAY_OUT = "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
 _UNSET_BY_NONE = {*hugging_face.OUTPUT_OPTIONS, "use_cache"}
 
 
-def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_batch(batch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A batch as (args, kwargs). It is a tensor, a tuple of arguments, or a mapping of keywords."""
 
-    def tensor(value: Any) -> Any:
-        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return (
-            torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if is_numeric else value
-        )
+    def tensor(value: object) -> object:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        return value
 
     if isinstance(batch, (Tensor, np.ndarray)):
         return (tensor(batch),), {}
@@ -43,7 +42,7 @@ def split_batch(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def name_arguments(
-    positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    positional: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, Any]:
     if len(args) > len(positional):
         raise InputError(
@@ -56,10 +55,12 @@ def name_arguments(
     return {**named, **kwargs}
 
 
-def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def name_file_inputs(
+    names: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
     """A call to an ONNX model. Names need not be identifiers, so one mapping may stand for the keywords."""
-    if len(args) == 1 and isinstance(feed := args[0], Mapping) and not kwargs:
-        args, kwargs = (), feed
+    if len(args) == 1 and isinstance(named_inputs := args[0], Mapping) and not kwargs:
+        args, kwargs = (), named_inputs
     named = split_batch(name_arguments(names, args, kwargs))[1]
     listed = ", ".join(map(repr, names))
     for name in named:
@@ -74,7 +75,10 @@ def name_file_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[
 
 
 def refuse_extras(
-    extras: Mapping[str, Any], defaults: Mapping[str, Any], known: Sequence[str], way_out: str = _WAY_OUT
+    extras: Mapping[str, object],
+    defaults: Mapping[str, object],
+    known: Sequence[str],
+    way_out: str = _WAY_OUT,
 ) -> None:
     """Arguments that the graph does not take are fine only where they ask for nothing."""
     for name, value in extras.items():
@@ -86,7 +90,7 @@ def refuse_extras(
             )
 
 
-def call(signature: Signature, run: Run, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call(signature: Signature, run: Run, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """A call as the model would have answered it, from `run`, which runs the graph."""
     given = _given(signature, args, kwargs)
     tensors, sizes = fitted(signature, given)
@@ -97,11 +101,11 @@ def call(signature: Signature, run: Run, args: Sequence[Any], kwargs: Mapping[st
     return trees.rebuild(signature.output, memory.restore(signature, given, sizes, outputs))
 
 
-def bind(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def bind(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
     return fitted(signature, _given(signature, args, kwargs))[0]
 
 
-def _given(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def _given(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
     naming = name_file_inputs if signature.is_file else name_arguments
     named = naming(signature.positional, args, kwargs)
     extras = {name: value for name, value in named.items() if name not in signature.arguments}
@@ -113,12 +117,12 @@ def _given(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any])
             and isinstance(named.get(entry.default[1]), Tensor)
         ):
             named[entry.name] = torch.full_like(named[entry.default[1]], entry.default[0], dtype=entry.dtype)
-    leaves: list[Any] = [None] * len(signature.inputs)
+    leaves: dict[int, Tensor] = {}
     for name, tree in signature.arguments.items():
         if name not in named and ("value" not in tree or name not in signature.defaults):
             raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
         trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
-    return leaves
+    return [leaves[index] for index in range(len(signature.inputs))]
 
 
 def fitted(signature: Signature, given: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:

@@ -13,7 +13,7 @@ from fxquant.config.fields import class_name
 
 @contextlib.contextmanager
 def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Some models adapt to a call for good, as one that shrinks its window to a small picture does."""
+    """Some models adapt to a call for good, as one that shrinks its window to a small image does."""
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     copies = [dict(table) for table in tables]
     try:

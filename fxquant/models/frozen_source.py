@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fxquant.ir.program import Program
+
+if TYPE_CHECKING:
+    from fxquant.models.module import ProgramModule
 
 Readers = dict[str, Callable[[], Tensor]]
 
@@ -23,7 +26,7 @@ class FrozenSource:
     outline: Program  # its weights are on the meta device
     readers: Readers  # each gives a tensor that may be shared, and must not be written to
     device: torch.device
-    lower: Callable[[Program], Any]  # gives the lowered module
+    lower: Callable[[Program], ProgramModule]
 
     def weights(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self.readers[name]().to(self.device, copy=True) for name in names}

@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -18,7 +19,7 @@ from fxquant.ir.program import Program
 from fxquant.models import side_files
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _NAMES_CODE = re.compile(r"implementation|auto_map|remote_code|use_kernels|pretrained_backbone")
 # What these arguments mean when they are left out.
@@ -30,7 +31,7 @@ def is_pretrained_model(model: object) -> TypeGuard[PreTrainedModel]:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
-def is_causal_lm(model: Any) -> bool:
+def is_causal_lm(model: object) -> bool:
     return (
         is_pretrained_model(model)
         and model.can_generate()
@@ -50,7 +51,7 @@ def accepts(model: nn.Module, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 
 
-def accepts_in_generate(model: Any, name: str) -> bool:
+def accepts_in_generate(model: PreTrainedModel, name: str) -> bool:
     return name in inspect.signature(model.generate).parameters
 
 
@@ -58,26 +59,28 @@ def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-def sample_tokens(model: Any, batch: int, length: int, device: Any = None) -> Tensor:
+def sample_tokens(
+    model: PreTrainedModel, batch: int, length: int, device: torch.device | str | None = None
+) -> Tensor:
     vocabulary = model.config.get_text_config().vocab_size
     generator = torch.Generator().manual_seed(1000 * batch + length)
     ids = torch.randint(min(4, vocabulary - 1), min(vocabulary, 1000), (batch, length), generator=generator)
     return ids.to(device or device_of(model))
 
 
-def default_example(model: Any) -> dict[str, Tensor] | None:
+def default_example(model: object) -> dict[str, Tensor] | None:
     if not is_pretrained_model(model) or model.main_input_name != "input_ids":
         return None
     return with_decoder_ids(model, {"input_ids": sample_tokens(model, 2, 7)})
 
 
-def is_encoder_decoder_lm(model: Any) -> bool:
+def is_encoder_decoder_lm(model: PreTrainedModel) -> bool:
     """For a transformers model, or one of ours that stands in for it."""
     is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     return bool(is_encoder_decoder and hasattr(model, "can_generate") and model.can_generate())
 
 
-def with_decoder_ids(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def with_decoder_ids(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with some tokens for the decoder of an encoder-decoder model that was given none."""
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     given = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -88,7 +91,7 @@ def with_decoder_ids(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {**arguments, "decoder_input_ids": sample_tokens(model, len(tensors[0]), 5, tensors[0].device)}
 
 
-def optional_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, tuple[int, str]]:
+def optional_inputs(model: object, arguments: Mapping[str, object]) -> dict[str, tuple[int, str]]:
     """Inputs that the graph should take whether or not the example has them: (fill value, shaped like)."""
     if not is_pretrained_model(model):
         return {}
@@ -105,12 +108,18 @@ def optional_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, tuple[in
     }
 
 
-def without_labels(arguments: dict[str, Any], config: Any) -> dict[str, Any]:
+def without_labels(arguments: dict[str, Any], config: PreTrainedConfig | None) -> dict[str, Any]:
     """Data sets carry labels, which a graph has no use for, except as an encoder-decoder's decoder input."""
     labels = arguments.get("labels")
     arguments = {name: value for name, value in arguments.items() if name != "labels"}
     start = getattr(config, "decoder_start_token_id", None)
-    if labels is not None and start is not None and config.is_encoder_decoder and labels.dim() == 2:
+    if (
+        labels is not None
+        and config
+        and start is not None
+        and config.is_encoder_decoder
+        and labels.dim() == 2
+    ):
         shifted = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
         if arguments.get("decoder_input_ids") is None:
             arguments["decoder_input_ids"] = shifted.clamp(min=0)
@@ -118,7 +127,7 @@ def without_labels(arguments: dict[str, Any], config: Any) -> dict[str, Any]:
     return arguments
 
 
-def describe(model: Any, metadata: Metadata) -> Metadata:
+def describe(model: object, metadata: Metadata) -> Metadata:
     """`metadata` with the facts that let a program stand in for the model."""
     if not is_pretrained_model(model):
         return metadata
@@ -147,7 +156,7 @@ def writes_text_from_encoder(program: Program) -> bool:
     )
 
 
-def config_of(program: Program) -> Any:
+def config_of(program: Program) -> PreTrainedConfig | None:
     """The transformers config that `describe` recorded, or None."""
     if program.metadata.hf_config is None:
         return None
@@ -181,7 +190,7 @@ def built_from(program: Program) -> PreTrainedModel:
     return model
 
 
-def _without_code(value: Any) -> Any:
+def _without_code(value: object) -> object:
     """A config without the fields that can name code or weights on the hub."""
     if isinstance(value, list):
         return [_without_code(item) for item in value]

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx
@@ -84,7 +84,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 
 def in_two_layouts(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Contiguous copies; and pictures with their channels last, and anything else with gaps."""
+    """Contiguous copies; and images with their channels last, and anything else with gaps."""
     others = [
         x.clone(memory_format=torch.channels_last) if x.dim() == 4 else torch.stack([x, x], dim=-1)[..., 0]
         for x in tensors
@@ -92,11 +92,11 @@ def in_two_layouts(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors], others]
 
 
-def _is_dense_type(value: Any) -> bool:
+def _is_dense_type(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 
-def first_alias(tensor: Tensor, others: Sequence[Any]) -> int | None:
+def first_alias(tensor: Tensor, others: Sequence[object]) -> int | None:
     storage = tensor.untyped_storage()
     return next(
         (i for i, x in enumerate(others) if _is_dense_type(x) and x.untyped_storage() is storage), None
@@ -178,7 +178,9 @@ def restore(
     return known[len(given) :]
 
 
-def _fresh(output: Tensor, order: tuple[int, ...] | None, others: Sequence[Any], is_constant: bool) -> Tensor:
+def _fresh(
+    output: Tensor, order: tuple[int, ...] | None, others: Sequence[object], is_constant: bool
+) -> Tensor:
     """The values in memory of their own, with the axes in this order."""
     may_alias = is_constant or torch.compiler.is_dynamo_compiling() or first_alias(output, others) is not None
     if not may_alias and (order is None or _has_order(output, order)):

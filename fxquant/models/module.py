@@ -41,7 +41,7 @@ class ProgramModule(QuantizedModel):
     def device(self) -> torch.device:
         return self.program.device if self.source is None else self.source.device
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return calls.call(self.program.signature, self.run_graph, args, kwargs)
 
     def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
@@ -58,7 +58,7 @@ class ProgramModule(QuantizedModel):
                 f"The model cannot run on {shapes}: {first_line(error)}. Check the sizes and the range of any ids."
             ) from error
 
-    def unpadded_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> padding.Unpadded:
+    def unpadded_inputs(self, args: Sequence[object], kwargs: dict[str, object]) -> padding.Unpadded:
         """A calibration batch as one or more sets of graph inputs with no padding in them."""
         signature = self.program.signature
         named = calls.name_arguments(signature.positional, args, kwargs)
@@ -177,7 +177,7 @@ class ProgramModule(QuantizedModel):
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["formats"] = module_state.formats_of(self.outline)
 
-    def check_state(self, state_dict: Mapping[str, Any], prefix: str, strict: bool) -> None:
+    def check_state(self, state_dict: Mapping[str, object], prefix: str, strict: bool) -> None:
         """Refuses a state dict that does not fit. PyTorch would first load as much of it as does."""
         formats = getattr(state_dict, "_metadata", {}).get(prefix[:-1], {}).get("formats")
         given = module_state.checked_entries(self.outline, self.device, state_dict, prefix, formats)
@@ -187,12 +187,12 @@ class ProgramModule(QuantizedModel):
             raise module_state.StateError.about(f"the model has no {strays[0]} ({len(strays)} in all)")
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+        self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False
+    ) -> object:
         self.check_state(state_dict, "", strict)
         return super().load_state_dict(state_dict, strict, assign)
 
-    def _strays(self, state_dict: Mapping[str, Any], prefix: str) -> list[str]:
+    def _strays(self, state_dict: Mapping[str, object], prefix: str) -> list[str]:
         own = module_state.entries(self.outline)
         added = {*self._modules, *self._parameters, *self._buffers} - {"graph_module"}
         keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
@@ -200,7 +200,7 @@ class ProgramModule(QuantizedModel):
 
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Any],
+        state_dict: dict[str, object],
         prefix: str,
         local_metadata: dict[str, Any],
         strict: bool,
@@ -234,9 +234,9 @@ class ProgramModule(QuantizedModel):
         if self.source is None:
             self.program.carried = program.carried
             return self._set_weights(program.weights)
-        twin = self.source.lower(program)
-        twin.program.metadata = self.program.metadata
-        vars(self).update(program=twin.program, graph_module=twin.graph_module, source=twin.source)
+        lowered = self.source.lower(program)
+        lowered.program.metadata = self.program.metadata
+        vars(self).update(program=lowered.program, graph_module=lowered.graph_module, source=lowered.source)
         return self._forget_derived()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -252,14 +252,14 @@ class ProgramModule(QuantizedModel):
         if self.hides_parameters:
             self.hide_parameters()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A lowered model is lowered again when it is read, for the CPU that reads it."""
         lower = None if self.source is None else self.source.lower
         return _rebuild, (self.frozen_program(), lower, self.program.metadata), self.__getstate__()
 
-    def _twin(self, program: Program) -> Self:
-        twin = type(self)(program)
-        return twin if self.source is None else twin.set_source(self.source)
+    def _like(self, program: Program) -> Self:
+        other = type(self)(program)
+        return other if self.source is None else other.set_source(self.source)
 
     def _shallow_program(self) -> Program:
         """Nothing ever changes a lowered program's kernels, so its copies share them."""
@@ -270,20 +270,20 @@ class ProgramModule(QuantizedModel):
         )
 
     def __copy__(self) -> Self:
-        twin = self._twin(self._shallow_program())
-        twin.__setstate__(self.__getstate__())
-        return twin
+        other = self._like(self._shallow_program())
+        other.__setstate__(self.__getstate__())
+        return other
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         program = self._shallow_program()
         if self.source is None:
             program = module_state.with_entries(
                 program, module_state.map_tied(torch.clone, module_state.entries(program))
             )
-        twin = self._twin(program)
-        memo |= {id(self): twin, id(self.program): program, id(self.graph_module): twin.graph_module}
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        other = self._like(program)
+        memo |= {id(self): other, id(self.program): program, id(self.graph_module): other.graph_module}
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
 
 def is_lowered(model: nn.Module) -> bool:
@@ -293,7 +293,9 @@ def is_lowered(model: nn.Module) -> bool:
     )
 
 
-def _rebuild(program: Program, lower: Any, metadata: Metadata) -> ProgramModule:
+def _rebuild(
+    program: Program, lower: Callable[[Program], ProgramModule] | None, metadata: Metadata
+) -> ProgramModule:
     from fxquant.models import as_module
 
     module: ProgramModule = (lower or as_module)(program)

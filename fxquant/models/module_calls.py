@@ -16,7 +16,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def unpadded_calls(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[list[Arguments], str | None]:
     """Calls that hold the batch's real tokens and no labels, and a notice if the padding had to be guessed."""
     positional = positional_names(model, len(args))[: len(args)]
@@ -30,7 +30,7 @@ def unpadded_calls(
         part = named | dict(zip(tensors, values, strict=True))
         return tuple(part.pop(name) for name in positional), part
 
-    def run(values: list[Tensor]) -> list[Any]:
+    def run(values: list[Tensor]) -> list[object]:
         args, kwargs = as_call([value.to(hugging_face.device_of(model)) for value in values])
         with evaluating(model):
             return tree_leaves(model(*args, **kwargs))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -53,14 +52,14 @@ def formats_of(program: Program) -> str:
 
 
 def checked_entries(
-    program: Program, device: torch.device, state: Mapping[str, Any], prefix: str, formats: str | None
+    program: Program, device: torch.device, state: Mapping[str, object], prefix: str, formats: str | None
 ) -> dict[str, Tensor]:
     """Those of the program's entries that `state` has under `prefix`."""
     own = entries(program)
-    given = {key: state[prefix + key] for key in own if prefix + key in state}
-    if given and formats not in (None, formats_of(program)):
+    found, given = {key: state[prefix + key] for key in own if prefix + key in state}, {}
+    if found and formats not in (None, formats_of(program)):
         raise StateError.about("its codes are of other number formats")
-    for key, new in given.items():
+    for key, new in found.items():
         old = own[key]
         if not isinstance(new, Tensor):
             raise StateError.about(f"{prefix}{key} is a {type(new).__name__}")
@@ -71,12 +70,13 @@ def checked_entries(
             )
         if new.is_meta and device.type != "meta":
             raise StateError.about(f"{prefix}{key} is on the meta device")
+        given[key] = new
     return given
 
 
 def map_tied(change: Callable[[Tensor], Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor changed. Those that were the same memory still are."""
-    results: dict[Any, Tensor] = {}
+    results: dict[Hashable, Tensor] = {}
     keys = {
         name: (x.data_ptr() or id(x), x.device, x.dtype, x.shape, x.stride()) for name, x in tensors.items()
     }

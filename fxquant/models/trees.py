@@ -14,13 +14,15 @@ import importlib
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from fxquant.config.fields import class_name
+from fxquant.config.fields import JsonObject, class_name
 from fxquant.errors import CaptureError, InputError
+
+Tree = JsonObject
 
 _record_classes: dict[str, type] = {}
 
@@ -40,13 +42,13 @@ def is_constant(value: object) -> bool:
     return value is None or isinstance(value, (bool, int, float, str))
 
 
-def _record_fields(value: Any) -> dict[str, Any] | None:
+def _record_fields(value: object) -> dict[str, object] | None:
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def flatten(value: Any, leaves: list[Any], where: str) -> Any:
+def flatten(value: object, leaves: list[Any], where: str) -> Tree:
     """Appends the tensors in `value` to `leaves`, and returns the tree around them."""
     if isinstance(value, (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)):
         leaves.append(value)
@@ -69,7 +71,7 @@ def flatten(value: Any, leaves: list[Any], where: str) -> Any:
     )
 
 
-def rebuild(tree: Any, leaves: Sequence[Any]) -> Any:
+def rebuild(tree: Tree, leaves: Sequence[object]) -> Any:
     if "leaf" in tree:
         return leaves[tree["leaf"]]
     if "value" in tree:
@@ -83,13 +85,13 @@ def rebuild(tree: Any, leaves: Sequence[Any]) -> Any:
         return _record_class(tree["record"], tuple(fields))(**fields)
     if "dict" in tree:
         return {key: rebuild(child, leaves) for key, child in tree["dict"]}
-    items = [rebuild(child, leaves) for child in tree.get("list", tree.get("tuple"))]
+    items = [rebuild(child, leaves) for child in tree["list" if "list" in tree else "tuple"]]
     return items if "list" in tree else torch.Size(items) if "is_size" in tree else tuple(items)
 
 
-def leaves_like(tree: Any, value: Any) -> list[Any]:
+def leaves_like(tree: Tree, value: object) -> list[object]:
     """The tensors and sizes of a result, at the places where tracing found them; none if it has other places."""
-    leaves: dict[int, Any] = {}
+    leaves: dict[int, object] = {}
     try:
         collect(tree, value, leaves, "", (Tensor, int, float))
     except InputError:
@@ -97,7 +99,9 @@ def leaves_like(tree: Any, value: Any) -> list[Any]:
     return [leaves[index] for index in sorted(leaves)]
 
 
-def collect(tree: Any, value: Any, leaves: Any, where: str, kinds: tuple[type, ...] = (Tensor,)) -> None:
+def collect(
+    tree: Tree, value: object, leaves: dict[int, Any], where: str, kinds: tuple[type, ...] = (Tensor,)
+) -> None:
     """Puts the tensors of `value` into `leaves`, if `value` has the structure and constants of `tree`."""
     if "leaf" in tree:
         if not isinstance(value, kinds):
@@ -113,7 +117,7 @@ def collect(tree: Any, value: Any, leaves: Any, where: str, kinds: tuple[type, .
         expected = tree.get("fields") or dict(
             tree.get("dict") or enumerate(tree.get("list") or tree.get("tuple", ()))
         )
-        given: Any = _record_fields(value) or value
+        given = _record_fields(value) or value
         if isinstance(given, (list, tuple)):
             given = dict(enumerate(given))
         if not isinstance(given, Mapping) or set(given) != set(expected):
@@ -122,12 +126,12 @@ def collect(tree: Any, value: Any, leaves: Any, where: str, kinds: tuple[type, .
             collect(child, given[key], leaves, f"{where}[{key!r}]", kinds)
 
 
-def _record_class(name: str, fields: tuple[str, ...]) -> Any:
+def _record_class(name: str, fields: tuple[str, ...]) -> type:
     return _record_classes.get(name) or _stored_record_class(name, fields)
 
 
 @functools.cache
-def _stored_record_class(name: str, fields: tuple[str, ...]) -> Any:
+def _stored_record_class(name: str, fields: tuple[str, ...]) -> type:
     """The class that a saved model names, if it is at hand; otherwise a named tuple with its fields."""
     module_name, _, short_name = name.rpartition(".")
     if re.fullmatch(r"transformers\.(modeling_outputs|models\.\w+\.modeling_\w+)", module_name):
@@ -139,7 +143,7 @@ def _stored_record_class(name: str, fields: tuple[str, ...]) -> Any:
     return found if _only_holds_values(found) else collections.namedtuple("Output", fields)
 
 
-def _only_holds_values(found: Any) -> bool:
+def _only_holds_values(found: object) -> TypeGuard[type]:
     """A file chooses the class that a result is built by calling, so the class must have no code to run."""
     if not (isinstance(found, type) and (dataclasses.is_dataclass(found) or hasattr(found, "_asdict"))):
         return False

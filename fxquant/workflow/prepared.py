@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ from fxquant.recipes.pipeline import Pipeline
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow.learner import Calibrating
 from fxquant.workflow.running import Run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def no_data_error(reason: str) -> DataError:
@@ -116,13 +119,13 @@ class Prepared(Calibrating):
             self.float_model if self.program.signature.is_causal_lm and self.device.type != "meta" else None
         )
 
-    def source_tokenizer(self) -> Any:
+    def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return side_files.tokenizer_of(self.source, None)
 
     def why_weights_are_fixed(self) -> str | None:
         return "it has been calibrated with the weights that it has" if self.calls else None
 
-    def _follow_weights(self, _: Any = None) -> None:
+    def _follow_weights(self, _: object = None) -> None:
         self.source.weights = {name: self.program.weights[name] for name in self.source.weights}
         self.source.carried = self.program.carried
 
@@ -132,8 +135,8 @@ class Prepared(Calibrating):
         return self
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> object:
         self.float_model.check_state(state_dict, "float_model.", strict)
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -145,13 +148,13 @@ class Prepared(Calibrating):
         self.float_model.requires_grad_(requires_grad)
         return self
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         output = self.float_model(*args, **kwargs)
         if kwargs.get("cache") is None and kwargs.get("past_key_values") is None:
             self.learn(args, kwargs, self.float_model.device)
         return output
 
-    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, *args: object, **kwargs: object) -> object:
         output = self.float_model.generate(*args, **kwargs)
         sequences, signature = getattr(output, "sequences", output), self.program.signature
         if signature.is_causal_lm:
@@ -166,7 +169,7 @@ class Prepared(Calibrating):
         return output
 
     @plain_modes()
-    def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:
+    def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:
         number, self.calls = self.calls, self.calls + 1
         unpadded = self.float_model.unpadded_inputs(args, kwargs)
         self.note_padding(unpadded.notice)
@@ -267,7 +270,7 @@ class Prepared(Calibrating):
     def _accept(self, result: Program, batches: list[list[Tensor]], device: torch.device) -> None:
         count = len(result.results)
 
-        def run(program: Program, inputs: list[Tensor]) -> list[Any]:
+        def run(program: Program, inputs: list[Tensor]) -> list[object]:
             return run_program(program, program.signature.with_initial_state(inputs), device)[:count]
 
         def control() -> float:

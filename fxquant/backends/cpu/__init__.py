@@ -93,6 +93,3 @@ class CpuTarget(KernelTarget):
             partition.partition(program, library, shared.constants)
         lowering.own_codes(program)
         return program
-
-
-lower = CpuTarget().lower

@@ -22,6 +22,3 @@ class GpuTarget(KernelTarget):
         lowering.report_simulations(program)
         lowering.own_codes(program)
         return program
-
-
-lower = GpuTarget().lower

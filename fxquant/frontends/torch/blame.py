@@ -52,7 +52,7 @@ def short_place(filename: str, line: int) -> str:
     return f"{Path(filename).name}, line {line}"
 
 
-class Step(NamedTuple):
+class ExecutedLine(NamedTuple):
     filename: str
     line: int
     instruction: int
@@ -62,7 +62,7 @@ class Step(NamedTuple):
         return _describe(model, self.owner, self.filename, self.line)
 
 
-def parting(first: Callable[[], Any], second: Callable[[], Any]) -> Step | None:
+def parting(first: Callable[[], object], second: Callable[[], object]) -> ExecutedLine | None:
     """Where two calls of the model first take different paths through its Python code, if they do."""
     last = None
     for step, other in zip(_steps(first), _steps(second), strict=False):
@@ -78,10 +78,10 @@ def _owner(frame: FrameType | None) -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-def _steps(call: Callable[[], Any]) -> list[Step]:
+def _steps(call: Callable[[], object]) -> list[ExecutedLine]:
     steps = []
 
-    def trace(frame: FrameType, event: str, _: Any) -> Any:
+    def trace(frame: FrameType, event: str, _: object) -> Any:
         filename = frame.f_code.co_filename
         if event == "call":
             # A library's helpers branch on sizes to pick faster paths; the model's own code is what counts.
@@ -90,7 +90,7 @@ def _steps(call: Callable[[], Any]) -> list[Step]:
                 return None
             frame.f_trace_opcodes = True  # both arms of a conditional expression share one line
         elif event == "opcode":
-            steps.append(Step(filename, frame.f_lineno, frame.f_lasti, _owner(frame)))
+            steps.append(ExecutedLine(filename, frame.f_lineno, frame.f_lasti, _owner(frame)))
         return trace
 
     previous = sys.gettrace()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from fxquant.compat import transformers_api
 from fxquant.errors import LoadError
 from fxquant.ir.program import Carried, Event, Program
 from fxquant.models import checkpoint, hugging_face, pretrained, side_files
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _STEP = "source"
 _ANNOUNCED_SHARE = 0.01  # of the weights; less than this is only listed in the report
@@ -68,7 +71,7 @@ def _prefixes(name: str) -> list[str]:
     return [".".join(words[:count]) for count in range(1, len(words) + 1)]
 
 
-def from_files(model: Any, events: list[Event]) -> Carried:
+def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     """What a float transformers model's files hold beside it.
 
     One that the user loaded does not say from which revision or subfolder, and may have been trained since. So only
@@ -121,7 +124,7 @@ def _candidates(name: str) -> list[Path]:
     return [path.parent for path in configs]
 
 
-def _unloaded(model: Any, folder: Path) -> dict[str, Tensor] | None:
+def _unloaded(model: PreTrainedModel, folder: Path) -> dict[str, Tensor] | None:
     """The folder's tensors that the model's class does not load. None if the others are not the model's."""
     try:
         tensors = checkpoint.tensors_in(checkpoint.weight_files(str(folder), model.config))
@@ -147,7 +150,7 @@ def _is_same(stored: Tensor, own: Tensor, vocabulary: int | None) -> bool:
     return all(torch.equal(theirs.to(ours), ours) for theirs, ours in pieces)
 
 
-def _is_obsolete(model: Any, key: str) -> bool:
+def _is_obsolete(model: PreTrainedModel, key: str) -> bool:
     """A mask or a table of a module that the class still has. It also ignores whole modules, which are weights."""
     if not transformers_api.ignores_on_load(model, key):
         return False
@@ -156,7 +159,7 @@ def _is_obsolete(model: Any, key: str) -> bool:
     return key.endswith(".inv_freq") or bool({owner, f"{model.base_model_prefix}.{owner}"} & paths)
 
 
-def _is_whole(model: Any, folder: Path) -> bool:
+def _is_whole(model: PreTrainedModel, folder: Path) -> bool:
     """Whether the user loaded all that the folder's own class would, and not just its first layers or its base."""
     try:
         return pretrained.skeleton(folder).state_dict().keys() == model.state_dict().keys()

@@ -33,7 +33,7 @@ def has_autocast(program: Program) -> bool:
 
 
 def remove_mutations(program: Program) -> bool:
-    """Swaps in-place operators for their functional twins.
+    """Swaps in-place operators for their functional variants.
 
     Returns False where another view of the written tensor is read later. That needs PyTorch's full
     functionalization, which traces the model a second time.
@@ -45,13 +45,13 @@ def remove_mutations(program: Program) -> bool:
         source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
         shared = aliases.get(source, []) if source else []
         if schema is not None and schema.is_mutable:
-            twin = _functional_twin(node.target)
+            variant = _functional_variant(node.target)
             readers = (user for alias in shared for user in alias.users if user in order)
             is_read_later = any(order[user] > order[node] for user in readers)
-            if twin is None or source is None or is_read_later or shared[0].op == "get_attr":
+            if variant is None or source is None or is_read_later or shared[0].op == "get_attr":
                 return False
-            node.target = twin
-            # Writing in place keeps the dtype, where the twin might promote it.
+            node.target = variant
+            # Writing in place keeps the dtype, where the variant might promote it.
             cast = program.insert_after(node, aten.to.dtype, node, TRACED_DTYPE.of(node))
             node.replace_all_uses_with(cast, delete_user_cb=lambda user, cast=cast: user is not cast)
             aliases[cast] = [cast]
@@ -63,13 +63,13 @@ def remove_mutations(program: Program) -> bool:
     return True
 
 
-def _is_view(node: fx.Node, schema: Any) -> bool:
+def _is_view(node: fx.Node, schema: torch.FunctionSchema) -> bool:
     if schema is None:  # getitem, of a list of views or of fresh tensors
         return node.op == "call_function"
     return node.target in _SECRET_ALIASES or any(result.alias_info for result in schema.returns)
 
 
-def _functional_twin(target: Any) -> Any:
+def _functional_variant(target: Any) -> Any:
     name = target.overloadpacket.__name__
     name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(aten, name, None) if target.namespace == "aten" else None
@@ -77,8 +77,12 @@ def _functional_twin(target: Any) -> Any:
     def parameters(overload: Any) -> list[tuple[str, str]]:
         return [(entry.name, str(entry.type)) for entry in torch_api.parameters_of(overload)]
 
-    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    variants = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next(
-        (t for t in twins if not torch_api.schema_of(t).is_mutable and parameters(t) == parameters(target)),
+        (
+            t
+            for t in variants
+            if not torch_api.schema_of(t).is_mutable and parameters(t) == parameters(target)
+        ),
         None,
     )

@@ -22,12 +22,12 @@ from fxquant.models import calls, habits, hugging_face, memory, trees
 Groups = list[list[sizes.Place]]
 
 
-def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
+def capture_module(model: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Program:
     positional = calls.positional_names(model, len(args))
     arguments = calls.name_arguments(positional, args, kwargs)
     parameters = inspect.signature(model.forward).parameters
     defaults = {name: p.default for name, p in parameters.items() if trees.is_constant(p.default)}
-    fixed: dict[str, Any] = {}
+    fixed: dict[str, object] = {}
     if hugging_face.is_pretrained_model(model):
         arguments = hugging_face.without_labels(arguments, model.config)
         arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -88,27 +88,27 @@ def capture_module(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
 class _Caller:
     """Calls a model with a graph's inputs, and gives a graph's outputs."""
 
-    argument_trees: dict[str, Any]
+    argument_trees: dict[str, trees.Tree]
     positional: tuple[str, ...]
-    fixed: dict[str, Any]
+    fixed: dict[str, object]
     writes: tuple[int, ...] = ()
-    tree: Any = None  # of the latest result
+    tree: trees.Tree = dataclasses.field(default_factory=dict)  # of the latest result
     is_settled: bool = False  # once traced, the tree stays: only tracing tells a size from a constant
 
-    def __call__(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[Any]:
+    def __call__(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[object]:
         leaves = [leaf.clone() if index in self.writes else leaf for index, leaf in enumerate(leaves)]
         return [*self.results(model, leaves), *(leaves[index] for index in self.writes)]
 
     def arguments(self, leaves: Sequence[Tensor]) -> dict[str, Any]:
         return {name: trees.rebuild(tree, leaves) for name, tree in self.argument_trees.items()}
 
-    def results(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[Any]:
+    def results(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[object]:
         named = self.arguments(leaves)
         leading = [named.pop(name) for name in self.positional]
         output = model(*leading, **named, **self.fixed)
         if self.is_settled:
             return trees.leaves_like(self.tree, output)
-        results: list[Any] = []
+        results: list[object] = []
         self.tree = trees.flatten(output, results, "The model's output")
         return results
 

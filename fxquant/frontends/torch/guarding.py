@@ -38,7 +38,7 @@ def symbols_of(exported: ExportedProgram, dims: Sequence[Sequence[Formula]]) -> 
     return Symbols(exported, dims)
 
 
-def try_model(flat: tracing.FlatModel, tensors: Sequence[Tensor]) -> list[Any] | None:
+def try_model(flat: tracing.FlatModel, tensors: Sequence[Tensor]) -> list[object] | None:
     """The model's outputs, or None where the model itself refuses these inputs."""
     try:
         return flat.trial(tensors)
@@ -46,7 +46,7 @@ def try_model(flat: tracing.FlatModel, tensors: Sequence[Tensor]) -> list[Any] |
         return None
 
 
-def agrees(program: Program, tensors: Sequence[Tensor], expected: list[Any]) -> bool:
+def agrees(program: Program, tensors: Sequence[Tensor], expected: list[object]) -> bool:
     try:
         if program.device.type == "meta":  # there are no values to compare
             return True
@@ -67,7 +67,7 @@ def is_about_layout(guard: Guard) -> bool:
 
 
 def _cuts_ordinary_calls(guard: Guard) -> bool:
-    """Pictures mostly keep their size, and an equation only fixes a size as the example has it."""
+    """Images mostly keep their size, and an equation only fixes a size as the example has it."""
     match guard.condition:
         case ("==", left, right) if 0 not in (left, right):
             return False
@@ -128,7 +128,7 @@ class Trials:
         """Whether a call of these sizes would meet the guards, and get other results than the model's."""
         return all(guard.holds(sizes) for guard in kept) and self.verdict(sizes) == "differs"
 
-    def _parting_step(self, sizes: Sizes) -> blame.Step | None:
+    def _parting_step(self, sizes: Sizes) -> blame.ExecutedLine | None:
         traced, other = self.inputs_at(self.traced), self.inputs_at(sizes)
         return blame.parting(lambda: self.flat.trial(traced), lambda: self.flat.trial(other))
 

@@ -196,10 +196,13 @@ class SizeCheck:
         """The axes at which a size of 1 means to the model what that one entry, repeated, means to the graph."""
         found = []
         for places in self.places.values():
+            if len(places) == 1:
+                continue
             good: list[Place] = []
-            for place in places if len(places) > 1 else ():
+            for place in places:
                 together = [[*good, place]] if 0 < len(good) < len(places) - 1 else []
-                good += [place] if all(map(self._can_broadcast, [[place], *together])) else []
+                if all(map(self._can_broadcast, [[place], *together])):
+                    good.append(place)
             found += good
         return found
 

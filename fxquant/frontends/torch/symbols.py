@@ -61,7 +61,7 @@ class Symbols:
         ]
         self.meanings = {size: meaning for size, meaning in reversed(self.axes) if size.is_Symbol}
 
-    def _named(self, expression: Any) -> Any:
+    def _named(self, expression: sympy.Basic) -> sympy.Basic:
         return torch_api.simplified(self.fake, expression).xreplace(self.meanings)
 
     def views(self) -> list[tuple[Formula, ...] | None]:
@@ -69,7 +69,7 @@ class Symbols:
         results = self.exported.graph.output_node().args[0]
         return [self._view(getattr(node, "meta", {}).get("val")) for node in results]
 
-    def _view(self, value: Any) -> tuple[Formula, ...] | None:
+    def _view(self, value: object) -> tuple[Formula, ...] | None:
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
             return None
         numbers = (value.storage_offset(), *value.stride())
@@ -116,7 +116,7 @@ def _depth(formula: Formula) -> int:
     return 1 + max(map(_depth, formula[1:])) if isinstance(formula, tuple) else 0
 
 
-def _expression(size: Any) -> Any:
+def _expression(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
@@ -124,7 +124,7 @@ class _Dimension(sympy.Symbol):
     """Tells our names from tracing's."""
 
 
-def _meaning(dim: Formula) -> Any:
+def _meaning(dim: Formula) -> sympy.Expr:
     if isinstance(dim, tuple):
         return sympy.Add(*map(_meaning, dim[1:]))
     return _Dimension(dim, integer=True, nonnegative=True) if isinstance(dim, str) else sympy.Integer(dim)
@@ -137,7 +137,7 @@ def _place(frame: Any) -> str:
     return blame.short_place(frame.filename, frame.lineno) if is_model else ""
 
 
-def _formula(expression: Any) -> Formula | None:
+def _formula(expression: sympy.Basic) -> Formula | None:
     if isinstance(expression, _Dimension):
         return str(expression)
     if isinstance(expression, sympy.logic.boolalg.BooleanAtom) or expression.is_Integer:

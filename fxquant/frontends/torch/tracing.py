@@ -32,25 +32,27 @@ _PREFIX = "model."
 class FlatModel(nn.Module):
     """A model behind a function from tensors to a list of tensors."""
 
-    def __init__(self, model: nn.Module, call: Callable[[nn.Module, Sequence[Tensor]], list[Any]]) -> None:
+    def __init__(
+        self, model: nn.Module, call: Callable[[nn.Module, Sequence[Tensor]], Sequence[object]]
+    ) -> None:
         super().__init__()
         self.model, self.call = model, call
 
-    def forward(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return self.call(self.model, tensors)
+    def forward(self, tensors: Sequence[Tensor]) -> list[object]:
+        return list(self.call(self.model, tensors))
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def run(self, tensors: Sequence[Tensor]) -> list[object]:
         copies = [tensor.clone() for tensor in tensors]  # a model may write to its inputs
         with shapes_only(any(tensor.is_meta for tensor in copies)):
             return self(copies)
 
-    def trial(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def trial(self, tensors: Sequence[Tensor]) -> list[object]:
         """A run that the model does not remember."""
         with attributes_kept(self.model):
             return self.run(tensors)
 
 
-def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[Any]:
+def shapes_only(is_meta: bool) -> contextlib.AbstractContextManager[object]:
     """For calling a model that has no values. Libraries skip their checks of values when they meet fake tensors."""
     if not is_meta:
         return contextlib.nullcontext()
