@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fxquant.api.frozen import source_of
 from fxquant.api.outputs import load, lower
 from fxquant.backends.saved import is_saved_model
 from fxquant.data import Expected, holds_arrays
@@ -60,13 +61,12 @@ class NamedModel:
         """Where the float model is."""
         if not self.is_quantized:
             return self.name
-        program = self.model.program
-        if not (source := program.metadata.source or program.carried.folder):
+        if not (source := source_of(self.model)):
             raise LoadError(
                 f"It is not known here which model {self.name} came from. Save it with its tokenizer or "
                 "processor, and name its float model as the reference."
             )
-        return str(source)
+        return source
 
     def processor_to_save(self) -> pretrained.Processor | None:
         """None, with a warning, for a model that has none."""

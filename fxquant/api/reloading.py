@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from fxquant.api.outputs import lower, program_to_save
+from fxquant.api.outputs import lower, program_to_save, rebuilt
 from fxquant.backends import saved
 from fxquant.backends.exports.verification import failed_check
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import Traits
 from fxquant.evaluation import metrics
+from fxquant.evaluation.cost import weight_bytes
 from fxquant.evaluation.outputs import main_output
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
 from fxquant.models import as_module, hugging_face
+from fxquant.models.module import ProgramModule
+from fxquant.models.quantized import QuantizedModel
 
 if TYPE_CHECKING:
     from fxquant.models.pretrained import Processor
@@ -39,24 +42,28 @@ def save_checked(
 ) -> ReloadReport:
     """As `fq.save`, but before it replaces anything the result is loaded, and run on `sample` if there is one."""
     program, found = program_to_save(quantized), []
-    saved.save_program(program, folder, processor, lambda stage: found.append(_check(program, sample, stage)))
+    saved.save_program(
+        program, folder, processor, lambda stage: found.append(_check(quantized, program, sample, stage))
+    )
     return found[0]
 
 
-def _check(program: Program, batch: Inputs | None, folder: Path) -> ReloadReport:
-    loaded = as_module(saved.load_program(folder, paged=True)).to(program.device)
+def _check(quantized: nn.Module, program: Program, batch: Inputs | None, folder: Path) -> ReloadReport:
+    loaded = rebuilt(saved.load_program(folder, paged=True), quantized).to(hugging_face.device_of(quantized))
     if batch is None or program.metadata.is_random:
         return ReloadReport()
     if Traits(loaded).is_causal_lm:
         batch = {"input_ids": batch["input_ids"][:, :_CHECKED_TOKENS]}
     batch = hugging_face.with_decoder_ids(loaded, batch)
-    got, expected = (main_output(model, **batch).values for model in (loaded, as_module(program.copy())))
+    # What is saved of a model in eager mode is its traced graph.
+    original = quantized if isinstance(quantized, QuantizedModel) else as_module(program.copy())
+    got, expected = (main_output(model, **batch).values for model in (loaded, original))
     if not relative_error([got], [expected]) <= _SAME_RESULTS:
         raise failed_check("the reloaded model computes other results", "Check the disk, and run again")
-    if sum(weight.nbytes for weight in program.weights.values()) > _MOST_LOWERED_BYTES:
+    if weight_bytes(loaded) > _MOST_LOWERED_BYTES:
         return ReloadReport(is_compared=True)
     lowered = lower(loaded)
     sqnr = metrics.decibels(*metrics.signal_and_noise(main_output(lowered, **batch).values, expected))
-    return ReloadReport(
-        True, len({event.subject for event in lowered.program.events if event.outcome == "kernel"}), sqnr
-    )
+    programs = [module.program for module in lowered.modules() if isinstance(module, ProgramModule)]
+    kernels = {event.subject for own in programs for event in own.events if event.outcome == "kernel"}
+    return ReloadReport(is_compared=True, kernels=len(kernels), sqnr_db=sqnr)

@@ -154,7 +154,7 @@ def _from_arrays(
         # Raw images have any size, and their channels first or last.
         loose = [Expected(_PIXELS, None, (None,) * 4) if e.name == _PIXELS else e for e in traits.inputs]
         batches = named_batches(sources, loose, samples=count)
-        if _are_raw([batch[_PIXELS] for batch in batches]):
+        if all(_PIXELS in batch for batch in batches) and _are_raw([batch[_PIXELS] for batch in batches]):
             return [batch | preprocessor.image(_as_image(batch[_PIXELS][0])) for batch in batches]
     return named_batches(sources, traits.inputs, samples=count)
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.data.answers import answer
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import Traits
+from fxquant.models.module import ProgramModule
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -29,8 +30,12 @@ class Timing(NamedTuple):
 
 
 def weight_bytes(model: nn.Module) -> int:
-    """Tied weights count once."""
-    return sum({weight.data_ptr(): weight.nbytes for weight in model.parameters()}.values())
+    """For a model that is not lowered. Tied weights count once."""
+    weights: list[Tensor] = list(model.parameters())
+    for module in model.modules():
+        if isinstance(module, ProgramModule):  # inside another model, its weights are no parameters
+            weights += module.program.weights.values()
+    return sum({weight.data_ptr(): weight.nbytes for weight in weights}.values())
 
 
 @torch.no_grad()

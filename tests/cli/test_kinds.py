@@ -3,6 +3,7 @@
 import json
 import re
 
+import kit
 import numpy as np
 import pytest
 import soundfile
@@ -17,6 +18,7 @@ import fxquant as fq
 from fxquant.api.named_models import open_float
 from fxquant.data import Reading
 from fxquant.data.dataloader import read_batches
+from fxquant.evaluation.cost import weight_bytes
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}
 SENTENCES = [" ".join(WORDS[row * 7 : row * 8 + 5]) for row in range(4)]
@@ -98,6 +100,39 @@ def test_speech_from_sound_files(run, tmp_path):
     assert output.strip() == tokenizer.decode(expected[0], skip_special_tokens=True) != ""
     table = run("eval out --data long.wav")
     assert all(row in table for row in ("KL divergence", "words unlike float", "tokens, ms"))
+
+
+def test_a_decoder_that_does_not_trace_whole(run, tmp_path):
+    def refuse(*_):
+        raise fq.CaptureError("It does not trace.")
+
+    config = hf.LlamaConfig(**{**zoo.DECODER, "num_hidden_layers": 1, "vocab_size": zoo.VOCAB})
+    saved(zoo.randomize(hf.LlamaForCausalLM(config)), word_tokenizer())
+    (tmp_path / "a.txt").write_text("\n".join(SENTENCES))
+    with kit.tracing_gives(refuse):
+        output = run("quantize model --scheme w8a16 --algorithms none -o out")
+    loaded = fq.load("out")
+    kernels = [layer for layer in fq.inspect(fq.lower(loaded)).layers if layer.runs_on == "kernel"]
+    assert isinstance(loaded, hf.LlamaForCausalLM) and f"lowered: {len(kernels)} layers" in output
+    assert weight_bytes(loaded) == pytest.approx(fq.inspect(loaded).nbytes, rel=0.01)
+    expected = word_tokenizer().decode(loaded.generate(torch.tensor([[8]]), max_new_tokens=3)[0])
+    assert run("generate out w5 --max-new-tokens 3 --no-lower").strip() == expected
+    data = "--data a.txt --samples 2 --seq-len 8"
+    assert figure(run(f"eval out {data}"), "KL divergence") < 0.01
+    assert "KL divergence" in run(f"inspect out {data}")
+
+
+def test_two_towers_take_arrays(run):
+    towers = {"text_config": {**SMALL, "vocab_size": zoo.VOCAB, "eos_token_id": 2}}
+    towers["vision_config"] = {**SMALL, "image_size": 32, "patch_size": 16}
+    model = saved(zoo.randomize(hf.CLIPModel(hf.CLIPConfig(**towers, projection_dim=32))), word_tokenizer())
+    np.savez("a.npz", input_ids=zoo.tokens(3, 6), pixel_values=zoo.images(3)[0])
+    assert "Reloaded and lowered" in run(
+        "quantize model --scheme w8a16 --algorithms none --calib a.npz -o out"
+    )
+    assert figure(run("eval out --data a.npz"), "weights, MB") < 0.6 * weight_bytes(model) / 1e6
+    ranking = run("inspect out --data a.npz --all-layers")
+    assert "text_model" in ranking and "vision_model" in ranking
 
 
 def test_chats_go_through_the_template_and_start_their_windows(run, tmp_path):
