@@ -133,6 +133,16 @@ def test_a_damaged_checkpoint_is_done_again(tmp_path):
         assert_same(fq.convert(prepared), expected)
 
 
+@pytest.mark.filterwarnings("error::fxquant.FxQuantWarning")
+def test_the_parts_of_a_model_resume_apart_in_one_folder(tmp_path):
+    def run(results):
+        with Workspace(tmp_path) as workspace:
+            logs = [workspace.open_resume_log({"model": part}, part) for part in ("vision", "text")]
+            return [log.step("block", results.pop) for log in logs]
+
+    assert run([2, 1]) == run([]) == [1, 2]
+
+
 def test_two_runs_cannot_write_one_folder(tmp_path):
     with Workspace(tmp_path / "work"), pytest.raises(fq.BusyError, match="Another run"):
         fq.convert(prepared_in(tmp_path / "work", "llama", GPTQ))
