@@ -25,7 +25,6 @@ from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import as_module, float_model, hugging_face, pretrained
 from fxquant.models.module import ProgramModule
-from fxquant.models.module import is_lowered as is_lowered
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions import joining, saving
 from fxquant.regions.module import RegionModel, host_of, runs_of, with_runs
