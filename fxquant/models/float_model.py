@@ -13,8 +13,9 @@ from fxquant.config.fields import class_name
 
 @contextlib.contextmanager
 def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Some models adapt to a call for good, as one that shrinks its window to a small image does."""
-    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    """Some models adapt to a call for good: one shrinks its window to a small image, another hooks its layers."""
+    own = [vars(module) for module in model.modules()]
+    tables = [*own, *(value for table in own for value in table.values() if isinstance(value, dict))]
     copies = [dict(table) for table in tables]
     try:
         yield
@@ -22,7 +23,9 @@ def attributes_kept(model: nn.Module) -> Iterator[None]:
         for table, before in zip(tables, copies, strict=True):
             for name in table.keys() - before.keys():
                 del table[name]
-            table.update(before)
+            table.update(
+                {name: value for name, value in before.items() if table.get(name, table) is not value}
+            )
 
 
 @contextlib.contextmanager

@@ -191,7 +191,7 @@ def assemble(model: nn.Module, host: Host, programs: Mapping[str, Program]) -> R
         original = result.get_submodule(path)
         swaps[original] = _stand_in(original, as_module(program).hide_parameters())
         swaps[original].register_parameter("anchor", anchors[path])
-    for _, module in list(_outer_modules(result, swaps)):
+    for _, module in list(outer_modules(result, swaps)):
         module._modules.update(
             {name: swaps[child] for name, child in module._modules.items() if child in swaps}
         )
@@ -214,7 +214,7 @@ def outer_tensors(model: nn.Module, paths: Iterable[str]) -> dict[str, Tensor]:
     """The parameters and buffers of the model's own Python, outside the regions at these paths."""
     return {
         name: tensor
-        for path, module in _outer_modules(model, set(map(model.get_submodule, paths)))
+        for path, module in outer_modules(model, set(map(model.get_submodule, paths)))
         for name, tensor in (
             *module.named_parameters(path, False, False),
             *module.named_buffers(path, False, False),
@@ -222,13 +222,13 @@ def outer_tensors(model: nn.Module, paths: Iterable[str]) -> dict[str, Tensor]:
     }
 
 
-def _outer_modules(
+def outer_modules(
     module: nn.Module, regions: Container[nn.Module], path: str = ""
 ) -> Iterator[tuple[str, nn.Module]]:
     yield path, module
     for name, child in module._modules.items():
         if child is not None and child not in regions:
-            yield from _outer_modules(child, regions, f"{path}.{name}" if path else name)
+            yield from outer_modules(child, regions, f"{path}.{name}" if path else name)
 
 
 def _stand_in(original: nn.Module, run: ProgramModule) -> Region | ReplacedModule:

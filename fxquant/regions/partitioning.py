@@ -16,6 +16,7 @@ from fxquant.errors import CaptureError, InputError
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.program import Program
 from fxquant.models import calls, hugging_face, trees
+from fxquant.models.float_model import attributes_kept, evaluating
 from fxquant.models.module_calls import Arguments
 from fxquant.regions.watching import Observations, has_matrix
 from fxquant.workflow.recording import shortened
@@ -33,7 +34,7 @@ def trial_calls(model: nn.Module, example: object) -> list[Arguments]:
     named = hugging_face.with_decoder_ids(model, hugging_face.without_labels(named, model.config))
     if model.can_generate() and hugging_face.accepts(model, "use_cache"):
         named["use_cache"] = True
-    variants = [named]
+    variants = []
     if "attention_mask" in hugging_face.optional_inputs(model, named):
         padded = torch.ones_like(named["input_ids"])
         padded[0, -1] = 0
@@ -41,7 +42,16 @@ def trial_calls(model: nn.Module, example: object) -> list[Arguments]:
     if hugging_face.is_causal_lm(model) and "input_ids" in named:  # a step of decoding
         ids = hugging_face.sample_tokens(model, 1, 1)
         variants.append({"input_ids": ids})
-    return [((), variant) for variant in variants]
+    return [((), named), *(((), variant) for variant in variants if _takes(model, variant))]
+
+
+def _takes(model: nn.Module, kwargs: dict[str, object]) -> bool:
+    try:
+        with evaluating(model), attributes_kept(model):
+            model(**tree_map_only(Tensor, Tensor.clone, kwargs))
+    except Exception:
+        return False
+    return True
 
 
 def partition(

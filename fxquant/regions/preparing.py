@@ -25,7 +25,7 @@ from fxquant.models.float_model import attributes_kept, evaluating
 from fxquant.models.module_calls import Arguments
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
-from fxquant.regions.module import Host, RegionModel, assemble, outer_tensors
+from fxquant.regions.module import Host, RegionModel, assemble, outer_modules, outer_tensors
 from fxquant.regions.partitioning import partition, trial_calls
 from fxquant.regions.prepared import PreparedRegions
 from fxquant.workflow.prepared import Prepared
@@ -90,6 +90,8 @@ def prepare_regions(
         prepared[path] = Prepared(
             annotated, config, rest, dataclasses.replace(run, part=path), source.device, table=table
         )
+    outside = outer_modules(model, set(map(model.get_submodule, programs)))
+    host.metadata.is_patched = any(is_hooked(module) for _, module in outside)
     host.events += [*table.events, *_coverage(model, programs, table)]
     fused_with = {entry.name: entries[0].name for entries in table.fused_sets() for entry in entries}
     result = assemble(
@@ -106,7 +108,7 @@ def _host_program(model: nn.Module, found: Survey) -> Program:
     graph = fx.Graph()
     graph.output([])
     host = Program(graph, {}, Signature((), ({}, {})), module_classes=found.table.module_classes)
-    host.metadata = dataclasses.replace(found.table.metadata, is_patched=any(map(is_hooked, model.modules())))
+    host.metadata = dataclasses.replace(found.table.metadata)
     host.carried = carrying.from_files(model, host.events)
     return host
 

@@ -263,3 +263,10 @@ def test_models_that_are_graphs_already(kind):
 def test_bad_models_and_examples(model, example, message):
     with pytest.raises(fq.FxQuantError, match=message):
         fq.prepare(model, W8, example)
+
+
+def test_the_hooks_that_a_call_installs_do_not_stay_on_the_model():
+    model, batch = zoo.build("vit"), {"pixel_values": zoo.images()[0], "output_hidden_states": True}
+    expected = zoo.build("vit")(**batch).hidden_states
+    for tried in (as_module(capture(model, batch)), model):
+        torch.testing.assert_close(tried(**batch).hidden_states, expected)

@@ -289,3 +289,24 @@ def test_layers_that_servers_fuse_share_a_scale_across_regions():
     weights = kit.weights(fq.quantize(branching_decoder(), config, [export_kit.BATCH]))
     scales = [float(weights[f"model.layers.0.self_attn.{side}_proj"].params.outer_scale) for side in "qkvo"]
     assert scales[0] == scales[1] == scales[2] != scales[3]
+
+
+def test_a_vision_language_model_calibrates_on_images_and_generates_from_one():
+    vision = hf.CLIPVisionConfig(**zoo.ENCODER, image_size=32, patch_size=8)
+    text = hf.LlamaConfig(**export_kit.SMALL)
+    model = hf.LlavaForConditionalGeneration(
+        hf.LlavaConfig(vision_config=vision, text_config=text, image_token_id=600)
+    ).eval()
+    chat = pairs(2, 24)
+    chat["input_ids"][:, 2:18] = 600
+    quantized = fq.quantize(model, "w8a16", [chat])
+    assert "model.vision_tower" in runs_of(quantized) and 0 < zoo.error(quantized, model, chat) < 0.03
+    options = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    answer = quantized.generate(**chat, **options)
+    expected = zoo.logits(model, chat | {"input_ids": answer.sequences[:, :-1]})[:, -3:]
+    assert zoo.distance(torch.stack(answer.logits, 1), expected) < 0.03
