@@ -117,3 +117,13 @@ def test_the_quark_examples(kind, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_source_files_that_the_docs_name_exist():
+    named = re.findall(
+        r"`(\w+/[\w/]+\.py)`", "".join(p.read_text(encoding="utf-8") for p in ROOT.glob("docs/*.md"))
+    )
+    assert (
+        named
+        and [n for n in named if not any((root / n).exists() for root in (ROOT, ROOT / "fxquant"))] == []
+    )
