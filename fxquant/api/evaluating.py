@@ -15,7 +15,7 @@ from fxquant.errors import InputError
 from fxquant.evaluation import Scores, TaskScore, quality
 from fxquant.evaluation.tasks import TaskNames, Tasks
 from fxquant.runs.modes import plain_modes
-from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.calibrating import Calibrating
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,8 +13,8 @@ from fxquant.models.module import ProgramModule, is_lowered
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions import joining
 from fxquant.regions.module import RegionModel, host_of
+from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.catalogue import Catalogue
-from fxquant.workflow.learner import Calibrating
 
 Given = TypeVar("Given")
 # The child under which `ModelQuantizer` keeps a frozen graph inside the user's own model.

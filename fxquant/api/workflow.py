@@ -32,7 +32,7 @@ from fxquant.runs.modes import plain_modes
 from fxquant.runs.progress import progress
 from fxquant.runs.workspace import Workspace
 from fxquant.workflow import sources
-from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 

@@ -27,7 +27,7 @@ from fxquant.data.preprocessing import Inputs
 from fxquant.frontends import is_onnx
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
-from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.calibrating import Calibrating
 
 if TYPE_CHECKING:
     from fxquant.models.pretrained import Processor

@@ -31,7 +31,7 @@ from fxquant.passes.insert_observers import InsertObservers
 from fxquant.recipes import choice
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.runs.modes import plain_modes
-from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.running import Run
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import evaluating
 from fxquant.models.module_calls import Arguments, unpadded_calls
 from fxquant.runs.modes import plain_modes
-from fxquant.workflow.learner import Calibrating
+from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 
