@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from pathlib import Path
 
 import torch
 
@@ -12,6 +12,7 @@ from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.errors import ConfigError, FxQuantWarning, LoadError
+from fxquant.frontends import Model
 from fxquant.frontends.torch import tracing
 from fxquant.inspection.forecast import Forecast
 from fxquant.inspection.forecasting import forecast_eager, forecast_graph
@@ -22,7 +23,7 @@ from fxquant.workflow import sources
 
 @plain_modes()
 def plan(
-    model: Any,
+    model: Model,
     config: Config | str,
     example_inputs: object = None,
     *,
@@ -45,7 +46,7 @@ def plan(
             f"calibration_tokens is {calibration_tokens!r}; it must be a whole number, 0 or more."
         )
     if sources.is_named(model):
-        if saved.is_saved_model(model):
+        if saved.is_saved_model(Path(model)):
             raise LoadError(f"{model} is quantized already. Plan its float model, or inspect this one.")
         with tracing.lean():
             model = pretrained.skeleton(model, dtype, trust_remote_code=trust_remote_code)

@@ -22,7 +22,7 @@ from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.model import Config
 from fxquant.config.targets import TargetError, get_target
 from fxquant.eager.prepared import EagerPrepared
-from fxquant.errors import ExportError
+from fxquant.errors import ExportError, InputError
 from fxquant.frontends.meta_capture import capture_meta
 from fxquant.inspection import footprint
 from fxquant.inspection.dry_run import META, frozen_shell, weights_shell, without_values
@@ -63,8 +63,10 @@ def forecast_graph(model: object, config: Config, example: object, tokens: int) 
     )
 
 
-def forecast_eager(model: nn.Module, config: Config, example: object, tokens: int) -> Forecast:
+def forecast_eager(model: object, config: Config, example: object, tokens: int) -> Forecast:
     """Each layer is a program of its own. Eager mode folds nothing, and holds the whole model in memory."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Eager mode takes a float nn.Module, not a {type(model).__name__}.")
     prepared, refusals = _despite_refusals(lambda variant: EagerPrepared(model, variant, example), config)
     layers, demands = [], []
     algorithms: dict[str, AlgoConfig] = {}
@@ -77,7 +79,7 @@ def forecast_eager(model: nn.Module, config: Config, example: object, tokens: in
         algorithms |= {algorithm.name: algorithm for algorithm in own}
         demands.append(_demands(layer.annotated, summary, own, tokens))
     leftovers, target = _eager_leftovers(prepared), get_target(None if refusals else config.target)
-    floats = {leftover.name: model.get_parameter(leftover.name) for leftover in leftovers}
+    floats = {leftover.name: prepared.model.get_parameter(leftover.name) for leftover in leftovers}
     frozen = weights_shell(shells.values(), floats, prepared.table)
     summary = dataclasses.replace(summarize(frozen), layers=tuple(layers), events=tuple(prepared.events))
     largest = max(demands, key=lambda own: footprint.memory_needed(own, is_streamed=True))

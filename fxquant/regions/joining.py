@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor, fx, nn
 
 from fxquant import frontends
-from fxquant.compat import torch_api
+from fxquant.analysis.sizes import storage_key
 from fxquant.config.model import Config
 from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, kind_of, layer_nodes, layer_of, weight_of
@@ -80,7 +80,7 @@ class _Joined:
 
     def _weight(self, region: Program, node: fx.Node) -> fx.Node:
         weight, origin = region.weight(node), region.origin(node)
-        key = _memory(weight) if origin else node
+        key = storage_key(weight) if origin else node
         if key not in self.shared:
             self.shared[key] = self.program.add_weight(str(node.target), weight, origin)
         elif origin and (known := self.program.origin(self.shared[key])):
@@ -104,19 +104,15 @@ def _lone_layer(region: Program) -> str | None:
     return None if region.module_classes else layer_of(next(layer_nodes(region))).name
 
 
-def _memory(weight: Tensor) -> Hashable:
-    return torch_api.storage_identity(weight), weight.storage_offset(), weight.shape
-
-
 def traced_whole(model: nn.Module, listed: Program, example: object) -> ProgramModule:
     """One graph of a model that holds frozen programs. `listed` has all their layers, and says what each is."""
     program = frontends.capture(model, example, holds_programs=True)
     run_passes(program, [Canonicalize()], Context(Config()))
-    origins = {_memory(listed.weights[name]): origin for name, origin in listed.origins.items()}
+    origins = {storage_key(listed.weights[name]): origin for name, origin in listed.origins.items()}
     program.origins |= {
-        name: origins[_memory(weight)]
+        name: origins[storage_key(weight)]
         for name, weight in program.weights.items()
-        if _memory(weight) in origins
+        if storage_key(weight) in origins
     }
     layers = {_layer_key(listed, node): layer_of(node) for node in layer_nodes(listed) if kind_of(node)}
     for node in filter(kind_of, program.graph.nodes):
@@ -138,4 +134,4 @@ def _layer_key(program: Program, node: fx.Node) -> Hashable:
     """A table and the head that is tied to it differ in their kind."""
     source = weight_of(node)
     weight = program.constant(source.args[0] if source.target is ops.dequantize_weight else source)
-    return kind_of(node), None if weight is None else _memory(weight)
+    return kind_of(node), None if weight is None else storage_key(weight)

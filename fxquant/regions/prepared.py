@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from fxquant.config.model import Config
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
+from fxquant.ir.table import LayerTable
 from fxquant.models import as_module, hugging_face
 from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
@@ -27,6 +29,7 @@ from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.module import RegionModel, host_of, regions_of, with_runs
 from fxquant.runs.progress import progress
+from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.recording import Compute, Recording
 from fxquant.workflow.running import Run
@@ -47,12 +50,13 @@ class PreparedRegions(Recording):
         model: RegionModel,
         parts: Mapping[str, Prepared],
         canonical: Mapping[str, Program],
+        table: LayerTable,
         config: Config,
         run: Run,
     ) -> None:
         """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls."""
         super().__init__(model, config, run)
-        self.parts, self.canonical = parts, canonical
+        self.parts, self.canonical, self.table = parts, canonical, table
 
     @property
     def compute_device(self) -> torch.device:
@@ -72,6 +76,23 @@ class PreparedRegions(Recording):
     def convert(self, device: torch.device, after_pass: AfterPass | None) -> RegionModel:
         has_data = len(self.batches) > 0 and self.uses_data
         self.limits, notes = self.stray_limits() if has_data else ({}, self.notes)
+        frozen = self._frozen(device, after_pass, has_data=has_data)
+        if has_data and all(part.pipeline.only_quantizes for part in self.parts.values()):
+            self.accept(self.parts, frozen, self.computing)
+        announce(
+            e for path, own in frozen.items() for e in own.events if e not in self.parts[path].source.events
+        )
+        restore_ties(frozen.values(), {entry.name for entry in self.table.layers if entry.is_tied})
+        host = host_of(self.model)
+        program = host.program.copy()
+        program.events += notes
+        program.metadata.config = self.quantization_config.to_dict()
+        runs = {path: as_module(own) for path, own in frozen.items()}
+        return with_runs(self.model, runs, dataclasses.replace(host, program=program))
+
+    def _frozen(
+        self, device: torch.device, after_pass: AfterPass | None, *, has_data: bool
+    ) -> dict[str, Program]:
         paths, frozen = list(self.parts), dict[str, Program]()
         size = math.ceil(len(paths) / _MOST_TURNS)
         is_validated = has_data and size == 1 and self.quantization_config.algo_config == "auto"
@@ -81,39 +102,25 @@ class PreparedRegions(Recording):
         for start in progress(range(0, len(paths), size), "Converting regions"):
             turn = paths[start : start + size]
             learning = [path for path in turn if has_data and self.parts[path].uses_data]
-            inputs = [self._inputs(learning, indices, frozen) for indices in (fitted, held)]
+            inputs, held_out = (self._inputs(learning, indices, frozen) for indices in (fitted, held))
             solving = [path for path in learning if frozen and self.parts[path].pipeline.replays_data]
             floats = self._inputs(solving, [*fitted, *held], {})
             for path in turn:
-                batches, held_out = (own.get(path, Batches()) for own in inputs)
-                part = self._calibrated(path, batches, device) if path in learning else self.parts[path]
-                clean = (
-                    floats[path] if path in floats and _line_up(floats[path], [*batches, *held_out]) else None
-                )
+                if path not in learning:
+                    frozen[path] = self.parts[path].finish(device, after_pass, announces=False)
+                    continue
+                is_aligned = path in floats and _line_up(floats[path], inputs[path], held_out[path])
+                part = self._calibrated(path, inputs[path], device)
                 frozen[path] = part.finish(
                     device,
                     after_pass,
-                    clean,
-                    held_out=held_out,
+                    floats[path] if is_aligned else None,
+                    held_out=held_out[path],
                     model_error=functools.partial(error.measure, path) if error else None,
                     announces=False,
                 )
                 part.forget()
-        if has_data and all(part.pipeline.only_quantizes for part in self.parts.values()):
-            self.accept(self.parts, frozen, self.computing)
-        announce(
-            event
-            for path in paths
-            for event in frozen[path].events
-            if event not in self.parts[path].source.events
-        )
-        _tie_equal_weights([frozen[path] for path in paths])
-        host = host_of(self.model)
-        program = host.program.copy()
-        program.events += notes
-        program.metadata.config = self.quantization_config.to_dict()
-        runs = {path: as_module(own) for path, own in frozen.items()}
-        return with_runs(self.model, runs, dataclasses.replace(host, program=program))
+        return frozen
 
     def outputs(self, call: Arguments) -> list[object]:
         with attributes_kept(self.model):
@@ -135,6 +142,8 @@ class PreparedRegions(Recording):
         self, paths: Sequence[str], indices: Sequence[int], frozen: Mapping[str, Program]
     ) -> dict[str, Batches]:
         """What these regions are called with, where the `frozen` ones are quantized and the rest in float."""
+        if not paths:
+            return {}
         store = Store.beside(None)
         found = {path: Batches(store=store) for path in paths}
 
@@ -143,7 +152,7 @@ class PreparedRegions(Recording):
                 found[path].append(inputs, number)
             return run_program(frozen.get(path) or self.parts[path].source, inputs)
 
-        for index in indices if paths else ():
+        for index in indices:
             with self.computing(functools.partial(compute, self.batches.number(index)), [*paths, *frozen]):
                 self.outputs(self.call(index))
         return found
@@ -160,7 +169,7 @@ class PreparedRegions(Recording):
     def _without_data(self, path: str) -> Prepared:
         """For a region that no batch reached."""
         table, config = (
-            self.parts[path].table,
+            self.table,
             dataclasses.replace(self.quantization_config, algo_config=None),
         )
         _, steps = pipeline(config).cut(before="annotate")
@@ -198,25 +207,8 @@ class _ModelError:
         return total
 
 
-def _line_up(floats: Sequence[list[Tensor]], quantized: Sequence[list[Tensor]]) -> bool:
-    """Whether the model's Python sent both the same samples. A router, say, may have chosen otherwise."""
-    return len(floats) == len(quantized) and all(
-        x.shape == y.shape and (not x.is_floating_point() or _are_near(x, y))
-        for ours, theirs in zip(floats, quantized, strict=True)
-        for x, y in zip(ours, theirs, strict=True)
+def _line_up(floats: Batches, fitted: Batches, held_out: Batches) -> bool:
+    pairs = zip(itertools.chain(fitted, held_out), floats, strict=False)
+    return len(floats) == len(fitted) + len(held_out) and all(
+        all(map(are_same_samples, *pair)) for pair in pairs
     )
-
-
-def _are_near(x: Tensor, y: Tensor) -> bool:
-    x, y = (torch.atleast_1d(z).float().nan_to_num(0, 0, 0) for z in (x, y))
-    return bool(((x - y).norm(dim=-1) <= 0.9 * x.norm(dim=-1)).all())
-
-
-def _tie_equal_weights(programs: Sequence[Program]) -> None:
-    """A table that is also the head is rounded in two regions, and stored once if that gave the same."""
-    first: dict[tuple[object, ...], Tensor] = {}
-    for program in programs:
-        for name, weight in program.weights.items():
-            other = first.setdefault((weight.shape, weight.dtype), weight)
-            if other is not weight and torch.equal(other, weight):
-                program.weights[name] = other

@@ -101,7 +101,7 @@ def prepare_regions(
     )
     _check_swap(model, result, programs, trials)
     announce([*host.events, *(event for part in prepared.values() for event in part.source.events)])
-    return PreparedRegions(result, prepared, programs, config, run)
+    return PreparedRegions(result, prepared, programs, table, config, run)
 
 
 def _host_program(model: nn.Module, found: Survey) -> Program:

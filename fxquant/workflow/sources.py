@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ class ModelSource(NamedTuple):
     device: torch.device | None = None  # where the model computes, if not where its weights are
 
 
-def is_named(model: object) -> bool:
+def is_named(model: object) -> TypeGuard[str | os.PathLike[str]]:
     """Whether `model` is the hub name or the folder of a Hugging Face model."""
     return isinstance(model, (str, os.PathLike)) and not is_onnx(model)
 
@@ -30,7 +30,7 @@ def resolve(
     model: Any, scratch: Scratch, dtype: str | torch.dtype, *, trust_remote_code: bool, in_memory: bool
 ) -> ModelSource:
     if is_named(model):
-        if is_saved_model(model):
+        if is_saved_model(os.fspath(model)):
             raise LoadError(f"{model} is quantized already. Pass the float model.")
         if not in_memory:
             return ModelSource(
