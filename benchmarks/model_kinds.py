@@ -22,10 +22,10 @@ from torch import nn
 import fxquant as fq
 from fxquant.api.named_models import open_model, open_reference
 from fxquant.cli import main, tables
-from fxquant.data import read_samples
 from fxquant.data.answers import answer
 from fxquant.data.dataloader import read_batches
 from fxquant.data.preprocessing import Inputs, Preprocessor
+from fxquant.data.reading import read_samples
 from fxquant.data.samples import spread
 from fxquant.evaluation.cost import weight_bytes
 from fxquant.evaluation.metrics import word_error_rate

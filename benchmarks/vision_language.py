@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--pictures", type=int, default=6)
+    parser.add_argument("--images", type=int, default=6)
     arguments = parser.parse_args()
     output = str(arguments.work / "vision-language")
     command = [
@@ -65,7 +65,7 @@ def main() -> None:
         output,
     ]
     subprocess.run([sys.executable, "-m", "fxquant", *command], check=True)
-    images = read_images(arguments.data, arguments.pictures)
+    images = read_images(arguments.data, arguments.images)
     pairs = list(zip(descriptions(arguments.model, images), descriptions(output, images), strict=True))
     for theirs, ours in pairs:
         print(f"float:     {theirs!r}\nquantized: {ours!r}")

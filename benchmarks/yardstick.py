@@ -127,8 +127,8 @@ def images(path: str | Path) -> tuple[torch.Tensor, torch.Tensor]:
     images, classes = [], []
     with tarfile.open(path) as archive:
         for member in archive:
-            with Image.open(archive.extractfile(member)) as picture:
-                images.append(torch.from_numpy(np.array(picture)).permute(2, 0, 1))
+            with Image.open(archive.extractfile(member)) as image:
+                images.append(torch.from_numpy(np.array(image)).permute(2, 0, 1))
             classes.append(int(member.name[:3]))
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     return (torch.stack(images).contiguous() / 255 - mean) / std, torch.tensor(classes)

@@ -66,7 +66,7 @@ from fxquant.errors import (
     PassError,
     TeamError,
 )
-from fxquant.evaluation import Scores
+from fxquant.evaluation.quality import Scores
 from fxquant.inspection.report import Report
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass

@@ -12,7 +12,7 @@ from torch.fx.node import Argument, Target
 
 from fxquant.compat import torch_api
 from fxquant.ir import ops
-from fxquant.ir.dataflow import reach
+from fxquant.ir.dataflow import MATMULS, reach
 from fxquant.ir.interpreter import Interpreter
 from fxquant.ir.layers import LAYER_OPS
 from fxquant.ir.ops import aten
@@ -51,7 +51,6 @@ _STRIDE_READERS = (
 _CASTS = (aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default, aten._to_copy.default)
 # These do nothing when their result has their input's type at every size.
 _IDENTITIES_IF_SAME_TYPE = (aten.to.dtype, aten.reshape.default, aten.expand.default)
-_MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 _TRANSPOSES = (
     aten.t.default,
     aten.numpy_T.default,
@@ -301,7 +300,7 @@ def _linear_rules() -> list[Rule]:
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # registered when an expert model is imported
         grouped.append(torch.ops.transformers.grouped_mm_fallback.default)
     return [
-        (Op(_MATMULS, "x", "weight"), _from_matmul),
+        (Op(MATMULS, "x", "weight"), _from_matmul),
         (Op((aten.addmm.default, aten.baddbmm.default), "bias", "x", "weight"), _from_addmm),
         (Op(aten.einsum.default, "equation", "operands"), _from_einsum),
         (Op(grouped, "x", "weight", "ends"), _from_grouped),
@@ -357,7 +356,7 @@ def _contracted_axis(value: fx.Node, user: fx.Node) -> int | None:
         letters = terms.split(",")[argument(user, "tensors").index(value)]
         summed = [axis for axis in (-1, -2) if letters[axis] not in result]
         return summed[0] if len(summed) == 1 else None
-    if user.target in _MATMULS:
+    if user.target in MATMULS:
         return -1 if user.args[0] is value else -2
     if user.target is aten.linear.default:
         return -1 if user.args[1] is value else None

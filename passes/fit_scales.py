@@ -33,10 +33,8 @@ class FitScales(Pass):
                 continue
             grid, name = plan.weight.grid, layer_of(node).name
             ranges, wide = value_range(weight, grid), single_level(grid)
-            fault, may_widen = (
-                scale_fault(*ranges, grid),
-                target.holds_float32_scales(dtype_of(weight_of(node))),
-            )
+            fault = scale_fault(*ranges, grid)
+            may_widen = target.holds_float32_scales(dtype_of(weight_of(node)))
             if fault is None and not (may_widen and loses_groups(*ranges, grid)):
                 continue
             cause = f"too {fault or 'small in places'} for {_type_name(grid)}"

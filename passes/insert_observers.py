@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.node import Argument, Target
 
 from fxquant.analysis import integer_graph, quantizers
-from fxquant.analysis.scale_groups import operator_name
+from fxquant.analysis.scale_groups import describe_node
 from fxquant.config.algorithms import RangeSearchConfig
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE, module_of
@@ -50,7 +50,7 @@ class InsertObservers(Pass):
                     node, quantizers.tensor_quantizer(integer_graph.activation_spec(config), dtype_of(node))
                 )
             elif node in left and node not in placement.observed:
-                self.record(program, "skipped", operator_name(node), f"stays float: {left[node]}")
+                self.record(program, "skipped", describe_node(node), f"stays float: {left[node]}")
             else:
                 placement.visit(node)
         for subject in placement.joined:
@@ -94,7 +94,7 @@ class _Placement:
         """Quantizes an operator's operands and its result. `quantize_constants` sees to the constant ones."""
         if node in self.observed:  # a clamp, which counts as part of the operator before it
             return
-        subject, reader = operator_name(node), node.all_input_nodes[0] if is_part(node) else node
+        subject, reader = describe_node(node), node.all_input_nodes[0] if is_part(node) else node
         for source in reader.all_input_nodes:
             if is_float(source) and source.op != "get_attr" and self.on_grid.get(source) is not source:
                 reader.replace_input_with(

@@ -28,7 +28,7 @@ class InsertQDQ(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         params: dict[ActivationObserver, list[fx.Node | None]] = {}
-        for node in [node for node in program.graph.nodes if node.op == "call_module"]:
+        for node in program.graph.find_nodes(op="call_module"):
             watcher = program.modules[node.target]
             x = node.all_input_nodes[0]
             if isinstance(watcher, ExpertCounter):

@@ -157,11 +157,9 @@ class Rotate(Pass):
 
 def replay(program: Program, rotations: Rotations) -> list[str]:
     """Makes the rotations again, in another annotated program of the model. Returns the places that it lacks."""
-    device, signs, missing = (
-        program.device,
-        sign_generator(rotations.seed, rotations.offset),
-        dict(rotations.blocks),
-    )
+    device = program.device
+    signs = sign_generator(rotations.seed, rotations.offset)
+    missing = dict(rotations.blocks)
 
     def block_at(name: str, width: int) -> int | None:
         if name not in rotations.blocks or width % rotations.blocks[name]:

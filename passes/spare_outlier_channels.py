@@ -28,11 +28,9 @@ class SpareOutlierChannels(Pass):
             quantizer, weight = plan_of(node).weight, program.constant(weight_of(node))
             if weight is None or not (quantizer and may_search(quantizer) and _has_fine_rows(quantizer.grid)):
                 continue
-            name, weight, norm_weight = (
-                layer_of(node).name,
-                weight.to(context.device),
-                norm_weight.to(context.device),
-            )
+            name = layer_of(node).name
+            weight = weight.to(context.device)
+            norm_weight = norm_weight.to(context.device)
             check_weight(weight, name)
             costs = (norm_weight / norm_weight.max()) ** _POWER
             params = spare_columns(weight, quantizer.grid, costs, is_outlier.to(context.device))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Sequence
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from fxquant.analysis.layers import cache_appends, find_layers, producers
-from fxquant.compat import torch_api
+from fxquant.analysis.layers import cache_appends, find_layers, is_residual, producers
+from fxquant.compat.torch_api import storage_key
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.ir.annotations import module_of
-from fxquant.ir.layers import LAYER_OPS, Layer, bias_of, kind_of, takes_activations, takes_bias, weight_of
+from fxquant.ir.layers import LAYER_OPS, Layer, bias_of, takes_activations, takes_bias, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
 from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
@@ -30,7 +30,7 @@ def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> L
     model = within or LayerTable([], [], {}, first.metadata, first.carried, first.signature.is_causal_lm)
     table = LayerTable([], [], dict(model.module_classes), model.metadata, model.carried, model.is_causal_lm)
     readers = collections.Counter(
-        w for program in programs for w in set(map(_memory, program.weights.values()))
+        w for program in programs for w in set(map(storage_key, program.weights.values()))
     )
     for program in programs:
         graph = object()  # what a layer reads goes by its name, as a node would keep its program alive
@@ -38,7 +38,7 @@ def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> L
         for node, entry in entries.items():
             if entry.weight is not None:
                 weight = program.weight(weight_of(node))
-                entry.is_tied = len(weight_of(node).users) > 1 or readers[_memory(weight)] > 1
+                entry.is_tied = len(weight_of(node).users) > 1 or readers[storage_key(weight)] > 1
                 if entry.layer.kind == "linear":
                     table.weights[entry.name] = weight
         table.layers += entries.values()
@@ -50,11 +50,6 @@ def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> L
         if known is not None and known.weight and entry.weight and known.weight.shape == entry.weight.shape:
             _complete(entry, known)
     return table
-
-
-def _memory(weight: Tensor) -> Hashable:
-    """Equal for tied weights. Each program may have a tensor object of its own for them."""
-    return torch_api.storage_identity(weight), weight.storage_offset(), weight.shape
 
 
 def _complete(entry: LayerEntry, known: LayerEntry) -> None:
@@ -104,7 +99,7 @@ def _entry(program: Program, node: fx.Node, layer: Layer, graph: object) -> Laye
     if takes_activations(node):
         source = node.all_input_nodes[0]
         entry.inputs, entry.reads = (_activation_type(source),), (graph, source.name)
-        entry.reads_residual = any(kind_of(other) == "embedding" for other in producers(source))
+        entry.reads_residual = is_residual(source)
     elif layer.kind == "experts":
         entry.why_activations_stay_float = "its weights are gathered"
     return entry

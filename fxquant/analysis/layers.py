@@ -92,3 +92,8 @@ def cache_appends(program: Program) -> list[tuple[fx.Node, fx.Node]]:
 def producers(node: fx.Node) -> list[fx.Node]:
     """The layers whose outputs make up a value, with no other layer between."""
     return [node] if _is_layer(node) else [n for n in reach([node], value_inputs, _is_layer) if _is_layer(n)]
+
+
+def is_residual(node: fx.Node) -> bool:
+    """Whether an embedding reaches the value with no layer between."""
+    return any(kind_of(other) == "embedding" for other in producers(node))

@@ -45,7 +45,7 @@ def plan_layers(table: LayerTable, config: Config) -> bool:
     for entry in table.layers:
         entry.scale_group, entry.why_weight_stays_float, entry.adjustments = None, None, []
     _Planner(table, config).run()
-    if not table.quantized and not any(cache.quantizer for cache in table.caches):
+    if not table.quantized and not table.quantizes_cache:
         return False
     fit_target(table, config)
     return True
@@ -156,8 +156,9 @@ class _Planner:
             )
         producers = {entry for cache in caches for entry in cache.producers}
         # Quark's way: output specs on a pattern that picks out the key or value projections alone.
-        general = {ruling.pattern for entry, ruling in self.rulings.items() if entry not in producers} | {
-            None
+        general = {
+            None,
+            *(ruling.pattern for entry, ruling in self.rulings.items() if entry not in producers),
         }
         moved = {
             entry: spec

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxquant.analysis import labels as labelling
-from fxquant.analysis.scale_groups import norm_weight_of, operator_name
+from fxquant.analysis.scale_groups import describe_node, norm_weight_of
 from fxquant.analysis.unseen import unseen_reader
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
@@ -27,7 +27,7 @@ _BLANKS = {aten.empty_like.default, aten.zeros_like.default, aten.zeros.default,
 _MOVES = {*LAYOUT_OPS, *labelling.SAME_VALUES, *labelling.GATHERS, aten.mean.dim, aten.sum.dim_IntList}
 
 
-class _Declined(Exception):
+class _NotRotatable(Exception):
     pass
 
 
@@ -62,7 +62,9 @@ def find_streams(program: Program) -> list[ResidualStream]:
         x, width = norm.all_input_nodes[0], shape_of(norm)[-1]
         if x in seen or width is None:
             continue
-        search = _Search(program, ResidualStream(f"the stream into {module_of(norm) or norm.name}", width))
+        search = _StreamSearch(
+            program, ResidualStream(f"the stream into {module_of(norm) or norm.name}", width)
+        )
         search.run(x)
         seen.update(search.axes)
         # A norm on a single layer's output (on queries, say) has no stream behind it.
@@ -86,7 +88,7 @@ def moved_axis(node: fx.Node, axis: int) -> int | None:
     return None
 
 
-class _Search:
+class _StreamSearch:
     """Spreads from one value in both directions. Axes count from the end, as broadcasting does."""
 
     def __init__(self, program: Program, stream: ResidualStream) -> None:
@@ -108,13 +110,13 @@ class _Search:
         """The search goes on past an obstacle, so that one stream is reported once."""
         try:
             action(*nodes)
-        except _Declined as reason:
+        except _NotRotatable as reason:
             self.stream.obstacle = self.stream.obstacle or str(reason)
 
     def _include(self, node: Argument, axis: int) -> None:
         fits = is_tensor(node) and rank_of(node) >= -axis and shape_of(node)[axis] == self.stream.width
         if not (isinstance(node, fx.Node) and fits) or self.axes.get(node, axis) != axis:
-            raise _Declined("a value that is the same for all channels is added to it")
+            raise _NotRotatable("a value that is the same for all channels is added to it")
         if node not in self.axes:
             self.axes[node] = axis
             self.pending.append(node)
@@ -161,7 +163,7 @@ class _Search:
                 or node.target is ops.expert_weights
                 or (bias and self.program.constant(bias) is None)
             ):
-                raise _Declined(f"{layer_of(node).name} writes to it in a way that cannot be rotated")
+                raise _NotRotatable(f"{layer_of(node).name} writes to it in a way that cannot be rotated")
             self.stream.writers.append(node)
         elif (operands := self._operands(node, axis)) is not None:
             for operand in operands:
@@ -169,7 +171,7 @@ class _Search:
         elif (source_axis := self._axis_before(node, axis)) is not None:
             self._include(node.args[0], source_axis)
         else:
-            raise _Declined(f"{operator_name(node)} writes to it")
+            raise _NotRotatable(f"{describe_node(node)} writes to it")
 
     def _axis_before(self, node: fx.Node, axis: int) -> int | None:
         """Where the channels were in the input, if the node only moves them."""
@@ -197,7 +199,7 @@ class _Search:
             self.stream.norm_weights.append(norm)
             self.stream.readers.extend(norm.readers)
         else:
-            raise _Declined(f"{operator_name(user)} reads it")
+            raise _NotRotatable(f"{describe_node(user)} reads it")
 
     def _norm_weight(self, node: fx.Node, user: fx.Node) -> NormWeight | None:
         is_layer_norm = (
@@ -232,7 +234,7 @@ class _Search:
             elif moved is not None and not (has_bias and changes_bias):
                 readers += self._readers_after(user, moved, norm, has_bias=has_bias)
             elif user.target not in _BLANKS:
-                raise _Declined(
-                    f"the weight of {operator_name(norm)} is read by {operator_name(user)}, not by layers alone"
+                raise _NotRotatable(
+                    f"the weight of {describe_node(norm)} is read by {describe_node(user)}, not by layers alone"
                 )
         return readers

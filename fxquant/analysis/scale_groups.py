@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxquant.analysis import labels as labelling
 from fxquant.analysis.labels import NONE
 from fxquant.analysis.unseen import unseen_reader
+from fxquant.compat.torch_api import operator_name
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import ATTENTION, AVERAGE_POOLS, LAYOUT_OPS, MATMULS, SPLITS, is_part, value_users
@@ -108,15 +109,15 @@ def find_scale_groups(program: Program) -> ScaleAnalysis:
     for (x, axis), layers in readers.items():
         width = sample_shape(x)[axis]
         group = ScaleGroup(None, width, [Sink(layer, torch.arange(width)) for layer in layers])
-        found.unfoldable.append((group, reasons.get(layers[0], f"its input comes from {operator_name(x)}")))
+        found.unfoldable.append((group, reasons.get(layers[0], f"its input comes from {describe_node(x)}")))
     return found
 
 
-def operator_name(node: fx.Node) -> str:
+def describe_node(node: fx.Node) -> str:
     if node.op in ("placeholder", "output"):
         return f"the model's {'input' if node.op == 'placeholder' else 'output'}"
     where = f" in {module_of(node)}" if module_of(node) else ""
-    return getattr(node.target, "__name__", node.name).partition(".")[0] + where
+    return (operator_name(node.target) or node.name) + where
 
 
 def norm_weight_of(program: Program, node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:
@@ -230,7 +231,7 @@ class _Trace:
             result, carried = labelling.step(node, self.labels)
         for source in node.all_input_nodes:
             if source in self.labels and source not in carried:
-                self._block(self.labels[source], f"its values also reach {operator_name(node)}")
+                self._block(self.labels[source], f"its values also reach {describe_node(node)}")
         if result is None:
             return False
         self.labels[node] = result

@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fxquant.compat import torch_api
+from fxquant.compat.torch_api import storage_key
 from fxquant.ir import ops
-from fxquant.ir.layers import quantized_weight
+from fxquant.ir.layers import codes_names, quantized_weight
 from fxquant.ir.program import Program, argument
 from fxquant.numerics.tensor import QuantizedTensor
 
 
-def storage_key(weight: Tensor) -> object:
-    """Equal for weights that are stored once."""
-    place = torch_api.storage_identity(weight) if weight.is_meta else weight.data_ptr() or id(weight)
-    return place, weight.dtype, weight.shape, weight.stride()
+def distinct_bytes(tensors: Iterable[Tensor]) -> int:
+    """Tied tensors count once."""
+    return sum({storage_key(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def carried_bytes(program: Program) -> int:
     """Of the source's float tensors that travel beside the graph."""
-    tensors = (tensor for tensor in program.carried.tensors.values() if tensor.is_floating_point())
-    return sum({storage_key(tensor): tensor.nbytes for tensor in tensors}.values())
+    return distinct_bytes(tensor for tensor in program.carried.tensors.values() if tensor.is_floating_point())
 
 
 def float_parameters(program: Program) -> list[str]:
     """The names of the model's parameters that are still float, one for each stored tensor."""
-    packed = {node.all_input_nodes[0].target for node in program.calls(ops.dequantize_weight)}
+    packed = codes_names(program)
     names = {
         storage_key(weight): name
         for name, weight in program.weights.items()

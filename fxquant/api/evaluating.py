@@ -12,8 +12,9 @@ from fxquant.data.preprocessing import Preprocessor
 from fxquant.data.traits import Traits
 from fxquant.eager.installation import state_of
 from fxquant.errors import InputError
-from fxquant.evaluation import Scores, TaskScore, quality
-from fxquant.evaluation.tasks import TaskNames, Tasks
+from fxquant.evaluation import quality
+from fxquant.evaluation.quality import Scores
+from fxquant.evaluation.tasks import TaskNames, Tasks, TaskScore
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow.calibrating import Calibrating
 

@@ -12,8 +12,7 @@ from torch import nn
 from fxquant.api.frozen import source_of
 from fxquant.api.outputs import load, lower
 from fxquant.backends.saved import is_saved_model
-from fxquant.data import Expected, holds_arrays
-from fxquant.data.arrays import named_batches
+from fxquant.data.arrays import Expected, holds_arrays, named_batches
 from fxquant.data.preprocessing import Inputs, Preprocessor
 from fxquant.data.traits import Traits
 from fxquant.errors import DataError, LoadError, require, warn

@@ -114,7 +114,7 @@ def samples_in(tensors: Sequence[Tensor]) -> int:
     return next((len(x) for x in tensors if x.dim() and len(x)), 1)
 
 
-class _Control(Simulation):
+class _OwnRanges(Simulation):
     def __init__(self, program: Program, device: torch.device, samples: int) -> None:
         super().__init__(program, device)
         self.samples = samples
@@ -132,7 +132,7 @@ class _Control(Simulation):
 
 def run_control(program: Program, inputs: Sequence[Tensor], samples: int, device: torch.device) -> list[Any]:
     """`program` has its weights frozen and its observers still in place. The batch has so many `samples`."""
-    return _Control(program, device, samples).run(inputs)
+    return _OwnRanges(program, device, samples).run(inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,10 +180,8 @@ def suspects(
 def _range_suspect(program: Program, node: fx.Node, x: Tensor) -> Suspect:
     grid, params = grid_of(node), params_of(program, node).map(lambda part: part.to(x.device))
     rows, rounded = (_thinned([y])[0][1] for y in (x, fake_quantize(x, grid, params)))
-    span, usual = (
-        float(params.affine(grid).scale.max()) * grid.highest,
-        float(rows.abs().amax(dim=1).median()),
-    )
+    span = float(params.affine(grid).scale.max()) * grid.highest
+    usual = float(rows.abs().amax(dim=1).median())
     cause = (
         f"The static range at {_layer_at(node)} reaches {span:.3g}, where half of its rows stay within {usual:.3g}. "
         f"{_UNLIKE}, exclude that layer, or choose a dynamic scheme such as w8a8-dynamic."

@@ -50,7 +50,7 @@ class Engine:
         self.data, self.findings = SharedData(context), Findings.none()
         self.generator = torch.Generator().manual_seed(context.config.seed)
         adds = [found[0] for node in layers if (found := residual_add(node))]
-        watched = [node for node in program.graph.nodes if node.op == "call_module"]
+        watched = program.graph.find_nodes(op="call_module")
         self.calls = calls_needed_for(program, [*layers, *heads, *watched, *adds])
         self.simulation, store = Simulation(program, context.device), Store.beside(program.scratch)
 

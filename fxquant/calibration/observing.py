@@ -25,7 +25,7 @@ def wants_data(program: Program) -> bool:
 
 def observe(program: Program, inputs: Sequence[Tensor], device: torch.device) -> None:
     """Runs as much of the graph as the observers depend on."""
-    places = [node for node in program.graph.nodes if node.op == "call_module"]
+    places = program.graph.find_nodes(op="call_module")
     active: list[Watcher] = watchers(program)
     try:
         for watcher in active:

@@ -94,9 +94,8 @@ def choose_params(
     if weight_quantizer(layers[0]).grid.scope == "tensor":
         return choose([member.to(weights[0]) for member in fused])[:1] * len(weights)
     largest = max(float(member.abs().max()) for member in fused)  # NVFP4's follows from the largest value
-    return choose([torch.full_like(weights[0][:1], largest), *(w.clamp(-largest, largest) for w in weights)])[
-        1:
-    ]
+    stand_in = torch.full_like(weights[0][:1], largest)
+    return choose([stand_in, *(weight.clamp(-largest, largest) for weight in weights)])[1:]
 
 
 def _joint_params(

@@ -155,10 +155,8 @@ class _SinkError:
     ) -> None:
         self.sink, self.stats, self.power, self.plan = sink, stats, power, plan_of(sink.layer)
         self.rows, self.importance = stats.sample()
-        self.stack, self.shape = (
-            _stack(program, sink, device),
-            list(program.weight(weight_of(sink.layer)).shape),
-        )
+        self.stack = _stack(program, sink, device)
+        self.shape = list(program.weight(weight_of(sink.layer)).shape)
         self.share = 1.0
         grid = self.plan.weight.grid if self.plan.weight else None
         if kind_of(sink.layer) == "linear" and (

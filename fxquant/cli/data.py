@@ -10,9 +10,10 @@ import click
 
 from fxquant.api.named_models import NamedModel, onnx_batches
 from fxquant.cli import options
-from fxquant.data import Reading, dataloader, self_written_windows
+from fxquant.data import dataloader, self_written_windows
 from fxquant.data.answers import with_answer
 from fxquant.data.preprocessing import Inputs
+from fxquant.data.samples import Reading
 from fxquant.data.text import LENGTH
 from fxquant.runs.progress import progress
 

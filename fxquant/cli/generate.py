@@ -11,7 +11,8 @@ import torch
 import fxquant as fq
 from fxquant.api.named_models import open_model
 from fxquant.cli import options
-from fxquant.data import Image, Sound, read_samples
+from fxquant.data.reading import read_samples
+from fxquant.data.samples import Image, Sound
 from fxquant.evaluation.predictions import Predictor
 from fxquant.models import hugging_face
 

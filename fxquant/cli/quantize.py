@@ -82,7 +82,7 @@ def quantize(
       fxquant quantize google/vit-base-patch16-224 --scheme w8a8 --calib photos/ -o vit
       fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
-    destination = _Output(
+    destination = _Destination(
         output, options.export_format(format or format_by_suffix(output)), custom_mode, verify
     )
     config = recipe.config(destination.format)
@@ -109,7 +109,7 @@ def _is_same(output: Path, model: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _Destination:
     path: Path
     format: str | None  # None for fxquant's own
     custom_mode: str | None
@@ -161,7 +161,7 @@ class _Job:
     data: DataOptions
     device: str | None
     workspace: Workspace
-    output: _Output
+    output: _Destination
 
     @property
     def is_eager(self) -> bool:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fxquant.evaluation import Scores, TaskScore
 from fxquant.evaluation.cost import Timing
+from fxquant.evaluation.quality import Scores
+from fxquant.evaluation.tasks import TaskScore
 from fxquant.inspection import text
 
 

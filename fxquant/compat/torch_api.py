@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,6 +30,11 @@ def is_higher_order(target: object) -> bool:
 def has_kernel(overload: Any) -> bool:
     """False for those that only TorchScript can run."""
     return torch._C._dispatch_has_kernel(overload.name())
+
+
+def operator_name(function: object) -> str:
+    """The same for an ATen overload, a function of torch and a tensor's method, such as "matmul"."""
+    return getattr(function, "__name__", "").partition(".")[0].removeprefix("__").removesuffix("__")
 
 
 def schema_of(target: object) -> Any:
@@ -72,9 +77,13 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def storage_identity(tensor: Tensor) -> int:
-    """For tensors on the meta device, which have no address."""
-    return tensor.untyped_storage()._cdata
+def storage_key(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory, as tied weights are."""
+    if tensor.is_meta:  # it has no address
+        place: Hashable = tensor.untyped_storage()._cdata, tensor.storage_offset()
+    else:
+        place = tensor.device, tensor.data_ptr() or id(tensor)
+    return place, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def tensors_in(value: object) -> list[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-StateKind = Literal["key", "value", "conv", "recurrent"]
-Place = tuple[int, StateKind]  # a layer, and what it keeps
+if TYPE_CHECKING:
+    from fxquant.ir.signature import StateKind
+
+Place = tuple[int, "StateKind"]  # a layer, and what it keeps
 
 
 def contents(cache: DynamicCache) -> list[tuple[Place, Tensor]]:

@@ -79,6 +79,5 @@ class QuantizedCache(DynamicCache):
     ) -> tuple[Tensor, Tensor]:
         codes = [self.codec.encode((layer_idx, side), x) for side, x in enumerate((keys, values))]
         all_keys, all_values = super().update(*codes, layer_idx, *args, **kwargs)
-        return self.codec.decode((layer_idx, 0), all_keys, keys), self.codec.decode(
-            (layer_idx, 1), all_values, values
-        )
+        decode = self.codec.decode
+        return decode((layer_idx, 0), all_keys, keys), decode((layer_idx, 1), all_values, values)

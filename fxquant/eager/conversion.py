@@ -24,6 +24,7 @@ from fxquant.ir.runner import AfterPass
 from fxquant.models import as_module
 from fxquant.models.float_model import evaluating
 from fxquant.runs.progress import progress
+from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.recording import Compute, Recording
 
@@ -70,7 +71,8 @@ class Conversion:
                 self.frozen[layers[0]].events.append(note)
         if self.cache is not None:
             self.cache.is_frozen = True
-        self._restore_ties()
+        tied = {layer.entry.name for layer in self.layers if layer.entry.is_tied}
+        restore_ties(self.frozen.values(), tied)
         return {layer: self.frozen[layer] for layer in self.layers}
 
     @contextlib.contextmanager
@@ -157,17 +159,6 @@ class Conversion:
             observer.make_dynamic()
         return " and its activations are quantized dynamically" if own else ""
 
-    def _restore_ties(self) -> None:
-        first: dict[tuple[object, ...], Program] = {}
-        for layer, program in self.frozen.items():
-            other = first.setdefault((layer.site.origin.names, layer.index), program)
-            if other is program:
-                continue
-            for name, weight in program.weights.items():
-                same = other.weights.get(name, weight)
-                if "weight" in name and same.dtype is weight.dtype and torch.equal(same, weight):
-                    program.weights[name] = same
-
 
 def _static_observers(program: Program) -> list[ActivationObserver]:
     return [w for w in watchers(program) if isinstance(w, ActivationObserver) and w.needs_data]
@@ -180,7 +171,4 @@ def _siblings_key(layer: EagerLayer) -> str:
 
 def _float_input(x: Tensor, floating: Tensor | None) -> Tensor:
     """The float model's input to the layer that `x` has reached, unless routing sent it other tokens."""
-    if floating is None or floating.shape != x.shape or not x.is_floating_point():
-        return x
-    distances = (floating - x).float().norm(dim=-1) / x.float().norm(dim=-1).clamp(min=1e-30)
-    return x if x.dim() == 2 and bool((distances > 0.9).any()) else floating
+    return floating if floating is not None and x.is_floating_point() and are_same_samples(x, floating) else x

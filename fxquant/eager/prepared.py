@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from fxquant.backends.files import side_files
 from fxquant.config.model import Config
@@ -19,9 +19,8 @@ from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import InputError
 from fxquant.frontends.torch import carrying
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, announce
-from fxquant.ir.signature import Signature
 from fxquant.models import as_module, hugging_face
 from fxquant.models.module import ProgramModule
 from fxquant.recipes import choice
@@ -70,10 +69,7 @@ class EagerPrepared(Recording):
         return self._has_static_cache or any(layer.prepared().needs_data for layer in self.layers)
 
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        empty = Program(
-            fx.Graph(), {}, Signature((), ()), metadata=self.table.metadata, carried=self.table.carried
-        )
-        return side_files.tokenizer_of(empty, None)
+        return side_files.tokenizer_of(self.table.empty_program(), None)
 
     def restore(self) -> None:
         if self.undo is not None:
@@ -110,7 +106,7 @@ class EagerPrepared(Recording):
         return self.model.eval()
 
     def _cache(self) -> CacheCodec | None:
-        if not any(cache.quantizer for cache in self.table.caches):
+        if not self.table.quantizes_cache:
             return None
         from fxquant.eager.cache import CacheCodec
 
@@ -127,7 +123,7 @@ class EagerPrepared(Recording):
                 for site in self.survey.sites
                 if site not in sites and site.entry.layer.kind in ("linear", "experts")
             },
-            fused_with={entry.name: entries[0].name for entries in table.fused_sets() for entry in entries},
+            fused_with=table.fused_with(),
             metadata=hugging_face.describe(self.model, Metadata(self.quantization_config.to_dict())),
             module_classes=table.module_classes,
             carried=table.carried,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxquant.analysis.sizes import distinct_bytes
 from fxquant.data.answers import answer
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import Traits
@@ -35,7 +36,7 @@ def weight_bytes(model: nn.Module) -> int:
     for module in model.modules():
         if isinstance(module, ProgramModule):  # inside another model, its weights are no parameters
             weights += module.program.weights.values()
-    return sum({weight.data_ptr(): weight.nbytes for weight in weights}.values())
+    return distinct_bytes(weights)
 
 
 @torch.no_grad()

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fxquant.analysis.sizes import storage_key
 from fxquant.calibration.rounding import unsolved_layers, weight_quantizer
+from fxquant.compat.torch_api import storage_key
 from fxquant.config.model import Config
 from fxquant.ir import ops
 from fxquant.ir.layers import layer_nodes, weight_of
 from fxquant.ir.observer import observer_at
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.runner import Context, run_passes
-from fxquant.ir.signature import Signature
 from fxquant.ir.table import LayerTable
 from fxquant.ir.types import sample_shape, shape_of
 from fxquant.numerics.grid import Grid
@@ -82,7 +81,7 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
 
 def weights_shell(layers: Iterable[Program], floats: Mapping[str, Tensor], table: LayerTable) -> Program:
     """For a model with no graph, a program that only holds its weights: those of frozen layers, and float ones."""
-    shell = Program(fx.Graph(), {}, Signature((), ()), metadata=table.metadata, carried=table.carried)
+    shell = table.empty_program()
     output = shell.graph.output([])
 
     def copied(layer: Program, node: fx.Node) -> fx.Node:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from fxquant.analysis.blocks import find_blocks
 from fxquant.analysis.quantizers import input_axis, output_axis
-from fxquant.analysis.sizes import storage_key
 from fxquant.calibration.storage import memory_budget
+from fxquant.compat.torch_api import storage_key
 from fxquant.ir.layers import Kind, kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import sample_shape

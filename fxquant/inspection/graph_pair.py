@@ -73,9 +73,6 @@ class GraphPair(Pair[list[Tensor]]):
                 self.named[name] = Part(name, "cache", True, rounding=fake_quantizer_at(self.decoded, reader))
                 self.part_at[appends[name]] = self.part_at[reader] = self.named[name]
 
-    def samples(self, batch: list[Tensor]) -> int:
-        return len(batch[0]) if batch[0].dim() else 1
-
     def run_float(self, batch: list[Tensor], visit: Callable[[PartCall], Tensor]) -> Sequence[object]:
         def seen(node: fx.Node, value: Tensor, values: Values) -> Tensor:
             part = self.part_at.get(node)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
+from fxquant.compat.torch_api import operator_name
 from fxquant.inspection import text
 from fxquant.inspection.writing import write_text
 from fxquant.ir import ops
@@ -59,7 +60,7 @@ class Node:
 
 def operator_of(node: fx.Node) -> str:
     if node.op == "call_function":
-        return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        return operator_name(node.target) or str(node.target)
     return {"placeholder": "input", "get_attr": "weight", "call_module": "observer"}.get(node.op, node.op)
 
 

@@ -17,6 +17,8 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from fxquant.calibration.acceptance import samples_in
+from fxquant.compat.torch_api import tensors_in
 from fxquant.config.fields import JsonObject
 from fxquant.errors import FxQuantError, first_line
 from fxquant.inspection import spread
@@ -105,7 +107,7 @@ class Measurement(Generic[Batch]):
 
         def listen(tally: _Tally, change: Tensor, gradient: Tensor) -> None:
             tally.estimate += effect_of(
-                change, gradient, self.pair.samples(batch), is_causal=self.pair.is_causal
+                change, gradient, samples_in(tensors_in(batch)), is_causal=self.pair.is_causal
             )
 
         def visit(call: PartCall) -> Tensor:

@@ -43,9 +43,6 @@ class ModulePair(Pair[Arguments]):
         if missing := parts.keys() - dict(reference.named_modules(remove_duplicate=False)).keys():
             raise InputError(f"The reference has no {min(missing)!r}. Pass a float copy of this model.")
 
-    def samples(self, batch: Arguments) -> int:
-        return next((len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.dim()), 1)
-
     def run_float(self, batch: Arguments, visit: Callable[[PartCall], Tensor]) -> Sequence[object]:
         def seen(part: Part, call: Arguments, y: Tensor) -> Tensor:
             def alone() -> Tensor:

@@ -42,8 +42,6 @@ class Pair(Protocol[Batch]):
     is_causal: bool
     notes: list[str]  # what the comparison leaves out or overstates
 
-    def samples(self, batch: Batch) -> int: ...
-
     def run_float(self, batch: Batch, visit: Callable[[PartCall], Tensor]) -> Sequence[object]:
         """The outputs. The run goes on with what `visit` returns for each call."""
 

@@ -2,7 +2,7 @@
 
 To second order, errors e in a weight cost the sum of rows[i] * columns[j] * e[i, j]^2. The rows' factors are the
 squared gradients of the model's output. The columns' come from the inputs, each token weighted by its own gradient, and
-allow for what a solver's feedback makes up for. Neither depends on the format.
+allow for what a solver makes up for. Neither depends on the format.
 """
 
 from __future__ import annotations

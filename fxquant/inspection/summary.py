@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor, fx
+from torch import fx
 
-from fxquant.analysis.sizes import carried_bytes, float_parameters, storage_key
+from fxquant.analysis.sizes import carried_bytes, distinct_bytes, float_parameters
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of, kind_of, layer_nodes, layer_of, quantized_weight, weight_of
 from fxquant.ir.program import Event, Program, argument
@@ -56,8 +56,8 @@ def summarize(frozen: Program, events: Sequence[Event] | None = None) -> Summary
     programs, events = [frozen, *frozen.regions.values()], frozen.events if events is None else events
     packed = [node for program in programs for node in program.calls(ops.dequantize_weight)]
     quantized = sum(math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize for node in packed)
-    floats = _distinct_bytes(p.weights[name] for p in programs for name in float_parameters(p))
-    stored = _distinct_bytes(weight for program in programs for weight in program.weights.values())
+    floats = distinct_bytes(p.weights[name] for p in programs for name in float_parameters(p))
+    stored = distinct_bytes(weight for program in programs for weight in program.weights.values())
     carried = sum(map(carried_bytes, programs))
     layers = dict.fromkeys(_layer_summary(p, node) for p in programs for node in layer_nodes(p))
     size = argument(packed[0], "dtype").itemsize if packed else 4
@@ -65,10 +65,6 @@ def summarize(frozen: Program, events: Sequence[Event] | None = None) -> Summary
         tuple(layers), tuple(events), quantized + floats + carried, quantized, stored + carried, size
     )
     return with_kernels(summary, events)
-
-
-def _distinct_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum({storage_key(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def with_kernels(summary: Summary, events: Sequence[Event]) -> Summary:

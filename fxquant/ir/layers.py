@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, fx
 
 from fxquant.config.dtypes import Role
@@ -80,9 +79,8 @@ LAYER = Annotation[Layer]("layer")
 PLAN = Annotation[LayerPlan]("plan")  # from annotation until freezing
 CACHE = Annotation[str]("cache")  # the name of a quantized cache, on its append
 SCALE_GROUP = Annotation[str]("scale_group")  # equal for the layers that share a tensor-wide scale
-FUSED_WITH = Annotation[Sequence[Tensor]](
-    "fused_with"
-)  # the group's weights, if the others are in other programs
+# The weights of the scale group, if some of its layers are in other programs.
+FUSED_WITH = Annotation[Sequence[Tensor]]("fused_with")
 OPERANDS = Annotation[Quantizer]("operands")  # for the constants of an operator in a fully integer graph
 
 
@@ -178,9 +176,7 @@ def fake_quantizer_at(program: Program, node: object) -> FakeQuantizer | None:
 
 
 def same_params(program: Program, a: fx.Node, b: fx.Node) -> bool:
-    pairs = zip(params_of(program, a), params_of(program, b), strict=True)
-    equal = all(x is y or (x is not None and y is not None and torch.equal(x, y)) for x, y in pairs)
-    return equal and grid_of(a) == grid_of(b)
+    return grid_of(a) == grid_of(b) and params_of(program, a).equals(params_of(program, b))
 
 
 def quantized_weight(program: Program, node: object) -> QuantizedTensor | None:
@@ -189,6 +185,11 @@ def quantized_weight(program: Program, node: object) -> QuantizedTensor | None:
         return None
     shape, packed = tuple(argument(node, "shape")), program.weight(node.args[0])
     return QuantizedTensor(grid_of(node), shape, packed, params_of(program, node))
+
+
+def codes_names(program: Program) -> set[str]:
+    """Of the packed weights."""
+    return {str(node.all_input_nodes[0].target) for node in program.calls(ops.dequantize_weight)}
 
 
 def add_params(program: Program, name: str, params: QParams) -> list[fx.Node | None]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxquant.ir.layers import Kind, Layer, LayerPlan, Quantizer
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.program import Carried, Event
-from fxquant.ir.signature import TensorType
+from fxquant.ir.program import Carried, Event, Program
+from fxquant.ir.signature import Signature, TensorType
 
 
 class ActivationType(NamedTuple):
@@ -91,6 +91,14 @@ class LayerTable:
     def quantized(self) -> list[LayerEntry]:
         return [entry for entry in self.layers if entry.is_quantized]
 
+    @property
+    def quantizes_cache(self) -> bool:
+        return any(cache.quantizer for cache in self.caches)
+
+    def empty_program(self) -> Program:
+        """One with no graph, which says only what the model is and what it carries."""
+        return Program(fx.Graph(), {}, Signature((), ()), metadata=self.metadata, carried=self.carried)
+
     def fused_sets(self) -> list[list[LayerEntry]]:
         """Linear layers of one parent module that read the same value, such as q, k and v. Servers join them."""
         sets = collections.defaultdict(list)
@@ -98,6 +106,10 @@ class LayerTable:
             if entry.layer.kind == "linear" and entry.layer.role is None and entry.reads is not None:
                 sets[entry.reads, entry.name.rpartition(".")[0]].append(entry)
         return [entries for entries in sets.values() if len(entries) > 1]
+
+    def fused_with(self) -> dict[str, str]:
+        """For each layer of `fused_sets`, the first of its set."""
+        return {entry.name: entries[0].name for entries in self.fused_sets() for entry in entries}
 
     def scale_groups(self) -> dict[str, list[LayerEntry]]:
         groups = collections.defaultdict(list)

@@ -122,11 +122,9 @@ class KVCache:
     def view(self, builder: PlanBuilder) -> CacheView:
         length, sides = builder.slot(), []
         for entry in self.layout.entries:
-            fields, data, strides = (
-                entry.fields(),
-                builder.slot(),
-                (builder.slot(), builder.slot(), entry.row),
-            )
+            fields = entry.fields()
+            data = builder.slot()
+            strides = (builder.slot(), builder.slot(), entry.row)
             sides.append({**fields, "rows": {**fields["rows"], "data": data, "strides": strides}})
         return CacheView(self.layout, self.batch, self.fresh, length, sides)
 

@@ -24,7 +24,7 @@ from fxquant.kernels.memory import ALIGNMENT, Block, address_of, plain, round_up
 from fxquant.numerics.strides import extent
 
 
-class Slot(NamedTuple):
+class PlanSlot(NamedTuple):
     """A word that is filled in on each call."""
 
     number: int
@@ -77,7 +77,7 @@ class View(NamedTuple):
         return outer[-1][1] if outer else self.shape[-1]
 
 
-Pointer = Slot | View | Block | Tensor
+Pointer = PlanSlot | View | Block | Tensor
 
 
 class Operator(Protocol):
@@ -106,9 +106,9 @@ class PlanBuilder:
         self.slots = _WORKSPACE + 1
         self.steps = 0
 
-    def slot(self) -> Slot:
+    def slot(self) -> PlanSlot:
         self.slots += 1
-        return Slot(self.slots - 1)
+        return PlanSlot(self.slots - 1)
 
     def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> View:
         return View(Buffer(0, slot=self.slot().number), dtype, tuple(shape), tuple(strides))
@@ -173,7 +173,7 @@ class Schedule:
         self.scratch_bytes = self.library.native.fxq_scratch_bytes(*self.words.buffer_info())
 
     def _resolve(self, value: Pointer) -> tuple[int, int]:
-        if isinstance(value, Slot):
+        if isinstance(value, PlanSlot):
             return value.number, 0
         if isinstance(value, (Block, Tensor)):
             self.constants.append(value if isinstance(value, Block) else Block.of(value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 from array import array
@@ -21,6 +20,7 @@ from fxquant.kernels.memory import ALIGNMENT, Block, allocate, round_up
 from fxquant.numerics import formats, packing
 from fxquant.numerics.grid import Affine, Grid, QParams, repeat_along
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.paging import trim_heap
 
 # Codes that are unpacked at a time, which bounds what packing needs beside its result.
 _PIECE_CODES = 1 << 19
@@ -293,13 +293,4 @@ def pack(library: Library, matrices: Iterable[PackedMatrix]) -> None:
         matrix._fill(library, block.part(start, size))
         start += round_up(size, ALIGNMENT)
     if block.size > 16 << 20:
-        _trim_heap()
-
-
-def _trim_heap() -> None:
-    """glibc would keep the pages of the many temporaries that packing has freed."""
-    try:
-        trim = ctypes.CDLL("libc.so.6").malloc_trim
-    except (OSError, AttributeError):
-        return
-    trim(0)
+        trim_heap()

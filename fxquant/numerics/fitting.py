@@ -14,7 +14,7 @@ from fxquant.numerics.grid import E8M0_BIAS, Grid, QParams, fake_quantize, repea
 
 # Low enough to lose nothing real, high enough that a product of two scales is a normal float32.
 LEAST_SCALE = 2.0**-60
-_FLOAT_SCALES = {
+FLOAT_SCALES = {
     ScaleType.float32: torch.float32,
     ScaleType.float16: torch.float16,
     ScaleType.bfloat16: torch.bfloat16,
@@ -85,10 +85,10 @@ def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None 
     if grid.scale_type is ScaleType.pof2:
         params = QParams(_power_of_two(scale, torch.maximum(-low, high), grid))
     else:
-        params = QParams(_store_scale(scale, _FLOAT_SCALES[grid.scale_type]))
+        params = QParams(_store_scale(scale, FLOAT_SCALES[grid.scale_type]))
     if grid.float_offset:
-        limit = torch.finfo(_FLOAT_SCALES[grid.scale_type])
-        return params._replace(offset=low.clamp(limit.min, limit.max).to(_FLOAT_SCALES[grid.scale_type]))
+        limit = torch.finfo(FLOAT_SCALES[grid.scale_type])
+        return params._replace(offset=low.clamp(limit.min, limit.max).to(FLOAT_SCALES[grid.scale_type]))
     if grid.has_zero_point:
         return params._replace(zero_point=_zero_point(low, params.affine(grid).scale, grid))
     return params
@@ -104,17 +104,28 @@ def single_level(grid: Grid) -> Grid:
     return dataclasses.replace(grid, scale_type=ScaleType.float32, outer_group_size=0)
 
 
+def symmetric_steps(grid: Grid) -> tuple[float, float]:
+    """How far a symmetric grid reaches above and below zero, in units of its scale."""
+    middle = 0 if grid.format.is_signed else (grid.highest + 1) // 2
+    up, down = grid.highest - middle, middle - grid.lowest
+    if grid.format.bits >= 8 and grid.scale_type is not ScaleType.pof2 and not grid.signed_scale:
+        return up, up  # runtimes that take a scale themselves divide by 127, so the lowest code stays unused
+    return up, down
+
+
+def top_exponent(grid: Grid) -> int:
+    """Of the largest element, to which a power-of-two scale brings the largest value."""
+    return int(grid.highest if grid.format.is_signed else grid.highest // 2).bit_length() - 1
+
+
 def _ideal_scale(low: Tensor, high: Tensor, grid: Grid) -> Tensor:
     if not grid.symmetric:
         steps = grid.highest - grid.lowest
         span = high - low
         return torch.where(span.isfinite(), span / steps, high / steps - low / steps)
-    middle = 0 if grid.format.is_signed else (grid.highest + 1) // 2
-    up, down = grid.highest - middle, middle - grid.lowest
+    up, down = symmetric_steps(grid)
     if grid.signed_scale:
         return torch.where(high > -low, high, low) / -down
-    if grid.format.bits >= 8 and grid.scale_type is not ScaleType.pof2:
-        down = up  # runtimes that take a scale themselves divide by 127, so the lowest code stays unused
     return torch.maximum(high / up, -low / down)
 
 
@@ -143,8 +154,7 @@ def _power_of_two(ideal: Tensor, largest: Tensor, grid: Grid) -> Tensor:
     }[rule]
     exponent = ((source & 0x7FFFFFFF) + carry) >> 23
     if rule is not ScaleRule.rceil:
-        reach = grid.highest if format.is_signed else grid.highest // 2
-        exponent = exponent - (int(reach).bit_length() - 1)
+        exponent = exponent - top_exponent(grid)
     return exponent.clamp(0, 2 * E8M0_BIAS).to(torch.uint8)
 
 

@@ -215,6 +215,10 @@ class QParams(NamedTuple):
     def map(self, change: Callable[..., Tensor]) -> QParams:
         return QParams(*(None if part is None else change(part) for part in self))
 
+    def equals(self, other: QParams) -> bool:
+        pairs = zip(self, other, strict=True)
+        return all(x is y or (x is not None and y is not None and torch.equal(x, y)) for x, y in pairs)
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self if part is not None)

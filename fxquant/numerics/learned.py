@@ -9,8 +9,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fxquant.config.dtypes import RoundType, ScaleType
+from fxquant.config.dtypes import RoundType
 from fxquant.numerics import formats
+from fxquant.numerics.fitting import FLOAT_SCALES
 from fxquant.numerics.grid import Grid, QParams, straight_through
 from fxquant.numerics.tensor import QuantizedTensor
 
@@ -74,7 +75,7 @@ class AdaQuant:
         self.step = grid.spread(self.affine.scale, weight.shape).abs()
         if not grid.format.is_integer:  # a float grid's step grows with the value
             self.step = torch.maximum(weight.abs(), self.step) * 2.0**-grid.format.mantissa_bits
-        is_float_scale = grid.scale_type in (ScaleType.float32, ScaleType.float16, ScaleType.bfloat16)
+        is_float_scale = grid.scale_type in FLOAT_SCALES
         self.offset = torch.zeros_like(weight, requires_grad=True)
         self.growth = torch.zeros_like(self.affine.scale, requires_grad=learns_scale and is_float_scale)
         self.variables = [variable for variable in (self.offset, self.growth) if variable.requires_grad]

@@ -34,7 +34,7 @@ def search_params(
     weights = grid.rows((torch.ones(()).to(x) if costs is None else costs).expand(x.shape), fill=0)
     step = max(_CHUNK // rows.shape[1], 1)
     chunks = list(zip(rows.split(step), weights.split(step), strict=True))
-    found = mapper(lambda chunk: _Search(chunk[0], chunk[1], searched, outer_scale, power).run(), chunks)
+    found = mapper(lambda chunk: _RangeSearch(chunk[0], chunk[1], searched, outer_scale, power).run(), chunks)
     bounds = torch.cat([part.to(x.device) for part in found])
     low, high = (bound.reshape(grid.param_shape(x.shape)) for bound in bounds.unbind(1))
     return fit_range(low, high, grid, outer_scale)
@@ -69,7 +69,7 @@ def _factors(grid: Grid) -> Sequence[float]:
     return [*factors, 1.04, 1.09, 1.14] if grid.signed_scale else factors
 
 
-class _Search:
+class _RangeSearch:
     def __init__(
         self, rows: Tensor, costs: Tensor, grid: Grid, outer_scale: Tensor | None, power: float
     ) -> None:

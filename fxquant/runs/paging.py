@@ -6,6 +6,7 @@ On Linux a thread also hands them back as they pile up, which keeps the resident
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -140,7 +141,7 @@ def _trim_while_mapped() -> None:
             if not _mapped:
                 _trimmer = None
                 return
-        for kind, (size, trim) in enumerate(zip(_resident_bytes(), (_drop_pages, _trim_heap), strict=True)):
+        for kind, (size, trim) in enumerate(zip(_resident_bytes(), (_drop_pages, trim_heap), strict=True)):
             if size > floors[kind] + _MOST_RESIDENT:
                 trim()
                 floors[kind] = _resident_bytes()[kind]
@@ -157,10 +158,10 @@ def _resident_bytes() -> list[int]:
     return [files * mmap.PAGESIZE, (total - files) * mmap.PAGESIZE]
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """glibc keeps the gaps that freed tensors leave, and they come to hundreds of megabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+    with contextlib.suppress(OSError, AttributeError):  # another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(ctypes.c_size_t(0))
 
 
 def _drop_pages() -> None:

@@ -16,8 +16,8 @@ from PIL import Image
 
 import fxquant as fq
 from fxquant.api.named_models import open_float
-from fxquant.data import Reading
 from fxquant.data.dataloader import read_batches
+from fxquant.data.samples import Reading
 from fxquant.evaluation.cost import weight_bytes
 
 SMALL = {**zoo.ENCODER, "num_hidden_layers": 1}

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import fxquant as fq
-from fxquant.data import Expected, array_batches, holds_arrays
+from fxquant.data import array_batches
+from fxquant.data.arrays import Expected, holds_arrays
 
 X = np.arange(24.0).reshape(6, 4)
 IDS = np.arange(6)[:, None].repeat(3, axis=1)

@@ -18,7 +18,7 @@ from torch import nn
 from fxquant.analysis.fitting import STEP
 from fxquant.analysis.quantizers import HALF_SCALES
 from fxquant.backends.checkpoints import serving
-from fxquant.backends.checkpoints.schemes import FLOAT_SCALES, is_nvfp4, scheme_of, weight_shape
+from fxquant.backends.checkpoints.schemes import is_nvfp4, scheme_of, weight_shape
 from fxquant.backends.checkpoints.serving import Notice
 from fxquant.backends.exports.flow import some
 from fxquant.config.dtypes import Dtype, Role, ScaleType
@@ -27,6 +27,7 @@ from fxquant.errors import ExportError, warn
 from fxquant.ir.layers import LayerPlan, Quantizer
 from fxquant.ir.program import Event
 from fxquant.ir.table import LayerEntry, LayerTable
+from fxquant.numerics.fitting import FLOAT_SCALES
 from fxquant.numerics.grid import Grid
 
 if TYPE_CHECKING:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-from torch import fx
+from torch import Tensor, fx
 
-from fxquant.analysis.layers import producers
+from fxquant.analysis.layers import is_residual, producers
 from fxquant.backends.exports.state_dict import Weight
 from fxquant.errors import ExportError
 from fxquant.ir import ops
@@ -38,6 +37,11 @@ from fxquant.numerics.tensor import QuantizedTensor
 class Activation(NamedTuple):
     quantizer: Quantizer
     params: QParams
+
+    def nvfp4_outer_scale(self) -> Tensor:
+        if self.params.outer_scale is None:
+            raise ExportError("NVFP4 activations need a calibrated outer scale. Quantize again, with data.")
+        return self.params.outer_scale
 
 
 class Cache(NamedTuple):
@@ -115,15 +119,14 @@ def _entry(node: fx.Node) -> LayerEntry:
     while source.target in (ops.quantize, ops.dequantize, ops.fake_quantize):
         source = source.all_input_nodes[0]
     entry.reads, entry.is_tied = source, len(weight.users) > 1
-    entry.reads_residual = any(kind_of(other) == "embedding" for other in producers(source))
+    entry.reads_residual = is_residual(source)
     return entry
 
 
 def _same(a: Activation | None, b: Activation | None) -> bool:
     if a is None or b is None:
         return a is b
-    pairs = zip(a.params, b.params, strict=True)
-    return a.quantizer == b.quantizer and all(x is y or torch.equal(x, y) for x, y in pairs)  # type: ignore[arg-type]
+    return a.quantizer == b.quantizer and a.params.equals(b.params)
 
 
 def _activation(program: Program, node: fx.Node) -> Activation | None:

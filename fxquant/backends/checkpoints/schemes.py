@@ -10,8 +10,6 @@ from fxquant.ir.layers import Quantizer
 from fxquant.ir.table import LayerEntry
 from fxquant.numerics.grid import Grid
 
-FLOAT_SCALES = (ScaleType.float32, ScaleType.float16, ScaleType.bfloat16)
-
 
 class LayerScheme(NamedTuple):
     weight: Grid | None = None

@@ -10,7 +10,7 @@ import torch
 
 from fxquant.analysis import sizes
 from fxquant.backends.checkpoints.fitting import PlanFitting
-from fxquant.backends.checkpoints.schemes import FLOAT_SCALES, LayerScheme, describe, is_mx, is_nvfp4
+from fxquant.backends.checkpoints.schemes import LayerScheme, describe, is_mx, is_nvfp4
 from fxquant.backends.checkpoints.serving import Notice
 from fxquant.backends.exports.target import TransformersTarget
 from fxquant.config.dtypes import Dtype, RoundType, ScaleRule, ScaleType
@@ -20,6 +20,7 @@ from fxquant.config.targets import all_targets
 from fxquant.ir.layers import Quantizer
 from fxquant.ir.program import Program
 from fxquant.ir.table import CacheEntry, LayerEntry, LayerTable
+from fxquant.numerics.fitting import FLOAT_SCALES
 from fxquant.numerics.grid import Grid
 
 if TYPE_CHECKING:

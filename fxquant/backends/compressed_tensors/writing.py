@@ -16,7 +16,6 @@ from fxquant.backends.checkpoints.frozen import Activation
 from fxquant.backends.checkpoints.schemes import is_mx, is_nvfp4
 from fxquant.config.dtypes import Dtype
 from fxquant.config.fields import JsonObject
-from fxquant.errors import ExportError
 from fxquant.numerics.grid import Grid
 
 _MX_FORMATS = {
@@ -200,9 +199,7 @@ def _integer_weight(matrix: Projection, contents: Contents) -> tuple[str, JsonOb
 def _activation_tensors(prefix: str, activation: Activation, contents: Contents) -> dict[str, Tensor]:
     grid, params = activation.quantizer.grid, activation.params
     if is_nvfp4(grid):
-        if params.outer_scale is None:
-            raise ExportError("NVFP4 activations need a calibrated outer scale. Quantize again, with data.")
-        return {f"{prefix}_global_scale": 1 / params.outer_scale.reshape(1)}
+        return {f"{prefix}_global_scale": 1 / activation.nvfp4_outer_scale().reshape(1)}
     if activation.quantizer.is_dynamic:
         return {}
     affine = params.affine(grid)

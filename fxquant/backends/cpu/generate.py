@@ -56,10 +56,8 @@ class _NativeDecoder:
         if self.only_call is not None:
             partition = root.get_submodule(str(self.only_call.target))
             assert isinstance(partition, Partition)
-            self.function, self.arguments = (
-                partition.function,
-                self.split.up_to(self.only_call.all_input_nodes),
-            )
+            self.function = partition.function
+            self.arguments = self.split.up_to(self.only_call.all_input_nodes)
 
 
 def _only_call(program: Program, root: fx.GraphModule) -> fx.Node | None:

@@ -30,7 +30,7 @@ Matrices = dict[tuple[object, ...], PackedMatrix]
 
 
 def select(program: Program, library: Library, matrices: Matrices, *, round_activations: bool) -> None:
-    chooser = _Chooser(program, library, matrices, round_activations)
+    chooser = _KernelChooser(program, library, matrices, round_activations)
     kernels: dict[object, Callable[[fx.Node, QuantizedTensor], str]] = {
         aten.linear.default: chooser.linear,
         aten.conv1d.default: chooser.convolution,
@@ -75,7 +75,7 @@ class _Activations(NamedTuple):
     coding: Coding | None = None  # or the grid of the codes that it reads
 
 
-class _Chooser:
+class _KernelChooser:
     """Each method makes a layer native and returns a note on its activations, or raises UnsupportedError."""
 
     def __init__(

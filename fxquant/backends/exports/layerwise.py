@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fxquant.backends.exports.verification import MARGIN, Control, Exact, operator_name, roundoff
+from fxquant.backends.exports.verification import MARGIN, Control, Exact, roundoff
+from fxquant.compat.torch_api import operator_name
 from fxquant.ir import ops
 from fxquant.ir.interpreter import relative_error
 from fxquant.numerics.grid import Grid, QParams
@@ -30,7 +31,7 @@ _MOST_CONTROLS = 3
 
 
 @dataclass(frozen=True)
-class LayerCall:
+class LinearCall:
     """One call of a linear layer."""
 
     shape: torch.Size  # of its weight
@@ -53,7 +54,7 @@ def _fingerprint(weight: Tensor) -> Tensor:
 class Finding(NamedTuple):
     error: float
     tolerance: float
-    step: LayerCall | None  # None for the model's results
+    step: LinearCall | None  # None for the model's results
 
     @property
     def passes(self) -> bool:
@@ -65,7 +66,7 @@ class ReferenceRun:
 
     def __init__(self, run: Run, dtype: torch.dtype, scratch: Scratch | None) -> None:
         self.run, self.dtype, self.scratch = run, dtype, scratch
-        with _Recording(scratch) as recording:
+        with _Leading(scratch) as recording:
             self.results, self.steps = run(), recording.steps
         self.costs: dict[int, float] = {}
         self.controls = 0
@@ -131,21 +132,21 @@ def _absorbed_relu(grid: Grid, params: QParams) -> Bounds:
     return (low, high) if low == 0 else None
 
 
-class _Recording(_Unrounded):
+class _Leading(_Unrounded):
     def __init__(self, scratch: Scratch | None) -> None:
         super().__init__(scratch)
-        self.steps: list[LayerCall] = []
+        self.steps: list[LinearCall] = []
 
     def linear(self, x: Tensor, weight: Tensor, layer: Callable[[Bounds], Tensor]) -> Tensor:
         bounds = self.bounds.get(x)
         result = layer(bounds)
         kept = self.scratch.keep(result, copy=True) if self.scratch else result.to("cpu", copy=True)
-        self.steps.append(LayerCall(weight.shape, _fingerprint(weight), bounds, kept))
+        self.steps.append(LinearCall(weight.shape, _fingerprint(weight), bounds, kept))
         return result
 
 
 class _Following(_Unrounded):
-    def __init__(self, steps: list[LayerCall], scratch: Scratch | None) -> None:
+    def __init__(self, steps: list[LinearCall], scratch: Scratch | None) -> None:
         super().__init__(scratch)
         self.waiting = dict(enumerate(steps))
         self.errors: dict[int, float] = {}

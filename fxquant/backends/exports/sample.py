@@ -87,7 +87,7 @@ def _arguments(
         return {"input_ids": tokens()[None, : min(most, most_tokens)]}
 
     def made_up(entry: Input, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if entry.default is not None or "mask" in entry.name:
+        if entry.marks_another:
             return torch.full(shape, entry.default[0] if entry.default else 1, dtype=dtype)
         if dtype.is_floating_point:
             return torch.randn(shape, generator=generator).to(dtype)

@@ -20,5 +20,5 @@ class TransformersTarget(Target):
         """If fitting has left at most the head quantized."""
         is_adjusted = any(entry.adjustments for entry in table.layers)
         has_layers = any(entry.layer.role is not Role.head for entry in table.quantized)
-        if is_adjusted and not has_layers and not any(cache.quantizer for cache in table.caches):
+        if is_adjusted and not has_layers and not table.quantizes_cache:
             self.refuse("this model's layers", reason, "Choose another format.")

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fxquant.compat.torch_api import operator_name
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.interpreter import relative_error
@@ -87,11 +88,6 @@ def failed_check(problem: str, way_out: str = "Another format may serve, and fq.
 def roundoff(dtype: torch.dtype) -> float:
     """The relative error of one correctly computed value."""
     return max(torch.finfo(dtype).eps / 2, _LEAST_ROUNDOFF)
-
-
-def operator_name(function: object) -> str:
-    """The same for an ATen overload, a function of torch and a tensor's method."""
-    return getattr(function, "__name__", "").partition(".")[0].removeprefix("__").removesuffix("__")
 
 
 class Exact(TorchFunctionMode):

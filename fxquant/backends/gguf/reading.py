@@ -80,12 +80,13 @@ def token_ids(fields: JsonObject, text: str, splitter: PreTokenizer) -> list[int
     if own["model"] == "gpt2":
         words = [word for word, _ in splitter.pre_tokenize_str(text)]
         ranks = {tuple(merge.split(" ")): rank for rank, merge in enumerate(own["merges"])}
-        rank_of = ranks.get
     else:
         words = [(f" {text}" if own["add_space_prefix"] else text).replace(" ", "▁")]
 
-        def rank_of(pair: tuple[str, ...]) -> float | None:  # type: ignore[misc]
-            return -own["scores"][ids["".join(pair)]] if "".join(pair) in ids else None
+    def rank_of(pair: tuple[str, ...]) -> float | None:
+        if own["model"] == "gpt2":
+            return ranks.get(pair)
+        return -own["scores"][ids["".join(pair)]] if "".join(pair) in ids else None
 
     found = [own["bos_token_id"]] if own["add_bos_token"] else []
     for word in words:

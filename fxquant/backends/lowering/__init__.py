@@ -6,10 +6,20 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
+from fxquant.compat.torch_api import operator_name
 from fxquant.errors import InputError, warn
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE, Annotation
-from fxquant.ir.layers import LAYER, grid_of, kind_of, layer_of, params_of, quantized_weight, weight_of
+from fxquant.ir.layers import (
+    LAYER,
+    codes_names,
+    grid_of,
+    kind_of,
+    layer_of,
+    params_of,
+    quantized_weight,
+    weight_of,
+)
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.models import module_state
@@ -23,11 +33,6 @@ STEP = "lower"
 def refuse_lowered(program: Program) -> None:
     if program.metadata.is_lowered:
         raise InputError("This model is lowered already. Lower the converted model that it came from.")
-
-
-def codes_names(program: Program) -> set[str]:
-    """Of the packed weights."""
-    return {str(node.all_input_nodes[0].target) for node in program.calls(ops.dequantize_weight)}
 
 
 def own_codes(program: Program) -> None:
@@ -90,9 +95,7 @@ def report_simulations(program: Program) -> None:
     """Records each quantized layer that no kernel took, and announces them all in one warning."""
     for node in program.graph.nodes:
         if kind_of(node) and not REPORTED.get(node) and quantized_weight(program, weight_of(node)):
-            record(
-                program, node, "simulation", f"no kernel runs {node.target.__name__.partition('.')[0]} here"
-            )
+            record(program, node, "simulation", f"no kernel runs {operator_name(node.target)} here")
     simulated = list(dict.fromkeys(e for e in program.events if (e.step, e.outcome) == (STEP, "simulation")))
     if simulated:
         names = "; ".join(f"{event.subject or 'the model'} ({event.detail})" for event in simulated[:3])

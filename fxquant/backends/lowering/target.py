@@ -15,6 +15,7 @@ from torch import Tensor
 from fxquant.backends import lowering
 from fxquant.config.targets import Target, all_targets, options_of
 from fxquant.errors import ConfigError, InputError, suggest
+from fxquant.ir.layers import codes_names
 from fxquant.ir.program import Program
 from fxquant.models import as_module, hugging_face, module_state
 from fxquant.models.frozen_source import FrozenSource, Readers
@@ -71,7 +72,7 @@ class KernelTarget(Target):
     def _lowered(self, frozen: Program, options: dict[str, object]) -> ProgramModule:
         """It shares no weight with `frozen`, so that neither changes with the other."""
         lowering.refuse_lowered(frozen)
-        codes, own = lowering.codes_names(frozen), frozen.copy()
+        codes, own = codes_names(frozen), frozen.copy()
         # Most codes are about to be repacked, so they are copied only if they remain.
         own.weights |= module_state.map_tied(
             Tensor.clone, {n: w for n, w in own.weights.items() if n not in codes}

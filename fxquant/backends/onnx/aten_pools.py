@@ -14,7 +14,7 @@ from fxquant.ir.layers import per_axis
 from fxquant.ir.ops import aten
 
 
-class _Window:
+class _PoolWindow:
     """Runtimes, their kernels and ONNX's shape inference disagree on `ceil_mode`, so it becomes padding."""
 
     def __init__(self, call: NodeTranslation, spatial: int, dilation: int | list[int] = 1) -> None:
@@ -35,7 +35,7 @@ class _Window:
 
 
 def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: object) -> Value:
-    window = _Window(call, spatial, call["dilation"])
+    window = _PoolWindow(call, spatial, call["dilation"])
     pads = [*window.before, *window.after]
     if any(pad >= size for pad, size in zip(pads, window.kernel * 2, strict=True)):  # too wide for a pool
         lowest = -math.inf if x.is_float else np.iinfo(helper.tensor_dtype_to_np_dtype(x.dtype)).min
@@ -44,7 +44,7 @@ def _max_pool(spatial: int, call: NodeTranslation, x: Value, *_: object) -> Valu
 
 
 def _average_pool(spatial: int, call: NodeTranslation, x: Value, *_: object) -> Value:
-    window, divisor = _Window(call, spatial), call["divisor_override"] if spatial > 1 else None
+    window, divisor = _PoolWindow(call, spatial), call["divisor_override"] if spatial > 1 else None
     pads, counts_padding = [*window.before, *window.after], call["count_include_pad"] and any(window.before)
     if not divisor and not (counts_padding and window.after != window.before):
         return window.pool("AveragePool", x, pads, count_include_pad=int(counts_padding))

@@ -91,11 +91,9 @@ class Lockstep:
 
     def _excess(self, node: fx.Node, codes: Tensor) -> float:
         """By how much farther from the unrounded values the codes are than ours, which is little for a near tie."""
-        x, grid, params = (
-            self.exact.load(node.args[0], self.values),
-            grid_of(node),
-            params_of(self.program, node),
-        )
+        x = self.exact.load(node.args[0], self.values)
+        grid = grid_of(node)
+        params = params_of(self.program, node)
         theirs, ours = (dequantize(c, grid, params, torch.float32) for c in (codes, self.values[node]))
         excess = ((theirs - x).abs() - (ours - x).abs()).nan_to_num(0, 0, 0).clamp(min=0)
         return float(excess.norm() / max(ours.nan_to_num().norm(), theirs.nan_to_num().norm(), 1e-30))

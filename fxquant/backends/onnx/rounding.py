@@ -10,7 +10,7 @@ from onnx import TensorProto
 from fxquant.backends.onnx.builder import DOUBLE, FLOAT, INT64, Value
 from fxquant.config.dtypes import Dtype, Format, RoundType, ScaleRule, ScaleType
 from fxquant.numerics import formats
-from fxquant.numerics.fitting import LEAST_SCALE
+from fxquant.numerics.fitting import LEAST_SCALE, symmetric_steps, top_exponent
 from fxquant.numerics.grid import E8M0_BIAS, Grid
 
 FLOAT32 = Format(32, -(2 - 2**-23) * 2.0**127, (2 - 2**-23) * 2.0**127, 8)
@@ -169,12 +169,9 @@ def outer_scale_of(x: Value, grid: Grid) -> Value:
 def _ideal_scale(low: Value, high: Value, grid: Grid) -> Value:
     if not grid.symmetric:
         return (high - low) / (grid.highest - grid.lowest)
-    middle = 0 if grid.format.is_signed else (grid.highest + 1) // 2
-    up, down = grid.highest - middle, middle - grid.lowest
+    up, down = symmetric_steps(grid)
     if grid.signed_scale:
         return (high > -low).where(high, low) / -down
-    if grid.format.bits >= 8 and grid.scale_type is not ScaleType.pof2:
-        down = up
     return (high / up).then("Max", low / -down)
 
 
@@ -197,5 +194,5 @@ def _power_of_two(ideal: Value, largest: Value, grid: Grid) -> Value:
     elif rule is not ScaleRule.floor:
         exponent = exponent + (significand > 1).to(FLOAT)
     if rule is not ScaleRule.rceil:
-        exponent = exponent - (int(grid.highest if format.is_signed else grid.highest // 2).bit_length() - 1)
+        exponent = exponent - top_exponent(grid)
     return _power(exponent.then("Clip", -E8M0_BIAS, E8M0_BIAS))

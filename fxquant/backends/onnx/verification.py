@@ -59,7 +59,7 @@ def verify(
     """
     program = program.copy()
     infer_types(program)
-    checker = _Checker(program, trail, outline, path, is_portable)
+    checker = _FileChecker(program, trail, outline, path, is_portable)
     errors = [checker.check(*call, is_first=not index) for index, call in enumerate(checker.calls())]
     return None if program.metadata.is_random else errors[0]
 
@@ -92,7 +92,7 @@ def _running() -> Iterator[None]:
         raise failed_check(problem, "Pass verify=False to write it for another runtime") from error
 
 
-class _Checker:
+class _FileChecker:
     def __init__(
         self, program: Program, trail: Trail, outline: onnx.ModelProto, path: Path, is_portable: bool
     ) -> None:

@@ -190,17 +190,11 @@ class _Writer:
         return codes.words(torch.atleast_2d(ordered), 4).reshape(*values.shape[:-1], -1)
 
     def _add_activation(self, prefix: str, activation: Activation) -> _Spec:
-        grid, params, is_dynamic = (
-            activation.quantizer.grid,
-            activation.params,
-            activation.quantizer.is_dynamic,
-        )
+        grid = activation.quantizer.grid
+        params = activation.params
+        is_dynamic = activation.quantizer.is_dynamic
         if is_nvfp4(grid):
-            if params.outer_scale is None:
-                raise ExportError(
-                    "NVFP4 activations need a calibrated outer scale. Quantize again, with data."
-                )
-            self.tensors[f"{prefix}_scale_2"] = params.outer_scale.reshape(())
+            self.tensors[f"{prefix}_scale_2"] = activation.nvfp4_outer_scale().reshape(())
         elif not is_dynamic:
             affine = params.affine(grid)
             self.tensors[f"{prefix}_scale"] = self._scale(affine.scale.reshape(()))

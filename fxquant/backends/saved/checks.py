@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from fxquant.backends.saved import call_checks, limits, operators
 from fxquant.compat import torch_api
+from fxquant.config.spec import LARGEST_GROUP
 from fxquant.errors import first_line
 from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, LAYER_OPS, grid_of
@@ -46,17 +47,16 @@ _ON_A_GRID = (
     ops.cache_encode,
     ops.cache_decode,
 )
-_LARGEST_GROUP = 1 << 24
 
 
 def check_program(program: Program) -> None:
     signature = program.signature
     inputs = zip(*(signature.input_types(probe) for probe in signature.probes), strict=True)
-    _Checker().check(program, list(inputs))
+    _GraphChecker().check(program, list(inputs))
     call_checks.check_memory(program)
 
 
-class _Checker:
+class _GraphChecker:
     def __init__(self) -> None:
         self.known: dict[tuple[object, str], Sample] = {}
 
@@ -213,13 +213,13 @@ def _check_grid(program: Program, node: fx.Node) -> None:
         and all(-len(shape) <= axis < len(shape) for axis in grid.axes)
         and len({axis % len(shape) for axis in grid.axes}) == len(grid.axes)
         and (
-            len(grid.axes) == 1 and 0 < grid.group_size <= _LARGEST_GROUP
+            len(grid.axes) == 1 and 0 < grid.group_size <= LARGEST_GROUP
             if is_grouped
             else not grid.group_size
         )
         and (
             not grid.outer_group_size
-            or (is_grouped and grid.group_size <= grid.outer_group_size <= _LARGEST_GROUP)
+            or (is_grouped and grid.group_size <= grid.outer_group_size <= LARGEST_GROUP)
         )
     ):
         raise ValueError(f"the grid {str(grid)!r} does not suit the shape {shape}")

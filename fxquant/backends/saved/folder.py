@@ -25,6 +25,7 @@ from fxquant.backends.saved import (
     weights_file,
 )
 from fxquant.backends.saved.description import describe, named_tensors, program_of
+from fxquant.compat.torch_api import storage_key
 from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, LoadError, first_line
 from fxquant.ir.program import Program
@@ -63,10 +64,10 @@ def write(
 
 def _distinct(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each tensor once, and the other names under which some of them go."""
-    names: dict[tuple[object, ...], str] = {}
+    names: dict[object, str] = {}
     aliases = {}
     for name, tensor in tensors.items():
-        first = names.setdefault((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
+        first = names.setdefault(storage_key(tensor), name)
         if first != name:
             aliases[name] = first
     return {name: tensors[name] for name in names.values()}, aliases
