@@ -132,7 +132,7 @@ def memory_limit(nbytes: int) -> Callable[[], float]:
         reader = ctypes.CDLL(str(output))
     arguments = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
     parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *arguments)(library.thread_pool)
-    data = memory.allocate(nbytes).fill_(1)
+    data = memory.allocate(nbytes).tensor(torch.uint8).fill_(1)
 
     def read(streams: int, ahead: int) -> float:
         job = (ctypes.c_int64 * 5)(data.data_ptr(), nbytes // threads // 512 * 512, streams, ahead, 0)
