@@ -256,5 +256,5 @@ def test_eager_mode_takes_what_cannot_be_traced_and_a_failure_leaves_the_model_a
         assert type(model.a) is nn.Linear and torch.equal(model(x), original(x))
     fq.quantize(model, kit.eager(fq.preset("w8a8")), [x, -x])
     assert type(model.a) is not nn.Linear and all(0 < zoo.error(model, original, y) < 0.02 for y in (x, -x))
-    with pytest.raises(fq.ExportError, match="needs this eager model's graph"):
+    with pytest.raises(fq.ExportError, match="needs one graph of this model"):
         fq.save(model, "unused")
