@@ -78,4 +78,6 @@ def frozen_module(
         return joining.traced_whole(model, listed, example)
     except CaptureError as error:
         cause = str(error).partition(". ")[0]
+        if example is None:
+            way_out = f"It has no example to be traced with, so try example_inputs. {way_out}"
         raise ExportError(f"fq.{step} needs one graph of this model. {cause}. {way_out}") from error

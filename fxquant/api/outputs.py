@@ -14,6 +14,7 @@ from fxquant.backends import saved
 from fxquant.backends.lowering import target
 from fxquant.eager.installation import state_of
 from fxquant.eager.prepared import lower_eager
+from fxquant.errors import InputError
 from fxquant.ir.program import Program
 from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
@@ -71,6 +72,8 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> Q
 
     Only a model of several regions whose class is not transformers' own needs `model`, a float one of that class.
     """
+    if not isinstance(model, nn.Module | None):
+        raise InputError(f"model= must be a float nn.Module, not a {type(model).__name__}.")
     program = saved.load_program(Path(folder))
     with saved.refusing(Path(folder)):
         return saving.as_model(program, model) if program.regions else as_module(program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,8 +43,9 @@ def capture_meta(model: object, example: object = None) -> Program:
 
 def guess_example(model: nn.Module) -> Guess | None:
     """A batch that the model accepts, or None."""
-    fitting = (guess for guess in _guesses(model) if _runs(model, guess))
-    return hugging_face.default_example(model) or next(fitting, None)
+    default = hugging_face.default_example(model)
+    guesses = itertools.chain([default] if default else [], _guesses(model))
+    return next((guess for guess in guesses if _runs(model, guess)), None)
 
 
 def _on_meta(model: nn.Module) -> nn.Module | None:

@@ -2,30 +2,71 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from fxquant.config.fields import class_name
 
+_CONTAINERS = (dict, list, set, collections.deque)
+# The last is set when transformers hooks a model's layers, at the first call for their hidden states.
+_NO_SETTINGS = {*vars(nn.Module()), "_output_capturing_hooks_installed"}
+
 
 @contextlib.contextmanager
 def attributes_kept(model: nn.Module) -> Iterator[None]:
     """Some models adapt to a call for good: one shrinks its window to a small image, another hooks its layers."""
     own = [vars(module) for module in model.modules()]
-    tables = [*own, *(value for table in own for value in table.values() if isinstance(value, dict))]
-    copies = [dict(table) for table in tables]
+    held = [*own, *(value for table in own for value in table.values() if isinstance(value, _CONTAINERS))]
+    copies = [dict(box) if isinstance(box, dict) else list(box) for box in held]
     try:
         yield
     finally:
-        for table, before in zip(tables, copies, strict=True):
-            for name in table.keys() - before.keys():
-                del table[name]
-            table.update(
-                {name: value for name, value in before.items() if table.get(name, table) is not value}
-            )
+        for box, before in zip(held, copies, strict=True):
+            if not _same_items(box, before):
+                _refill(box, before)
+
+
+def _refill(box: Any, items: Collection[Any]) -> None:
+    if isinstance(box, dict):  # never empty meanwhile, as it may be a module's own table
+        for name in box.keys() - items:
+            del box[name]
+    else:
+        box.clear()
+    (box.update if isinstance(box, dict | set) else box.extend)(items)
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+
+
+def _same_items(a: Collection[object], b: Collection[object]) -> bool:
+    ours, theirs = ([*box, *box.values()] if isinstance(box, dict) else box for box in (a, b))
+    return len(a) == len(b) and all(map(_is_same, ours, theirs))
+
+
+def settings_of(module: nn.Module) -> dict[str, object]:
+    """Its attributes but for nn.Module's own, as they are now."""
+    return {
+        name: copy.copy(value) if isinstance(value, _CONTAINERS) else value
+        for name, value in vars(module).items()
+        if name not in _NO_SETTINGS
+    }
+
+
+def changed_settings(module: nn.Module, before: Mapping[str, object]) -> set[str]:
+    def is_same(old: object, new: object) -> bool:
+        if isinstance(old, _CONTAINERS) and isinstance(new, _CONTAINERS):
+            return _same_items(old, new)
+        return _is_same(old, new)
+
+    now = {name: value for name, value in vars(module).items() if name not in _NO_SETTINGS}
+    return (now.keys() ^ before.keys()) | {name for name in now if not is_same(before.get(name), now[name])}
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -144,6 +145,14 @@ def describe(model: object, metadata: Metadata) -> Metadata:
     return facts
 
 
+def forget_folder(model: nn.Module) -> None:
+    """Clears the local path that a loaded model keeps, so that no pickle holds it."""
+    for module in filter(is_pretrained_model, model.modules()):
+        for holder in (module, module.config):
+            if holder.name_or_path and side_files.is_local(holder.name_or_path):
+                holder.name_or_path = ""
+
+
 def writes_text_from_encoder(program: Program) -> bool:
     """Whether the program is an encoder-decoder's that takes plain tensors and gives logits for its tokens."""
     signature, metadata = program.signature, program.metadata
@@ -182,12 +191,14 @@ def built_from(program: Program) -> PreTrainedModel:
         raise TypeError("it is not part of transformers")
     fields = _without_code(program.metadata.hf_config)
     with torch.device("meta"):
-        model = cls(cls.config_class.from_dict(fields))
-    if program.metadata.generation_config is not None:
-        model.generation_config = transformers.GenerationConfig.from_dict(
-            dict(program.metadata.generation_config)
-        )
-    return model
+        return cls(cls.config_class.from_dict(fields))
+
+
+def set_generation_config(model: nn.Module, program: Program) -> None:
+    if (fields := program.metadata.generation_config) is not None:
+        import transformers
+
+        model.generation_config = transformers.GenerationConfig.from_dict(copy.deepcopy(fields))
 
 
 def _without_code(value: object) -> object:

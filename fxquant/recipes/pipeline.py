@@ -91,6 +91,17 @@ class Pipeline:
             f"There is no pass {after!r}.{suggest(str(after), names)} Allowed values are {', '.join(names)}."
         )
 
+    def with_own_passes_of(self, other: Pipeline) -> Pipeline:
+        """With the user's passes of `other` that need no data, each after the nearest pass that both have."""
+        result, last = self, None
+        names = {name for step in flattened(self) for name in step.known_as()}
+        for step in flattened(other):
+            if is_built_in(step):
+                last = step.name if step.name in names else last
+            elif last is not None and "data" not in step.requires:
+                result, last = result.insert(step, after=last), step.name
+        return result
+
 
 def _requiring_data(steps: Sequence[Pass]) -> list[Pass]:
     return [step for step in flattened(steps) if "data" in step.requires]

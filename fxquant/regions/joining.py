@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from fxquant.analysis.sizes import storage_key
 from fxquant.config.model import Config
 from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, kind_of, layer_nodes, layer_of, weight_of
-from fxquant.ir.program import Program
+from fxquant.ir.program import Origin, Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types
@@ -28,8 +29,13 @@ def listing(model: RegionModel) -> Program:
     joined = _Joined(host.program, host.fused_with)
     for run in runs_of(model).values():
         joined.add(run.frozen_program())
-    stored = model.state_dict().keys()
-    joined.carry({name: x.detach() for name, x in outer_tensors(model, host.paths).items() if name in stored})
+    stored, names = model.state_dict().keys(), collections.defaultdict[Tensor, list[str]](list)
+    for name, tensor in outer_tensors(model, host.paths).items():
+        if name in stored:
+            names[tensor].append(name)
+    for tensor, own in names.items():
+        origin = Origin(tuple(own), isinstance(tensor, nn.Parameter))
+        joined.results.append(joined.program.add_weight(own[0], tensor, origin))
     return joined.finish(is_causal_lm=hugging_face.is_causal_lm(model))
 
 
@@ -63,11 +69,8 @@ class _Joined:
                 copies[node] = self.shared[key]
         self.results += [copies[node] for node in region.output_node.all_input_nodes]
         program.events += region.events
-        self.carry(region.carried.weights)
-
-    def carry(self, weights: Mapping[str, Tensor]) -> None:
-        carried = self.program.carried
-        self.program.carried = dataclasses.replace(carried, weights={**carried.weights, **weights})
+        unread = {**program.carried.weights, **region.carried.weights}
+        program.carried = dataclasses.replace(program.carried, weights=unread)
 
     def _input(self, entry: Input, layer: str | None) -> fx.Node:
         key = self.fused_with.get(layer or "", entry.name)

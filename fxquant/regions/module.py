@@ -15,10 +15,12 @@ from fxquant.compat.torch_api import tree_leaves
 from fxquant.eager.installation import refuse_saving
 from fxquant.eager.modules import Matrix, ReplacedModule
 from fxquant.errors import CaptureError, InputError, first_line
-from fxquant.ir.layers import layer_nodes, layer_of, weight_of
+from fxquant.ir.annotations import module_of
+from fxquant.ir.layers import LAYER_OPS, Layer, kind_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, sample_shape
-from fxquant.models import as_module, calls
+from fxquant.models import as_module, calls, hugging_face
+from fxquant.models.float_model import changed_settings, settings_of
 from fxquant.models.module import ProgramModule
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions.watching import DESCRIPTIONS
@@ -29,23 +31,47 @@ _STATE = "_fxquant_regions"
 class Region(nn.Module):
     """Stands for one of the model's modules. `original` has lost its weights, and gives its other attributes."""
 
+    NAMES = ("anchor", "compute", "original", "run")
     # During calibration it takes the place of the graph.
     compute: Callable[[list[Tensor]], Sequence[object]] | None = None
 
     def __init__(self, original: nn.Module, run: ProgramModule) -> None:
         super().__init__()
         self.run = run
-        vars(self)["original"] = original
+        traced = {name: (module, settings_of(module)) for name, module in original.named_modules()}
+        vars(self).update(original=original, _traced=traced, _is_exposed=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "original" not in vars(self) or name in ("run", "anchor"):
+        if name.startswith("__") or "original" not in vars(self) or name in self.NAMES:
             return super().__getattr__(name)
-        return getattr(self.original, name)
+        return getattr(self._exposed(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "original" in vars(self) and name in settings_of(self.original):
+            setattr(self._exposed(), name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _exposed(self) -> Any:
+        """The original, for code that may change it. Each call then checks that it has not."""
+        vars(self)["_is_exposed"] = True
+        return self.original
+
+    def _check_settings(self) -> None:
+        for path, (module, settings) in self._traced.items():
+            if changed := changed_settings(module, settings):
+                name = ".".join(filter(None, (type(self.original).__name__, path, min(changed))))
+                raise InputError(
+                    f"{name} was changed, but the region's graph holds the value that it was traced with. Set it "
+                    "before quantizing, or use QuantizationMode.eager_mode."
+                )
 
     def extra_repr(self) -> str:
         return type(self.original).__name__
 
     def forward(self, *args: object, **kwargs: object) -> object:
+        if self._is_exposed:
+            self._check_settings()
         if (compute := self.compute) is None:
             return self.run(*args, **kwargs)
         return calls.call(self.run.program.signature, lambda inputs: compute(list(inputs)), args, kwargs)
@@ -56,7 +82,7 @@ class _SequentialRegion(Region):
         return len(self.original)
 
     def __getitem__(self, index: int | slice) -> nn.Module:
-        return self.original[index]
+        return self._exposed()[index]
 
 
 class _GoneWeight:
@@ -95,6 +121,8 @@ class Host:
     paths: tuple[str, ...]  # of the regions
     # For each layer that servers fuse, the first of its set.
     fused_with: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The tensors outside the regions that are plain attributes, and that no call changes.
+    constants: tuple[str, ...] = ()
     example: object = None
 
     def __deepcopy__(self, memo: object) -> Host:
@@ -102,7 +130,7 @@ class Host:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle may be shipped, and the example is the user's data."""
-        return Host, (self.program, self.paths, self.fused_with)
+        return Host, (self.program, self.paths, self.fused_with, self.constants)
 
 
 class RegionModel(QuantizedModel):
@@ -174,6 +202,8 @@ def assemble(model: nn.Module, host: Host, programs: Mapping[str, Program]) -> R
     """A copy of the float `model` that runs the programs. It shares no tensor that could be written to."""
     memo: dict[int, object] = {}
     anchors = {}
+    for tensor in plain_tensors(model.named_modules()).values():  # deepcopy refuses those that have a history
+        memo[id(tensor)] = tensor.detach().clone()
     for path in programs:
         module = model.get_submodule(path)
         # A model reads its dtype and device off its first parameter, which must not be a scale.
@@ -185,7 +215,11 @@ def assemble(model: nn.Module, host: Host, programs: Mapping[str, Program]) -> R
             memo[id(tensor)] = _GoneWeight(name, tensor, anchors[path])
     for tensor in outer_tensors(model, programs).values():
         memo.pop(id(tensor), None)
-    result = copy.deepcopy(model, memo)
+    try:
+        result = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise CaptureError(f"The model cannot be copied: {first_line(error)}.") from error
+    hugging_face.forget_folder(result)
     swaps = {}
     for path, program in programs.items():
         original = result.get_submodule(path)
@@ -199,7 +233,15 @@ def assemble(model: nn.Module, host: Host, programs: Mapping[str, Program]) -> R
     assert isinstance(result, RegionModel)
     vars(result)[_STATE] = host
     refuse_saving(result)
-    return result.eval().requires_grad_(False)
+    for module in result.modules():
+        module.training = False  # not .eval(), which subclasses override
+    return _without_gradients(result)
+
+
+def _without_gradients(model: RegionModel) -> RegionModel:
+    for weight in model.parameters():
+        weight.requires_grad_(False)
+    return model
 
 
 def with_runs(model: RegionModel, runs: Mapping[str, ProgramModule], host: Host | None = None) -> RegionModel:
@@ -207,7 +249,17 @@ def with_runs(model: RegionModel, runs: Mapping[str, ProgramModule], host: Host 
     memo: dict[int, object] = {id(old): runs[path].hide_parameters() for path, old in runs_of(model).items()}
     result = copy.deepcopy(model, memo)
     vars(result)[_STATE] = host or host_of(model)
-    return result
+    return _without_gradients(result)
+
+
+def plain_tensors(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+    """The modules' attributes that are tensors, but no parameters or buffers."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
 
 
 def outer_tensors(model: nn.Module, paths: Iterable[str]) -> dict[str, Tensor]:
@@ -235,9 +287,8 @@ def _stand_in(original: nn.Module, run: ProgramModule) -> Region | ReplacedModul
     program = run.program
     if program.module_classes:
         return (_SequentialRegion if isinstance(original, nn.Sequential) else Region)(original, run)
-    node = next(layer_nodes(program))  # it was built, not traced, and is one torch.nn layer
-    weight = weight_of(node)
-    matrix = Matrix(
-        layer_of(node), sample_shape(weight), dtype_of(weight), len(program.signature.inputs[0].dims)
-    )
+    # It was built, not traced, and is one torch.nn layer.
+    node = next(node for node in program.graph.nodes if kind_of(node))
+    layer, weight = Layer(module_of(node), LAYER_OPS[node.target][0]), weight_of(node)
+    matrix = Matrix(layer, sample_shape(weight), dtype_of(weight), len(program.signature.inputs[0].dims))
     return ReplacedModule(matrix, run, original)

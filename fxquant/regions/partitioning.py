@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,13 @@ from fxquant.eager.layers import layer_program
 from fxquant.errors import CaptureError, InputError
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.program import Program
-from fxquant.models import calls, hugging_face, trees
+from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import attributes_kept, evaluating
 from fxquant.models.module_calls import Arguments
+from fxquant.regions.module import Region
 from fxquant.regions.watching import Observations, has_matrix
 from fxquant.workflow.recording import shortened
-from fxquant.workflow.survey import WeightSite
+from fxquant.workflow.survey import OPERATORS, WeightSite
 
 
 def trial_calls(model: nn.Module, example: object) -> list[Arguments]:
@@ -55,11 +56,13 @@ def _takes(model: nn.Module, kwargs: dict[str, object]) -> bool:
 
 
 def partition(
-    model: nn.Module, trials: Sequence[Arguments], sites: Sequence[WeightSite]
+    model: nn.Module, seen: Observations, sites: Sequence[WeightSite], avoided: Container[nn.Module] = ()
 ) -> dict[str, Program]:
-    """The programs by their modules' paths, with the names that their layers have in the whole model."""
-    seen = Observations(model, trials)
-    lone = {site.owner: site for site in sites if site.replaces_owner}
+    """The programs by their modules' paths, with the names that their layers have in the whole model.
+
+    No region holds one of the `avoided` modules.
+    """
+    lone = {site.owner: site for site in sites if _is_lone_layer(site, seen)}
     programs: dict[str, Program] = {}
     visited: set[nn.Module] = set()
 
@@ -69,7 +72,7 @@ def partition(
         visited.add(module)
         if site := lone.get(module):  # it needs no example, so also those that no call reached are taken
             programs[path] = layer_program(site, site.entry.layer, site.weight)
-        elif module not in seen.open and (program := _traced(module, seen.calls_of(module))):
+        elif _is_closed(module, seen, avoided) and (program := _traced(module, seen.calls_of(module))):
             programs[path] = _named_in_model(program, path)
         else:
             for name, child in module.named_children():
@@ -82,11 +85,29 @@ def partition(
     }
 
 
+def _is_lone_layer(site: WeightSite, seen: Observations) -> bool:
+    """Whether it is a torch.nn layer whose every call is its operator on one tensor."""
+    if not site.replaces_owner or type(site.owner) not in OPERATORS or site.owner in seen.under_autocast:
+        return False
+    return all(len(args) + len(kwargs) == 1 for args, kwargs in seen.calls_of(site.owner))
+
+
+def _is_closed(module: nn.Module, seen: Observations, avoided: Container[nn.Module]) -> bool:
+    if (
+        module in seen.open
+        or module in seen.under_autocast
+        or any(part in avoided for part in module.modules())
+    ):
+        return False
+    if any(hasattr(module, name) for name in Region.NAMES):
+        return False
+    # A transformers model's masks may be left out; any other module's calls must be alike.
+    return len(seen.kinds[module]) == 1 or hugging_face.is_pretrained_model(module)
+
+
 def _traced(module: nn.Module, examples: list[Arguments]) -> Program | None:
     """One graph that serves all the calls, if there is one."""
-    # A transformers model's masks may be left out; any other module's calls must be alike.
-    kinds = {repr(trees.flatten(example, [], "")) for example in examples}
-    if not examples or (len(kinds) > 1 and not hugging_face.is_pretrained_model(module)):
+    if not examples:
         return None
     with contextlib.suppress(CaptureError, InputError):
         program = frontends.capture_part(module, *max(examples, key=lambda call: len(tensors_in(call))))

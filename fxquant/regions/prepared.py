@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ from fxquant.calibration import validation
 from fxquant.calibration.observing import needs_data
 from fxquant.calibration.storage import Batches, Store
 from fxquant.config.model import Config
+from fxquant.errors import DataError, InputError, first_line
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
@@ -27,7 +29,7 @@ from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
 from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
-from fxquant.regions.module import RegionModel, host_of, regions_of, with_runs
+from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, with_runs
 from fxquant.runs.progress import progress
 from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
@@ -44,6 +46,7 @@ _MOST_TURNS = 12
 
 class PreparedRegions(Recording):
     model: RegionModel
+    untouched: RegionModel
 
     def __init__(
         self,
@@ -57,6 +60,10 @@ class PreparedRegions(Recording):
         """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls."""
         super().__init__(model, config, run)
         self.parts, self.canonical, self.table = parts, canonical, table
+        # The user's own calls may leave data in the model's buffers and attributes. The result comes from this copy.
+        shared: list[object] = [*model.parameters(), *runs_of(model).values()]
+        shared += filter(None, [getattr(model, "generation_config", None)])  # on which the user sets defaults
+        vars(self)["untouched"] = copy.deepcopy(model, {id(part): part for part in shared})
 
     @property
     def compute_device(self) -> torch.device:
@@ -88,7 +95,7 @@ class PreparedRegions(Recording):
         program.events += notes
         program.metadata.config = self.quantization_config.to_dict()
         runs = {path: as_module(own) for path, own in frozen.items()}
-        return with_runs(self.model, runs, dataclasses.replace(host, program=program))
+        return with_runs(self.untouched, runs, dataclasses.replace(host, program=program))
 
     def _frozen(
         self, device: torch.device, after_pass: AfterPass | None, *, has_data: bool
@@ -122,6 +129,13 @@ class PreparedRegions(Recording):
                 part.forget()
         return frozen
 
+    def outputs_for(self, index: int) -> list[object]:
+        try:
+            return self.outputs(self.call(index))
+        except (InputError, TypeError, RuntimeError, IndexError) as error:
+            problem = error if isinstance(error, InputError) else first_line(error)
+            raise DataError(f"Calibration batch {self.batches.number(index)}: {problem}") from error
+
     def outputs(self, call: Arguments) -> list[object]:
         with attributes_kept(self.model):
             return super().outputs(call)
@@ -154,7 +168,7 @@ class PreparedRegions(Recording):
 
         for index in indices:
             with self.computing(functools.partial(compute, self.batches.number(index)), [*paths, *frozen]):
-                self.outputs(self.call(index))
+                self.outputs_for(index)
         return found
 
     def _calibrated(self, path: str, batches: Batches, device: torch.device) -> Prepared:
@@ -172,7 +186,7 @@ class PreparedRegions(Recording):
             self.table,
             dataclasses.replace(self.quantization_config, algo_config=None),
         )
-        _, steps = pipeline(config).cut(before="annotate")
+        _, steps = pipeline(config).with_own_passes_of(self.parts[path].pipeline).cut(before="annotate")
         program = run_passes(
             self.canonical[path].copy(), steps.prepare, Context(config, table=table), announces=False
         )
@@ -194,7 +208,7 @@ class _ModelError:
         self.expected = [store.hold(self._outputs(index)) for index in indices]
 
     def _outputs(self, index: int) -> list[Tensor]:
-        outputs = self.owner.outputs(self.owner.call(index))
+        outputs = self.owner.outputs_for(index)
         return [x for x in outputs if isinstance(x, Tensor) and x.is_floating_point()]
 
     def measure(self, path: str, forward: Forward) -> float:

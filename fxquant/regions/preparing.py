@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
 from fxquant.analysis.planning import settle
-from fxquant.compat.torch_api import is_hooked, tree_map_only
+from fxquant.compat.torch_api import is_hooked
 from fxquant.config.model import Config
 from fxquant.eager.installation import state_of
-from fxquant.errors import CaptureError, DataError, first_line
+from fxquant.errors import CaptureError, DataError
 from fxquant.frontends.torch import carrying
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, announce, run_passes
 from fxquant.ir.signature import Signature
 from fxquant.ir.table import LayerTable
 from fxquant.models import hugging_face, pretrained
-from fxquant.models.float_model import attributes_kept, evaluating
+from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
-from fxquant.regions.module import Host, RegionModel, assemble, outer_modules, outer_tensors
+from fxquant.regions.checking import check_swap
+from fxquant.regions.module import Host, assemble, outer_modules, outer_tensors, plain_tensors
 from fxquant.regions.partitioning import partition, trial_calls
 from fxquant.regions.prepared import PreparedRegions
+from fxquant.regions.watching import Observations
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 from fxquant.workflow.sources import ModelSource
@@ -64,12 +65,10 @@ def prepare_regions(
         trials = trial_calls(model, example)
         with attributes_kept(model):
             found = survey(model, trials[0][1] or trials[0][0])
-        programs = partition(model, trials, found.sites)
     except DataError as error:
         raise CaptureError(str(error)) from error
-    if not programs:
-        raise CaptureError("No module of it can be traced either.")
-    host = _host_program(model, found)
+    host, seen = _host_program(model, found), Observations(model, trials)
+    programs = _checked_partition(model, host, seen, found, trials)
     front, rest = pipeline.cut(before="annotate")
     for program in programs.values():
         program.scratch = source.scratch
@@ -90,18 +89,34 @@ def prepare_regions(
         prepared[path] = Prepared(
             annotated, config, rest, dataclasses.replace(run, part=path), source.device, table=table
         )
-    outside = outer_modules(model, set(map(model.get_submodule, programs)))
+    outside = list(outer_modules(model, set(map(model.get_submodule, programs))))
     host.metadata.is_patched = any(is_hooked(module) for _, module in outside)
     host.events += [*table.events, *_coverage(model, programs, table)]
     fused_with = {entry.name: entries[0].name for entries in table.fused_sets() for entry in entries}
-    result = assemble(
-        model,
-        Host(host, tuple(programs), fused_with, example),
-        {path: p.source.copy() for path, p in prepared.items()},
-    )
-    _check_swap(model, result, programs, trials)
+    written = {id(vars(module).get(name)) for module, names in seen.written.items() for name in names}
+    constants = tuple(name for name, x in plain_tensors(outside).items() if id(x) not in written)
+    in_float = {path: part.source.copy() for path, part in prepared.items()}
+    result = assemble(model, Host(host, tuple(programs), fused_with, constants, example), in_float)
     announce([*host.events, *(event for part in prepared.values() for event in part.source.events)])
     return PreparedRegions(result, prepared, programs, table, config, run)
+
+
+def _checked_partition(
+    model: nn.Module, host: Program, seen: Observations, found: Survey, trials: Sequence[Arguments]
+) -> dict[str, Program]:
+    def attempt(avoided: Container[nn.Module]) -> dict[str, Program]:
+        if not (programs := partition(model, seen, found.sites, avoided)):
+            raise CaptureError("No module of it can be traced either.")
+        copies = {path: program.copy() for path, program in programs.items()}
+        check_swap(model, assemble(model, Host(host, tuple(programs)), copies), trials)
+        return programs
+
+    try:
+        return attempt(())
+    except CaptureError:  # a hook may hand values out of its module, which a graph would keep in
+        if hooked := set(filter(is_hooked, model.modules())):
+            return attempt(hooked)
+        raise
 
 
 def _host_program(model: nn.Module, found: Survey) -> Program:
@@ -124,25 +139,3 @@ def _coverage(model: nn.Module, programs: Mapping[str, Program], table: LayerTab
             detail = "stays float: only Python outside the regions reads it; eager mode may quantize it"
             events.append(Event(_STEP, "fallback", name, detail))
     return events
-
-
-def _check_swap(
-    model: nn.Module, result: RegionModel, paths: Iterable[str], trials: Sequence[Arguments]
-) -> None:
-    """A function that the model holds may have the float modules in its closure, which no copy can change."""
-
-    def refuse(module: nn.Module, args: object) -> None:
-        raise CaptureError(f"a copy of it still calls the original's {type(module).__name__}")
-
-    with contextlib.ExitStack() as hooks:
-        for path in paths:
-            hooks.enter_context(model.get_submodule(path).register_forward_pre_hook(refuse))
-        try:
-            for trial in trials:
-                args, kwargs = tree_map_only(Tensor, Tensor.clone, trial)
-                with evaluating(result), attributes_kept(result):
-                    result(*args, **kwargs)
-        except Exception as error:
-            raise CaptureError(
-                f"It does not run with its traceable modules swapped: {first_line(error)}."
-            ) from error

@@ -10,9 +10,9 @@ from fxquant.errors import LoadError, first_line
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face, module_state
 from fxquant.models.float_model import module_classes
-from fxquant.regions.module import Host, RegionModel, assemble, host_of, outer_tensors, runs_of
+from fxquant.regions.module import Host, RegionModel, assemble, host_of, outer_tensors, plain_tensors, runs_of
 
-_WAY_OUT = "Pass the float model too, as fq.load(folder, model=model); its weights are not used."
+_WAY_OUT = "Pass the float model too, as fq.load(folder, model=model). It supplies the code, and no tensor."
 
 
 def as_program(model: RegionModel) -> Program:
@@ -20,7 +20,9 @@ def as_program(model: RegionModel) -> Program:
     host = host_of(model)
     program = host.program.copy()
     program.regions = {path: run.outline for path, run in runs_of(model).items()}
-    weights = module_state.map_tied(Tensor.detach, outer_tensors(model, host.paths))
+    plain = plain_tensors(model.named_modules())
+    constants = {name: plain[name] for name in host.constants if name in plain}
+    weights = module_state.map_tied(Tensor.detach, outer_tensors(model, host.paths) | constants)
     program.carried = dataclasses.replace(program.carried, weights=weights)
     return program
 
@@ -31,8 +33,10 @@ def as_model(program: Program, model: nn.Module | None) -> RegionModel:
     _check_modules(program, model)
     weights = program.carried.weights
     host = dataclasses.replace(program, regions={}, carried=dataclasses.replace(program.carried, weights={}))
-    result = assemble(model, Host(host, tuple(program.regions)), program.regions)
-    own = outer_tensors(result, program.regions)
+    constants = {name: x for name, x in plain_tensors(model.named_modules()).items() if name in weights}
+    result = assemble(model, Host(host, tuple(program.regions), constants=tuple(constants)), program.regions)
+    hugging_face.set_generation_config(result, program)
+    own = outer_tensors(result, program.regions) | constants
     shapes = [{name: x.shape for name, x in tensors.items()} for tensors in (own, weights)]
     if different := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
         raise LoadError(f"The saved model and the float one differ in the tensor {different[0]}. {_WAY_OUT}")
@@ -40,11 +44,6 @@ def as_model(program: Program, model: nn.Module | None) -> RegionModel:
         owner, _, attribute = name.rpartition(".")
         value = nn.Parameter(tensor, requires_grad=False) if isinstance(own[name], nn.Parameter) else tensor
         setattr(result.get_submodule(owner), attribute, value)
-    for path, module in result.named_modules():
-        if any(isinstance(value, Tensor) and value.is_meta for value in vars(module).values()):
-            raise LoadError(
-                f"The module {path!r} holds a tensor that is no buffer, so it was not saved. {_WAY_OUT}"
-            )
     return result
 
 

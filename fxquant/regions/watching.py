@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxquant.calibration.storage import Held, Store
-from fxquant.compat.torch_api import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from fxquant.calibration.storage import Store
+from fxquant.compat.torch_api import tensors_in, tree_leaves, tree_map_only
 from fxquant.errors import CaptureError
+from fxquant.frontends.torch.tracing import autocast_dtypes
 from fxquant.models import trees
-from fxquant.models.float_model import attributes_kept, evaluating
+from fxquant.models.float_model import attributes_kept, changed_settings, evaluating, settings_of
 from fxquant.models.module_calls import Arguments
 
-_CALLS_KEPT = 2  # of each module in each run
+_CALLS_KEPT = 2  # of each kind, in each run
+_MOST_KINDS = 4
 # What may be asked of a weight that is gone.
 DESCRIPTIONS = {
     "dtype",
@@ -36,26 +38,39 @@ class Observations(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, calls: Iterable[Arguments]) -> None:
         super().__init__()
-        self._turns: dict[nn.Module, int] = {}
-        # Outside code calls a child of these or reads one of their tensors, or their calls hold other objects.
+        # No graph can stand for these. Outside code calls a child of theirs or reads one of their tensors, a run
+        # changes their attributes, or their calls hold other objects.
         self.open: set[nn.Module] = set()
-        self._calls: dict[nn.Module, list[Callable[[], Arguments]]] = {
-            module: [] for module in model.modules()
-        }
+        self.under_autocast: set[nn.Module] = set()
+        self.written: dict[nn.Module, set[str]] = collections.defaultdict(
+            set
+        )  # the attributes that runs change
+        self.kinds: dict[nn.Module, set[str]] = collections.defaultdict(
+            set
+        )  # the calls, but for sizes and values
+        self._turns: dict[nn.Module, int] = {}
+        self._calls: dict[nn.Module, list[Callable[[], Arguments]]] = collections.defaultdict(list)
         self._running: list[nn.Module] = []
-        self._store = Store.beside(None)
-        self._holders = _holders(model)
+        self._store, self._holders = Store.beside(None), _holders(model)
+        self._settings = {module: settings_of(module) for module in model.modules()}
         with contextlib.ExitStack() as hooks:
-            for module in model.modules():
+            for module in self._settings:
                 hooks.enter_context(
                     module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
                 )
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             for call in calls:
-                self._room = dict.fromkeys(self._calls, _CALLS_KEPT)
-                args, kwargs = tree_map_only(Tensor, Tensor.clone, call)
-                with evaluating(model), attributes_kept(model), self:
-                    model(*args, **kwargs)
+                self._run(model, call)
+
+    def _run(self, model: nn.Module, call: Arguments) -> None:
+        self._kept = collections.Counter[tuple[nn.Module, str]]()
+        self._sizes = {size for x in tensors_in(call) for size in x.shape if size > 1}
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, call)
+        with evaluating(model), attributes_kept(model):
+            with self:
+                model(*args, **kwargs)
+            for module in self._settings:
+                self._note_changes(module)
 
     def calls_of(self, module: nn.Module) -> list[Arguments]:
         """Some of those that held values."""
@@ -69,16 +84,31 @@ class Observations(TorchFunctionMode):
         self._running.append(module)
         self._turns.setdefault(module, len(self._turns))
         self._note_use(module)
-        if not _is_plain((args, kwargs)):
+        self._note_changes(module)
+        if autocast_dtypes():
+            self.under_autocast.add(module)
+        # A graph would fix a number, and this one may be the batch's length.
+        takes_size = any(type(leaf) is int and leaf in self._sizes for leaf in tree_leaves((args, kwargs)))
+        if takes_size or not _is_plain((args, kwargs)) or len(self.kinds[module]) > _MOST_KINDS:
             self.open.add(module)
-        elif self._room[module] and has_matrix(module):
-            leaves, structure = tree_flatten((args, kwargs))
-            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-            if tensors and all(x.numel() for x in tensors):
-                self._room[module] -= 1
-                held = self._store.hold([x.clone() for x in tensors])
-                blanks = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-                self._calls[module].append(functools.partial(_filled, blanks, structure, held))
+        elif has_matrix(module):
+            self._keep(module, (args, kwargs))
+
+    def _keep(self, module: nn.Module, call: Arguments) -> None:
+        tensors: list[Tensor] = []
+        kind = repr((trees.flatten(call, tensors, ""), [(x.dtype, x.dim()) for x in tensors]))
+        self.kinds[module].add(kind)
+        if tensors and all(x.numel() for x in tensors) and self._kept[module, kind] < _CALLS_KEPT:
+            self._kept[module, kind] += 1
+            tree, held = trees.flatten(call, [], ""), self._store.hold([x.clone() for x in tensors])
+            self._calls[module].append(lambda: trees.rebuild(tree, [x.clone() for x in held.get()]))
+
+    def _note_changes(self, module: nn.Module) -> None:
+        # weight_norm and pruning set `weight` before each call, from parameters such as `weight_v`.
+        derived = {name.rpartition("_")[0] for name, _ in module.named_parameters(recurse=False)}
+        if names := changed_settings(module, self._settings[module]) - derived:
+            self.written[module] |= names
+            self.open.update([module], *self._holders[id(module)])
 
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         self._running.pop()
@@ -130,8 +160,3 @@ def _is_plain(value: object) -> bool:
     except CaptureError:
         return False
     return True
-
-
-def _filled(blanks: list[object], structure: object, held: Held) -> Arguments:
-    tensors = map(Tensor.clone, held.get())
-    return tree_unflatten([next(tensors) if leaf is Tensor else leaf for leaf in blanks], structure)  # type: ignore[arg-type]

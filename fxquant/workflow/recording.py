@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fxquant.calibration import acceptance
 from fxquant.calibration.strays import clipped
 from fxquant.compat.torch_api import tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir.interpreter import run_program
@@ -24,6 +25,9 @@ from fxquant.runs.modes import plain_modes
 from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Part = TypeVar("Part")
 # Gives the outputs of a part's graph for its inputs.
@@ -50,9 +54,11 @@ class Recording(Calibrating):
         self.limits: dict[str, float] = {}
         self.probe = acceptance.Probe[int]()
 
-    def __getattr__(self, name: str) -> Tensor | nn.Module:
-        if name in ("config", "generation_config", "generate"):
+    def __getattr__(self, name: str) -> Any:
+        if name in ("config", "generation_config"):
             return getattr(self.model, name)
+        if name == "generate" and hasattr(self.model, name):
+            return self._generate
         return super().__getattr__(name)
 
     @property
@@ -75,8 +81,27 @@ class Recording(Calibrating):
         return self
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        self.learn(args, kwargs, self.device)
+        if all(kwargs.get(name) is None for name in CACHE_NAMES):  # a replay would write to the user's cache
+            self.learn(args, kwargs, self.device)
         return self.model(*args, **kwargs)
+
+    def _generate(self, *args: object, **kwargs: object) -> object:
+        model: PreTrainedModel = self.model
+        output = model.generate(*args, **kwargs)
+        named: dict[str, Any] = {
+            name: x
+            for name, x in kwargs.items()
+            if isinstance(x, Tensor) and hugging_face.accepts(model, name)
+        }
+        if (first := args[0] if args else kwargs.get("inputs")) is not None:
+            named[model.main_input_name] = first
+        sequences = getattr(output, "sequences", output)
+        if hugging_face.is_causal_lm(model) and named.keys() <= {"input_ids", "attention_mask"}:
+            named = {"input_ids": sequences}
+        elif model.config.is_encoder_decoder:  # one answer for each input
+            named["decoder_input_ids"] = sequences[:: len(sequences) // len(named[model.main_input_name])]
+        self.learn((), named, self.device)
+        return output
 
     @plain_modes()
     def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:

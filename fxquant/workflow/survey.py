@@ -63,6 +63,8 @@ class WeightSite:
             and getattr(owner, "padding_mode", "zeros") == "zeros"
             and getattr(owner, "max_norm", None) is None
             and bool(self.path)
+            and owner.state_dict().keys() <= {"weight", "bias"}
+            and next(owner.children(), None) is None
             and not (torch_api.is_hooked(owner) or self._is_inside_attention)
         )
 
