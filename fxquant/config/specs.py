@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict, Unpack
 
-from fxquant.config.dtypes import Dtype, QSchemeType, ScaleType
+from fxquant.config.dtypes import Dtype, QSchemeType, RoundType, ScaleType
 from fxquant.config.spec import GroupSize, ObserverTraits, QuantizationSpec
 
 
@@ -12,6 +12,7 @@ class SpecFields(TypedDict, total=False):
     observer_cls: type[ObserverTraits] | None
     symmetric: bool | None
     scale_type: ScaleType
+    round_method: RoundType
     is_dynamic: bool
     reduce_range: bool
     float_offset: bool
@@ -23,8 +24,9 @@ def per_channel(dtype: Dtype, **fields: Unpack[SpecFields]) -> QuantizationSpec:
     return QuantizationSpec(dtype, qscheme=QSchemeType.per_channel, ch_axis=0, **fields)
 
 
-def per_token(dtype: Dtype, *, symmetric: bool | None = None) -> QuantizationSpec:
-    return per_channel(dtype, is_dynamic=True, symmetric=symmetric)
+def per_token(dtype: Dtype, **fields: Unpack[SpecFields]) -> QuantizationSpec:
+    fields["is_dynamic"] = True
+    return per_channel(dtype, **fields)
 
 
 def per_group(dtype: Dtype, group_size: GroupSize, **fields: Unpack[SpecFields]) -> QuantizationSpec:
