@@ -131,7 +131,7 @@ def sort_operators(program: Program, config: Config) -> tuple[set[fx.Node], dict
     starts = [node for entry, node in inputs if is_float(node) and "mask" not in entry.name]
     starts += [node for node in program.graph.nodes if kind_of(node)]
     activations = {*starts, *reach(starts, value_users)}
-    masked = _masked(program, activations)
+    masked, stateful = _masked(program, activations), _stateful(program)
     taken, left = set(), {}
     for node in program.graph.nodes:
         if (
@@ -146,6 +146,8 @@ def sort_operators(program: Program, config: Config) -> tuple[set[fx.Node], dict
             left[node] = f"excluded by {pattern!r}"
         elif _grows_a_cache(program, node):
             left[node] = "it appends to a cache, which calibration sees empty"
+        elif node in stateful:
+            left[node] = "it carries a state between steps, which calibration sees as zeros"
         elif node in masked:
             left[node] = "a mask's huge values would leave no codes for the others"
         elif node.target is aten.div.Tensor and not _is_fixed(program, node.args[1]):
@@ -159,7 +161,17 @@ def sort_operators(program: Program, config: Config) -> tuple[set[fx.Node], dict
     return taken, left
 
 
+def _stateful(program: Program) -> set[fx.Node]:
+    """What reads a state's past, and all that lies between that and its present."""
+    found: set[fx.Node] = set()
+    for _, past, present in program.states:
+        earlier = {present, *reach([present], value_inputs)}
+        found.update(value_users(past), earlier.intersection(reach([past], value_users)))
+    return found
+
+
 def _grows_a_cache(program: Program, node: fx.Node) -> bool:
+    """By its form, since an ONNX file's cache is no state of its signature."""
     is_append = node.target is aten.cat.default and node.all_input_nodes[0].op == "placeholder"
     return is_append and program.output_node in node.users
 

@@ -1,6 +1,7 @@
 """A hybrid model's state: keys and values that grow, beside convolutions' windows that are replaced."""
 
 import copy
+import dataclasses
 import functools
 import pickle
 
@@ -247,3 +248,12 @@ def test_a_state_that_cannot_be_captured_is_recomputed(hook, reason):
         graph = as_module(capture(odd))
     assert not graph.program.signature.states
     assert torch.equal(*(m.generate(ids, max_new_tokens=3, use_cache=m is graph) for m in (graph, odd)))
+
+
+def test_a_fully_integer_graph_keeps_its_state():
+    """Calibration sees a past of zeros, whose range would round every later window to nothing."""
+    config = dataclasses.replace(kit.plain("w8a8"), all_operators=True)
+    quantized = fq.quantize(lfm2("conv", "conv", "full_attention"), config, zoo.data("llama", 3))
+    ids = zoo.tokens(2, 8)
+    logits, _ = in_chunks(quantized, ids, (3, 1, 1, 2, 1))
+    assert zoo.distance(logits, quantized(ids, use_cache=False).logits) < 0.01
