@@ -18,10 +18,13 @@ class CheckHints(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         for algorithm in context.config.algorithms:
-            hinted_layers(program, algorithm)
+            hinted_layers(program, context.table, algorithm)
             if isinstance(algorithm, ScalingConfig) and algorithm.scaling_layers:
-                hinted_groups(program, algorithm, find_scale_groups(program))
+                hinted_groups(program, context.table, algorithm, find_scale_groups(program))
             if isinstance(algorithm, RotationConfig):
                 check_rotation_hints(
-                    program, algorithm, find_streams(program) if algorithm.scaling_layers else []
+                    program,
+                    context.table,
+                    algorithm,
+                    find_streams(program) if algorithm.scaling_layers else [],
                 )

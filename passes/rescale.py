@@ -88,7 +88,7 @@ class Rescale(Pass):
     def _groups(self, program: Program, context: Context) -> list[ScaleGroup]:
         """The groups that reach a quantized layer, and that the hints and the target allow."""
         analysis = find_scale_groups(program)
-        hinted = hinted_groups(program, self.config, analysis)
+        hinted = hinted_groups(program, context.table, self.config, analysis)
         groups = []
         for group, obstacle in [*((group, None) for group in analysis.groups), *analysis.unfoldable]:
             plans = [plan_of(layer) for layer in group.layers]
@@ -106,7 +106,7 @@ class Rescale(Pass):
                 self.record(program, "skipped", group.name, obstacle)
             else:
                 groups.append(group)
-        if not groups:
+        if not groups and hinted != set():  # the hints may name only other parts of the model
             self.record(program, "fallback", "the model", "there is nothing to scale, so it is unchanged")
         return groups
 

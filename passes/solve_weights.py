@@ -43,7 +43,9 @@ class SolveWeights(Pass):
     def run(self, program: Program, context: Context) -> None:
         task, has_data = Task.of(context.config.algorithms), len(context.batches) > 0
         planned = unsolved_layers(program, program.solved)
-        solvable, heads = self._sorted(program, planned, task) if has_data or task.solver else ([], [])
+        solvable, heads = (
+            self._sorted(program, context, planned, task) if has_data or task.solver else ([], [])
+        )
         rest = sorted(set(planned) - set(solvable))
         program.solved |= round_to_nearest(
             program, rest, context.device, search=task.searches, world=context.world, resume=context.resume
@@ -60,10 +62,10 @@ class SolveWeights(Pass):
             self.record(program, "changed", layer_of(node).name, _label(task))
 
     def _sorted(
-        self, program: Program, layers: list[fx.Node], task: Task
+        self, program: Program, context: Context, layers: list[fx.Node], task: Task
     ) -> tuple[list[fx.Node], list[fx.Node]]:
         """(the layers to solve, the heads to improve)"""
-        allowed = hinted_layers(program, task.solver.config) if task.solver else None
+        allowed = hinted_layers(program, context.table, task.solver.config) if task.solver else None
         solvable, heads = [], []
         for node in layers:
             reason = _obstacle(node, allowed)

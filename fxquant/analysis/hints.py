@@ -1,4 +1,8 @@
-"""Quark's hints. They can only narrow what the graph shows, and one that contradicts it is an error."""
+"""Quark's hints. They can only narrow what the graph shows, and one that contradicts it is an error.
+
+Where a program is only a part of a model, `table` is the whole model's. A hint must then name something in that, and
+may name nothing in the part.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,23 @@ from fxquant.errors import ConfigError
 from fxquant.ir.annotations import module_of
 from fxquant.ir.layers import layer_nodes, layer_of
 from fxquant.ir.program import Program
+from fxquant.ir.table import LayerTable
 
 
-def hinted_paths(program: Program, config: AlgoConfig, relative: str) -> list[str]:
+def _modules(program: Program, table: LayerTable | None) -> list[str]:
+    return list((table or program).module_classes)
+
+
+def _layers(program: Program, table: LayerTable | None = None) -> list[str]:
+    return [e.name for e in table.layers] if table else [layer_of(n).name for n in layer_nodes(program)]
+
+
+def _hinted_paths(program: Program, table: LayerTable | None, config: AlgoConfig, relative: str) -> list[str]:
     """The module paths that a hint names. It is relative to each decoder layer."""
     prefix = (
         re.escape(config.model_decoder_layers) + r"\.\d+\." if config.model_decoder_layers else r"(.*\.)?"
     )
-    names = list(dict.fromkeys([*program.module_classes, *(layer_of(n).name for n in layer_nodes(program))]))
+    names = list(dict.fromkeys([*_modules(program, table), *_layers(program, table)]))
     paths = [name for name in names if re.fullmatch(prefix + re.escape(relative), name)]
     if not paths:
         where = f" under {config.model_decoder_layers!r}" if config.model_decoder_layers else ""
@@ -34,53 +47,58 @@ def hinted_paths(program: Program, config: AlgoConfig, relative: str) -> list[st
     return paths
 
 
-def check_modules(program: Program, config: AlgoConfig) -> None:
-    if (blocks := config.model_decoder_layers) and blocks not in program.module_classes:
+def _check_modules(modules: list[str], config: AlgoConfig) -> None:
+    if (blocks := config.model_decoder_layers) and blocks not in modules:
         raise ConfigError(
             f"model_decoder_layers is {blocks!r}, which is no module of this model. It is not needed, so it "
-            f"can be left out. {near_matches(blocks, list(program.module_classes))}"
+            f"can be left out. {near_matches(blocks, modules)}"
         )
     for name in config.embedding_layers:
-        if not any(path == name or path.endswith(f".{name}") for path in program.module_classes):
+        if not any(path == name or path.endswith(f".{name}") for path in modules):
             raise ConfigError(
                 f"embedding_layers names {name!r}, which is no module of this model. Leave it out."
             )
 
 
-def hinted_layers(program: Program, config: AlgoConfig) -> set[fx.Node] | None:
+def hinted_layers(program: Program, table: LayerTable | None, config: AlgoConfig) -> set[fx.Node] | None:
     """The layers that `inside_layer_modules` names, or None where it is not given."""
-    check_modules(program, config)
+    _check_modules(_modules(program, table), config)
     if not config.inside_layer_modules:
         return None
     found: set[fx.Node] = set()
     for relative in config.inside_layer_modules:
-        paths = set(hinted_paths(program, config, relative))
-        layers = {node for node in layer_nodes(program) if layer_of(node).name in paths}
-        if not layers:
+        paths = set(_hinted_paths(program, table, config, relative))
+        if paths.isdisjoint(_layers(program, table)):
             raise ConfigError(
                 f"inside_layer_modules names {relative!r}, which is no layer with weights. Remove it."
             )
-        found |= layers
+        found |= {node for node in layer_nodes(program) if layer_of(node).name in paths}
     return found
 
 
-def hinted_groups(program: Program, config: ScalingConfig, analysis: ScaleAnalysis) -> set[ScaleGroup] | None:
+def hinted_groups(
+    program: Program, table: LayerTable | None, config: ScalingConfig, analysis: ScaleAnalysis
+) -> set[ScaleGroup] | None:
     """The groups that `scaling_layers` names, or None where it is not given."""
-    check_modules(program, config)
+    _check_modules(_modules(program, table), config)
     if not config.scaling_layers:
         return None
     groups = analysis.all_groups
     by_layer = {
         layer_of(s.layer).name: (group, _producer_name(group, s)) for group in groups for s in group.sinks
     }
-    found = set()
+    found, elsewhere = set(), set(_layers(program, table)) - set(_layers(program))
+    inside = {*program.module_classes, *_layers(program)}
     for entry in config.scaling_layers:
-        sources = hinted_paths(program, config, entry["prev_op"])
+        sources = _hinted_paths(program, table, config, entry["prev_op"])
         for path in (
-            path for relative in entry["layers"] for path in hinted_paths(program, config, relative)
+            path for relative in entry["layers"] for path in _hinted_paths(program, table, config, relative)
         ):
+            if path in elsewhere:
+                continue
             group, producer = by_layer.get(path, (None, None))
-            if group is None or producer not in sources:
+            is_fed_from_outside = group is not None and group.source is None and inside.isdisjoint(sources)
+            if group is None or not (producer in sources or is_fed_from_outside):
                 actual = (
                     f"it is fed by {producer or 'the input'}"
                     if group
@@ -99,12 +117,14 @@ def _producer_name(group: ScaleGroup, sink: Sink) -> str:
     return group.source.name if group.source else module_of(sink.entry.all_input_nodes[0])
 
 
-def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequence[ResidualStream]) -> None:
+def check_rotation_hints(
+    program: Program, table: LayerTable | None, config: RotationConfig, streams: Sequence[ResidualStream]
+) -> None:
     """A stream is rotated whole or not at all, so these hints are only checked."""
-    check_modules(program, config)
+    _check_modules(_modules(program, table), config)
     anywhere = dataclasses.replace(config, model_decoder_layers=None)
     for name in filter(None, (config.backbone, config.self_attn, config.mlp, config.v_proj, config.o_proj)):
-        hinted_paths(program, anywhere, name)
+        _hinted_paths(program, table, anywhere, name)
     writers = [layer_of(layer).name for stream in streams for layer in stream.writers]
     edges = [
         (module_of(norm.node), layer_of(layer).name)
@@ -113,8 +133,16 @@ def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequ
         for layer in norm.readers
     ]
 
+    if table is not None:  # a stream may run through several parts, so only the names can be checked
+        writers = _layers(program, table)
+
     def fits(hint: object, path: str) -> bool:
         return bool(re.fullmatch(re.sub(r"(pre_)?layer_id", r"\\d+", re.escape(str(hint))), path))
+
+    def reads(norm: object, layer: object) -> bool:
+        if table is None:
+            return any(fits(norm, module) and fits(layer, name) for module, name in edges)
+        return any(fits(norm, path) for path in table.module_classes) and any(fits(layer, n) for n in writers)
 
     for entries in (config.scaling_layers or {}).values():
         for entry in entries if isinstance(entries, (list, tuple)) else [entries]:
@@ -126,9 +154,7 @@ def check_rotation_hints(program: Program, config: RotationConfig, streams: Sequ
                 if not any(fits(hint, name) for name in writers)
             ]
             wrong += [
-                hint
-                for hint in entry.get("next_modules", ())
-                if not any(fits(entry.get("norm_module"), norm) and fits(hint, name) for norm, name in edges)
+                hint for hint in entry.get("next_modules", ()) if not reads(entry.get("norm_module"), hint)
             ]
             if wrong:
                 raise ConfigError(
