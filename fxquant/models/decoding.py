@@ -74,7 +74,7 @@ class DecodingLoop(CausalLMModule):
         steps = max(most - input_ids.shape[1], 1) - 1  # after the prompt's
         prompt, decoding = self._start(input_ids, model_kwargs, steps)
         first = decoding.prefill(prompt)
-        chooser = _Chooser(input_ids, logits_processor, stopping_criteria, config)
+        chooser = _TokenChooser(input_ids, logits_processor, stopping_criteria, config)
         later = decoding.steps(chooser.latest, prompt.attention_mask, prompt.position_ids[:, -1:], steps)
         if self.program.signature.guards:
             batch, length = input_ids.shape
@@ -129,7 +129,7 @@ class DecodingLoop(CausalLMModule):
         return DecoderInputs(*prompt), self.start_decoding(past, fresh.shape[1], steps)
 
 
-class _Chooser:
+class _TokenChooser:
     """Picks each next token and decides when to stop, exactly as transformers does. It keeps its books in
     NumPy, whose calls cost a fraction of PyTorch's."""
 

@@ -77,9 +77,7 @@ def checked_entries(
 def map_tied(change: Callable[[Tensor], Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor changed. Those that were the same memory still are."""
     results: dict[Hashable, Tensor] = {}
-    keys = {
-        name: (x.data_ptr() or id(x), x.device, x.dtype, x.shape, x.stride()) for name, x in tensors.items()
-    }
+    keys = {name: torch_api.storage_key(x) for name, x in tensors.items()}
     for name, key in keys.items():
         if key not in results:
             results[key] = change(tensors[name].detach())

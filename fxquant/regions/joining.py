@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor, fx, nn
 
 from fxquant import frontends
-from fxquant.analysis.sizes import storage_key
+from fxquant.compat.torch_api import storage_key
 from fxquant.config.model import Config
 from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, kind_of, layer_nodes, layer_of, weight_of

@@ -92,7 +92,7 @@ def prepare_regions(
     outside = list(outer_modules(model, set(map(model.get_submodule, programs))))
     host.metadata.is_patched = any(is_hooked(module) for _, module in outside)
     host.events += [*table.events, *_coverage(model, programs, table)]
-    fused_with = {entry.name: entries[0].name for entries in table.fused_sets() for entry in entries}
+    fused_with = table.fused_with()
     written = {id(vars(module).get(name)) for module, names in seen.written.items() for name in names}
     constants = tuple(name for name, x in plain_tensors(outside).items() if id(x) not in written)
     in_float = {path: part.source.copy() for path, part in prepared.items()}

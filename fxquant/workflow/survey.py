@@ -22,7 +22,7 @@ from fxquant.ir.signature import TensorType
 from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
 from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import evaluating, module_classes, tensor_names
-from fxquant.workflow.watching import LayerCall, Watcher
+from fxquant.workflow.watching import FlowWatcher, LayerCall
 
 # The torch.nn layers, each with its operator.
 OPERATORS = {
@@ -94,7 +94,7 @@ def survey(model: nn.Module, example: object = None, *, runs: bool = True) -> Su
     Of a layer that no run reaches, the role and what it reads are guessed.
     """
     example = hugging_face.default_example(model) if example is None else example
-    watcher = Watcher(model)
+    watcher = FlowWatcher(model)
     output = _run(model, example, watcher) if runs and example is not None else None
     table = LayerTable([], [], module_classes(model), hugging_face.describe(model, Metadata()))
     table.is_causal_lm = hugging_face.is_causal_lm(model)
@@ -115,7 +115,7 @@ def survey(model: nn.Module, example: object = None, *, runs: bool = True) -> Su
     return Survey(table, sites, caches, others)
 
 
-def _run(model: nn.Module, example: object, watcher: Watcher) -> object:
+def _run(model: nn.Module, example: object, watcher: FlowWatcher) -> object:
     device = hugging_face.device_of(model)
     args, kwargs = torch_api.tree_map_only(
         Tensor, lambda x: x.to(device, copy=True), calls.split_batch(example)
@@ -138,7 +138,7 @@ def _layer_name(path: str, attribute: str) -> str:
 
 
 def _site(
-    path: str, owner: nn.Module, attribute: str, names: list[str], watcher: Watcher, table: LayerTable
+    path: str, owner: nn.Module, attribute: str, names: list[str], watcher: FlowWatcher, table: LayerTable
 ) -> WeightSite | None:
     weight = owner.get_parameter(attribute)
     torch_class = next((cls for cls in OPERATORS if isinstance(owner, cls) and attribute == "weight"), None)
@@ -195,7 +195,7 @@ def _describe_tensors(site: WeightSite) -> None:
         entry.lacks_bias = not entry.has_bias
 
 
-def _assign_roles(model: nn.Module, sites: list[WeightSite], watcher: Watcher, outputs: int) -> None:
+def _assign_roles(model: nn.Module, sites: list[WeightSite], watcher: FlowWatcher, outputs: int) -> None:
     tables = {site.origin.names: len(site.weight) for site in sites if site.entry.layer.kind == "embedding"}
     head = getattr(model, "get_output_embeddings", lambda: None)()
     is_causal_lm, experts = hugging_face.is_causal_lm(model), _expert_counts(model, sites)
@@ -224,7 +224,7 @@ def _expert_counts(model: nn.Module, sites: list[WeightSite]) -> set[tuple[str, 
 
 
 def _caches(
-    model: nn.Module, sites: list[WeightSite], watcher: Watcher, output: object
+    model: nn.Module, sites: list[WeightSite], watcher: FlowWatcher, output: object
 ) -> Iterator[tuple[tuple[int, int], CacheEntry]]:
     # An attention module is the innermost one that knows its layer's number.
     paths = {getattr(module, "layer_idx", None): path for path, module in model.named_modules()}

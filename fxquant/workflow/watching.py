@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.analysis.roles import SELECTIONS, Surroundings
-from fxquant.compat.torch_api import tensors_in
+from fxquant.compat.torch_api import operator_name, tensors_in
 
-_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback")
+_PRODUCTS = ("matmul", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback")
 _SELECTIONS = {overload.overloadpacket.__name__ for overload in SELECTIONS}
 
 
@@ -30,7 +30,7 @@ def product_operands(
     function: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Operands | None:
     """None unless the function is a matrix product."""
-    name = _name(function)
+    name = operator_name(function)
     bias = None
     if name == "addmm" and len(args) == 3 and not kwargs:
         bias, *args = args
@@ -41,10 +41,6 @@ def product_operands(
     if len(args) < 2 or not isinstance(args[0], Tensor):
         return None
     return Operands(args[0], args[1], bias, function is not functional.linear)
-
-
-def _name(function: object) -> str:
-    return getattr(function, "__name__", "").partition(".")[0]
 
 
 @dataclass(eq=False)
@@ -65,7 +61,7 @@ class LayerCall:
     transposed: bool  # the parameter holds [in, out]
 
 
-class Watcher(TorchFunctionMode):
+class FlowWatcher(TorchFunctionMode):
     """Follows the values through all that runs inside this context. It changes none, and keeps none alive."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -96,8 +92,8 @@ class Watcher(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        name = _name(function)
-        outputs = tensors_in(args[0] if name == "__setitem__" else result)
+        name = operator_name(function)
+        outputs = tensors_in(args[0] if name == "setitem" else result)
         if not outputs:
             return result
         inputs = tensors_in((args, kwargs))
@@ -116,7 +112,7 @@ class Watcher(TorchFunctionMode):
 
     def _note_call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Whether this is the call of a layer."""
-        product, name = product_operands(function, args, kwargs), _name(function)
+        product, name = product_operands(function, args, kwargs), operator_name(function)
         is_lookup = function in (functional.embedding, functional.embedding_bag)
         if product is None and not ((is_lookup or name.startswith("conv")) and len(args) > 1):
             return False

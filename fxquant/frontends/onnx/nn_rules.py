@@ -70,7 +70,7 @@ class _WindowAttributes(TypedDict, total=False):
     dilations: list[int]
 
 
-class _Window:
+class _SlidingWindow:
     """What convolutions and pools share."""
 
     def __init__(
@@ -136,7 +136,7 @@ def _convolution(
     kernel_shape: list[int] | None = None,
     **rest: Unpack[_WindowAttributes],
 ) -> Operand:
-    window = _Window(x, kernel_shape or weight.dims[2:], **rest)
+    window = _SlidingWindow(x, kernel_shape or weight.dims[2:], **rest)
     x, padding = window.padded(b, 0)
     target, options = (
         getattr(aten, f"conv{window.count}d").default,
@@ -158,7 +158,7 @@ def _transposed_convolution(
     output_shape: list[int] | None = None,
     **rest: Unpack[_WindowAttributes],
 ) -> Operand:
-    window = _Window(x, kernel_shape or weight.dims[2:], **rest)
+    window = _SlidingWindow(x, kernel_shape or weight.dims[2:], **rest)
     extra, sides = output_padding or [0] * window.count, window.given
     if output_shape or window.auto_pad.startswith("SAME"):
         totals = [
@@ -195,7 +195,7 @@ def _max_pool(
 ) -> Operand:
     require(b.output_count == 1, "indices among its results")
     require(x.dtype.is_floating_point, "integer inputs")
-    window = _Window(x, kernel_shape, **rest)
+    window = _SlidingWindow(x, kernel_shape, **rest)
     padded, padding = window.padded(b, -torch.inf, [size // 2 for size in kernel_shape])
     require(padded is x or not ceil_mode, "ceil_mode with uneven padding")
     options = kernel_shape, window.strides, padding, window.dilations, bool(ceil_mode)
@@ -214,7 +214,7 @@ def _average_pool(
     count_include_pad: int = 0,
     **rest: Unpack[_WindowAttributes],
 ) -> Operand:
-    window = _Window(x, kernel_shape, **rest)
+    window = _SlidingWindow(x, kernel_shape, **rest)
     if set(window.dilations) != {1}:
         return _dilated_average(b, window, kernel_shape, bool(ceil_mode), bool(count_include_pad))
     padded, padding = window.padded(b, 0, [size // 2 for size in kernel_shape])
@@ -226,7 +226,7 @@ def _average_pool(
 
 
 def _dilated_average(
-    b: ProgramBuilder, window: _Window, kernel: list[int], ceils: bool, counts_pad: bool
+    b: ProgramBuilder, window: _SlidingWindow, kernel: list[int], ceils: bool, counts_pad: bool
 ) -> Operand:
     """PyTorch has no such pool, so each axis in turn is averaged by a sum of slices."""
     x = window.x

@@ -52,7 +52,7 @@ def find_probes(source: OnnxFile, example: object, run: Callable[[list[Tensor]],
     if not source.inputs:
         raise CaptureError(f"{source.label} has no inputs, so there is nothing to call it with.")
     inputs, tensors = _declared(source, example)
-    return _Search(source, inputs, tensors, run).settle()
+    return _SizeSearch(source, inputs, tensors, run).settle()
 
 
 def add_type_probes(program: Program, others: Sequence[Sizes]) -> None:
@@ -134,7 +134,7 @@ def _split_names(inputs: list[Input], example: dict[str, object]) -> list[Input]
     return result
 
 
-class _Search:
+class _SizeSearch:
     def __init__(
         self,
         source: OnnxFile,
