@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -96,8 +97,11 @@ class LayerTable:
         return any(cache.quantizer for cache in self.caches)
 
     def empty_program(self) -> Program:
-        """One with no graph, which says only what the model is and what it carries."""
-        return Program(fx.Graph(), {}, Signature((), ()), metadata=self.metadata, carried=self.carried)
+        """One with an empty graph, which says only what the model is and what it carries."""
+        program = Program(fx.Graph(), {}, Signature((), ({}, {})), module_classes=self.module_classes)
+        program.metadata, program.carried = copy.copy(self.metadata), self.carried
+        program.graph.output([])
+        return program
 
     def fused_sets(self) -> list[list[LayerEntry]]:
         """Linear layers of one parent module that read the same value, such as q, k and v. Servers join them."""

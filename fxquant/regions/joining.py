@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 
 from torch import Tensor, fx, nn
 
@@ -15,96 +14,31 @@ from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.runner import Context, run_passes
-from fxquant.ir.signature import Input, Signature
-from fxquant.ir.types import infer_types
 from fxquant.models import as_module, hugging_face
 from fxquant.models.module import ProgramModule
 from fxquant.passes.canonicalize import Canonicalize
 from fxquant.regions.module import RegionModel, host_of, outer_tensors, runs_of
+from fxquant.workflow.listing import Listing
 
 
 def listing(model: RegionModel) -> Program:
-    """The regions' frozen graphs side by side, for reports and for formats that hold only weights. It is never run."""
     host = host_of(model)
-    joined = _Joined(host.program, host.fused_with)
+    listed, unread = Listing(host.program.copy(), host.fused_with), dict[str, Tensor]()
     for run in runs_of(model).values():
-        joined.add(run.frozen_program())
-    stored, names = model.state_dict().keys(), collections.defaultdict[Tensor, list[str]](list)
+        region = run.frozen_program()
+        listed.add_program(
+            region, None if region.module_classes else layer_of(next(layer_nodes(region))).name
+        )
+        listed.program.events += region.events
+        unread |= region.carried.weights
+    stored = model.state_dict().keys()
     for name, tensor in outer_tensors(model, host.paths).items():
         if name in stored:
-            names[tensor].append(name)
-    for tensor, own in names.items():
-        origin = Origin(tuple(own), isinstance(tensor, nn.Parameter))
-        joined.results.append(joined.program.add_weight(own[0], tensor, origin))
-    return joined.finish(is_causal_lm=hugging_face.is_causal_lm(model))
-
-
-class _Joined:
-    def __init__(self, host: Program, fused_with: Mapping[str, str]) -> None:
-        self.program, self.fused_with = host.copy(), fused_with
-        self.inputs: list[Input] = []
-        self.probes: list[Sequence[dict[str, int]]] = []
-        self.results: list[fx.Node] = []
-        self.shared: dict[Hashable, fx.Node] = {}  # tied weights, and the input of layers that a server fuses
-
-    def add(self, region: Program) -> None:
-        program, copies = self.program, dict[fx.Node, fx.Node]()
-        prefix = f"region_{len(self.probes)}_"
-        self.probes.append([{prefix + dim: size for dim, size in p.items()} for p in region.signature.probes])
-        for node, entry in zip(region.placeholders, region.signature.inputs, strict=True):
-            dims = tuple(prefix + dim if isinstance(dim, str) else dim for dim in entry.dims)
-            copies[node] = self._input(Input(prefix + entry.name, entry.dtype, dims), _lone_layer(region))
-        for node in region.graph.nodes:
-            if region.constant(node) is not None:
-                copies[node] = self._weight(region, node)
-            elif node.op == "get_attr":  # an arm of a branch
-                program.modules[prefix + node.target] = region.modules[node.target]
-                with program.graph.inserting_before(program.output_node):
-                    copies[node] = program.graph.create_node("get_attr", prefix + node.target)
-            elif node.op == "call_function":
-                key = copies[node.all_input_nodes[0]] if node.target is ops.dequantize_weight else node
-                if key not in self.shared:
-                    with program.graph.inserting_before(program.output_node):
-                        self.shared[key] = program.graph.node_copy(node, copies.__getitem__)
-                copies[node] = self.shared[key]
-        self.results += [copies[node] for node in region.output_node.all_input_nodes]
-        program.events += region.events
-        unread = {**program.carried.weights, **region.carried.weights}
-        program.carried = dataclasses.replace(program.carried, weights=unread)
-
-    def _input(self, entry: Input, layer: str | None) -> fx.Node:
-        key = self.fused_with.get(layer or "", entry.name)
-        if key not in self.shared:
-            self.inputs.append(entry)
-            first = next(node for node in self.program.graph.nodes if node.op != "placeholder")
-            with self.program.graph.inserting_before(first):
-                self.shared[key] = self.program.graph.placeholder(f"input_{len(self.inputs)}")
-        return self.shared[key]
-
-    def _weight(self, region: Program, node: fx.Node) -> fx.Node:
-        weight, origin = region.weight(node), region.origin(node)
-        key = storage_key(weight) if origin else node
-        if key not in self.shared:
-            self.shared[key] = self.program.add_weight(str(node.target), weight, origin)
-        elif origin and (known := self.program.origin(self.shared[key])):
-            names = tuple(dict.fromkeys((*known.names, *origin.names)))
-            self.program.origins[str(self.shared[key].target)] = dataclasses.replace(known, names=names)
-        return self.shared[key]
-
-    def finish(self, *, is_causal_lm: bool) -> Program:
-        probes = tuple(
-            {dim: size for own in self.probes for dim, size in own[index % len(own)].items()}
-            for index in range(max(map(len, self.probes)))
-        )
-        self.program.signature = Signature(tuple(self.inputs), probes, is_causal_lm=is_causal_lm)
-        self.program.output_node.args = (self.results,)
-        self.program.prune()
-        infer_types(self.program)
-        return self.program
-
-
-def _lone_layer(region: Program) -> str | None:
-    return None if region.module_classes else layer_of(next(layer_nodes(region))).name
+            listed.results.append(
+                listed.add_weight(name, tensor, Origin((name,), isinstance(tensor, nn.Parameter)))
+            )
+    listed.program.carried = dataclasses.replace(host.program.carried, weights=unread)
+    return listed.finish(is_causal_lm=hugging_face.is_causal_lm(model))
 
 
 def traced_whole(model: nn.Module, listed: Program, example: object) -> ProgramModule:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 
-from torch import fx, nn
+from torch import nn
 
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
@@ -17,7 +17,6 @@ from fxquant.errors import CaptureError, DataError
 from fxquant.frontends.torch import carrying
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import AfterPass, Context, announce, run_passes
-from fxquant.ir.signature import Signature
 from fxquant.ir.table import LayerTable
 from fxquant.models import hugging_face, pretrained
 from fxquant.models.float_model import attributes_kept
@@ -67,7 +66,8 @@ def prepare_regions(
             found = survey(model, trials[0][1] or trials[0][0])
     except DataError as error:
         raise CaptureError(str(error)) from error
-    host, seen = _host_program(model, found), Observations(model, trials)
+    host, seen = found.table.empty_program(), Observations(model, trials)
+    host.carried = carrying.from_files(model, host.events)
     programs = _checked_partition(model, host, seen, found, trials)
     front, rest = pipeline.cut(before="annotate")
     for program in programs.values():
@@ -117,15 +117,6 @@ def _checked_partition(
         if hooked := set(filter(is_hooked, model.modules())):
             return attempt(hooked)
         raise
-
-
-def _host_program(model: nn.Module, found: Survey) -> Program:
-    graph = fx.Graph()
-    graph.output([])
-    host = Program(graph, {}, Signature((), ({}, {})), module_classes=found.table.module_classes)
-    host.metadata = dataclasses.replace(found.table.metadata)
-    host.carried = carrying.from_files(model, host.events)
-    return host
 
 
 def _coverage(model: nn.Module, programs: Mapping[str, Program], table: LayerTable) -> list[Event]:
