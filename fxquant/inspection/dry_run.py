@@ -82,7 +82,7 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
 def weights_shell(layers: Iterable[Program], floats: Mapping[str, Tensor], table: LayerTable) -> Program:
     """For a model with no graph, a program that only holds its weights: those of frozen layers, and float ones."""
     shell = table.empty_program()
-    output = shell.graph.output([])
+    output = shell.output_node
 
     def copied(layer: Program, node: fx.Node) -> fx.Node:
         return shell.add_weight(f"{node.target}_{len(shell.weights)}", layer.weight(node), layer.origin(node))
