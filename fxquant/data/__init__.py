@@ -2,6 +2,7 @@
 
 from fxquant.data.arrays import array_batches
 from fxquant.data.own_text import self_written_windows
+from fxquant.data.reading import read_samples
 from fxquant.data.text import token_windows
 
-__all__ = ["array_batches", "self_written_windows", "token_windows"]
+__all__ = ["array_batches", "read_samples", "self_written_windows", "token_windows"]
