@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterable, Sized
@@ -81,8 +80,13 @@ def prepare(
     split = functools.partial(prepare_regions, source, example_inputs, config, pipeline, run, after_pass)
     may_split = regions and can_split(source.model, example_inputs, config)
     if may_split and hugging_face.has_towers(source.model):
-        with contextlib.suppress(CaptureError):  # one graph may still serve
+        try:
             return split()
+        except CaptureError as error:
+            warn(
+                f"Its towers cannot be cut apart, so the model is traced whole, without their methods. {error}"
+            )
+            may_split = False
     try:
         program = frontends.capture(source.model, example_inputs)
     except CaptureError as error:

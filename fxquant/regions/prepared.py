@@ -182,10 +182,7 @@ class PreparedRegions(Recording):
 
     def _without_data(self, path: str) -> Prepared:
         """For a region that no batch reached."""
-        table, config = (
-            self.table,
-            dataclasses.replace(self.quantization_config, algo_config=None),
-        )
+        table, config = self.table, dataclasses.replace(self.quantization_config, algo_config=None)
         _, steps = pipeline(config).with_own_passes_of(self.parts[path].pipeline).cut(before="annotate")
         program = run_passes(
             self.canonical[path].copy(), steps.prepare, Context(config, table=table), announces=False

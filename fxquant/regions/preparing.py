@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
@@ -123,10 +123,24 @@ def _coverage(model: nn.Module, programs: Mapping[str, Program], table: LayerTab
     events = [
         Event(_STEP, "note", path, "traced as a region") for path, p in programs.items() if p.module_classes
     ]
-    planned = {f"{entry.name}.weight" for entry in table.layers}
+    for program in programs.values():
+        detail = "stays float, and is carried: its region's graph never reads it"
+        events += [
+            Event(_STEP, "fallback", name, detail)
+            for name, x in program.carried.weights.items()
+            if _is_matrix(x)
+        ]
+    planned = {entry.name for entry in table.layers}
     for name, tensor in outer_tensors(model, programs).items():
-        is_matrix = isinstance(tensor, nn.Parameter) and sum(size > 1 for size in tensor.shape) > 1
-        if is_matrix and name not in planned:
+        if (
+            isinstance(tensor, nn.Parameter)
+            and _is_matrix(tensor)
+            and name.removesuffix(".weight") not in planned
+        ):
             detail = "stays float: only Python outside the regions reads it; eager mode may quantize it"
             events.append(Event(_STEP, "fallback", name, detail))
     return events
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) > 1

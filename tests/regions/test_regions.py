@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import pickle
+import threading
 import warnings
 
 import export_kit
@@ -225,14 +226,20 @@ def test_saving_copying_and_pickling(tmp_path):
     assert "first.0" in str(report) and not hasattr(quantized, "graph_module")
 
 
-def test_a_weight_that_only_python_reads_is_reported():
+def test_weights_that_stay_float_are_reported():
+    inner = kit.Function(lambda m, x: m.fc(x), fc=nn.Linear(32, 32), unused=nn.Linear(32, 32))
     model = kit.Function(
-        lambda m, x: m.fc(x) @ m.table if x.sum() < 1e6 else x,
-        fc=nn.Linear(32, 32),
-        table=torch.randn(32, 32),
+        lambda m, x: m.inner(x) @ m.table if x.sum() < 1e6 else x, inner=inner, table=torch.randn(32, 32)
     )
     _, said = export_kit.said(fq.quantize, model, "w8a16", ROWS)
-    assert "table (stays float" in said
+    assert "table (stays float" in said and "inner.unused.weight (stays float" in said
+
+
+def test_towers_that_cannot_be_cut_apart_are_reported():
+    model = copy.deepcopy(clip())
+    model.lock = threading.Lock()
+    quantized, said = export_kit.said(fq.quantize, model, "w8a16", [pairs()])
+    assert "traced whole" in said and not isinstance(quantized, hf.CLIPModel)
 
 
 def test_a_closure_over_the_float_modules_is_refused():
