@@ -11,7 +11,7 @@ import soundfile
 import fxquant as fq
 from fxquant import data
 from fxquant.data import arrays, files, json_reader, reading
-from fxquant.data.samples import Quota
+from fxquant.data.samples import Quota, Sound
 
 ROWS = [f'número {index}, "quoted"\nand more' for index in range(12_000)]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(ROWS)]
@@ -94,5 +94,5 @@ def test_only_the_chosen_rows_of_an_archive_are_held(save, tmp_path):
 
 def test_only_the_chosen_part_of_a_sound_is_read(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", wave := np.linspace(0, 1, 800_000), 8000, "FLOAT")
-    clip = within(1 << 18, lambda: data.Sound("a", path).load(8000, 50, 1))
+    clip = within(1 << 18, lambda: Sound("a", path).load(8000, 50, 1))
     assert np.allclose(clip, wave[400_000:408_000])
