@@ -82,7 +82,13 @@ def rebuild(tree: Tree, leaves: Sequence[object]) -> Any:
         return outputs
     if "record" in tree:
         fields = {name: rebuild(child, leaves) for name, child in tree["fields"].items()}
-        return _record_class(tree["record"], tuple(fields))(**fields)
+        record = _record_class(tree["record"], tuple(fields))
+        if dataclasses.is_dataclass(
+            record
+        ):  # another version of its library may have renamed an unused field
+            known = {field.name for field in dataclasses.fields(record)}
+            fields = {name: value for name, value in fields.items() if name in known or value is not None}
+        return record(**fields)
     if "dict" in tree:
         return {key: rebuild(child, leaves) for key, child in tree["dict"]}
     items = [rebuild(child, leaves) for child in tree["list" if "list" in tree else "tuple"]]

@@ -11,7 +11,7 @@ import soundfile
 import fxquant as fq
 from fxquant import data
 from fxquant.data import arrays, files, json_reader, reading
-from fxquant.data.samples import Quota, Sound
+from fxquant.data.samples import Quota, Reading, Sound
 
 ROWS = [f'número {index}, "quoted"\nand more' for index in range(12_000)]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(ROWS)]
@@ -49,7 +49,7 @@ def test_a_table_is_read_only_as_far_as_it_is_used(name, tmp_path):
     (path := tmp_path / name).write_text(TABLES[name](), "utf-16" if name == "list.json" else "utf-8")
     samples = within(path.stat().st_size, lambda: data.read_samples([path], "text"))
     assert [sample.text for sample in samples] == ROWS[:100]
-    assert [s.text for s in data.read_samples([path], "text", data.Reading(samples=900))] == ROWS[:900]
+    assert [s.text for s in data.read_samples([path], "text", Reading(samples=900))] == ROWS[:900]
 
 
 def test_a_long_text_is_sampled_from_end_to_end(tmp_path):

@@ -15,6 +15,7 @@ from PIL import Image
 
 import fxquant as fq
 from fxquant import data
+from fxquant.data.samples import Chat, Prose, Reading
 
 TEXTS = ["Un café, s'il vous plaît", 'She said "no"; twice', "Two\nlines of text"]
 QUOTED = ['"' + text.replace('"', '""') + '"' for text in TEXTS]
@@ -64,7 +65,7 @@ def read(path, content=None, modality="text", **reading):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fq.FxQuantWarning)
-        return data.read_samples([path], modality, data.Reading(**reading))
+        return data.read_samples([path], modality, Reading(**reading))
 
 
 def texts(*args, **reading):
@@ -84,7 +85,7 @@ def test_parquet_gzip_plain_text_and_unquoted_tsv(tmp_path):
         == texts(tmp_path / "a.csv.gz", gzip.compress(table().encode()))
         == TEXTS
     )
-    assert read(tmp_path / "a", "é\r\nb".encode("utf-16")) == [data.Prose("é\nb", is_file=True)]
+    assert read(tmp_path / "a", "é\r\nb".encode("utf-16")) == [Prose("é\nb", is_file=True)]
     assert texts(tmp_path / "a.tsv", 'sentence\tlabel\n"a" b\t1\nc "d\t0\n') == ['"a" b', 'c "d']
     assert texts(tmp_path / "a.txt", "привет".encode("cp1251"), encoding="cp1251") == ["привет"]
     assert texts(tmp_path / "a.csv", "a,b,c\n1,2,3", columns=("C", "a")) == ["3\n1"]
@@ -133,7 +134,7 @@ def test_a_guess_is_announced(tmp_path):
 )
 def test_chats(row, tmp_path):
     for content, count in ((json.dumps(row), 1), (f"{json.dumps(row)}\n" * 2, 2), (json.dumps([row] * 3), 3)):
-        assert read(tmp_path / "a.json", content) == [data.Chat(tuple(CHAT))] * count
+        assert read(tmp_path / "a.json", content) == [Chat(tuple(CHAT))] * count
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_damaged_tables_give_samples_or_a_data_error(tmp_path):
             outcomes |= {type(sample) for sample in read(tmp_path / name, text)}
         except fq.DataError:
             outcomes.add(fq.DataError)
-    assert outcomes == {data.Prose, data.Chat, fq.DataError}
+    assert outcomes == {Prose, Chat, fq.DataError}
 
 
 def test_folders_and_patterns(tmp_path):

@@ -11,6 +11,7 @@ import zoo
 from torch import nn
 
 import fxquant as fq
+from fxquant.compat.transformers_api import cache_in, cache_name
 from fxquant.regions.module import runs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
@@ -152,8 +153,8 @@ def test_a_prepared_decoder_learns_from_generate_and_leaves_the_users_cache(tmp_
     prepared.generation_config.repetition_penalty = 1.5
     prepared.generate(zoo.tokens(1, 40), max_new_tokens=2)
     assert prepared.calls == 1
-    cache = prepared(zoo.tokens(1, 5), use_cache=True).cache
-    prepared(zoo.tokens(1, 1), cache=cache)
+    cache = cache_in(prepared(zoo.tokens(1, 5), use_cache=True))
+    prepared(zoo.tokens(1, 1), **{cache_name(): cache})
     quantized = fq.convert(prepared)
     assert cache.get_seq_length() == 6
     assert fq.export(quantized, tmp_path / "model.gguf", tokenizer=export_kit.tokenizer()).check is not None
