@@ -15,6 +15,7 @@ from torch import nn
 from fxquant.compat import transformers_api
 from fxquant.errors import FxQuantError, LoadError, first_line
 from fxquant.models import checkpoint, side_files
+from fxquant.runs.modes import without_logs
 
 if TYPE_CHECKING:
     import transformers
@@ -69,12 +70,8 @@ def loading(name: Name, what: str) -> Iterator[str]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Without the advice that transformers logs about arguments that the user never chose."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
+    with without_logs(logging.WARNING):
         yield
-    finally:
-        logging.disable(level)
 
 
 def _own_code_error(name: Name) -> LoadError:

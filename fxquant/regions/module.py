@@ -170,10 +170,8 @@ class RegionModel(QuantizedModel):
 
 @functools.cache
 def _subclass(cls: type) -> type[RegionModel]:
-    names = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-    }  # transformers looks tables up by these
+    # transformers looks its tables up by these.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     return type(cls.__name__, (RegionModel, cls), names)
 
 
@@ -229,7 +227,8 @@ def assemble(model: nn.Module, host: Host, programs: Mapping[str, Program]) -> R
         module._modules.update(
             {name: swaps[child] for name, child in module._modules.items() if child in swaps}
         )
-    result.__class__ = type(_blank(type(model)))
+    cls: type = type(model)
+    result.__class__ = _subclass(cls)
     assert isinstance(result, RegionModel)
     vars(result)[_STATE] = host
     refuse_saving(result)

@@ -42,12 +42,9 @@ class Observations(TorchFunctionMode):
         # changes their attributes, or their calls hold other objects.
         self.open: set[nn.Module] = set()
         self.under_autocast: set[nn.Module] = set()
-        self.written: dict[nn.Module, set[str]] = collections.defaultdict(
-            set
-        )  # the attributes that runs change
-        self.kinds: dict[nn.Module, set[str]] = collections.defaultdict(
-            set
-        )  # the calls, but for sizes and values
+        # The attributes that runs change, and each module's calls but for their sizes and values.
+        self.written: dict[nn.Module, set[str]] = collections.defaultdict(set)
+        self.kinds: dict[nn.Module, set[str]] = collections.defaultdict(set)
         self._turns: dict[nn.Module, int] = {}
         self._calls: dict[nn.Module, list[Callable[[], Arguments]]] = collections.defaultdict(list)
         self._running: list[nn.Module] = []
@@ -96,11 +93,12 @@ class Observations(TorchFunctionMode):
 
     def _keep(self, module: nn.Module, call: Arguments) -> None:
         tensors: list[Tensor] = []
-        kind = repr((trees.flatten(call, tensors, ""), [(x.dtype, x.dim()) for x in tensors]))
+        tree = trees.flatten(call, tensors, "")
+        kind = repr((tree, [(x.dtype, x.dim()) for x in tensors]))
         self.kinds[module].add(kind)
         if tensors and all(x.numel() for x in tensors) and self._kept[module, kind] < _CALLS_KEPT:
             self._kept[module, kind] += 1
-            tree, held = trees.flatten(call, [], ""), self._store.hold([x.clone() for x in tensors])
+            held = self._store.hold([x.clone() for x in tensors])
             self._calls[module].append(lambda: trees.rebuild(tree, [x.clone() for x in held.get()]))
 
     def _note_changes(self, module: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,3 +56,14 @@ def ordinary_weights(model: object) -> Iterator[None]:
     finally:
         for table, name, x in places:
             table[name] = x
+
+
+@contextlib.contextmanager
+def without_logs(level: int) -> Iterator[None]:
+    """Drops the records of every logger up to that level."""
+    before = logging.root.manager.disable
+    logging.disable(level)
+    try:
+        yield
+    finally:
+        logging.disable(before)

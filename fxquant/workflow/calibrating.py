@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fxquant.calibration.storage import Batches
 from fxquant.calibration.strays import Strays
+from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
 from fxquant.errors import warn
 from fxquant.ir.program import Event
@@ -61,6 +62,11 @@ class Calibrating(nn.Module):
 
     def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:
         raise NotImplementedError
+
+    def learn_from_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """A call that continues a cache is no batch, and replaying it would write to the user's cache."""
+        if all(kwargs.get(name) is None for name in CACHE_NAMES):
+            self.learn(args, kwargs, self.device)
 
     def convert(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
         raise NotImplementedError

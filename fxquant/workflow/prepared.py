@@ -150,8 +150,7 @@ class Prepared(Calibrating):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         output = self.float_model(*args, **kwargs)
-        if kwargs.get("cache") is None and kwargs.get("past_key_values") is None:
-            self.learn(args, kwargs, self.float_model.device)
+        self.learn_from_call(args, kwargs)
         return output
 
     def _generate(self, *args: object, **kwargs: object) -> object:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from fxquant.calibration import acceptance
 from fxquant.calibration.strays import clipped
 from fxquant.compat.torch_api import tensors_in, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir.interpreter import run_program
@@ -81,8 +80,7 @@ class Recording(Calibrating):
         return self
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        if all(kwargs.get(name) is None for name in CACHE_NAMES):  # a replay would write to the user's cache
-            self.learn(args, kwargs, self.device)
+        self.learn_from_call(args, kwargs)
         return self.model(*args, **kwargs)
 
     def _generate(self, *args: object, **kwargs: object) -> object:

@@ -25,6 +25,7 @@ from fxquant.ir.program import Origin, Program, attribute_name
 from fxquant.ir.signature import Signature
 from fxquant.ir.types import infer_types
 from fxquant.models.float_model import attributes_kept, evaluating, module_classes, tensor_names
+from fxquant.runs.modes import without_logs
 
 _PREFIX = "model."
 
@@ -98,12 +99,8 @@ def quiet() -> Iterator[None]:
     """A failed export logs and prints the partial graph, which would bury our message."""
     with torch_api.tracing_lock(), warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
-        level = logging.root.manager.disable
-        logging.disable(logging.CRITICAL)
-        try:
+        with without_logs(logging.CRITICAL):
             yield
-        finally:
-            logging.disable(level)
 
 
 @contextlib.contextmanager
