@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from fxquant import libraries
 from fxquant.api.exporting import export
 from fxquant.api.frozen import ADOPTED, quantized_model
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
@@ -21,7 +22,6 @@ from fxquant.config.presets import as_config
 from fxquant.data.batches import peek
 from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
-from fxquant.models import hugging_face
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,7 +37,7 @@ class ModelQuantizer:
         """A model that cannot be traced, or has no example to be traced with, is quantized in eager mode."""
         eager = dataclasses.replace(self.config, quant_mode=QuantizationMode.eager_mode)
         example, data = (None, None) if dataloader is None else peek(dataloader)
-        if self.config == eager or (example is None and hugging_face.default_example(model) is None):
+        if self.config == eager or libraries.example_for(model, example) is None:
             return quantize(model, eager, data)
         try:
             prepared = prepare(model, self.config, example, regions=False)

@@ -9,7 +9,7 @@ from typing import cast
 
 import torch
 
-from fxquant import frontends
+from fxquant import frontends, libraries
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
@@ -79,7 +79,7 @@ def prepare(
     pipeline = pipeline or default_pipeline(config)
     split = functools.partial(prepare_regions, source, example_inputs, config, pipeline, run, after_pass)
     may_split = regions and can_split(source.model, example_inputs, config)
-    if may_split and hugging_face.has_towers(source.model):
+    if may_split and libraries.library_of(source.model).keeps_python(source.model):
         try:
             return split()
         except CaptureError as error:

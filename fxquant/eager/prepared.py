@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from fxquant import libraries
 from fxquant.backends.files import side_files
 from fxquant.config.model import Config
 from fxquant.eager.conversion import Conversion
@@ -21,7 +22,7 @@ from fxquant.frontends.torch import carrying
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, announce
-from fxquant.models import as_module, hugging_face
+from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
 from fxquant.recipes import choice
 from fxquant.workflow.prepared import no_data_error
@@ -44,7 +45,7 @@ class EagerPrepared(Recording):
             )
         super().__init__(model, config)
         self.undo: Callable[[], None] | None = None
-        self.example = hugging_face.default_example(model) if example is None else example
+        self.example = libraries.example_for(model, example)
         self.survey = survey(model, self.example)
         self.table, self.events = self.survey.table, list[Event]()
         self.table.carried = carrying.from_files(model, self.events)
@@ -124,7 +125,7 @@ class EagerPrepared(Recording):
                 if site not in sites and site.entry.layer.kind in ("linear", "experts")
             },
             fused_with=table.fused_with(),
-            metadata=hugging_face.describe(self.model, Metadata(self.quantization_config.to_dict())),
+            metadata=libraries.describe(self.model, Metadata(self.quantization_config.to_dict())),
             module_classes=table.module_classes,
             carried=table.carried,
             events=events,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeGuard, Union
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from fxquant import libraries
 from fxquant.errors import CaptureError
 from fxquant.frontends.torch import carrying, general, tracing
 from fxquant.ir.program import Carried, Program
@@ -56,7 +57,8 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
 
             program = capture_decoder(model)
         else:
-            kwargs = kwargs if args or kwargs else hugging_face.default_example(model) or {}
+            if not args and not kwargs:
+                args, kwargs = calls.split_batch(libraries.example_for(model) or {})
             if not args and not kwargs:
                 raise CaptureError(
                     f"{type(model).__name__} needs example_inputs: one batch, as you would call it."
@@ -65,7 +67,7 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
                 named = calls.name_arguments(calls.positional_names(model, len(args)), args, kwargs)
                 args, kwargs = (), hugging_face.with_decoder_ids(model, named)
             program = general.capture_module(model, args, dict(kwargs))
-    program.metadata = hugging_face.describe(model, program.metadata)
+    program.metadata = libraries.describe(model, program.metadata)
     _finish(program)
     carrying.carry(model, program)
     announce(program.events)

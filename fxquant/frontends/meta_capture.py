@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.errors import CaptureError, FxQuantWarning
 from fxquant.frontends import capture
 from fxquant.frontends.torch import tracing
@@ -29,7 +30,7 @@ def capture_meta(model: object, example: object = None) -> Program:
         return capture(model, example)
     is_real = hugging_face.device_of(model).type != "meta"
     shell = _on_meta(model) if is_real else model
-    if example is None and hugging_face.default_example(model) is None:
+    if libraries.example_for(model, example) is None:
         example = guess_example(shell or model)
     if is_real and shell is not None:
         try:
@@ -43,7 +44,7 @@ def capture_meta(model: object, example: object = None) -> Program:
 
 def guess_example(model: nn.Module) -> Guess | None:
     """A batch that the model accepts, or None."""
-    default = hugging_face.default_example(model)
+    default: Any = libraries.example_for(model)
     guesses = itertools.chain([default] if default else [], _guesses(model))
     return next((guess for guess in guesses if _runs(model, guess)), None)
 

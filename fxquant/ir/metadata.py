@@ -24,6 +24,10 @@ class Metadata:
     position_rule: str | None = None  # see `models.positions`
     habits: JsonObject | None = None  # see `models.habits`
 
+    # Of another library's model: the library's name, and what it builds the model from. See `libraries`.
+    library: str | None = None
+    blueprint: JsonObject | None = None
+
     # Of an ONNX file.
     onnx: str | None = None  # the model without its nodes and weights, in base64
     names_layers_by_node: bool = False

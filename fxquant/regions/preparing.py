@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
 from fxquant.analysis.planning import settle
@@ -45,7 +46,7 @@ def can_split(model: object, example: object, config: Config) -> bool:
     ):
         return False
     is_float = not (state_of(model) or any(isinstance(module, QuantizedModel) for module in model.modules()))
-    return is_float and (example is not None or hugging_face.default_example(model) is not None)
+    return is_float and libraries.example_for(model, example) is not None
 
 
 def prepare_regions(
@@ -58,7 +59,7 @@ def prepare_regions(
 ) -> PreparedRegions:
     """Raises CaptureError if no part of the model will serve."""
     model = source.model
-    example = hugging_face.default_example(model) if example is None else example
+    example = libraries.example_for(model, example)
     pretrained.refuse_missing(model, pretrained.record_of(model).missing)
     try:
         trials = trial_calls(model, example)

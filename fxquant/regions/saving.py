@@ -6,6 +6,7 @@ import dataclasses
 
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.errors import LoadError, first_line
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face, module_state
@@ -49,11 +50,13 @@ def as_model(program: Program, model: nn.Module | None) -> RegionModel:
 
 def _built(program: Program) -> nn.Module:
     metadata = program.metadata
-    if metadata.hf_class is not None and not metadata.is_patched:
+    if (metadata.hf_class or metadata.library) and not metadata.is_patched:
         try:
-            return hugging_face.built_from(program)
+            return libraries.built_from(program)
         except Exception as error:
-            raise LoadError(f"Cannot build {metadata.hf_class}: {first_line(error)}. {_WAY_OUT}") from error
+            raise LoadError(
+                f"Cannot build {metadata.hf_class or 'the model'}: {first_line(error)}. {_WAY_OUT}"
+            ) from error
     raise LoadError(
         f"This model is regions inside its own Python, which a saved model does not hold. {_WAY_OUT}"
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.analysis.layer_table import cache_name
 from fxquant.analysis.roles import Surroundings, role_of
 from fxquant.compat import torch_api, transformers_api
@@ -93,10 +94,10 @@ def survey(model: nn.Module, example: object = None, *, runs: bool = True) -> Su
 
     Of a layer that no run reaches, the role and what it reads are guessed.
     """
-    example = hugging_face.default_example(model) if example is None else example
+    example = libraries.example_for(model, example)
     watcher = FlowWatcher(model)
     output = _run(model, example, watcher) if runs and example is not None else None
-    table = LayerTable([], [], module_classes(model), hugging_face.describe(model, Metadata()))
+    table = LayerTable([], [], module_classes(model), libraries.describe(model, Metadata()))
     table.is_causal_lm = hugging_face.is_causal_lm(model)
     names, sites, others = tensor_names(model), [], []
     for path, owner in model.named_modules():

@@ -175,6 +175,8 @@ class Metadata(Part):
     strides: dict[str, Annotated[list[int], Field(fail_fast=True)]] = {}
     position_rule: str | None = None
     habits: JsonObject | None = None
+    library: str | None = None
+    blueprint: JsonObject | None = None
     onnx: str | None = None
     names_layers_by_node: bool = False
     sizes_follow_data: bool = False

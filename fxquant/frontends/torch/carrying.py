@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.compat import transformers_api
 from fxquant.errors import LoadError
 from fxquant.ir.program import Carried, Event, Program
@@ -79,7 +80,7 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     """
     name = model.name_or_path if hugging_face.is_pretrained_model(model) else None
     if not name:
-        return Carried()
+        return Carried(files=libraries.library_of(model).files(model))
     bare = Carried(folder=str(Path(name).resolve()) if Path(name).is_dir() else None)
     if any(parameter.is_meta for parameter in model.parameters()):
         return bare
