@@ -1,27 +1,16 @@
-"""Runs the Python examples of the manual. The blocks of one page share their names."""
+"""Runs the Python examples of the manual."""
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import zoo
+from docs_kit import ROOT, run_page
 
-ROOT = Path(__file__).parent.parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
-
-
-def run_page(name, replacements=()):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL))
-    for old, new in replacements:
-        assert old in code
-        code = code.replace(old, new)
-    names = {"__name__": __name__}
-    exec(compile(code, name, "exec"), names)
-    return names
 
 
 def rounded_naively(model, bits, group_size=None, rounds_inputs=False):
