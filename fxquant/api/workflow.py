@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Sized
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -15,6 +15,9 @@ from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.data import own_text
 from fxquant.data.batches import batches_of, empty_data_error, peek
+from fxquant.data.dataloader import as_batches
+from fxquant.data.preprocessing import Preprocessor
+from fxquant.data.traits import Traits
 from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import CaptureError, ConfigError, DataError, InputError, first_line, warn
 from fxquant.frontends import Model
@@ -197,6 +200,8 @@ def quantize(
     config = as_config(config)
     checked_device(device)
     if data is not None:
+        if isinstance(model, torch.nn.Module) and libraries.library_of(model).modality(model):
+            data = as_batches(cast(Any, data), Preprocessor(Traits(model), cast(Any, None)))
         first, data = peek(data)
         example_inputs = first if example_inputs is None else example_inputs
     prepared = prepare(

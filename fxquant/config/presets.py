@@ -10,7 +10,7 @@ from torch import nn
 
 from fxquant.config import quark_names, specs
 from fxquant.config.algorithms import AlgoConfig
-from fxquant.config.dtypes import Dtype, QSchemeType, Role, ScaleType
+from fxquant.config.dtypes import Dtype, QSchemeType, QuantizationMode, Role, ScaleType
 from fxquant.config.model import Config
 from fxquant.config.spec import GroupSize, QuantizationConfig, QuantizationSpec
 from fxquant.errors import ConfigError, suggest
@@ -94,11 +94,13 @@ def preset(
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
     all_operators: bool = False,
+    eager: bool = False,
 ) -> Config:
     """The config of a preset, or of one of Quark's scheme names.
 
     `algorithms` is None for the best known recipe, [] for plain rounding, or a list of names and configs.
     `all_operators` quantizes around every operator that can take it, not only around the layers.
+    `eager` swaps the layers of the model itself, and traces no graph of it.
     """
     config = _base(name)
     if target is not None and config.target not in (None, target):
@@ -114,6 +116,7 @@ def preset(
         kv_cache=kv_cache,
         target=target,
         all_operators=all_operators,
+        eager=eager,
     )
 
 
@@ -126,6 +129,7 @@ def adjusted(
     kv_cache: str | QuantizationSpec | None = None,
     target: str | None = None,
     all_operators: bool = False,
+    eager: bool = False,
 ) -> Config:
     """The config with those of the options that are given."""
     changes: dict[str, Any] = {
@@ -141,6 +145,8 @@ def adjusted(
         changes["target"] = target
     if all_operators:
         changes["all_operators"] = all_operators
+    if eager:
+        changes["quant_mode"] = QuantizationMode.eager_mode
     return dataclasses.replace(config, **changes)
 
 

@@ -19,6 +19,7 @@ from fxquant.data.preprocessing import Inputs, Preprocessor
 from fxquant.data.reading import read_samples
 from fxquant.data.samples import Image, Reading, Sample, Sound, check_count, spread, spread_over
 from fxquant.errors import ConfigError, DataError, require, warn
+from fxquant.libraries import library_of
 from fxquant.models import hugging_face
 
 if TYPE_CHECKING:
@@ -51,6 +52,11 @@ def as_batches(
     is_bare = isinstance(data, (str, os.PathLike))
     items: Iterable[Any] = [data] if isinstance(data, (str, os.PathLike)) else data
     first, items = (items[0], items) if isinstance(items, (list, tuple)) and items else peek(items)
+    model = preprocessor.traits.model
+    if (own := library_of(model).preprocess(model)) and (
+        isinstance(first, str) or hasattr(first, "getpixel")
+    ):
+        return [batch for sample in spread(list(items), count) for batch in own(sample)]  # type: ignore[misc]
     if _is_source(first, may_be_text=preprocessor.traits.modality == "text" and not is_bare):
         if not preprocessor.traits.inputs:  # a plain module's have no names to fit arrays to
             return array_batches(items, samples=count or usual_count("arrays", held_out=held_out))

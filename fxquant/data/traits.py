@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch import nn
 from fxquant.data.arrays import Expected
 from fxquant.data.samples import Modality
 from fxquant.errors import InputError
+from fxquant.libraries import library_of
 from fxquant.models import calls, hugging_face
 from fxquant.models.module import ProgramModule
 
@@ -113,6 +114,8 @@ class Traits:
     @property
     def modality(self) -> Modality | None:
         """What its processor takes. None where no processor makes its inputs."""
+        if own := library_of(self.model).modality(self.model):
+            return cast(Modality, own)
         if not self.is_transformers:
             return None
         needed = (entry.name for entry in self.inputs if not entry.is_optional)
