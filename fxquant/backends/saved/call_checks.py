@@ -22,10 +22,10 @@ def check_call(program: Program) -> None:
     if signature.is_causal_lm:
         if not _is_decoder(program):
             raise ValueError("its signature is no language model's")
-    elif signature.states:
-        raise ValueError("only a language model has state")
+    elif signature.states and not _has_whole_state(program):
+        raise ValueError("its state is no KV cache")
     else:
-        _check_trees(signature, len(program.outputs))
+        _check_trees(signature, len(program.outputs) - len(signature.states))
 
 
 def _check_formulas(signature: Signature) -> None:
@@ -40,13 +40,21 @@ def _check_formulas(signature: Signature) -> None:
 
 def _is_decoder(program: Program) -> bool:
     signature = program.signature
-    own, pasts = signature.split_state(signature.inputs)
+    own, _ = signature.split_state(signature.inputs)
+    return (
+        [(entry.dtype, len(entry.dims)) for entry in own] == [(torch.int64, rank) for rank in (2, 2, 2, 1)]
+        and len(signature.states) == len(program.outputs) - 1
+        and _has_whole_state(program)
+    )
+
+
+def _has_whole_state(program: Program) -> bool:
+    signature = program.signature
+    _, pasts = signature.split_state(signature.inputs)
     cached = collections.Counter((s.layer, s.kind) for s in signature.states if s.axis is not None)
     return (
         not (signature.writes or signature.layouts)
-        and [(entry.dtype, len(entry.dims)) for entry in own]
-        == [(torch.int64, rank) for rank in (2, 2, 2, 1)]
-        and len(signature.states) == len(pasts) == len(program.outputs) - 1
+        and len(signature.states) == len(pasts) <= len(program.outputs)
         and all(isinstance(output, fx.Node) for output in program.outputs)
         and all(map(_is_state, signature.states, pasts))
         and all(cached[layer, "key"] == cached[layer, "value"] == 1 for layer, _ in cached)
@@ -65,15 +73,16 @@ def _is_state(state: State, past: Input) -> bool:
 
 def _check_trees(signature: Signature, outputs: int) -> None:
     arguments = _leaves(list(signature.arguments.values()))
+    inputs = len(signature.inputs) - len(signature.states)
     for leaves, count in (
-        (arguments, len(signature.inputs)),
+        (arguments, inputs),
         (_leaves(signature.output), outputs - len(signature.writes)),
     ):
         if any(type(leaf) is not int or not 0 <= leaf < count for leaf in leaves):
             raise ValueError("its signature names a tensor that the graph lacks")
     if not signature.is_file:
         trees.rebuild(signature.output, [torch.tensor(0)] * outputs)
-        if not len(arguments) == len(set(arguments)) == len(signature.inputs):
+        if not len(arguments) == len(set(arguments)) == inputs:
             raise ValueError("its arguments do not give each input once")
 
 
