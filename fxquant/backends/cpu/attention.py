@@ -23,9 +23,9 @@ from fxquant.backends.lowering import STEP
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Event, Program, StateNodes
 from fxquant.ir.signature import KV_AXIS
-from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_node, shape_of
+from fxquant.ir.types import SAMPLES, axis_sizes, dtype_of, infer_node, rank_of, shape_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.cache import CacheLayout, Entry, KVCache
 from fxquant.kernels.rounding import Rounder, code_type
@@ -110,7 +110,7 @@ def _take_cache(
     entries = [entry for nodes in states if (entry := _entry(program, appends[nodes], cache_dtype))]
     if len(entries) < len(states):
         return False
-    cache = _open(program, [nodes.past for nodes in states], CacheLayout(tuple(entries)))
+    cache = _open(program, states, CacheLayout(tuple(entries)))
     for call, keys, values in cached:
         on_new_tokens = call._replace(key=_new_floats(keys), value=_new_floats(values))
         _replace(on_new_tokens, cache, (states.index(keys.nodes), states.index(values.nodes)))
@@ -125,12 +125,17 @@ def _take_cache(
     return True
 
 
-def _open(program: Program, pasts: list[fx.Node], layout: CacheLayout) -> fx.Node:
-    """The node of the open cache. Nothing else reads `pasts` then, not even for their sizes."""
-    ids, mask, *_ = program.placeholders  # of a causal language model, or of an encoder-decoder's step
+def _open(program: Program, states: Sequence[StateNodes], layout: CacheLayout) -> fx.Node:
+    """The node of the open cache. Nothing else reads the past tensors then, not even for their sizes."""
+    ids = program.placeholders[0]  # or hidden states, which also start with the batch and the length
+    pasts = [nodes.past for nodes in states]
+    totals = axis_sizes(states[0].present, KV_AXIS)
+    mask = next(
+        (x, axis) for x in program.placeholders for axis in range(rank_of(x)) if axis_sizes(x, axis) == totals
+    )
     first = next(node for node in program.graph.nodes if node.op.startswith("call_"))
     batch, fresh, total = (
-        program.insert_before(first, aten.sym_size.int, *where) for where in ((ids, 0), (ids, 1), (mask, 1))
+        program.insert_before(first, aten.sym_size.int, *where) for where in ((ids, 0), (ids, 1), mask)
     )
     length = infer_node(program, program.insert_before(first, operator.sub, total, fresh))
     for size in [user for past in pasts for user in past.users if user.target is aten.sym_size.int]:
