@@ -15,9 +15,18 @@ from fxquant.kernels.build import Library
 from fxquant.kernels.cache import KVCache
 from fxquant.kernels.elementwise import copy
 from fxquant.kernels.memory import address_of, plain, refuse_tracing
-from fxquant.kernels.plan import BoundSchedule, Operator, PlanBuilder, Results, Schedule, View, dense_strides
+from fxquant.kernels.plan import (
+    BoundSchedule,
+    Operator,
+    PlanBuilder,
+    Results,
+    Schedule,
+    Templates,
+    View,
+    dense_strides,
+)
 
-_MOST_PLANS = 32
+_MOST_PLANS = 256  # an encoder meets every length of text
 
 
 class NativeFunction:
@@ -37,6 +46,7 @@ class NativeFunction:
         self.describe = describe
         self.growing_masks = frozenset(growing_masks)
         self._plans: dict[tuple[object, ...], Schedule] = {}
+        self._templates: Templates = {}
 
     @staticmethod
     def of(library: Library, operator: Operator) -> NativeFunction:
@@ -83,7 +93,7 @@ class NativeFunction:
         )
 
     def _plan(self, key: tuple[Any, ...], arguments: Sequence[object]) -> Schedule:
-        builder = PlanBuilder(self.library)
+        builder = PlanBuilder(self.library, self._templates)
         inputs: list[object] = []
         for position, (argument, traits) in enumerate(zip(arguments, key, strict=True)):
             if position in self.growing_masks:
@@ -97,7 +107,10 @@ class NativeFunction:
                 inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
         plan = Schedule(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
         # With no lock, which a fork could catch held: at worst two threads lose each other's new plan.
-        self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :]) | {key: plan}
+        plans = self._plans | {key: plan}
+        if len(plans) > _MOST_PLANS:
+            del plans[next(iter(plans))]
+        self._plans = plans
         return plan
 
 

@@ -86,12 +86,14 @@ class Convolution:
             raise InputError(f"A convolution's weights do not fill its window of {self.window.kernel}.")
         pixels, source = self.window.plan(builder, x, channels, self.input_coding)
         shape = (*pixels, matrix.columns)
-        output, after = self.after.plan(builder, shape, residual and _channels_last(residual), matrix)
+        output, after = self.after.plan(builder, shape, residual and _channels_last(residual))
         if self.window == Window((1, 1)):  # the pixels are the rows
             source = {"rows": source["rows"], "input": {**source["input"], "strides": [channels]}}
-        product = product_fields(builder, matrix, self.rounder, self.input_coding)
-        builder.emit("linear", {**source, **product, "after": after})
+        builder.emit("linear", {**source, "after": after}, builder.template("linear", self._fixed_fields))
         return output.permute(0, 3, 1, 2)
+
+    def _fixed_fields(self, builder: PlanBuilder) -> Fields:
+        return product_fields(builder, self.matrix, self.rounder, self.input_coding, self.after)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,5 +122,6 @@ class Pool:
             raise InputError("Pooling takes floats or integer codes.")
         pixels, source = window.plan(builder, x, channels, self.input_coding)
         output, after = self.after.plan(builder, (*pixels, channels), residual and _channels_last(residual))
+        after = {**after, **self.after.fields(channels, builder.library.panel)}
         builder.emit("pool", {**source, "pooling": self.pooling, "taps": taps, "after": after})
         return output.permute(0, 3, 1, 2)

@@ -38,10 +38,14 @@ C, STRUCTS = _parse((SOURCES / "steps.h").read_text(encoding="utf-8"))
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
-def encode(name: str, values: Fields) -> tuple[list[int], list[tuple[int, Any]]]:
-    """The words of a struct, zero where no value is given, and the place of each value that is no number."""
-    words = [0] * STRUCTS[name].words
-    deferred: list[tuple[int, Any]] = []
+class Encoded(NamedTuple):
+    words: list[int]  # zero where no value is given
+    deferred: list[tuple[int, Any]]  # the place of each value that is no number
+
+
+def encode(name: str, values: Fields, start: Encoded | None = None) -> Encoded:
+    """A struct with these values, and with those of `start`."""
+    words, deferred = (start.words[:], start.deferred[:]) if start else ([0] * STRUCTS[name].words, [])
 
     def fill(fields: dict[str, tuple[int, str]], base: int, given: Fields) -> None:
         for field, value in given.items():
@@ -62,4 +66,4 @@ def encode(name: str, values: Fields) -> tuple[list[int], list[tuple[int, Any]]]
                         deferred.append((index, item))
 
     fill(STRUCTS[name].fields, 0, values)
-    return words, deferred
+    return Encoded(words, deferred)

@@ -51,17 +51,12 @@ class Normalize:
     def plan(self, builder: PlanBuilder, x: View) -> View:
         width, output = x.shape[-1], builder.empty(x.shape)
         x, stride = as_rows(builder, x, width)
-        builder.emit(
-            "normalize",
-            {
-                "input": operand(x, strides=[stride]),
-                "rows": math.prod(x.shape[:-1]),
-                "width": width,
-                "before": self.fields(width),
-                "output": output,
-            },
-        )
+        step = {"input": operand(x, strides=[stride]), "rows": math.prod(x.shape[:-1]), "output": output}
+        builder.emit("normalize", step, builder.template("normalize", self._fixed_fields, width))
         return output
+
+    def _fixed_fields(self, builder: PlanBuilder, width: int) -> Fields:
+        return {"width": width, "before": self.fields(width)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,29 +70,28 @@ class Epilogue:
     last: Curve | None = None  # only a clamp
     output_coding: Coding | None = None
 
-    def plan(
-        self,
-        builder: PlanBuilder,
-        shape: tuple[int, ...],
-        residual: View | None,
-        matrix: PackedMatrix | None = None,
-    ) -> tuple[View, Fields]:
-        """The output, and the C struct `epilogue`."""
-        width, panel = shape[-1], builder.library.panel
-        output = builder.empty(
-            shape, torch.float32 if self.output_coding is None else self.output_coding.dtype
-        )
-        bias = _vector(self.bias, width if matrix is None else matrix.columns)
+    def fields(self, width: int, panel: int, matrix: PackedMatrix | None = None) -> Fields:
+        """The C struct `epilogue`, but for its operands. `width` is that of the sums."""
+        bias = _vector(self.bias, width)
         if bias is not None:
             bias = torch.cat([bias, bias.new_zeros(panel)]) if matrix is None else matrix.arrange(bias, panel)
-        fields = {
+        return {
             "bias": bias,
             "first": self.first and self.first.fields(),
             "gated": matrix is not None and matrix.gated,
             "regrid": self.regrid and self.regrid.fields(),
             "last": self.last and self.last.fields(),
-            "output": operand(output, self.output_coding, [width]),
         }
+
+    def plan(
+        self, builder: PlanBuilder, shape: tuple[int, ...], residual: View | None
+    ) -> tuple[View, Fields]:
+        """The output, and the struct's operands."""
+        width = shape[-1]
+        output = builder.empty(
+            shape, torch.float32 if self.output_coding is None else self.output_coding.dtype
+        )
+        fields = {"output": operand(output, self.output_coding, [width])}
         if residual is not None:
             residual, stride = as_rows(builder, residual.expand(shape), width, self.residual_coding)
             fields["residual"] = operand(residual, self.residual_coding, [stride])
@@ -153,9 +147,13 @@ def integer_block(matrix: PackedMatrix, rounder: Rounder | None = None) -> int:
 
 
 def product_fields(
-    builder: PlanBuilder, matrix: PackedMatrix, rounder: Rounder | None, coding: Coding | None
+    builder: PlanBuilder,
+    matrix: PackedMatrix,
+    rounder: Rounder | None,
+    coding: Coding | None,
+    after: Epilogue,
 ) -> Fields:
-    """The weights and the kind of product, for floats that `rounder` may round or for codes on `coding`."""
+    """A step's settings, for floats that `rounder` may round or for codes on `coding`."""
     depth = matrix.storage.depth
     block = integer_block(matrix, rounder) if rounder or coding else 0
     if coding and not (block and coding.grid.format.is_integer):
@@ -168,6 +166,7 @@ def product_fields(
         "reach": matrix.reach if is_optional and block else None,
         "round": rounder and rounder.fields(rounder.span if rounder.span < depth else _WHOLE_ROW),
         "block": block,
+        "after": after.fields(matrix.columns, builder.library.panel, matrix),
     }
 
 
@@ -185,18 +184,16 @@ class Linear:
         matrix, depth = self.matrix, self.matrix.storage.depth
         x, stride = as_rows(builder, x, depth, self.input_coding)
         shape = (*x.shape[:-1], matrix.columns // (2 if matrix.gated else 1))
-        output, after = self.after.plan(builder, shape, residual, matrix)
-        builder.emit(
-            "linear",
-            {
-                **product_fields(builder, matrix, self.rounder, self.input_coding),
-                "input": operand(x, self.input_coding, [stride]),
-                "rows": math.prod(shape[:-1]),
-                "before": self.before and self.before.fields(depth),
-                "after": after,
-            },
-        )
+        output, after = self.after.plan(builder, shape, residual)
+        source = {"input": operand(x, self.input_coding, [stride]), "rows": math.prod(shape[:-1])}
+        builder.emit("linear", {**source, "after": after}, builder.template("linear", self._fixed_fields))
         return output
+
+    def _fixed_fields(self, builder: PlanBuilder) -> Fields:
+        return {
+            **product_fields(builder, self.matrix, self.rounder, self.input_coding, self.after),
+            "before": self.before and self.before.fields(self.matrix.storage.depth),
+        }
 
 
 def _emit_lookup(builder: PlanBuilder, indices: View, source: Fields, shape: tuple[int, ...]) -> View:

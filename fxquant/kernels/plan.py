@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from fxquant.errors import InputError
 from fxquant.kernels import layout
 from fxquant.kernels.build import Library
-from fxquant.kernels.layout import C, Fields
+from fxquant.kernels.layout import C, Encoded, Fields
 from fxquant.kernels.memory import ALIGNMENT, Block, address_of, plain, round_up, workspace
 from fxquant.numerics.strides import extent
 
@@ -78,6 +78,7 @@ class View(NamedTuple):
 
 
 Pointer = PlanSlot | View | Block | Tensor
+Templates = dict[Hashable, Encoded]
 
 
 class Operator(Protocol):
@@ -99,8 +100,10 @@ def constant(x: Tensor) -> View:
 
 
 class PlanBuilder:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, templates: Templates | None = None) -> None:
+        """Plans that share `templates` encode each operator's settings once, and share its small constants."""
         self.library = library
+        self.templates = {} if templates is None else templates
         self.words: list[int] = []
         self.deferred: list[tuple[int, Pointer]] = []
         self.slots = _WORKSPACE + 1
@@ -116,9 +119,9 @@ class PlanBuilder:
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> View:
         return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), dense_strides(shape))
 
-    def emit(self, kind: str, fields: Fields) -> None:
+    def emit(self, kind: str, fields: Fields, template: Encoded | None = None) -> None:
         """Adds a step. A pointer is given as a `View`, a `Block`, or a small tensor, which is copied."""
-        words, deferred = layout.encode(f"{kind}_step", fields)
+        words, deferred = layout.encode(f"{kind}_step", fields, template)
         self.words.append(getattr(C, f"STEP_{kind.upper()}"))
         for index, value in deferred:
             self.deferred.append((len(self.words) + index, value))
@@ -128,6 +131,14 @@ class PlanBuilder:
                     value.buffer.first_step = self.steps
         self.words += words
         self.steps += 1
+
+    def template(self, kind: str, fields: Callable[..., Fields], *arguments: Hashable) -> Encoded:
+        """The part of a step that other plans have too. `fields(builder, *arguments)` is asked only once."""
+        if (key := (fields, *arguments)) not in self.templates:
+            words, deferred = layout.encode(f"{kind}_step", fields(self, *arguments))
+            blocks = [(index, Block.of(x) if isinstance(x, Tensor) else x) for index, x in deferred]
+            self.templates[key] = Encoded(words, blocks)
+        return self.templates[key]
 
 
 def _place(buffers: list[Buffer]) -> int:

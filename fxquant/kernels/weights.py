@@ -191,7 +191,7 @@ class PackedMatrix:
         return -(-self.columns // library.panel) * library.native.fxq_panel_bytes(words.buffer_info()[0])
 
     def _words(self, address: int) -> array[int]:
-        return array("q", layout.encode("weights", {**self.fields(), "data": address})[0])
+        return array("q", layout.encode("weights", {**self.fields(), "data": address}).words)
 
     def _codes(self, start: int, stop: int) -> Tensor:
         """The stored codes of rows [start, stop) of the stacked parts."""

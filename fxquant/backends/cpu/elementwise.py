@@ -5,6 +5,7 @@ Most are taken only downstream of a native node, where they keep a partition fro
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Normalize
-from fxquant.kernels.plan import Operator, PlanBuilder, View
+from fxquant.kernels.plan import Buffer, Operator, PlanBuilder, View
 from fxquant.kernels.rounding import Coding
 from fxquant.numerics.grid import Grid
 
@@ -41,6 +42,7 @@ _VIEWS = (
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default),
 )
 _RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
+_ANY_BUFFER = Buffer(0)
 _ON_NUMBERS = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
 _BYTES = {torch.uint8: Dtype.uint8, torch.int8: Dtype.int8}
 _CURVES = {
@@ -58,14 +60,27 @@ class Relabel:
     name: str
 
     def plan(self, builder: PlanBuilder, x: View, *arguments: object) -> object:
-        packet, overload = self.name.split(".")
-        target = getattr(getattr(aten, packet), overload)
-        if target not in _RESHAPES:
-            return x.through(lambda tensor: target(tensor, *arguments))
-        try:
-            return x.through(lambda tensor: tensor.view(target(tensor, *arguments).shape))
-        except RuntimeError:
-            return copy(builder, x).through(lambda tensor: target(tensor, *arguments))
+        settings = tuple(tuple(item) if isinstance(item, list) else item for item in arguments)
+        found = _relabelled(self.name, x._replace(buffer=_ANY_BUFFER), settings)
+        if found is None:
+            return self.plan(builder, copy(builder, x), *arguments)
+        if isinstance(found, View):
+            return found._replace(buffer=x.buffer)
+        return [part._replace(buffer=x.buffer) for part in found]
+
+
+@functools.lru_cache(maxsize=256)  # a model's blocks repeat the same few views
+def _relabelled(name: str, x: View, arguments: tuple[object, ...]) -> View | list[View] | None:
+    """None for a reshape that has to copy."""
+    packet, overload = name.split(".")
+    target = getattr(getattr(aten, packet), overload)
+    if target not in _RESHAPES:
+        return x.through(lambda tensor: target(tensor, *arguments))
+    shape = x.through(lambda tensor: target(tensor, *arguments)).shape
+    try:
+        return x.through(lambda tensor: tensor.view(shape))
+    except RuntimeError:
+        return None
 
 
 @dataclass(frozen=True)
