@@ -140,7 +140,7 @@ ROTATIONS = {"kind": "rotations", "site": "stream", "blocks": {"a": 32}}
         (lambda d: state(d, 0).update(axis=3), "no language model"),
         (lambda d: state(d, 0).update(kind="conv", axis=None), "no language model"),
         (lambda d: state(d, 1).update(name="input_ids"), "no language model"),
-        (lambda d: d["signature"].update(is_causal_lm=False), "only a language model"),
+        (lambda d: d["signature"].update(is_causal_lm=False), "its state is no KV cache"),
         (lambda d: d["signature"].update(guards=[{"condition": ["<=", "nobody", 3]}]), "no formula"),
         (lambda d: d.update(transforms=[ROTATIONS | {"offset": 2**40}]), "offset"),
         (lambda d: d.update(transforms=[{"kind": "rescalings", "scales": ["a"]}]), "transforms.0.a"),

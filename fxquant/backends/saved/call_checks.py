@@ -22,7 +22,7 @@ def check_call(program: Program) -> None:
     if signature.is_causal_lm:
         if not _is_decoder(program):
             raise ValueError("its signature is no language model's")
-    elif signature.states and not _has_whole_state(program):
+    elif signature.states and not (signature.output and _has_whole_state(program)):
         raise ValueError("its state is no KV cache")
     else:
         _check_trees(signature, len(program.outputs) - len(signature.states))
