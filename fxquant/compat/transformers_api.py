@@ -42,6 +42,11 @@ def cache_in(output: ModelOutput) -> Cache | None:
     return getattr(output, cache_name(), None)
 
 
+def config_from(cls: type[PreTrainedConfig], fields: dict[str, Any]) -> PreTrainedConfig:
+    """`fields` are as config.json has them, with a tag for each infinity. The config gets a copy."""
+    return cls.from_dict(cls._decode_special_floats(fields))
+
+
 class Destination(NamedTuple):
     """Where the loader puts a checkpoint's tensor."""
 

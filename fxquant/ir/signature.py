@@ -32,6 +32,8 @@ class Input:
     default: tuple[int, str] | None = None
     # Inputs agree on a dimension that they share, but at these axes a size of 1 stands for any.
     broadcasts: tuple[int, ...] = ()
+    # For a timestep, which a call may give as one value for all of the batch: what the model makes of a Python number.
+    number_dtype: torch.dtype | None = None
 
     @property
     def marks_another(self) -> bool:
@@ -106,6 +108,7 @@ class Signature:
     layouts: tuple[Layout | None, ...] = ()
     writes: tuple[int, ...] = ()  # the inputs that the model writes to; their new values are the last outputs
     is_causal_lm: bool = False
+    has_diffusers_options: bool = False  # calls may ask for a tuple, and pass empty dicts of keywords
     states: tuple[State, ...] = ()  # the last inputs are their pasts, and the last outputs their presents
 
     @property

@@ -46,7 +46,7 @@ def candidates(start: Sizes, formulas: Iterable[Formula]) -> list[Sizes]:
 
 def complete(signature: Signature, sizes: Sizes) -> Sizes:
     """The sizes, with that of a decoder's mask, which follows from the others."""
-    return sizes | {"total": sizes["past"] + sizes["length"]} if signature.is_causal_lm else sizes
+    return sizes | {"total": sizes["past"] + sizes["length"]} if "past" in sizes else sizes
 
 
 def elements(signature: Signature, sizes: Sizes) -> int:
