@@ -89,10 +89,24 @@ static void update_softmax(float *scores, int64_t count, float *sums, int64_t wi
     *top = highest;
 }
 
+/* A head's rows are short and far apart, so the hardware would fetch them one after the other. */
+INLINE void prefetch_rows(const attend_step *s, const operand *o, int64_t batch, int64_t head,
+                          int64_t first) {
+    for (int64_t row = first; row < MIN(first + PANEL, s->group * s->queries); row++) {
+        const char *start = element_at(o, batch, head * s->group + row % s->group, row / s->group);
+        for (int64_t at = 0; at < s->width * (int64_t)sizeof(float); at += 64)
+            __builtin_prefetch(start + at, 0, 2);
+    }
+}
+
 void attend_many(const attend_step *s, int64_t batch, int64_t head, int64_t first, char *scratch) {
     const int64_t width = s->width;
     float *queries = (float *)scratch, *sums = queries + width * PANEL;
     float *scores = sums + width * PANEL, *widened = scores + KEY_BLOCK * PANEL;
+    if (!first)
+        prefetch_rows(s, &s->query, batch, head, 0);
+    prefetch_rows(s, &s->query, batch, head, first + PANEL); /* for the next task */
+    prefetch_rows(s, &s->output, batch, head, first);
     sights seen;
     find_sights(s, batch, head, first, &seen);
     memset(queries, 0, 2 * width * PANEL * sizeof(float));

@@ -110,6 +110,13 @@ static void float_panel(const linear_step *s, const workspace *w, int64_t panel,
     finish_panel(&s->after, w->sums, first, rows, panel * PANEL, s->weight.columns, (row_offsets){0}, NULL);
 }
 
+/* A panel touches one cache line of each row, far apart, which no hardware prefetcher follows. */
+INLINE void prefetch_strip(const operand *o, int64_t first, int64_t rows, int64_t column) {
+    const int64_t size = element_size(o->type);
+    for (int64_t r = first; o->data && r < first + rows; r++)
+        __builtin_prefetch(o->data + (r * o->strides[0] + column + PANEL - 1) * size, 0, 2);
+}
+
 static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
                           int64_t rows) {
     if (s->reach.panels)
@@ -118,6 +125,11 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
         widen_panel(&s->weight, panel, s->block, w->widened);
     for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
         int64_t count = MIN(STRIP_ROWS, rows - r);
+        if (s->rows > STRIP_ROWS) {
+            const int64_t column = panel * PANEL / (s->after.gated ? 2 : 1);
+            prefetch_strip(&s->after.output, first + r, count, column);
+            prefetch_strip(&s->after.residual, first + r, count, column);
+        }
         if (CROSSED_PRODUCTS && is_crossed(s))
             multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
         else
