@@ -14,7 +14,7 @@ def transformer_around(
     model: PreTrainedModel, cls: type[Transformer], folder: str, options: Mapping[str, object]
 ) -> Transformer:
     """The module for a model that exists already. Its constructor would read one, and now reads only a tokenizer."""
-    module = cls.__new__(cls)
+    module = object.__new__(cls)
     loaders = {"_load_config": lambda *_: (model.config, False), "_load_model": lambda *_, **__: model}
     vars(module).update(loaders)
     cls.__init__(module, folder, **options)
