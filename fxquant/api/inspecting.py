@@ -10,6 +10,7 @@ from fxquant.api.outputs import lower
 from fxquant.errors import ConfigError, InputError
 from fxquant.inspection import reporting
 from fxquant.inspection.report import Report
+from fxquant.libraries import peft
 from fxquant.models.module import is_lowered
 from fxquant.runs.modes import plain_modes
 
@@ -28,7 +29,9 @@ def inspect(
     `outputs` is "scores" or "values", for a model whose outputs would be taken for the other. `measured` is the
     number of layers, from the top of the ranking, whose effect is run and not estimated.
     """
-    model = quantized_model(quantized, "inspect")
+    # An adapter that was kept is in float, so the bases are compared.
+    reference = peft.base_of(reference) if peft.has_adapters(quantized) else peft.merged(reference)
+    model = quantized_model(peft.base_of(quantized), "inspect")
     if (reference is None) != (data is None):
         raise InputError(
             "Errors are measured against the float model on data. Pass both reference= and data=."

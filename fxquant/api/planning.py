@@ -16,6 +16,7 @@ from fxquant.frontends import Model
 from fxquant.frontends.torch import tracing
 from fxquant.inspection.forecast import Forecast
 from fxquant.inspection.forecasting import forecast_eager, forecast_graph
+from fxquant.libraries import peft
 from fxquant.models import pretrained
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow import sources
@@ -55,4 +56,4 @@ def plan(
     with tracing.lean(), warnings.catch_warnings():  # the plan lists them
         warnings.simplefilter("ignore", FxQuantWarning)
         forecast = forecast_eager if config.quant_mode is QuantizationMode.eager_mode else forecast_graph
-        return forecast(model, config, example_inputs, calibration_tokens)
+        return forecast(peft.base_of(model), config, example_inputs, calibration_tokens)

@@ -12,6 +12,7 @@ from fxquant.data.batches import Batch
 from fxquant.errors import ConfigError
 from fxquant.inspection import candidates as formats
 from fxquant.inspection.search import Search
+from fxquant.libraries import peft
 from fxquant.runs.modes import plain_modes
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -38,7 +39,7 @@ def search(
     by default the first candidate. With no candidates they are the base's format at other widths.
     """
     check_budget(bits, size, max_kl)
-    searched = Search(model, candidates, data, base, target, outputs, example_inputs)
+    searched = Search(peft.merged(model), candidates, data, base, target, outputs, example_inputs)
     if bits is not None:
         return searched.to_bits(bits)
     return searched.to_size(parse_size(size)) if size is not None else searched.to_divergence(max_kl or 0.0)

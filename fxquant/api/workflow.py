@@ -34,6 +34,7 @@ from fxquant.runs.modes import plain_modes
 from fxquant.runs.progress import progress
 from fxquant.runs.workspace import Workspace
 from fxquant.workflow import sources
+from fxquant.workflow.adapted import Adapters, prepare_with_adapters
 from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
@@ -56,11 +57,13 @@ def prepare(
     work_dir: WorkDir = None,
     distributed: Distributed = False,
     regions: bool = True,
+    adapters: Adapters = None,
 ) -> Calibrating:
     """Traces the model, makes the data-free rewrites, resolves the config and inserts observers.
 
     `example_inputs` is one batch; Hugging Face language models need none. `after_pass` is called with
     each pass's name and the program that it left. With `regions=False` the model is one graph, or is refused.
+    peft adapters are merged into the weights where that is possible; `adapters="keep"` leaves them in float.
 
     A model that is given by its hub name or folder is loaded as `dtype`, and its weights stay on disk. `convert`
     keeps checkpoints in the folder `work_dir`, and resumes from them. With `distributed`, which is True or a
@@ -73,7 +76,23 @@ def prepare(
     source = sources.resolve(
         model, run.scratch(), dtype, trust_remote_code=trust_remote_code, in_memory=is_eager
     )
-    if is_eager:
+    return prepare_with_adapters(
+        source,
+        adapters,
+        lambda base: _prepared(base, config, example_inputs, pipeline, after_pass, run, regions),
+    )
+
+
+def _prepared(
+    source: sources.ModelSource,
+    config: Config,
+    example_inputs: object,
+    pipeline: Pipeline | None,
+    after_pass: AfterPass | None,
+    run: Run,
+    regions: bool,
+) -> Calibrating:
+    if config.quant_mode is QuantizationMode.eager_mode:
         if pipeline is not None:
             raise ConfigError(
                 "Eager mode has no graph of the model for a pipeline to work on. Use graph mode."
@@ -195,6 +214,7 @@ def quantize(
     work_dir: WorkDir = None,
     distributed: Distributed = False,
     regions: bool = True,
+    adapters: Adapters = None,
 ) -> QuantizedModel:
     """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
     config = as_config(config)
@@ -215,6 +235,7 @@ def quantize(
         work_dir=work_dir,
         distributed=distributed,
         regions=regions,
+        adapters=adapters,
     )
     if data is not None:
         calibrate(prepared, data, device=device)
