@@ -6,7 +6,7 @@ from torch import Tensor, fx
 
 from fxquant.calibration import biases
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
-from fxquant.ir import ops
+from fxquant.ir import losses, ops
 from fxquant.ir.layers import (
     FUSED_WITH,
     PLAN,
@@ -23,6 +23,8 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.numerics.fitting import FakeQuantizer
 from fxquant.numerics.tensor import QuantizedTensor
+
+_SAMPLED_VALUES = 1 << 16
 
 
 class Freeze(Pass):
@@ -43,6 +45,7 @@ class Freeze(Pass):
         solved = program.solved | round_to_nearest(
             program, rest, context.device, search=False, world=context.world, resume=context.resume
         )
+        errors = []
         for node in layer_nodes(program):
             plan, name = plan_of(node), layer_of(node).name
             if plan.weight and program.constant(weight := weight_of(node)) is not None:
@@ -50,6 +53,7 @@ class Freeze(Pass):
                 if plan.bias:
                     bias, x = program.weight(bias_of(node)), fake_quantizer_at(program, node.args[0])
                     codes = biases.codes_with_room(node, bias, x, codes)
+                errors += _sampled_error(program.weight(weight), codes)
                 _install(program, weight, codes)
                 self.record(program, "changed", name, codes.grid.describe())
             if plan.bias:
@@ -57,7 +61,7 @@ class Freeze(Pass):
         for node in program.graph.nodes:
             PLAN.pop(node)
             FUSED_WITH.pop(node)  # it would keep float weights alive
-        program.solved = {}
+        program.solved, program.metadata.losses = {}, losses.of_weights(errors)
         program.prune()
         _release_model(program)
 
@@ -71,6 +75,15 @@ class Freeze(Pass):
             self.record(program, "skipped", layer_of(node).name, detail)
         else:
             _install(program, bias, QuantizedTensor.from_float(value, rounding.grid, rounding.params))
+
+
+def _sampled_error(weight: Tensor, codes: QuantizedTensor) -> list[float]:
+    """The relative error of its first rows, if they have values."""
+    if weight.is_meta:
+        return []
+    rounded = codes.pieces(_SAMPLED_VALUES)[0].dequantize()
+    exact = weight[: len(rounded)].to(rounded)
+    return [float((rounded - exact).norm() / exact.norm())] if exact.any() else []
 
 
 def _install(program: Program, weight: fx.Node, codes: QuantizedTensor) -> None:

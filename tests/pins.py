@@ -15,6 +15,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import export_kit
 import kit
@@ -57,7 +58,8 @@ def exported(quantized, format):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"model.{format}"
         options = {"tokenizer": export_kit.tokenizer()} if format == "gguf" else {}
-        fq.export(quantized, path, format, verify=False, **options)
+        with mock.patch("fxquant.backends.gguf.writing._add_card", create=True):  # it has measured figures
+            fq.export(quantized, path, format, verify=False, **options)
         if format == "onnx":
             return digest([onnx.load(path).graph.SerializeToString()])
         if format == "gguf":

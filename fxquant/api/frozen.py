@@ -9,6 +9,8 @@ from torch import nn
 from fxquant.eager.installation import state_of
 from fxquant.eager.listing import listing
 from fxquant.errors import CaptureError, ExportError, InputError
+from fxquant.ir.metadata import Metadata
+from fxquant.ir.program import Carried
 from fxquant.models.module import ProgramModule, is_lowered
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions import joining
@@ -36,6 +38,14 @@ def quantized_model(model: object, step: str) -> nn.Module:
     raise InputError(
         f"fq.{step} takes the result of fq.quantize, fq.convert or fq.load, not a {type(model).__name__}."
     )
+
+
+def facts_of(model: nn.Module) -> tuple[Metadata, Carried]:
+    """What a quantized model of any kind knows of itself and of its source."""
+    if (state := state_of(model)) is not None:
+        return state.metadata, state.carried
+    program = host_of(model).program if isinstance(model, RegionModel) else model.program
+    return program.metadata, program.carried
 
 
 def source_of(model: QuantizedModel) -> str | None:

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from fxquant.calibration.simulation import Simulation
 from fxquant.config.dtypes import ScaleType
 from fxquant.errors import DataError
-from fxquant.ir import ops
+from fxquant.ir import losses, ops
 from fxquant.ir.dataflow import reach
 from fxquant.ir.interpreter import Interpreter, Values
 from fxquant.ir.layers import LAYER, grid_of, layer_of, params_of
@@ -68,10 +68,10 @@ class Reference(Generic[Batch]):
 
     def check(
         self, run: Run[Batch], control: Callable[[], float], suspects: Callable[[Batch], list[Suspect]]
-    ) -> None:
+    ) -> losses.Losses:
         """`control` gives the control's error. It is asked only if the result is far from float."""
         if (error := self.error(run)) <= _FAR or error <= _TIMES_THE_CONTROL * (usual := control()):
-            return
+            return losses.on_calibration(error, len(self.batches))
         found = [item for batch in self.batches for item in suspects(batch)]
         worst = max((item.error for item in found if not item.is_range), default=0.0)
         causes = [

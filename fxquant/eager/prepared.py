@@ -19,8 +19,9 @@ from fxquant.eager.layers import eager_layers, settle_eagerly
 from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import InputError
 from fxquant.frontends.torch import carrying
+from fxquant.ir import losses
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.program import Event
+from fxquant.ir.program import Carried, Event
 from fxquant.ir.runner import AfterPass, announce
 from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
@@ -72,6 +73,13 @@ class EagerPrepared(Recording):
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return side_files.tokenizer_of(self.table.empty_program(), None)
 
+    @property
+    def carried(self) -> Carried:
+        return self.table.carried
+
+    def carry(self, carried: Carried) -> None:
+        self.table.carried = carried
+
     def restore(self) -> None:
         if self.undo is not None:
             self.undo()
@@ -93,15 +101,17 @@ class EagerPrepared(Recording):
         cache = self._cache()
         frozen = Conversion(self, self.layers, cache, device, after_pass).run()
         runs = {layer: as_module(program).hide_parameters() for layer, program in frozen.items()}
+        measured = losses.pooled(program.metadata.losses for program in frozen.values())
         if is_checked:
             plain = {layer: layer.prepared() for layer in self.layers}
-            self.accept(plain, frozen, functools.partial(computing, self.model, runs, cache))
+            measured |= self.accept(plain, frozen, functools.partial(computing, self.model, runs, cache))
         events = [event for program in frozen.values() for event in program.events]
         for program in frozen.values():
             program.events = []  # the model's state keeps them
         announce(events)
         sites = by_site({layer: layer.module(run) for layer, run in runs.items()})
         state = self._state(sites, [*self.events, *notes, *events], cache)
+        state.metadata.losses = measured
         self.undo = install(self.model, sites, cache)
         vars(self.model)[STATE] = state
         return self.model.eval()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fxquant.config.fields import JsonObject
+from fxquant.ir.losses import Losses
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Metadata:
     config: JsonObject | None = None  # ours, once the program is frozen
     has_training_mode: bool = False  # the model has dropout or batch norm, and was traced in eval mode
     is_patched: bool = False  # an instance has hooks or its own forward, so its class does not rebuild it
+    losses: Losses = field(default_factory=dict)
 
     # Of a transformers model.
     hf_class: str | None = None
@@ -35,4 +37,5 @@ class Metadata:
     is_random: bool = False
 
     # Never saved.
+    in_language_model: bool = False  # it is a region of a causal language model
     is_lowered: bool = False  # its graph calls kernels, so it can be neither saved nor exported

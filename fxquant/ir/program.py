@@ -61,6 +61,9 @@ class Carried:
     files: dict[str, bytes] = field(default_factory=dict)
     # Where it lies on this machine, if it is no hub model. This is private, so it is in no output.
     folder: str | None = None
+    # The commit of a hub model, and the fields of its model card that state its licence.
+    revision: str | None = None
+    license: dict[str, str] = field(default_factory=dict)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

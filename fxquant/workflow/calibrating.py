@@ -13,7 +13,7 @@ from fxquant.calibration.strays import Strays
 from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
 from fxquant.errors import warn
-from fxquant.ir.program import Event
+from fxquant.ir.program import Carried, Event
 from fxquant.ir.runner import AfterPass
 from fxquant.models.hugging_face import device_of
 from fxquant.models.module_state import StateError
@@ -54,6 +54,14 @@ class Calibrating(nn.Module):
         raise NotImplementedError
 
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        raise NotImplementedError
+
+    @property
+    def carried(self) -> Carried:
+        """What will lie beside the result's graph."""
+        raise NotImplementedError
+
+    def carry(self, carried: Carried) -> None:
         raise NotImplementedError
 
     def why_weights_are_fixed(self) -> str | None:

@@ -20,7 +20,7 @@ from fxquant.errors import DataError
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
-from fxquant.ir.program import Program
+from fxquant.ir.program import Carried, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, run_passes
 from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.table import LayerTable
@@ -79,7 +79,7 @@ class Prepared(Calibrating):
             program = run_passes(program.copy(), [InsertObservers()], Context(config))
         self.float_model = as_module(program)
         self.register_load_state_dict_post_hook(Prepared._follow_weights)
-        self.is_checked = is_whole and self.uses_data
+        self.is_whole, self.is_checked = is_whole, is_whole and self.uses_data
         super().forget()
         self.probe = acceptance.Probe[list[Tensor]]()
         self.eval()
@@ -121,6 +121,13 @@ class Prepared(Calibrating):
 
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return side_files.tokenizer_of(self.source, None)
+
+    @property
+    def carried(self) -> Carried:
+        return self.source.carried
+
+    def carry(self, carried: Carried) -> None:
+        self.source.carried = self.program.carried = carried
 
     def why_weights_are_fixed(self) -> str | None:
         return "it has been calibrated with the weights that it has" if self.calls else None
@@ -188,9 +195,10 @@ class Prepared(Calibrating):
             raise DataError(f"Calibration batch {number}: {error}") from error
 
     def _is_suspect(self, inputs: list[Tensor]) -> bool:
+        if self.is_whole:
+            self.probe.offer(functools.partial(self._sample, inputs))
         if not self.is_checked:
             return False
-        self.probe.offer(functools.partial(self._sample, inputs))
         names = (entry.name for entry in self.program.signature.inputs)
         return self.strays.add(dict(zip(names, inputs, strict=True)))
 
@@ -282,4 +290,8 @@ class Prepared(Calibrating):
             return acceptance.suspects(result, result.signature.with_initial_state(x), self.source, x, device)
 
         reference = acceptance.Reference(batches, functools.partial(run, self.source))
-        reference.check(functools.partial(run, result), control, suspects)
+        usual = (
+            control if self.is_checked else lambda: torch.inf
+        )  # data that was not used is only measured on
+        measured = reference.check(functools.partial(run, result), usual, suspects)
+        result.metadata.losses = result.metadata.losses | measured

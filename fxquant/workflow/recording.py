@@ -16,6 +16,7 @@ from fxquant.compat.torch_api import tensors_in, tree_flatten, tree_leaves, tree
 from fxquant.config.model import Config
 from fxquant.errors import InputError
 from fxquant.ir.interpreter import run_program
+from fxquant.ir.losses import Losses
 from fxquant.ir.program import Program
 from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import evaluating
@@ -142,7 +143,7 @@ class Recording(Calibrating):
         prepared: Mapping[Part, Prepared],
         frozen: Mapping[Part, Program],
         computing: Callable[[Compute[Part]], AbstractContextManager[object]],
-    ) -> None:
+    ) -> Losses:
         """The check of `calibration.acceptance`. The model is in float but inside `computing`."""
 
         def run(compute: Compute[Part], call: Arguments) -> list[object]:
@@ -172,7 +173,7 @@ class Recording(Calibrating):
 
         probes = [shortened(self.model, self.call(index)) for index in self.probe.batches]
         reference = acceptance.Reference(probes, self.outputs)
-        reference.check(
+        return reference.check(
             functools.partial(run, lambda part, x: run_program(frozen[part], x)), control, suspects
         )
 
