@@ -82,11 +82,11 @@ def ignores_on_load(model: PreTrainedModel, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
 
 
-def find_file(source: str, name: str) -> Path | None:
+def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
     """A file of a folder, or of a hub repository, which is downloaded."""
     from transformers.utils import cached_file
 
-    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    found = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     return None if found is None else Path(found)
 
 
@@ -94,11 +94,13 @@ def from_config(cls: type[PreTrainedModel], config: PreTrainedConfig, dtype: tor
     return cls._from_config(config, dtype=dtype)
 
 
-def generation_config_in_model_config(source: str) -> GenerationConfig:
+def generation_config_in_model_config(source: str, revision: str | None = None) -> GenerationConfig:
     """The settings that older checkpoints keep in config.json."""
     from transformers import GenerationConfig
 
-    return GenerationConfig.from_pretrained(source, config_file_name="config.json", _from_model_config=True)
+    return GenerationConfig.from_pretrained(
+        source, revision=revision or "main", config_file_name="config.json", _from_model_config=True
+    )
 
 
 def checkpoint_names(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

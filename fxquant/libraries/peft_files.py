@@ -14,11 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fxquant.compat import transformers_api
 from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, LoadError, first_line, require
 from fxquant.libraries import peft as adapters
-from fxquant.models import pretrained
+from fxquant.models import hub, pretrained
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -108,7 +107,7 @@ def with_saved(base: nn.Module, files: Mapping[str, bytes]) -> nn.Module:
 def base_name(name: pretrained.Name) -> str | None:
     """The hub name or folder of the base model, if `name` is that of an adapter."""
     with pretrained.loading(name, "an adapter") as source:
-        if (file := transformers_api.find_file(source, _CONFIG)) is None:
+        if (file := hub.find_file(source, _CONFIG)) is None:
             return None
         if base := json.loads(file.read_bytes()).get("base_model_name_or_path"):
             return str(base)
@@ -121,9 +120,10 @@ def with_named(base: nn.Module, name: pretrained.Name) -> nn.Module:
     """Puts the adapter of a hub name or folder onto `base`, in place."""
     peft = require("peft", "peft", "A model with an adapter")
     with pretrained.loading(name, "an adapter") as source:
-        file = transformers_api.find_file(source, _CONFIG)
+        file = hub.find_file(source, _CONFIG)
         assert file is not None
-        config, tensors = _config(json.loads(file.read_bytes())), peft.load_peft_weights(source, device="cpu")
+        config, (place, revision) = _config(json.loads(file.read_bytes())), hub.split(source)
+        tensors = peft.load_peft_weights(place, device="cpu", revision=revision)
         return _with_adapter(base, "default", config, tensors, wraps=True).eval()
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from fxquant.compat import transformers_api
 from fxquant.errors import FxQuantError, LoadError, first_line
-from fxquant.models import checkpoint, side_files
+from fxquant.models import checkpoint, hub, side_files
 from fxquant.runs.modes import without_logs
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class LoadRecord(NamedTuple):
 
 @contextlib.contextmanager
 def loading(name: Name, what: str) -> Iterator[str]:
-    """Gives the name as transformers takes it, and turns that library's failures into ours."""
+    """Gives the name as `hub.split` takes it, and turns transformers' failures into ours."""
     import transformers
 
     path, is_local = Path(name).expanduser(), side_files.is_local(str(name))
@@ -81,13 +81,24 @@ def _own_code_error(name: Name) -> LoadError:
     )
 
 
+def pinned(name: Name) -> Name:
+    """A hub name with the commit that it means now, so that a push between two downloads cannot mix them."""
+    with loading(name, "a model") as source:
+        config = None if side_files.is_local(source) else hub.find_file(source, "config.json")
+    commit = config and hub.commit_of(config.parent)
+    return hub.at(hub.split(source)[0], commit) if commit else name
+
+
 def load_config(name: Name, *, trust_remote_code: bool = False) -> PreTrainedConfig:
     import transformers
 
     with loading(name, "a model") as source:
-        if transformers_api.find_file(source, "adapter_config.json"):
-            raise LoadError(f"{name} holds an adapter. Merge it into its base model, and pass that.")
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        if hub.find_file(source, "adapter_config.json"):
+            raise LoadError(f"{name} holds an adapter. Load it with peft, and pass the model.")
+        place, revision = hub.split(source)
+        config = transformers.AutoConfig.from_pretrained(
+            place, revision=revision, trust_remote_code=trust_remote_code
+        )
     if getattr(config, "quantization_config", None):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
     return config
@@ -96,12 +107,15 @@ def load_config(name: Name, *, trust_remote_code: bool = False) -> PreTrainedCon
 def load_processor(
     name: Name, config: PreTrainedConfig, *, is_text: bool, trust_remote_code: bool = False
 ) -> Processor:
-    """A text model's is its tokenizer. `config` tells the class, as a saved model's folder has no config.json."""
+    """A text model's is its tokenizer. `config` tells the class, as an older saved model has no config.json."""
     import transformers
 
     loader = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
     with loading(name, "a tokenizer" if is_text else "a processor") as source, quietly():
-        found = loader.from_pretrained(source, trust_remote_code=trust_remote_code, config=config)
+        place, revision = hub.split(source)
+        found = loader.from_pretrained(
+            place, revision=revision, trust_remote_code=trust_remote_code, config=config
+        )
     if is_text and len(found) <= len(found.all_special_ids) + 2:  # what transformers builds from no files
         raise LoadError(f"{source} has no tokenizer files. Save the tokenizer there.")
     return found
@@ -117,12 +131,13 @@ def model_class(
     saved_as = (config.architectures or [""])[0]
     if own := _own_class(config, saved_as):
         if trust_remote_code:
-            return get_class_from_dynamic_module(own, source)
-        if not _stock_class(own.rpartition(".")[2]):
+            place, revision = hub.split(source)
+            return get_class_from_dynamic_module(own, place, revision=revision)
+        if not stock_class(own.rpartition(".")[2]):
             raise _own_code_error(source)
     if saved_as.endswith("ForMaskedLM") and _is_pooled_encoder(source):
         mappings = [transformers.MODEL_MAPPING]
-    elif known := _stock_class(saved_as):
+    elif known := stock_class(saved_as):
         return known
     elif saved_as:
         raise LoadError(
@@ -150,7 +165,7 @@ def _own_class(config: PreTrainedConfig, saved_as: str) -> str | None:
     return next(iter([*named, *with_head, *own.values()]), None)
 
 
-def _stock_class(name: str) -> type[PreTrainedModel] | None:
+def stock_class(name: str) -> type[PreTrainedModel] | None:
     """Old checkpoints spell some names in other letter cases."""
     import transformers
 
@@ -159,9 +174,14 @@ def _stock_class(name: str) -> type[PreTrainedModel] | None:
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 
+def loading_code(cls: str, arguments: str) -> str:
+    """Python that loads a model with this class of transformers, for its card."""
+    return f"from transformers import {cls}\n\nmodel = {cls}.from_pretrained({arguments})"
+
+
 def _is_pooled_encoder(source: str) -> bool:
     """sentence-transformers saves the base model alone, and may leave the name of the class that it came from."""
-    modules = transformers_api.find_file(source, "modules.json")
+    modules = hub.find_file(source, "modules.json")
     return modules is not None and b".Pooling" in modules.read_bytes()
 
 
@@ -197,20 +217,41 @@ def skeleton(
 def load(
     name: Name, dtype: str | torch.dtype = "auto", *, trust_remote_code: bool = False
 ) -> PreTrainedModel:
+    name = pinned(name)
     config = load_config(name, trust_remote_code=trust_remote_code)
     with loading(name, "a model") as source:
         cls = model_class(source, config, trust_remote_code=trust_remote_code)
+        place, revision = hub.split(source)
         model, report = cls.from_pretrained(
-            source, config=config, dtype=dtype_for(source, config, dtype), output_loading_info=True
+            place,
+            revision=revision,
+            config=config,
+            dtype=dtype_for(source, config, dtype),
+            output_loading_info=True,
         )
         return recorded(model, source, report)
+
+
+def name_after(model: PreTrainedModel, source: str) -> None:
+    """Gives a model that was built from tensors the name and the generation settings that `from_pretrained` would."""
+    import transformers
+
+    place, revision = hub.split(source)
+    model.name_or_path = model.config.name_or_path = place
+    if model.can_generate():
+        try:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                place, revision=revision or "main"
+            )
+        except OSError:
+            model.generation_config = transformers_api.generation_config_in_model_config(place, revision)
 
 
 def recorded(model: PreTrainedModel, source: str, report: Mapping[str, Collection[str]]) -> PreTrainedModel:
     """The model with its `LoadRecord`. transformers fills what the files lack with random values, which is refused."""
     if not Path(source).is_dir():
-        side_files.download(source)
-    config_file = transformers_api.find_file(source, "config.json")
+        hub.fetch_side_files(source)
+    config_file = hub.find_file(source, "config.json")
     assert config_file is not None
     # A BatchNorm's counter is only for training.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith(".num_batches_tracked"))

@@ -38,24 +38,12 @@ _SENTENCE_TRANSFORMERS = ("modules.json", "sentence_*_config.json", "config_sent
 _MODULE_FILES = ("config.json", "*.safetensors", "pytorch_model.bin")
 _TERMS = ("LICEN[SC]E*", "Licen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
 _PATTERNS = (*TOKENIZER, *PROCESSOR, *_SENTENCE_TRANSFORMERS, *_TERMS)
+WANTED = (*_PATTERNS, *(f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES))  # of a hub model
 _ORIGIN_KEYS = ("name_or_path", "_name_or_path")
 
 
 def is_of(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
-
-
-def download(name: str) -> None:
-    """Brings a hub model's side files into the cache. Without a network, those that are there serve."""
-    from huggingface_hub import snapshot_download
-    from tqdm import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(disable=True)
-
-    modules = [f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES]
-    snapshot_download(name, allow_patterns=[*_PATTERNS, *modules], tqdm_class=Silent)
 
 
 def read(folder: Path) -> dict[str, bytes]:
@@ -73,23 +61,23 @@ def is_as_named(path: Path) -> bool:
     return target.is_file() and (target.name == path.name or target.parent.name == "blobs")  # the hub's cache
 
 
-def _json(path: Path) -> object:
+def json_in(path: Path) -> object:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 
 def _module_folders(folder: Path) -> list[str]:
     """sentence-transformers keeps pooling and dense layers in these."""
-    modules = _json(folder / "modules.json")
+    modules = json_in(folder / "modules.json")
     paths = [str(module.get("path")) for module in modules] if isinstance(modules, list) else []
     return [path for path in paths if re.fullmatch(r"\w[\w.-]*", path) and not (folder / path).is_symlink()]
 
 
 def _code(folder: Path) -> set[Path]:
     """The Python files that the configs name, and those that they import."""
-    configs = [_json(path) for path in folder.glob("*config.json")]
+    configs = [json_in(path) for path in folder.glob("*config.json")]
     named = json.dumps([config.get("auto_map") for config in configs if isinstance(config, dict)])
     files = [folder / f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', named)]
     files = [file for file in files if file.is_file()]
@@ -133,4 +121,4 @@ def _is_absolute(name: str) -> bool:
 
 def is_local(name: str) -> bool:
     """Whether it names a folder, and no hub model."""
-    return not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or Path(name).exists()
+    return not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./+-]*)?", name) or Path(name).exists()

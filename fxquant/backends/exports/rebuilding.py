@@ -80,7 +80,7 @@ def rebuild(
     with quietly(), shards.paging_parameters(scratch) if scratch else contextlib.nullcontext():
         model, report = cls.from_pretrained(
             None,
-            config=cls.config_class.from_dict(config),
+            config=transformers_api.config_from(cls.config_class, config),
             state_dict=tensors,
             dtype=dtype,
             output_loading_info=True,

@@ -101,6 +101,7 @@ class Input(Part):
     dims: Array[Size | str]
     default: Row[tuple[int | float, str]] | None = None
     broadcasts: Array[int] = ()
+    number_dtype: Dtype | None = None
 
 
 class State(Part):
@@ -142,6 +143,7 @@ class Signature(BaseSignature):
     layouts: Array[Layout | None] = ()
     writes: Array[int] = ()
     states: Array[State] = ()
+    has_diffusers_options: bool = False
 
 
 class Node(Part):
