@@ -10,8 +10,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from fxquant.compat.transformers_api import find_file, read_weights
+from fxquant.compat.transformers_api import read_weights
 from fxquant.errors import LoadError, first_line
+from fxquant.models.hub import find_file
 from fxquant.runs.paging import MappedFile
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fxquant.compat import transformers_api
 from fxquant.errors import warn
 from fxquant.models import checkpoint, pretrained
 from fxquant.runs.paging import Scratch
@@ -27,8 +26,6 @@ def load(
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """transformers builds it on the meta device and renames its tensors; those that it converts go to `scratch`."""
-    import transformers
-
     config = pretrained.load_config(name, trust_remote_code=trust_remote_code)
     with pretrained.loading(name, "a model") as source, paging_parameters(scratch):
         cls = pretrained.model_class(source, config, trust_remote_code=trust_remote_code)
@@ -44,12 +41,7 @@ def load(
             dtype=pretrained.dtype_for(source, config, dtype),
             output_loading_info=True,
         )
-        model.name_or_path = model.config.name_or_path = source
-        if model.can_generate():
-            try:
-                model.generation_config = transformers.GenerationConfig.from_pretrained(source)
-            except OSError:
-                model.generation_config = transformers_api.generation_config_in_model_config(source)
+        pretrained.name_after(model, source)
         return pretrained.recorded(model, source, report)
 
 
