@@ -78,7 +78,8 @@ class SizeCheck:
         needed += self._guards_of_one(trials, needed)
         second = dict(first)
         for name in first:
-            second[name] = self._second_size(trials, needed, name, second)
+            if second[name] == first[name]:
+                second = self._moved(trials, needed, name, second)
         fixed = {name: size for name, size in first.items() if second[name] == size}
         for name in fixed:
             self._report_fixed(self.places.pop(name)[0])
@@ -147,9 +148,13 @@ class SizeCheck:
                 (earlier or parts)[-1].extend(places)
             else:
                 parts.append(places)
-        joined = parts[:1]
+        joined, size = parts[:1], self._size(group[0])
+        # An axis may be free only together with one in another position, such as that of a table of positions.
+        groups = size_groups(self.names, self.tensors, self.symbols)
+        others = [place for other in groups if other != group for place in other if self._size(place) == size]
+        partners = [[], *([place] for place in others if not self._symbol(place).isdigit())]
         for places in parts[1:]:
-            if self._model_runs(places, self._size(places[0]) + 1):
+            if any(self._model_runs([*places, *partner], size + 1) for partner in partners):
                 joined.append(places)
             else:
                 joined[0] += places
@@ -175,22 +180,34 @@ class SizeCheck:
                 found.append(Guard(condition, trials.parting(sizes)))
         return found
 
-    def _second_size(self, trials: Trials, needed: list[Guard], name: str, second: Sizes) -> int:
-        """Another size at which model and graph agree, or else the example's."""
+    def _moved(self, trials: Trials, needed: list[Guard], name: str, second: Sizes) -> Sizes:
+        """`second` with another size for `name` at which model and graph agree, if there is one."""
         first = trials.traced
         size = first[name]
         sizes = [size + 1, size + 2, size + 3, size - 1, 2 * size, size // 2, *range(size + 4, size + 65)]
         if self.places[name][0][1] > 0:  # far enough away that sizes still differ after most strides
             sizes = [size + min(size, 64) + step for step in (1, 2)] + sizes
-        taken = {1, 0, *(second[other] for other in first if first[other] == size)}
-        trial = (second | {name: other} for other in sizes if other not in taken)
-        allowed = (other for other in trial if all(guard.holds(other) for guard in needed))
-        for other in itertools.islice(allowed, 8):
-            if trials.verdict(other) == "agrees":
-                return other[name]
-            if trials.verdict(other) == "differs":
+        alone = ({name: other} for other in sizes)
+        # Where a guard ties sums of sizes together, a second one has to make up for the change.
+        partners = [partner for partner in first if partner != name and second[partner] == first[partner]]
+        pairs = (
+            {name: other, partner: first[partner] + sign * (other - size)}
+            for other, partner, sign in itertools.product(sizes, partners, (1, -1))
+        )
+
+        def is_allowed(change: Sizes) -> bool:
+            trial = second | change
+            histories = [(first[other], trial[other]) for other in first]
+            return all(
+                new > 1 and histories.count((first[other], new)) == 1 for other, new in change.items()
+            ) and all(guard.holds(trial) for guard in needed)
+
+        for change in itertools.islice(filter(is_allowed, itertools.chain(alone, pairs)), 8):
+            if trials.verdict(second | change) == "agrees":
+                return second | change
+            if trials.verdict(second | change) == "differs":
                 break
-        return size
+        return second
 
     def _broadcasts(self) -> list[Place]:
         """The axes at which a size of 1 means to the model what that one entry, repeated, means to the graph."""

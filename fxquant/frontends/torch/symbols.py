@@ -82,7 +82,7 @@ class Symbols:
         tests += [(test, _place(frame)) for test, frame in torch_api.recorded_guards(self.fake)]
         found: dict[Formula, str] = {}
         for expression, where in tests:
-            named = self._named(expression)
+            named = self._named(expression if where else _as_difference(expression))
             if named is sympy.true:
                 continue
             condition = _formula(named)
@@ -110,6 +110,15 @@ class Symbols:
             for item in value if isinstance(value, (list, tuple)) else [value]:
                 sizes = item.shape if isinstance(item, Tensor) else [item]
                 yield from (size for size in sizes if isinstance(size, torch.SymInt))
+
+
+def _as_difference(test: sympy.Basic) -> sympy.Basic:
+    """Operators put strides in order. That one is less than a multiple of it says only that the two differ."""
+    if isinstance(test, sympy.StrictLessThan | sympy.StrictGreaterThan) and test.lts != 0:
+        factors = set(sympy.Mul.make_args(test.lts)) - {sympy.S.One}
+        if factors <= set(sympy.Mul.make_args(test.gts)):
+            return sympy.Ne(test.lts, test.gts, evaluate=False)
+    return test
 
 
 def _depth(formula: Formula) -> int:
