@@ -59,8 +59,9 @@ class Strays:
     def add(self, inputs: Mapping[str, Tensor]) -> bool:
         """Whether the batch may turn out to hold a stray, once all have been seen."""
         floats = {name: x for name, x in inputs.items() if x.is_floating_point() and x.numel()}
-        # An additive mask is huge on purpose.
-        return sum(self._inputs[name].add(x) for name, x in floats.items() if "mask" not in name) > 0
+        # An additive mask is huge on purpose, and so is the first of a few timesteps.
+        watched = {name: x for name, x in floats.items() if "mask" not in name and name != "timestep"}
+        return sum(self._inputs[name].add(x) for name, x in watched.items()) > 0
 
     def limits(self) -> tuple[dict[str, float], list[str]]:
         """The magnitude to clip to for each input that has strays, and a notice of each."""

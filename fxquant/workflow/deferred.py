@@ -1,0 +1,59 @@
+"""A prepared model that takes its first call as its example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant import libraries
+from fxquant.errors import CaptureError
+from fxquant.ir.runner import AfterPass
+from fxquant.models import calls
+from fxquant.workflow.calibrating import Calibrating
+
+
+class Deferred(Calibrating):
+    """For a denoiser, whose arguments only its pipeline knows. `prepare` prepares it for an example."""
+
+    def __init__(self, model: nn.Module, prepare: Callable[[object], Calibrating]) -> None:
+        super().__init__()
+        self.model, self._prepare = model, prepare
+        self.training = False
+        self.forget()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._modules or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self._modules.get("prepared") or self._modules["model"], name)
+
+    @property
+    def language_model(self) -> None:
+        return None
+
+    def why_weights_are_fixed(self) -> str | None:
+        return "it has been traced with the weights that it has" if "prepared" in self._modules else None
+
+    def _prepared_for(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Calibrating:
+        if "prepared" not in self._modules:
+            names = calls.positional_names(self.model, len(args))
+            self.prepared = self._prepare(calls.name_arguments(names, args, kwargs))
+        return self.prepared
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self._prepared_for(args, kwargs)(*args, **kwargs)
+
+    def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:
+        self._prepared_for(args, kwargs).learn(args, kwargs, device)
+
+    def convert(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
+        if "prepared" in self._modules:
+            return self.prepared.convert(device, after_pass)
+        if (example := libraries.example_for(self.model)) is None:
+            raise CaptureError(
+                f"{type(self.model).__name__} needs example_inputs, data, or a run of the pipeline that it is "
+                "in. fq.quantize also takes the whole pipeline."
+            )
+        return self._prepare(example).convert(device, after_pass)
