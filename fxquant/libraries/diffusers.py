@@ -67,7 +67,7 @@ class Diffusers(Library):
         import diffusers
 
         blueprint = program.metadata.blueprint or {}
-        cls = getattr(diffusers, blueprint["class"], None)
+        cls: type[ModelMixin] | None = getattr(diffusers, blueprint["class"], None)
         if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
             raise TypeError("it is not part of diffusers")
         with torch.device("meta"):
