@@ -6,13 +6,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxquant.calibration import acceptance
+from fxquant.compat.torch_api import tensors_in, tree_map_only
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.errors import ConfigError
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, announce
 from fxquant.libraries import peft
+from fxquant.models import hugging_face
+from fxquant.models.module_calls import Arguments
 from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.sources import ModelSource
 
@@ -73,6 +77,8 @@ class Adapted(Calibrating):
         super().__init__()
         self.base, self.model = base, model.eval()
         vars(self)["replaces"] = replaces
+        self.checks_ranges = base.needs_data and peft.has_adapters(model)
+        self.probe = acceptance.Probe[Arguments]()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("quantization_config", "run", "calls", "notes", "device"):
@@ -106,7 +112,7 @@ class Adapted(Calibrating):
         return "its base has been prepared with the weights that it has"
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        self.base.learn_from_call(args, kwargs)
+        self.learn_from_call(args, kwargs)
         return self.model(*args, **kwargs)
 
     def _generate(self, *args: object, **kwargs: object) -> object:
@@ -115,16 +121,45 @@ class Adapted(Calibrating):
 
     def learn(self, args: tuple[object, ...], kwargs: dict[str, object], device: torch.device) -> None:
         self.base.learn(args, kwargs, device)
+        if self.checks_ranges:
+            self.probe.offer(lambda: tree_map_only(Tensor, self._sample, (args, kwargs)))
+
+    def _sample(self, x: Tensor) -> Tensor:
+        is_text = self.language_model is not None and x.dim() == 2
+        return (acceptance.text_corner(x) if is_text else x).to(self.device, copy=True)
 
     def convert(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
         result = peft.put_on(self.base.convert(device, after_pass), self.model)
+        if self.probe.batches:
+            self._check_ranges(result)
         if self.replaces is None:
             return result
         self.replaces.__class__, self.replaces.__dict__ = type(result), vars(result)
         return self.replaces
+
+    @torch.no_grad()
+    def _check_ranges(self, result: nn.Module) -> None:
+        """They are the base's, so the adapters must cost little beyond what the base alone does."""
+
+        def run(model: nn.Module) -> acceptance.Run[Arguments]:
+            return lambda call: tensors_in(model(*call[0], **hugging_face.with_decoder_ids(model, call[1])))
+
+        def control() -> float:
+            reference = acceptance.Reference(self.probe.batches, run(peft.base_of(self.model)))
+            return reference.error(run(peft.base_of(result)))
+
+        cause = (
+            "The kept adapter takes activations beyond the static ranges of its base. Pass adapters='merge', or "
+            "choose a weight-only or dynamic scheme."
+        )
+        suspect = acceptance.Suspect(error=1.0, cause=cause, is_range=True)
+        acceptance.Reference(self.probe.batches, run(self.model)).check(
+            run(result), control, lambda _: [suspect]
+        )
 
     def restore(self) -> None:
         self.base.restore()
 
     def forget(self) -> None:
         self.base.forget()
+        self.probe = acceptance.Probe[Arguments]()
