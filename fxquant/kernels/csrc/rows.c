@@ -21,29 +21,48 @@ static float row_variance(const float *in, int64_t width, float mean) {
     return total / width;
 }
 
+/* The unscaled Walsh-Hadamard transform of one vector: each lane meets the one that differs in a bit. */
+INLINE vf hadamard_lanes(vf x) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const vi lane = (vi)load(numbers);
+    UNROLL for (int stage = 0; stage < __builtin_ctz(LANES); stage++) {
+        const int bit = 1 << stage;
+        x = x * choose((lane & bit) != 0, splat(-1), splat(1)) + pick_lanes(x, lane ^ bit);
+    }
+    return x;
+}
+
+/* The transform of each run of so many vectors, which stay in registers. */
+INLINE void hadamard_runs(float *row, int64_t width, float scale, const int vectors) {
+    for (float *run = row; run < row + width; run += vectors * LANES) {
+        vf x[4];
+        UNROLL for (int i = 0; i < vectors; i++) x[i] = hadamard_lanes(load(run + i * LANES) * scale);
+        UNROLL for (int gap = 1; gap < vectors; gap *= 2) {
+            UNROLL for (int i = 0; i < vectors; i++) {
+                if (i & gap) {
+                    const vf a = x[i - gap], b = x[i];
+                    x[i - gap] = a + b;
+                    x[i] = a - b;
+                }
+            }
+        }
+        UNROLL for (int i = 0; i < vectors; i++) store(run + i * LANES, x[i]);
+    }
+}
+
 /* The orthonormal Walsh-Hadamard transform of each run of `size` values, a power of two. */
 static void hadamard(float *row, int64_t width, int64_t size) {
-    /* Within a vector the transform is a small matrix product. */
-    int64_t inner = size >= LANES ? LANES : 1;
-    float scale = 1.0f / sqrtf(size);
-    vf basis[LANES];
-    vi lane;
-    for (int i = 0; i < LANES; i++)
-        lane[i] = i;
-    basis[0] = splat(scale);
-    for (int bit = 1; bit < LANES; bit *= 2)
-        for (int i = 0; i < bit; i++)
-            basis[bit + i] = choose((lane & bit) != 0, -basis[i], basis[i]);
-    for (int64_t k = 0; k < width; k += inner) {
-        if (inner == 1) {
-            row[k] *= scale;
-            continue;
-        }
-        vf sum = splat(0);
-        UNROLL for (int i = 0; i < LANES; i++) sum += basis[i] * row[k + i];
-        store(row + k, sum);
-    }
-    for (int64_t gap = inner; gap < size; gap *= 2) {
+    const int64_t done = size >= LANES ? MIN(size, 4 * LANES) : 1;
+    const float scale = 1.0f / sqrtf(size);
+    if (done == 4 * LANES)
+        hadamard_runs(row, width, scale, 4);
+    else if (done == 2 * LANES)
+        hadamard_runs(row, width, scale, 2);
+    else if (done == LANES)
+        hadamard_runs(row, width, scale, 1);
+    for (int64_t k = 0; done == 1 && k < width; k++)
+        row[k] *= scale;
+    for (int64_t gap = done; gap < size; gap *= 2) {
         for (int64_t base = 0; base < width; base += 2 * gap) {
             for (int64_t k = base; k < base + gap; k += LANES) {
                 vf a = load_floats(row + k, gap), b = load_floats(row + k + gap, gap);

@@ -49,6 +49,17 @@ INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
+/* With constant lanes this is one instruction. Clang finds that from the loop, and GCC does not. */
+INLINE vf pick_lanes(vf x, vi lanes) {
+#ifdef __clang__
+    vf picked;
+    UNROLL for (int i = 0; i < LANES; i++) picked[i] = x[lanes[i]];
+    return picked;
+#else
+    return __builtin_shuffle(x, lanes);
+#endif
+}
+
 INLINE vf load(const void *p) {
     vf x;
     memcpy(&x, p, sizeof x);
