@@ -20,7 +20,11 @@ import fxquant as fq
 
 ODD_TEXTS = [
     *("", " ", "a", "?", "42", "!!!!!!!!!!!!", "the " * 300, "x" * 2000, "3.14159 2.71828 1.41421"),
-    *("https://example.com/a?b=c&d=e#f", "for (int i = 0; i < n; i++) { s += a[i]; }", "[CLS] [SEP] [MASK] [PAD]"),
+    *(
+        "https://example.com/a?b=c&d=e#f",
+        "for (int i = 0; i < n; i++) { s += a[i]; }",
+        "[CLS] [SEP] [MASK] [PAD]",
+    ),
     *("Wie spät ist es?", "¿Dónde está la estación?", "Где находится вокзал?", "今日は良い天気ですね。"),
     *("这是一个测试句子。", "مرحبا بالعالم", "नमस्ते दुनिया", "🙂🙂🚀", "\t\n\x00", "ALL CAPS AND SHOUTING"),
 ]
@@ -58,7 +62,9 @@ def main() -> None:
     lines = Path(options.data, "wikitext2", "eval.txt").read_text(encoding="utf-8").splitlines()
     paragraphs = [line.strip() for line in lines if len(line) > 400]
 
-    common.row(["Texts", "Batch", "Float, texts/s", "Lowered, texts/s", "Speed-up", "Least cosine"], header=True)
+    common.row(
+        ["Texts", "Batch", "Float, texts/s", "Lowered, texts/s", "Speed-up", "Least cosine"], header=True
+    )
     for kind, texts, batch, count in (
         ("Sentences", sentences, 1, 32),
         ("Sentences", sentences, 32, 128),
