@@ -213,7 +213,9 @@ def test_stacked_weights_and_coded_output(run):
     assert_close(dequantize(run(layer, x), grid, params), fake_quantize(expected, grid, params))
 
 
-@pytest.mark.parametrize("width, block", [(37, 0), (96, 2), (96, 8), (96, 16), (96, 32), (192, 64), (256, 256)])
+@pytest.mark.parametrize(
+    "width, block", [(37, 0), (96, 2), (96, 8), (96, 16), (96, 32), (192, 64), (256, 256)]
+)
 def test_norms_gains_and_hadamard(run, width, block):
     x, (norm_weight, bias, late) = torch.randn(11, width) + 2, torch.randn(3, width)
     weight = random_weight(WEIGHT_GRIDS[11], 10, width)
