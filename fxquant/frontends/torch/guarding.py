@@ -165,6 +165,8 @@ class Trials:
         if (there := self._guards_at(witnesses[0], binding)) is None:
             return guard
         inside = [sizes for sizes in witnesses if all(other.holds(sizes) for other in there)]
+        if guards.dimensions(guard.condition) == ["batch"]:  # hundreds of samples would take minutes
+            inside = inside[:1]
         farthest = max(inside, key=lambda sizes: sum(sizes.values()), default=witnesses[0])
         if any(self.verdict(sizes) == "differs" for sizes in (*inside[:2], farthest)):
             return guard

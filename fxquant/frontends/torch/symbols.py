@@ -45,6 +45,9 @@ _DEEPEST = 32  # a saved description may be nested little more
 _ABOVE_OPERATORS = tuple(
     str(Path(torch.__file__).with_name(n)) for n in ("nn", "_tensor.py", "functional.py")
 )
+_MODULE_CALL = (
+    torch.nn.modules.module.__file__
+)  # it tests no size, but a second trace names it for operators' tests
 
 
 class Symbols:
@@ -142,7 +145,8 @@ def _meaning(dim: Formula) -> sympy.Expr:
 def _place(frame: Any) -> str:
     if not hasattr(frame, "filename"):
         return ""
-    is_model = blame.is_model_code(frame.filename) or frame.filename.startswith(_ABOVE_OPERATORS)
+    is_above = frame.filename.startswith(_ABOVE_OPERATORS) and frame.filename != _MODULE_CALL
+    is_model = is_above or blame.is_model_code(frame.filename)
     return blame.short_place(frame.filename, frame.lineno) if is_model else ""
 
 
