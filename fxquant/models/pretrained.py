@@ -14,8 +14,11 @@ from torch import nn
 
 from fxquant.compat import transformers_api
 from fxquant.errors import FxQuantError, LoadError, first_line
-from fxquant.models import checkpoint, hub, side_files
+from fxquant.ir.program import Event
+from fxquant.models import checkpoint, hub, prequantized, side_files
+from fxquant.models.prequantized.decoding import for_loading
 from fxquant.runs.modes import without_logs
+from fxquant.runs.paging import Scratch
 
 if TYPE_CHECKING:
     import transformers
@@ -38,6 +41,8 @@ class LoadRecord(NamedTuple):
 
     folder: Path | None = None  # for a hub model, in the hub's cache
     missing: tuple[str, ...] = ()  # parameters that the files lack, and that inference may not need
+    scratch: Scratch | None = None  # where its decoded weights are
+    events: tuple[Event, ...] = ()  # of a skeleton, what loading it would do
 
 
 @contextlib.contextmanager
@@ -89,18 +94,24 @@ def pinned(name: Name) -> Name:
     return hub.at(hub.split(source)[0], commit) if commit else name
 
 
+def check_source(source: str) -> None:
+    """Refuses, before any weights are downloaded, files that stand for no float model."""
+    if hub.find_file(source, "adapter_config.json"):
+        raise LoadError(f"{source} holds an adapter. Load it with peft, and pass the model.")
+    checkpoint.encoding_of(source)
+
+
 def load_config(name: Name, *, trust_remote_code: bool = False) -> PreTrainedConfig:
+    """Of a source that is quantized already, that of the float model that it decodes to."""
     import transformers
 
     with loading(name, "a model") as source:
-        if hub.find_file(source, "adapter_config.json"):
-            raise LoadError(f"{name} holds an adapter. Load it with peft, and pass the model.")
+        check_source(source)
         place, revision = hub.split(source)
         config = transformers.AutoConfig.from_pretrained(
             place, revision=revision, trust_remote_code=trust_remote_code
         )
-    if getattr(config, "quantization_config", None):
-        raise LoadError(f"{name} is quantized already. Pass the float model.")
+    prequantized.make_float(config)
     return config
 
 
@@ -189,11 +200,7 @@ def dtype_for(source: str | None, config: PreTrainedConfig, dtype: str | torch.d
     """`dtype` is a type, its name, or "auto" for the checkpoint's own. With no `source`, only the config is asked."""
     chosen = dtype
     if dtype == "auto":
-        files = checkpoint.weight_files(source, config)[:1] if source and not config.dtype else []
-        stored = (
-            tensor.dtype for tensor in checkpoint.tensors_in(files).values() if tensor.is_floating_point()
-        )
-        chosen = config.dtype or next(stored, torch.float32)
+        chosen = config.dtype or (checkpoint.own_dtype(source, config) if source else None) or torch.float32
     found = getattr(torch, chosen, None) if isinstance(chosen, str) else chosen
     if not isinstance(found, torch.dtype) or found not in (torch.float32, torch.bfloat16, torch.float16):
         raise LoadError(
@@ -211,7 +218,12 @@ def skeleton(
         cls = model_class(source, config, trust_remote_code=trust_remote_code)
         chosen = dtype_for(source if downloads or Path(source).is_dir() else None, config, dtype)
         with torch.device("meta"):
-            return transformers_api.from_config(cls, config, chosen).eval()
+            model = transformers_api.from_config(cls, config, chosen).eval()
+        if encoding := checkpoint.encoding_of(source):
+            size = sum(weight.nbytes for weight in model.parameters() if weight.dim() > 1) / 1e6
+            events = encoding.events(f"decoding it takes up to {size:,.0f} MB of disk")
+            vars(model)[_RECORD] = LoadRecord(events=tuple(events))
+        return model
 
 
 def load(
@@ -221,6 +233,10 @@ def load(
     config = load_config(name, trust_remote_code=trust_remote_code)
     with loading(name, "a model") as source:
         cls = model_class(source, config, trust_remote_code=trust_remote_code)
+        if checkpoint.encoding_of(source) is not None:
+            return from_weights(cls, source, config, dtype, None)
+        if checkpoint.are_mapped(checkpoint.weight_files(source, config)):
+            checkpoint.weights_in(source, config)  # refuses codes, which the loader would take for floats
         place, revision = hub.split(source)
         model, report = cls.from_pretrained(
             place,
@@ -229,10 +245,27 @@ def load(
             dtype=dtype_for(source, config, dtype),
             output_loading_info=True,
         )
-        return recorded(model, source, report)
+        return _recorded(model, source, report, None)
 
 
-def name_after(model: PreTrainedModel, source: str) -> None:
+def from_weights(
+    cls: type[PreTrainedModel],
+    source: str,
+    config: PreTrainedConfig,
+    dtype: str | torch.dtype,
+    scratch: Scratch | None,
+) -> PreTrainedModel:
+    """The model on tensors that fxquant maps itself. Quantized ones are decoded into `scratch`, or else into memory."""
+    chosen = dtype_for(source, config, dtype)
+    tensors = for_loading(checkpoint.weights_in(source, config).weights, chosen, scratch)
+    model, report = cls.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=chosen, output_loading_info=True
+    )
+    _name_after(model, source)
+    return _recorded(model, source, report, scratch)
+
+
+def _name_after(model: PreTrainedModel, source: str) -> None:
     """Gives a model that was built from tensors the name and the generation settings that `from_pretrained` would."""
     import transformers
 
@@ -247,7 +280,9 @@ def name_after(model: PreTrainedModel, source: str) -> None:
             model.generation_config = transformers_api.generation_config_in_model_config(place, revision)
 
 
-def recorded(model: PreTrainedModel, source: str, report: Mapping[str, Collection[str]]) -> PreTrainedModel:
+def _recorded(
+    model: PreTrainedModel, source: str, report: Mapping[str, Collection[str]], scratch: Scratch | None
+) -> PreTrainedModel:
     """The model with its `LoadRecord`. transformers fills what the files lack with random values, which is refused."""
     if not Path(source).is_dir():
         hub.fetch_side_files(source)
@@ -255,7 +290,7 @@ def recorded(model: PreTrainedModel, source: str, report: Mapping[str, Collectio
     assert config_file is not None
     # A BatchNorm's counter is only for training.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith(".num_batches_tracked"))
-    vars(model)[_RECORD] = LoadRecord(config_file.parent, tuple(missing))
+    vars(model)[_RECORD] = LoadRecord(config_file.parent, tuple(missing), scratch)
     # A few may be unused, as a pooler often is, or the token that masks inputs in training. The graph will tell.
     sizes = {name: tensor.numel() for name, tensor in model.state_dict().items()}
     if sum(sizes[key] for key in missing) > _MOST_MISSING * sum(sizes.values()):

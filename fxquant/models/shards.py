@@ -25,24 +25,15 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """transformers builds it on the meta device and renames its tensors; those that it converts go to `scratch`."""
+    """transformers builds it on the meta device. The tensors that it converts, or that are decoded, go to `scratch`."""
     config = pretrained.load_config(name, trust_remote_code=trust_remote_code)
     with pretrained.loading(name, "a model") as source, paging_parameters(scratch):
         cls = pretrained.model_class(source, config, trust_remote_code=trust_remote_code)
-        files = checkpoint.weight_files(source, config)
-        if not files or any(file.suffix != ".safetensors" for file in files):
-            model = pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
-            warn(f"{name} has no safetensors files, so all its weights were read into memory to load it.")
-            return model
-        model, report = cls.from_pretrained(
-            None,
-            config=config,
-            state_dict=checkpoint.tensors_in(files),
-            dtype=pretrained.dtype_for(source, config, dtype),
-            output_loading_info=True,
-        )
-        pretrained.name_after(model, source)
-        return pretrained.recorded(model, source, report)
+        if checkpoint.are_mapped(checkpoint.weight_files(source, config)):
+            return pretrained.from_weights(cls, source, config, dtype, scratch)
+        model = pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
+        warn(f"{name} has no safetensors files, so all its weights were read into memory to load it.")
+        return model
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import nn
 from fxquant.backends.saved import is_saved_model
 from fxquant.errors import ConfigError, LoadError
 from fxquant.frontends import is_onnx
-from fxquant.models import dispatched, pretrained, shards
+from fxquant.models import dispatched, prequantized, pretrained, shards
 from fxquant.runs.paging import Scratch, is_paged
 
 
@@ -39,6 +39,7 @@ def resolve(
         model = pretrained.load(model, dtype, trust_remote_code=trust_remote_code)
     elif dtype != "auto":
         raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
+    prequantized.refuse_loaded(model)
     if in_memory and isinstance(model, nn.Module):  # no graph will show which tensors are not needed
         pretrained.refuse_missing(model, pretrained.record_of(model).missing)
     if dispatched.is_dispatched(model):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -69,10 +70,18 @@ class Contents:
     notices: list[str] = field(default_factory=list)
     obstacle: str | None = None  # why transformers cannot run the checkpoint
     excuse: str | None = None  # why some of its versions cannot
+    knows_all_layers: bool = True  # or else the model may have linear layers that `float_layers` lacks
 
     @property
     def quantizes_activations(self) -> bool:
         return bool(self.caches) or any(matrix.input or matrix.output for matrix in self.projections)
+
+
+@runtime_checkable
+class Unbuilt(Protocol):
+    """An `Exportable` that was made from a model's files alone, and cannot be run."""
+
+    contents: Contents
 
 
 def read_contents(program: Program, target: CheckpointTarget) -> Contents:

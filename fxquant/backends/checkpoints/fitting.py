@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+import re
 import statistics
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
@@ -18,7 +19,7 @@ from torch import nn
 from fxquant.analysis.fitting import STEP
 from fxquant.analysis.quantizers import HALF_SCALES
 from fxquant.backends.checkpoints import serving
-from fxquant.backends.checkpoints.schemes import is_nvfp4, scheme_of, weight_shape
+from fxquant.backends.checkpoints.schemes import scheme_of, weight_shape
 from fxquant.backends.checkpoints.serving import Notice
 from fxquant.backends.exports.flow import some
 from fxquant.config.dtypes import Dtype, Role, ScaleType
@@ -132,7 +133,7 @@ class Fitting(abc.ABC):
         """vLLM runs a block's experts as one layer."""
         firsts: dict[str, LayerEntry] = {}  # by their block's path, or by "" for the whole model
         for entry in (entry for entry in self.table.layers if entry.layer.kind == "experts"):
-            scopes = [entry.name.rpartition(".")[0]]
+            scopes = [re.sub(r"(\.\d+)?\.\w+$", "", entry.name)]  # a stack's owner, or an expert's list
             if self.target.has_one_expert_scheme and entry.plan.weight:
                 scopes.append("")
             for first in (firsts.setdefault(scope, entry) for scope in scopes):
@@ -146,7 +147,7 @@ class PlanFitting(Fitting):
 
     def run(self) -> None:
         super().run()
-        serving.share_scales(self.table, lambda grid: is_nvfp4(grid) or grid.scope == "tensor")
+        serving.share_scales(self.table, serving.has_tensor_wide_scale)
 
     def refuse(self, subject: str, reason: str, way_out: str) -> NoReturn:
         self.target.refuse(subject, reason, way_out)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fxquant.backends.checkpoints.contents import Contents, read_contents
+from fxquant.backends.checkpoints.contents import Contents, Unbuilt, read_contents
 from fxquant.backends.checkpoints.target import CheckpointTarget
 from fxquant.backends.exports.flow import Exportable, ExportJob
 from fxquant.backends.files import ownership
@@ -28,7 +28,7 @@ def write(
     if not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ExportError(f"max_shard_bytes is {shard_bytes!r}; it must be a positive number of bytes.")
     program = job.program
-    contents = read_contents(program, target)
+    contents = job.module.contents if isinstance(job.module, Unbuilt) else read_contents(program, target)
     contents.config["quantization_config"], quantized = encode(contents)
     _write_shards(job.path, program.carried.extras | contents.floats | quantized, shard_bytes)
     if generation := _generation_config(job.module):

@@ -24,6 +24,10 @@ def needs_one_scale(grid: Grid) -> bool:
     return is_nvfp4(grid) or (grid.scope == "tensor" and grid.format.is_scaled and not grid.format.is_integer)
 
 
+def has_tensor_wide_scale(grid: Grid) -> bool:
+    return is_nvfp4(grid) or grid.scope == "tensor"
+
+
 def share_scales(table: LayerTable, is_shared: Callable[[Grid], bool]) -> None:
     """A fused layer has room for one tensor-wide scale, so its parts must be rounded under one."""
     for entries in table.fused_sets():

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fxquant.backends.checkpoints import consumers
-from fxquant.backends.checkpoints.contents import Contents
+from fxquant.backends.checkpoints.contents import Contents, Unbuilt
 from fxquant.backends.checkpoints.frozen import Activation
-from fxquant.backends.checkpoints.reading import Checkpoint, Spec, StoredRounding
+from fxquant.backends.checkpoints.reading import Checkpoint, StoredRounding
 from fxquant.backends.checkpoints.schemes import is_nvfp4
 from fxquant.backends.checkpoints.target import CheckpointTarget
 from fxquant.backends.exports import rebuilding
@@ -22,8 +22,9 @@ from fxquant.backends.exports.flow import ExportJob
 from fxquant.backends.exports.sample import Sample
 from fxquant.backends.exports.state_dict import Weight
 from fxquant.backends.exports.verification import Check, failed_check, roundoff
+from fxquant.models.prequantized.decoding import decoded
+from fxquant.models.prequantized.matrices import Spec, StoredWeight
 from fxquant.numerics.tensor import QuantizedTensor
-from fxquant.runs.paging import Scratch
 
 
 def check(target: CheckpointTarget, job: ExportJob, contents: Contents) -> Check:
@@ -32,13 +33,19 @@ def check(target: CheckpointTarget, job: ExportJob, contents: Contents) -> Check
     scratch = rebuilding.scratch_for(module.program, size)
     with rebuilding.reading_back():
         checkpoint = target.read(job.path, json.loads((job.path / target.main_file).read_bytes()))
-        decoded = _decode(checkpoint, contents, scratch)
+        stored = _stored_weights(checkpoint, contents)
+        floats = functools.partial(decoded, dtype=contents.dtype, scratch=scratch)
         _compare(contents.extras, checkpoint.tensors)
-        tensors = {name: x for name, x in checkpoint.tensors.items() if name not in contents.extras} | decoded
-        if contents.architecture.model is None:
-            _compare(contents.weights, tensors)
-            reason = "Its tensors are exact. It was not run, as the model's code is not part of transformers"
+        stored |= {name: x for name, x in checkpoint.tensors.items() if name not in contents.extras}
+        if contents.architecture.model is None or isinstance(module, Unbuilt):
+            for name, weight in contents.weights.items():  # one at a time, so that no float copy piles up
+                _compare({name: weight}, {name: floats(stored[name])} if name in stored else {})
+            cause = (
+                " was never built" if isinstance(module, Unbuilt) else "'s code is not part of transformers"
+            )
+            reason = f"Its tensors are exact. It was not run, as the model{cause}"
             return rebuilding.without_consumer(Check("fxquant's own reader"), reason, verify)
+        tensors = {name: floats(weight) for name, weight in stored.items()}
         cls = type(contents.architecture.model)
         rebuilt = rebuilding.rebuild(cls, checkpoint.config, tensors, contents.dtype, scratch)
         _compare(contents.weights, rebuilt.state_dict())
@@ -75,15 +82,17 @@ def check(target: CheckpointTarget, job: ExportJob, contents: Contents) -> Check
     return own.then(theirs)
 
 
-def _decode(checkpoint: Checkpoint, contents: Contents, scratch: Scratch | None) -> dict[str, Tensor]:
-    """Takes the quantized layers out of the checkpoint, and returns their weights in float."""
-    decoded = {}
+def _stored_weights(checkpoint: Checkpoint, contents: Contents) -> dict[str, Tensor | StoredWeight]:
+    """Takes the quantized layers out of the checkpoint, and compares their schemes with the model's."""
+    weights: dict[str, Tensor | StoredWeight] = {}
     for matrix in contents.projections:
         scheme = checkpoint.scheme(matrix.name)
         if scheme.weight is None or any(checkpoint.scheme(name) != scheme for name in matrix.names):
             raise failed_check(f"its config does not describe {matrix.name}")
-        pieces = checkpoint.weight(matrix.name, scheme.weight)
-        decoded[f"{matrix.name}.weight"] = rebuilding.joined(pieces, contents.dtype, scratch)
+        stored = checkpoint.matrix(matrix.name, scheme.weight)
+        if stored is None or not stored.is_consistent:
+            raise failed_check(f"the tensors of {matrix.name} are not those that its config describes")
+        weights[f"{matrix.name}.weight"] = StoredWeight([stored])
         for side, spec, ours in (
             ("input", scheme.input, matrix.input),
             ("output", scheme.output, matrix.output),
@@ -97,7 +106,7 @@ def _decode(checkpoint: Checkpoint, contents: Contents, scratch: Scratch | None)
     for name in contents.float_layers:
         if checkpoint.scheme(name).weight is not None:
             raise failed_check(f"its config takes {name} for quantized")
-    return decoded
+    return weights
 
 
 def _compare_rounding(

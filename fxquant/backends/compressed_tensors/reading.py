@@ -7,17 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fxquant.backends.checkpoints.reading import (
-    Checkpoint,
-    Spec,
-    StoredMatrix,
-    StoredRounding,
-    StoredScheme,
-    unpack,
-)
+from fxquant.backends.checkpoints.reading import Checkpoint, StoredRounding, StoredScheme
 from fxquant.config.fields import JsonObject
-
-_FLOAT_ELEMENTS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8_e4m3"}
+from fxquant.models.prequantized.compressed_tensors import matrix_of, spec_of, take_parts
+from fxquant.models.prequantized.matrices import Spec, StoredMatrix
 
 
 class CompressedCheckpoint(Checkpoint):
@@ -38,17 +31,7 @@ class CompressedCheckpoint(Checkpoint):
 
     @staticmethod
     def _spec(fields: JsonObject | None) -> Spec | None:
-        if fields is None:
-            return None
-        bits, strategy = fields["num_bits"], fields["strategy"]
-        return Spec(
-            f"int{bits}" if fields["type"] == "int" else _FLOAT_ELEMENTS[bits],
-            strategy.removeprefix("tensor_"),
-            fields["group_size"] or 0,
-            fields["symmetric"],
-            bool(fields["dynamic"]),
-            strategy == "tensor_group",
-        )
+        return None if fields is None else spec_of(fields)
 
     def cache(self, module: str, kind: str, projection: str) -> StoredRounding | None:
         return self.rounding(f"{module}.{kind}", self._spec(self.rules["kv_cache_scheme"]))
@@ -56,20 +39,5 @@ class CompressedCheckpoint(Checkpoint):
     def _outer_scale(self, prefix: str) -> Tensor:
         return 1 / self.tensors.pop(f"{prefix}_global_scale")
 
-    def _matrix(self, module: str, spec: Spec) -> StoredMatrix:
-        is_packed = f"{module}.weight_packed" in self.tensors
-        stored = self.tensors.pop(f"{module}.weight_packed" if is_packed else f"{module}.weight")
-        if not spec.is_integer:
-            return self._floats(module, spec, stored)
-        scale = self.tensors.pop(f"{module}.weight_scale")
-        if not is_packed:
-            return StoredMatrix((len(stored), stored.shape[1]), stored.__getitem__, scale)
-        height, width = self.tensors.pop(f"{module}.weight_shape").tolist()
-
-        def signed(packed: Tensor, count: int) -> Tensor:
-            return unpack(packed, spec.bits, count).short() - (1 << (spec.bits - 1))
-
-        zero_point = None
-        if not spec.symmetric:
-            zero_point = signed(self.tensors.pop(f"{module}.weight_zero_point").T, height).T
-        return StoredMatrix((height, width), lambda rows: signed(stored[rows], width), scale, zero_point)
+    def matrix(self, module: str, spec: Spec) -> StoredMatrix | None:
+        return matrix_of(take_parts(self.tensors, f"{module}.weight"), spec)

@@ -93,7 +93,7 @@ def _config(groups: dict[str, list[Projection]], contents: Contents) -> JsonObje
     ):
         # transformers picks the experts' scheme by a pattern, and vLLM also by the class Linear.
         targets = [_expert_pattern(matrix.name) for matrix in projections if matrix.is_expert]
-        if schemes or len(targets) == len(projections):
+        if schemes or len(targets) == len(projections) or not contents.knows_all_layers:
             targets += [name for matrix in projections if not matrix.is_expert for name in matrix.names]
         else:
             targets.append("Linear")

@@ -7,15 +7,9 @@ import fnmatch
 import torch
 from torch import Tensor
 
-from fxquant.backends.checkpoints.reading import (
-    Checkpoint,
-    Spec,
-    StoredMatrix,
-    StoredRounding,
-    StoredScheme,
-    unpack,
-)
+from fxquant.backends.checkpoints.reading import Checkpoint, StoredRounding, StoredScheme
 from fxquant.config.fields import JsonObject
+from fxquant.models.prequantized.matrices import Spec, StoredMatrix, float_matrix, unpack
 
 # The nibble of a word that holds each of eight neighbours.
 _NIBBLES = {"order": [0, 1, 2, 3, 4, 5, 6, 7], "reorder": [0, 4, 1, 5, 2, 6, 3, 7]}
@@ -60,15 +54,19 @@ class _Quark(Checkpoint):
     def _outer_scale(self, prefix: str) -> Tensor:
         return self.tensors.pop(f"{prefix}_scale_2")
 
-    def _matrix(self, module: str, spec: Spec) -> StoredMatrix:
+    def matrix(self, module: str, spec: Spec) -> StoredMatrix:
         if not spec.is_integer:
-            return self._floats(module, spec, self.tensors.pop(f"{module}.weight"))
+            stored, scale = (self.tensors.pop(f"{module}.{part}") for part in self.parts[:2])
+            outer = self._outer_scale(f"{module}.weight") if spec.has_outer_scale else None
+            return float_matrix(spec, stored, scale, outer)
         codes, scale, zero_point = (self.tensors.pop(f"{module}.{part}") for part in self.parts)
         if spec.bits == 4:
             codes, zero_point = (self._nibbles(torch.atleast_2d(part), spec) for part in (codes, zero_point))
         if spec.scope == "group":
             codes, scale, zero_point = codes.T, scale.T, zero_point.T
-        return StoredMatrix((len(codes), codes.shape[1]), codes.__getitem__, scale, zero_point)
+        else:
+            zero_point = zero_point.flatten()
+        return StoredMatrix(spec, (len(codes), codes.shape[1]), codes.__getitem__, scale, zero_point)
 
     def _nibbles(self, words: Tensor, spec: Spec) -> Tensor:
         order = _NIBBLES[self.rules.get("export", self.rules)["pack_method"]]

@@ -14,7 +14,10 @@ from fxquant import libraries
 from fxquant.compat import transformers_api
 from fxquant.errors import LoadError
 from fxquant.ir.program import Carried, Event, Program
-from fxquant.models import checkpoint, hugging_face, pretrained, side_files
+from fxquant.models import checkpoint, hugging_face, prequantized, pretrained, side_files
+from fxquant.models.prequantized.decoding import decoded, starts_alike
+from fxquant.models.prequantized.encoding import Stored
+from fxquant.models.prequantized.matrices import StoredWeight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -82,9 +85,11 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     if not name:
         return Carried(files=libraries.library_of(model).files(model))
     bare = Carried(folder=str(Path(name).resolve()) if Path(name).is_dir() else None)
+    record = pretrained.record_of(model)
     if any(parameter.is_meta for parameter in model.parameters()):
+        events += record.events
         return bare
-    known = pretrained.record_of(model).folder
+    known = record.folder
     candidates = [known] if known else _candidates(name)
     sources = {folder: found for folder in candidates if (found := _unloaded(model, folder)) is not None}
     files: dict[str, bytes] = {}
@@ -96,11 +101,18 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
             break
         files |= own
     if not sources:
+        if any(prequantized.is_declared(folder / "config.json") for folder in candidates):
+            detail = (
+                "they are not what its quantized files decode to. Unless you changed them, its loader misread "
+                "those: pass the folder or hub name in place of the model"
+            )
+            events.append(Event(_STEP, "fallback", "the model's weights", detail))
         if candidates:
             detail = "they are not taken along, as they belong to other weights than the model has now"
             events.append(Event(_STEP, "skipped", "the files that the model was loaded from", detail))
         return bare
-    folder, extras = next(iter(sources.items()))
+    folder, (extras, notes) = next(iter(sources.items()))
+    events += notes
     if obsolete := [key for key in extras if _is_obsolete(model, key)]:
         detail = f"left out: {type(model).__name__} computes these buffers itself"
         events.append(Event(_STEP, "note", _parts(obsolete, obsolete), detail))
@@ -110,7 +122,8 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
             Event(_STEP, "note", _parts(extras, model.state_dict()), "the model was loaded without")
         )
         extras = {}
-    return Carried({}, extras, files, bare.folder and str(folder.resolve()))
+    floats = {key: decoded(weight, model.dtype, record.scratch) for key, weight in extras.items()}
+    return Carried({}, floats, files, bare.folder and str(folder.resolve()))
 
 
 def _candidates(name: str) -> list[Path]:
@@ -125,24 +138,26 @@ def _candidates(name: str) -> list[Path]:
     return [path.parent for path in configs]
 
 
-def _unloaded(model: PreTrainedModel, folder: Path) -> dict[str, Tensor] | None:
+def _unloaded(model: PreTrainedModel, folder: Path) -> Stored | None:
     """The folder's tensors that the model's class does not load. None if the others are not the model's."""
     try:
-        tensors = checkpoint.tensors_in(checkpoint.weight_files(str(folder), model.config))
-    except (LoadError, OSError, ValueError):  # it is no float checkpoint, so not this model's
+        tensors, events = checkpoint.weights_in(str(folder), model.config)
+    except (LoadError, OSError, ValueError):  # it cannot be read as floats, so it is not this model's
         return None
     places, state = transformers_api.destinations(model, tensors), model.state_dict()
     pairs = [(tensors[key], state[place.name]) for key, place in places.items() if not place.is_converted]
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
     if not pairs or not all(_is_same(stored, own, vocabulary) for stored, own in pairs):
         return None
-    return {key: tensor for key, tensor in tensors.items() if key not in places}
+    return Stored({key: tensor for key, tensor in tensors.items() if key not in places}, events)
 
 
-def _is_same(stored: Tensor, own: Tensor, vocabulary: int | None) -> bool:
+def _is_same(stored: Tensor | StoredWeight, own: Tensor, vocabulary: int | None) -> bool:
     """Training moves every value, so a few show it. A new token changes one row, so its table is compared whole."""
     if stored.shape != own.shape:
         return False
+    if isinstance(stored, StoredWeight):
+        return starts_alike(stored, own)
     if stored.dim() == 2 and len(stored) == vocabulary:
         pieces = list(zip(stored.split(_COMPARED_ROWS), own.split(_COMPARED_ROWS), strict=True))
     else:
