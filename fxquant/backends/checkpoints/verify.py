@@ -91,7 +91,7 @@ def _stored_weights(checkpoint: Checkpoint, contents: Contents) -> dict[str, Ten
             raise failed_check(f"its config does not describe {matrix.name}")
         stored = checkpoint.matrix(matrix.name, scheme.weight)
         if stored is None or not stored.is_consistent:
-            raise failed_check(f"the tensors of {matrix.name} are not those that its config describes")
+            raise failed_check(f"{matrix.name}.weight_scale or its codes are not as its config says")
         weights[f"{matrix.name}.weight"] = StoredWeight([stored])
         for side, spec, ours in (
             ("input", scheme.input, matrix.input),

@@ -104,8 +104,12 @@ def take_parts(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
 
 def matrix_of(parts: Mapping[str, Tensor], spec: Spec) -> StoredMatrix | None:
     """None if they are not what the spec stores."""
-    stored, scale, outer = parts.get("_packed", parts.get("")), parts["_scale"], parts.get("_global_scale")
-    if stored is None or stored.dim() != 2 or spec.has_outer_scale == (outer is None):
+    stored, scale, outer = (
+        parts.get("_packed", parts.get("")),
+        parts.get("_scale"),
+        parts.get("_global_scale"),
+    )
+    if stored is None or scale is None or stored.dim() != 2 or spec.has_outer_scale == (outer is None):
         return None
     if not spec.is_integer:
         if not (is_fp8(stored) if spec.bits == 8 else stored.dtype is torch.uint8):
