@@ -139,3 +139,4 @@ class Role(Enum):
     head = "head"
     router = "router"
     attention = "attention"  # the two matrix products of attention
+    trunk = "trunk"  # a denoiser's layers that the noisy sample reaches through no norm

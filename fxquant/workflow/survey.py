@@ -14,6 +14,7 @@ from fxquant import libraries
 from fxquant.analysis.layer_table import cache_name
 from fxquant.analysis.roles import Surroundings, role_of
 from fxquant.compat import torch_api, transformers_api
+from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.errors import DataError, first_line
 from fxquant.ir.layers import LAYER_OPS, Kind, Layer
@@ -21,6 +22,7 @@ from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Origin
 from fxquant.ir.signature import TensorType
 from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
+from fxquant.libraries.diffusers import Diffusers
 from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import evaluating, module_classes, tensor_names
 from fxquant.workflow.watching import FlowWatcher, LayerCall
@@ -125,6 +127,10 @@ def _run(model: nn.Module, example: object, watcher: FlowWatcher) -> object:
         kwargs = hugging_face.without_labels(kwargs, model.config)
     if hugging_face.is_causal_lm(model) and hugging_face.accepts(model, "use_cache"):
         kwargs |= {"use_cache": True}
+    if Diffusers().is_denoiser(model):
+        sample = args[0] if args else kwargs.get(calls.positional_names(model, 0)[0])
+        if isinstance(sample, Tensor):
+            watcher.start_trunk(sample)
     try:
         with evaluating(model), watcher:
             return model(*args, **kwargs)
@@ -212,7 +218,8 @@ def _assign_roles(model: nn.Module, sites: list[WeightSite], watcher: FlowWatche
         role = role_of(
             layer.kind, shape, Surroundings(is_final, chooses), tables.values(), is_causal_lm=is_causal_lm
         )
-        site.entry.layer = dataclasses.replace(layer, role=role)
+        is_trunk = any(call.input.is_trunk for call in site.calls)
+        site.entry.layer = dataclasses.replace(layer, role=Role.trunk if is_trunk else role)
 
 
 def _expert_counts(model: nn.Module, sites: list[WeightSite]) -> set[tuple[str, int]]:

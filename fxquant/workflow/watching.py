@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxquant.analysis.roles import SELECTIONS, Surroundings
+from fxquant.analysis.roles import SELECTIONS, Surroundings, continues_trunk
 from fxquant.compat.torch_api import operator_name, tensors_in
 
 _PRODUCTS = ("matmul", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback")
@@ -49,6 +49,7 @@ class _Flow:
 
     sources: int = 0  # the calls whose outputs make it up, with no other layer between
     scores: int = 0  # those of them whose width it has kept all the way
+    is_trunk: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ class FlowWatcher(TorchFunctionMode):
     def sources(self, value: object) -> int:
         """The calls that make up the tensors in a value."""
         return self._joined(tensors_in(value)).sources
+
+    def start_trunk(self, sample: Tensor) -> None:
+        self._flows[sample] = _Flow(is_trunk=True)
 
     def reads_residual(self, call: LayerCall) -> bool:
         return bool(call.input.sources & self._lookups)
@@ -104,6 +108,9 @@ class FlowWatcher(TorchFunctionMode):
             flow = _Flow(self._last, self._last)
         elif name in _SELECTIONS and not outputs[-1].is_floating_point():
             self._choosing |= flow.scores
+        flow.is_trunk = continues_trunk(
+            function, [x in self._flows and self._flows[x].is_trunk for x in inputs]
+        )
         for output in outputs:
             self._add(output, flow)
             if output._base is not None and any(output is x for x in inputs):  # a view was written to
@@ -142,5 +149,6 @@ class FlowWatcher(TorchFunctionMode):
     def _add(self, tensor: Tensor, flow: _Flow) -> None:
         own = self._flows.setdefault(tensor, _Flow())
         own.sources |= flow.sources
+        own.is_trunk |= flow.is_trunk
         if tensor.is_floating_point() and tensor.dim():
             own.scores |= flow.scores & self._by_width[tensor.shape[-1]]
