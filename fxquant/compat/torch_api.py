@@ -92,7 +92,22 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling it runs anything but its class's `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return has_hooks(module) or "forward" in vars(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def drop_hooks(module: nn.Module) -> None:
+    """The tables are replaced, so a module that this one is a shallow copy of keeps its hooks."""
+    vars(module).update(
+        {name: table for name, table in vars(nn.Module()).items() if name.startswith("_forward_")}
+    )
+
+
+# The method that runs a module's hooks and its `forward`.
+CALL_WITH_HOOKS = "_call_impl"
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeGuard, Union
 
-from torch import Tensor, nn
+from torch import nn
 from torch.export import ExportedProgram
 
 from fxquant import libraries
 from fxquant.errors import CaptureError
-from fxquant.frontends.torch import carrying, general, tracing
-from fxquant.ir.program import Carried, Program
+from fxquant.frontends.torch import carrying, diffusion, general, parts, tracing
+from fxquant.frontends.torch.recorded import Call
+from fxquant.ir.program import Program
 from fxquant.ir.runner import announce
+from fxquant.libraries.diffusers import Diffusers
 from fxquant.models import calls, hugging_face, module_state
 from fxquant.models.module import ProgramModule
 from fxquant.runs.modes import ordinary_weights
@@ -66,7 +69,8 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
             if hugging_face.is_encoder_decoder_lm(model):
                 named = calls.name_arguments(calls.positional_names(model, len(args)), args, kwargs)
                 args, kwargs = (), hugging_face.with_decoder_ids(model, named)
-            program = general.capture_module(model, args, dict(kwargs))
+            trace = diffusion.capture_diffusers if Diffusers().owns(model) else general.capture_module
+            program = trace(model, args, dict(kwargs))
     program.metadata = libraries.describe(model, program.metadata)
     _finish(program)
     carrying.carry(model, program)
@@ -74,12 +78,11 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
     return program
 
 
-def capture_part(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:
+def capture_part(module: nn.Module, recorded: Sequence[Call]) -> Program:
     """Traces one module of a model, for the calls that the model makes of it."""
     with tracing.capturing(module), ordinary_weights(module):
-        program = general.capture_module(module, args, dict(kwargs))
+        program = parts.capture(module, recorded)
     _finish(program)
-    program.carried = Carried(carrying.unread_tensors(module, program)).mapped(Tensor.detach)
     return program
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from fxquant.compat import kv_layers
 from fxquant.compat.torch_api import tree_leaves, tree_map_only
 from fxquant.eager.installation import EagerState
 from fxquant.eager.modules import QuantizedLayer
@@ -46,7 +47,7 @@ class ModulePair(Pair[Arguments]):
     def run_float(self, batch: Arguments, visit: Callable[[PartCall], Tensor]) -> Sequence[object]:
         def seen(part: Part, call: Arguments, y: Tensor) -> Tensor:
             def alone() -> Tensor:
-                args, kwargs = tree_map_only(Tensor, Tensor.detach, call)
+                args, kwargs = tree_map_only(object, _detached, call)
                 return _floats(self.model.get_submodule(self.paths[part])(*args, **kwargs))[0]
 
             x = next((x for x in call[0][:1] if isinstance(x, Tensor) and x.is_floating_point()), None)
@@ -78,6 +79,11 @@ class ModulePair(Pair[Arguments]):
                     module.register_forward_hook(functools.partial(hook, part), with_kwargs=True)
                 )
             return _floats(model(*args, **kwargs))
+
+
+def _detached(value: object) -> object:
+    """A KV cache was empty when the call was made, and by now holds its tokens."""
+    return None if kv_layers.is_cache(value) else value.detach() if isinstance(value, Tensor) else value
 
 
 def _floats(output: object) -> list[Tensor]:

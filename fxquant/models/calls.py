@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fxquant.errors import DataError, InputError, suggest
 from fxquant.ir import guards
-from fxquant.ir.signature import Input, Signature
-from fxquant.models import gradients, hugging_face, memory, trees
+from fxquant.ir.signature import KV_AXIS, Input, Signature
+from fxquant.models import diffusion_calls, fills, gradients, hugging_face, kv_state, memory, trees
 
 Run = Callable[[Sequence[Tensor]], Sequence[object]]
 
@@ -92,23 +92,32 @@ def refuse_extras(
 
 def call(signature: Signature, run: Run, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """A call as the model would have answered it, from `run`, which runs the graph."""
-    given = _given(signature, args, kwargs)
+    named = by_name(signature, args, kwargs)
+    cache = kv_state.cache_for(signature, named)
+    given = _given(signature, named, kv_state.load(signature, cache))
     tensors, sizes = fitted(signature, given)
     memory.refuse_overlaps(signature, given)
     outputs = run(tensors)
     if not torch.compiler.is_dynamo_compiling():
         outputs = gradients.refusing_backward(outputs, given)
-    return trees.rebuild(signature.output, memory.restore(signature, given, sizes, outputs))
+    results, present = signature.split_state(outputs)
+    if cache is not None:
+        kv_state.store(signature, cache, cast(list[Tensor], present))
+    output = diffusion_calls.output_tree(signature, args, kwargs)
+    return trees.rebuild(output, memory.restore(signature, given, sizes, results), cache)
 
 
 def bind(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-    return fitted(signature, _given(signature, args, kwargs))[0]
+    named = by_name(signature, args, kwargs)
+    past = kv_state.load(signature, kv_state.cache_for(signature, named))
+    return fitted(signature, _given(signature, named, past))[0]
 
 
-def _given(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+def by_name(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     naming = name_file_inputs if signature.is_file else name_arguments
-    named = naming(signature.positional, args, kwargs)
-    extras = {name: value for name, value in named.items() if name not in signature.arguments}
+    named = diffusion_calls.as_traced(signature, naming(signature.positional, args, kwargs))
+    known = {*signature.arguments, "use_cache"} if signature.states else signature.arguments
+    extras = {name: value for name, value in named.items() if name not in known}
     refuse_extras(extras, signature.defaults, list(signature.arguments))
     for entry in signature.inputs:
         if (
@@ -117,12 +126,42 @@ def _given(signature: Signature, args: Sequence[object], kwargs: Mapping[str, ob
             and isinstance(named.get(entry.default[1]), Tensor)
         ):
             named[entry.name] = torch.full_like(named[entry.default[1]], entry.default[0], dtype=entry.dtype)
-    leaves: dict[int, Tensor] = {}
+    return named
+
+
+def leaves_of(signature: Signature, named: Mapping[str, object]) -> list[Tensor | str]:
+    """The graph's inputs but for its state. The name of a fill stands for each that is None."""
+    leaves: dict[int, Tensor | str] = {}
     for name, tree in signature.arguments.items():
-        if name not in named and ("value" not in tree or name not in signature.defaults):
+        is_optional = (
+            "fill" in tree or tree == trees.CACHE or ("value" in tree and name in signature.defaults)
+        )
+        if name not in named and not is_optional:
             raise InputError(f"The argument {name!r} is missing. The example had it, so the graph needs it.")
         trees.collect(tree, named.get(name, signature.defaults.get(name)), leaves, f"The argument {name}")
-    return [leaves[index] for index in range(len(signature.inputs))]
+    return [leaves[index] for index in range(len(signature.inputs) - len(signature.states))]
+
+
+def _given(signature: Signature, named: Mapping[str, object], past: list[Tensor]) -> list[Tensor]:
+    leaves = leaves_of(signature, named)
+    leaves += past or ["zeros" for _ in signature.states]
+    if len(leaves) != len(signature.inputs):
+        raise InputError("The cache lacks some of the graph's layers. Pass one that this model filled.")
+    held = {entry: x for entry, x in zip(signature.inputs, leaves, strict=True) if isinstance(x, Tensor)}
+    if len(held) == len(leaves):
+        return list(held.values())
+    tensors, sizes = sized(list(held), [checked(entry, x, signature) for entry, x in held.items()])
+    cached = past[0].shape[KV_AXIS] if past else 0
+    if signature.states and "length" in sizes:
+        sizes = {"past": cached, "total": cached + sizes["length"]} | sizes
+
+    def filled(entry: Input, fill: str) -> Tensor:
+        if not tensors or any(isinstance(dim, str) and dim not in sizes for dim in entry.dims):
+            raise InputError(f"{entry.name} is None, and no other argument gives its shape.")
+        shape = [sizes[dim] if isinstance(dim, str) else dim for dim in entry.dims]
+        return fills.make(fill, shape, entry.dtype, tensors[0].device, cached)
+
+    return [filled(e, x) if isinstance(x, str) else x for e, x in zip(signature.inputs, leaves, strict=True)]
 
 
 def fitted(signature: Signature, given: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, int]]:

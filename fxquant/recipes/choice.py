@@ -65,7 +65,8 @@ def _rewrites_for(
     inputs: list[Quantizer], program: Program, config: Config, *, has_data: bool
 ) -> list[AlgoConfig]:
     format, is_static = _narrowest(inputs).grid.format, not _are_dynamic(inputs)
-    rotates = format.bits < 6 or (is_static and format.is_integer and program.signature.is_causal_lm)
+    is_language_model = program.signature.is_causal_lm or program.metadata.in_language_model
+    rotates = format.bits < 6 or (is_static and format.is_integer and is_language_model)
     rewrites: list[AlgoConfig] = []
     if rotates and config.runs_online_ops and (has_data or format.is_integer):
         rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))

@@ -32,7 +32,7 @@ def listing(model: RegionModel) -> Program:
         listed.program.events += region.events
         unread |= region.carried.weights
     stored = model.state_dict().keys()
-    for name, tensor in outer_tensors(model, host.paths).items():
+    for name, tensor in outer_tensors(model).items():
         if name in stored:
             listed.results.append(
                 listed.add_weight(name, tensor, Origin((name,), isinstance(tensor, nn.Parameter)))

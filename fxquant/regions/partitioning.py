@@ -2,119 +2,117 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fxquant import frontends
-from fxquant.compat.torch_api import tensors_in, tree_map_only
 from fxquant.eager.layers import layer_program
-from fxquant.errors import CaptureError, InputError
+from fxquant.errors import CaptureError
+from fxquant.frontends.torch import blame, carrying
 from fxquant.ir.annotations import MODULE, module_of
-from fxquant.ir.program import Program
-from fxquant.models import calls, hugging_face
-from fxquant.models.float_model import attributes_kept, evaluating
-from fxquant.models.module_calls import Arguments
-from fxquant.regions.module import Region
-from fxquant.regions.watching import Observations, has_matrix
-from fxquant.workflow.recording import shortened
+from fxquant.ir.program import Carried, Program
+from fxquant.models.float_model import tensor_names
+from fxquant.regions.module import Region, paths_inside
+from fxquant.regions.reusing import Tracer
+from fxquant.regions.watching import Observations, has_forward, has_matrix
+from fxquant.runs.progress import progress
 from fxquant.workflow.survey import OPERATORS, WeightSite
 
 
-def trial_calls(model: nn.Module, example: object) -> list[Arguments]:
-    """The example, and for a transformers model the other ways in which it will be called."""
-    device = hugging_face.device_of(model)
-    call = tree_map_only(Tensor, lambda x: x.to(device), calls.split_batch(example))
-    if not hugging_face.is_pretrained_model(model):
-        return [call]
-    args, kwargs = shortened(model, call)
-    named = calls.name_arguments(calls.positional_names(model, len(args)), args, kwargs)
-    named = hugging_face.with_decoder_ids(model, hugging_face.without_labels(named, model.config))
-    if model.can_generate() and hugging_face.accepts(model, "use_cache"):
-        named["use_cache"] = True
-    variants = []
-    if "attention_mask" in hugging_face.optional_inputs(model, named):
-        padded = torch.ones_like(named["input_ids"])
-        padded[0, -1] = 0
-        variants += [named | {"attention_mask": mask} for mask in (padded, None)]
-    if hugging_face.is_causal_lm(model) and "input_ids" in named:  # a step of decoding
-        ids = hugging_face.sample_tokens(model, 1, 1)
-        variants.append({"input_ids": ids})
-    return [((), named), *(((), variant) for variant in variants if _takes(model, variant))]
+class Refusal(NamedTuple):
+    """Why a module stays Python."""
+
+    reason: str  # with the line that is to blame, and no local path
+    is_untraceable: bool = False  # it was tried
+
+    @staticmethod
+    def of(error: CaptureError, module: nn.Module) -> Refusal:
+        cause = blame.short_cause(error)
+        return Refusal(cause if ", line " in cause else f"{cause}, in {blame.defining_place(module)}", True)
 
 
-def _takes(model: nn.Module, kwargs: dict[str, object]) -> bool:
-    try:
-        with evaluating(model), attributes_kept(model):
-            model(**tree_map_only(Tensor, Tensor.clone, kwargs))
-    except Exception:
-        return False
-    return True
+class Partition(NamedTuple):
+    """By the modules' paths. The programs are in the order of their calls, and name layers as the model does."""
+
+    programs: dict[str, Program]
+    refusals: dict[str, Refusal]
 
 
-def partition(
-    model: nn.Module, seen: Observations, sites: Sequence[WeightSite], avoided: Container[nn.Module] = ()
-) -> dict[str, Program]:
-    """The programs by their modules' paths, with the names that their layers have in the whole model.
+class Partitioner:
+    def __init__(self, seen: Observations, sites: Sequence[WeightSite]) -> None:
+        self.model, self.seen, self.tracer = seen.model, seen, Tracer(seen.model)
+        self.lone = {site.owner: site for site in sites if self._is_lone_layer(site)}
+        self.outcomes: dict[nn.Module, Program | Refusal] = {}
 
-    No region holds one of the `avoided` modules.
-    """
-    lone = {site.owner: site for site in sites if _is_lone_layer(site, seen)}
-    programs: dict[str, Program] = {}
-    visited: set[nn.Module] = set()
+    def partition(self, avoided: Mapping[nn.Module, str]) -> Partition:
+        """No region is one of the `avoided` modules, each of which comes with its reason."""
+        found, inside = Partition({}, {}), set[str]()
+        modules = list(self.model.named_modules(remove_duplicate=False))[1:]
+        firsts: dict[nn.Module, str] = {}
+        for path, module in progress([(p, m) for p, m in modules if has_matrix(m)], "Tracing regions"):
+            if path in inside or not has_forward(module):
+                continue
+            first = firsts.setdefault(module, path)
+            if module in avoided:
+                found.refusals[first] = Refusal(avoided[module])
+            elif isinstance(outcome := self._outcome(first, module), Refusal):
+                found.refusals[first] = outcome
+            else:
+                found.programs[first] = outcome.copy()
+                inside |= paths_inside(outcome, first, path)
+        order = sorted(found.programs, key=lambda path: self.seen.turn(self.model.get_submodule(path)))
+        return found._replace(programs={path: found.programs[path] for path in order})
 
-    def visit(path: str, module: nn.Module) -> None:
-        if module in visited or not has_matrix(module):
-            return
-        visited.add(module)
-        if site := lone.get(module):  # it needs no example, so also those that no call reached are taken
-            programs[path] = layer_program(site, site.entry.layer, site.weight)
-        elif _is_closed(module, seen, avoided) and (program := _traced(module, seen.calls_of(module))):
-            programs[path] = _named_in_model(program, path)
-        else:
-            for name, child in module.named_children():
-                visit(f"{path}.{name}", child)
+    def _outcome(self, path: str, module: nn.Module) -> Program | Refusal:
+        if module not in self.outcomes:
+            if site := self.lone.get(
+                module
+            ):  # it needs no example, so also those that no call reached are taken
+                self.outcomes[module] = layer_program(site, site.entry.layer, site.weight)
+            elif objection := self._objection(module):
+                self.outcomes[module] = Refusal(objection)
+            else:
+                self.outcomes[module] = self._traced(path, module)
+        return self.outcomes[module]
 
-    for name, child in model.named_children():
-        visit(name, child)
-    return {
-        path: programs[path] for path in sorted(programs, key=lambda p: seen.turn(model.get_submodule(p)))
-    }
+    def _is_lone_layer(self, site: WeightSite) -> bool:
+        """Whether it is a torch.nn layer whose every call is its operator on one tensor."""
+        owner = site.owner
+        if not site.replaces_owner or type(owner) not in OPERATORS or owner in self.seen.under_autocast:
+            return False
+        return all(len(call.shapes) == 1 for call in self.seen.calls[owner])
 
+    def _objection(self, module: nn.Module) -> str | None:
+        if taken := [name for name in Region.NAMES if hasattr(module, name)]:
+            return f"a region needs its attribute {taken[0]!r}, in {blame.defining_place(module)}"
+        if not self.seen.calls[module]:
+            unseen = f"the example does not call it with tensors, in {blame.defining_place(module)}"
+            return self.seen.objection(module) or unseen
+        return self.seen.objection(module)
 
-def _is_lone_layer(site: WeightSite, seen: Observations) -> bool:
-    """Whether it is a torch.nn layer whose every call is its operator on one tensor."""
-    if not site.replaces_owner or type(site.owner) not in OPERATORS or site.owner in seen.under_autocast:
-        return False
-    return all(len(args) + len(kwargs) == 1 for args, kwargs in seen.calls_of(site.owner))
-
-
-def _is_closed(module: nn.Module, seen: Observations, avoided: Container[nn.Module]) -> bool:
-    if (
-        module in seen.open
-        or module in seen.under_autocast
-        or any(part in avoided for part in module.modules())
-    ):
-        return False
-    if any(hasattr(module, name) for name in Region.NAMES):
-        return False
-    # A transformers model's masks may be left out; any other module's calls must be alike.
-    return len(seen.kinds[module]) == 1 or hugging_face.is_pretrained_model(module)
-
-
-def _traced(module: nn.Module, examples: list[Arguments]) -> Program | None:
-    """One graph that serves all the calls, if there is one."""
-    if not examples:
-        return None
-    with contextlib.suppress(CaptureError, InputError):
-        program = frontends.capture_part(module, *max(examples, key=lambda call: len(tensors_in(call))))
-        for args, kwargs in examples:
-            calls.bind(program.signature, args, kwargs)
-        return program
-    return None
+    def _traced(self, path: str, module: nn.Module) -> Program | Refusal:
+        """A module inside it that only outside code calls, such as a decoder's table of tokens, is left out of it."""
+        try:
+            program = self.tracer.trace(module, self.seen.calls[module])
+        except CaptureError as error:
+            return Refusal.of(error, module)
+        read = {name for origin in program.origins.values() for name in origin.names}
+        names, unread = tensor_names(module), carrying.unread_tensors(module, program)
+        for guest, place in self.seen.guests[module].items():
+            own = {name for x in (*guest.parameters(), *guest.buffers()) for name in names[id(x)]}
+            if own & read:
+                return Refusal(f"outside code also calls its {type(guest).__name__}, at {place}")
+            unread = {name: x for name, x in unread.items() if name not in own}
+            inner = set(guest.modules())
+            program.module_classes = {
+                name: classes
+                for name, classes in program.module_classes.items()
+                if module.get_submodule(name) not in inner
+            }
+        program.carried = Carried({name: x.detach() for name, x in unread.items()})
+        return _named_in_model(program, path)
 
 
 def _named_in_model(program: Program, path: str) -> Program:
@@ -129,6 +127,5 @@ def _named_in_model(program: Program, path: str) -> Program:
         for key, origin in program.origins.items()
     }
     program.module_classes = {full(name): classes for name, classes in program.module_classes.items()}
-    unread = {full(name): tensor for name, tensor in program.carried.weights.items()}
-    program.carried = dataclasses.replace(program.carried, weights=unread)
+    program.carried = Carried({full(name): tensor for name, tensor in program.carried.weights.items()})
     return program

@@ -18,10 +18,10 @@ from fxquant.backends.files import side_files
 from fxquant.calibration import validation
 from fxquant.calibration.observing import needs_data
 from fxquant.calibration.storage import Batches, Store
-from fxquant.config.model import Config
 from fxquant.errors import DataError, InputError, first_line
+from fxquant.ir import losses
 from fxquant.ir.interpreter import run_program
-from fxquant.ir.program import Event, Program
+from fxquant.ir.program import Carried, Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
 from fxquant.ir.table import LayerTable
 from fxquant.models import as_module, hugging_face
@@ -29,6 +29,7 @@ from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
 from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
+from fxquant.regions.account import Account, localize
 from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, with_runs
 from fxquant.runs.progress import progress
 from fxquant.workflow.parts import are_same_samples, restore_ties
@@ -54,12 +55,12 @@ class PreparedRegions(Recording):
         parts: Mapping[str, Prepared],
         canonical: Mapping[str, Program],
         table: LayerTable,
-        config: Config,
+        account: Account,
         run: Run,
     ) -> None:
         """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls."""
-        super().__init__(model, config, run)
-        self.parts, self.canonical, self.table = parts, canonical, table
+        super().__init__(model, account.config, run)
+        self.parts, self.canonical, self.table, self.account = parts, canonical, table, account
         # The user's own calls may leave data in the model's buffers and attributes. The result comes from this copy.
         shared: list[object] = [*model.parameters(), *runs_of(model).values()]
         shared += filter(None, [getattr(model, "generation_config", None)])  # on which the user sets defaults
@@ -77,6 +78,13 @@ class PreparedRegions(Recording):
     def needs_data(self) -> bool:
         return any(part.needs_data for part in self.parts.values())
 
+    @property
+    def carried(self) -> Carried:
+        return host_of(self.model).program.carried
+
+    def carry(self, carried: Carried) -> None:
+        host_of(self.model).program.carried = carried
+
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return side_files.tokenizer_of(host_of(self.model).program, None)
 
@@ -84,16 +92,18 @@ class PreparedRegions(Recording):
         has_data = len(self.batches) > 0 and self.uses_data
         self.limits, notes = self.stray_limits() if has_data else ({}, self.notes)
         frozen = self._frozen(device, after_pass, has_data=has_data)
+        measured = losses.pooled(own.metadata.losses for own in frozen.values())
         if has_data and all(part.pipeline.only_quantizes for part in self.parts.values()):
-            self.accept(self.parts, frozen, self.computing)
+            measured |= self.accept(self.parts, frozen, self.computing)
+        localize(frozen)
         announce(
             e for path, own in frozen.items() for e in own.events if e not in self.parts[path].source.events
         )
         restore_ties(frozen.values(), {entry.name for entry in self.table.layers if entry.is_tied})
         host = host_of(self.model)
         program = host.program.copy()
-        program.events += notes
-        program.metadata.config = self.quantization_config.to_dict()
+        program.events += [*self.account.costs(has_data=has_data), *notes]
+        program.metadata.config, program.metadata.losses = self.quantization_config.to_dict(), measured
         runs = {path: as_module(own) for path, own in frozen.items()}
         return with_runs(self.untouched, runs, dataclasses.replace(host, program=program))
 
@@ -162,7 +172,8 @@ class PreparedRegions(Recording):
         found = {path: Batches(store=store) for path in paths}
 
         def compute(number: int, path: str, inputs: list[Tensor]) -> Sequence[object]:
-            if path in found and all(x.numel() for x in inputs):
+            own, _ = self.parts[path].source.signature.split_state(inputs)
+            if path in found and all(x.numel() for x in own):
                 found[path].append(inputs, number)
             return run_program(frozen.get(path) or self.parts[path].source, inputs)
 

@@ -2,43 +2,71 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
-from torch import Tensor, nn
+from torch import nn
 
-from fxquant import libraries
+from fxquant import frontends, libraries
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
 from fxquant.analysis.planning import settle
-from fxquant.compat.torch_api import is_hooked
+from fxquant.compat.torch_api import has_hooks, is_hooked
 from fxquant.config.model import Config
 from fxquant.eager.installation import state_of
-from fxquant.errors import CaptureError, DataError
-from fxquant.frontends.torch import carrying
-from fxquant.ir.program import Event, Program
+from fxquant.errors import CaptureError, DataError, warn
+from fxquant.frontends.torch import blame, carrying
+from fxquant.ir.program import Program
 from fxquant.ir.runner import AfterPass, Context, announce, run_passes
-from fxquant.ir.table import LayerTable
 from fxquant.models import hugging_face, pretrained
 from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
-from fxquant.regions.checking import check_swap
-from fxquant.regions.module import Host, assemble, outer_modules, outer_tensors, plain_tensors
-from fxquant.regions.partitioning import partition, trial_calls
+from fxquant.regions import trials
+from fxquant.regions.account import Account, float_weights, localize
+from fxquant.regions.checking import SwapCheck
+from fxquant.regions.module import Host, assemble, outer_modules, plain_tensors
+from fxquant.regions.partitioning import Partition, Partitioner, Refusal
 from fxquant.regions.prepared import PreparedRegions
-from fxquant.regions.watching import Observations
+from fxquant.regions.watching import Observations, holds_its_hooks
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 from fxquant.workflow.sources import ModelSource
 from fxquant.workflow.survey import Survey, survey
 
-_STEP = "regions"
+
+def capture_or_split(
+    source: ModelSource,
+    example: object,
+    config: Config,
+    pipeline: Pipeline,
+    run: Run,
+    after_pass: AfterPass | None,
+) -> Program | PreparedRegions:
+    """The model's one program; or its prepared regions, if it does not trace or its library keeps its Python."""
+    model = source.model
+    if not can_split(model, example, config):
+        return frontends.capture(model, example)
+    if libraries.library_of(model).keeps_python(model):
+        try:
+            return prepare_regions(source, example, config, pipeline, run, after_pass)
+        except CaptureError as error:
+            warn(f"The model cannot be cut into its parts, so it is traced whole. {error}")
+            return frontends.capture(model, example)
+    try:
+        return frontends.capture(model, example)
+    except CaptureError as error:
+        try:
+            return prepare_regions(source, example, config, pipeline, run, after_pass, error)
+        except CaptureError as second:
+            error.add_note(f"Nor can it be cut into regions. {second}")
+            raise error from error.__cause__
 
 
 def can_split(model: object, example: object, config: Config) -> bool:
-    """Regions are found by running a float model, and its own Python then keeps any KV cache, in float."""
+    """Regions are found by running a float model, whose own KV cache stays in float."""
     if (
         not isinstance(model, nn.Module)
         or config.kv_cache_quant_config
@@ -56,23 +84,26 @@ def prepare_regions(
     pipeline: Pipeline,
     run: Run,
     after_pass: AfterPass | None,
+    failure: CaptureError | None = None,
 ) -> PreparedRegions:
-    """Raises CaptureError if no part of the model will serve."""
+    """`failure` is that of tracing the model whole. Raises CaptureError if no part of it will serve."""
     model = source.model
     example = libraries.example_for(model, example)
     pretrained.refuse_missing(model, pretrained.record_of(model).missing)
     try:
-        trials = trial_calls(model, example)
+        call = trials.example_call(model, example)
         with attributes_kept(model):
-            found = survey(model, trials[0][1] or trials[0][0])
+            found = survey(model, call[1] or call[0])
     except DataError as error:
         raise CaptureError(str(error)) from error
-    host, seen = found.table.empty_program(), Observations(model, trials)
+    host, seen = found.table.empty_program(), Observations(model)
     host.carried = carrying.from_files(model, host.events)
-    programs = _checked_partition(model, host, seen, found, trials)
+    programs, refusals = _checked_partition(seen, call, found, host)
+    if failure is not None:
+        refusals = {"": Refusal.of(failure, model)} | refusals
     front, rest = pipeline.cut(before="annotate")
     for program in programs.values():
-        program.scratch = source.scratch
+        program.scratch, program.metadata.in_language_model = source.scratch, found.table.is_causal_lm
         run_passes(program, front, Context(config, device=program.device), after_pass, announces=False)
     table = settle(
         table_of(list(programs.values()), dataclasses.replace(found.table, carried=host.carried)), config
@@ -90,58 +121,68 @@ def prepare_regions(
         prepared[path] = Prepared(
             annotated, config, rest, dataclasses.replace(run, part=path), source.device, table=table
         )
-    outside = list(outer_modules(model, set(map(model.get_submodule, programs))))
-    host.metadata.is_patched = any(is_hooked(module) for _, module in outside)
-    host.events += [*table.events, *_coverage(model, programs, table)]
-    fused_with = table.fused_with()
+    sources = {path: part.source for path, part in prepared.items()}
+    localize(sources)
+    account, outside = Account(seen, sources, refusals, config), outer_modules(model, programs)
+    host.metadata.is_patched = any(map(is_hooked, outside.values())) or any(
+        has_hooks(module) and not holds_its_hooks(module) for module in map(model.get_submodule, programs)
+    )
+    host.events += [*table.events, *float_weights(model, programs, table)]
+    announce([*host.events, *(event for program in sources.values() for event in program.events)])
+    host.events[:0] = account.events()
+    if warning := account.warning():
+        warn(warning)
     written = {id(vars(module).get(name)) for module, names in seen.written.items() for name in names}
-    constants = tuple(name for name, x in plain_tensors(outside).items() if id(x) not in written)
-    in_float = {path: part.source.copy() for path, part in prepared.items()}
-    result = assemble(model, Host(host, tuple(programs), fused_with, constants, example), in_float)
-    announce([*host.events, *(event for part in prepared.values() for event in part.source.events)])
-    return PreparedRegions(result, prepared, programs, table, config, run)
+    constants = tuple(name for name, x in plain_tensors(outside.items()).items() if id(x) not in written)
+    in_float = {path: program.copy() for path, program in sources.items()}
+    result = assemble(model, Host(host, tuple(programs), table.fused_with(), constants, example), in_float)
+    return PreparedRegions(result, prepared, programs, table, account, run)
 
 
-def _checked_partition(
-    model: nn.Module, host: Program, seen: Observations, found: Survey, trials: Sequence[Arguments]
-) -> dict[str, Program]:
-    def attempt(avoided: Container[nn.Module]) -> dict[str, Program]:
-        if not (programs := partition(model, seen, found.sites, avoided)):
-            raise CaptureError("No module of it can be traced either.")
-        copies = {path: program.copy() for path, program in programs.items()}
-        check_swap(model, assemble(model, Host(host, tuple(programs)), copies), trials)
-        return programs
-
-    try:
-        return attempt(())
-    except CaptureError:  # a hook may hand values out of its module, which a graph would keep in
-        if hooked := set(filter(is_hooked, model.modules())):
-            return attempt(hooked)
-        raise
-
-
-def _coverage(model: nn.Module, programs: Mapping[str, Program], table: LayerTable) -> list[Event]:
-    events = [
-        Event(_STEP, "note", path, "traced as a region") for path, p in programs.items() if p.module_classes
+def _checked_partition(seen: Observations, example: Arguments, found: Survey, host: Program) -> Partition:
+    """The largest regions with which the model still gives its own results."""
+    model = seen.model
+    runs = trials.of_example(model, example)
+    seen.watch(runs)
+    steps = [
+        trial
+        for path, module in model.named_modules()
+        if module in seen.decoders
+        for trial in trials.of_decoder(model, path, takes_embeddings=seen.decoders[module])
     ]
-    for program in programs.values():
-        detail = "stays float, and is carried: its region's graph never reads it"
-        events += [
-            Event(_STEP, "fallback", name, detail)
-            for name, x in program.carried.weights.items()
-            if _is_matrix(x)
-        ]
-    planned = {entry.name for entry in table.layers}
-    for name, tensor in outer_tensors(model, programs).items():
-        if (
-            isinstance(tensor, nn.Parameter)
-            and _is_matrix(tensor)
-            and name.removesuffix(".weight") not in planned
-        ):
-            detail = "stays float: only Python outside the regions reads it; eager mode may quantize it"
-            events.append(Event(_STEP, "fallback", name, detail))
-    return events
+    seen.watch(steps)
+    partitioner, swap = Partitioner(seen, found.sites), SwapCheck(model, [*runs, *steps], example)
+
+    def attempt(avoided: dict[nn.Module, str]) -> Partition:
+        partition = partitioner.partition(avoided)
+        if not partition.programs:
+            raise CaptureError("No module of it can be traced either.")
+        copies = {path: program.copy() for path, program in partition.programs.items()}
+        swap.check(assemble(model, Host(host, tuple(copies)), copies))
+        return partition
+
+    avoided: dict[nn.Module, str] = {}
+    for suspects in filter(None, _suspects(seen)):
+        with contextlib.suppress(CaptureError):
+            return attempt(avoided)
+        avoided = suspects | avoided
+    return attempt(avoided)
 
 
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) > 1
+def _suspects(seen: Observations) -> Iterator[dict[nn.Module, str]]:
+    """The modules that a value may leave unseen, which a graph would keep in: through a hook, and through the cache."""
+
+    def blamed(modules: Iterable[nn.Module], carrier: str) -> dict[nn.Module, str]:
+        return {m: f"{carrier} may take a value out of it, in {blame.defining_place(m)}" for m in modules}
+
+    def hides_hooks(module: nn.Module) -> bool:
+        return (
+            any(map(is_hooked, list(module.modules())[1:]))
+            or holds_its_hooks(module)
+            or "forward" in vars(module)
+        )
+
+    yield blamed(filter(hides_hooks, seen.model.modules()), "a hook")
+    yield blamed(
+        (m for m, calls in seen.calls.items() if any(c.cache is not None for c in calls)), "the cache"
+    )

@@ -23,7 +23,7 @@ def as_program(model: RegionModel) -> Program:
     program.regions = {path: run.outline for path, run in runs_of(model).items()}
     plain = plain_tensors(model.named_modules())
     constants = {name: plain[name] for name in host.constants if name in plain}
-    weights = module_state.map_tied(Tensor.detach, outer_tensors(model, host.paths) | constants)
+    weights = module_state.map_tied(Tensor.detach, outer_tensors(model) | constants)
     program.carried = dataclasses.replace(program.carried, weights=weights)
     return program
 
@@ -37,7 +37,7 @@ def as_model(program: Program, model: nn.Module | None) -> RegionModel:
     constants = {name: x for name, x in plain_tensors(model.named_modules()).items() if name in weights}
     result = assemble(model, Host(host, tuple(program.regions), constants=tuple(constants)), program.regions)
     hugging_face.set_generation_config(result, program)
-    own = outer_tensors(result, program.regions) | constants
+    own = outer_tensors(result) | constants
     shapes = [{name: x.shape for name, x in tensors.items()} for tensors in (own, weights)]
     if different := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
         raise LoadError(f"The saved model and the float one differ in the tensor {different[0]}. {_WAY_OUT}")
@@ -68,7 +68,8 @@ def _check_modules(program: Program, model: nn.Module) -> None:
         {path: classes[0].rpartition(".")[2] for path, classes in table.items() if classes}
         for table in (program.module_classes, module_classes(model))
     )
-    for path in (*saved, *given, *program.regions):
+    inner = [path for region in program.regions.values() for path in region.module_classes]
+    for path in (*saved, *given, *program.regions, *inner):
         if path not in given or saved.get(path) != given[path]:
             raise LoadError(
                 f"The saved model has {saved.get(path, 'no module')} at {path!r}, and the float model has "

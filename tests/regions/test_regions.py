@@ -242,9 +242,15 @@ def test_towers_that_cannot_be_cut_apart_are_reported():
     assert "traced whole" in said and not isinstance(quantized, hf.CLIPModel)
 
 
-def test_a_closure_over_the_float_modules_is_refused():
+def test_a_closure_follows_the_copy_but_what_hides_the_float_modules_is_refused():
     inner = nn.Linear(32, 8)
     model = kit.Function(lambda _, x: inner(x) if x.sum() < 1e6 else x, fc=inner)
+    lowered = fq.lower(fq.quantize(model, "w8a16", ROWS))
+    assert (
+        torch.equal(lowered(ROWS[0]), lowered.fc(ROWS[0])) and 0 < zoo.error(lowered, model, ROWS[0]) < 0.02
+    )
+    hidden = [inner]
+    model = kit.Function(lambda _, x: hidden[0](x) if x.sum() < 1e6 else x, fc=inner)
     with pytest.raises(fq.CaptureError) as caught:
         fq.quantize(model, "w8a16", ROWS)
     assert "still calls the original" in caught.value.__notes__[0]
@@ -272,7 +278,7 @@ def branching_decoder():
 def test_a_decoder_that_does_not_trace_generates_and_exports(tmp_path):
     model, config = branching_decoder(), kit.plain("w8a16")
     quantized, whole = fq.quantize(model, config), fq.quantize(export_kit.model("llama"), config)
-    assert "model.layers.0.mlp" in runs_of(quantized) and kit.same_codes(quantized, whole)
+    assert "model.layers.0" in runs_of(quantized) and kit.same_codes(quantized, whole)
     assert fq.inspect(quantized).nbytes == pytest.approx(
         fq.inspect(whole).nbytes, rel=0.01
     )  # the head is still tied

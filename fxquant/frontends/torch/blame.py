@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -50,6 +52,31 @@ def failing_line(model: nn.Module, error: BaseException) -> str:
 def short_place(filename: str, line: int) -> str:
     """Without the file's folder, which is private. For what may be saved."""
     return f"{Path(filename).name}, line {line}"
+
+
+def short_cause(error: Exception) -> str:
+    """A failure of capture as it may be saved, and as it reads for any module of its class. It has no advice."""
+    text = re.split(r"\.? (?:Rewrite that line|Use \w|Pass one batch)", str(error))[0]
+    text = re.sub(r"module '[^']*' \((\w+)\)", r"\1", text)
+    text = re.sub(
+        r", at (.+?), line (\d+)", lambda found: f", at {short_place(found[1], int(found[2]))}", text
+    )
+    text = re.sub(r"(?<![\w.)\]])(?:[A-Za-z]:|~)?(?:[\\/][^\s\\/'\"`]+)+[\\/]", "", text)
+    return text[:1].lower() + text[1:].rstrip(".")
+
+
+def calling_place(module: nn.Module) -> str:
+    """The line that is running, of the model's code outside this module."""
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if is_model_code(frame.f_code.co_filename) and _owner(frame) is not module:
+            return short_place(frame.f_code.co_filename, line)
+    return defining_place(module)
+
+
+def defining_place(module: nn.Module) -> str:
+    """Where its `forward` starts."""
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    return short_place(code.co_filename, code.co_firstlineno) if code else type(module).__name__
 
 
 class ExecutedLine(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fxquant.errors import CaptureError, InputError, first_line
-from fxquant.frontends.torch import blame, guarding, sizes, tracing
+from fxquant.frontends.torch import blame, fast_paths, guarding, sizes, tracing
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.models import calls, habits, hugging_face, memory, trees
@@ -105,7 +105,8 @@ class _Caller:
     def results(self, model: nn.Module, leaves: Sequence[Tensor]) -> list[object]:
         named = self.arguments(leaves)
         leading = [named.pop(name) for name in self.positional]
-        output = model(*leading, **named, **self.fixed)
+        with fast_paths.as_in_inference(model):
+            output = model(*leading, **named, **self.fixed)
         if self.is_settled:
             return trees.leaves_like(self.tree, output)
         results: list[object] = []
