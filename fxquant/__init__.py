@@ -51,6 +51,7 @@ from fxquant.config.shorthands import (
 )
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.config.targets import Target, register_target
+from fxquant.data.recorded_calls import record_calls
 from fxquant.errors import (
     BusyError,
     CaptureError,
@@ -186,6 +187,7 @@ __all__ = [
     "prepare",
     "preset",
     "quantize",
+    "record_calls",
     "register_solver",
     "register_target",
     "save",

@@ -192,6 +192,10 @@ _CLEAN_UP: list[Rule] = [
     (Op(aten.slice.Tensor, "x"), _whole_slice),
     (Op(aten.cat.default, "parts"), _without_empty_parts),
     (
+        Op(operator.getitem, Op(aten.tensor_split.indices, "x"), 0),
+        lambda p, node, x: x if same_type(x, node) else None,
+    ),
+    (
         Op(operator.getitem, Op(aten._native_batch_norm_legit_no_training.default, name="norm"), 0),
         _plain_batch_norm,
     ),

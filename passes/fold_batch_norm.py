@@ -11,6 +11,7 @@ from fxquant.ir.annotations import module_of
 from fxquant.ir.dataflow import sole_user
 from fxquant.ir.layers import bias_of, kind_of, takes_bias, weight_of
 from fxquant.ir.ops import aten
+from fxquant.ir.originals import Change, add_change
 from fxquant.ir.program import Origin, Program, argument, set_argument
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import infer_node, rank_of
@@ -28,7 +29,7 @@ class FoldBatchNorm(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         # A layer and norm that are called twice are folded once, and go on sharing their weight.
-        folded: dict[tuple[object, ...], tuple[fx.Node, fx.Node]] = {}
+        folded: dict[tuple[object, ...], tuple[fx.Node, fx.Node, Change]] = {}
         for norm in program.calls(aten.batch_norm.default):
             layer, subject = argument(norm, "input"), module_of(norm) or norm.name
             if reason := _obstacle(program, layer, norm):
@@ -37,8 +38,11 @@ class FoldBatchNorm(Pass):
             key = (weight_of(layer), bias_of(layer), *norm.args[1:])
             if key not in folded:
                 folded[key] = _fold(program, layer, norm)
-            set_argument(layer, "weight", folded[key][0])
-            set_argument(layer, "bias", folded[key][1])
+            weight, bias, change = folded[key]
+            if (origin := program.origin(weight_of(layer))) and origin.part is None:
+                add_change(layer, change)
+            set_argument(layer, "weight", weight)
+            set_argument(layer, "bias", bias)
             program.replace(norm, layer)
             self.record(program, "changed", subject, f"folded into {module_of(layer) or layer.name}")
 
@@ -58,7 +62,7 @@ def _obstacle(program: Program, layer: fx.Node, norm: fx.Node) -> str | None:
     return None
 
 
-def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.Node]:
+def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.Node, Change]:
     def value(node: object, default: float) -> Tensor:
         return torch.tensor(default) if node is None else program.weight(node).float()
 
@@ -77,4 +81,4 @@ def _fold(program: Program, layer: fx.Node, norm: fx.Node) -> tuple[fx.Node, fx.
     bias_name = f"{module_of(layer) or layer.name}.bias"
     new_weight = program.add_weight(weight_node.target, scaled.to(weight.dtype), origin)
     new_bias = program.add_weight(bias_name, bias.to(weight.dtype), Origin((bias_name,), part=""))
-    return infer_node(program, new_weight), infer_node(program, new_bias)
+    return infer_node(program, new_weight), infer_node(program, new_bias), Change("output", scale, bias)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, fx
 
+from fxquant.analysis.originals import originals_to_keep
 from fxquant.calibration import biases
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
 from fxquant.ir import losses, ops
@@ -19,6 +20,7 @@ from fxquant.ir.layers import (
     quantized_weight,
     weight_of,
 )
+from fxquant.ir.originals import CHANGES
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.numerics.fitting import FakeQuantizer
@@ -58,8 +60,10 @@ class Freeze(Pass):
                 self.record(program, "changed", name, codes.grid.describe())
             if plan.bias:
                 self._freeze_bias(program, node)
+        program.originals = originals_to_keep(program)
         for node in program.graph.nodes:
             PLAN.pop(node)
+            CHANGES.pop(node)
             FUSED_WITH.pop(node)  # it would keep float weights alive
         program.solved, program.metadata.losses = {}, losses.of_weights(errors)
         program.prune()

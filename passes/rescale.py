@@ -21,6 +21,7 @@ from fxquant.config.algorithms import (
 )
 from fxquant.ir.layers import add_transforms, channel_axis, first_name, plan_of, weight_of
 from fxquant.ir.ops import aten
+from fxquant.ir.originals import Change, add_change
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.transforms import Rescalings
@@ -177,6 +178,12 @@ def _scale_weights(program: Program, group: ScaleGroup, scales: Tensor) -> Tenso
         return None
     for weight, value in values.items():
         program.set_weight(weight, value)
+    for sink in group.sinks:
+        factors = torch.cat([exact.cpu(), torch.ones(1)])[sink.channels]  # NONE picks the last
+        add_change(sink.layer, Change("input", factors), before_last=sink.entry is not sink.layer)
+    if group.source is not None and group.source.is_layer:
+        for layer in group.source.calls:
+            add_change(layer, Change("output", 1 / scales.cpu()))
     return scales
 
 

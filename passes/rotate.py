@@ -29,6 +29,7 @@ from fxquant.ir.layers import (
     takes_activations,
     weight_of,
 )
+from fxquant.ir.originals import Change, Side, add_change
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.transforms import Rotations
@@ -222,9 +223,11 @@ def _rotate_stream(
         _fold_norm_weight(edits, norm, rotation)
     for layer in stream.readers:
         edits.add(layer, weight_of(layer), "read", rotation)
+        add_change(layer, _turn("input", rotation))
     for layer in stream.writers:
         axis = {"embedding": -1, "experts": 1}.get(str(kind_of(layer)), 0)
         edits.add(layer, weight_of(layer), "write", functools.partial(rotation, axis=axis))
+        add_change(layer, _turn("output", rotation))
         if bias_of(layer) is not None:
             edits.add(layer, bias_of(layer), "write", rotation)
     for constant, axis in stream.constants:
@@ -246,6 +249,14 @@ def _rotate_heads(
     for weight in set(map(weight_of, group.layers)):
         value = program.weight(weight).to(device).float()
         program.set_weight(weight, rotation(value.unflatten(-1, (-1, size))).flatten(-2))
+    for layer in group.source.calls:
+        add_change(layer, _turn("output", rotation, group.heads))
+    for layer in group.layers:
+        add_change(layer, _turn("input", rotation))
+
+
+def _turn(side: Side, rotation: Rotation, channels: Tensor | None = None) -> Change:
+    return Change(side, rotation.signs, None, rotation.block, rotation.mirror is not None, channels)
 
 
 def _rotate_queries_and_keys(program: Program, site: QueryKeySite, block: int) -> None:
@@ -263,6 +274,7 @@ def _rotate_at_run_time(program: Program, blocks: dict[fx.Node, int], device: to
             rotated[x, block] = infer_node(program, program.insert_before(layer, ops.hadamard, x, block))
         layer.update_arg(0, rotated[x, block])
         edits.add(layer, weight_of(layer), block, functools.partial(hadamard_transform, block=block))
+        add_change(layer, _turn("input", Rotation(block, block)))
     edits.commit()
 
 
@@ -270,6 +282,7 @@ def _fold_norm_weight(edits: _Edits, norm: NormWeight, rotation: Rotation) -> No
     """Leaves a weight of one, through which a rotation passes."""
     program, device = edits.program, edits.device
     scale = program.weight(norm.weight).to(device).float().flatten()
+    moved = None
     if norm.bias is not None:
         shift = program.weight(norm.bias).to(device).float()
         has_biases = all(program.constant(bias_of(layer)) is not None for layer in norm.readers)
@@ -278,12 +291,14 @@ def _fold_norm_weight(edits: _Edits, norm: NormWeight, rotation: Rotation) -> No
             edits.add(norm.node, norm.bias, norm.weight, lambda _: rotation(shift / scale))
         else:
             edits.add(norm.node, norm.bias, "folded", torch.zeros_like)
+            moved = shift.cpu()
             for layer in norm.readers:
                 added = program.weight(weight_of(layer)).to(device).float() @ shift
                 edits.add(layer, ensure_bias(program, layer), norm.bias, added.add)
     edits.add(norm.node, norm.weight, "folded", torch.ones_like)
     for layer in norm.readers:
         edits.add(layer, weight_of(layer), norm.weight, scale.mul)
+        add_change(layer, Change("input", scale.cpu(), moved))
 
 
 class _Edits:

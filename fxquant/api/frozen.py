@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from fxquant.eager.installation import state_of
 from fxquant.eager.listing import listing
-from fxquant.errors import CaptureError, ExportError, InputError
+from fxquant.errors import CaptureError, ExportError, InputError, warn
+from fxquant.hosts.traced import edit_of, run_of
+from fxquant.hosts.whole import GraphModel
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried
 from fxquant.models.module import ProgramModule, is_lowered
@@ -21,16 +23,28 @@ from fxquant.workflow.catalogue import Catalogue
 Given = TypeVar("Given")
 # The child under which `ModelQuantizer` keeps a frozen graph inside the user's own model.
 ADOPTED = "fxquant_model"
+_QUANTIZE_AGAIN = "Make the change in the float model, and quantize that."
 
 
 def without_host(model: Given) -> Given | nn.Module:
-    """The frozen graph that `ModelQuantizer` put into a model; anything else is returned as it is."""
-    return (model._modules.get(ADOPTED) or model) if isinstance(model, nn.Module) else model
+    """The module of the one graph that runs inside the user's class. Anything else is returned as it is, and so is
+    such a model that has been changed since, as the graph then no longer stands for it."""
+    if not isinstance(model, nn.Module):
+        return model
+    own = model._modules.get(ADOPTED) or model
+    return run_of(own) if isinstance(own, GraphModel) and edit_of(own) is None else own
 
 
 def quantized_model(model: object, step: str) -> nn.Module:
     """A program's module, a model of regions or one in eager mode; frozen or lowered."""
     model = without_host(model)
+    if isinstance(model, GraphModel):
+        if (edit := edit_of(model)) and edit.changes_weights:
+            raise InputError(
+                f"fq.{step} takes the graph, but since that was traced {edit}. {_QUANTIZE_AGAIN}"
+            )
+        warn(f"fq.{step} takes the graph as it was traced, though {edit}. {_QUANTIZE_AGAIN}")
+        model = run_of(model)
     if isinstance(model, Calibrating):
         raise InputError(f"fq.{step} takes a converted model. Call fq.convert on this prepared one first.")
     if isinstance(model, nn.Module) and (isinstance(model, QuantizedModel) or state_of(model)):
@@ -44,7 +58,8 @@ def facts_of(model: nn.Module) -> tuple[Metadata, Carried]:
     """What a quantized model of any kind knows of itself and of its source."""
     if (state := state_of(model)) is not None:
         return state.metadata, state.carried
-    program = host_of(model).program if isinstance(model, RegionModel) else model.program
+    run: Any = run_of(model) if isinstance(model, GraphModel) else model
+    program = host_of(run).program if isinstance(run, RegionModel) else run.program
     return program.metadata, program.carried
 
 

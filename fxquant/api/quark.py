@@ -13,7 +13,7 @@ from torch import nn
 
 from fxquant import libraries
 from fxquant.api.exporting import export
-from fxquant.api.frozen import ADOPTED, quantized_model
+from fxquant.api.frozen import ADOPTED, quantized_model, without_host
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.backends.exports.flow import Exported, Verify
 from fxquant.config.dtypes import QuantizationMode
@@ -46,7 +46,7 @@ class ModelQuantizer:
                 raise
             warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
             return quantize(model, eager, data, example_inputs=example)
-        quantized = convert(prepared if data is None else calibrate(prepared, data))
+        quantized = without_host(convert(prepared if data is None else calibrate(prepared, data)))
         refuse_saving(model)
         model.add_module(ADOPTED, quantized)
         for name in ("forward", "generate", "graph_module", "generation_config"):

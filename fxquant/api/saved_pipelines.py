@@ -71,6 +71,6 @@ def _checked_class(folder: Path) -> tuple[type[DiffusionPipeline], list[str]]:
         config = folder / name / ownership.CONFIG
         if config.is_file() and not (folder / name / ownership.DESCRIPTION).exists():
             fields = json.loads(config.read_bytes())
-            if fields != hugging_face._without_code(fields) or "quantization_config" in fields:
+            if fields != hugging_face.without_code(fields) or "quantization_config" in fields:
                 raise TypeError(f"the config of its {name} may name code")
     return cls, list(components)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
@@ -72,6 +73,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 # Tensors, modules and graphs
 
 
+# Contexts in which a subclass's tensor is a plain one, and in which a tracer makes no fake tensors.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+real_tensors = _disable_current_modes
+
+
 def write_count(tensor: Tensor) -> int:
     """Of the writes that autograd sees. It sees none to a tensor that was made in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
@@ -88,6 +94,15 @@ def storage_key(tensor: Tensor) -> Hashable:
 
 def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    saving = module._state_dict_pre_hooks, module._state_dict_hooks
+    return *saving, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from torch import nn
 
 from fxquant.eager.layers import EagerLayer
-from fxquant.eager.modules import QuantizedLayer, WeightHandle, guard
+from fxquant.eager.modules import guard
 from fxquant.errors import ExportError
+from fxquant.hosts.layers import QuantizedLayer
+from fxquant.hosts.weights import WeightHandle
 from fxquant.ir.layers import Layer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Origin
@@ -143,7 +145,13 @@ def install(
         del site.owner._parameters[site.attribute]
         site.owner.add_module(f"quantized_{site.attribute}", nn.ModuleList(layers[site]))
         is_stack = site.entry.layer.kind == "experts"
-        vars(site.owner)[site.attribute] = WeightHandle(layers[site], is_stack, site.origin.transposed)
+        vars(site.owner)[site.attribute] = WeightHandle(
+            site.origin.names[0],
+            layers[site],
+            layers[site][0].device,
+            is_stack=is_stack,
+            transposed=site.origin.transposed,
+        )
     unguard, allow_saving = guard(model), refuse_saving(model)
     hook = None if cache is None else model.register_forward_pre_hook(cache, with_kwargs=True)
 

@@ -21,14 +21,14 @@ from fxquant.config.dtypes import Role
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig
 from fxquant.config.targets import get_target
-from fxquant.eager.modules import Matrix, QuantizedLayer, ReplacedModule
+from fxquant.eager.modules import ReplacedModule
 from fxquant.errors import ConfigError
+from fxquant.hosts.layers import Matrix, QuantizedLayer, empty_layer_program
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.layers import Layer
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Event, Origin, Program
 from fxquant.ir.runner import Context, run_passes
-from fxquant.ir.signature import Input, Signature
 from fxquant.ir.table import LayerEntry, LayerTable
 from fxquant.ir.types import infer_types
 from fxquant.models import as_module
@@ -167,14 +167,9 @@ def _matrices(site: WeightSite) -> Iterator[tuple[LayerEntry, Tensor]]:
 def layer_program(site: WeightSite, layer: Layer, weight: Tensor) -> Program:
     """Of the site's one operator, with this weight."""
     shape = site.entry.inputs[0].shape if site.entry.inputs and site.entry.inputs[0] else (None,)
-    dims = tuple(size or f"size_{axis}" for axis, size in enumerate(shape))
     reach = max(weight.shape[2:], default=1) * max(getattr(site.owner, "dilation", (1,)))
-    free = [dim for dim in dims if isinstance(dim, str)]
-    probes = tuple({dim: scale * (reach + 1 + i) for i, dim in enumerate(free)} for scale in (1, 3))
-    entry = Input("input", torch.int64 if layer.kind == "embedding" else weight.dtype, dims)
-    signature = Signature((entry,), probes, ("input",), {"input": {"leaf": 0}}, output={"leaf": 0})
-    program = Program(fx.Graph(), {}, signature)
-    x, output = program.graph.placeholder("x"), program.graph.output([])
+    program = empty_layer_program(torch.int64 if layer.kind == "embedding" else weight.dtype, shape, reach)
+    x, output = program.placeholders[0], program.output_node
 
     def add(name: str, value: Tensor | None) -> fx.Node | None:
         origin = Origin((f"{layer.name}.{name}",))

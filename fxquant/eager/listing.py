@@ -10,8 +10,8 @@ import torch
 from torch import fx, nn
 
 from fxquant.eager.installation import EagerState
-from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import ExportError
+from fxquant.hosts.layers import QuantizedLayer
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.layers import CACHE, LAYER, Layer, add_params, layer_nodes, quantized_weight, weight_of

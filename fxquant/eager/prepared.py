@@ -16,9 +16,9 @@ from fxquant.config.model import Config
 from fxquant.eager.conversion import Conversion
 from fxquant.eager.installation import STATE, EagerState, SwappedWeight, by_site, computing, install, state_of
 from fxquant.eager.layers import eager_layers, settle_eagerly
-from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import InputError
 from fxquant.frontends.torch import carrying
+from fxquant.hosts.layers import QuantizedLayer
 from fxquant.ir import losses
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event

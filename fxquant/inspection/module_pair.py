@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fxquant.compat import kv_layers
 from fxquant.compat.torch_api import tree_leaves, tree_map_only
 from fxquant.eager.installation import EagerState
-from fxquant.eager.modules import QuantizedLayer
 from fxquant.errors import InputError
+from fxquant.hosts.layers import QuantizedLayer
 from fxquant.inspection.pairs import Pair, Part, PartCall
 from fxquant.ir import ops
 from fxquant.ir.layers import (

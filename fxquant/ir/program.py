@@ -17,6 +17,7 @@ from torch.fx.node import Argument, Target
 from fxquant.compat import torch_api
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.metadata import Metadata
+from fxquant.ir.originals import Originals
 from fxquant.ir.signature import Signature, State
 from fxquant.ir.transforms import Transform
 from fxquant.numerics.tensor import QuantizedTensor
@@ -109,6 +110,8 @@ class Program:
     regions: dict[str, Program] = field(default_factory=dict)
     # The rewrites so far, in order. None where they are not known, as in a file of format version 1.
     transforms: tuple[Transform, ...] | None = ()
+    # None where the way back to the model's own weights is not known, as after a pass of the user's.
+    originals: Originals | None = None
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)
 

@@ -172,8 +172,15 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
     can_run = step.preserves_outputs and program.example is not None and program.device.type != "meta"
     before = program.copy() if can_run else None
     solved = {name: (program.weights[name], codes) for name, codes in program.solved.items()}
+    unedited = None if is_built_in(step) else before or program.copy()
     step.run(program, context)
     _verify(program, step, types)
+    if unedited is not None and (
+        _has_new_weights(program, unedited)
+        if step.preserves_outputs
+        else not _is_unchanged(program, unedited)
+    ):
+        program.originals = None  # nothing says how the graph now differs from the model's Python
     _drop_stale_codes(program, step, solved)
     if before is None or before.example is None or _is_unchanged(program, before):
         return
@@ -182,6 +189,10 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
         step.record(
             program, "fallback", "the whole pass", f"undone: it moved the float outputs by {error:.2g}"
         )
+
+
+def _has_new_weights(program: Program, before: Program) -> bool:
+    return any(weight is not before.weights.get(name) for name, weight in program.weights.items())
 
 
 def _drop_stale_codes(
@@ -202,8 +213,7 @@ def _is_unchanged(program: Program, before: Program) -> bool:
     def calls(of: Program) -> list[str]:
         return [f"{node.target}{node.args}{node.kwargs}" for node in of.graph.nodes]
 
-    same_weights = all(weight is before.weights.get(name) for name, weight in program.weights.items())
-    return same_weights and calls(program) == calls(before)
+    return not _has_new_weights(program, before) and calls(program) == calls(before)
 
 
 def _result_types(program: Program) -> list[object]:

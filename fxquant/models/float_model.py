@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -59,14 +60,17 @@ def settings_of(module: nn.Module) -> dict[str, object]:
     }
 
 
-def changed_settings(module: nn.Module, before: Mapping[str, object]) -> set[str]:
-    def is_same(old: object, new: object) -> bool:
-        if isinstance(old, _CONTAINERS) and isinstance(new, _CONTAINERS):
-            return _same_items(old, new)
-        return _is_same(old, new)
+def is_same_setting(old: object, new: object) -> bool:
+    if isinstance(old, _CONTAINERS) and isinstance(new, _CONTAINERS):
+        return _same_items(old, new)
+    return _is_same(old, new) or (inspect.ismethod(old) and old == new)
 
+
+def changed_settings(module: nn.Module, before: Mapping[str, object]) -> set[str]:
     now = {name: value for name, value in vars(module).items() if name not in _NO_SETTINGS}
-    return (now.keys() ^ before.keys()) | {name for name in now if not is_same(before.get(name), now[name])}
+    return (now.keys() ^ before.keys()) | {
+        name for name in now if not is_same_setting(before.get(name), now[name])
+    }
 
 
 @contextlib.contextmanager

@@ -171,27 +171,30 @@ def config_of(program: Program) -> PreTrainedConfig | None:
         return None
     import transformers
 
-    # A config keeps and changes what it is given.
-    fields = json.loads(json.dumps(program.metadata.hf_config))
+    from fxquant.compat.transformers_api import config_from
+
+    fields = program.metadata.hf_config
     model_type = fields.get("model_type", "")
     if model_type in transformers.CONFIG_MAPPING:
         try:
-            return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+            return config_from(transformers.CONFIG_MAPPING[model_type], fields)
         except Exception as error:
             warn(f"This version of transformers refuses the model's config ({error}); using a generic one.")
-    return transformers.PreTrainedConfig.from_dict(fields)
+    return config_from(transformers.PreTrainedConfig, fields)
 
 
 def built_from(program: Program) -> PreTrainedModel:
     """The model on the meta device, if its class is transformers' own. The config may be a stranger's."""
     import transformers
 
+    from fxquant.compat.transformers_api import config_from
+
     cls: type[PreTrainedModel] | None = getattr(transformers, program.metadata.hf_class or "", None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise TypeError("it is not part of transformers")
-    fields = _without_code(program.metadata.hf_config)
+    fields: Any = without_code(program.metadata.hf_config)
     with torch.device("meta"):
-        return cls(cls.config_class.from_dict(fields))
+        return cls(config_from(cls.config_class, fields))
 
 
 def set_generation_config(model: nn.Module, program: Program) -> None:
@@ -201,10 +204,10 @@ def set_generation_config(model: nn.Module, program: Program) -> None:
         model.generation_config = transformers.GenerationConfig.from_dict(copy.deepcopy(fields))
 
 
-def _without_code(value: object) -> object:
+def without_code(value: object) -> object:
     """A config without the fields that can name code or weights on the hub."""
     if isinstance(value, list):
-        return [_without_code(item) for item in value]
+        return [without_code(item) for item in value]
     if isinstance(value, dict):
-        return {key: _without_code(item) for key, item in value.items() if not _NAMES_CODE.search(key)}
+        return {key: without_code(item) for key, item in value.items() if not _NAMES_CODE.search(key)}
     return value

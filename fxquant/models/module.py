@@ -19,6 +19,8 @@ from fxquant.models import calls, hugging_face, module_state, padding
 from fxquant.models.frozen_source import FrozenSource
 from fxquant.models.quantized import QuantizedModel
 
+RUN = "_fxquant_run"  # the attribute of a module that runs a program without having it as a child
+
 
 class ProgramModule(QuantizedModel):
     """Takes ownership of `program`. It is for inference: its weights take no gradients.
@@ -94,9 +96,19 @@ class ProgramModule(QuantizedModel):
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         yield from super().named_parameters(*args, **kwargs)
-        if self.source is not None:  # callers ask the first parameter for a model's device and dtype
-            dtype = min(module_state.compute_dtypes(self.outline), key=str, default=None)
-            yield "empty", nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), requires_grad=False)
+        if self.source is not None:
+            yield "empty", self.anchor()
+
+    def anchor(self) -> nn.Parameter:
+        """An empty one. Callers ask the first parameter for a model's device and dtype."""
+        dtype = min(module_state.compute_dtypes(self.outline), key=str, default=None)
+        return nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), requires_grad=False)
+
+    def read_weight(self, name: str) -> Tensor:
+        """One of the frozen program's. It may be shared, and must not be written to."""
+        return (
+            self.program.weights[name] if self.source is None else self.source.readers[name]().to(self.device)
+        )
 
     def check_mode(self, is_training: bool) -> None:
         if is_training and self.program.metadata.has_training_mode:
@@ -230,9 +242,9 @@ class ProgramModule(QuantizedModel):
         if device.type != "meta":
             graph = {key: new for key, new in given.items() if key.startswith(module_state.WEIGHTS)}
             given |= module_state.map_tied(lambda new: new.to(device).contiguous(), graph)
-        program = module_state.with_entries(self.frozen_program(), given)
+        program = module_state.reloaded(self.frozen_program(), given)
         if self.source is None:
-            self.program.carried = program.carried
+            self.program.carried, self.program.originals = program.carried, program.originals
             return self._set_weights(program.weights)
         lowered = self.source.lower(program)
         lowered.program.metadata = self.program.metadata
@@ -286,11 +298,15 @@ class ProgramModule(QuantizedModel):
         return other
 
 
+def program_modules(model: nn.Module) -> Iterator[ProgramModule]:
+    """The model itself if it is one, and those that its parts run."""
+    runs = (vars(module).get(RUN, module) for module in model.modules())
+    return (run for run in runs if isinstance(run, ProgramModule))
+
+
 def is_lowered(model: nn.Module) -> bool:
     """Whether it, or any part of it, runs on kernels."""
-    return any(
-        isinstance(part, ProgramModule) and part.program.metadata.is_lowered for part in model.modules()
-    )
+    return any(run.program.metadata.is_lowered for run in program_modules(model))
 
 
 def _rebuild(

@@ -44,6 +44,17 @@ def with_entries(program: Program, given: Mapping[str, Tensor]) -> Program:
     )
 
 
+def reloaded(program: Program, given: Mapping[str, Tensor]) -> Program:
+    """As `with_entries`. A state dict does not say how its weights were rewritten, so new ones lose that record."""
+    result, originals, own = with_entries(program, given), program.originals, entries(program)
+    is_rewritten = originals is not None and bool(originals.tensors or originals.changes)
+    if is_rewritten and any(
+        own[key].is_meta or not torch.equal(x.to(own[key].device), own[key]) for key, x in given.items()
+    ):
+        result.originals = None
+    return result
+
+
 def formats_of(program: Program) -> str:
     """A digest of the grids. Codes of one format have the shape and dtype of many another's."""
     readers = program.calls(ops.dequantize_weight, ops.dequantize)

@@ -64,10 +64,18 @@ class Rotation:
     """
 
     def __init__(
-        self, width: int, block: int, generator: torch.Generator | None = None, *, keeps_ones: bool = False
+        self,
+        width: int,
+        block: int,
+        generator: torch.Generator | None = None,
+        *,
+        keeps_ones: bool = False,
+        signs: Tensor | None = None,
     ) -> None:
         self.block, self.mirror = block, None
-        self.signs = torch.ones(width) if generator is None else _signs(width, generator)
+        if signs is None:
+            signs = torch.ones(width) if generator is None else _signs(width, generator)
+        self.signs = signs
         if keeps_ones:
             gap = (hadamard_transform(self.signs.double(), block) - 1).view(-1, block)
             self.mirror = torch.nn.functional.normalize(gap, dim=1, eps=1e-6)
@@ -75,7 +83,14 @@ class Rotation:
     def __call__(self, x: Tensor, axis: int = -1) -> Tensor:
         """Rotates the vectors along `axis`."""
         y = hadamard_transform(x.movedim(axis, -1) * self.signs.to(x), self.block)
-        if self.mirror is not None:
-            blocks, mirror = y.unflatten(-1, (-1, self.block)), self.mirror.to(y)
-            y = (blocks - 2 * (blocks * mirror).sum(dim=-1, keepdim=True) * mirror).flatten(-2)
-        return y.movedim(-1, axis)
+        return self._reflected(y).movedim(-1, axis)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        """Along the last axis."""
+        return hadamard_transform(self._reflected(y), self.block) * self.signs.to(y)
+
+    def _reflected(self, y: Tensor) -> Tensor:
+        if self.mirror is None:
+            return y
+        blocks, mirror = y.unflatten(-1, (-1, self.block)), self.mirror.to(y)
+        return (blocks - 2 * (blocks * mirror).sum(dim=-1, keepdim=True) * mirror).flatten(-2)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,12 +12,14 @@ from torch import Tensor, nn
 
 from fxquant.calibration.storage import Batches
 from fxquant.calibration.strays import Strays
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
 from fxquant.errors import warn
 from fxquant.ir.program import Carried, Event
 from fxquant.ir.runner import AfterPass
 from fxquant.models.hugging_face import device_of
+from fxquant.models.module_calls import Arguments
 from fxquant.models.module_state import StateError
 from fxquant.workflow.running import Run
 
@@ -28,11 +32,44 @@ class Calibrating(nn.Module):
 
     quantization_config: Config
     run: Run
+    original: nn.Module  # the model in float, of the user's class
 
-    if TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        """It has the attributes and methods of its `original`, and learns from the calls that those make of it."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "original" or not hasattr(self.original, name):
+                raise
+        if name in ("save_pretrained", "push_to_hub"):
+            raise AttributeError(f"A prepared model has no {name}. Call fq.convert on it first.")
+        value = getattr(self.original, name)
+        return self._learning(value) if inspect.ismethod(value) else value
 
-        def __getattr__(self, name: str) -> Any:
-            """What it has from the float model, such as `generate` and `config`."""
+    def _learning(self, method: Callable[..., object]) -> Callable[..., object]:
+        model = self.original
+
+        @functools.wraps(method)
+        def learning(*args: object, **kwargs: object) -> object:
+            own, forward, calls = vars(model).get("forward"), model.forward, list[Arguments]()
+
+            @functools.wraps(forward)
+            def noting(*args: object, **kwargs: object) -> object:
+                calls.append(tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
+                return forward(*args, **kwargs)
+
+            vars(model)["forward"] = noting
+            try:
+                result = method(*args, **kwargs)
+            finally:
+                del vars(model)["forward"]
+                if own is not None:
+                    vars(model)["forward"] = own
+            for call in calls:
+                self.learn_from_call(*call)
+            return self if result is model else result
+
+        return learning
 
     @property
     def compute_device(self) -> torch.device:

@@ -17,6 +17,7 @@ from fxquant.calibration.storage import Batches
 from fxquant.calibration.strays import clipped
 from fxquant.config.model import Config
 from fxquant.errors import DataError
+from fxquant.hosts.whole import hosted, with_run
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
@@ -26,6 +27,7 @@ from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.table import LayerTable
 from fxquant.models import as_module
 from fxquant.models.module import ProgramModule
+from fxquant.models.quantized import QuantizedModel
 from fxquant.passes.freeze import Freeze
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.recipes import choice
@@ -49,8 +51,10 @@ class Prepared(Calibrating):
     """A program with its observers.
 
     `is_whole` says that the program is all of a user's model, whose data and result are then checked.
-    Otherwise `table` is the plan of the model that it is a part of.
+    Otherwise `table` is the plan of the model that it is a part of. The result gets the class of the float `model`.
     """
+
+    original: QuantizedModel
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Prepared(Calibrating):
         *,
         is_whole: bool = False,
         table: LayerTable | None = None,
+        model: object = None,
     ) -> None:
         super().__init__()
         self.quantization_config, self.pipeline = config, pipeline
@@ -78,6 +83,7 @@ class Prepared(Calibrating):
         if pipeline.replays_data:
             program = run_passes(program.copy(), [InsertObservers()], Context(config))
         self.float_model = as_module(program)
+        vars(self)["original"] = hosted(model, self.float_model)
         self.register_load_state_dict_post_hook(Prepared._follow_weights)
         self.is_whole, self.is_checked = is_whole, is_whole and self.uses_data
         super().forget()
@@ -91,7 +97,7 @@ class Prepared(Calibrating):
             vars(watcher).update(vars(watcher.blank()))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("graph_module", "program", "config", "generation_config", "device", "dtype"):
+        if name in ("graph_module", "program", "device"):
             return getattr(self.float_model, name)
         if name == "generate" and hasattr(self.float_model, name):
             return self._generate
@@ -134,7 +140,7 @@ class Prepared(Calibrating):
 
     def _follow_weights(self, _: object = None) -> None:
         self.source.weights = {name: self.program.weights[name] for name in self.source.weights}
-        self.source.carried = self.program.carried
+        self.source.carried, self.source.originals = self.program.carried, self.program.originals
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(change, recurse)
@@ -220,8 +226,8 @@ class Prepared(Calibrating):
                     f"{entry.name} holds NaN or infinity, which would reach {layer}. Remove that batch."
                 )
 
-    def convert(self, device: torch.device, after_pass: AfterPass | None) -> ProgramModule:
-        return as_module(self.finish(device, after_pass))
+    def convert(self, device: torch.device, after_pass: AfterPass | None) -> QuantizedModel:
+        return with_run(self.original, as_module(self.finish(device, after_pass)))
 
     def finish(
         self,

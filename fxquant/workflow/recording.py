@@ -55,9 +55,9 @@ class Recording(Calibrating):
         self.probe = acceptance.Probe[int]()
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("config", "generation_config"):
-            return getattr(self.model, name)
-        if name == "generate" and hasattr(self.model, name):
+        if name == "original":
+            return self.model
+        if name == "generate" and hugging_face.is_pretrained_model(self.model) and hasattr(self.model, name):
             return self._generate
         return super().__getattr__(name)
 

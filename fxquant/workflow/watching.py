@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,33 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.analysis.roles import SELECTIONS, Surroundings, continues_trunk
 from fxquant.compat.torch_api import operator_name, tensors_in
+from fxquant.hosts.products import product_operands
 
-_PRODUCTS = ("matmul", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback")
 _SELECTIONS = {overload.overloadpacket.__name__ for overload in SELECTIONS}
-
-
-class Operands(NamedTuple):
-    x: Tensor
-    weight: object
-    bias: object = None
-    transposed: bool = False  # the weight is read as [in, out]
-
-
-def product_operands(
-    function: object, args: Sequence[object], kwargs: Mapping[str, object]
-) -> Operands | None:
-    """None unless the function is a matrix product."""
-    name = operator_name(function)
-    bias = None
-    if name == "addmm" and len(args) == 3 and not kwargs:
-        bias, *args = args
-    elif function is functional.linear:
-        bias = args[2] if len(args) > 2 else kwargs.get("bias")
-    elif name not in _PRODUCTS:
-        return None
-    if len(args) < 2 or not isinstance(args[0], Tensor):
-        return None
-    return Operands(args[0], args[1], bias, function is not functional.linear)
 
 
 @dataclass(eq=False)

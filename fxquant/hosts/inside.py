@@ -1,0 +1,229 @@
+"""What a traced module knows of its own tree: where its tensors went, and whether it is still what was traced."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.compat.torch_api import forward_hooks
+from fxquant.errors import warn
+from fxquant.hosts.tensors import ModelTensors, Slot
+from fxquant.hosts.weights import WeightHandle
+from fxquant.models.float_model import is_same_setting
+from fxquant.models.module import RUN, ProgramModule
+
+PLACE = "_fxquant"
+# Libraries set these freely, and no graph depends on them.
+_NO_SETTINGS = {
+    *("config", "generation_config", "name_or_path", "warnings_issued", "hf_device_map"),
+    *("gradient_checkpointing", "_gradient_checkpointing_func", "_compiled_call_impl", "_is_hf_initialized"),
+}
+_MOST_COPIED_VALUES = 1 << 20  # a larger float tensor, such as a tower's weight, is shared with the program
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_GONE = object()
+
+# The modules whose own `forward` or `generate` is running.
+IN_PYTHON = contextvars.ContextVar[frozenset["Inside"]]("in_python", default=frozenset())
+
+
+class Edit(NamedTuple):
+    """How a module differs from its graph."""
+
+    description: str
+    changes_weights: bool  # a module or a tensor, and not just a setting or a hook
+
+    def __str__(self) -> str:
+        return self.description
+
+
+class Place(NamedTuple):
+    """What each module of the tree knows."""
+
+    inside: Inside
+    path: str
+    slots: dict[str, Slot]
+
+
+def place_of(module: nn.Module) -> Place:
+    return vars(module)[PLACE]
+
+
+class Inside:
+    def __init__(self, root: nn.Module, parts: Mapping[str, nn.Module], *, had_hooks: bool) -> None:
+        """`parts` has the root too. `had_hooks` says that the graph holds hooks of the root's, which it has lost."""
+        self.root, self.parts, self.had_hooks = root, dict(parts), had_hooks
+        self.children = {module: dict(module._modules) for module in parts.values()}
+        self.hooks = {module: _hook_count(module) for module in parts.values() if module is not root}
+        self.settings: dict[tuple[nn.Module, str], object] = {}  # as they were before they were first set
+        self.given: dict[tuple[nn.Module, str], Tensor | None] = {}  # the tensors that were handed out or set
+        self.training: set[nn.Module] = set()
+        self.shared: list[object] = []  # attributes that cannot be copied
+        self.is_open, self.said = False, set[str]()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @property
+    def run(self) -> ProgramModule:
+        return vars(self.root)[RUN]
+
+    @property
+    def has_python(self) -> bool:
+        """Whether the class's own `forward` can stand in for the graph."""
+        return self.run.outline.originals is not None and not self.had_hooks
+
+    def say(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warn(message)
+
+    # Tensors
+
+    @functools.cached_property
+    def _tensors(self) -> ModelTensors:
+        return ModelTensors(self.run)
+
+    def tensor(self, module: nn.Module, name: str) -> Tensor | None:
+        if (module, name) in self.given:
+            return self.given[module, name]
+        slot = place_of(module).slots[name]
+        original = self._tensors.read(slot)
+        if isinstance(original, WeightHandle):
+            return original
+        tied = (x for (m, n), x in self.given.items() if slot.is_tied and _slot(m, n) == slot.first_name)
+        self.given[module, name] = own = next(tied, None)
+        if own is None:
+            with torch.inference_mode(False):
+                own = (
+                    original.detach().clone()
+                    if original.numel() <= _MOST_COPIED_VALUES
+                    else original.detach()
+                )
+                self.given[module, name] = (
+                    nn.Parameter(own, requires_grad=False) if slot.is_parameter else own
+                )
+        return self.given[module, name]
+
+    def set_tensor(self, module: nn.Module, name: str, value: Tensor | None) -> None:
+        """Libraries tie a weight again, or put it back, and that changes nothing."""
+        self._show(False)
+        if isinstance(value, WeightHandle) and value.label == place_of(module).slots[name].first_name:
+            self.given.pop((module, name), None)
+        else:
+            self.given[module, name] = value
+
+    def follow_run(self, edited: Mapping[tuple[nn.Module, str], Tensor | None]) -> None:
+        """After the program's weights were moved or replaced. `edited` is from before that."""
+        vars(self).pop("_tensors", None)
+        self.given = dict(edited)
+        for key, tensor in edited.items():
+            if isinstance(tensor, nn.Parameter):
+                tensor.data = tensor.data.to(self.run.device)
+            elif tensor is not None:
+                self.given[key] = tensor.to(self.run.device)
+
+    def edited_tensors(self) -> dict[tuple[nn.Module, str], Tensor | None]:
+        self._show(False)
+        return {key: self.given[key] for key in self._edited_keys()}
+
+    def _edited_keys(self) -> Iterator[tuple[nn.Module, str]]:
+        for (module, name), own in list(self.given.items()):
+            if _differs(own, self._tensors.read(place_of(module).slots[name])):
+                yield module, name
+
+    def update_tables(self) -> None:
+        """While modules or tensors differ from the graph's, as with an adapter, the float tensors are registered.
+
+        They can then be trained and loaded. Otherwise the model's state is its program's alone.
+        """
+        edit = self.edit()
+        self._show(edit is not None and edit.changes_weights)
+
+    def _show(self, is_open: bool) -> None:
+        if is_open == self.is_open:
+            return
+        self.is_open = is_open
+        for module in self.parts.values():
+            for name, slot in place_of(module).slots.items():
+                table: dict[str, Any] = module._parameters if slot.is_parameter else module._buffers
+                if not is_open:
+                    if name in table:
+                        self.given[module, name] = table.pop(name)
+                elif not isinstance(tensor := self.tensor(module, name), WeightHandle):
+                    table[name] = tensor
+
+    # Edits
+
+    def note_setting(self, module: nn.Module, name: str, value: object = _GONE) -> None:
+        """Before the attribute is set or deleted."""
+        if name == "training":
+            (self.training.add if value else self.training.discard)(module)
+        elif name not in _NO_SETTINGS and name not in module._modules and self not in IN_PYTHON.get():
+            is_wrapped = module is self.root and name == "forward"  # the wrapper calls ours
+            if not is_wrapped and (module, name) not in self.settings and hasattr(module, name):
+                self.settings[module, name] = getattr(module, name)
+
+    def edit(self) -> Edit | None:
+        """It is asked at each call, so the common answer is quick."""
+        children, hooks = self._tables
+        stamp = (list(itertools.chain.from_iterable(children)), sum(map(len, hooks)))
+        if vars(self).get("_stamp") != stamp:
+            vars(self).update(_stamp=stamp, _tree_edit=self._edit_of_tree())
+        tree: Edit | None = vars(self)["_tree_edit"]
+        if tree is not None and tree.changes_weights:
+            return tree
+        # No values can be compared while tracing.
+        if self.given and not torch.compiler.is_exporting() and (key := next(self._edited_keys(), None)):
+            return Edit(f"{self._path(*key)} was changed, or is being trained", True)
+        for (module, name), old in self.settings.items():
+            if not is_same_setting(old, getattr(module, name, _GONE)):
+                return Edit(
+                    f"{self._path(module, name)} was changed", isinstance(old, Tensor) or name[:1] == "_"
+                )
+        return tree
+
+    @functools.cached_property
+    def _tables(self) -> tuple[list[Any], list[Any]]:
+        children = [module._modules.values() for module, own in self.children.items() if own]
+        return children, [table for module in self.hooks for table in forward_hooks(module)]
+
+    def _edit_of_tree(self) -> Edit | None:
+        for module, children in self.children.items():
+            names = {**children, **module._modules} if isinstance(module, _CONTAINERS) else children
+            for name in names:
+                if module._modules.get(name) is not children.get(name):
+                    return Edit(f"{self._path(module, name)} was replaced, as by an adapter", True)
+        for module, count in self.hooks.items():
+            if _hook_count(module) != count:
+                return Edit(f"the hooks of {place_of(module).path} were changed", False)
+        return None
+
+    def _path(self, module: nn.Module, name: str) -> str:
+        return f"{place_of(module).path}.{name}".lstrip(".")
+
+
+def _differs(own: Tensor | None, original: Tensor) -> bool:
+    if (
+        own is None
+        or own.requires_grad
+        or isinstance(original, WeightHandle)
+        or own.dtype is not original.dtype
+    ):
+        return True
+    return not (own.is_meta or torch.equal(own, original))
+
+
+def _slot(module: nn.Module, name: str) -> str:
+    return place_of(module).slots[name].first_name
+
+
+def _hook_count(module: nn.Module) -> int:
+    """transformers hooks its layers for good at the first call for hidden states, and those hooks are then idle."""
+    hooks = (hook for table in forward_hooks(module) for hook in table.values())
+    return sum(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)

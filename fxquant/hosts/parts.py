@@ -1,0 +1,133 @@
+"""The modules of a traced tree. Each is of a subclass of its own class, and finds its tensors in the program."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import InputError
+from fxquant.hosts.inside import PLACE, Place, place_of
+from fxquant.hosts.weights import WeightHandle
+
+
+class Part(nn.Module):
+    """It comes before the user's class, so it adds no public name that the class could have too."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        """A container makes its slices by calling its class, and those are plain modules."""
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        place: Place | None = vars(self).get(PLACE)  # a copy has none yet
+        if place and name in place.slots and not (name in self._parameters or name in self._buffers):
+            return place.inside.tensor(self, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        place = place_of(self)
+        if name in place.slots and isinstance(value, Tensor | None):
+            return place.inside.set_tensor(self, name, value)
+        place.inside.note_setting(self, name, value)
+        return super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        place = place_of(self)
+        if name in place.slots:
+            raise InputError(
+                f"{place.slots[name].name} cannot be deleted from a quantized model. Set a new one."
+            )
+        place.inside.note_setting(self, name)
+        super().__delattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *place_of(self).slots})
+
+    # A class's own versions of these would look for the tensors that are gone.
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return nn.Module._apply(self, change, recurse)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        nn.Module._save_to_state_dict(self, *args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        nn.Module._load_from_state_dict(self, *args)
+
+
+class Inner(Part):
+    """A module below the traced one. Taken alone, it is a float module with the dequantized weights."""
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Modules read their dtype and device off the first."""
+        for module in self.modules() if recurse else [self]:
+            slots = place_of(module).slots if isinstance(module, Inner) else {}
+            names = {
+                **module._parameters,
+                **{name: slot for name, slot in slots.items() if slot.is_parameter},
+            }
+            yield from (x for name in names if (x := getattr(module, name)) is not None)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs.get("destination") is not None:  # its root is asking
+            return nn.Module.state_dict(self, *args, **kwargs)
+        return copy.deepcopy(self).state_dict(**kwargs)
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        run = place_of(self).inside.run
+        run.check_change(change)
+        if change(probe := torch.empty(0, device=run.device)).device != probe.device:
+            raise InputError(
+                f"{place_of(self).path} shares one graph with the model around it. Move that as a whole."
+            )
+        return super()._apply(change, recurse)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:
+        place, state = place_of(self), dict(vars(self))
+        if id(place.inside) in memo:  # all of the tree is being copied
+            other = memo[id(self)] = object.__new__(type(self))
+            vars(other).update(copy.deepcopy(state, memo))
+            return other
+        alone = memo[id(self)] = object.__new__(own_class(self))
+        del state[PLACE]
+        vars(alone).update(copy.deepcopy(state, memo))
+        for name, slot in place.slots.items():
+            value = getattr(self, name)
+            if isinstance(value, WeightHandle):
+                value = nn.Parameter(value.tensor().clone(), requires_grad=False)
+            (alone._parameters if slot.is_parameter else alone._buffers)[name] = copy.deepcopy(value, memo)
+        return alone
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return same, (copy.deepcopy(self),)
+
+
+def same(value: object) -> object:
+    return value
+
+
+def own_class(module: nn.Module) -> Any:
+    """The user's."""
+    return type(module).__bases__[-1] if isinstance(module, Part) else type(module)
+
+
+def subclass(mixin: type, cls: type) -> type[Part]:
+    return _subclass(mixin, cls)
+
+
+@functools.cache
+def _subclass(mixin: Any, cls: Any) -> type[Part]:
+    # transformers looks its tables up by these names, and reads what `forward` takes.
+    members: dict[str, object] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    if mixin.forward is not nn.Module.forward:
+
+        @functools.wraps(cls.forward)
+        def forward(self: Part, *args: object, **kwargs: object) -> object:
+            return mixin.forward(self, *args, **kwargs)
+
+        members["forward"] = forward
+    return type(cls.__name__, (mixin, cls), members)

@@ -1,0 +1,125 @@
+"""The result for a model that traces whole."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Self
+
+from torch import fx, jit, nn
+
+from fxquant import libraries
+from fxquant.compat.torch_api import is_compiled
+from fxquant.errors import LoadError, first_line, warn
+from fxquant.hosts.copying import weightless_copy
+from fxquant.hosts.inside import place_of
+from fxquant.hosts.parts import own_class
+from fxquant.hosts.traced import Traced, install, run_of
+from fxquant.ir.program import Program
+from fxquant.models import hugging_face
+from fxquant.models.float_model import module_classes
+from fxquant.models.module import ProgramModule
+from fxquant.models.quantized import QuantizedModel
+
+_CONFIGS = ("config", "generation_config")
+
+
+class GraphModel(Traced, QuantizedModel):
+    """It also has the attributes of its program's module, where the user's class has none of that name."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or not hasattr(run_of(self), name):
+                raise
+        return getattr(run_of(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _CONFIGS:
+            self._share_configs()
+
+    def _share_configs(self) -> None:
+        run = run_of(self)
+        vars(run).update(
+            {name: vars(self)[name] for name in _CONFIGS if name in vars(self) and name in vars(run)}
+        )
+
+    def _restored(self) -> Self:
+        self._share_configs()
+        return super()._restored()
+
+    def extra_repr(self) -> str:
+        return "\n".join(filter(None, ["quantized, as one graph", run_of(self).extra_repr()]))
+
+
+class GeneratingModel(GraphModel):
+    """The graph has its own `generate`, which keeps the state on kernels."""
+
+    def generate(self, *args: object, **kwargs: object) -> Any:
+        return self._answer(
+            lambda: run_of(self).generate(*args, **kwargs),
+            lambda: own_class(self).generate(self, *args, **kwargs),
+            [*args, *kwargs.values()],
+            may_retry=kwargs.get("streamer") is None,  # it would be sent the prompt twice
+        )
+
+
+def hosted(model: object, run: ProgramModule) -> QuantizedModel:
+    """A copy of the float `model` that runs `run`. What has no Python of its own gives `run` itself."""
+    if (
+        not isinstance(model, nn.Module)
+        or isinstance(model, fx.GraphModule | jit.ScriptModule)
+        or is_compiled(model)
+    ):
+        return run
+    # A subclass's own generate() must run, and calls the graph at each step.
+    generates = hasattr(run, "generate") and own_class(model).generate.__module__.startswith("transformers.")
+    try:
+        shell, shared = weightless_copy(model)
+        hugging_face.forget_folder(shell)
+        if "generation_config" in vars(run):
+            vars(shell)["generation_config"] = run.generation_config
+        host = install(shell, run, GeneratingModel if generates else GraphModel)
+    except Exception as error:
+        warn(
+            f"The result lacks the model's methods and attributes, as it cannot be copied: {first_line(error)}."
+        )
+        return run
+    place_of(host).inside.shared = shared
+    return host._restored()
+
+
+def with_run(model: QuantizedModel, run: ProgramModule) -> QuantizedModel:
+    """A copy of what `hosted` gave, with all that was done to it, that runs `run`."""
+    return copy.deepcopy(model, {id(run_of(model)): run}) if isinstance(model, GraphModel) else run
+
+
+def loaded(run: ProgramModule, model: nn.Module | None) -> QuantizedModel:
+    """A saved graph in its class, which `model` supplies, or else its library builds."""
+    metadata = run.program.metadata
+    if model is not None:
+        check_modules(run.program, model)
+    elif (metadata.hf_class or metadata.library) and not metadata.is_patched:
+        try:
+            model = check_modules(run.program, libraries.built_from(run.program))
+        except Exception as error:
+            warn(
+                f"The loaded model has only its graph ({first_line(error)}). For its methods, pass model= too."
+            )
+    return hosted(model, run)
+
+
+def check_modules(program: Program, model: nn.Module) -> nn.Module:
+    """Classes are compared by their names alone, as a script's module is `__main__` only while it runs."""
+    saved, given = (
+        {path: classes[0].rpartition(".")[2] for path, classes in table.items() if classes}
+        for table in (program.module_classes, module_classes(model))
+    )
+    for path in (*saved, *given, *program.regions):
+        if path not in given or saved.get(path) != given[path]:
+            raise LoadError(
+                f"The saved model has {saved.get(path, 'no module')} at {path!r}, and the float model has "
+                f"{given.get(path, 'none')}"
+            )
+    return model
