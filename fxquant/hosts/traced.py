@@ -197,15 +197,19 @@ def install(
     kind: type[Kind],
     prefix: str = "",
     others: Container[nn.Module] = (),
+    *,
+    holds_hooks: bool = True,
 ) -> Kind:
     """Makes `module`, a copy that is ours to change, run `run`. It drops its tensors, of which it needs only the types.
 
     `prefix` is its path in the model whose names the program has. Its children among `others` are left alone.
+    Its own hooks go too, unless the graph was traced without them.
     """
-    parts, had_hooks = dict(_own_modules(module, prefix, others, set())), is_hooked(module)
-    for table in forward_hooks(module):
-        table.clear()
-    vars(module).pop("forward", None)
+    parts, had_hooks = dict(_own_modules(module, prefix, others, set())), holds_hooks and is_hooked(module)
+    if had_hooks:
+        for table in forward_hooks(module):
+            table.clear()
+        vars(module).pop("forward", None)
     classes = {part: subclass(kind if part is module else Inner, type(part)) for part in parts.values()}
     inside = Inside(module, parts, had_hooks=had_hooks)
     names: dict[int, list[str]] = collections.defaultdict(list)
