@@ -14,11 +14,12 @@ from fxquant import libraries
 from fxquant.errors import CaptureError
 from fxquant.frontends.torch import carrying, diffusion, general, parts, tracing
 from fxquant.frontends.torch.recorded import Call
+from fxquant.ir.originals import Originals
 from fxquant.ir.program import Program
 from fxquant.ir.runner import announce
 from fxquant.libraries.diffusers import Diffusers
 from fxquant.models import calls, hugging_face, module_state
-from fxquant.models.module import ProgramModule
+from fxquant.models.module import program_modules
 from fxquant.runs.modes import ordinary_weights
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
         raise CaptureError(
             f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
         )
-    if not holds_programs and any(isinstance(module, ProgramModule) for module in model.modules()):
+    if not holds_programs and any(program_modules(model)):
         raise CaptureError("This model has been through fxquant already. Start from the float model.")
     with tracing.capturing(model), ordinary_weights(model):
         if hugging_face.is_causal_lm(model) and len(args) <= 3 and set(kwargs) <= _TEXT_ARGUMENTS:
@@ -72,6 +73,8 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
             trace = diffusion.capture_diffusers if Diffusers().owns(model) else general.capture_module
             program = trace(model, args, dict(kwargs))
     program.metadata = libraries.describe(model, program.metadata)
+    if not any(program_modules(model)):
+        program.originals = Originals.of(model, {name for x in program.origins.values() for name in x.names})
     _finish(program)
     carrying.carry(model, program)
     announce(program.events)
