@@ -6,6 +6,7 @@ The chain stays Python, as the features depend on the call. The transformer in i
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import re
 import tempfile
@@ -62,7 +63,8 @@ class SentenceTransformers(Library):
         return True
 
     def describe(self, model: BaseModel, metadata: Metadata) -> Metadata:
-        return super().describe(model, hugging_face.describe(model.transformers_model, metadata))
+        facts = super().describe(model, hugging_face.describe(model.transformers_model, metadata))
+        return dataclasses.replace(facts, in_embedder=True)
 
     def blueprint(self, model: BaseModel) -> JsonObject:
         return {"class": class_name(type(model))}

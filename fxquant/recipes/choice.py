@@ -31,14 +31,15 @@ def uses_data(annotated: Program, config: Config) -> bool:
 
 def fixed_algorithms(annotated: Program, config: Config) -> list[AlgoConfig]:
     """What a preset runs before `best_algorithms`, and never undoes."""
-    is_wanted = annotated.signature.is_file and config.runs_online_ops and _has_narrow_products(annotated)
-    return [_SMALL_ROTATION] if is_wanted else []
-
-
-def _has_narrow_products(program: Program) -> bool:
-    """Whether dynamic inputs meet the 7-bit weights that ONNX Runtime's fast kernel needs."""
-    plans = [plan_of(node) for node in layer_nodes(program) if kind_of(node) == "linear"]
-    return any(p.input and p.input.is_dynamic and p.weight and p.weight.grid.reduce_range for p in plans)
+    plans = [plan_of(node) for node in layer_nodes(annotated) if kind_of(node) == "linear"]
+    pairs = [(plan.input, plan.weight) for plan in plans if plan.input and plan.weight]
+    # ONNX Runtime's fast kernel needs 7-bit weights.
+    is_narrow = annotated.signature.is_file and any(x.is_dynamic and w.grid.reduce_range for x, w in pairs)
+    # A short text's vector is mostly that of its special tokens, whose outliers set the scales.
+    is_exposed = annotated.metadata.in_embedder and any(
+        x.grid.format.is_integer and x.grid.format.bits == 8 for x, _ in pairs
+    )
+    return [_SMALL_ROTATION] if config.runs_online_ops and (is_narrow or is_exposed) else []
 
 
 def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:

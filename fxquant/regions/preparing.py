@@ -104,6 +104,7 @@ def prepare_regions(
     front, rest = pipeline.cut(before="annotate")
     for program in programs.values():
         program.scratch, program.metadata.in_language_model = source.scratch, found.table.is_causal_lm
+        program.metadata.in_embedder = host.metadata.in_embedder
         run_passes(program, front, Context(config, device=program.device), after_pass, announces=False)
     table = settle(
         table_of(list(programs.values()), dataclasses.replace(found.table, carried=host.carried)), config
