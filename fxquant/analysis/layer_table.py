@@ -102,6 +102,8 @@ def _entry(program: Program, node: fx.Node, layer: Layer, graph: object) -> Laye
         entry.reads_residual = is_residual(source)
     elif layer.kind == "experts":
         entry.why_activations_stay_float = "its weights are gathered"
+    elif layer.kind == "recurrent":
+        entry.why_activations_stay_float = "it multiplies a recurrence's own state"
     return entry
 
 

@@ -137,6 +137,8 @@ def is_erased(node: fx.Node) -> bool:
 
 # Tracing
 
+RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and `nn.GRU` look up "lstm" and "gru" at each call
+
 
 @contextlib.contextmanager
 def _setting(owner: object, name: str, value: object) -> Iterator[None]:

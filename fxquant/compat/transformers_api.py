@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Older versions, and models with code of their own, use the second name.
 CACHE_NAMES = ("cache", "past_key_values")
+_STATE_SPACE_CACHE = "cache_params"  # in older versions, for a model with no attention
 
 
 @functools.cache
@@ -34,7 +35,7 @@ def cache_name() -> str:
 def cache_argument(model: nn.Module) -> str | None:
     """The name under which this model's `forward` takes a KV cache, if it does."""
     parameters = inspect.signature(model.forward).parameters
-    return next((name for name in CACHE_NAMES if name in parameters), None)
+    return next((name for name in (*CACHE_NAMES, _STATE_SPACE_CACHE) if name in parameters), None)
 
 
 def cache_in(output: ModelOutput) -> Cache | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,18 +58,30 @@ def plain_cache(config: PreTrainedConfig) -> DynamicCache:
 
 @contextlib.contextmanager
 def without_writes(cache: DynamicCache) -> Iterator[None]:
-    """Makes a convolution's state follow from the old one, which the model would otherwise overwrite.
-
-    That is how the library keeps a cache that it may have to roll back.
-    """
+    """Makes each state that is replaced follow from the old one, which the model would otherwise overwrite."""
     layers = [layer for layer in cache.layers if isinstance(layer, LinearAttentionCacheLayerMixin)]
     for layer in layers:
-        layer.activate_past_recording()
+        layer.activate_past_recording()  # as for a cache that may be rolled back, which does it for convolutions
+        layer.update_recurrent_state = functools.partial(_set_recurrent_state, layer)
     yield
     for layer in layers:
         for index, width in layer.conv_kernel_size.items():
             if width is not None:
                 layer.conv_states[index] = layer.conv_states[index][..., -width:]
+
+
+def _set_recurrent_state(
+    layer: LinearAttentionLayer, state: Tensor, state_idx: int = 0, **_: object
+) -> Tensor:
+    layer.recurrent_states[state_idx] = state
+    return state
+
+
+def length_of(cache: DynamicCache) -> int:
+    """How many tokens it covers. Older versions count them only in a layer of attention."""
+    if any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
+        return int(cache.get_seq_length())
+    return max((int(getattr(layer, "cumulative_length_linear", 0)) for layer in cache.layers), default=0)
 
 
 def is_recording(cache: DynamicCache) -> bool:

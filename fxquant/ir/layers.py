@@ -23,7 +23,7 @@ from fxquant.numerics.tensor import QuantizedTensor
 # Leaves an int32 accumulator room for the sum of products.
 LARGEST_BIAS_CODE = 2**30
 
-Kind = Literal["linear", "conv", "conv_transpose", "embedding", "experts", "matmul"]
+Kind = Literal["linear", "conv", "conv_transpose", "embedding", "experts", "recurrent", "matmul"]
 
 # Each layer operator's kind, and the torch.nn class under which type rules know it.
 LAYER_OPS: dict[Any, tuple[Kind, str]] = {
@@ -42,6 +42,7 @@ LAYER_OPS: dict[Any, tuple[Kind, str]] = {
     aten.embedding_bag.padding_idx: ("embedding", "EmbeddingBag"),
     ops.expert_linear: ("experts", "Linear"),
     ops.expert_weights: ("experts", "Linear"),
+    ops.recurrent_weight: ("recurrent", "Linear"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Our operators, under `torch.ops.fxquant`. Each takes its grid in the short form of `Grid.parse`."""
+"""Our operators, under `torch.ops.fxquant`. Those that round take their grid in the short form of `Grid.parse`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.numerics import cache_rows, formats, packing
+from fxquant.numerics import cache_rows, formats, packing, recurrences
 from fxquant.numerics import grid as grids
 from fxquant.numerics.fitting import fake_quantize_dynamic
 from fxquant.numerics.grid import Grid, QParams
@@ -17,13 +17,20 @@ from fxquant.numerics.hadamard import hadamard_transform
 aten = torch.ops.aten
 _LIBRARY = torch.library.Library("fxquant", "FRAGMENT")
 _PARAMS = ", ".join(f"Tensor? {name}=None" for name in QParams._fields)
+Results = Tensor | tuple[Tensor, ...]
 
 # The Python function behind each operator. Unlike the operators, autograd can see through these.
-REFERENCE: dict[object, Callable[..., Tensor]] = {}
+REFERENCE: dict[object, Callable[..., Results]] = {}
 
 
-def _operator(name: str, arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+def _operator(
+    name: str,
+    arguments: str,
+    run: Callable[..., Results],
+    fake: Callable[..., Results],
+    results: str = "Tensor",
+) -> Any:
+    _LIBRARY.define(f"{name}({arguments}) -> {results}")
     _LIBRARY.impl(name, lambda *args: _fresh(run(*args), args[0]), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxquant::{name}", fake, lib=_LIBRARY)
     overload = getattr(torch.ops.fxquant, name).default
@@ -31,8 +38,10 @@ def _operator(name: str, arguments: str, run: Callable[..., Tensor], fake: Calla
     return overload
 
 
-def _fresh(result: Tensor, source: Tensor) -> Tensor:
+def _fresh(result: Results, source: Tensor) -> Results:
     """An operator's result must be contiguous, as its fake says, and no alias of its input."""
+    if isinstance(result, tuple):
+        return tuple(part.contiguous() for part in result)
     return result.clone(memory_format=torch.contiguous_format) if result is source else result.contiguous()
 
 
@@ -57,6 +66,14 @@ def _expert_linear(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Ten
 
 def _expert_linear_type(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Tensor:
     return x @ weight.mT if ends is None else x.new_empty(x.shape[0], weight.shape[1])
+
+
+def _recurrence_type(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Results:
+    return _same_type(value), _same_type(others[-1])
+
+
+def _for_each_token(gates: Tensor, hidden: Tensor) -> Tensor:
+    return hidden.new_empty(gates.shape[0], *hidden.shape)
 
 
 # Static quantization of an activation: unpacked codes in the shape of `x`, and back.
@@ -112,3 +129,33 @@ expert_linear = _operator(
 )
 # The identity. It marks [experts, out, in] weights that the model gathers from, as a weight-only layer.
 expert_weights = _operator("expert_weights", "Tensor weight", lambda weight: weight, _same_type)
+# Recurrences, as `numerics.recurrences` defines them.
+delta_rule = _operator(
+    "delta_rule",
+    "Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor beta, Tensor state",
+    recurrences.delta_rule,
+    _recurrence_type,
+    "(Tensor, Tensor)",
+)
+selective_scan = _operator(
+    "selective_scan",
+    "Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor state",
+    recurrences.selective_scan,
+    _recurrence_type,
+    "(Tensor, Tensor)",
+)
+lstm = _operator(
+    "lstm",
+    "Tensor gates, Tensor weight, Tensor hidden, Tensor cell, Tensor? projection=None",
+    recurrences.lstm,
+    lambda gates, weight, hidden, cell, *_: (_for_each_token(gates, hidden), _same_type(cell)),
+    "(Tensor, Tensor)",
+)
+gru = _operator(
+    "gru",
+    "Tensor gates, Tensor weight, Tensor hidden, Tensor? bias=None",
+    recurrences.gru,
+    lambda gates, weight, hidden, *_: _for_each_token(gates, hidden),
+)
+# The identity. It marks an [out, in] matrix that a recurrence multiplies its own state by, as a weight-only layer.
+recurrent_weight = _operator("recurrent_weight", "Tensor weight", lambda weight: weight, _same_type)

@@ -89,7 +89,7 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
             )
         if cache is not None and self._replaces_state and transformers_cache.is_recording(cache):
             raise InputError(_NO_ROLLBACK)
-        if cache is None or not (length := int(cache.get_seq_length())):
+        if cache is None or not (length := transformers_cache.length_of(cache)):
             return signature.initial_state(batch, self.device), 0
         held = transformers_cache.contents(cache)
         expected = list(zip(self._cache_writer.places, signature.state_types(batch, length), strict=True))

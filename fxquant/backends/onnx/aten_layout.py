@@ -174,6 +174,26 @@ def _slice(
     )
 
 
+@rule(aten.slice_scatter.default)
+def _slice_scatter(
+    call: NodeTranslation, x: Value, part: Value, axis: int, start: Size | None, end: Size | None, step: Size
+) -> Value:
+    places = _slice(call, call.graph.range(x.size(axis)), 0, start, end, step).then("Unsqueeze", [1])
+    whole, part = (item.swap(0, axis, x.rank) for item in (x, call.cast(part)))
+    return whole.then("ScatterND", places, part).swap(0, axis, x.rank)
+
+
+@rule(aten.select_scatter.default)
+def _select_scatter(call: NodeTranslation, x: Value, part: Value, axis: int, index: Size) -> Value:
+    start = call.cast(index, INT64) % x.size(axis)
+    return _slice_scatter(call, x, part.then("Unsqueeze", [axis]), axis, start, start + 1, 1)
+
+
+@rule(aten.copy.default)
+def _copy_into(call: NodeTranslation, x: Value, source: Value, non_blocking: bool) -> Value:
+    return call.cast(source).then("Expand", x.sizes())
+
+
 @rule(aten.flip.default)
 def _flip(call: NodeTranslation, x: Value, axes: list[int]) -> Value:
     count = len(axes)

@@ -31,7 +31,16 @@ from fxquant.ir.program import Program
 from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, sample_shape
 
 # Importing these fills the tables of rules.
-for _rules in ("aten_layout", "aten_math", "aten_nn", "aten_pools", "activations", "weights", "layers"):
+for _rules in (
+    "aten_layout",
+    "aten_math",
+    "aten_nn",
+    "aten_pools",
+    "activations",
+    "weights",
+    "layers",
+    "recurrences",
+):
     importlib.import_module(f"{__package__}.{_rules}")
 
 

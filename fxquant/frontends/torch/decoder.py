@@ -20,7 +20,7 @@ from transformers import DynamicCache, PreTrainedModel
 from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
-from fxquant.frontends.torch import blame, guarding, probes, tracing
+from fxquant.frontends.torch import blame, guarding, probes, recurrences, tracing
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
 from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
@@ -93,13 +93,11 @@ def _find_state(model: PreTrainedModel) -> dict[State, Input]:
     if not transformers_api.takes_dynamic_cache(model) or not (argument := cache_argument(model)):
         raise TypeError("it takes no DynamicCache")
     cache, ids = transformers_cache.plain_cache(model.config), hugging_face.sample_tokens(model, 2, 5)
-    with tracing.shapes_only(ids.is_meta):
+    with recurrences.substituted(model), tracing.shapes_only(ids.is_meta):
         model(input_ids=ids, use_cache=True, **{argument: cache})
     found, seen = {}, Counter[transformers_cache.Place]()
     for (layer, kind), tensor in transformers_cache.contents(cache):
-        if kind == "recurrent":  # tracing would take minutes to unroll its loop, for one length
-            raise TypeError(f"layer {layer} is a recurrence")
-        axis = None if kind == "conv" else KV_AXIS
+        axis = KV_AXIS if kind in ("key", "value") else None
         dims: list[int | str] = ["batch", *tensor.shape[1:]]
         if len(tensor) != len(ids) or (axis and (tensor.dim() != 4 or dims[axis] != ids.shape[1])):
             raise TypeError(f"layer {layer} keeps a {kind} tensor of shape {tuple(tensor.shape)}")
@@ -108,8 +106,8 @@ def _find_state(model: PreTrainedModel) -> dict[State, Input]:
         name = f"past_{layer}_{kind}{seen[layer, kind] or ''}"
         seen[layer, kind] += 1
         found[State(name, layer, kind, axis)] = Input(name, tensor.dtype, tuple(dims))
-    if all(state.axis is None for state in found):
-        raise TypeError("no layer keeps keys and values")
+    if not found:
+        raise TypeError("it keeps nothing in its cache")
     return found
 
 
@@ -122,6 +120,7 @@ class _Decoder:
         self.model, self.position_rule = model, position_rule
         self.flat = tracing.FlatModel(model, self._call)
         self.writer = transformers_cache.CacheWriter((state.layer, state.kind) for state in past)
+        self.forgotten: set[State] = set()  # the model starts these from zeros in a step of several tokens
         own = DecoderInputs(
             Input("input_ids", torch.int64, ("batch", "length")),
             Input("attention_mask", torch.int64, ("batch", "total" if past else "length")),
@@ -142,7 +141,8 @@ class _Decoder:
         if not past:
             return [self._logits(step, None)]
         cache = DynamicCache()
-        cached = next(x.shape[s.axis] for s, x in zip(self.signature.states, past, strict=True) if s.axis)
+        lengths = (x.shape[s.axis] for s, x in zip(self.signature.states, past, strict=True) if s.axis)
+        cached = next(lengths, step.attention_mask.shape[1] - step.input_ids.shape[1])
         if cached == 0:  # the model's own start, to which the graph's zeros must be equal
             self.writer.clear(cache)
         else:
@@ -160,7 +160,10 @@ class _Decoder:
             options["position_ids"] = step.position_ids
         if hugging_face.accepts(self.model, "logits_to_keep"):
             options["logits_to_keep"] = step.logits_to_keep
-        logits = self.model(input_ids=step.input_ids, attention_mask=step.attention_mask, **options).logits
+        mask = step.attention_mask
+        if cache is not None and not any(state.axis for state in self.signature.states):
+            mask = mask[:, -step.input_ids.shape[1] :]  # with no attention, a model may take no more
+        logits = self.model(input_ids=step.input_ids, attention_mask=mask, **options).logits
         return logits if "logits_to_keep" in options else logits[:, step.logits_to_keep]
 
     def _inputs(self, sizes: probes.Sizes, *, padded: bool = False) -> list[Tensor]:
@@ -171,10 +174,13 @@ class _Decoder:
         mask[1:, : min(2, cached + length - 1)] = not padded
         keep = torch.arange(-sizes["kept"], 0, device=ids.device) % length
         generator = torch.Generator().manual_seed(0)
-        past = [
-            (torch.randn(shape, generator=generator) if cached else torch.zeros(shape)).to(ids.device, dtype)
-            for shape, dtype in self.signature.state_types(batch, cached)
-        ]
+        past = []
+        for state, (shape, dtype) in zip(
+            self.signature.states, self.signature.state_types(batch, cached), strict=True
+        ):
+            is_read = cached and (length == 1 or state not in self.forgotten)
+            values = torch.randn(shape, generator=generator) if is_read else torch.zeros(shape)
+            past.append(values.to(ids.device, dtype))
         return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
 
     def check_state(self) -> None:
@@ -191,6 +197,12 @@ class _Decoder:
         if not relative_error([logits], [self._logits(step, cache)]) <= 1e-5:
             raise TypeError("it keeps more between steps than its cache's tensors")
 
+    def _program(self, exported: ExportedProgram, signature: Signature) -> Program:
+        program = tracing.to_program(exported, self.model, signature)
+        program.metadata.position_rule = self.position_rule
+        self.forgotten = recurrences.resume_scans(program)
+        return program
+
     def _outline(self) -> Program | None:
         """A graph for one size only, which is several times quicker to trace. A model with no values needs no more.
 
@@ -199,8 +211,7 @@ class _Decoder:
         sizes = _sizes(*_SECOND)
         tensors, signature = self._inputs(sizes), dataclasses.replace(self.signature, probes=(sizes, sizes))
         exported = tracing.export(self.flat, tensors, [[] for _ in tensors])
-        program = tracing.to_program(exported, self.model, signature)
-        program.metadata.position_rule = self.position_rule
+        program = self._program(exported, signature)
         cuts = program.calls(torch.ops.aten.slice.Tensor)
         return None if any(program.constant(cut.args[0]) is not None for cut in cuts) else program
 
@@ -212,8 +223,7 @@ class _Decoder:
             [axis for axis, dim in enumerate(e.dims) if isinstance(dim, str)] for e in signature.inputs
         ]
         exported = tracing.export(self.flat, traced, dynamic)
-        program = tracing.to_program(exported, self.model, signature)
-        program.metadata.position_rule = self.position_rule
+        program = self._program(exported, signature)
         program.example = self._inputs(_sizes(2, 9, 0))
         if program.device.type != "meta":
             self._settle_sizes(program, exported)

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
-from fxquant.frontends.torch import blame
+from fxquant.frontends.torch import blame, recurrences
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.program import Origin, Program, attribute_name
@@ -121,7 +121,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with quiet(), lean(), torch_api.without_solving_guards():
+        with quiet(), lean(), recurrences.substituted(flat.model), torch_api.without_solving_guards():
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise

@@ -1,0 +1,134 @@
+"""Each recurrence is a Scan over the tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx
+
+from fxquant.backends.onnx.builder import Value
+from fxquant.backends.onnx.fallback import splice
+from fxquant.backends.onnx.translation import NodeTranslation, rule
+from fxquant.ir import ops
+
+Named = dict[str, Value]
+
+# A step makes its `output`, and `next_X` for each state X. In the first two the inputs are [batch, heads, 1, width].
+_DELTA_STEP = """
+    rows = Transpose<perm = [0, 1, 3, 2]>(decay)
+    kept = Mul(state, rows)
+    known = MatMul(key, kept)
+    error = Sub(value, known)
+    written = Mul(beta, error)
+    column = Transpose<perm = [0, 1, 3, 2]>(key)
+    update = Mul(column, written)
+    next_state = Add(kept, update)
+    output = MatMul(query, next_state)
+"""
+_SCAN_STEP = """
+    kept = Mul(state, decay)
+    column = Transpose<perm = [0, 1, 3, 2]>(value)
+    update = Mul(column, key)
+    next_state = Add(kept, update)
+    transposed = Transpose<perm = [0, 1, 3, 2]>(next_state)
+    output = MatMul(query, transposed)
+"""
+_LSTM_STEP = """
+    sums = Gemm<transB = 1>(hidden, weight, gates)
+    i, f, g, o = Split<axis = 1, num_outputs = 4>(sums)
+    admit = Sigmoid(i)
+    keep = Sigmoid(f)
+    new = Tanh(g)
+    emit = Sigmoid(o)
+    kept = Mul(keep, cell)
+    update = Mul(admit, new)
+    next_cell = Add(kept, update)
+    squashed = Tanh(next_cell)
+    emitted = Mul(emit, squashed)
+"""
+_GRU_STEP = """
+    own = Gemm<transB = 1>(hidden, weight, bias)
+    own_r, own_z, own_n = Split<axis = 1, num_outputs = 3>(own)
+    share_r, share_z, share_n = Split<axis = 1, num_outputs = 3>(gates)
+    r = Add(share_r, own_r)
+    z = Add(share_z, own_z)
+    reset = Sigmoid(r)
+    keep = Sigmoid(z)
+    recalled = Mul(reset, own_n)
+    n = Add(share_n, recalled)
+    new = Tanh(n)
+    change = Sub(hidden, new)
+    kept = Mul(keep, change)
+    next_hidden = Add(new, kept)
+    output = Identity(next_hidden)
+"""
+
+
+@rule(ops.delta_rule)
+def _delta_rule(
+    call: NodeTranslation, query: Value, key: Value, value: Value, log_decay: Value, beta: Value, state: Value
+) -> list[Value]:
+    return _by_head(
+        call, _DELTA_STEP, state, query=query, key=key, value=value, decay=log_decay.then("Exp"), beta=beta
+    )
+
+
+@rule(ops.selective_scan)
+def _selective_scan(
+    call: NodeTranslation, query: Value, key: Value, value: Value, log_decay: Value, state: Value
+) -> list[Value]:
+    heads, groups = value.shape[2], key.shape[2]
+    assert heads and groups
+    if groups not in (1, heads):
+        group_of_head = [head * groups // heads for head in range(heads)]
+        query, key = (x.then("Gather", group_of_head, axis=2) for x in (query, key))
+    return _by_head(call, _SCAN_STEP, state, query=query, key=key, value=value, decay=log_decay.then("Exp"))
+
+
+@rule(ops.lstm)
+def _lstm(
+    call: NodeTranslation, gates: Value, weight: Value, hidden: Value, cell: Value, projection: Value | None
+) -> list[Value]:
+    last, constants = "Identity(emitted)", {"weight": weight}
+    if projection is not None:
+        last, constants = "Gemm<transB = 1>(emitted, projection)", constants | {"projection": projection}
+    step = f"{_LSTM_STEP} next_hidden = {last} output = Identity(next_hidden)"
+    outputs, _, cell = _scan(call, step, {"hidden": hidden, "cell": cell}, {"gates": gates}, constants)
+    return [outputs, cell]
+
+
+@rule(ops.gru)
+def _gru(call: NodeTranslation, gates: Value, weight: Value, hidden: Value, bias: Value | None) -> Value:
+    constants = {"weight": weight, "bias": call.cast(0) if bias is None else bias}
+    return _scan(call, _GRU_STEP, {"hidden": hidden}, {"gates": gates}, constants)[0]
+
+
+@rule(ops.recurrent_weight)
+def _recurrent_weight(call: NodeTranslation, weight: Value) -> Value:
+    return weight
+
+
+def _by_head(call: NodeTranslation, step: str, state: Value, **inputs: Value) -> list[Value]:
+    """`inputs` are [batch, tokens, heads, width]."""
+    rows = {name: x.permute([1, 0, 2, 3]).then("Unsqueeze", [3]) for name, x in inputs.items()}
+    outputs, last = _scan(call, step, {"state": state}, rows, {})
+    return [outputs.then("Squeeze", [3]).permute([1, 0, 2, 3]), last]
+
+
+def _scan(call: NodeTranslation, step: str, states: Named, inputs: Named, constants: Named) -> list[Value]:
+    """The outputs and the last states. The tokens are the first axis of `inputs`."""
+
+    def listed(prefix: str, *groups: Named) -> str:
+        return ", ".join(prefix + name for group in groups for name in group)
+
+    given = listed("given_", states, inputs)
+    part = onnx.parser.parse_graph(f"""
+        scan ({", ".join([given, *constants])}) => (outputs, {listed("last_", states)}) {{
+            {listed("last_", states)}, outputs = Scan({given}) <
+                num_scan_inputs = {len(inputs)},
+                body = step ({listed("", states, inputs)}) => ({listed("next_", states)}, output) {{ {step} }}
+            >
+        }}
+    """)
+    values = [*states.values(), *inputs.values(), *constants.values()]
+    return [dataclasses.replace(result, dtype=values[0].dtype) for result in splice(call, part, values)]
