@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import sys
 
 import hybrids
@@ -160,3 +161,34 @@ def test_a_function_that_only_has_the_name_is_refused_and_put_back(monkeypatch):
     with pytest.raises(fq.CaptureError, match="mamba2_chunk_scan is not the recurrence.*differ by"):
         capture(model)
     assert file.mamba2_chunk_scan is other
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("rwkv", {}), ("minimax", {"head_dim": 16, "num_local_experts": 2})]
+)
+def test_an_unknown_loop_is_refused_before_tracing(name, options, monkeypatch):
+    """One goes token by token, and one by chunks."""
+    monkeypatch.setattr(torch.export, "export", None)
+    with pytest.raises(fq.CaptureError, match=r"module '.*attn?.*loops over the tokens"):
+        capture(hybrids.build(name, **options))
+
+
+def test_tracing_shows_progress(monkeypatch, caplog):
+    monkeypatch.setattr("fxquant.runs.progress.LOG_SECONDS", 0)
+    with caplog.at_level("INFO", "fxquant"):
+        capture(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.randn(2, 4))
+    assert "Tracing: 2 of 3" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2"])
+def test_rotation_and_smoothing_reach_the_projections(name):
+    model, ids, programs = hybrids.model(name), zoo.tokens(2, 70), {}
+    config = fq.preset("w8a8", algorithms=["rotation", "smoothquant"])
+    quantized = kit.quantize(
+        model, config, zoo.data("llama", 1), after_pass=lambda step, p: programs.update({step: p.copy()})
+    )
+    assert "the stream into" in kit.events(quantized, "rotation", "changed")[0].subject
+    folded = [e.subject for e in kit.events(quantized, "smoothquant", "changed") if ".0." in e.subject]
+    for projection in ("in_proj", "out_proj"):
+        assert any(re.search(rf"norm -> \S*(linear_attn|mixer)\.{projection}", subject) for subject in folded)
+    assert zoo.distance(as_module(programs["smoothquant"])(ids).logits, model(ids).logits) < 1e-4

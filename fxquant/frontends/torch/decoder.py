@@ -20,12 +20,13 @@ from transformers import DynamicCache, PreTrainedModel
 from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
-from fxquant.frontends.torch import blame, guarding, probes, recurrences, tracing
+from fxquant.frontends.torch import blame, guarding, loops, probes, recurrences, tracing
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
 from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
 from fxquant.models import calls, habits, hugging_face
 from fxquant.models.positions import POSITION_RULES, default_positions
+from fxquant.runs.progress import progress
 
 # (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
 _TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
@@ -38,6 +39,8 @@ class _UnknownStateError(Exception):
 
 def capture_decoder(model: PreTrainedModel) -> Program:
     rule = _position_rule(model)
+    if _may_hide_a_loop(model):
+        loops.refuse_token_loops(model)
     try:
         return _with_state(model, rule)
     except _UnknownStateError as reason:
@@ -45,6 +48,15 @@ def capture_decoder(model: PreTrainedModel) -> Program:
     program = _Decoder(model, rule, {}).capture()
     program.events.append(Event("capture", "fallback", "the cache", detail))
     return program
+
+
+def _may_hide_a_loop(model: PreTrainedModel) -> bool:
+    """Whether it keeps another state than keys and values, by no function that we know, and can be run to see."""
+    is_plain = (
+        transformers_api.takes_dynamic_cache(model)
+        and not transformers_cache.plain_cache(model.config).layers
+    )
+    return not (is_plain or recurrences.are_known(model) or hugging_face.device_of(model).type == "meta")
 
 
 def _with_state(model: PreTrainedModel, position_rule: str | None) -> Program:
@@ -239,7 +251,7 @@ class _Decoder:
         traced = {name: size for name, size in signature.probes[0].items() if name != "total"}
         trials = guarding.Trials(program, self.flat, dims, traced, inputs_at)
         needed = trials.needed_guards(exported)
-        for batch, length, cached in _CHECKED:
+        for batch, length, cached in progress(_CHECKED, "Checking the graph"):
             sizes = _sizes(batch, length, cached)
             if trials.verdict(sizes) != "agrees":
                 self.flat.run(inputs_at(sizes))  # the model's own failure says more than ours

@@ -39,6 +39,11 @@ def substituted(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def are_known(model: nn.Module) -> bool:
+    """Whether the model's code has a function that we would replace."""
+    return any(_substitutes(model))
+
+
 def _substitutes(model: nn.Module) -> Iterator[tuple[object, str, Function]]:
     """Each with the place and the name of its original."""
     classes = {cls for module in model.modules() for cls in type(module).__mro__}

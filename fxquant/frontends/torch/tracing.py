@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
@@ -26,8 +27,10 @@ from fxquant.ir.signature import Signature
 from fxquant.ir.types import infer_types
 from fxquant.models.float_model import attributes_kept, evaluating, module_classes, tensor_names
 from fxquant.runs.modes import without_logs
+from fxquant.runs.progress import progress
 
 _PREFIX = "model."
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 
 
 class FlatModel(nn.Module):
@@ -116,12 +119,34 @@ def lean() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _showing_progress(model: nn.Module) -> Iterator[None]:
+    """Counts the modules as they are first called. It comes before `quiet`, which takes the terminal away."""
+    waiting = {id(module) for module in model.modules() if not isinstance(module, _NEVER_CALLED)}
+    steps = iter(progress(range(len(waiting)), "Tracing"))
+
+    def advance(module: nn.Module, _: object) -> None:
+        if id(module) in waiting:
+            waiting.remove(id(module))
+            with without_logs(logging.NOTSET):
+                next(steps)
+
+    with register_module_forward_pre_hook(advance):  # a hook of its own would change some modules' paths
+        yield
+
+
 def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequence[int]]) -> ExportedProgram:
     """Traces with the `dynamic` axes of each tensor left free where the model allows."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
-        with quiet(), lean(), recurrences.substituted(flat.model), torch_api.without_solving_guards():
+        with (
+            _showing_progress(flat.model),
+            quiet(),
+            lean(),
+            recurrences.substituted(flat.model),
+            torch_api.without_solving_guards(),
+        ):
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
         raise
