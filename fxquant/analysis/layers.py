@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from torch import fx
 
-from fxquant.analysis.roles import SELECTIONS, Surroundings, role_of
+from fxquant.analysis.roles import SELECTIONS, Surroundings, role_of, trunk_of
 from fxquant.config.dtypes import Role
 from fxquant.ir.annotations import module_of
-from fxquant.ir.dataflow import MATMULS, SOFTMAXES, reach, value_inputs, value_users
+from fxquant.ir.dataflow import LAYOUT_OPS, MATMULS, SOFTMAXES, reach, value_inputs, value_users
 from fxquant.ir.layers import Kind, Layer, kind_of, weight_of
-from fxquant.ir.ops import aten
+from fxquant.ir.ops import aten, delta_rule, selective_scan
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import is_float, sample_shape
 
@@ -27,6 +29,8 @@ def find_layers(program: Program) -> dict[fx.Node, Layer]:
         for node in weighted
         if (kind := kind_of(node))
     }
+    trunk = trunk_of(program) & layers.keys()
+    layers |= {node: dataclasses.replace(layers[node], role=Role.trunk) for node in trunk}
     layers |= _attention_products(program)
     return {node: layers[node] for node in program.graph.nodes if node in layers}
 
@@ -97,3 +101,14 @@ def producers(node: fx.Node) -> list[fx.Node]:
 def is_residual(node: fx.Node) -> bool:
     """Whether an embedding reaches the value with no layer between."""
     return any(kind_of(other) == "embedding" for other in producers(node))
+
+
+def is_recurrences_own(program: Program, weight: fx.Node) -> bool:
+    """Whether it is a parameter of a linear recurrence, such as its rates of decay, and of no layer.
+
+    These are small, so nothing is gained by folding them, and a checkpoint needs them as they were.
+    """
+    origin, scans = program.origin(weight), program.calls(delta_rule, selective_scan)
+    if origin is None or not origin.names[0].startswith(tuple(f"{module_of(scan)}." for scan in scans)):
+        return False
+    return not any(map(_is_layer, reach([weight], value_users, lambda node: node.target not in LAYOUT_OPS)))

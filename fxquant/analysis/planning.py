@@ -92,7 +92,12 @@ class _Planner:
     def _plan(self, entry: LayerEntry, ruling: Ruling) -> LayerPlan:
         rule, name = ruling.rule, entry.name
         plan, why_float = LayerPlan(), self._why_activations_stay_float(entry, rule)
-        if why_float is None:
+        if self._is_short_convolution(entry):
+            if rule.input_tensors or rule.output_tensors:
+                self._record(
+                    "note", name, "activations stay float: it only mixes a few tokens of each channel"
+                )
+        elif why_float is None:
             plan = self._plan_activations(entry, rule.input_tensors, rule.output_tensors)
         elif rule.input_tensors or rule.output_tensors:
             self._record("fallback", name, f"activations stay float: {why_float}")
@@ -116,6 +121,13 @@ class _Planner:
         elif rule.weight.group_size and grid.scope != "group":
             self._record("note", name, "per channel: it has too few input channels for groups")
         return dataclasses.replace(plan, weight=quantizer)
+
+    def _is_short_convolution(self, entry: LayerEntry) -> bool:
+        """A language model's depthwise one. Integers would save it nothing, and its errors enter the state."""
+        is_depthwise = (
+            entry.layer.kind == "conv" and entry.weight is not None and entry.weight.shape[1:-1] == (1,)
+        )
+        return is_depthwise and self.table.is_causal_lm and not self.config.all_operators
 
     def _why_activations_stay_float(self, entry: LayerEntry, rule: QuantizationConfig) -> str | None:
         is_dynamic = any(spec and spec.is_dynamic for spec in (rule.input_tensors, rule.output_tensors))
