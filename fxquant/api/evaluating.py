@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fxquant.api import diffusion
+from fxquant.api.data import batches_for, outline_of, preprocessor_for
 from fxquant.api.frozen import without_host
-from fxquant.data.dataloader import Data, as_batches
-from fxquant.data.preprocessing import Preprocessor
+from fxquant.data.amounts import Amount
+from fxquant.data.dataloader import Data
+from fxquant.data.preprocessing import AnyProcessor, Preprocessor
 from fxquant.data.traits import Traits
 from fxquant.eager.installation import state_of
-from fxquant.errors import InputError
+from fxquant.errors import DataError, InputError
 from fxquant.evaluation import quality
 from fxquant.evaluation.quality import Scores
 from fxquant.evaluation.tasks import TaskNames, Tasks, TaskScore
@@ -21,44 +24,42 @@ from fxquant.workflow.calibrating import Calibrating
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from fxquant.models.pretrained import Processor
 
-
+@diffusion.takes_pipeline
 @plain_modes()
 def evaluate(
     quantized: nn.Module,
     data: Data,
     reference: nn.Module | None = None,
-    processor: Processor | None = None,
+    processor: AnyProcessor | None = None,
     *,
     samples: int | None = None,
     seq_len: int | None = None,
 ) -> Scores:
     """Scores a model, converted, lowered, in eager mode or float, against the float `reference`. It takes no labels.
 
-    `data` is batches, or else strings, chats or files, which need the model's tokenizer or other `processor`.
-    Of those, `samples` are spread evenly over the data, with at most `seq_len` tokens each. A language model needs
-    no reference for its perplexity.
+    `data`, `processor`, `samples` and `seq_len` are as in `quantize`. A language model needs no reference for its
+    perplexity.
     """
     model = _runnable(quantized, "the model")
-    traits = Traits(model)
+    preprocessor = preprocessor_for(quantized, processor, reference)
+    traits = preprocessor.traits
     if reference is not None:
         _check_reference(reference, traits)
     elif not traits.is_causal_lm:
         raise InputError(
             "Only a causal language model has a score of its own. Pass its float model as reference=."
         )
+    batches = batches_for(data, preprocessor, Amount(samples, seq_len, held_out=True), reference or model)
+    return quality.score(model, traits, batches, reference, _reader(preprocessor))
 
-    def given_processor() -> Processor:
-        if not callable(processor):
-            raise InputError(
-                "This data needs the model's tokenizer or processor. Load it, and pass it as processor=."
-            )
-        return processor
 
-    batches = as_batches(data, Preprocessor(traits, given_processor), samples, seq_len, held_out=True)
-    tokenizer = getattr(processor, "tokenizer", processor)
-    return quality.score(model, batches, reference, tokenizer if hasattr(tokenizer, "batch_decode") else None)
+def _reader(preprocessor: Preprocessor) -> PreTrainedTokenizerBase | None:
+    """What turns a model's answers into words, if it is known."""
+    try:
+        return preprocessor.tokenizer if preprocessor.traits.answers_in_words else None
+    except (InputError, DataError):
+        return None
 
 
 def evaluate_tasks(
@@ -89,4 +90,4 @@ def _check_reference(reference: nn.Module, traits: Traits) -> None:
             "The reference has been quantized in place, as eager mode and ModelQuantizer do. "
             "Pass a copy of the model from before that."
         )
-    quality.check_comparable(traits, Traits(reference, "The reference"))
+    quality.check_comparable(traits, Traits(outline_of(reference), "The reference"))

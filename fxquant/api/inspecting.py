@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 
+from fxquant.api import diffusion
+from fxquant.api.data import batches_for, preprocessor_for
 from fxquant.api.frozen import quantized_model
 from fxquant.api.outputs import lower
+from fxquant.data.amounts import Amount
+from fxquant.data.dataloader import Data
+from fxquant.data.preprocessing import AnyProcessor
 from fxquant.errors import ConfigError, InputError
 from fxquant.inspection import reporting
 from fxquant.inspection.report import Report
@@ -15,19 +19,24 @@ from fxquant.models.module import is_lowered
 from fxquant.runs.modes import plain_modes
 
 
+@diffusion.takes_pipeline
 @plain_modes()
 def inspect(
     quantized: object,
     reference: object = None,
-    data: Iterable[object] | None = None,
+    data: Data | None = None,
     *,
+    processor: AnyProcessor | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
     outputs: str | None = None,
     measured: int | None = None,
 ) -> Report:
     """What was quantized and how; and, given the float `reference` and `data`, what each layer cost.
 
     `outputs` is "scores" or "values", for a model whose outputs would be taken for the other. `measured` is the
-    number of layers, from the top of the ranking, whose effect is run and not estimated.
+    number of layers, from the top of the ranking, whose effect is run and not estimated. `data`, `processor`,
+    `samples` and `seq_len` are as in `evaluate`.
     """
     # An adapter that was kept is in float, so the bases are compared.
     reference = peft.base_of(reference) if peft.has_adapters(quantized) else peft.merged(reference)
@@ -41,7 +50,9 @@ def inspect(
     report = reporting.describe(model)
     if data is None:
         return report
-    report = reporting.with_errors(report, model, reference, data, outputs, measured)
+    amount = Amount(samples, seq_len, held_out=True)
+    batches = batches_for(data, preprocessor_for(quantized, processor, reference), amount, reference)
+    report = reporting.with_errors(report, model, reference, batches, outputs, measured)
     if is_lowered(model):
         return report
     return reporting.with_trial_lowering(report, functools.partial(lower, model))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from fxquant.api import diffusion
 from fxquant.backends import saved
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
@@ -17,11 +18,12 @@ from fxquant.frontends.torch import tracing
 from fxquant.inspection.forecast import Forecast
 from fxquant.inspection.forecasting import forecast_eager, forecast_graph
 from fxquant.libraries import peft
-from fxquant.models import pretrained
+from fxquant.models import hub, pretrained
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow import sources
 
 
+@diffusion.takes_pipeline
 @plain_modes()
 def plan(
     model: Model,
@@ -30,6 +32,7 @@ def plan(
     *,
     dtype: str | torch.dtype = "auto",
     calibration_tokens: int = 32 * 512,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Forecast:
     """What `fq.quantize(model, config, data)` would do, found without reading a weight.
@@ -37,7 +40,7 @@ def plan(
     `model` may be on the meta device. Of a hub name or folder only the config is read, and `dtype` is the type
     that the model would be loaded in. `calibration_tokens` serves the estimate of memory.
     """
-    config = as_config(config)
+    model, config = hub.at(model, revision), as_config(config)
     if (
         isinstance(calibration_tokens, bool)
         or not isinstance(calibration_tokens, int)

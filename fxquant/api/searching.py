@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from fxquant.api import diffusion
+from fxquant.api.data import batches_for, preprocessor_for
 from fxquant.config.model import Config
-from fxquant.data.batches import Batch
+from fxquant.data.amounts import Amount
+from fxquant.data.dataloader import Data
+from fxquant.data.preprocessing import AnyProcessor
 from fxquant.errors import ConfigError
 from fxquant.inspection import candidates as formats
 from fxquant.inspection.search import Search
 from fxquant.libraries import peft
+from fxquant.models import hub
 from fxquant.runs.modes import plain_modes
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
+@diffusion.takes_pipeline
 @plain_modes()
 def search(
     model: Any,
     candidates: Sequence[formats.Candidate] | None,
-    data: Iterable[Batch],
+    data: Data,
     *,
+    processor: AnyProcessor | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
     bits: float | None = None,
     size: int | str | None = None,
     max_kl: float | None = None,
@@ -31,14 +40,19 @@ def search(
     target: str | None = None,
     outputs: str | None = None,
     example_inputs: object = None,
+    revision: str | None = None,
 ) -> Config:
     """A config that gives each layer one of `candidates`, for the least divergence within the budget.
 
     The budget is one of `bits` (the mean width of the codes in the layers that have a choice), `size` (the bytes
     of all weights, or text such as "80MB") and `max_kl`. Exclusions, algorithms and the rest come from `base`,
-    by default the first candidate. With no candidates they are the base's format at other widths.
+    by default the first candidate. With no candidates they are the base's format at other widths. `data`,
+    `processor`, `samples` and `seq_len` are as in `quantize`.
     """
     check_budget(bits, size, max_kl)
+    model = hub.at(model, revision)
+    if data is not None:
+        data = batches_for(data, preprocessor_for(model, processor), Amount(samples, seq_len), model)
     searched = Search(peft.merged(model), candidates, data, base, target, outputs, example_inputs)
     if bits is not None:
         return searched.to_bits(bits)

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Sized
-from typing import Any, cast
+from typing import cast
 
 import torch
 
-from fxquant import frontends, libraries
+from fxquant import frontends
+from fxquant.api import diffusion
+from fxquant.api.data import answered, calibration_data, carry, example_of, files_of, preprocessor_for
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
 from fxquant.data import own_text
-from fxquant.data.batches import batches_of, empty_data_error, peek
-from fxquant.data.dataloader import as_batches
-from fxquant.data.preprocessing import Preprocessor
-from fxquant.data.traits import Traits
+from fxquant.data.amounts import Amount
+from fxquant.data.dataloader import Data
+from fxquant.data.preprocessing import AnyProcessor
 from fxquant.eager.prepared import EagerPrepared
-from fxquant.errors import CaptureError, ConfigError, DataError, InputError, first_line, warn
+from fxquant.errors import ConfigError, DataError, InputError, first_line
 from fxquant.frontends import Model
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
-from fxquant.models import hugging_face
+from fxquant.models import hub, hugging_face
 from fxquant.models.calls import split_batch
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
-from fxquant.regions.preparing import can_split, prepare_regions
+from fxquant.regions.preparing import capture_or_split
 from fxquant.runs.distributed import Distributed, own_device
 from fxquant.runs.modes import plain_modes
 from fxquant.runs.progress import progress
@@ -44,15 +44,19 @@ WorkDir = str | os.PathLike[str] | Workspace | None
 _CPU = torch.device("cpu")
 
 
+@diffusion.gives_pipeline()
+@diffusion.waits_for_example
 @plain_modes()
 def prepare(
     model: Model,
     config: Config | str,
     example_inputs: object = None,
     *,
+    processor: AnyProcessor | None = None,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
     trust_remote_code: bool = False,
     work_dir: WorkDir = None,
     distributed: Distributed = False,
@@ -61,26 +65,30 @@ def prepare(
 ) -> Calibrating:
     """Traces the model, makes the data-free rewrites, resolves the config and inserts observers.
 
-    `example_inputs` is one batch; Hugging Face language models need none. `after_pass` is called with
-    each pass's name and the program that it left. With `regions=False` the model is one graph, or is refused.
-    peft adapters are merged into the weights where that is possible; `adapters="keep"` leaves them in float.
+    `example_inputs` is one batch, or one sample for `processor`; Hugging Face language models need none.
+    `after_pass` is called with each pass's name and the program that it left. With `regions=False` the model is one
+    graph, or is refused. peft adapters are merged into the weights where that is possible; `adapters="keep"` leaves
+    them in float.
 
     A model that is given by its hub name or folder is loaded as `dtype`, and its weights stay on disk. `convert`
     keeps checkpoints in the folder `work_dir`, and resumes from them. With `distributed`, which is True or a
     process group, it shares the work with the other processes, which must all make the same calls.
     """
+    model = hub.at(model, revision)
     config, run = as_config(config), Run(work_dir, distributed)
     is_eager = config.quant_mode is QuantizationMode.eager_mode
     if is_eager and not run.is_plain:
         raise ConfigError("Eager mode runs in one process and keeps no checkpoints. Use graph mode.")
+    files = files_of(processor)
     source = sources.resolve(
         model, run.scratch(), dtype, trust_remote_code=trust_remote_code, in_memory=is_eager
     )
-    return prepare_with_adapters(
-        source,
-        adapters,
-        lambda base: _prepared(base, config, example_inputs, pipeline, after_pass, run, regions),
+    example = example_of(example_inputs, preprocessor_for(source.model, processor))
+    prepared = prepare_with_adapters(
+        source, adapters, lambda base: _prepared(base, config, example, pipeline, after_pass, run, regions)
     )
+    carry(prepared, files)
+    return prepared
 
 
 def _prepared(
@@ -99,55 +107,56 @@ def _prepared(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    split = functools.partial(prepare_regions, source, example_inputs, config, pipeline, run, after_pass)
-    may_split = regions and can_split(source.model, example_inputs, config)
-    if may_split and libraries.library_of(source.model).keeps_python(source.model):
-        try:
-            return split()
-        except CaptureError as error:
-            warn(
-                f"Its towers cannot be cut apart, so the model is traced whole, without their methods. {error}"
-            )
-            may_split = False
-    try:
+    if regions:
+        program = capture_or_split(source, example_inputs, config, pipeline, run, after_pass)
+    else:
         program = frontends.capture(source.model, example_inputs)
-    except CaptureError as error:
-        if not may_split:
-            raise
-        try:
-            prepared = split()
-        except CaptureError as second:
-            error.add_note(f"Nor can it be cut into regions. {second}")
-            raise error from error.__cause__
-        count = len(prepared.parts)
-        warn(
-            f"The model's own Python stays around {count} traced regions, and no rewrite crosses it. {error}"
-        )
-        return prepared
+    if isinstance(program, Calibrating):
+        return program
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
     return Prepared(program, config, pipeline, run, source.device, is_whole=True)
 
 
-def calibrate(prepared: Calibrating, data: Iterable[object], *, device: Device = None) -> Calibrating:
-    """Shows the batches to a prepared model, and returns it. `data` is read once."""
+@diffusion.runs_pipeline
+def calibrate(
+    prepared: Calibrating,
+    data: Data,
+    *,
+    processor: AnyProcessor | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    device: Device = None,
+) -> Calibrating:
+    """Shows the data to a prepared model, and returns it. The other arguments are those of `quantize`."""
     _checked(prepared, "calibrate")
-    where = checked_device(device, prepared.compute_device)
-    batches = batches_of(data)
-    count = 0
-    for count, batch in enumerate(
-        progress(batches, "Calibrating", len(data) if isinstance(data, Sized) else None), 1
-    ):
-        try:
-            prepared.learn(*split_batch(batch), where)
-        except InputError as error:
-            raise DataError(f"Calibration batch {count - 1}: {error}") from error
-    if not count:
-        raise empty_data_error()
+    checked_device(device)
+    amount, files = Amount(samples, seq_len), files_of(processor)
+    _, data = calibration_data(data, preprocessor_for(prepared, processor), amount)
+    carry(prepared, files)
+    _learn(prepared, data, amount, device)
     return prepared
 
 
+def _learn(prepared: Calibrating, data: Data, amount: Amount, device: Device) -> None:
+    """`data` is batches, or "self"."""
+    if own_text.is_asked_for(data):
+        calibrate_on_own_text(prepared, amount.count, amount.length, device=device)
+    else:
+        _show(prepared, cast(Iterable[object], data), checked_device(device, prepared.compute_device))
+
+
+def _show(prepared: Calibrating, batches: Iterable[object], device: torch.device) -> None:
+    total = len(batches) if isinstance(batches, Sized) else None
+    for number, batch in enumerate(progress(answered(prepared, batches), "Calibrating", total)):
+        try:
+            prepared.learn(*split_batch(batch), device)
+        except InputError as error:
+            raise DataError(f"Calibration batch {number}: {error}") from error
+
+
+@diffusion.gives_pipeline(Calibrating)
 @plain_modes()
 def convert(
     prepared: Calibrating, *, device: Device = None, after_pass: AfterPass | None = None
@@ -183,7 +192,8 @@ def calibrate_on_own_text(
     device: Device = None,
 ) -> None:
     model, where = prepared.language_model, checked_device(device, prepared.compute_device)
-    assert model is not None
+    if model is None:
+        raise InputError("A model on the meta device cannot write text. Load its weights.")
     count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
     prepared.restore()
     world, windows = prepared.run.world(where), []
@@ -193,41 +203,50 @@ def calibrate_on_own_text(
             model, tokenizer, count, length, prepared.quantization_config.seed
         )
     batches = [ids.to(hugging_face.device_of(model)) for ids in own_text.in_batches(world.agree(windows))]
-    calibrate(
-        prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], device=where
-    )
+    _show(prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], where)
     detail = f"none was given, so the float model wrote {count} windows of {length} tokens"
     prepared.notes.append(Event("calibrate", "note", "the data", detail))
 
 
+@diffusion.gives_pipeline()
 def quantize(
     model: Model,
     config: Config | str,
-    data: Iterable[object] | None = None,
+    data: Data | None = None,
     *,
+    processor: AnyProcessor | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
     example_inputs: object = None,
     device: Device = None,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
     trust_remote_code: bool = False,
     work_dir: WorkDir = None,
     distributed: Distributed = False,
     regions: bool = True,
     adapters: Adapters = None,
 ) -> QuantizedModel:
-    """`prepare`, `calibrate` and `convert` in one. The example defaults to the first batch of `data`."""
-    config = as_config(config)
+    """`prepare`, `calibrate` and `convert` in one. The example defaults to one from `data`.
+
+    `data` is batches; or texts, chats, images or sound, as objects, files, a data set or a DataLoader; or "self",
+    for a language model to write its own. `processor` makes batches of them, by default the model's own, and is
+    saved with the result. `samples` are spread evenly over the data, with at most `seq_len` tokens each.
+    """
+    model = hub.at(model, revision)
+    config, amount = as_config(config), Amount(samples, seq_len)
     checked_device(device)
     if data is not None:
-        if isinstance(model, torch.nn.Module) and libraries.library_of(model).modality(model):
-            data = as_batches(cast(Any, data), Preprocessor(Traits(model), cast(Any, None)))
-        first, data = peek(data)
+        preprocessor = preprocessor_for(model, processor, dtype=dtype, trust_remote_code=trust_remote_code)
+        first, data = calibration_data(data, preprocessor, amount)
         example_inputs = first if example_inputs is None else example_inputs
     prepared = prepare(
         model,
         config,
         example_inputs,
+        processor=processor,
         pipeline=pipeline,
         after_pass=after_pass,
         dtype=dtype,
@@ -238,7 +257,9 @@ def quantize(
         adapters=adapters,
     )
     if data is not None:
-        calibrate(prepared, data, device=device)
+        _learn(prepared, data, amount, device)
+    elif amount != Amount() and writes_own_text(prepared):
+        _learn(prepared, own_text.SELF, amount, device)
     return convert(prepared, device=device, after_pass=after_pass)
 
 

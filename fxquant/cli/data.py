@@ -8,16 +8,18 @@ from typing import ClassVar
 
 import click
 
+from fxquant.api.data import written_batches
 from fxquant.api.named_models import NamedModel, onnx_batches
 from fxquant.cli import options
-from fxquant.data import dataloader, self_written_windows
+from fxquant.data import dataloader, own_text
+from fxquant.data.amounts import Amount
 from fxquant.data.answers import with_answer
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.samples import Reading
 from fxquant.data.text import LENGTH
 from fxquant.runs.progress import progress
 
-_SOURCES_HELP = "Text, a table, chats, images, sound, .npy/.npz, a folder of these, or a hub data set."
+_SOURCES_HELP = "Text, a table, chats, images, sound, .npy/.npz, a folder of these, a hub data set, or self."
 _MOST_SAMPLES, _LONGEST, _MOST_TOKENS = 100_000, 1 << 20, 100_000_000
 _OPTIONS = (
     click.option(
@@ -57,12 +59,18 @@ class DataOptions:
                 "A few hundred thousand are plenty."
             )
 
+    @property
+    def amount(self) -> Amount:
+        return Amount(self.samples, self.seq_len, self.held_out)
+
     def count(self, kind: str) -> int:
-        return self.samples or dataloader.usual_count(kind, held_out=self.held_out)
+        return self.amount.of(kind)
 
     def batches(self, named: NamedModel) -> list[Inputs]:
-        """It reads no weights, and gives none for no sources."""
-        if not self.sources:
+        """It reads no weights, and gives none for no sources, or where the model is to write its own."""
+        if self.sources == (own_text.SELF,):
+            own_text.check_writer(named.traits)
+        if self.sources in ((), (own_text.SELF,)):
             return []
         reading = Reading(self.column, self.split, self.encoding, self.held_out)
         return dataloader.read_batches(self.sources, named.preprocessor, self.samples, self.seq_len, reading)
@@ -71,11 +79,8 @@ class DataOptions:
         return onnx_batches(path, self.sources, self.count("arrays")) if self.sources else []
 
     def own_text(self, original: NamedModel, seed: int) -> list[Inputs]:
-        preprocessor = original.preprocessor
-        count, length = self.count("windows"), preprocessor.fitting_length(self.seq_len or LENGTH)
-        note_own_text(count, length)
-        windows = self_written_windows(original.model, preprocessor.tokenizer, count, length, seed)
-        return [{"input_ids": ids} for ids in windows]
+        note_own_text(self.count("windows"), original.preprocessor.fitting_length(self.amount.tokens))
+        return written_batches(original.model, original.preprocessor, self.amount, seed)
 
 
 class HeldOutOptions(DataOptions):

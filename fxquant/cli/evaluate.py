@@ -9,10 +9,8 @@ from fxquant.api.named_models import open_model, open_reference
 from fxquant.cli import options, tables
 from fxquant.cli.data import HeldOutOptions, data_options
 from fxquant.cli.tasks import TaskOptions, show_scores, task_options
+from fxquant.data.own_text import HELD_OUT_SEED
 from fxquant.evaluation import cost
-
-# Keeps the text that a model is scored on apart from the text that it was calibrated on.
-_HELD_OUT_SEED = 1_000_003
 
 
 @click.command("eval")
@@ -57,7 +55,7 @@ def evaluate(
         )
         if not batches:
             return
-    batches = batches or data.own_text(original, (seed or 0) + _HELD_OUT_SEED)
+    batches = batches or data.own_text(original, (seed or 0) + HELD_OUT_SEED)
     processor = original.preprocessor.processor if original.traits.answers_in_words else None
     rows = [tables.size_row(cost.weight_bytes(original.model), cost.weight_bytes(named.model))]
     rows += tables.quality_rows(evaluating.evaluate(runner, batches, original.model, processor))

@@ -176,7 +176,7 @@ def _base(name: str) -> Config:
     return Config(
         QuantizationConfig(input_tensors=own.inputs, weight=own.weight),
         layer_type_quant_config=dict.fromkeys(convolutions, _INTEGER_CONVOLUTION),
-        role_quant_config={**floats, Role.embedding: tables, Role.head: tables},
+        role_quant_config={**floats, Role.embedding: tables, Role.head: tables, Role.trunk: tables},
         algo_config="auto",
         target=own.target,
         reduce_range_for_onnx=own.reduce_range_for_onnx,

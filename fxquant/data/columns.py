@@ -11,7 +11,15 @@ from fxquant.data.samples import ColumnError, Modality
 from fxquant.errors import DataError, suggest, warn
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-_TEXTS = ("text", "texts", "content", "sentence", "document", "article", "body", "review")
+_TEXTS = ("text", "texts", "content", "sentence", "document", "article", "body", "review", "caption")
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("text1", "text2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("query", "passage"),
+    ("anchor", "positive"),
+)
 _EXCHANGES = (
     ("instruction", "input", "output"),
     ("instruction", "context", "response"),
@@ -67,6 +75,9 @@ def choose(
     for exchange in _EXCHANGES:
         if modality == "text" and by_fold.keys() >= set(exchange):
             return Choice(tuple(map(column, exchange)), is_exchange=True)
+    for pair in _PAIRS:
+        if modality == "text" and by_fold.keys() >= set(pair):
+            return Choice(tuple(map(column, pair)))
     likely = [name for name in names if _looks_like_samples([row.get(name) for row in rows], modality)]
     has_words = any(re.search(r"[^\W\d]", str(value)) for row in rows for value in row.values())
     if len(names) == 1 and has_words:
@@ -82,7 +93,9 @@ def choose(
 def _looks_like_samples(values: Sequence[object], modality: Modality) -> bool:
     def fits(value: object) -> bool:
         if modality != "text":
-            return isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
+            is_decoded = hasattr(value, "getpixel") or getattr(value, "ndim", 0) > 0
+            has_content = isinstance(value, Mapping) and ("bytes" in value or "array" in value)
+            return isinstance(value, bytes) or is_decoded or has_content
         if isinstance(value, list):
             return bool(value) and isinstance(value[0], Mapping)
         return isinstance(value, str) and len(value.split()) > 2

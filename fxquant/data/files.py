@@ -49,6 +49,8 @@ def matches(source: Source) -> list[Path]:
 
 
 def missing(source: Source) -> DataError:
+    if re.match(r"\w\w+://", str(source)):
+        return DataError(f"{source} is a URL, and fxquant fetches none. Download it, and give its path.")
     path = Path(source)
     neighbours = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
     return DataError(

@@ -27,7 +27,7 @@ def hub_rows(source: str, reading: Reading) -> Iterator[Row]:
     try:
         splits = datasets.load_dataset(name, subset or None, streaming=True)
         # Images and sounds stay bytes, for our own readers.
-        rows = splits[_split(list(splits), reading, source)].decode(False)
+        rows = splits[choose_split(list(splits), reading, source)].decode(False)
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except DataError:
         raise
@@ -42,7 +42,7 @@ def hub_rows(source: str, reading: Reading) -> Iterator[Row]:
         ) from error
 
 
-def _split(splits: list[str], reading: Reading, source: str) -> str:
+def choose_split(splits: list[str], reading: Reading, source: str) -> str:
     if reading.split is not None and reading.split not in splits:
         raise DataError(f"{source} has no split {reading.split!r}; it has {', '.join(splits)}.")
     usual = _HELD_OUT if reading.held_out else ("train",)

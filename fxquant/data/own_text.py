@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 WINDOWS, _SHORTEST, _LONGEST = 32, 32, 512
+SELF = "self"  # as the data, it asks for such text
+HELD_OUT_SEED = 1_000_003  # keeps the text that a model is scored on apart from what it was calibrated on
 _WRITTEN_TOGETHER = 32
 _FIRST_TOKENS = 8000  # a vocabulary starts with its commonest
 _LEAST_BATCHES = 8  # the recipe holds one out
@@ -38,12 +40,23 @@ def self_written_windows(
     Each starts as a text does and then with a random token, and has no other special tokens. With no tokenizer,
     the model's config says which those are. By default a window is as long as the model is wide.
     """
-    if not Traits(model).is_causal_lm:
-        raise InputError(f"A {type(model).__name__} cannot write text. Pass a causal language model.")
+    check_writer(Traits(model))
     check_count("count", count, 1)
     check_count("length", length, 2)
     with evaluating(model):
         return _sampled_windows(model, tokenizer, count, window_length(model.config, length), seed)
+
+
+def is_asked_for(data: object) -> bool:
+    return isinstance(data, str) and data == SELF
+
+
+def check_writer(traits: Traits) -> None:
+    if not traits.is_causal_lm:
+        raise InputError(
+            f"A {traits.class_name or 'model of this kind'} cannot write text, as only a causal language model can. "
+            f"Pass {traits.modality or 'batches'} as the data."
+        )
 
 
 def window_length(config: PreTrainedConfig, asked: int | None = None) -> int:

@@ -1,19 +1,23 @@
-"""One text, image or sound as a batch, through the model's own processor."""
+"""One text, chat, image or sound as a batch, through the model's processor."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxquant.data.samples import Modality, Sound
+from fxquant.data.samples import Chat, Image, Modality, Part, Sound
 from fxquant.data.traits import Traits, within_context
 from fxquant.errors import DataError, first_line, require
+from fxquant.libraries import library_of
+from fxquant.libraries.base import Preprocess
 from fxquant.models import hugging_face
 from fxquant.models.pretrained import quietly
 
@@ -24,40 +28,87 @@ if TYPE_CHECKING:
     from fxquant.models.pretrained import Processor
 
 Inputs = dict[str, Tensor]  # a batch, by the names of the model's arguments
+Function = Callable[[Any], object]  # from a sample to a batch or a tensor, such as a torchvision transform
+AnyProcessor: TypeAlias = "Processor | Function"
 _CLIP_SECONDS, _SHORTEST_CLIP_SECONDS = 30, 0.1
+# The attribute that shows what a processor, or its part, is for.
+_MARKS: dict[Modality, tuple[str, ...]] = {
+    "sound": ("sampling_rate", "feature_extractor"),
+    "images": ("preprocess", "image_processor"),
+    "text": ("convert_ids_to_tokens",),
+}
 
 
+def is_of_transformers(processor: object) -> bool:
+    return hasattr(processor, "save_pretrained")
+
+
+@dataclass(frozen=True)
 class Preprocessor:
-    """`load_processor` is called on first need, since arrays of the model's inputs need no processor."""
+    """`load_processor` is called on first need, since arrays of the model's inputs need no processor.
 
-    def __init__(self, traits: Traits, load_processor: Callable[[], Processor]) -> None:
-        self.traits, self._load_processor = traits, load_processor
+    It gives a model of text its tokenizer, unless it is asked `for_media`.
+    """
+
+    traits: Traits
+    load_processor: Callable[..., Processor]
+    given: AnyProcessor | None = None  # the user's, which comes before the model's own
+    data_modality: Modality | None = None  # for a plain module and a function, which do not say theirs
+
+    @property
+    def known_modality(self) -> Modality | None:
+        marked = (kind for kind, marks in _MARKS.items() if any(hasattr(self.given, x) for x in marks))
+        return self.traits.modality or (self.data_modality if self.function else next(marked, None))
 
     @property
     def modality(self) -> Modality:
-        if self.traits.modality is None:
+        if self.known_modality is None:
             needed = ", ".join(entry.name for entry in self.traits.inputs if not entry.is_optional)
             raise DataError(
                 f"{self.traits.name} has no processor that makes {needed or 'its inputs'} from text, images or "
-                "sound. Give its inputs as .npy or .npz files, or in Python as tensors."
+                "sound. Give its inputs as .npy or .npz files; or in Python as tensors, or with processor=."
             )
-        return self.traits.modality
+        return self.known_modality
+
+    @property
+    def function(self) -> Function | None:
+        return None if is_of_transformers(self.given) else self.given
+
+    @functools.cached_property
+    def library_function(self) -> Preprocess | None:
+        """The model's own way to its batches, if it has one and the user gave no other."""
+        return library_of(self.traits.model).preprocess(self.traits.model) if self.given is None else None
 
     @functools.cached_property
     def processor(self) -> Processor:
-        return self._load_processor()
+        return self.given if is_of_transformers(self.given) else self.load_processor()
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return getattr(self.processor, "tokenizer", self.processor)
+        """With the processor's chat template, which a multimodal model's tokenizer may lack."""
+        tokenizer = self._part("tokenizer", "text")
+        if tokenizer is not self.processor and getattr(self.processor, "chat_template", None):
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = self.processor.chat_template
+        return tokenizer
 
     @property
     def _extractor(self) -> SequenceFeatureExtractor:
-        return getattr(self.processor, "feature_extractor", self.processor)
+        return self._part("feature_extractor", "sound")
+
+    def _part(self, name: str, modality: Modality) -> Processor:
+        part = getattr(self.processor, name, self.processor)
+        if not hasattr(part, _MARKS[modality][0]):
+            raise DataError(
+                f"A {type(self.processor).__name__} cannot prepare {modality}. "
+                f"Pass the model's {name.replace('_', ' ')} or its whole processor."
+            )
+        return part
 
     def fitting_length(self, length: int) -> int:
         """`length`, or fewer if the model cannot read so many tokens."""
-        length = within_context(self.traits.config, length)
+        if self.traits.is_transformers:
+            length = within_context(self.traits.config, length)
         if self.traits.is_causal_lm:
             return length
         # Some encoders keep positions for padding, which only the tokenizer knows.
@@ -67,14 +118,62 @@ class Preprocessor:
     def text(self, text: str | tuple[str, str], length: int) -> Inputs:
         """A text or a pair of texts, cut to `length` tokens."""
         texts = (text,) if isinstance(text, str) else text
-        return self._run(self.processor, *texts, truncation=True, max_length=self.fitting_length(length))
+        return self._run(self.tokenizer, *texts, truncation=True, max_length=self.fitting_length(length))
 
     def image(self, image: PIL.Image.Image) -> Inputs:
-        return self._run(getattr(self.processor, "image_processor", self.processor), image)
+        return self._run(self._part("image_processor", "images"), image)
+
+    def chat(self, chat: Chat, length: int) -> Inputs:
+        """A chat with pictures or sound. A language model's is not cut, as each needs all of its tokens."""
+        processor = self._media_processor
+
+        def loaded(part: Part) -> dict[str, object]:
+            if isinstance(part, str):
+                return {"type": "text", "text": part}
+            is_image = isinstance(part, Image)
+            if not hasattr(processor, "image_processor" if is_image else "feature_extractor"):
+                raise DataError(
+                    f"A {type(processor).__name__} cannot prepare the {'picture' if is_image else 'sound'} "
+                    f"{part.name}. Pass the model's whole processor, as AutoProcessor loads it."
+                )
+            if isinstance(part, Image):
+                return {"type": "image", "image": part.load()}
+            return {"type": "audio", "audio": part.load(processor.feature_extractor.sampling_rate)}
+
+        contents = [[loaded(part) for part in message["content"] if part != ""] for message in chat.messages]
+        if not getattr(processor, "chat_template", None):
+            return self._captioned([part for parts in contents for part in parts], length)
+        messages = [
+            {**message, "content": parts} for message, parts in zip(chat.messages, contents, strict=True)
+        ]
+        # It would hand any other column to its tokenizer as an option.
+        variables = {name: x for name, x in chat.variables.items() if name == "tools"}
+        return self._run(
+            processor.apply_chat_template, messages, tokenize=True, return_dict=True, **variables
+        )
+
+    @functools.cached_property
+    def _media_processor(self) -> Processor:
+        return self.given if is_of_transformers(self.given) else self.load_processor(for_media=True)
+
+    def _captioned(self, parts: list[dict[str, object]], length: int) -> Inputs:
+        """With no template, such as for CLIP. A language model's text needs a mark where each picture goes."""
+        processor, is_marked = self._media_processor, self.traits.is_causal_lm
+        marks = {
+            kind: getattr(processor, f"{kind}_token", "") if is_marked else "" for kind in ("image", "audio")
+        }
+        text = " ".join(filter(None, (str(part.get("text") or marks[str(part["type"])]) for part in parts)))
+        settings: dict[str, object] = {}
+        if not is_marked:
+            settings |= {"truncation": True, "max_length": self.fitting_length(length)}
+        for kind, name in (("image", "images"), ("audio", "audio")):
+            if found := [part[kind] for part in parts if part["type"] == kind]:
+                settings[name] = found
+        return self._run(processor, text=[text], **settings)
 
     def clip_count(self, sound: Sound) -> int:
         """The sound is cut into clips that the model takes at once."""
-        return max(math.ceil(sound.seconds() / self._clip_seconds), 1)
+        return max(math.ceil(sound.seconds(self._extractor.sampling_rate) / self._clip_seconds), 1)
 
     def clip(self, sound: Sound, index: int) -> Inputs:
         rate, seconds = self._extractor.sampling_rate, self._clip_seconds
@@ -99,15 +198,24 @@ class Preprocessor:
     def _wave(self, wave: np.ndarray) -> Inputs:
         return self._run(self._extractor, wave, sampling_rate=self._extractor.sampling_rate)
 
-    def _run(self, processor: Processor, *sample: object, **settings: object) -> Inputs:
+    def _run(
+        self, process: Callable[..., Mapping[str, object]], *sample: object, **settings: object
+    ) -> Inputs:
         """Those of the processor's results that the model takes, in the model's dtype."""
-        dtypes = {entry.name: entry.dtype for entry in self.traits.inputs}
         try:
             with quietly():
-                features = processor(*sample, return_tensors="pt", **settings)
-            tensors = {name: torch.as_tensor(value) for name, value in features.items() if name in dtypes}
-        except (ValueError, TypeError) as error:
+                features = process(*sample, return_tensors="pt", **settings)
+            tensors = {name: torch.as_tensor(x) for name, x in features.items() if self._is_taken(name)}
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # its template may raise anything
             raise DataError(f"The model's processor refuses a sample ({first_line(error)}).") from error
         return {
-            name: x.to(dtypes[name] or x.dtype) if x.is_floating_point() else x for name, x in tensors.items()
+            name: x.to(self.traits.float_dtype) if x.is_floating_point() else x for name, x in tensors.items()
         }
+
+    def _is_taken(self, name: str) -> bool:
+        traits = self.traits
+        if traits.is_causal_lm:  # it may read a picture's sizes from its **kwargs
+            return name != "token_type_ids" or name in traits.parameters
+        return not traits.is_transformers or any(entry.name == name for entry in traits.inputs)

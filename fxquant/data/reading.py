@@ -7,7 +7,19 @@ from pathlib import Path
 
 from fxquant.data import columns, files, hub, records
 from fxquant.data.files import Source
-from fxquant.data.samples import Image, Modality, Prose, Quota, Reading, Sample, Sound, spread
+from fxquant.data.media import Origin
+from fxquant.data.samples import (
+    Image,
+    Medium,
+    Modality,
+    Prose,
+    Quota,
+    Reading,
+    Sample,
+    Sound,
+    size_of,
+    spread,
+)
 from fxquant.data.tables import Row, table_rows
 from fxquant.errors import DataError
 
@@ -23,6 +35,12 @@ _SUFFIXES: dict[Modality, frozenset[str]] = {
     "images": files.IMAGES,
     "sound": files.SOUNDS,
 }
+_MEDIA: dict[Medium, frozenset[str]] = {"image": files.IMAGES, "audio": files.SOUNDS}
+
+
+def quota_for(modality: Modality, reading: Reading) -> Quota:
+    usual = _QUOTAS[modality]
+    return Quota(max(usual.rows, reading.samples), max(usual.size, reading.characters), reading.samples)
 
 
 def read_samples(
@@ -39,9 +57,8 @@ def read_samples(
 
 
 def _read_source(source: Source, modality: Modality, reading: Reading) -> Iterator[Sample]:
-    usual = _QUOTAS[modality]
-    quota = Quota(max(usual.rows, reading.samples), max(usual.size, reading.characters), reading.samples)
-    paths = [file for path in files.matches(source) for file in _files_of(path, modality)]
+    quota = quota_for(modality, reading)
+    paths = [file for path in files.matches(source) for file in _files_of(path, modality, reading)]
     if not paths:
         if not (isinstance(source, str) and hub.is_hub_name(source)):
             raise files.missing(source)
@@ -58,11 +75,12 @@ def _read_source(source: Source, modality: Modality, reading: Reading) -> Iterat
         yield from _read_file(path, quota.share(tables) if is_table else own, modality, reading)
 
 
-def _files_of(path: Path, modality: Modality) -> list[Path]:
+def _files_of(path: Path, modality: Modality, reading: Reading) -> list[Path]:
     if not path.is_dir():
         return [path]
     inside = files.files_in(path)
     chosen = files.choose(path, inside, _SUFFIXES[modality]) or files.choose(path, inside, files.TABLES)
+    chosen = chosen or files.choose(path, inside, {x for medium in reading.media for x in _MEDIA[medium]})
     if not chosen:
         has = f"only files such as {inside[0].name}" if inside else "no files"
         raise DataError(
@@ -80,6 +98,8 @@ def _read_file(path: Path, quota: Quota, modality: Modality, reading: Reading) -
         yield from _from_rows(rows, quota, modality, reading, str(path), path.parent)
     elif suffix in files.ARRAYS:
         raise DataError(f"{path} holds arrays, which cannot be mixed with {modality}. Pass one or the other.")
+    elif row := {str(medium): path for medium in reading.media if suffix in _MEDIA[medium]}:
+        yield records.captioned("", row, Origin(str(path), media=reading.media))
     elif suffix in files.KNOWN - _SUFFIXES[modality]:
         raise DataError(f"This model takes {modality}, which {path} does not hold. Pass {modality} instead.")
     elif modality != "text":
@@ -91,14 +111,8 @@ def _read_file(path: Path, quota: Quota, modality: Modality, reading: Reading) -
 def _from_rows(
     rows: Iterable[Row], quota: Quota, modality: Modality, reading: Reading, what: str, folder: Path = Path()
 ) -> Iterator[Sample]:
-    size = 0
-    for count, sample in enumerate(records.samples_of(rows, modality, reading.columns, what, folder), 1):
+    size, table = 0, Origin(what, folder, reading.media)
+    for count, sample in enumerate(records.samples_of(rows, modality, reading.columns, table), 1):
         yield sample
-        if quota.is_met(count, size := size + _size(sample)):
+        if quota.is_met(count, size := size + size_of(sample)):
             return
-
-
-def _size(sample: Sample) -> int:
-    if isinstance(sample, (Image, Sound)):
-        return len(sample.content) if isinstance(sample.content, bytes) else 0
-    return len(sample.text if isinstance(sample, Prose) else str(sample))

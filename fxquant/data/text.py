@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fxquant.data import records
-from fxquant.data.samples import Chat, Prose, check_count, spread
-from fxquant.data.tables import is_message
+from fxquant.data.objects import samples_in
+from fxquant.data.samples import Chat, Prose, Sample, check_count, spread
 from fxquant.errors import DataError, first_line, warn
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def token_windows(
     check_count("count", count, 1)
     check_count("length", length, 2)
     chats, parts = [], []
-    for sample in as_samples([texts] if isinstance(texts, str) else texts):
+    for sample in texts_among(samples_in(enumerate([texts] if isinstance(texts, str) else texts), "text")):
         if isinstance(sample, Chat) and tokenizer.chat_template is not None:
             chats.append(sample)
         else:
@@ -73,7 +72,7 @@ def lines_of(
 
     def each() -> Iterator[str | tuple[str, str]]:
         for prose in texts:
-            if as_pairs and prose.cells:
+            if (as_pairs or prose.is_pair) and prose.cells:
                 yield prose.cells[0], "\n".join(filter(None, prose.cells[1:]))
             elif prose.is_file:
                 yield from (line[0].rstrip() for line in re.finditer(r"\S[^\n]*", prose.text))
@@ -98,25 +97,9 @@ def starting_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return next((added[:at] for at in places if framed == [*added[:at], *bare, *added[at:]]), added[:1])
 
 
-def is_text(item: object) -> bool:
-    """Whether it is a `Text`, and so no batch."""
-    is_chat = isinstance(item, (list, tuple)) and bool(item) and all(map(is_message, item))
-    return is_chat or isinstance(item, (str, Prose, Chat))
-
-
-def as_samples(texts: Iterable[object]) -> list[Prose | Chat]:
-    """As they would be read from a table's rows."""
-    samples: list[Prose | Chat] = []
-    for number, item in enumerate(texts):
-        if isinstance(item, (Prose, Chat)):
-            samples.append(item)
-        elif isinstance(item, str):
-            samples.append(Prose(records.clean(item).rstrip()))
-        elif isinstance(item, (list, tuple)) and is_text(item):
-            samples.append(records.chat_of(item, {}, f"text {number}"))
-        else:
-            raise DataError(f"Text {number} is a {type(item).__name__}. Pass strings, or lists of messages.")
-    return samples
+def texts_among(samples: Iterable[Sample]) -> list[Prose | Chat]:
+    """Those that are text alone."""
+    return [x for x in samples if isinstance(x, Prose) or (isinstance(x, Chat) and not x.has_media)]
 
 
 def _as_prose(sample: Prose | Chat) -> Prose:
@@ -184,18 +167,31 @@ def _chat_windows(
 
 
 def _rendered(chat: Chat, tokenizer: PreTrainedTokenizerBase, *, as_prompt: bool = False) -> str:
-    try:
-        return tokenizer.apply_chat_template(
-            list(chat.messages),
-            tokenize=False,
-            add_generation_prompt=as_prompt,
-            **_template_variables(chat, tokenizer),
-        )
-    except Exception as error:
-        start = str(chat.messages[0]["content"])[:40]
-        raise DataError(
-            f"The chat template refuses the chat that starts with {start!r} ({first_line(error)}). Mend its roles."
-        ) from error
+    """A multimodal model's template may take only lists of parts, and write nothing of a string."""
+    in_parts = [
+        {**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat.messages
+    ]
+    asked = next((str(message["content"]) for message in chat.messages if message["role"] == "user"), "")
+    texts, errors = [], []
+    for messages in (list(chat.messages), in_parts):
+        try:
+            variables = _template_variables(chat, tokenizer)
+            texts.append(
+                tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=as_prompt, **variables
+                )
+            )
+        except Exception as error:
+            errors.append(error)
+        else:
+            if asked in texts[-1]:
+                return texts[-1]
+    if texts:
+        return texts[0]
+    start = str(chat.messages[0]["content"])[:40]
+    raise DataError(
+        f"The chat template refuses the chat that starts with {start!r} ({first_line(errors[0])}). Mend its roles."
+    ) from errors[0]
 
 
 def _template_variables(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -10,21 +13,23 @@ import torch
 from torch import nn
 
 from fxquant.data.arrays import Expected
-from fxquant.data.samples import Modality
+from fxquant.data.samples import Medium, Modality
 from fxquant.errors import InputError
+from fxquant.ir.program import Program
 from fxquant.libraries import library_of
 from fxquant.models import calls, hugging_face
-from fxquant.models.module import ProgramModule
+from fxquant.models.module import RUN, ProgramModule
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-_MODALITIES: dict[str, Modality] = {
+MAIN_INPUTS: dict[str, Modality] = {
     "input_ids": "text",
     "pixel_values": "images",
     "input_features": "sound",
     "input_values": "sound",
 }
+_MEDIA: dict[Medium, str] = {"image": "pixel_values|image|vision", "audio": "input_features|audio"}
 _TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _PAIR_READERS = ("ForSequenceClassification", "ForQuestionAnswering", "ForNextSentencePrediction")
 
@@ -37,9 +42,16 @@ class Traits:
     name: str = "The model"  # as messages start
 
     @property
+    def graph(self) -> Program | None:
+        """The program that it runs, if it is one graph."""
+        run = vars(self.model).get(RUN, self.model)
+        return run.program if isinstance(run, ProgramModule) else None
+
+    @functools.cached_property
     def is_transformers(self) -> bool:
         """Whether it is a transformers model, or stands in for one."""
-        return hasattr(getattr(self.model, "config", None), "get_text_config")
+        has_config = hasattr(getattr(self.model, "config", None), "get_text_config")
+        return has_config and not library_of(self.model).modality(self.model)
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -50,20 +62,20 @@ class Traits:
     @property
     def class_name(self) -> str:
         """The float model's."""
-        if isinstance(self.model, ProgramModule):
-            return self.model.program.metadata.hf_class or ""
+        if self.graph is not None:
+            return self.graph.metadata.hf_class or ""
         return type(self.model).__name__
 
     @property
     def is_causal_lm(self) -> bool:
         can_generate = getattr(self.model, "can_generate", None)
-        if can_generate is None or not can_generate() or self.is_seq2seq:
+        if not self.is_transformers or can_generate is None or not can_generate() or self.is_seq2seq:
             return False
         return getattr(self.model, "main_input_name", None) == "input_ids"
 
     @property
     def is_seq2seq(self) -> bool:
-        return hugging_face.is_encoder_decoder_lm(self.model)
+        return self.is_transformers and hugging_face.is_encoder_decoder_lm(self.model)
 
     @property
     def generates(self) -> bool:
@@ -82,17 +94,18 @@ class Traits:
     @property
     def reads_pairs(self) -> bool:
         """Whether it tells two texts in one sample apart."""
-        return self.class_name.endswith(_PAIR_READERS)
+        names = (self.class_name, *(type(module).__name__ for module in self.model.modules()))
+        return any(name.endswith(_PAIR_READERS) for name in names)
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Expected]:
         """The main input comes first. Nothing is known of a module that is neither transformers' nor traced."""
         if self.is_causal_lm:
             return [Expected(name, torch.int64, (None, None), name != "input_ids") for name in _TEXT_INPUTS]
-        if isinstance(self.model, ProgramModule):
+        if self.graph is not None:
             return [
                 Expected(e.name, e.dtype, e.dims, e.default is not None or is_for_decoder(e.name))
-                for e in self.model.program.signature.inputs
+                for e in self.graph.signature.inputs
             ]
         if not self.is_transformers:
             return []
@@ -104,14 +117,77 @@ class Traits:
         dtype = getattr(self.model, "dtype", None)
         return [_by_convention(name, dtype, is_optional=name != main) for name in (main, *others)]
 
-    @property
+    @functools.cached_property
     def positional(self) -> tuple[str, ...]:
         """The names that positional arguments take."""
-        if isinstance(self.model, ProgramModule):
-            return self.model.program.signature.positional or tuple(entry.name for entry in self.inputs)
+        if self.graph is not None:
+            return self.graph.signature.positional or tuple(entry.name for entry in self.inputs)
         return calls.positional_names(self.model, 0)
 
+    @functools.cached_property
+    def _declared(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.model.forward).parameters.values())
+
+    @functools.cached_property
+    def parameters(self) -> frozenset[str]:
+        """The names of the arguments that it declares."""
+        if self.graph is not None:
+            signature = self.graph.signature
+            return frozenset([*self.positional, *signature.arguments, *signature.defaults])
+        return frozenset(p.name for p in self._declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+
+    @functools.cached_property
+    def required(self) -> tuple[str, ...]:
+        """Those that a call cannot do without."""
+        if self.is_transformers:
+            return (self.main_input,) if self.main_input else ()
+        if self.graph is not None:
+            signature = self.graph.signature
+            return tuple(name for name in signature.arguments if name not in signature.defaults)
+        return tuple(p.name for p in self._declared if p.name in self.parameters and p.default is p.empty)
+
     @property
+    def main_input(self) -> str | None:
+        return next((entry.name for entry in self.inputs), None) if self.is_transformers else None
+
+    @property
+    def takes_any_count(self) -> bool:
+        """Of positional arguments."""
+        if self.graph is not None:
+            return self.graph.signature.is_file
+        return any(p.kind is p.VAR_POSITIONAL for p in self._declared)
+
+    @property
+    def takes_any_name(self) -> bool:
+        """Or refuses a wrong one itself, as an ONNX model does."""
+        if self.graph is not None:
+            return self.graph.signature.is_file
+        return not self.parameters or any(p.kind is p.VAR_KEYWORD for p in self._declared)
+
+    @property
+    def takes_mapping(self) -> bool:
+        """Whether its first argument is a dictionary of tensors."""
+        if self.graph is not None:
+            return any("leaf" not in self.graph.signature.arguments[name] for name in self.required[:1])
+        return any(re.search("dict|mapping", str(p.annotation), re.IGNORECASE) for p in self._declared[:1])
+
+    @functools.cached_property
+    def float_dtype(self) -> torch.dtype:
+        if self.graph is not None:
+            dtypes: list[object] = [entry.dtype for entry in self.graph.signature.inputs]
+        else:
+            dtypes = [getattr(self.model, "dtype", None), *(x.dtype for x in self.model.parameters())]
+        return next((x for x in dtypes if isinstance(x, torch.dtype) and x.is_floating_point), torch.float32)
+
+    @functools.cached_property
+    def media(self) -> tuple[Medium, ...]:
+        """What a model of text takes beside it."""
+        if not self.is_transformers or self.modality != "text":
+            return ()
+        names = " ".join([*self.parameters, *getattr(self.config, "sub_configs", ())])
+        return tuple(medium for medium, marks in _MEDIA.items() if re.search(marks, names))
+
+    @functools.cached_property
     def modality(self) -> Modality | None:
         """What its processor takes. None where no processor makes its inputs."""
         if own := library_of(self.model).modality(self.model):
@@ -119,7 +195,12 @@ class Traits:
         if not self.is_transformers:
             return None
         needed = (entry.name for entry in self.inputs if not entry.is_optional)
-        return next((_MODALITIES[name] for name in needed if name in _MODALITIES), None)
+        return next((MAIN_INPUTS[name] for name in needed if name in MAIN_INPUTS), None)
+
+
+def has_media(batch: object) -> bool:
+    """Whether a batch of text holds pictures or sound too."""
+    return isinstance(batch, Mapping) and any(re.search("|".join(_MEDIA.values()), str(key)) for key in batch)
 
 
 def is_for_decoder(name: str) -> bool:

@@ -13,6 +13,7 @@ from fxquant.errors import InputError
 from fxquant.models import dispatched, hugging_face
 
 Value = TypeVar("Value")
+_MAIN_NAMES: tuple[str | None, ...] = ("logits", "scores", "sentence_embedding")
 
 
 class Output(NamedTuple):
@@ -37,12 +38,11 @@ def on_device_of(model: nn.Module, value: Value) -> Value:
 
 @torch.no_grad()
 def main_output(model: nn.Module, /, *args: object, **kwargs: object) -> Output:
-    """The logits, or else the first float result."""
+    """The logits, the scores or the embedding, or else the first float result."""
     args, kwargs = on_device_of(model, (args, kwargs))
     results = model(*args, **kwargs)
     named: Mapping[str | None, object] = results if isinstance(results, Mapping) else {None: results}
-    if "logits" in named:
-        named = {"logits": named["logits"], **named}
+    named = {name: named[name] for name in _MAIN_NAMES if name in named} | dict(named)
     for name, result in named.items():
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor) and leaf.is_floating_point():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -59,12 +60,13 @@ def check_comparable(traits: Traits, reference: Traits) -> None:
 
 def score(
     model: nn.Module,
+    traits: Traits,
     batches: Iterable[Batch],
     reference: nn.Module | None,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> Scores:
     """Each model runs once on each batch. Answers are compared as words only with a `tokenizer`."""
-    scorer = _Scorer(model, reference, tokenizer)
+    scorer = _Scorer(model, traits, reference, tokenizer)
     with evaluating(model), evaluating(reference or nn.Identity()):
         for number, batch in enumerate(progress(batches, "Evaluating")):
             try:
@@ -78,9 +80,13 @@ class _Scorer:
     """Sums over batches. `ours` is the model's side of a pair, and `theirs` the reference's."""
 
     def __init__(
-        self, model: nn.Module, reference: nn.Module | None, tokenizer: PreTrainedTokenizerBase | None
+        self,
+        model: nn.Module,
+        traits: Traits,
+        reference: nn.Module | None,
+        tokenizer: PreTrainedTokenizerBase | None,
     ) -> None:
-        self.model, self.reference, self.tokenizer, self.traits = model, reference, tokenizer, Traits(model)
+        self.model, self.reference, self.tokenizer, self.traits = model, reference, tokenizer, traits
         self.predictions = self.agreements = self.values = 0
         self.loss = self.reference_loss = self.divergence = self.signal = self.noise = 0.0
         self.cosines: list[float] = []
@@ -103,6 +109,8 @@ class _Scorer:
         if self.traits.is_causal_lm:
             self._add_tokens(ours, output.values, named)
             return
+        if self.traits.takes_mapping and args and isinstance(args[0], Mapping):
+            named = dict(args[0])
         mask = named.get("decoder_attention_mask" if self.traits.is_seq2seq else "attention_mask")
         self._add_outputs(ours, output, mask.to(ours.device).bool() if isinstance(mask, Tensor) else None)
         if self.traits.answers_in_words:
@@ -112,6 +120,7 @@ class _Scorer:
     def _arguments(self, batch: Batch) -> tuple[tuple[object, ...], dict[str, Tensor]]:
         """A transformers model gets them all by name, with no labels, and with tokens for its decoder."""
         args, named = calls.split_batch(batch)
+        args = tuple(dict(x) if isinstance(x, UserDict) else x for x in args)  # a copy must reach its tensors
         if not any(isinstance(leaf, Tensor) and leaf.numel() for leaf in tree_leaves((args, named))):
             raise DataError("it holds no tensor with values. Pass the model's inputs, or plain strings.")
         if not self.traits.is_transformers:
@@ -125,10 +134,15 @@ class _Scorer:
         return (), named
 
     def _add_tokens(self, ours: Tensor, theirs: Tensor | None, named: Mapping[str, Tensor]) -> None:
-        """A real token that another one follows is a prediction. Rows go one by one, as their logits are large."""
+        """A real token that another one follows is a prediction, unless that one stands for a picture or a sound.
+
+        Rows go one by one, as their logits are large.
+        """
         ids, mask = named["input_ids"].to(ours.device).long(), named.get("attention_mask")
         real = (torch.ones_like(ids) if mask is None else mask).to(ours.device).bool()
-        for row, scored in enumerate(real[:, :-1] & real[:, 1:]):
+        marks = [getattr(self.traits.config, f"{medium}_token_id", None) for medium in self.traits.media]
+        is_word = ~torch.isin(ids, ids.new_tensor([mark for mark in marks if mark is not None]))
+        for row, scored in enumerate(real[:, :-1] & (real & is_word)[:, 1:]):
             following, got = ids[row, 1:][scored], ours[row, :-1][scored]
             self.predictions += len(following)
             self.loss += float(functional.cross_entropy(got, following, reduction="sum"))
@@ -139,10 +153,12 @@ class _Scorer:
 
     def _add_outputs(self, ours: Tensor, output: Output, real: Tensor | None) -> None:
         theirs = output.values
-        if output.name == "last_hidden_state":
+        if output.name in ("last_hidden_state", "sentence_embedding"):
             self.cosines += functional.cosine_similarity(_pooled(ours, real), _pooled(theirs, real)).tolist()
         if theirs.dim() == 4:  # a map, whose classes or channels come before its height and width
             ours, theirs = ours.movedim(1, -1), theirs.movedim(1, -1)
+        if output.name in ("sentence_embedding", "scores"):  # as wide as its text is long, by chance
+            real = None
         if real is not None and theirs.shape[:2] == real.shape and (theirs.dim() > 2 or not output.is_logits):
             ours, theirs = ours[real], theirs[real]
         signal, noise = metrics.signal_and_noise(ours, _checked(theirs))

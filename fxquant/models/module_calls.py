@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from fxquant.compat.torch_api import tree_leaves
+from fxquant.compat.torch_api import tensors_in, tree_leaves
 from fxquant.models import hugging_face, padding_trial
 from fxquant.models.calls import name_arguments, positional_names
 from fxquant.models.float_model import evaluating
@@ -24,10 +25,15 @@ def unpadded_calls(
     if is_transformers := hugging_face.is_pretrained_model(model):
         own: Any = model.config
         named, config = hugging_face.without_labels(named, own), own.to_dict()
-    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    holder = _holder_of_tokens(named)
+    if holder:
+        is_transformers = any(map(hugging_face.is_pretrained_model, model.modules()))
+    inputs = dict(named[holder]) if holder else named
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def as_call(values: list[Tensor]) -> Arguments:
-        part = named | dict(zip(tensors, values, strict=True))
+        part = inputs | dict(zip(tensors, values, strict=True))
+        part = named | {holder: part} if holder else part
         return tuple(part.pop(name) for name in positional), part
 
     def run(values: list[Tensor]) -> list[object]:
@@ -47,6 +53,13 @@ def unpadded_calls(
         if padding.masks or padding.notice:
             return [as_call(part) for part in padding.parts()], padding.notice
     return [as_call(list(tensors.values()))], None
+
+
+def _holder_of_tokens(named: Mapping[str, object]) -> str | None:
+    """The argument that holds all of a tokenizer's result, as a SentenceTransformer's does."""
+    holders = [name for name, value in named.items() if isinstance(value, Mapping) and "input_ids" in value]
+    others = [value for name, value in named.items() if name not in holders[:1]]
+    return holders[0] if holders and not tensors_in(others) else None
 
 
 def _dims(name: str, x: Tensor, mask: Tensor) -> padding_trial.Dims:
