@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,8 +79,18 @@ class ReplacedModule(QuantizedLayer):
             self.weight.refuse_write()
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        """The subclass has no importable name."""
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
+        """The subclass has no importable name. peft copies a layer to train all of it, so it gets one in float."""
+        cls = type(self).__bases__[1]
+        if not any(
+            frame.f_globals.get("__package__") == "peft.utils" for frame, _ in traceback.walk_stack(None)
+        ):
+            return _blank, (cls,), self.__getstate__()
+        settings = {name: value for name, value in vars(self).items() if name != "matrix"}
+        tensors = {"weight": self.values(), **({} if cls is nn.Embedding else {"bias": self.bias})}
+        parameters = {
+            name: x if x is None else nn.Parameter(x, requires_grad=False) for name, x in tensors.items()
+        }
+        return object.__new__, (cls,), settings | vars(nn.Module()) | {"_parameters": parameters}
 
 
 def _is_same(own: Tensor | None, new: Tensor | None) -> bool:

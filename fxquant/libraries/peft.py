@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import copy
 import sys
-import types
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fxquant.compat.torch_api import tensors_in
-from fxquant.errors import ConfigError, first_line
+from fxquant.compat.torch_api import tensors_in, tree_leaves
+from fxquant.errors import ConfigError, InputError, first_line
 from fxquant.libraries.base import Library
 from fxquant.models import hugging_face
+from fxquant.models.module import ProgramModule
 from fxquant.runs.paging import Scratch
 
 if TYPE_CHECKING:
@@ -176,17 +176,19 @@ def _pairs(theirs: nn.Module, ours: nn.Module) -> Iterator[tuple[nn.Module, nn.M
 
 def copy_of(model: nn.Module) -> nn.Module:
     """New modules around the same tensors, so that children and attributes can be replaced."""
-    copies = {module: copy.copy(module) for module in model.modules()}
-    for module, new in copies.items():
-        for name, value in vars(module).items():
-            if isinstance(value, dict | list | set):
-                vars(new)[name] = copy.copy(value)
-            elif isinstance(value, types.MethodType) and value.__self__ is module:
-                vars(new)[name] = types.MethodType(value.__func__, new)
-        new._modules.update(
-            {name: copies[child] for name, child in new._modules.items() if child is not None}
-        )
-    return copies[model]
+    memo: dict[int, object] = {id(x): x for x in (*model.parameters(), *model.buffers())}
+    for module in model.modules():
+        for value in (module, *tree_leaves(vars(module))):
+            if isinstance(value, ProgramModule):
+                memo.setdefault(id(value), copy.copy(value))
+            elif type(value) is Tensor:  # deepcopy refuses those that have a history
+                memo[id(value)] = value
+    try:
+        return copy.deepcopy(model, memo)
+    except TypeError as error:
+        raise InputError(
+            f"The model cannot be copied to take its adapters off ({first_line(error)}). Merge them with peft."
+        ) from error
 
 
 def _unloaded(module: nn.Module, *, merge: bool, scratch: Scratch | None) -> nn.Module:
@@ -201,6 +203,10 @@ def _unloaded(module: nn.Module, *, merge: bool, scratch: Scratch | None) -> nn.
         module = unwrapped(module)
     for name in _MARKS:
         vars(module).pop(name, None)
+    for hook in vars(module).pop(
+        "_require_grads_hooks", ()
+    ):  # training set these, for gradient checkpointing
+        hook.remove()
     for name, child in module._modules.items():
         if child is not None:
             module._modules[name] = _unloaded(child, merge=merge, scratch=scratch)

@@ -12,7 +12,7 @@ from fxquant.calibration import acceptance
 from fxquant.compat.torch_api import tensors_in, tree_map_only
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.errors import ConfigError
-from fxquant.ir.program import Event
+from fxquant.ir.program import Carried, Event
 from fxquant.ir.runner import AfterPass, announce
 from fxquant.libraries import peft
 from fxquant.models import hugging_face
@@ -76,7 +76,7 @@ class Adapted(Calibrating):
     def __init__(self, base: Calibrating, model: nn.Module, replaces: nn.Module | None = None) -> None:
         super().__init__()
         self.base, self.model = base, model.eval()
-        vars(self)["replaces"] = replaces
+        vars(self).update(original=model, replaces=replaces)
         self.checks_ranges = base.needs_data and peft.has_adapters(model)
         self.probe = acceptance.Probe[Arguments]()
 
@@ -85,9 +85,7 @@ class Adapted(Calibrating):
             return getattr(self.base, name)
         if name == "generate" and hasattr(self.model, name):
             return self._generate
-        if name.startswith("_") or name in self._modules:
-            return super().__getattr__(name)
-        return getattr(self.model, name)
+        return super().__getattr__(name)
 
     @property
     def compute_device(self) -> torch.device:
@@ -107,6 +105,13 @@ class Adapted(Calibrating):
 
     def source_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self.base.source_tokenizer()
+
+    @property
+    def carried(self) -> Carried:
+        return self.base.carried
+
+    def carry(self, carried: Carried) -> None:
+        self.base.carry(carried)
 
     def why_weights_are_fixed(self) -> str:
         return "its base has been prepared with the weights that it has"
