@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fxquant.api import diffusion
 from fxquant.api.frozen import frozen_module
 from fxquant.backends.exports import flow
 from fxquant.backends.exports.flow import Exported, Verify
@@ -15,6 +16,10 @@ from fxquant.backends.files import ownership, side_files
 from fxquant.backends.files.atomic import check_output
 from fxquant.config.targets import Target, export_formats
 from fxquant.errors import ExportError
+from fxquant.inspection import card
+from fxquant.inspection.summary import Summary, summarize
+from fxquant.ir.program import Program
+from fxquant.libraries import peft
 from fxquant.runs.modes import plain_modes
 
 if TYPE_CHECKING:
@@ -36,6 +41,19 @@ def _target(path: str | os.PathLike[str], format: str | None) -> Target:
     raise ExportError(f"{problem}; allowed values are {', '.join(formats)}. For fxquant's own, use fq.save.")
 
 
+def adapter_error(format: str) -> ExportError:
+    return ExportError(
+        f"{format} cannot hold an adapter beside quantized weights. Use fxquant's own format, or quantize the float "
+        "model with its adapter and adapters='merge'."
+    )
+
+
+def card_for(target: Target, program: Program, summary: Summary) -> str:
+    code = target.loading_code(program)
+    usage = card.in_its_folder(card.python_block(code)) if code else "With the format's own loader."
+    return card.model_card(program, summary, target.name, target.library, usage)
+
+
 def check_destination(
     path: Path, format: str | None, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> None:
@@ -46,6 +64,7 @@ def check_destination(
         flow.check_destination(_target(path, format), path, tokenizer)
 
 
+@diffusion.takes_pipeline
 @plain_modes()
 def export(
     quantized: nn.Module,
@@ -63,11 +82,14 @@ def export(
     export on. The other options are the format's.
     """
     target = _target(path, format)
+    if peft.has_adapters(quantized):
+        raise adapter_error(target.name)
     module = frozen_module(quantized, "export", needs_graph=target.needs_graph, example=example_inputs)
     return flow.export(
         target,
         module,
         Path(path),
+        card_for(target, module.program, summarize(module.program)),
         tokenizer=tokenizer,
         verify=verify,
         example_inputs=example_inputs,

@@ -7,18 +7,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
-from fxquant.api.frozen import source_of
+from fxquant.api.frozen import facts_of
 from fxquant.api.outputs import load, lower
-from fxquant.backends.saved import is_saved_model
+from fxquant.backends.files.ownership import DESCRIPTION
+from fxquant.backends.saved import fetching, is_saved_model
 from fxquant.data.arrays import Expected, holds_arrays, named_batches
 from fxquant.data.preprocessing import Inputs, Preprocessor
 from fxquant.data.traits import Traits
 from fxquant.errors import DataError, LoadError, require, warn
 from fxquant.evaluation.quality import check_comparable
-from fxquant.models import pretrained, shards
+from fxquant.models import hub, pretrained
 from fxquant.runs.paging import Scratch
+from fxquant.workflow import sources
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,17 +33,20 @@ _LARGE_MODEL = 500_000_000  # parameters
 class NamedModel:
     """The weights and the processor are read on first use, so that bad data is refused before the long wait.
 
-    `outline` has the model's config and call: a float model on the meta device, or the saved model itself.
+    `outline` has the model's config and call: a float model on the meta device, or the saved model itself. `place`
+    is where its files are: a folder, or a hub name with its commit.
     """
 
     def __init__(
         self,
         name: str,
+        place: str,
         outline: nn.Module,
         load_float: Callable[[], nn.Module] | None,
         trust_remote_code: bool,
     ) -> None:
         self.name, self.trust_remote_code, self._load_float = name, trust_remote_code, load_float
+        self._place = place
         self.traits = Traits(outline, name)
         self.preprocessor = Preprocessor(self.traits, self._load_processor)
 
@@ -59,8 +65,9 @@ class NamedModel:
     def source(self) -> str:
         """Where the float model is."""
         if not self.is_quantized:
-            return self.name
-        if not (source := source_of(self.model)):
+            return self._place
+        metadata, carried = facts_of(self.model)
+        if not (source := hub.at(metadata.source, carried.revision) if metadata.source else carried.folder):
             raise LoadError(
                 f"It is not known here which model {self.name} came from. Save it with its tokenizer or "
                 "processor, and name its float model as the reference."
@@ -75,44 +82,46 @@ class NamedModel:
             warn(f"No tokenizer or processor is saved beside the model. {error}")
             return None
 
-    def _load_processor(self) -> pretrained.Processor:
+    def _load_processor(self, for_media: bool = False) -> pretrained.Processor:
         """A saved model's is beside it, or else where the model came from."""
         modality = self.preprocessor.modality
         if modality == "images":
             require("PIL", "vision", "A model's image processor")
-        has_own = any(any(Path(self.name).glob(pattern)) for pattern in _PROCESSOR_FILES)
+        has_own = any(any(Path(self._place).glob(pattern)) for pattern in _PROCESSOR_FILES)
         return pretrained.load_processor(
-            self.name if has_own else self.source,
+            self._place if has_own else sources.base_of(self.source),
             self.traits.config,
-            is_text=modality == "text",
+            is_text=modality == "text" and not for_media,
             trust_remote_code=self.trust_remote_code,
         )
 
 
 def open_float(
-    name: str, dtype: str | None = None, trust_remote_code: bool = False, scratch: Scratch | None = None
+    name: str,
+    dtype: str | torch.dtype | None = None,
+    trust_remote_code: bool = False,
+    scratch: Scratch | None = None,
 ) -> NamedModel:
     """With `scratch`, the weights stay on disk."""
-    chosen = dtype or usual_dtype(name, trust_remote_code)
-
-    def load_float() -> nn.Module:
-        if scratch is None:
-            return pretrained.load(name, chosen, trust_remote_code=trust_remote_code)
-        return shards.load(name, scratch, chosen, trust_remote_code=trust_remote_code)
-
-    outline = _skeleton(name, chosen, trust_remote_code, downloads=True)
-    return NamedModel(name, outline, load_float, trust_remote_code)
+    place = str(pretrained.pinned(name))
+    chosen = dtype or usual_dtype(place, trust_remote_code)
+    load_float = functools.partial(
+        sources.load_named, place, chosen, scratch, trust_remote_code=trust_remote_code
+    )
+    outline = _skeleton(place, chosen, trust_remote_code, downloads=True)
+    return NamedModel(name, place, outline, load_float, trust_remote_code)
 
 
 def open_saved(name: str, trust_remote_code: bool = False) -> NamedModel:
-    return NamedModel(name, load(name), None, trust_remote_code)
+    folder = fetching.folder_of(name)
+    return NamedModel(name, str(folder), load(folder), None, trust_remote_code)
 
 
 def open_model(name: str, trust_remote_code: bool = False) -> NamedModel:
     """A saved quantized model, or a float one."""
-    if is_saved_model(name):
-        return open_saved(name, trust_remote_code)
-    return open_float(name, trust_remote_code=trust_remote_code)
+    with pretrained.loading(name, "a model") as source:
+        is_saved = hub.find_file(source, DESCRIPTION) is not None
+    return open_saved(name, trust_remote_code) if is_saved else open_float(name, None, trust_remote_code)
 
 
 def open_reference(named: NamedModel, reference: str | None) -> NamedModel:
@@ -134,19 +143,23 @@ def usual_dtype(name: str, trust_remote_code: bool = False) -> str:
     return "float32" if size < _LARGE_MODEL else "auto"
 
 
-def _skeleton(name: str, dtype: str, trust_remote_code: bool, downloads: bool = False) -> nn.Module:
+def _skeleton(
+    name: str, dtype: str | torch.dtype, trust_remote_code: bool, downloads: bool = False
+) -> nn.Module:
     if is_saved_model(name):
         raise LoadError(f"{name} is quantized already. Pass the float model.")
-    return pretrained.skeleton(name, dtype, trust_remote_code=trust_remote_code, downloads=downloads)
+    return pretrained.skeleton(
+        sources.base_of(name), dtype, trust_remote_code=trust_remote_code, downloads=downloads
+    )
 
 
-def onnx_batches(path: str, sources: Sequence[str], count: int) -> list[Inputs]:
+def onnx_batches(path: str, files: Sequence[str], count: int) -> list[Inputs]:
     """For a model that is an ONNX file, and so has no processor."""
     from fxquant.frontends.onnx import loading
 
-    if not holds_arrays(sources):
+    if not holds_arrays(files):
         raise DataError(
-            f"{', '.join(sources)} is no .npy or .npz file, nor a folder of them. An ONNX model has no "
+            f"{', '.join(files)} is no .npy or .npz file, nor a folder of them. An ONNX model has no "
             "tokenizer or processor, so give its inputs as arrays."
         )
     inputs = []
@@ -156,4 +169,4 @@ def onnx_batches(path: str, sources: Sequence[str], count: int) -> list[Inputs]:
         inputs.append(
             Expected(entry.name, loading.DTYPES.get(kind.elem_type), dims if kind.HasField("shape") else None)
         )
-    return named_batches(sources, inputs, samples=count)
+    return named_batches(files, inputs, samples=count)

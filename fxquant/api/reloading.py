@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from fxquant.api.outputs import lower, program_to_save, rebuilt
+from fxquant.api.outputs import lower, program_to_save, rebuilt, saved_card
 from fxquant.backends import saved
 from fxquant.backends.exports.verification import failed_check
 from fxquant.data.preprocessing import Inputs
@@ -17,8 +17,9 @@ from fxquant.evaluation.cost import weight_bytes
 from fxquant.evaluation.outputs import main_output
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Program
+from fxquant.libraries import peft
 from fxquant.models import as_module, hugging_face
-from fxquant.models.module import ProgramModule
+from fxquant.models.module import program_modules
 from fxquant.models.quantized import QuantizedModel
 
 if TYPE_CHECKING:
@@ -41,9 +42,10 @@ def save_checked(
     quantized: nn.Module, folder: Path, processor: Processor | None, sample: Inputs | None
 ) -> ReloadReport:
     """As `fq.save`, but before it replaces anything the result is loaded, and run on `sample` if there is one."""
-    program, found = program_to_save(quantized), []
+    program, found = program_to_save(quantized, has_processor=processor is not None), []
+    base, card = peft.base_of(quantized), saved_card(program)
     saved.save_program(
-        program, folder, processor, lambda stage: found.append(_check(quantized, program, sample, stage))
+        program, folder, processor, card, lambda stage: found.append(_check(base, program, sample, stage))
     )
     return found[0]
 
@@ -64,6 +66,6 @@ def _check(quantized: nn.Module, program: Program, batch: Inputs | None, folder:
         return ReloadReport(is_compared=True)
     lowered = lower(loaded)
     sqnr = metrics.decibels(*metrics.signal_and_noise(main_output(lowered, **batch).values, expected))
-    programs = [module.program for module in lowered.modules() if isinstance(module, ProgramModule)]
+    programs = [module.program for module in program_modules(lowered)]
     kernels = {event.subject for own in programs for event in own.events if event.outcome == "kernel"}
     return ReloadReport(is_compared=True, kernels=len(kernels), sqnr_db=sqnr)

@@ -88,7 +88,7 @@ def _candidate(name: str, group_size: int | None) -> fq.Config:
 
 
 @click.command()
-@click.argument("model")
+@options.model
 @click.option(
     "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The JSON file."
 )

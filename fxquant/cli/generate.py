@@ -18,7 +18,7 @@ from fxquant.models import hugging_face
 
 
 @click.command()
-@click.argument("model")
+@options.model
 @click.argument("words", required=False, metavar="[PROMPT | FILE]")
 @click.option("-p", "--prompt", help="The text to continue or answer, or an image or sound, or their folder.")
 @click.option("--max-new-tokens", default=128, type=click.IntRange(1, 2**20))
@@ -49,7 +49,7 @@ def generate(
     seed: int | None,
     trust_remote_code: bool,
 ) -> None:
-    """Run MODEL: a quantized folder, or a float model's folder or hub name.
+    """Run MODEL: the folder or the hub name of a quantized model, or of a float one.
 
     It prints the text that the model writes or hears, or a classifier's likeliest labels.
 

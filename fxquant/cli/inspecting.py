@@ -25,7 +25,7 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 
 
 @click.command()
-@click.argument("model")
+@options.model
 @recipe_options
 @click.option("--format", type=options.FORMATS, default=options.OWN_FORMAT)
 @options.dtype
@@ -69,7 +69,7 @@ def plan(
 
 
 @click.command("inspect")
-@click.argument("model", type=click.Path(path_type=Path))
+@options.model
 @click.option("--reference", help="The float model to compare with.  [default: the one that MODEL came from]")
 @data_options(HeldOutOptions, "--data", "--calib")
 @click.option(
@@ -84,7 +84,7 @@ def plan(
 @options.trust
 @options.reported
 def inspect_model(
-    model: Path,
+    model: str,
     reference: str | None,
     data: HeldOutOptions,
     html: Path | None,
@@ -105,7 +105,7 @@ def inspect_model(
     if html is not None:
         check_folder(html.parent)
         check_file(html)
-    named = open_saved(str(model), trust_remote_code)
+    named = open_saved(model, trust_remote_code)
     original, batches = None, None
     if reference is not None or data.sources:
         original, batches = _reference_and_batches(named, reference, data, seed or 0)

@@ -22,6 +22,7 @@ import fxquant as fq
 from fxquant.config.targets import export_formats
 from fxquant.data.samples import ColumnError, EncodingError
 from fxquant.errors import first_line
+from fxquant.models import hub
 from fxquant.runs.limits import cpu_count
 
 if TYPE_CHECKING:
@@ -62,6 +63,24 @@ def grouped(name: str, kind: type[DataclassInstance], *members: Decorator) -> De
         return decorated
 
     return decorate
+
+
+def model(command: Command) -> Command:
+    """Adds the argument MODEL and --revision. The command gets the two as one name."""
+
+    @click.argument("model")
+    @click.option(
+        "--revision", help="A branch, tag or commit of MODEL on the hub. NAME@REVISION says the same."
+    )
+    @functools.wraps(command)
+    def run(model: str, revision: str | None, **values: object) -> None:
+        try:
+            name = hub.at(model, revision)
+        except fq.ConfigError as error:
+            raise click.UsageError(str(error)) from None
+        command(model=name, **values)
+
+    return run
 
 
 def export_format(format: str | None) -> str | None:

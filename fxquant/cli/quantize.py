@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("model")
+@options.model
 @click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder or file to write."
 )

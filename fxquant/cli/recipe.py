@@ -43,11 +43,9 @@ class RecipeOptions:
             algorithms=self._algorithms(),
             all_operators=self.all_operators,
             target=target,
+            eager=self.eager,
         )
-        mode = fq.QuantizationMode.eager_mode if self.eager else config.quant_mode
-        return dataclasses.replace(
-            config, quant_mode=mode, seed=config.seed if self.seed is None else self.seed
-        )
+        return config if self.seed is None else dataclasses.replace(config, seed=self.seed)
 
     def _algorithms(self) -> str | list[str | AlgoConfig] | None:
         if self.algorithms is None:

@@ -51,6 +51,8 @@ class Target:
     side_files: ClassVar[Literal["none", "given", "source"]] = "given"
     # Whether `write` reads the whole graph. If not, a model in eager mode is exported without being traced.
     needs_graph: ClassVar[bool] = False
+    # The library that loads its exports, as the hub names it.
+    library: ClassVar[str | None] = None
 
     # The type of the devices whose models it lowers, such as "cuda".
     device_type: ClassVar[str | None] = None
@@ -80,6 +82,10 @@ class Target:
     def write(self, job: ExportJob) -> Any:
         """Writes `job.path`, and returns whatever `verify` needs. Keyword-only parameters are `fq.export`'s options."""
         raise NotImplementedError
+
+    def loading_code(self, frozen: Program) -> str | None:
+        """Python that loads an export from the working directory, for its model card."""
+        return None
 
     def verify(self, job: ExportJob, written: Any) -> Check | None:
         """Compares the files with the model. They replace nothing unless the check is within its tolerance."""

@@ -22,6 +22,7 @@ from fxquant.ir.layers import Layer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Origin
 from fxquant.models.module import ProgramModule
+from fxquant.models.quantized import QuantizedModel
 from fxquant.workflow.recording import Compute
 from fxquant.workflow.survey import WeightSite
 
@@ -76,8 +77,8 @@ def state_of(model: object) -> EagerState | None:
 
 def _cannot_save(*args: object, **kwargs: object) -> NoReturn:
     raise ExportError(
-        "save_pretrained and push_to_hub would write a folder from which from_pretrained cannot rebuild this "
-        "quantized model. Use fq.export(model, folder, 'compressed-tensors'), which transformers loads, or fq.save."
+        "Only the module that was quantized can be saved, and no part of it or model around it, which "
+        "from_pretrained could not rebuild. Call save_pretrained or fq.export on that module."
     )
 
 
@@ -91,15 +92,19 @@ def _guard_outer_model(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 
 def refuse_saving(model: nn.Module) -> Callable[[], None]:
-    """Returns the function that allows it again."""
+    """Lets the model save itself whole, and none of its parts. Returns the function that undoes that."""
     modules = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
     for module in modules:
         vars(module).update(dict.fromkeys(_SAVING, _cannot_save))
+    own = {name: functools.partial(getattr(QuantizedModel, name), model) for name in _SAVING}
+    if model in modules and hasattr(type(model), "save"):  # sentence-transformers' name for it
+        own["save"] = own["save_pretrained"]
+    vars(model).update(own)
     hook = model.register_state_dict_pre_hook(_guard_outer_model)
 
     def undo() -> None:
         hook.remove()
-        for module, name in itertools.product(modules, _SAVING):
+        for module, name in itertools.product((model, *modules), own):
             vars(module).pop(name, None)
 
     return undo

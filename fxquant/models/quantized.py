@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -9,6 +10,22 @@ from torch import nn
 
 class QuantizedModel(nn.Module):
     """It is called like the float model. Eager mode works in place, so its result keeps its own class."""
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """As `fq.save`. It takes `tokenizer=` or `processor=`, and the options that trainers and pipelines pass."""
+        from fxquant.api import publishing
+
+        publishing.save_pretrained(self, save_directory, **options)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Uploads what `save_pretrained` writes as one commit, and returns its address.
+
+        The options are `private`, `token`, `revision`, `create_pr`, `commit_message`, `commit_description`, `tags`,
+        and `tokenizer` or `processor`.
+        """
+        from fxquant.api import publishing
+
+        return publishing.push(self, repo_id, **options)
 
     if TYPE_CHECKING:
 

@@ -38,7 +38,7 @@ _SENTENCE_TRANSFORMERS = ("modules.json", "sentence_*_config.json", "config_sent
 _MODULE_FILES = ("config.json", "*.safetensors", "pytorch_model.bin")
 _TERMS = ("LICEN[SC]E*", "Licen[sc]e*", "NOTICE*", "Notice*", "USE_POLICY*")
 _PATTERNS = (*TOKENIZER, *PROCESSOR, *_SENTENCE_TRANSFORMERS, *_TERMS)
-WANTED = (*_PATTERNS, *(f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES))  # of a hub model
+WANTED = (*_PATTERNS, "*.py", *(f"[0-9]*_*/{pattern}" for pattern in _MODULE_FILES))  # of a hub model
 _ORIGIN_KEYS = ("name_or_path", "_name_or_path")
 
 

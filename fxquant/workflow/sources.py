@@ -11,6 +11,7 @@ from torch import nn
 from fxquant.backends.saved import is_saved_model
 from fxquant.errors import ConfigError, LoadError
 from fxquant.frontends import is_onnx
+from fxquant.libraries import peft_files
 from fxquant.models import dispatched, prequantized, pretrained, shards
 from fxquant.runs.paging import Scratch, is_paged
 
@@ -26,17 +27,32 @@ def is_named(model: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(model, (str, os.PathLike)) and not is_onnx(model)
 
 
+def base_of(name: pretrained.Name) -> pretrained.Name:
+    """The name itself, or an adapter's base."""
+    return peft_files.base_name(name) or name
+
+
+def load_named(
+    name: pretrained.Name, dtype: str | torch.dtype, scratch: Scratch | None, *, trust_remote_code: bool
+) -> nn.Module:
+    """With `scratch`, the weights stay on disk. An adapter comes on its base."""
+    base = base_of(name)
+    if scratch is None:
+        model = pretrained.load(base, dtype, trust_remote_code=trust_remote_code)
+    else:
+        model = shards.load(pretrained.pinned(base), scratch, dtype, trust_remote_code=trust_remote_code)
+    return model if base is name else peft_files.with_named(model, name)
+
+
 def resolve(
     model: Any, scratch: Scratch, dtype: str | torch.dtype, *, trust_remote_code: bool, in_memory: bool
 ) -> ModelSource:
     if is_named(model):
         if is_saved_model(os.fspath(model)):
             raise LoadError(f"{model} is quantized already. Pass the float model.")
+        model = load_named(model, dtype, None if in_memory else scratch, trust_remote_code=trust_remote_code)
         if not in_memory:
-            return ModelSource(
-                shards.load(model, scratch, dtype, trust_remote_code=trust_remote_code), scratch
-            )
-        model = pretrained.load(model, dtype, trust_remote_code=trust_remote_code)
+            return ModelSource(model, scratch)
     elif dtype != "auto":
         raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
     prequantized.refuse_loaded(model)

@@ -29,7 +29,7 @@ def test_a_saved_or_copied_model_computes_the_same(name, tmp_path):
         for other in (loaded, copy.deepcopy(quantized))
     )
     assert str(fq.inspect(loaded)) == str(fq.inspect(quantized))
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors"]
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".md", ".safetensors"}
 
 
 def test_loading_in_a_process_that_lacks_the_models_class(tmp_path):
@@ -143,7 +143,7 @@ def test_a_failed_save_leaves_the_previous_one_and_other_files(folder, failure, 
         fq.save(other, folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     fq.save(other, folder)
-    assert len(list(folder.iterdir())) == 3 and kit.same_codes(fq.load(folder), other)
+    assert len(list(folder.iterdir())) == 4 and kit.same_codes(fq.load(folder), other)
 
 
 def test_the_wrong_thing_to_save_or_the_wrong_place(tmp_path):
@@ -151,7 +151,6 @@ def test_the_wrong_thing_to_save_or_the_wrong_place(tmp_path):
     for model, message in (
         (zoo.model("vit"), "not a ViT"),
         (kit.prepare("vit", "w8a8"), "fq.convert"),
-        (fq.lower(quantized), "before fq.lower"),
     ):
         with pytest.raises(fq.InputError, match=message):
             fq.save(model, tmp_path)

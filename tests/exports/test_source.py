@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import json
-import pickle
 
 import export_kit as kit
 import pytest
@@ -116,13 +115,11 @@ def test_an_eager_models_buffers_are_written(tmp_path):
 
 
 @MODES
-def test_save_pretrained_is_refused_before_it_writes(tmp_path, mode):
-    quantizer = fq.ModelQuantizer(config_for(mode))
-    model = quantizer.quantize_model(kit.build("llama"))
-    for saver in (model, model.model, copy.deepcopy(model), quantizer.freeze(model)):
+def test_a_part_of_a_quantized_model_cannot_save(tmp_path, mode):
+    model = fq.ModelQuantizer(config_for(mode)).quantize_model(kit.build("llama"))
+    for saver in (model.model, copy.deepcopy(model).model):
         with pytest.raises(fq.ExportError, match=r"fq\.export"):
             saver.save_pretrained(tmp_path / "out")
-    assert vars(model)["push_to_hub"] is pickle.loads(pickle.dumps(model.save_pretrained))
     assert list(tmp_path.iterdir()) == []
 
 

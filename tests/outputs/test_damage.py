@@ -33,6 +33,8 @@ def test_a_flipped_byte_anywhere_in_a_saved_model(tmp_path, model):
     fq.save(fq.quantize(model, GPTQ, [torch.randn(64, 32)]), tmp_path, sources.tokenizer("a", template="x"))
     chance = random.Random(0)
     for name, content in sources.snapshot(tmp_path).items():
+        if name == "README.md":  # it is the user's to edit, and is never read
+            continue
         for _ in range(150 if name == "fxquant.json" else 8):
             (tmp_path / name).write_bytes(flipped(content, chance))
             with pytest.raises(fq.LoadError):

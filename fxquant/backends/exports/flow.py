@@ -13,11 +13,12 @@ from torch import nn
 
 from fxquant.backends.exports.state_dict import Weight, original_weights
 from fxquant.backends.exports.verification import Check
-from fxquant.backends.files import side_files
+from fxquant.backends.files import ownership, side_files
 from fxquant.backends.files.atomic import check_output, staged_folder
 from fxquant.config.targets import Target, options_of
 from fxquant.errors import ExportError, suggest, warn
 from fxquant.ir.program import Program
+from fxquant.models.hub import CARD
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,6 +60,7 @@ class ExportJob:
     tokenizer: PreTrainedTokenizerBase | None  # the one that was given, which may be any processor
     example_inputs: object
     verify: Verify
+    card: str = ""  # the model card. A folder has it already, and a single file should hold it
     notices: list[str] = field(default_factory=list)  # each becomes a warning
 
     @property
@@ -94,6 +96,7 @@ def export(
     target: Target,
     module: Exportable,
     path: Path,
+    card: str,
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
     verify: Verify = True,
@@ -105,9 +108,11 @@ def export(
     beside = _given_files(target, tokenizer)
     if target.side_files == "source":
         beside = side_files.with_the_sources(module.program, beside, folder, last)
+    if target.suffix is None:
+        beside |= ownership.yielding({CARD: card.encode()}, folder, last)
     with staged_folder(folder, last, beside) as stage:
         staged = stage / last if target.suffix else stage
-        job = ExportJob(target.name, module, staged, path, tokenizer, example_inputs, verify)
+        job = ExportJob(target.name, module, staged, path, tokenizer, example_inputs, verify, card)
         written = target.write(job, **options)
         if not (stage / last).is_file():
             raise ExportError(

@@ -56,6 +56,12 @@ class Weight:
 
 
 def hugging_face_config(program: Program, format: str) -> JsonObject:
+    if program.metadata.hf_config is not None and program.metadata.library:
+        raise ExportError(
+            f"The consumers of {format} rebuild a bare transformers architecture, and this model has "
+            f"{program.metadata.library}' modules around it. Pass fq.quantize the float model's hub name or folder "
+            "instead, export it to ONNX, or use fq.save."
+        )
     if program.metadata.hf_config is None:
         raise ExportError(
             f"The consumers of {format} rebuild a transformers architecture, and this is no transformers "

@@ -6,11 +6,20 @@ from fxquant.analysis.fitting import STEP
 from fxquant.config.dtypes import Role
 from fxquant.config.model import Config
 from fxquant.config.targets import Target
-from fxquant.ir.program import Event
+from fxquant.ir.program import Event, Program
 from fxquant.ir.table import LayerTable
+from fxquant.models import pretrained
 
 
 class TransformersTarget(Target):
+    library = "transformers"
+
+    def loading_code(self, frozen: Program) -> str | None:
+        auto = "AutoModelForCausalLM" if frozen.signature.is_causal_lm else "AutoModel"
+        if pretrained.stock_class(name := frozen.metadata.hf_class or ""):
+            return pretrained.loading_code(name, '"."')
+        return pretrained.loading_code(auto, '".", trust_remote_code=True')
+
     def fit(self, table: LayerTable, config: Config) -> None:
         if table.metadata.hf_config is None:
             detail = f"it is fitted to {self.name}, but only a transformers model can be exported so"

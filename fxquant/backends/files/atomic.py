@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 
 from fxquant.backends.files import ownership, side_files
 from fxquant.errors import ExportError
+from fxquant.models.hub import CARD
 from fxquant.runs.checksums import checksum, checksum_of
 from fxquant.runs.own_files import is_own_file
 from fxquant.runs.resume import digest
@@ -102,7 +103,7 @@ def _replace(stage: Path, folder: Path, last: str, checksums: Mapping[str, str],
     new = sorted((n for n in new if not ownership.has_content(folder / n, checksums[n])), key=record.__ne__)
     displaced = [name for name in new if (folder / name).exists()]
     obsolete = sorted(earlier - set(checksums))
-    if set(displaced) - {record} or (last == ownership.CONFIG and obsolete):
+    if set(displaced) - {record, CARD} or (last == ownership.CONFIG and obsolete):
         displaced, obsolete = [*([last] if (folder / last).exists() else []), *obsolete, *displaced], []
     moves = [(folder / name, stage.with_name("old") / name) for name in displaced]
     moves += [(stage / name, folder / name) for name in (*new, last)]

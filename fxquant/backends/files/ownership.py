@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fxquant.errors import ExportError
-from fxquant.models import side_files
-from fxquant.runs.checksums import checksum_of
+from fxquant.errors import ExportError, warn
+from fxquant.models import hub, side_files
+from fxquant.runs.checksums import checksum, checksum_of
 from fxquant.runs.own_files import OWN_NAMES, refuse_foreign
 
 # The file that makes a folder an output, and refers to the rest.
-DESCRIPTION, CONFIG = "fxquant.json", "config.json"
+DESCRIPTION, CONFIG, PIPELINE = "fxquant.json", "config.json", "model_index.json"
+GENERATION_CONFIG = "generation_config.json"
+# `fq.load` needs none of these, and users edit them.
+COMPANIONS = (hub.CARD, CONFIG, GENERATION_CONFIG)
 # A loader would take these for the model.
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_config.json")
 
@@ -23,7 +27,8 @@ def record_name(last: str) -> str:
     return last if last == DESCRIPTION else f".{last}.fxquant"
 
 
-def _listed(record: Path) -> dict[str, str]:
+def listed(record: Path) -> dict[str, str]:
+    """Each file's checksum."""
     try:
         fields = json.loads(record.read_bytes())
         # A saved model of version 1 lists nothing, and its other files are its tokenizer's.
@@ -57,21 +62,50 @@ def has_content(path: Path, checksum: str) -> bool:
 
 
 def _listed_alone(record: Path) -> dict[str, str]:
-    """Without the files that another output in the folder shares."""
-    shared = {name for other in _records(record.parent) if other != record for name in _listed(other)}
-    return {name: checksum for name, checksum in _listed(record).items() if name not in shared}
+    """Without the files that another output in the folder shares. A checkpoint may take a saved model's companions."""
+    spare = {}
+    if record.name == record_name(CONFIG):
+        spare = {
+            name: own for name, own in listed(record.with_name(DESCRIPTION)).items() if name in COMPANIONS
+        }
+    shared = {name for other in _records(record.parent) if other != record for name in listed(other)} - set(
+        spare
+    )
+    return spare | {name: checksum for name, checksum in listed(record).items() if name not in shared}
+
+
+def _users(names: Iterable[str], folder: Path, last: str) -> set[str]:
+    """Those that are not the earlier output's. Unlike `earlier_files`, this reads none of its weights."""
+    ours = _listed_alone(folder / record_name(last))
+    return {name for name in names if not (name in ours and has_content(folder / name, ours[name]))}
 
 
 def users_tokenizer_files(folder: Path, last: str) -> set[str]:
-    """Those that are not the earlier output's. Unlike `earlier_files`, this reads none of its weights."""
-    listed = _listed_alone(folder / record_name(last))
-    return {n for n in tokenizer_files(folder) if not (n in listed and has_content(folder / n, listed[n]))}
+    """A tokenizer or a processor of which the user wrote one file is the user's, with all its files."""
+    kinds = (_matching(folder, kind) for kind in (side_files.TOKENIZER, side_files.PROCESSOR))
+    return {name for names in kinds if _users(names, folder, last) for name in names}
+
+
+def yielding(files: Mapping[str, bytes], folder: Path, last: str) -> dict[str, bytes]:
+    """Without the companions that the folder has already from someone else. Those stay, and that is reported."""
+    present = (name for name in COMPANIONS if name in files and os.path.lexists(folder / name))
+    kept = {
+        name
+        for name in _users(present, folder, last)
+        if not has_content(folder / name, checksum([files[name]]))
+    }
+    for name in sorted(kept):
+        warn(
+            f"The {name} that was there stays, as it is not this output's or was edited. Remove it to get a new one."
+        )
+    return {name: content for name, content in files.items() if name not in kept}
 
 
 def earlier_files(folder: Path, last: str) -> set[str]:
     """The files that belong to the earlier output alone, and are as it wrote them."""
     record = folder / record_name(last)
     names = {name for name, checksum in _listed_alone(record).items() if has_content(folder / name, checksum)}
+    names -= users_tokenizer_files(folder, last)
     if last == DESCRIPTION:
         names |= set(filter(OWN_NAMES.fullmatch, _matching(folder, ("weights-*",))))
     elif last not in names:  # an ONNX file that was renamed still needs its data
@@ -86,7 +120,7 @@ def _records(folder: Path) -> list[Path]:
 def check(folder: Path, last: str, checksums: Mapping[str, str], earlier: set[str]) -> None:
     """Refuses to write `last`, and files with these checksums, where that would destroy or mix with another's."""
     if last in (DESCRIPTION, CONFIG):
-        ours = {name for record in _records(folder) for name in _listed(record)}
+        ours = {name for record in _records(folder) for name in listed(record)}
         if foreign := sorted(_matching(folder, _MODEL_FILES) - ours):
             raise ExportError(
                 f"{folder} holds another model ({foreign[0]}), which would be overwritten or hidden. "

@@ -12,7 +12,7 @@ from fxquant.backends.files import ownership
 from fxquant.errors import ExportError, warn
 from fxquant.ir.program import Program
 from fxquant.models.hugging_face import config_of
-from fxquant.models.side_files import PROCESSOR, TOKENIZER, is_of, without_local_paths
+from fxquant.models.side_files import PROCESSOR, TOKENIZER, is_of, read, without_local_paths
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,9 +28,17 @@ def with_the_sources(program: Program, given: dict[str, bytes], folder: Path, la
         is_users = any(is_of(name, kind) for name in users)
         if is_given or is_users:
             files = {name: content for name, content in files.items() if name not in own}
-        if own and is_users and not is_given:
-            warn(f"{folder} keeps the {'tokenizer' if kind is TOKENIZER else 'processor'} that was there.")
+        if own and is_users and not is_given and not _is_saved_again(program, own, folder):
+            warn(f"The folder keeps the {'tokenizer' if kind is TOKENIZER else 'processor'} that was there.")
     return files | given
+
+
+def _is_saved_again(program: Program, own: set[str], folder: Path) -> bool:
+    """Whether the folder's tokenizer is the source's, as its own save_pretrained writes it."""
+    if not any(is_of(name, TOKENIZER) for name in own):
+        return False
+    ours, theirs = (_tokenizer_in(files, program) for files in (program.carried.files, read(folder)))
+    return ours is not None and theirs is not None and ours.get_vocab() == theirs.get_vocab()
 
 
 def files_of(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, bytes]:
@@ -57,12 +65,16 @@ def put(files: Mapping[str, bytes], folder: Path) -> None:
 
 def tokenizer_of(program: Program, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase | None:
     """The given tokenizer, or else the source's own, if that loads without running its code."""
+    if given is None:
+        return _tokenizer_in(program.carried.files, program)
+    _check(given)
+    return given
+
+
+def _tokenizer_in(side_files: Mapping[str, bytes], program: Program) -> PreTrainedTokenizerBase | None:
     import transformers
 
-    if given is not None:
-        _check(given)
-        return given
-    files = {name: content for name, content in program.carried.files.items() if is_of(name, TOKENIZER)}
+    files = {name: content for name, content in side_files.items() if is_of(name, TOKENIZER)}
     if not files.keys() - {"tokenizer_config.json", "chat_template.jinja"}:  # it would make up an empty one
         return None
     with tempfile.TemporaryDirectory() as folder:

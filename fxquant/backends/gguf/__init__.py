@@ -15,6 +15,7 @@ from fxquant.config.model import Config
 from fxquant.ir.layers import Quantizer
 from fxquant.ir.program import Program
 from fxquant.ir.table import LayerEntry, LayerTable
+from fxquant.models import pretrained
 
 if TYPE_CHECKING:
     from fxquant.backends.exports.flow import ExportJob
@@ -33,6 +34,11 @@ class GgufTarget(TransformersTarget):
     suffix = ".gguf"
     file_mark = rb"GGUF.*general\.quantized_by.{12}fxquant"
     side_files = "none"
+    library = "gguf"
+
+    def loading_code(self, frozen: Program) -> str:
+        code = pretrained.loading_code("AutoModelForCausalLM", '".", gguf_file="model.gguf"')
+        return f"# With this file as model.gguf. For llama.cpp, run: llama-cli -m model.gguf\n{code}"
 
     def fit(self, table: LayerTable, config: Config) -> None:
         super().fit(table, config)

@@ -39,6 +39,7 @@ def write(job: ExportJob) -> dict[str, Weight]:
     writer = gguf.GGUFWriter(None, model.architecture)
     writer.add_quantized_by("fxquant")
     writer.add_name(Path(model.config.get("_name_or_path") or job.path.stem).name)
+    _add_card(writer, job)
     writer.add_file_type(
         gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(tensors.main_type, tensors.main_type)}"]
     )
@@ -59,6 +60,12 @@ def write(job: ExportJob) -> dict[str, Weight]:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     return weights
+
+
+def _add_card(writer: gguf.GGUFWriter, job: ExportJob) -> None:
+    writer.add_description(job.card)
+    for key, value in job.program.carried.license.items():
+        writer.add_string(f"general.{key.replace('_', '.')}", value)
 
 
 def _model(program: Program, format: str) -> Model:

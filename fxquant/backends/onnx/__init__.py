@@ -34,6 +34,10 @@ class OnnxTarget(Target):
     suffix = ".onnx"
     file_mark = rb"\x08.\x12\x07fxquant"  # the producer
     needs_graph = True
+    library = "onnx"
+
+    def loading_code(self, frozen: Program) -> str:
+        return 'import onnxruntime\n\nmodel = onnxruntime.InferenceSession("model.onnx")  # this file'
 
     def estimate_bytes(self, frozen: Program) -> int:
         codes = sum(sizes.packed_bytes(weight, _CODE_WIDTHS) for weight, _ in sizes.quantized_weights(frozen))

@@ -48,6 +48,10 @@ def write(job: ExportJob, options: Options, threshold: int) -> Written:
         program = samples.with_example(program, job.example_inputs)
     program = interface.without_writes(program)
     converted = convert(program, options)
+    if converted.model.doc_string:
+        job.notices.append("The file keeps its own doc_string, so it has no model card.")
+    else:
+        converted.model.doc_string = job.card
     has_fp4 = any(item.dtype == onnx.TensorProto.FLOAT4E2M1 for item in converted.initializers.values())
     outline = files.write(converted, job.path, threshold)
     job.notices += _notices(program, converted.trail)

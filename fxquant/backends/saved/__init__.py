@@ -26,12 +26,13 @@ def save_program(
     program: Program,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    card: str | None = None,
     check: Callable[[Path], object] | None = None,
 ) -> None:
     """`check` sees the written model before it replaces anything, and may raise."""
     from fxquant.backends.saved.folder import write
 
-    write(program, folder, tokenizer, check)
+    write(program, folder, tokenizer, card, check)
 
 
 def load_program(folder: Path, *, paged: bool = False) -> Program:

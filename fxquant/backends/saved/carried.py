@@ -20,13 +20,21 @@ def read(folder: Path, description: Description) -> dict[str, bytes]:
         if not ownership.is_plain(name):
             raise ValueError(f"it lists the file {name[:60]!r}, which is outside the folder")
         path = folder / name
+        if name in ownership.COMPANIONS:
+            continue
         if not side_files.is_as_named(path) or path.stat().st_size != entry.bytes:
-            warn(f"{path} was changed or removed since the model was saved.")
+            if not _is_whole_json(path):
+                warn(f"{path} was changed or removed since the model was saved.")
             continue
         files[name] = path.read_bytes()
         if checksum([files[name]]) != entry.checksum:
             raise LoadError(f"{path} is damaged: its checksum does not match. Copy the folder again.")
     return files | side_files.read(folder)
+
+
+def _is_whole_json(path: Path) -> bool:
+    """Such a file was not cut short. A tokenizer's own save_pretrained rewrites them."""
+    return side_files.is_as_named(path) and side_files.json_in(path) is not None
 
 
 def _source_note(description_checksum: str, weights: str) -> Path:

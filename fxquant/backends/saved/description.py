@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from fxquant.backends.saved import call_checks, checks, graph_json, limits, schema
+from fxquant.backends.saved import call_checks, checks, graph_json, limits, originals, schema
 from fxquant.config.fields import JsonObject
 from fxquant.ir import guards
 from fxquant.ir.metadata import Metadata
@@ -18,6 +19,7 @@ from fxquant.ir.transforms import Rescalings, Rotations, Transform
 
 # What the names of tensors start with. No weight of a graph has a colon or a dot in its name.
 _CARRIED, _EXTRA, _REGION, _TRANSFORM = "carried:", "extra:", "region:", "transforms."
+_ORIGINAL = "original:"
 
 
 def describe(program: Program) -> JsonObject:
@@ -27,7 +29,8 @@ def describe(program: Program) -> JsonObject:
         raise ValueError("a region has regions of its own")
     if program.regions:
         fields["regions"] = {path: _described(region).to_json() for path, region in program.regions.items()}
-    return fields
+    source = {"revision": program.carried.revision, "license": program.carried.license}
+    return fields | {key: value for key, value in source.items() if value}
 
 
 def _described(program: Program) -> schema.Program:
@@ -40,6 +43,7 @@ def _described(program: Program) -> schema.Program:
         metadata=schema.Metadata.of(program.metadata),
         events=tuple((event.step, event.outcome, event.subject, event.detail) for event in program.events),
         transforms=None if transforms is None else tuple(map(_described_transform, transforms)),
+        changes=originals.described(program.originals),
     )
 
 
@@ -61,6 +65,7 @@ def named_tensors(program: Program) -> dict[str, Tensor]:
     for number, step in enumerate(program.transforms or ()):
         if isinstance(step, Rescalings):
             parts[f"{_TRANSFORM}{number}."] = step.scales
+    parts[_ORIGINAL] = originals.named_tensors(program.originals)
     for number, region in enumerate(program.regions.values()):
         parts[f"{_REGION}{number}:"] = named_tensors(region)
     return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
@@ -70,6 +75,9 @@ def program_of(description: schema.Description, stored: dict[str, Tensor]) -> Pr
     """The program, checked and typed."""
     tensors = stored | {name: stored[first] for name, first in description.aliases.items()}
     program = _program(description, tensors)
+    program.carried = dataclasses.replace(
+        program.carried, revision=description.revision, license=description.license
+    )
     of_region: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for key, tensor in _under(_REGION, tensors).items():
         number, _, name = key.partition(":")
@@ -107,6 +115,7 @@ def _program(described: schema.Program, tensors: dict[str, Tensor]) -> Program:
         events=[Event(*event) for event in described.events],
         carried=Carried(_under(_CARRIED, tensors), _under(_EXTRA, tensors)),
         transforms=_transforms(described, tensors),
+        originals=originals.read(described.changes, _under(_ORIGINAL, tensors)),
     )
     program.prune()
     return program

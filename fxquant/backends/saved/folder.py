@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fxquant.backends.files import side_files
 from fxquant.backends.files.atomic import staged_folder
-from fxquant.backends.files.ownership import DESCRIPTION, entry_for
+from fxquant.backends.files.ownership import DESCRIPTION, GENERATION_CONFIG, entry_for, listed, yielding
 from fxquant.backends.saved import (
     WAY_OUT,
     carried,
+    companions,
     limits,
     refusing,
     refusing_to_save,
@@ -29,6 +30,7 @@ from fxquant.compat.torch_api import storage_key
 from fxquant.config.fields import JsonObject
 from fxquant.errors import ExportError, LoadError, first_line
 from fxquant.ir.program import Program
+from fxquant.models.hub import CARD
 from fxquant.runs.checksums import checksum
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ def write(
     program: Program,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
+    card: str | None,
     check: Callable[[Path], object] | None,
 ) -> None:
     tensors, aliases = _distinct(named_tensors(program))
@@ -50,6 +53,8 @@ def write(
         raise ExportError("This model is on the meta device, so it has no weights to save.")
     fields = _loadable_description(program, tensors, aliases)
     files = side_files.with_the_sources(program, side_files.files_of(tokenizer), folder, DESCRIPTION)
+    files = companions.configs(program.metadata) | files | ({CARD: card.encode()} if card else {})
+    files = yielding(files, folder, DESCRIPTION)
     with staged_folder(folder, DESCRIPTION, files) as stage:
         fields["files"] = {name: entry_for(stage / name) for name in sorted(files)}
         fields["weights"] = f"weights-{weights_file.write(tensors, stage / 'weights')}.safetensors"
@@ -110,9 +115,16 @@ def read(folder: Path, paged: bool) -> Program:
         source = carried.noted_source(description.checksum, description.weights)
         files = carried.read(folder, description)
         program.carried = dataclasses.replace(program.carried, files=files, folder=source)
+        if GENERATION_CONFIG in description.files:
+            companions.follow_edits(folder, program.metadata)
         if is_old:
             version_1.complete(program)
     return program
+
+
+def own_files(folder: Path) -> list[str]:
+    """The names of a saved model's files."""
+    return [DESCRIPTION, _read_json(folder)["weights"], *listed(folder / DESCRIPTION)]
 
 
 def _read_tensors(path: Path, paged: bool) -> dict[str, Tensor]:

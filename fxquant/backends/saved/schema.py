@@ -19,6 +19,8 @@ from fxquant.backends.saved.values import decode_value, encode_value
 from fxquant.config.fields import JsonObject, containers, is_nested_deeper
 from fxquant.ir import guards
 from fxquant.ir.layers import Kind
+from fxquant.ir.losses import Losses
+from fxquant.ir.originals import Side
 from fxquant.ir.program import Outcome
 from fxquant.ir.signature import StateKind
 from fxquant.ir.transforms import RotationSite
@@ -80,18 +82,19 @@ def _formula(value: object) -> guards.Formula:
 
 
 def _harmless(config: JsonObject) -> JsonObject:
-    """transformers sets each key as an attribute, and builds lists as long as some of the numbers."""
+    """Libraries set each key as an attribute, and build lists as long as some of the numbers."""
     for key, value in members(config):
         items = value if isinstance(value, list) else [value]
         count = sum(abs(item) for item in items if isinstance(item, int))
-        if key.startswith("__") or (_COUNT.fullmatch(key) and count > limits.CONFIG_COUNT):
+        is_special = key.startswith("__") and key != "__float__"  # that one is its tag for an infinity
+        if is_special or (_COUNT.fullmatch(key) and count > limits.CONFIG_COUNT):
             raise ValueError(f"it has a {key[:40]!r} that no model has")
     return config
 
 
 Dtype = Annotated[object, PlainValidator(_dtype), PlainSerializer(lambda dtype: encode_value(dtype))]
 Formula = Annotated[object, PlainValidator(_formula)]
-TransformersConfig = Annotated[JsonObject, AfterValidator(_harmless)]
+LibraryConfig = Annotated[JsonObject, AfterValidator(_harmless)]
 Size = Annotated[int, Field(ge=0)]
 
 
@@ -170,15 +173,16 @@ class Metadata(Part):
     config: JsonObject | None = None
     has_training_mode: bool = False
     is_patched: bool = False
+    losses: Losses = {}
     hf_class: str | None = None
-    hf_config: TransformersConfig | None = None
-    generation_config: TransformersConfig | None = None
+    hf_config: LibraryConfig | None = None
+    generation_config: LibraryConfig | None = None
     source: str | None = None
     strides: dict[str, Annotated[list[int], Field(fail_fast=True)]] = {}
     position_rule: str | None = None
     habits: JsonObject | None = None
     library: str | None = None
-    blueprint: JsonObject | None = None
+    blueprint: LibraryConfig | None = None
     onnx: str | None = None
     names_layers_by_node: bool = False
     sizes_follow_data: bool = False
@@ -198,6 +202,17 @@ class Rescalings(Part):
     scales: Array[str]  # the places; the vectors are in the weights file
 
 
+class Change(Part):
+    """Its tensors go by their numbers in the weights file."""
+
+    side: Side
+    factors: int
+    shift: int | None = None
+    block: Annotated[int, Field(ge=0, le=limits.ROTATION_SIGNS)] = 0
+    keeps_ones: bool = False
+    channels: int | None = None
+
+
 class Program(Part):
     signature: Signature
     graph: Array[Node]
@@ -206,6 +221,7 @@ class Program(Part):
     metadata: Metadata = Metadata()
     events: Array[Row[tuple[str, Outcome, str, str]]] = ()  # the step, its outcome, the subject and a detail
     transforms: Array[Annotated[Rotations | Rescalings, Field(discriminator="kind")]] | None = None
+    changes: dict[str, Array[Change]] | None = None  # of `Originals`, whose tensors are in the weights file
 
 
 class SideFile(Part):
@@ -217,6 +233,8 @@ class Description(Program):
     format: Literal["fxquant"]
     version: int
     regions: dict[str, Program] = {}
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]+$")] | None = None  # the source's commit
+    license: dict[Annotated[str, Field(pattern=r"^license\w*$")], str] = {}
     aliases: dict[str, str]  # for each further name of a tied tensor, the one under which it is stored
     files: dict[str, SideFile]
     weights: str  # the file's name

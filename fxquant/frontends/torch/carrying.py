@@ -14,7 +14,7 @@ from fxquant import libraries
 from fxquant.compat import transformers_api
 from fxquant.errors import LoadError
 from fxquant.ir.program import Carried, Event, Program
-from fxquant.models import checkpoint, hugging_face, prequantized, pretrained, side_files
+from fxquant.models import checkpoint, hub, hugging_face, prequantized, pretrained, side_files
 from fxquant.models.prequantized.decoding import decoded, starts_alike
 from fxquant.models.prequantized.encoding import Stored
 from fxquant.models.prequantized.matrices import StoredWeight
@@ -93,11 +93,12 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     candidates = [known] if known else _candidates(name)
     sources = {folder: found for folder in candidates if (found := _unloaded(model, folder)) is not None}
     files: dict[str, bytes] = {}
+    is_ambiguous = False
     for folder in sources:
         own = side_files.read(folder)
         if any(files.get(file, content) != content for file, content in own.items()):
             events.append(Event(_STEP, "skipped", "its side files", "they differ between its revisions"))
-            files = {}
+            files, is_ambiguous = {}, True
             break
         files |= own
     if not sources:
@@ -123,7 +124,8 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
         )
         extras = {}
     floats = {key: decoded(weight, model.dtype, record.scratch) for key, weight in extras.items()}
-    return Carried({}, floats, files, bare.folder and str(folder.resolve()))
+    revision = None if is_ambiguous or bare.folder else hub.commit_of(folder)
+    return Carried({}, floats, files, bare.folder and str(folder.resolve()), revision, hub.license_in(folder))
 
 
 def _candidates(name: str) -> list[Path]:
