@@ -14,6 +14,7 @@ from fxquant.frontends import capture
 from fxquant.ir import ops
 from fxquant.ir.layers import layer_nodes, layer_of, params_of, quantized_weight, weight_of
 from fxquant.models import as_module
+from fxquant.models.module import program_modules
 
 Spec = fq.QuantizationSpec
 
@@ -79,6 +80,12 @@ def after(step, model, config, data):
     else:
         fq.quantize(model, config, data, after_pass=keep)
     return as_module(seen[step])
+
+
+def graph_of(quantized):
+    """The graph alone, which refuses the calls that the model's own Python would take over."""
+    (run,) = program_modules(quantized)
+    return run
 
 
 def program_of(quantized):

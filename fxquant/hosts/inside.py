@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.compat.torch_api import forward_hooks
-from fxquant.errors import warn
+from fxquant.errors import InputError, warn
+from fxquant.hosts.caches import caches_in, mark, were_begun
 from fxquant.hosts.tensors import ModelTensors, Slot
 from fxquant.hosts.weights import WeightHandle
 from fxquant.models.float_model import is_same_setting
@@ -28,7 +29,7 @@ _MOST_COPIED_VALUES = 1 << 20  # a larger float tensor, such as a tower's weight
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _GONE = object()
 
-# The modules whose own `forward` or `generate` is running.
+# The trees whose own Python is running.
 IN_PYTHON = contextvars.ContextVar[frozenset["Inside"]]("in_python", default=frozenset())
 
 
@@ -83,6 +84,21 @@ class Inside:
             self.said.add(message)
             warn(message)
 
+    def in_python(self, call: Callable[[], Any], caches: Sequence[object]) -> Any:
+        """Makes a call of the tree's own Python, which is given these caches."""
+        path = place_of(self.root).path
+        if were_begun(caches, path, in_python=False):
+            raise InputError(
+                "The graph began this cache, so the model's Python cannot go on with it. Start anew."
+            )
+        running = IN_PYTHON.set(IN_PYTHON.get() | {self})
+        try:
+            output = call()
+        finally:
+            IN_PYTHON.reset(running)
+        mark([*caches, *caches_in([output])], path, in_python=True)
+        return output
+
     # Tensors
 
     @functools.cached_property
@@ -109,6 +125,14 @@ class Inside:
                     nn.Parameter(own, requires_grad=False) if slot.is_parameter else own
                 )
         return self.given[module, name]
+
+    def parametrized(self, parametrization: nn.Module) -> WeightHandle | None:
+        _, path, slots = place_of(parametrization)
+        owner, found, name = path.rpartition("parametrizations.")
+        owner = owner.removesuffix(".")
+        forward = type(self.parts[owner]).forward if found and name == "weight" else None
+        is_stock = getattr(forward, "__module__", "").startswith("torch.nn.")
+        return self._tensors.parametrized(owner, slots.values()) if is_stock else None
 
     def set_tensor(self, module: nn.Module, name: str, value: Tensor | None) -> None:
         """Libraries tie a weight again, or put it back, and that changes nothing."""

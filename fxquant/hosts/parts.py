@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import InputError
-from fxquant.hosts.inside import PLACE, Place, place_of
+from fxquant.hosts.caches import caches_in
+from fxquant.hosts.inside import IN_PYTHON, PLACE, Place, place_of
 from fxquant.hosts.weights import WeightHandle
 
 
@@ -62,6 +63,10 @@ class Part(nn.Module):
 class Inner(Part):
     """A module below the traced one. Taken alone, it is a float module with the dequantized weights."""
 
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        inside, call = place_of(self).inside, functools.partial(super().__call__, *args, **kwargs)
+        return call() if inside in IN_PYTHON.get() else inside.in_python(call, caches_in([args, kwargs]))
+
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """Modules read their dtype and device off the first."""
         for module in self.modules() if recurse else [self]:
@@ -104,6 +109,14 @@ class Inner(Part):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return same, (copy.deepcopy(self),)
+
+
+class Parametrization(Inner):
+    """Such as weight norm. The graph holds its result, and not the tensors that it is made from."""
+
+    def forward(self) -> Tensor:
+        weight = place_of(self).inside.parametrized(self)
+        return super().forward() if weight is None else weight
 
 
 def same(value: object) -> object:

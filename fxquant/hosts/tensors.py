@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -84,6 +85,19 @@ class ModelTensors:
         layers = [layer for layer in layers if self._origin(layer.node).transposed == transposed]
         runs = all(layer.runs_alone for layer in layers)
         return WeightHandle(slot.first_name, layers, self.run.device, transposed=transposed, runs_layers=runs)
+
+    def parametrized(self, owner: str, slots: Iterable[Slot]) -> WeightHandle | None:
+        """The weight that the torch.nn layer at `owner` computes from these tensors, if the graph holds that."""
+        nodes = (node for slot in slots for node in self._layers.get(slot.name, ()))
+        own = tuple(dict.fromkeys(node for node in nodes if module_of(node) == owner))
+        if (
+            not own
+            or self.program.originals is None
+            or self._stored(self._origin(own[0]).names[0]) is not None
+        ):
+            return None
+        layer = self._cut(own)  # if a norm was folded into it, it has no record of that, and cannot run alone
+        return WeightHandle(f"{owner}.weight", [layer], self.run.device) if layer.runs_alone else None
 
     def _origin(self, node: fx.Node) -> Origin:
         return self.program.origins[_weight_name(node)]

@@ -6,24 +6,26 @@ import collections
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from fxquant.compat.torch_api import forward_hooks, is_hooked, state_dict_hooks, tensors_in
 from fxquant.errors import FxQuantError, InputError
 from fxquant.hosts import copying
+from fxquant.hosts.caches import caches_in, mark, were_begun
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Edit, Inside, Place, place_of
-from fxquant.hosts.parts import Inner, Part, same, subclass
+from fxquant.hosts.parts import Inner, Parametrization, Part, same, subclass
 from fxquant.hosts.tensors import Slot
 from fxquant.models import module_state
 from fxquant.models.module import RUN, ProgramModule
 
 Kind = TypeVar("Kind", bound="Traced")
 Call = Callable[[], Any]
-_ANCHOR, _WRITERS = "_anchor", "_fxquant_in_python"
+_ANCHOR = "_anchor"
 
 
 class Traced(Part):
@@ -48,49 +50,33 @@ class Traced(Part):
     def _answer(
         self, graph: Call, python: Call, arguments: Sequence[object], *, may_retry: bool = True
     ) -> Any:
-        inside, path, _ = place_of(self)
-        caches = _caches_in(arguments)
-        # The graph's keys and values may be rotated, so a cache is continued by whichever began it.
-        began = {vars(cache).get(_WRITERS, {}).get(path) for cache in caches}
-        if inside in IN_PYTHON.get() or True in began:
-            return self._in_python(python, None, caches)
+        (inside, path, _), caches = place_of(self), caches_in(arguments)
+        if inside in IN_PYTHON.get() or were_begun(caches, path, in_python=True):
+            return inside.in_python(python, caches)
         if reason := _why_not_graph(self):
-            return self._in_python(python, reason, caches)
-        can_switch = inside.has_python and False not in began and may_retry
+            return self._instead(python, caches, reason)
+        can_switch = may_retry and inside.has_python and not were_begun(caches, path, in_python=False)
         if can_switch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
             with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
-                return self._in_python(python, "an input wants a gradient", caches)
+                return self._instead(python, caches, "an input wants a gradient")
         try:
             output = graph()
         except InputError as error:
             if not can_switch:
                 raise
             try:
-                return self._in_python(python, f"the graph cannot serve this call ({_cause(error)})", caches)
+                return self._instead(python, caches, f"the graph cannot serve this call ({_cause(error)})")
             except Exception:
                 raise error from error.__cause__
-        _mark([*caches, *_caches_in([output])], path, in_python=False)
+        mark([*caches, *caches_in([output])], path, in_python=False)
         return output
 
-    def _in_python(self, python: Call, reason: str | None, caches: Sequence[Any]) -> Any:
-        inside, path, _ = place_of(self)
-        name = path or type(self).__name__
+    def _instead(self, python: Call, caches: Sequence[object], reason: str) -> Any:
+        inside, name = place_of(self).inside, type(self).__name__
         if inside.had_hooks:
-            raise InputError(f"Its own hooks are inside the graph of {name}, so that must run, but {reason}.")
-        if any(vars(c).get(_WRITERS, {}).get(path) is False and c.get_seq_length() for c in caches):
-            raise InputError(
-                f"The graph of {name} began this cache, and cannot go on, as {reason}. Start a new one."
-            )
-        running = IN_PYTHON.set(IN_PYTHON.get() | {inside})
-        try:
-            output = python()
-        finally:
-            IN_PYTHON.reset(running)
-        if reason is not None:
-            inside.say(
-                f"{type(self).__name__} runs its own Python, one quantized layer at a time, as {reason}."
-            )
-        _mark([*caches, *_caches_in([output])], path, in_python=True)
+            raise InputError(f"The graph of {name} holds its own hooks, so that must run, but {reason}.")
+        output = inside.in_python(python, caches)
+        inside.say(f"{name} runs its own Python, one quantized layer at a time, as {reason}.")
         return output
 
     def __getattr__(self, name: str) -> Any:
@@ -210,7 +196,9 @@ def install(
         for table in forward_hooks(module):
             table.clear()
         vars(module).pop("forward", None)
-    classes = {part: subclass(kind if part is module else Inner, type(part)) for part in parts.values()}
+    classes = {
+        part: subclass(kind if part is module else _mixin(part), type(part)) for part in parts.values()
+    }
     inside = Inside(module, parts, had_hooks=had_hooks)
     names: dict[int, list[str]] = collections.defaultdict(list)
     for path, part in parts.items():
@@ -228,6 +216,10 @@ def install(
     assert isinstance(module, kind)
     _show_weights(module)
     return module
+
+
+def _mixin(module: nn.Module) -> type[Inner]:
+    return Parametrization if isinstance(module, ParametrizationList) else Inner
 
 
 def _own_modules(
@@ -322,18 +314,3 @@ def _show_weights(module: Traced, *, is_shown: bool = True) -> None:
 
 def _cause(error: InputError) -> str:
     return str(error).partition(". ")[0].partition(";")[0].removesuffix(".")
-
-
-def _caches_in(values: Iterable[object]) -> list[Any]:
-    caches = []
-    for value in values:
-        if isinstance(value, dict | tuple):
-            caches += _caches_in(value.values() if isinstance(value, dict) else value)
-        elif hasattr(type(value), "get_seq_length"):
-            caches.append(value)
-    return caches
-
-
-def _mark(caches: Sequence[Any], path: str, *, in_python: bool) -> None:
-    for cache in caches:
-        vars(cache).setdefault(_WRITERS, {})[path] = in_python

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+
 from torch import nn
 
 from fxquant.ir.metadata import Metadata
@@ -15,6 +20,7 @@ from fxquant.libraries.transformers import Transformers
 
 _LIBRARIES = (Peft(), SentenceTransformers(), Transformers(), Diffusers(), Timm())
 _PLAIN = Library()
+_SPARE_MODULES = 1000  # a constructor may make modules that it then drops
 
 
 def library_of(model: object) -> Library:
@@ -34,4 +40,19 @@ def built_from(program: Program) -> nn.Module:
     """The program's float model on the meta device. Raises where its class is no library's own."""
     metadata = program.metadata
     name = metadata.library or (metadata.hf_class and Transformers.name)
-    return next((library for library in _LIBRARIES if library.name == name), _PLAIN).build(program)
+    library = next((library for library in _LIBRARIES if library.name == name), _PLAIN)
+    with _at_most_modules(_SPARE_MODULES + 2 * len(program.module_classes)):
+        return library.build(program)
+
+
+@contextlib.contextmanager
+def _at_most_modules(limit: int) -> Iterator[None]:
+    """A stranger's config may ask for a million layers."""
+    count, thread = itertools.count(1), threading.current_thread()
+
+    def check(*_: object) -> None:
+        if threading.current_thread() is thread and next(count) > limit:
+            raise ValueError("its config makes more modules than the saved model had")
+
+    with nn.modules.module.register_module_module_registration_hook(check):
+        yield

@@ -44,7 +44,15 @@ class ProgramModule(QuantizedModel):
         return self.program.device if self.source is None else self.source.device
 
     def forward(self, *args: object, **kwargs: object) -> Any:
+        if self._is_idle_mask(kwargs.get("attention_mask")):
+            del kwargs["attention_mask"]
         return calls.call(self.program.signature, self.run_graph, args, kwargs)
+
+    def _is_idle_mask(self, mask: object) -> bool:
+        """A speech pipeline passes one of ones, which in transformers is the same as none."""
+        if not isinstance(mask, Tensor) or "attention_mask" in self.program.signature.arguments:
+            return False
+        return self.program.metadata.hf_class is not None and bool(mask.eq(1).all())
 
     def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
         try:

@@ -79,7 +79,7 @@ def test_a_written_input_may_not_overlap_another():
     quantized = fq.quantize(model, W8, example_inputs=tuple(x))
     assert bool((x < 0).any()), "capture leaves the example alone"
     with pytest.raises(fq.InputError, match="shares memory"):
-        quantized(x[0], x[0])
+        kit.graph_of(quantized)(x[0], x[0])
     quantized(*x)
     assert bool((x[0] >= 0).all() and (x[1] < 0).any())
 
@@ -93,11 +93,11 @@ def test_sizes_are_results_like_any_other(tmp_path):
     assert results == (3, (5, 3, 8), 1.5, True, 7) and isinstance(results[1], torch.Size)
 
 
-def test_a_gradient_is_refused_not_left_out():
+def test_a_graphs_gradient_is_refused_not_left_out():
     x = torch.randn(2, 8, requires_grad=True)
     quantized = fq.quantize(nn.Linear(8, 8), W8, example_inputs=x)
     with torch.enable_grad(), pytest.raises(fq.InputError, match="for inference"):
-        (quantized(x).relu_() + x).sum().backward()
+        (kit.graph_of(quantized)(x).relu_() + x).sum().backward()
 
 
 def test_arguments_are_not_bent_into_another_meaning():
@@ -106,11 +106,13 @@ def test_arguments_are_not_bent_into_another_meaning():
             return super().forward(x[rows]) * (scale or 1)
 
     x, rows = torch.randn(3, 8), torch.tensor([1, 0, 1])
-    quantized = fq.quantize(Model(8, 8), W8, example_inputs=(x, rows))
-    with pytest.raises(fq.InputError, match=r"torch\.bool"):
-        quantized(x, rows.bool())
-    with pytest.raises(fq.InputError, match="'scale'"):
-        quantized(x, rows, scale=None)
+    model = Model(8, 8)
+    quantized = fq.quantize(model, W8, example_inputs=(x, rows))
+    for call, cause in (((x, rows.bool()), r"torch\.bool"), ((x, rows, None), "'scale'")):
+        with pytest.raises(fq.InputError, match=cause):
+            kit.graph_of(quantized)(*call)
+        with pytest.warns(fq.FxQuantWarning, match=cause):
+            torch.testing.assert_close(quantized(*call), model(*call), atol=0.05, rtol=0)
 
 
 CONTEXTS = {

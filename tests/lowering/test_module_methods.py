@@ -198,9 +198,9 @@ def test_an_emptied_model_is_filled_again_and_a_lowered_one_stays():
 
 
 @pytest.mark.parametrize("dropout", [nn.Dropout(0.1), nn.BatchNorm1d(8), nn.Dropout(0.0)], ids=str)
-def test_training_is_refused_where_it_would_differ(dropout):
+def test_a_bare_graph_refuses_training_where_it_would_differ(dropout):
     prepared = fq.prepare(nn.Sequential(nn.Linear(64, 8), dropout), kit.plain("w8a16"), X)
-    quantized = fq.convert(prepared)
+    quantized = kit.graph_of(fq.convert(prepared))
     for model in (prepared, quantized, fq.lower(quantized)):
         with pytest.raises(fq.FxQuantError, match="gradients"):
             model.requires_grad_()
