@@ -116,7 +116,7 @@ def _prepared(
     program.scratch = source.scratch
     run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
     run.check(program)
-    return Prepared(program, config, pipeline, run, source.device, is_whole=True)
+    return Prepared(program, config, pipeline, run, source.device, is_whole=True, model=source.model)
 
 
 @diffusion.runs_pipeline

@@ -15,7 +15,7 @@ from fxquant.analysis.sizes import distinct_bytes
 from fxquant.data.answers import answer
 from fxquant.data.preprocessing import Inputs
 from fxquant.data.traits import Traits
-from fxquant.models.module import ProgramModule
+from fxquant.models.module import program_modules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -33,9 +33,8 @@ class Timing(NamedTuple):
 def weight_bytes(model: nn.Module) -> int:
     """For a model that is not lowered. Tied weights count once."""
     weights: list[Tensor] = list(model.parameters())
-    for module in model.modules():
-        if isinstance(module, ProgramModule):  # inside another model, its weights are no parameters
-            weights += module.program.weights.values()
+    for run in program_modules(model):  # inside another model, its weights are no parameters
+        weights += run.program.weights.values()
     return distinct_bytes(weights)
 
 
