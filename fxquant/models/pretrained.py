@@ -36,6 +36,10 @@ _RECORD = "_fxquant_loaded"
 _MOST_MISSING = 0.02  # of the weights
 
 
+class UnknownModelError(LoadError):
+    """A model that transformers cannot build, though its files may be sound."""
+
+
 class LoadRecord(NamedTuple):
     """What is known of a model that fxquant loaded itself."""
 
@@ -79,8 +83,24 @@ def quietly() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _building(name: Name) -> Iterator[str]:
+    """As `loading`, for what fails because of the model's kind."""
+    with loading(name, "a model") as source:
+        try:
+            yield source
+        except (FxQuantError, OSError):
+            raise
+        except Exception as error:
+            if "trust_remote_code" in str(error) or not hub.find_file(source, "config.json"):
+                raise
+            raise UnknownModelError(
+                f"transformers cannot build {name} ({first_line(error)}). Another version of it may."
+            ) from error
+
+
 def _own_code_error(name: Name) -> LoadError:
-    return LoadError(
+    return UnknownModelError(
         f"{name} has Python code of its own. If you trust it, pass --trust-remote-code "
         "(in Python, trust_remote_code=True)."
     )
@@ -105,7 +125,7 @@ def load_config(name: Name, *, trust_remote_code: bool = False) -> PreTrainedCon
     """Of a source that is quantized already, that of the float model that it decodes to."""
     import transformers
 
-    with loading(name, "a model") as source:
+    with _building(name) as source:
         check_source(source)
         place, revision = hub.split(source)
         config = transformers.AutoConfig.from_pretrained(
@@ -151,7 +171,7 @@ def model_class(
     elif known := stock_class(saved_as):
         return known
     elif saved_as:
-        raise LoadError(
+        raise UnknownModelError(
             f"{source} was saved from a {saved_as}, which transformers lacks and the folder has no code for. "
             "Load it with its class, and pass the model to fq.quantize."
         )
@@ -161,7 +181,7 @@ def model_class(
         if type(config) in classes:
             found = classes[type(config)]
             return found[0] if isinstance(found, tuple) else found
-    raise LoadError(f"transformers has no class for {source}. Load it yourself, and pass the model.")
+    raise UnknownModelError(f"transformers has no class for {source}. Load it yourself, and pass the model.")
 
 
 def _own_class(config: PreTrainedConfig, saved_as: str) -> str | None:
@@ -214,7 +234,7 @@ def skeleton(
 ) -> PreTrainedModel:
     """The model on the meta device. `downloads` allows fetching its weights where only they show its dtype."""
     config = load_config(name, trust_remote_code=trust_remote_code)
-    with loading(name, "a model") as source:
+    with _building(name) as source:
         cls = model_class(source, config, trust_remote_code=trust_remote_code)
         chosen = dtype_for(source if downloads or Path(source).is_dir() else None, config, dtype)
         with torch.device("meta"):

@@ -26,14 +26,23 @@ def load(
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """transformers builds it on the meta device. The tensors that it converts, or that are decoded, go to `scratch`."""
-    config = pretrained.load_config(name, trust_remote_code=trust_remote_code)
-    with pretrained.loading(name, "a model") as source, paging_parameters(scratch):
+    with _naming_the_other_way(), pretrained.loading(name, "a model") as source, paging_parameters(scratch):
+        config = pretrained.load_config(name, trust_remote_code=trust_remote_code)
         cls = pretrained.model_class(source, config, trust_remote_code=trust_remote_code)
         if checkpoint.are_mapped(checkpoint.weight_files(source, config)):
             return pretrained.from_weights(cls, source, config, dtype, scratch)
         model = pretrained.load(name, dtype, trust_remote_code=trust_remote_code)
         warn(f"{name} has no safetensors files, so all its weights were read into memory to load it.")
         return model
+
+
+@contextlib.contextmanager
+def _naming_the_other_way() -> Iterator[None]:
+    try:
+        yield
+    except pretrained.UnknownModelError as error:
+        error.add_note("fq.quantize_files needs only its files, for a scheme that needs no data.")
+        raise
 
 
 @contextlib.contextmanager

@@ -78,6 +78,13 @@ def _allow_for_transformers(
         for text, projections in groups.items()
         if any(x.is_expert for x in projections)
     }
+    has_float_experts = not experts and any(".experts.0." in name for name in contents.float_layers)
+    if (
+        has_float_experts
+        and contents.architecture.model
+        and any("pack" in x["format"] for x in schemes.values())
+    ):
+        contents.excuse = "transformers 5.27 cannot load float experts beside packed layers"
     if unread := experts & _UNREAD_EXPERTS:
         contents.obstacle = f"transformers cannot read {unread.pop()} experts"
         # It would drop NVFP4's outer scales in silence. It raises on a text here, and vLLM ignores the key.

@@ -1,0 +1,94 @@
+"""quantize_files: from a model's files to a checkpoint, without building the model."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from fxquant.api.exporting import card_for
+from fxquant.api.workflow import Device, WorkDir, checked_device
+from fxquant.backends.checkpoints.contents import Projection
+from fxquant.backends.checkpoints.schemes import describe
+from fxquant.backends.checkpoints.target import SHARD_BYTES
+from fxquant.backends.compressed_tensors import CompressedTensorsTarget
+from fxquant.backends.exports import flow
+from fxquant.backends.exports.flow import Exported
+from fxquant.config.model import Config
+from fxquant.config.presets import adjusted, as_config
+from fxquant.config.targets import get_target
+from fxquant.errors import ConfigError, ExportError, InputError
+from fxquant.inspection.report import Report
+from fxquant.inspection.summary import LayerSummary, Summary
+from fxquant.models import hub
+from fxquant.runs.modes import plain_modes
+from fxquant.workflow import sources
+from fxquant.workflow.files.converting import Conversion
+from fxquant.workflow.files.planning import FilePlan, check_config
+from fxquant.workflow.files.reading import open_files
+from fxquant.workflow.running import Run
+
+FORMAT = CompressedTensorsTarget.name
+
+
+@dataclass(frozen=True)
+class QuantizedFiles(Exported):
+    """What `fq.quantize_files` returns."""
+
+    report: Report = field(kw_only=True)
+
+
+@plain_modes()
+def quantize_files(
+    model: str | os.PathLike[str],
+    config: Config | str,
+    path: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: Device = None,
+    work_dir: WorkDir = None,
+    verify: bool = True,
+    max_shard_bytes: int = SHARD_BYTES,
+) -> QuantizedFiles:
+    """Writes a compressed-tensors checkpoint from the safetensors files of a folder or a hub name, with no data.
+
+    The model is never built or run, so transformers need not know it. What each matrix is follows from the names, the
+    shapes and config.json, and the result's `report` says how. Rules match the names in the files.
+    """
+    config, target, path, where = as_config(config), get_target(FORMAT), Path(path), checked_device(device)
+    if not sources.is_named(model):
+        raise InputError(
+            "fq.quantize_files takes a folder or a hub name. For any other model, use fq.quantize."
+        )
+    if config.target not in (None, target.name):
+        raise ConfigError(f"fq.quantize_files writes {FORMAT}, and the config is for {config.target!r}.")
+    if path.resolve() == Path(model).expanduser().resolve():
+        raise ExportError("The output would overwrite its source. Choose another path.")
+    check_config(config := adjusted(config, target=FORMAT))
+    flow.check_destination(target, path)
+    plan = FilePlan(open_files(hub.at(model, revision), dtype), config)
+    conversion = Conversion(plan, config, Run(work_dir).scratch(), where)
+    conversion.run(path)
+    summary, program = _summary(conversion), conversion.program
+    card = card_for(target, program, summary)
+    exported = flow.export(target, conversion, path, card, verify=verify, max_shard_bytes=max_shard_bytes)
+    return QuantizedFiles(**vars(exported), report=Report(summary, config=config))
+
+
+def _summary(conversion: Conversion) -> Summary:
+    contents = conversion.contents
+    layers, size = tuple(map(_layer_summary, contents.projections)), contents.dtype.itemsize
+    floats = sum(tensor.nbytes for tensor in contents.floats.values())
+    before, after = size * sum(x.parameters for x in layers), sum(x.nbytes for x in layers)
+    return Summary(layers, tuple(conversion.program.events), before + floats, before, after + floats, size)
+
+
+def _layer_summary(matrix: Projection) -> LayerSummary:
+    codes, inputs = matrix.weight, describe(matrix.input.quantizer) if matrix.input else "float"
+    return LayerSummary(
+        matrix.name, matrix.layer.kind, codes.grid.describe(), inputs, math.prod(codes.shape), codes.nbytes
+    )

@@ -1,0 +1,1 @@
+"""From a model's files to a checkpoint, without building the model."""
