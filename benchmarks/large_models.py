@@ -2,6 +2,7 @@
 
     python benchmarks/large_models.py DATA WORK memory 1b:none 1b:gptq 7b:none
     python benchmarks/large_models.py DATA WORK exports 1b:compressed-tensors 1b:quark 1b:gguf
+    python benchmarks/large_models.py DATA WORK fp8 2b:model 2b:files
     python benchmarks/large_models.py DATA WORK scaling
     python benchmarks/large_models.py DATA WORK kills
     python benchmarks/large_models.py DATA WORK ranks [MODEL [WINDOWS]]
@@ -37,7 +38,14 @@ class Bench:
         self.data, self.work, self.out = data, work, work / "out"
 
     def start(
-        self, model: object, algorithms: str, samples: int, length: int, ranks: int = 1, format: str = ""
+        self,
+        model: object,
+        algorithms: str,
+        samples: int,
+        length: int,
+        ranks: int = 1,
+        format: str = "",
+        *options: str,
     ) -> Any:
         launcher = [
             "-m",
@@ -49,15 +57,9 @@ class Bench:
         command = [sys.executable, *(launcher if ranks > 1 else ()), "-m", "fxquant", "quantize", model]
         command += ["--scheme", "w4a16", "--algorithms", algorithms]
         command += ["-o", self.out / "model.gguf" if format == "gguf" else self.out]
-        command += ["--format", format] if format else ["--no-verify"]
-        command += [
-            "--calib",
-            self.data / "wikitext2" / "calibration.txt",
-            "--samples",
-            samples,
-            "--seq-len",
-            length,
-        ]
+        command += options or (["--format", format] if format else ["--no-verify"])
+        text = self.data / "wikitext2" / "calibration.txt"
+        command += ["--calib", text, "--samples", samples, "--seq-len", length] if samples else []
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         return subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, env=environment)
 
@@ -78,17 +80,25 @@ class Bench:
         for run in runs:
             shape, algorithms = run.split(":")
             folder = random_checkpoint.make(self.work, shape)
-            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-            report(run=run, checkpoint_mb=round(size / 1e6), **self.measure(folder, algorithms, 4, 512))
+            report(run=run, checkpoint_mb=megabytes(folder), **self.measure(folder, algorithms, 4, 512))
 
     def exports(self, runs: list[str]) -> None:
         """Plain rounding, the export and its check."""
         for run in runs:
             shape, format = run.split(":")
             folder = random_checkpoint.make(self.work, shape)
-            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
             report(
-                run=run, checkpoint_mb=round(size / 1e6), **self.measure(folder, "none", 4, 512, 1, format)
+                run=run, checkpoint_mb=megabytes(folder), **self.measure(folder, "none", 4, 512, 1, format)
+            )
+
+    def fp8(self, runs: list[str]) -> None:
+        """Plain rounding of a source in block FP8, with no data: through the model, or from file to file."""
+        for run in runs:
+            shape, way = run.split(":")
+            folder = random_checkpoint.make(self.work, shape, in_fp8=True)
+            option = {"model": "--no-verify", "files": "--file-to-file"}[way]
+            report(
+                run=run, checkpoint_mb=megabytes(folder), **self.measure(folder, "none", 0, 0, 1, "", option)
             )
 
     def scaling(self, _: list[str]) -> None:
@@ -137,6 +147,10 @@ class Bench:
             report(model=name, windows=int(samples), ranks=ranks, seconds=seconds, perplexity=round(score, 3))
 
 
+def megabytes(folder: Path) -> int:
+    return round(sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6)
+
+
 def resident_bytes(pid: int) -> int:
     """The most that the process has held, or what it and its children hold now.
 
@@ -160,11 +174,12 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("task", choices=("memory", "exports", "scaling", "kills", "ranks"))
+    parser.add_argument("task", choices=("memory", "exports", "fp8", "scaling", "kills", "ranks"))
     parser.add_argument(
         "runs",
         nargs="*",
-        help="for memory, SHAPE:ALGORITHMS; for exports, SHAPE:FORMAT; for ranks, MODEL WINDOWS",
+        help="for memory, SHAPE:ALGORITHMS; for exports, SHAPE:FORMAT; for fp8, SHAPE:model or SHAPE:files; "
+        "for ranks, MODEL WINDOWS",
     )
     args = parser.parse_args()
     getattr(Bench(args.data, args.work), args.task)(args.runs)
