@@ -143,7 +143,7 @@ class WeightHandle(Tensor):
             runs_layers=self.runs_layers,
         )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"WeightHandle({self.label}, {tuple(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
