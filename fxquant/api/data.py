@@ -56,7 +56,7 @@ def preprocessor_for(
             "Load it, and pass that."
         )
     if sources.is_named(model):
-        named = open_float(os.fspath(model), str(dtype).removeprefix("torch."), trust_remote_code)
+        named = open_float(os.fspath(model), dtype, trust_remote_code)
         return dataclasses.replace(named.preprocessor, given=processor)
     traits = Traits(outline_of(model))
 

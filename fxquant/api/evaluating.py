@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from fxquant.api import diffusion
 from fxquant.api.data import batches_for, outline_of, preprocessor_for
 from fxquant.api.frozen import without_host
+from fxquant.api.outputs import record_scores
 from fxquant.data.amounts import Amount
 from fxquant.data.dataloader import Data
 from fxquant.data.preprocessing import AnyProcessor, Preprocessor
@@ -39,7 +41,7 @@ def evaluate(
     """Scores a model, converted, lowered, in eager mode or float, against the float `reference`. It takes no labels.
 
     `data`, `processor`, `samples` and `seq_len` are as in `quantize`. A language model needs no reference for its
-    perplexity.
+    perplexity. A quantized model keeps its latest scores, for its model card.
     """
     model = _runnable(quantized, "the model")
     preprocessor = preprocessor_for(quantized, processor, reference)
@@ -51,7 +53,9 @@ def evaluate(
             "Only a causal language model has a score of its own. Pass its float model as reference=."
         )
     batches = batches_for(data, preprocessor, Amount(samples, seq_len, held_out=True), reference or model)
-    return quality.score(model, traits, batches, reference, _reader(preprocessor))
+    scores = quality.score(model, traits, batches, reference, _reader(preprocessor))
+    record_scores(quantized, {name: x for name, x in dataclasses.asdict(scores).items() if x is not None})
+    return scores
 
 
 def _reader(preprocessor: Preprocessor) -> PreTrainedTokenizerBase | None:

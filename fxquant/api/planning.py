@@ -18,7 +18,7 @@ from fxquant.frontends.torch import tracing
 from fxquant.inspection.forecast import Forecast
 from fxquant.inspection.forecasting import forecast_eager, forecast_graph
 from fxquant.libraries import peft
-from fxquant.models import hub, pretrained
+from fxquant.models import hub, prequantized, pretrained
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow import sources
 
@@ -53,9 +53,10 @@ def plan(
         if saved.is_saved_model(Path(model)):
             raise LoadError(f"{model} is quantized already. Plan its float model, or inspect this one.")
         with tracing.lean():
-            model = pretrained.skeleton(model, dtype, trust_remote_code=trust_remote_code)
+            model = pretrained.skeleton(sources.base_of(model), dtype, trust_remote_code=trust_remote_code)
     elif dtype != "auto":
         raise ConfigError("dtype= is for a model that is given by name. Convert this one yourself.")
+    prequantized.refuse_loaded(model)
     with tracing.lean(), warnings.catch_warnings():  # the plan lists them
         warnings.simplefilter("ignore", FxQuantWarning)
         forecast = forecast_eager if config.quant_mode is QuantizationMode.eager_mode else forecast_graph

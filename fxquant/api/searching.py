@@ -17,7 +17,7 @@ from fxquant.errors import ConfigError
 from fxquant.inspection import candidates as formats
 from fxquant.inspection.search import Search
 from fxquant.libraries import peft
-from fxquant.models import hub
+from fxquant.models import hub, prequantized
 from fxquant.runs.modes import plain_modes
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -50,6 +50,7 @@ def search(
     `processor`, `samples` and `seq_len` are as in `quantize`.
     """
     check_budget(bits, size, max_kl)
+    prequantized.refuse_loaded(model)
     model = hub.at(model, revision)
     if data is not None:
         data = batches_for(data, preprocessor_for(model, processor), Amount(samples, seq_len), model)

@@ -14,7 +14,7 @@ from fxquant.evaluation import cost
 
 
 @click.command("eval")
-@click.argument("model")
+@options.model
 @click.option("--reference", help="The float model.  [default: the one that MODEL came from]")
 @data_options(HeldOutOptions, "--data", "--text")
 @task_options

@@ -118,7 +118,7 @@ class Preprocessor:
     def text(self, text: str | tuple[str, str], length: int) -> Inputs:
         """A text or a pair of texts, cut to `length` tokens."""
         texts = (text,) if isinstance(text, str) else text
-        return self._run(self.tokenizer, *texts, truncation=True, max_length=self.fitting_length(length))
+        return self._run_cut(length, self.tokenizer, *texts)
 
     def image(self, image: PIL.Image.Image) -> Inputs:
         return self._run(self._part("image_processor", "images"), image)
@@ -163,13 +163,11 @@ class Preprocessor:
             kind: getattr(processor, f"{kind}_token", "") if is_marked else "" for kind in ("image", "audio")
         }
         text = " ".join(filter(None, (str(part.get("text") or marks[str(part["type"])]) for part in parts)))
-        settings: dict[str, object] = {}
-        if not is_marked:
-            settings |= {"truncation": True, "max_length": self.fitting_length(length)}
+        settings: dict[str, object] = {"text": [text]}
         for kind, name in (("image", "images"), ("audio", "audio")):
             if found := [part[kind] for part in parts if part["type"] == kind]:
                 settings[name] = found
-        return self._run(processor, text=[text], **settings)
+        return self._run(processor, **settings) if is_marked else self._run_cut(length, processor, **settings)
 
     def clip_count(self, sound: Sound) -> int:
         """The sound is cut into clips that the model takes at once."""
@@ -197,6 +195,13 @@ class Preprocessor:
 
     def _wave(self, wave: np.ndarray) -> Inputs:
         return self._run(self._extractor, wave, sampling_rate=self._extractor.sampling_rate)
+
+    def _run_cut(self, length: int, processor: Processor, *texts: str, **settings: object) -> Inputs:
+        batch = self._run(
+            processor, *texts, truncation=True, max_length=self.fitting_length(length), **settings
+        )
+        self.tokenizer("")  # it keeps its last call's limit, and would be saved with it
+        return batch
 
     def _run(
         self, process: Callable[..., Mapping[str, object]], *sample: object, **settings: object

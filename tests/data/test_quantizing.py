@@ -100,6 +100,14 @@ def test_a_vision_language_model_on_chats(tmp_path, monkeypatch):
     )
     assert fq.evaluate(quantized, chats, reference=model).kl_divergence > 0
 
+    monkeypatch.chdir(tmp_path)
+    fq.save(quantized, "out")
+    model.save_pretrained("model")
+    PICTURES[0].save("0.png")
+    row = f'{{"question": "{TEXTS[0]}", "answer": "w7 w8", "image": "0.png"}}'
+    (tmp_path / "a.jsonl").write_text(row)
+    assert_printed(scores, run_command("eval out --reference model --data a.jsonl --no-lower --no-speed"))
+
 
 def test_pictures_and_a_loader_of_labelled_batches():
     model, processor = data_kit.vit()
@@ -165,3 +173,9 @@ def test_the_manual(tmp_path, monkeypatch):
     (tmp_path / "held-out.txt").write_text(TEXTS[-1])
     run_page("docs/data.md", [("HuggingFaceTB/SmolLM2-135M-Instruct", "model")])
     assert (tmp_path / "smol-w4a16" / "chat_template.jinja").read_text() == data_kit.TEMPLATE
+
+
+def test_the_length_of_the_samples_does_not_stay_in_the_saved_tokenizer(tmp_path):
+    model, tokenizer = data_kit.bert()
+    fq.quantize(model, STATIC, TEXTS, processor=tokenizer, seq_len=4).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"] is None
