@@ -2,6 +2,7 @@
 
 from fxquant.api.evaluating import evaluate, evaluate_tasks
 from fxquant.api.exporting import export
+from fxquant.api.files import quantize_files
 from fxquant.api.inspecting import inspect
 from fxquant.api.outputs import load, lower, save
 from fxquant.api.planning import plan
@@ -187,6 +188,7 @@ __all__ = [
     "prepare",
     "preset",
     "quantize",
+    "quantize_files",
     "record_calls",
     "register_solver",
     "register_target",

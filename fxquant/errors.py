@@ -29,6 +29,10 @@ class InputError(FxQuantError, ValueError):
     """A call that a captured model cannot honour."""
 
 
+class RunError(InputError):
+    """A call that fits a graph, but on whose values it fails, as the model's own code would."""
+
+
 class PassError(FxQuantError):
     """A pass that left the graph broken or changed what it computes."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Operators
 
@@ -181,6 +183,24 @@ def tracing_lock() -> contextlib.AbstractContextManager[object]:
 
 def is_under_make_fx() -> bool:
     return get_proxy_mode() is not None
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, fake tensors or a transform of `torch.func` see the operators that run now."""
+    return (
+        bool(
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or is_under_make_fx()
+        )
+        or torch.jit.is_tracing()
+    )
+
+
+def constant_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def recorded_guards(fake: Any) -> list[tuple[Any, Any]]:

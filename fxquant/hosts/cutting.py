@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.originals import stored_weight
+from fxquant.compat.torch_api import real_tensors
 from fxquant.hosts.basis import Basis
 from fxquant.hosts.layers import Matrix, QuantizedLayer, empty_layer_program, with_bias
 from fxquant.ir import ops
@@ -55,11 +56,13 @@ class CutLayer:
 
     @functools.cached_property
     @plain_modes()
+    @real_tensors()
     def _basis(self) -> Basis:
         return Basis(self.changes, self.device)
 
     @functools.cached_property
     @plain_modes()
+    @real_tensors()
     def _layer(self) -> QuantizedLayer:
         program, source = self._program(), self.run.source
         is_packed = weight_of(self.node).target is ops.dequantize_weight

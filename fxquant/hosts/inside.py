@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.compat.torch_api import forward_hooks
+from fxquant.compat.torch_api import forward_hooks, is_transformed, real_tensors
 from fxquant.errors import InputError, warn
 from fxquant.hosts.caches import caches_in, mark, were_begun
 from fxquant.hosts.tensors import ModelTensors, Slot
@@ -115,7 +115,7 @@ class Inside:
         tied = (x for (m, n), x in self.given.items() if slot.is_tied and _slot(m, n) == slot.first_name)
         self.given[module, name] = own = next(tied, None)
         if own is None:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), real_tensors():
                 own = (
                     original.detach().clone()
                     if original.numel() <= _MOST_COPIED_VALUES
@@ -203,7 +203,7 @@ class Inside:
         if tree is not None and tree.changes_weights:
             return tree
         # No values can be compared while tracing.
-        if self.given and not torch.compiler.is_exporting() and (key := next(self._edited_keys(), None)):
+        if self.given and not is_transformed() and (key := next(self._edited_keys(), None)):
             return Edit(f"{self._path(*key)} was changed, or is being trained", True)
         for (module, name), old in self.settings.items():
             if not is_same_setting(old, getattr(module, name, _GONE)):

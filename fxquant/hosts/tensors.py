@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.analysis.originals import layers_by_name, plain_weights, stored_weight
+from fxquant.compat.torch_api import real_tensors
 from fxquant.hosts.cutting import CutLayer, has_constant_operands
 from fxquant.hosts.weights import WeightHandle
 from fxquant.ir.annotations import module_of
@@ -47,6 +48,7 @@ class ModelTensors:
         self.read, self._cut = functools.cache(self._read), functools.cache(self._cut_layer)
 
     @plain_modes()
+    @real_tensors()
     def _read(self, slot: Slot) -> Tensor:
         """A layer's weight is a handle. Any other tensor may be shared, and must not be written to."""
         if (tensor := self._stored(slot.name)) is not None:

@@ -13,8 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fxquant.compat.torch_api import forward_hooks, is_hooked, state_dict_hooks, tensors_in
-from fxquant.errors import FxQuantError, InputError
+from fxquant.compat.torch_api import (
+    constant_to_dynamo,
+    forward_hooks,
+    is_hooked,
+    is_transformed,
+    state_dict_hooks,
+    tensors_in,
+)
+from fxquant.errors import FxQuantError, InputError, RunError
 from fxquant.hosts import copying
 from fxquant.hosts.caches import caches_in, mark, were_begun
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Edit, Inside, Place, place_of
@@ -35,11 +42,11 @@ class Traced(Part):
         return run_of(self).forward(*args, **kwargs)
 
     def forward(self, *args: object, **kwargs: object) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _follows_graph(self):
-            return self._run_graph(*args, **kwargs)
-        return self._forward(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._forward(*args, **kwargs)
+        call = self._run_graph if _follows_graph(self) else torch.compiler.disable(self._forward)
+        return call(*args, **kwargs)
 
-    @torch.compiler.disable
     def _forward(self, *args: object, **kwargs: object) -> Any:
         return self._answer(
             lambda: self._run_graph(*args, **kwargs),
@@ -55,14 +62,18 @@ class Traced(Part):
             return inside.in_python(python, caches)
         if reason := _why_not_graph(self):
             return self._instead(python, caches, reason)
-        can_switch = may_retry and inside.has_python and not were_begun(caches, path, in_python=False)
+        can_switch = (
+            may_retry
+            and inside.has_python
+            and not (is_transformed() or were_begun(caches, path, in_python=False))
+        )
         if can_switch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
             with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
                 return self._instead(python, caches, "an input wants a gradient")
         try:
             output = graph()
         except InputError as error:
-            if not can_switch:
+            if not can_switch or isinstance(error, RunError):
                 raise
             try:
                 return self._instead(python, caches, f"the graph cannot serve this call ({_cause(error)})")
@@ -278,7 +289,7 @@ def _why_not_graph(module: Traced) -> str | None:
     )
 
 
-@torch.compiler.assume_constant_result
+@constant_to_dynamo
 def _follows_graph(module: Traced) -> bool:
     return _why_not_graph(module) is None
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import FxQuantError, InputError, first_line
+from fxquant.errors import FxQuantError, InputError, RunError, first_line
 from fxquant.ir import pickling  # noqa: F401 (it makes programs picklable)
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
@@ -58,13 +58,15 @@ class ProgramModule(QuantizedModel):
         try:
             with torch.no_grad():
                 return self.graph_module.forward(*inputs)
+        except InputError as error:
+            raise RunError(*error.args) from error
         except (RuntimeError, IndexError) as error:
             if isinstance(error, FxQuantError):
                 raise
             signature = self.program.signature
             entries = zip(signature.split_state(signature.inputs)[0], inputs, strict=False)
             shapes = ", ".join(f"{entry.name} {tuple(tensor.shape)}" for entry, tensor in entries)
-            raise InputError(
+            raise RunError(
                 f"The model cannot run on {shapes}: {first_line(error)}. Check the sizes and the range of any ids."
             ) from error
 

@@ -71,7 +71,7 @@ def test_a_language_model_keeps_its_interface_and_refuses_the_rest():
         {"attention_mask": ids[:, :3]},
     ):
         with pytest.raises(fq.InputError, match=next(iter(bad))):
-            quantized(ids, **bad)
+            kit.graph_of(quantized)(ids, **bad)
     with pytest.raises(fq.InputError, match="range of any ids"):
         quantized(ids + 1000)
     with pytest.raises(fq.InputError, match="before you quantize"):
@@ -102,7 +102,7 @@ def test_a_dimension_that_had_to_stay_fixed_is_reported():
         quantized = fq.quantize(model, W8, example_inputs=torch.randn(2, 3, 8))
     assert zoo.error(quantized, model, torch.randn(5, 3, 8)) < 0.01
     with pytest.raises(fq.InputError, match=r"takes \(batch, 3, 8\)"):
-        quantized(torch.randn(2, 4, 8))
+        kit.graph_of(quantized)(torch.randn(2, 4, 8))
 
 
 class Branching(nn.Module):
@@ -150,13 +150,14 @@ def test_a_branch_on_a_pictures_size_is_announced_and_its_other_arm_refused(test
         quantized = fq.quantize(model, W8, example_inputs=torch.randn(2, 3, 5, 8))
     assert all(zoo.error(quantized, model, torch.randn(3, 3, height, 8)) < 0.01 for height in (5, good))
     with pytest.raises(fq.InputError, match=r"holds only where.*test_capture\.py"):
-        quantized(torch.randn(2, 3, bad, 8))
+        kit.graph_of(quantized)(torch.randn(2, 3, bad, 8))
+    assert zoo.error(quantized, model, torch.randn(2, 3, bad, 8)) < 0.01  # in its own Python
 
 
 def test_a_branch_beyond_the_sizes_tried_is_enforced_on_each_call():
     quantized = fq.quantize(Branching(lambda x: x.shape[1] < 5000), W8, example_inputs=torch.randn(2, 5, 8))
     with pytest.raises(fq.InputError, match="at most 4999"):
-        quantized(torch.randn(1, 5000, 8))
+        kit.graph_of(quantized)(torch.randn(1, 5000, 8))
 
 
 def test_torch_cond_is_right_on_both_arms(tmp_path):

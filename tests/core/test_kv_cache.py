@@ -88,4 +88,4 @@ def test_caches_that_cannot_be_quantized_are_refused():
         kit.prepare("llama", fq.preset("w8a16", kv_cache=dataclasses.replace(FP8, dtype=fq.Dtype.int16)))
     quantized, ids = kit.quantize("llama", only_cache("fp8")), zoo.tokens()
     with pytest.raises(fq.InputError, match="another model"):
-        quantized(ids, cache=zoo.model("llama")(ids).cache)
+        kit.graph_of(quantized)(ids, cache=zoo.model("llama")(ids).cache)

@@ -86,7 +86,8 @@ def test_only_the_other_arm_is_refused(test, good, bad):
     quantized = fq.quantize(model, W8, example_inputs=torch.randn(3, 10, 8))
     assert all(zoo.error(quantized, model, torch.randn(*shape, 8)) < 0.05 for shape in good)
     with pytest.raises(fq.InputError, match="holds only where"):
-        quantized(torch.randn(*bad, 8))
+        kit.graph_of(quantized)(torch.randn(*bad, 8))
+    assert zoo.error(quantized, model, torch.randn(*bad, 8)) < 0.05  # in its own Python
 
 
 def test_a_test_that_changes_nothing_refuses_nothing():
@@ -108,7 +109,7 @@ def test_a_decoders_guard_is_enforced_at_each_step():
     assert zoo.error(quantized, model, zoo.tokens(1, 699)) < 0.05
     for module in (quantized, fq.lower(quantized)):
         with pytest.raises(fq.InputError, match="length != 700"):
-            module(zoo.tokens(1, 700))
+            kit.graph_of(module)(zoo.tokens(1, 700))
 
 
 def strided():
@@ -176,7 +177,7 @@ def test_an_input_is_broadcast_only_where_the_model_would_give_the_same():
     quantized = fq.quantize(model, W8, example_inputs=tuple(torch.randn(2, 3, 8)))
     assert zoo.error(quantized, model, (torch.randn(1, 8), torch.randn(5, 8))) < 0.05
     with pytest.raises(fq.InputError, match="a batch of 1"):
-        quantized(torch.randn(5, 8), torch.randn(1, 8))
+        kit.graph_of(quantized)(torch.randn(5, 8), torch.randn(1, 8))
 
 
 def test_a_u_net_takes_the_sizes_that_its_skips_allow():

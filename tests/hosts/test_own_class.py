@@ -186,6 +186,15 @@ def test_the_models_own_hooks_run_once(model, x):
         quantized(x)
 
 
+def test_compile_and_export_take_the_graph_until_the_model_is_changed(model, quantized, x):
+    quantized.embed(x)
+    assert torch.compile(quantized, backend="eager", fullgraph=True)(x).equal(quantized(x))
+    assert torch.export.export(quantized, (x,)).module()(x).equal(quantized(x))
+    torch.compiler.reset()
+    quantized.temperature = model.temperature = 7.0
+    assert close(quietly(torch.compile(quantized, backend="eager"), x), model(x))
+
+
 def test_no_float_weight_is_kept(model, quantized):
     assert len(pickle.dumps(quantized)) < len(pickle.dumps(quantized.program)) + 10_000
     assert sum(x.nbytes for x in quantized.parameters()) < 0.35 * sum(x.nbytes for x in model.parameters())

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 
+import kit
 import pytest
 import torch
 import transformers
@@ -99,7 +100,7 @@ def test_guards_hold_for_every_step():
     prompt = zoo.tokens(1, 5)
     assert lowered.generate(prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 9)
     with pytest.raises(fq.InputError, match="total of 9"):
-        lowered.generate(prompt, min_new_tokens=5, max_new_tokens=5)
+        kit.graph_of(lowered).generate(prompt, min_new_tokens=5, max_new_tokens=5)
 
 
 def test_streamer_and_stopping_criteria():
