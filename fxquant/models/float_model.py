@@ -17,6 +17,7 @@ from fxquant.config.fields import class_name
 _CONTAINERS = (dict, list, set, collections.deque)
 # The last is set when transformers hooks a model's layers, at the first call for their hidden states.
 _NO_SETTINGS = {*vars(nn.Module()), "_output_capturing_hooks_installed"}
+_NO_SETTINGS |= {"name_or_path", "hf_device_map"}  # these say where it came from and where it is
 
 
 @contextlib.contextmanager

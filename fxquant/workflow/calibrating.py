@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,9 @@ class Calibrating(nn.Module):
 
             @functools.wraps(forward)
             def noting(*args: object, **kwargs: object) -> object:
-                calls.append(tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
+                # A model may write to a tokenizer's result, which is no dict, and so would not be copied.
+                plain = tuple(dict(x) if isinstance(x, UserDict) else x for x in args)
+                calls.append(tree_map_only(Tensor, Tensor.clone, (plain, kwargs)))
                 return forward(*args, **kwargs)
 
             vars(model)["forward"] = noting
