@@ -131,6 +131,21 @@ def test_columns_follow_their_g_idx(folder):
     assert sources.same_tensors(floats_in(folder), expected)
 
 
+def test_weights_that_are_stored_as_floats_stay_as_they_are(folder):
+    expected = floats_in(folder)
+    sources.edit_tensors(
+        folder, lambda own: own | {"model.layers.0.mlp.up_proj.weight_scale": torch.rand(96, 4)}
+    )
+    groups = {"a": {"weights": INT4, "targets": ["Linear"]}}
+    settings = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": groups}
+    sources.edit_config(folder, quantization_config=settings)
+    assert sources.same_tensors(floats_in(folder), expected)
+    assert "rounding of weights (dropped" in str(checkpoint.weights_in(str(folder), None).events[1])
+    edit_settings(folder, format="int-quantized")  # they may then be codes that were cast
+    with pytest.raises(fq.LoadError, match="up_proj"):
+        floats_in(folder)
+
+
 def test_mxfp4_experts_load_as_transformers_decodes_them(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

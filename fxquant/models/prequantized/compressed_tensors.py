@@ -35,6 +35,7 @@ class CompressedTensors(Encoding):
         self._check_structure(fields)
         self.formats = list(dict.fromkeys(map(str, self.specs)))
         asked = {
+            "the source's rounding of weights": self.groups and self.layouts <= _FLOAT_FORMATS,
             "the source's rounding of activations": any(
                 group.get("input_activations") or group.get("output_activations") for group in groups
             ),
@@ -79,8 +80,8 @@ class CompressedTensors(Encoding):
 
 
 def spec_of(arguments: JsonObject) -> Spec:
-    bits, size = int(arguments.get("num_bits", 8)), max(arguments.get("group_size") or 0, 0)
-    strategy, rows = arguments.get("strategy") or ("group" if size else "tensor"), 1
+    bits, size, rows = int(arguments.get("num_bits", 8)), arguments.get("group_size") or 0, 1
+    strategy = arguments.get("strategy") or {0: "tensor", -1: "channel"}.get(size, "group")
     if strategy == "block":
         block = arguments["block_structure"]
         rows, size = map(int, block.split("x") if isinstance(block, str) else block)
@@ -89,7 +90,7 @@ def spec_of(arguments: JsonObject) -> Spec:
     return Spec(
         f"int{bits}" if arguments.get("type", "int") == "int" else _FLOAT_ELEMENTS[bits],
         strategy.removeprefix("tensor_"),
-        size,
+        max(size, 0),
         arguments.get("symmetric", True),
         bool(arguments.get("dynamic")),
         strategy == "tensor_group",
