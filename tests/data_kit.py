@@ -73,7 +73,7 @@ def listening_model():
     tower = {"num_mel_bins": 8, "d_model": 32, "encoder_ffn_dim": 32, "max_source_positions": 50}
     config = hf.Qwen2AudioConfig(
         audio_config={**tower, "encoder_layers": 1, "encoder_attention_heads": 2},
-        text_config={**zoo.DECODER, "num_hidden_layers": 1, "model_type": "llama"},
+        text_config={**zoo.DECODER, "num_hidden_layers": 1, "vocab_size": 103, "model_type": "llama"},
         audio_token_index=100,
     )
     return zoo.randomize(hf.Qwen2AudioForConditionalGeneration(config)).eval(), processor

@@ -21,11 +21,6 @@ _CHARACTERS_A_TOKEN = 16  # to read; real text has about four
 _MOST_ITEMS, MOST_CHARACTERS = 1024, 1 << 20
 
 
-def usual_count(kind: str, *, held_out: bool) -> int:
-    """`kind` is a modality, "windows" or "arrays"."""
-    return _COUNTS[kind][held_out]
-
-
 @dataclass(frozen=True)
 class Amount:
     """What the user asked for: `count` samples of up to `length` tokens."""
@@ -49,7 +44,8 @@ class Amount:
         return _CHARACTERS_A_TOKEN * self.tokens
 
     def of(self, kind: str) -> int:
-        return self.count or usual_count(kind, held_out=self.held_out)
+        """`kind` is a modality, "windows" or "arrays"."""
+        return self.count or _COUNTS[kind][self.held_out]
 
     def held(
         self, items: Iterable[object], kind: str, modality: Modality | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fxquant.data import inputs, text
+from fxquant.data import fitting, inputs, text
 from fxquant.data.amounts import Amount
 from fxquant.data.batches import Batch
 from fxquant.data.preprocessing import Inputs, Preprocessor
@@ -23,7 +23,7 @@ def batches_from(
         return (
             batches
             if traits.is_transformers
-            else [inputs.fitted(x, traits, announces=False) for x in batches]
+            else [fitting.fitted(x, traits, announces=False) for x in batches]
         )
     chosen: list[object] = [*spread(samples, count)]
     if preprocessor.modality == "text":

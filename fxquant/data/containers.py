@@ -52,15 +52,18 @@ def is_data_set(data: object) -> bool:
 
 
 def items_of(
-    data: Any, is_batch: Callable[[object], bool], *, held_out: bool
+    data: Any, is_batch: Callable[[object], bool], *, held_out: bool, decodes: bool
 ) -> tuple[object, Iterable[object]]:
-    """The first item, and all of them: a sequence if they can be read in any order."""
+    """The first item, and all of them: a sequence if they can be read in any order.
+
+    Only with `decodes` does a data set decode its pictures. Otherwise that waits until each is used.
+    """
     if _is_of(data, "datasets", "DatasetDict", "IterableDatasetDict") and data:
         data = data[hub.choose_split(list(map(str, data)), Reading(held_out=held_out), "The data set")]
     if isinstance(data, torch.utils.data.DataLoader) and data.batch_sampler is not None:
         data = _of_loader(data, is_batch)
     if _is_of(data, "datasets", "Dataset", "IterableDataset"):
-        data = _with_sound_files(data)
+        data = _undecoded(data, ("Audio",) if decodes else ("Audio", "Image"))
     items = [data] if media.is_array(data) and not is_batch(data) else _opened(data)
     if not isinstance(items, Sequence):
         return peek(items)
@@ -98,12 +101,12 @@ def rows_of(columns: Mapping[str, Sequence[object]]) -> list[object]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
-def _with_sound_files(data: datasets.Dataset) -> datasets.Dataset:
-    """Sounds stay files, as the library needs torchcodec to decode them. A user's transform expects them decoded."""
+def _undecoded(data: datasets.Dataset, kinds: tuple[str, ...]) -> datasets.Dataset:
+    """The library needs torchcodec for sound. A transform that the user set on the data expects it decoded."""
     if getattr(data, "format", {}).get("type") == "custom":
         return data
     for name, feature in (data.features or {}).items():
-        if _is_of(feature, "datasets", "Audio"):
+        if _is_of(feature, "datasets", *kinds):
             data = data.cast_column(name, type(feature)(decode=False))
     return data
 

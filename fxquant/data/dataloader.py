@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fxquant.compat.torch_api import tree_map_only
-from fxquant.data import batching, containers, files, inputs, objects, records, text
+from fxquant.data import batching, containers, files, fitting, inputs, objects, records, text
 from fxquant.data.amounts import MOST_CHARACTERS, Amount, Numbered, read_enough
 from fxquant.data.arrays import Expected, array_batches, holds_arrays, named_batches
 from fxquant.data.batches import Batch
@@ -43,7 +43,10 @@ def as_batches(data: Data, preprocessor: Preprocessor, amount: Amount) -> Iterab
         return inputs.form_of(item, traits, preprocessor.known_modality, is_sample=is_sample)
 
     first, items = containers.items_of(
-        data, lambda batch: form_of(batch) == "batch", held_out=amount.held_out
+        data,
+        lambda batch: form_of(batch) == "batch",
+        held_out=amount.held_out,
+        decodes=bool(preprocessor.function),
     )
     if preprocessor.function and not traits.modality:
         preprocessor = dataclasses.replace(
@@ -72,7 +75,7 @@ def _ready(first: object, batches: Iterable[Any], traits: Traits, amount: Amount
         raise ConfigError("samples and seq_len are for texts and files. Ready batches are used whole.")
     if not isinstance(first, (Mapping, list, tuple)):
         return batches
-    fitted = (inputs.fitted(batch, traits) for batch in batches)
+    fitted = (fitting.fitted(batch, traits) for batch in batches)
     return list(fitted) if isinstance(batches, (list, tuple)) else fitted
 
 
@@ -146,9 +149,8 @@ def _of_samples(items: Iterable[object], preprocessor: Preprocessor, amount: Amo
         return len(samples) - len(texts) + sum(sizes) >= (count or 0)
 
     rows = count
-    if (
-        modality == "text"
-    ):  # texts in memory are all read, as a file's are, so that both give the same windows
+    if modality == "text" and not (traits.media and isinstance(held, containers.DataSet)):
+        # Few texts are all read, as a file's are, so that both give the same windows.
         rows = max(count, _LEAST_TEXTS_READ) if count and isinstance(held, containers.DataSet) else None
     samples = read_enough(held, rows, read, is_enough)
     if count is None and sum(map(size_of, text.texts_among(samples))) > MOST_CHARACTERS:
