@@ -71,7 +71,8 @@ class BestRecipe(Nested):
     name = "best_recipe"
 
     def run(self, program: Program, context: Context) -> None:
-        run_passes(program, rewriting(fixed_algorithms(program, context.config)), context, announces=False)
+        fixed = fixed_algorithms(program, context.config)
+        run_passes(program, rewriting(fixed), context, announces=False)
         has_data = len(context.batches) > 0
         context = with_algorithms(context, best_algorithms(program, context.config, has_data=has_data))
         validation = None
@@ -89,7 +90,7 @@ class BestRecipe(Nested):
             for step in self.steps
         ]
         run_passes(program, steps, context, announces=False)
-        names = ", ".join(algorithm.name for algorithm in context.config.algorithms)
+        names = ", ".join(algorithm.name for algorithm in (*fixed, *context.config.algorithms))
         self.record(program, "note", "the recipe", names or "plain rounding")
         context.show(self.name, program)
 
