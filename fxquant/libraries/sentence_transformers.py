@@ -67,7 +67,7 @@ class SentenceTransformers(Library):
         return dataclasses.replace(facts, in_embedder=True)
 
     def blueprint(self, model: BaseModel) -> JsonObject:
-        return {"class": class_name(type(model))}
+        return {"class": class_name(type(model)), "dtype": str(model.dtype)}
 
     def files(self, model: BaseModel) -> dict[str, bytes]:
         """Those of the library's own `save`, but for the weights and the model card."""
@@ -78,7 +78,8 @@ class SentenceTransformers(Library):
     def build(self, program: Program) -> BaseModel:
         from sentence_transformers.base.model import BaseModel
 
-        cls = _own_class((program.metadata.blueprint or {})["class"], BaseModel)
+        blueprint = program.metadata.blueprint or {}
+        cls = _own_class(blueprint["class"], BaseModel)
         entries, stored = (json.loads(program.carried.files[name]) for name in (_MODULES, _SETTINGS))
         settings = {name: stored[name] for name in _SETTING_NAMES if name in stored}
         if "activation_fn" in settings:
@@ -86,7 +87,7 @@ class SentenceTransformers(Library):
         modules = OrderedDict((entry["name"], _module(entry, program)) for entry in entries)
         model = cls(modules=modules, device="meta", local_files_only=True, **settings)
         model.module_kwargs = {entry["name"]: entry["kwargs"] for entry in entries}
-        return model
+        return model.to(vars(torch)[blueprint["dtype"].removeprefix("torch.")])
 
 
 def _batch(model: BaseModel, samples: Sequence[object]) -> tuple[dict[str, object]]:
