@@ -6,12 +6,12 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from fxquant.api.exporting import card_for
 from fxquant.api.workflow import Device, WorkDir, checked_device
-from fxquant.backends.checkpoints.contents import Projection
 from fxquant.backends.checkpoints.schemes import describe
 from fxquant.backends.checkpoints.target import SHARD_BYTES
 from fxquant.backends.compressed_tensors import CompressedTensorsTarget
@@ -26,10 +26,13 @@ from fxquant.inspection.summary import LayerSummary, Summary
 from fxquant.models import hub
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow import sources
-from fxquant.workflow.files.converting import Conversion
 from fxquant.workflow.files.planning import FilePlan, check_config
 from fxquant.workflow.files.reading import open_files
 from fxquant.workflow.running import Run
+
+if TYPE_CHECKING:
+    from fxquant.backends.checkpoints.contents import Projection
+    from fxquant.workflow.files.converting import Conversion
 
 FORMAT = CompressedTensorsTarget.name
 
@@ -59,6 +62,8 @@ def quantize_files(
     The model is never built or run, so transformers need not know it. What each matrix is follows from the names, the
     shapes and config.json, and the result's `report` says how. Rules match the names in the files.
     """
+    from fxquant.workflow.files.converting import Conversion  # it imports transformers
+
     config, target, path, where = as_config(config), get_target(FORMAT), Path(path), checked_device(device)
     if not sources.is_named(model):
         raise InputError(
