@@ -63,12 +63,6 @@ def facts_of(model: nn.Module) -> tuple[Metadata, Carried]:
     return program.metadata, program.carried
 
 
-def source_of(model: QuantizedModel) -> str | None:
-    """The hub name or the folder of the float model, if it is known."""
-    program = host_of(model).program if isinstance(model, RegionModel) else model.program
-    return program.metadata.source or program.carried.folder
-
-
 def frozen_model(model: object, step: str) -> nn.Module:
     model = quantized_model(model, step)
     if is_lowered(model):
