@@ -87,8 +87,25 @@ class QuantizedLayer(nn.Module):
         return with_bias(self(x), bias, self.matrix)
 
     def values(self) -> Tensor:
-        """The weight as the layer computes with it."""
-        return self.constant(weight_of(self.node))
+        """The weight of the float layer that computes the same."""
+        node, weight = self.node, self.constant(weight_of(self.node))
+        if self.matrix.layer.kind == "linear":
+            return self._before_rewrites(weight)
+        if self.matrix.layer.kind == "conv":  # each group's filters take their place among all channels
+            stack = weight.unflatten(0, (argument(node, "groups"), -1)).transpose(0, 1)
+            rows = self._before_rewrites(stack.flatten(1, 2))
+            return rows.reshape(stack.shape).transpose(0, 1).flatten(0, 1)
+        return weight
+
+    def _before_rewrites(self, rows: Tensor) -> Tensor:
+        """What stands before the layer is rounding, or a rewrite at run time, which is its own transpose."""
+        node = self.node
+        while (node := node.all_input_nodes[0]).op != "placeholder":
+            if node.target is ops.hadamard:
+                rows = hadamard_transform(rows, argument(node, "block"))
+            elif node.target is ops.aten.mul.Tensor:
+                rows = rows * self.constant(node.all_input_nodes[1])
+        return rows
 
     @property
     def node(self) -> fx.Node:
@@ -135,10 +152,4 @@ class _StraightThrough(torch.autograd.Function):
                 options = {name: value for name, value in node.kwargs.items() if name != "bias"}
                 y = node.target(x, weight, None, *node.args[3:], **options)  # type: ignore[operator]
                 (gradient,) = torch.autograd.grad(y, x, gradient)
-        # What stands before the layer is rounding, or a rewrite at run time, which is its own transpose.
-        while (node := node.all_input_nodes[0]).op != "placeholder":
-            if node.target is ops.hadamard:
-                gradient = hadamard_transform(gradient, argument(node, "block"))
-            elif node.target is ops.aten.mul.Tensor:
-                gradient = gradient * layer.constant(node.all_input_nodes[1])
         return gradient, None

@@ -67,15 +67,17 @@ class Inner(Part):
         inside, call = place_of(self).inside, functools.partial(super().__call__, *args, **kwargs)
         return call() if inside in IN_PYTHON.get() else inside.in_python(call, caches_in([args, kwargs]))
 
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """Modules read their dtype and device off the first."""
-        for module in self.modules() if recurse else [self]:
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Modules read their dtype and device off the first, and prompt tuning looks for the embedding here."""
+        for path, module in self.named_modules(prefix=prefix) if recurse else [(prefix, self)]:
             slots = place_of(module).slots if isinstance(module, Inner) else {}
-            names = {
-                **module._parameters,
-                **{name: slot for name, slot in slots.items() if slot.is_parameter},
-            }
-            yield from (x for name in names if (x := getattr(module, name)) is not None)
+            for name in module._parameters | {
+                name: slot for name, slot in slots.items() if slot.is_parameter
+            }:
+                if (x := getattr(module, name)) is not None:
+                    yield f"{path}.{name}".lstrip("."), x
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs.get("destination") is not None:  # its root is asking
