@@ -172,6 +172,11 @@ def _pairs(theirs: nn.Module, ours: nn.Module) -> Iterator[tuple[nn.Module, nn.M
     for name, child in unwrapped(theirs).named_children():
         if (own := ours._modules.get(name)) is not None:
             yield from _pairs(child, own)
+        elif has_adapters(child):
+            raise InputError(
+                f"The quantized {type(ours).__name__} has only its graph, and no {name} to put an adapter on. "
+                "Quantize with adapters='merge'."
+            )
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -203,10 +208,9 @@ def _unloaded(module: nn.Module, *, merge: bool, scratch: Scratch | None) -> nn.
         module = unwrapped(module)
     for name in _MARKS:
         vars(module).pop(name, None)
-    for hook in vars(module).pop(
-        "_require_grads_hooks", ()
-    ):  # training set these, for gradient checkpointing
-        hook.remove()
+    for key, hook in list(module._forward_hooks.items()):  # gradient checkpointing leaves these behind
+        if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
+            del module._forward_hooks[key]
     for name, child in module._modules.items():
         if child is not None:
             module._modules[name] = _unloaded(child, merge=merge, scratch=scratch)
