@@ -20,14 +20,14 @@ class Deferred(Calibrating):
 
     def __init__(self, model: nn.Module, prepare: Callable[[object], Calibrating]) -> None:
         super().__init__()
-        self.model, self._prepare = model, prepare
+        self.original, self._prepare = model, prepare
         self.training = False
         self.forget()
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._modules or name.startswith("__"):
-            return super().__getattr__(name)
-        return getattr(self._modules.get("prepared") or self._modules["model"], name)
+        if name in ("graph_module", "program") and "prepared" in self._modules:
+            return getattr(self.prepared, name)
+        return super().__getattr__(name)
 
     @property
     def language_model(self) -> None:
@@ -38,7 +38,7 @@ class Deferred(Calibrating):
 
     def _prepared_for(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Calibrating:
         if "prepared" not in self._modules:
-            names = calls.positional_names(self.model, len(args))
+            names = calls.positional_names(self.original, len(args))
             self.prepared = self._prepare(calls.name_arguments(names, args, kwargs))
         return self.prepared
 
@@ -51,9 +51,9 @@ class Deferred(Calibrating):
     def convert(self, device: torch.device, after_pass: AfterPass | None) -> nn.Module:
         if "prepared" in self._modules:
             return self.prepared.convert(device, after_pass)
-        if (example := libraries.example_for(self.model)) is None:
+        if (example := libraries.example_for(self.original)) is None:
             raise CaptureError(
-                f"{type(self.model).__name__} needs example_inputs, data, or a run of the pipeline that it is "
+                f"{type(self.original).__name__} needs example_inputs, data, or a run of the pipeline that it is "
                 "in. fq.quantize also takes the whole pipeline."
             )
         return self._prepare(example).convert(device, after_pass)
