@@ -34,29 +34,32 @@ def vae(**options):
 _UNET = {"sample_size": 8, "block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 4}
 
 
-def conditional_unet(**options):
+def conditional_unet():
     return diffusers.UNet2DConditionModel(
         down_block_types=("DownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "UpBlock2D"),
         cross_attention_dim=WIDTH,
         attention_head_dim=2,
-        **_UNET | options,
+        **_UNET,
     ).eval()
 
 
-def stable_diffusion(**options):
+def stable_diffusion():
     scheduler = diffusers.EulerDiscreteScheduler(
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1
     )
-    parts = (vae(), text_encoder(), tokenizer(), conditional_unet(**options), scheduler)
+    parts = (vae(), text_encoder(), tokenizer(), conditional_unet(), scheduler)
     return _quiet(diffusers.StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False))
 
 
 def unconditional():
-    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-    return _quiet(
-        diffusers.DDIMPipeline(diffusers.UNet2DModel(**blocks, **_UNET).eval(), diffusers.DDIMScheduler())
-    )
+    blocks = {
+        "down_block_types": ("DownBlock2D",),
+        "up_block_types": ("UpBlock2D",),
+        "block_out_channels": (16,),
+    }
+    unet = diffusers.UNet2DModel(add_attention=False, **_UNET | blocks).eval()
+    return _quiet(diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()))
 
 
 _TRANSFORMER = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4}

@@ -5,14 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from torch import nn
 
 from fxquant.config.presets import as_config
+from fxquant.data.amounts import Amount
 from fxquant.data.recorded_calls import record_calls
+from fxquant.data.samples import spread
 from fxquant.errors import DataError, InputError
+from fxquant.inspection.report import Report
+from fxquant.ir.program import Event
 from fxquant.libraries import diffusers_pipelines as pipelines
 from fxquant.libraries.diffusers import Diffusers
 from fxquant.workflow.calibrating import Calibrating
@@ -48,7 +54,14 @@ def takes_pipeline(step: Callable[P, R]) -> Callable[P, R]:
         first, *others = pipelines.denoiser_names(pipe)
         if others:
             raise InputError(f"fq.{step.__name__} takes one denoiser: pass pipe.{first} or pipe.{others[0]}.")
-        return _results(step, call, [first])[first]
+        result = _results(step, call, [first])[first]
+        if not isinstance(result, Report):
+            return result
+        detail = f"is left out of this report, which is on the pipeline's {first}"
+        notes = [
+            Event("pipeline", "note", name, detail) for name in pipelines.modules_of(pipe) if name != first
+        ]
+        return replace(result, summary=replace(result.summary, events=(*result.events, *notes)))
 
     return _dispatching(step, pipelines.is_pipeline, on_pipeline)
 
@@ -61,7 +74,7 @@ def runs_pipeline(calibrate: Callable[P, R]) -> Callable[P, R]:
             raise InputError(
                 "fq.calibrate takes the result of fq.prepare, and this pipeline has no such part."
             )
-        pipelines.run(pipe, call.arguments["data"])
+        pipelines.run(pipe, _take_samples(call.arguments))
         return pipe
 
     return _dispatching(calibrate, pipelines.is_pipeline, on_pipeline)
@@ -105,20 +118,37 @@ def _called(step: Callable[..., Any], call: inspect.BoundArguments, **changes: o
 def _results(step: Callable[..., object], call: inspect.BoundArguments, names: list[str]) -> dict[str, Any]:
     """Of the step on each named part. The samples in `data` become the calls that the pipeline makes for them."""
     call.apply_defaults()
-    if takes_config := "config" in call.arguments:
-        as_config(call.arguments["config"])  # before the long runs
-    pipes = {key: value for key, value in call.arguments.items() if pipelines.is_pipeline(value)}
+    arguments = call.arguments
+    pipes = {key: value for key, value in arguments.items() if pipelines.is_pipeline(value)}
     changes = {name: {key: getattr(pipe, name) for key, pipe in pipes.items()} for name in names}
-    pipe, data = pipes.get("reference") or next(iter(pipes.values())), call.arguments.get("data")
-    if data is None and takes_config and "data" in call.arguments and pipelines.is_unconditional(pipe):
-        data = _UNCONDITIONAL_SAMPLES
-    if data is not None:
-        for name, batches in _recorded(pipe, names, data).items():
+    pipe = pipes.get("reference") or next(iter(pipes.values()))
+    if traces := "config" in arguments:
+        as_config(arguments["config"])  # before the long runs
+    if traces and arguments.get("data", ()) is None and pipelines.is_unconditional(pipe):
+        arguments["data"] = _UNCONDITIONAL_SAMPLES
+    if arguments.get("data") is not None:
+        for name, batches in _recorded(pipe, names, _take_samples(arguments)).items():
             changes[name]["data"] = batches
-    elif takes_config and call.arguments["example_inputs"] is None:
+    elif traces and arguments["example_inputs"] is None and step.__name__ != "prepare":
+        # Only a prepared model can wait for its first call.
         for name, batches in _recorded(pipe, names, [pipelines.shortest_run(pipe)]).items():
             changes[name]["example_inputs"] = batches[0]
     return {name: _called(step, call, **changes[name]) for name in names}
+
+
+def _take_samples(arguments: dict[str, Any]) -> list[object]:
+    """`samples=` counts the pipeline's runs, so it is used up here."""
+    data = arguments["data"]
+    found = [] if isinstance(data, str | Mapping) or not isinstance(data, Iterable) else list(data)
+    if not found or any(isinstance(x, os.PathLike | str) and os.path.isfile(x) for x in found):
+        raise DataError(
+            "A pipeline's data is a list of prompts, of class labels, or of dicts of its keywords. "
+            "For one, pass [sample]; for a file of prompts, its lines."
+        )
+    if (count := Amount(arguments.get("samples")).count) is None:
+        return found
+    arguments["samples"] = None
+    return spread(found, count)
 
 
 def _recorded(

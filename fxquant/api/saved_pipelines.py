@@ -18,17 +18,15 @@ from fxquant.models.quantized import QuantizedModel
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
-INDEX = "model_index.json"
-
 
 def holds_pipeline(folder: Path) -> bool:
-    return (folder / INDEX).is_file() and not (folder / ownership.DESCRIPTION).exists()
+    return (folder / ownership.PIPELINE).is_file() and not (folder / ownership.DESCRIPTION).exists()
 
 
 def save(pipe: DiffusionPipeline, folder: Path) -> None:
     if not any(isinstance(part, QuantizedModel) for part in pipelines.modules_of(pipe).values()):
         raise InputError("fq.save takes the result of fq.quantize, and this pipeline has no such part.")
-    with atomic.staged_folder(folder, INDEX) as stage:
+    with atomic.staged_folder(folder, ownership.PIPELINE) as stage:
         pipelines.replaced(pipe, {}).save_pretrained(str(stage))
 
 
@@ -56,7 +54,7 @@ def _checked_class(folder: Path) -> tuple[type[DiffusionPipeline], list[str]]:
     """The pipeline's class, and the names of its components."""
     import diffusers
 
-    index = json.loads((folder / INDEX).read_bytes())
+    index = json.loads((folder / ownership.PIPELINE).read_bytes())
     cls = getattr(diffusers, str(index["_class_name"]), None)
     if not (isinstance(cls, type) and issubclass(cls, diffusers.DiffusionPipeline)):
         raise TypeError("its class is not part of diffusers")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -84,11 +85,6 @@ def shortest_run(pipe: DiffusionPipeline) -> dict[str, object]:
 
 def run(pipe: DiffusionPipeline, samples: Iterable[object]) -> None:
     """Once for each sample, with noise of its own seed."""
-    if isinstance(samples, str | Mapping) or not isinstance(samples, Iterable):
-        raise DataError(
-            "A pipeline's data is a list of prompts, of class labels, or of dicts of its keywords. "
-            "For one of them, pass [sample]."
-        )
     pipe = replaced(pipe, {})
     for number, sample in enumerate(samples):
         keywords = _keywords(pipe, sample)
@@ -111,4 +107,4 @@ def _keywords(pipe: DiffusionPipeline, sample: object) -> dict[str, object]:
     if isinstance(sample, str):
         return {"prompt": sample}
     first = next(iter(_parameters(pipe)))
-    return {first: [sample] if isinstance(sample, int) and first != _COUNT else sample}
+    return {first: [sample] if isinstance(sample, numbers.Integral) and first != _COUNT else sample}
