@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from fxquant import libraries
+from fxquant.api.data import calibration_data, preprocessor_for
 from fxquant.api.exporting import export
 from fxquant.api.frozen import ADOPTED, quantized_model, without_host
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
@@ -19,9 +19,12 @@ from fxquant.backends.exports.flow import Exported, Verify
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
-from fxquant.data.batches import peek
+from fxquant.data.amounts import Amount
+from fxquant.data.dataloader import Data
+from fxquant.data.preprocessing import AnyProcessor
 from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
+from fxquant.models import hub
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,19 +36,23 @@ class ModelQuantizer:
     def __init__(self, config: Config | str) -> None:
         self.config = as_config(config)
 
-    def quantize_model(self, model: nn.Module, dataloader: Iterable[object] | None = None) -> nn.Module:
+    def quantize_model(
+        self, model: nn.Module, dataloader: Data | None = None, *, processor: AnyProcessor | None = None
+    ) -> nn.Module:
         """A model that cannot be traced, or has no example to be traced with, is quantized in eager mode."""
         eager = dataclasses.replace(self.config, quant_mode=QuantizationMode.eager_mode)
-        example, data = (None, None) if dataloader is None else peek(dataloader)
+        example, data = None, None
+        if dataloader is not None:
+            example, data = calibration_data(dataloader, preprocessor_for(model, processor), Amount())
         if self.config == eager or libraries.example_for(model, example) is None:
-            return quantize(model, eager, data)
+            return quantize(model, eager, data, example_inputs=example, processor=processor)
         try:
-            prepared = prepare(model, self.config, example, regions=False)
+            prepared = prepare(model, self.config, example, processor=processor, regions=False)
         except CaptureError as error:
             if not isinstance(model, nn.Module) or ADOPTED in model._modules:
                 raise
             warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
-            return quantize(model, eager, data, example_inputs=example)
+            return quantize(model, eager, data, example_inputs=example, processor=processor)
         quantized = without_host(convert(prepared if data is None else calibrate(prepared, data)))
         refuse_saving(model)
         model.add_module(ADOPTED, quantized)
@@ -134,6 +141,7 @@ class ModelExporter:
         if isinstance(tokenizer, (str, os.PathLike)):
             from transformers import AutoTokenizer
 
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+            place, revision = hub.split(os.fspath(tokenizer))
+            tokenizer = AutoTokenizer.from_pretrained(place, revision=revision)
         name = Path(model_type or getattr(getattr(model, "config", None), "model_type", "model")).name
         return export(model, self.export_dir / f"{name}.gguf", tokenizer=tokenizer, verify=verify)

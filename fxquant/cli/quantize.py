@@ -12,7 +12,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.api import workflow
-from fxquant.api.exporting import check_destination, format_by_suffix
+from fxquant.api.exporting import adapter_error, check_destination, format_by_suffix
 from fxquant.api.named_models import NamedModel, open_float
 from fxquant.api.reloading import ReloadReport, save_checked
 from fxquant.cli import long_run, options
@@ -27,6 +27,7 @@ from fxquant.data.preprocessing import Inputs
 from fxquant.frontends import is_onnx
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
+from fxquant.workflow.adapted import Adapters
 from fxquant.workflow.calibrating import Calibrating
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ if TYPE_CHECKING:
 )
 @recipe_options
 @click.option("--format", type=options.FORMATS, help="[default: from the suffix, or fxquant]")
+@click.option(
+    "--adapters",
+    type=click.Choice(["merge", "keep"]),
+    help="If MODEL is a peft adapter: merge it, or keep it in float.  [default: merge where possible]",
+)
 @data_options(DataOptions, "--calib")
 @budget_options
 @task_options
@@ -59,6 +65,7 @@ def quantize(
     output: Path,
     recipe: RecipeOptions,
     format: str | None,
+    adapters: Adapters,
     data: DataOptions,
     budget: Budget,
     scoring: TaskOptions,
@@ -90,9 +97,11 @@ def quantize(
         raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
     if _is_same(output, model):
         raise click.UsageError("The output would overwrite the float model. Choose another path.")
+    if adapters == "keep" and destination.format is not None:
+        raise adapter_error(destination.format)
     destination.check()
     with long_run.working(output, work_dir, device) as workspace:
-        job = _Job(config, data, device, workspace, destination)
+        job = _Job(config, data, device, workspace, destination, adapters)
         if is_onnx(model):
             job.run_on_file(model)
             return
@@ -162,6 +171,7 @@ class _Job:
     device: str | None
     workspace: Workspace
     output: _Destination
+    adapters: Adapters
 
     @property
     def is_eager(self) -> bool:
@@ -201,7 +211,9 @@ class _Job:
 
     def _prepare(self, model: nn.Module | str, config: fq.Config, example: Inputs | None) -> Calibrating:
         is_plain = self.is_eager and self.workspace.world.size == 1  # eager mode keeps no checkpoints
-        prepared = fq.prepare(model, config, example, work_dir=None if is_plain else self.workspace)
+        prepared = fq.prepare(
+            model, config, example, work_dir=None if is_plain else self.workspace, adapters=self.adapters
+        )
         if self.data.sources and not prepared.uses_data:
             options.note("This recipe needs no calibration data, so --calib is not used.")
         return prepared

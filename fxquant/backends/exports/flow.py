@@ -96,7 +96,8 @@ def export(
     target: Target,
     module: Exportable,
     path: Path,
-    card: str,
+    card: str = "",
+    /,
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
     verify: Verify = True,
@@ -108,7 +109,7 @@ def export(
     beside = _given_files(target, tokenizer)
     if target.side_files == "source":
         beside = side_files.with_the_sources(module.program, beside, folder, last)
-    if target.suffix is None:
+    if card and target.suffix is None:
         beside |= ownership.yielding({CARD: card.encode()}, folder, last)
     with staged_folder(folder, last, beside) as stage:
         staged = stage / last if target.suffix else stage
