@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,11 @@ import click
 from torch import nn
 
 import fxquant as fq
-from fxquant.api import workflow
+from fxquant.api import files, workflow
 from fxquant.api.exporting import adapter_error, check_destination, format_by_suffix
 from fxquant.api.named_models import NamedModel, open_float
 from fxquant.api.reloading import ReloadReport, save_checked
-from fxquant.cli import long_run, options
+from fxquant.cli import file_route, long_run, options
 from fxquant.cli.budget import Budget, budget_options
 from fxquant.cli.data import DataOptions, answered, data_options, note_own_text
 from fxquant.cli.recipe import RecipeOptions, recipe_options
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     type=click.Choice(["merge", "keep"]),
     help="If MODEL is a peft adapter: merge it, or keep it in float.  [default: merge where possible]",
 )
+@file_route.flag
 @data_options(DataOptions, "--calib")
 @budget_options
 @task_options
@@ -66,6 +68,7 @@ def quantize(
     recipe: RecipeOptions,
     format: str | None,
     adapters: Adapters,
+    file_to_file: bool,
     data: DataOptions,
     budget: Budget,
     scoring: TaskOptions,
@@ -89,12 +92,13 @@ def quantize(
       fxquant quantize google/vit-base-patch16-224 --scheme w8a8 --calib photos/ -o vit
       fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
-    destination = _Destination(
-        output, options.export_format(format or format_by_suffix(output)), custom_mode, verify
-    )
+    format = format or format_by_suffix(output) or (files.FORMAT if file_to_file else None)
+    destination = _Destination(output, options.export_format(format), custom_mode, verify)
     config = recipe.config(destination.format)
-    if is_onnx(model) and (budget.limits or scoring.tasks is not None or dtype):
-        raise click.UsageError("--bits, --size, --max-kl, --tasks and --dtype are not for ONNX files.")
+    if is_onnx(model) and (budget.limits or scoring.tasks is not None or dtype or file_to_file):
+        raise click.UsageError(
+            "--bits, --size, --max-kl, --tasks, --dtype and --file-to-file are not for ONNX files."
+        )
     if _is_same(output, model):
         raise click.UsageError("The output would overwrite the float model. Choose another path.")
     if adapters == "keep" and destination.format is not None:
@@ -106,7 +110,14 @@ def quantize(
             job.run_on_file(model)
             return
         scratch = None if job.is_eager else Scratch(workspace.scratch)
-        named = open_float(model, dtype, trust_remote_code, scratch)
+        opening = functools.partial(open_float, model, dtype, trust_remote_code, scratch)
+        wishes = file_route.wishes(destination.format, data, budget, scoring, workspace)
+        if (named := file_route.open_unless_taken(opening, config, file_to_file, wishes)) is None:
+            done = files.quantize_files(
+                model, config, output, dtype=dtype or "auto", device=device, work_dir=workspace, verify=verify
+            )
+            click.echo(done.report)
+            return
         tasks = scoring.open(named)
         quantized = job.run(named, budget, recipe.group_size)
     if tasks is not None and not workspace.world.rank:
