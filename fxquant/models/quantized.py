@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -26,6 +27,16 @@ class QuantizedModel(nn.Module):
         from fxquant.api import publishing
 
         return publishing.push(self, repo_id, **options)
+
+    @property
+    def _tied_weights_keys(self) -> Any:
+        """peft looks a mapping's ties up among the parameters, which a quantized weight is not. It trusts a list."""
+        ties = vars(self).get("_tied_weights_keys") or super()._tied_weights_keys  # type: ignore[misc]
+        if not (isinstance(ties, dict) and sys._getframe(1).f_globals["__package__"] == "peft.utils"):
+            return ties
+        table = self.get_input_embeddings()
+        sources = {name: self.get_submodule(source.rpartition(".")[0]) for name, source in ties.items()}
+        return [name for name, source in sources.items() if source is table]
 
     if TYPE_CHECKING:
 

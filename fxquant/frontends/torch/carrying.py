@@ -102,7 +102,7 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
             break
         files |= own
     if not sources:
-        if any(prequantized.is_declared(folder / "config.json") for folder in candidates):
+        if any(prequantized.is_declared(folder / "config.json") for folder in candidates[:1]):
             detail = (
                 "they are not what its quantized files decode to. Unless you changed them, its loader misread "
                 "those: pass the folder or hub name in place of the model"
