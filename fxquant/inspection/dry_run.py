@@ -30,8 +30,8 @@ META = torch.device("meta")
 _NEED_VALUES = (FoldQDQ, QuantizeConstants)
 
 
-class _NothingOverflows(TorchFunctionMode):
-    """Freezing asks whether a bias would overflow. With no values to look at, the answer is no."""
+class AnsweringNo(TorchFunctionMode):
+    """To any test of a tensor that has no values, such as freezing's of whether a bias would overflow."""
 
     def __torch_function__(
         self,
@@ -75,7 +75,7 @@ def frozen_shell(annotated: Program, config: Config) -> Program:
             codes.grid, codes.shape, _fresh(codes.packed), codes.params.map(_fresh)
         )
     steps = [step for step in freezing(config) if not isinstance(step, _NEED_VALUES)]
-    with _NothingOverflows():
+    with AnsweringNo():
         return run_passes(program, steps, context, announces=False)
 
 

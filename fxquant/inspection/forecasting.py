@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from fxquant import libraries
 from fxquant.analysis.attention import query_key_sites
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.planning import NothingToQuantizeError, settle
@@ -22,10 +23,11 @@ from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.model import Config
 from fxquant.config.targets import TargetError, get_target
 from fxquant.eager.prepared import EagerPrepared
-from fxquant.errors import ExportError, InputError
-from fxquant.frontends.meta_capture import capture_meta
+from fxquant.errors import CaptureError, DataError, ExportError, InputError
+from fxquant.frontends.meta_capture import capture_meta, guess_example
+from fxquant.frontends.torch import blame
 from fxquant.inspection import footprint
-from fxquant.inspection.dry_run import META, frozen_shell, weights_shell, without_values
+from fxquant.inspection.dry_run import META, AnsweringNo, frozen_shell, weights_shell, without_values
 from fxquant.inspection.forecast import Forecast, Leftover, Match, RewriteSite
 from fxquant.inspection.summary import LayerSummary, Summary, summarize
 from fxquant.ir.layers import LAYER, layer_of, weight_of
@@ -35,32 +37,89 @@ from fxquant.ir.runner import Context, run_passes
 from fxquant.ir.table import LayerTable
 from fxquant.ir.types import infer_types
 from fxquant.recipes.choice import algorithms_for
-from fxquant.recipes.pipeline import canonical, planning
+from fxquant.recipes.pipeline import Pipeline, canonical, canonicalizing, planning
+from fxquant.regions import joining
+from fxquant.regions.prepared import PreparedRegions
+from fxquant.regions.preparing import can_split, prepare_regions
+from fxquant.workflow.running import Run
+from fxquant.workflow.sources import ModelSource
 
 Planned = TypeVar("Planned")
 
 
 def forecast_graph(model: object, config: Config, example: object, tokens: int) -> Forecast:
-    program = without_values(capture_meta(model, example))
+    try:
+        program = without_values(capture_meta(model, example))
+    except CaptureError as error:
+        if not isinstance(model, nn.Module) or config.kv_cache_quant_config:
+            raise
+        return _forecast_untraceable(model, config, example, tokens, error)
     folds_norms = any(program.calls(aten.batch_norm.default))
     canonical(program, config)
     (annotated, table), refusals = _despite_refusals(functools.partial(_planned, program), config)
+    return _forecast_parts(annotated, [annotated], table, config, tokens, refusals, folds_norms=folds_norms)
+
+
+def _forecast_untraceable(
+    model: nn.Module, config: Config, example: object, tokens: int, failure: CaptureError
+) -> Forecast:
+    if libraries.example_for(model, example) is None and (example := guess_example(model)) is None:
+        raise failure
+    if not can_split(model, example, config):
+        try:
+            with AnsweringNo():
+                forecast = forecast_eager(model, config, example, tokens)
+        except DataError:  # it does not even run without its values
+            raise failure from failure.__cause__
+        detail = f"its regions and rewrites need its weights, so this lists its modules: {blame.short_cause(failure)}"
+        return dataclasses.replace(
+            forecast, events=(Event("plan", "note", "the model", detail), *forecast.events)
+        )
+
+    def split(variant: Config) -> PreparedRegions:
+        steps = Pipeline((*canonicalizing(), *planning(variant)), ())
+        return prepare_regions(ModelSource(model), example, variant, steps, Run(), None, failure)
+
+    prepared, refusals = _despite_refusals(split, config)
+    listed = without_values(joining.listing(prepared.model))
+    listed.events += prepared.account.costs(has_data=True)
+    parts = [part.source for part in prepared.parts.values()]
+    return _forecast_parts(listed, parts, prepared.table, config, tokens, refusals)
+
+
+def _forecast_parts(
+    annotated: Program,
+    parts: Sequence[Program],
+    table: LayerTable,
+    config: Config,
+    tokens: int,
+    refusals: tuple[str, ...],
+    *,
+    folds_norms: bool = False,
+) -> Forecast:
+    """`annotated` has all the layers. `parts` are its regions, or just itself."""
     if config.all_operators:
         annotated.events.append(Event("plan", "note", "constants outside layers", "counted in float"))
-    algorithms = algorithms_for(annotated, config)
-    scale_groups, rotation_sites = _sites(annotated)
+    algorithms = list({a.name: a for part in parts for a in algorithms_for(part, config)}.values())
+    sites = list(map(_sites, parts))
     _untie_for_rotation(annotated, algorithms)
     frozen, target = frozen_shell(annotated, config), get_target(None if refusals else config.target)
     file_bytes = target.estimate_bytes(frozen) if target.is_format else _saved_bytes(frozen, config)
     summary = summarize(frozen)
-    demands = _demands(annotated, summary, algorithms, tokens, folds_norms=folds_norms)
+    demands = _largest(
+        [_demands(part, summary, algorithms, tokens, folds_norms=folds_norms) for part in parts]
+    )
     return dataclasses.replace(
         _forecast(summary, config, algorithms, demands, _leftovers(frozen, table), refusals),
         format=target.name if target.is_format else "fxquant",
         file_bytes=file_bytes,
-        scale_groups=scale_groups,
-        rotation_sites=rotation_sites,
+        scale_groups=tuple(site for groups, _ in sites for site in groups),
+        rotation_sites=tuple(site for _, rotations in sites for site in rotations),
     )
+
+
+def _largest(demands: Sequence[footprint.Demands]) -> footprint.Demands:
+    return max(demands, key=lambda own: footprint.memory_needed(own, is_streamed=True))
 
 
 def forecast_eager(model: object, config: Config, example: object, tokens: int) -> Forecast:
@@ -82,8 +141,7 @@ def forecast_eager(model: object, config: Config, example: object, tokens: int) 
     floats = {leftover.name: prepared.model.get_parameter(leftover.name) for leftover in leftovers}
     frozen = weights_shell(shells.values(), floats, prepared.table)
     summary = dataclasses.replace(summarize(frozen), layers=tuple(layers), events=tuple(prepared.events))
-    largest = max(demands, key=lambda own: footprint.memory_needed(own, is_streamed=True))
-    largest = dataclasses.replace(largest, float_model=summary.float_bytes, result=summary.nbytes)
+    largest = dataclasses.replace(_largest(demands), float_model=summary.float_bytes, result=summary.nbytes)
     forecast = _forecast(
         summary, config, list(algorithms.values()), largest, leftovers + _carried(frozen), refusals
     )

@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch import nn
+
 from fxquant.calibration.storage import Batches
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
 from fxquant.config.model import Config
 from fxquant.data.batches import Batch, peek
-from fxquant.errors import ConfigError, DataError, FxQuantWarning, InputError
+from fxquant.errors import CaptureError, ConfigError, DataError, FxQuantWarning, InputError, warn
+from fxquant.frontends.torch import blame, branches, tracing
 from fxquant.inspection import candidates as formats
 from fxquant.inspection.divergence import Divergence
 from fxquant.inspection.gradients import run_results
@@ -20,11 +23,13 @@ from fxquant.inspection.knapsack import Knapsack
 from fxquant.inspection.mixing import Mixture, annotated
 from fxquant.inspection.sensitivity import Sensitivity
 from fxquant.ir.layers import decode_weights
+from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.models import as_module, pretrained
 from fxquant.recipes.choice import algorithms_for
 from fxquant.recipes.pipeline import canonical, pipeline
 from fxquant.recipes.steps import rewriting
+from fxquant.regions import trials
 from fxquant.workflow import sources
 
 _MOST_TOKENS = 8192  # of a language model's data; sensitivities settle long before a solver's Hessians do
@@ -48,7 +53,7 @@ class Search:
         if data is None:
             raise DataError("The search measures the layers on data. Pass a few calibration batches.")
         first, data = peek(data)
-        self.canonical = differentiable(
+        self.canonical = _graph_of(
             pretrained.load(model, "auto") if sources.is_named(model) else model,
             first if example_inputs is None else example_inputs,
         )
@@ -164,3 +169,20 @@ class Search:
             )
             total, mass = total + self.divergence.between(got, wanted), mass + self.divergence.mass(wanted)
         return total / max(mass, 1e-30)
+
+
+def _graph_of(model: object, example: object) -> Program:
+    """Gradients need one graph, so a model that branches on values is measured along the example's arms."""
+    try:
+        return differentiable(model, example)
+    except CaptureError as error:
+        if not (isinstance(model, nn.Module) and tracing.depends_on_values(error.__cause__)):
+            raise
+        cause = blame.short_cause(error)
+    with branches.first_arms(model):
+        trials.calling(trials.example_call(model, example)).run(model)
+        program = differentiable(model, example)
+    warn(
+        f"The search takes every batch along the first one's arms, and sees no layer on the others: {cause}."
+    )
+    return program

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, fx, nn
@@ -21,7 +22,7 @@ from fxquant.regions.partitioning import Refusal
 from fxquant.regions.watching import Observations
 
 _STEP = "regions"
-_NAMED = 2  # in a sentence; the report has all
+_NAMED, _LONGEST_CAUSE = 2, 300  # in the warning; the report has all
 
 
 class Account:
@@ -71,18 +72,21 @@ class Account:
 
     def warning(self) -> str | None:
         """None where the model was cut by design, and all that could be traced was."""
-        failed = {path: refusal.reason for path, refusal in self.refusals.items() if refusal.is_untraceable}
+        failed = [refusal.reason for refusal in self.refusals.values() if refusal.is_untraceable]
         if not failed:
             return None
-        modules = _some([path or "the model's forward" for path in self.refusals], _NAMED + 1)
-        causes = "; ".join(list(dict.fromkeys(reversed(failed.values())))[:_NAMED])
+        modules = _some([repr(path) if path else "the model itself" for path in self.refusals], _NAMED + 1)
+        # The first is why there are regions at all, and the last why they are no larger.
+        causes = "; ".join(
+            textwrap.shorten(x, _LONGEST_CAUSE) for x in dict.fromkeys((failed[0], failed[-1]))
+        )
         sure = [event.subject for event in self.costs(has_data=False)]
         costs = [
             *sure,
             *(f"{e.subject} if there is data" for e in self.costs(has_data=True) if e.subject not in sure),
         ]
         price = f" That costs {', and '.join(costs)}." if costs else ""
-        return f"{self.coverage}. Python runs {modules}: {causes}.{price} fq.inspect(model) has the details."
+        return f"{self.coverage}. Python still runs in {modules}: {causes}.{price} fq.inspect(model) has the details."
 
     def _losses(self, algorithm: AlgoConfig) -> Iterator[tuple[str, str]]:
         if isinstance(algorithm, RotationConfig):
@@ -160,7 +164,7 @@ def _coverage(model: nn.Module, programs: Mapping[str, Program]) -> str:
 
     larger = [program for program in programs.values() if program.module_classes]
     whole, lone = share(list(programs.values())), len(programs) - len(larger)
-    rest = f" ({whole - share(larger):.1%} in the {lone} of a single layer)" if lone else ""
+    rest = f" ({whole - share(larger):.1%} in single layers)" if lone else ""
     return f"{whole:.1%} of the weights are in {len(programs)} traced regions{rest}"
 
 

@@ -17,7 +17,7 @@ from fxquant.ir.runner import Context, run_passes
 from fxquant.models import as_module, hugging_face
 from fxquant.models.module import ProgramModule
 from fxquant.passes.canonicalize import Canonicalize
-from fxquant.regions.module import RegionModel, host_of, outer_tensors, runs_of
+from fxquant.regions.module import RegionModel, host_of, outer_tensors, runs_of, with_runs
 from fxquant.workflow.listing import Listing
 
 
@@ -43,6 +43,12 @@ def listing(model: RegionModel) -> Program:
 
 def traced_whole(model: nn.Module, listed: Program, example: object) -> ProgramModule:
     """One graph of a model that holds frozen programs. `listed` has all their layers, and says what each is."""
+    if isinstance(model, RegionModel):  # with no originals, no Python can stand in for a graph
+        bare = {
+            p: dataclasses.replace(run.frozen_program().copy(), originals=None)
+            for p, run in runs_of(model).items()
+        }
+        model = with_runs(model, {path: as_module(program) for path, program in bare.items()})
     program = frontends.capture(model, example, holds_programs=True)
     run_passes(program, [Canonicalize()], Context(Config()))
     origins = {storage_key(listed.weights[name]): origin for name, origin in listed.origins.items()}

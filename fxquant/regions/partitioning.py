@@ -11,10 +11,12 @@ from torch import nn
 from fxquant.eager.layers import layer_program
 from fxquant.errors import CaptureError
 from fxquant.frontends.torch import blame, carrying
+from fxquant.frontends.torch.recorded import Call
 from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.originals import Originals
 from fxquant.ir.program import Carried, Program
 from fxquant.models.float_model import tensor_names
-from fxquant.regions.module import Region, paths_inside
+from fxquant.regions.module import paths_inside
 from fxquant.regions.reusing import Tracer
 from fxquant.regions.watching import Observations, has_forward, has_matrix
 from fxquant.runs.progress import progress
@@ -82,11 +84,11 @@ class Partitioner:
         owner = site.owner
         if not site.replaces_owner or type(owner) not in OPERATORS or owner in self.seen.under_autocast:
             return False
-        return all(len(call.shapes) == 1 for call in self.seen.calls[owner])
+        return all(
+            len(args) + len(kwargs) == 1 for args, kwargs, _ in map(Call.fresh, self.seen.calls[owner])
+        )
 
     def _objection(self, module: nn.Module) -> str | None:
-        if taken := [name for name in Region.NAMES if hasattr(module, name)]:
-            return f"a region needs its attribute {taken[0]!r}, in {blame.defining_place(module)}"
         if not self.seen.calls[module]:
             unseen = f"the example does not call it with tensors, in {blame.defining_place(module)}"
             return self.seen.objection(module) or unseen
@@ -112,6 +114,7 @@ class Partitioner:
                 if module.get_submodule(name) not in inner
             }
         program.carried = Carried({name: x.detach() for name, x in unread.items()})
+        program.originals = Originals.of(module, read).renamed(path)
         return _named_in_model(program, path)
 
 

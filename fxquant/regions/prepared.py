@@ -30,7 +30,7 @@ from fxquant.models.module_calls import Arguments
 from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.account import Account, localize
-from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, with_runs
+from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, set_compute, with_runs
 from fxquant.runs.progress import progress
 from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
@@ -155,12 +155,12 @@ class PreparedRegions(Recording):
         """In this context `compute` gives the outputs of the graphs of these regions, or of all."""
         regions = regions_of(self.model)
         for path in regions if paths is None else paths:
-            regions[path].compute = functools.partial(compute, path)
+            set_compute(regions[path], functools.partial(compute, path))
         try:
             yield
         finally:
             for region in regions.values():
-                region.compute = None
+                set_compute(region, None)
 
     def _inputs(
         self, paths: Sequence[str], indices: Sequence[int], frozen: Mapping[str, Program]

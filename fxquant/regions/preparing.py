@@ -158,7 +158,10 @@ def _checked_partition(seen: Observations, example: Arguments, found: Survey, ho
         partition = partitioner.partition(avoided)
         if not partition.programs:
             raise CaptureError("No module of it can be traced either.")
-        copies = {path: program.copy() for path, program in partition.programs.items()}
+        # With no originals, no Python can stand in for a graph.
+        copies = {
+            path: dataclasses.replace(p.copy(), originals=None) for path, p in partition.programs.items()
+        }
         swap.check(assemble(model, Host(host, tuple(copies)), copies))
         return partition
 
@@ -177,11 +180,7 @@ def _suspects(seen: Observations) -> Iterator[dict[nn.Module, str]]:
         return {m: f"{carrier} may take a value out of it, in {blame.defining_place(m)}" for m in modules}
 
     def hides_hooks(module: nn.Module) -> bool:
-        return (
-            any(map(is_hooked, list(module.modules())[1:]))
-            or holds_its_hooks(module)
-            or "forward" in vars(module)
-        )
+        return holds_its_hooks(module) or any(map(is_hooked, list(module.modules())[1:]))
 
     yield blamed(filter(hides_hooks, seen.model.modules()), "a hook")
     yield blamed(

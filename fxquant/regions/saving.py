@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from fxquant import libraries
 from fxquant.errors import LoadError, first_line
+from fxquant.hosts.whole import check_modules
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face, module_state
-from fxquant.models.float_model import module_classes
 from fxquant.regions.module import Host, RegionModel, assemble, host_of, outer_tensors, plain_tensors, runs_of
 
 _WAY_OUT = "Pass the float model too, as fq.load(folder, model=model). It supplies the code, and no tensor."
@@ -31,7 +31,10 @@ def as_program(model: RegionModel) -> Program:
 def as_model(program: Program, model: nn.Module | None) -> RegionModel:
     """`model` supplies the Python around the regions. One of transformers' own classes is built from its config."""
     model = _built(program) if model is None else model
-    _check_modules(program, model)
+    try:
+        check_modules(program, model)
+    except LoadError as error:
+        raise LoadError(f"{error}. {_WAY_OUT}") from error
     weights = program.carried.weights
     host = dataclasses.replace(program, regions={}, carried=dataclasses.replace(program.carried, weights={}))
     constants = {name: x for name, x in plain_tensors(model.named_modules()).items() if name in weights}
@@ -60,18 +63,3 @@ def _built(program: Program) -> nn.Module:
     raise LoadError(
         f"This model is regions inside its own Python, which a saved model does not hold. {_WAY_OUT}"
     )
-
-
-def _check_modules(program: Program, model: nn.Module) -> None:
-    """Classes are compared by their names alone, as a script's module is `__main__` only while it runs."""
-    saved, given = (
-        {path: classes[0].rpartition(".")[2] for path, classes in table.items() if classes}
-        for table in (program.module_classes, module_classes(model))
-    )
-    inner = [path for region in program.regions.values() for path in region.module_classes]
-    for path in (*saved, *given, *program.regions, *inner):
-        if path not in given or saved.get(path) != given[path]:
-            raise LoadError(
-                f"The saved model has {saved.get(path, 'no module')} at {path!r}, and the float model has "
-                f"{given.get(path, 'none')}. {_WAY_OUT}"
-            )

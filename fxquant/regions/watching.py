@@ -16,24 +16,13 @@ from fxquant.errors import CaptureError
 from fxquant.frontends.torch import blame
 from fxquant.frontends.torch.recorded import Call
 from fxquant.frontends.torch.tracing import autocast_dtypes
+from fxquant.hosts.weights import DESCRIPTIONS, function_name
 from fxquant.models import hugging_face, trees
 from fxquant.models.float_model import attributes_kept, changed_settings, settings_of
 from fxquant.regions.trials import Trial
 
 _CALLS_KEPT = 2  # of each kind, in each run
 _MOST_KINDS = 12
-# What may be asked of a weight that is gone.
-DESCRIPTIONS = {
-    "dtype",
-    "device",
-    "shape",
-    "ndim",
-    "dim",
-    "size",
-    "numel",
-    "is_floating_point",
-    "requires_grad",
-}
 
 
 class Observations(TorchFunctionMode):
@@ -63,7 +52,8 @@ class Observations(TorchFunctionMode):
     def watch(self, trials: Iterable[Trial]) -> None:
         with attributes_kept(self.model):
             for module in self.model.modules():
-                name = torch_api.CALL_WITH_HOOKS if holds_its_hooks(module) else "forward"
+                has_own = torch_api.has_hooks(module) and holds_its_hooks(module)
+                name = torch_api.CALL_WITH_HOOKS if has_own else "forward"
                 vars(module)[name] = self._watched(module, getattr(module, name))
             self._settings = {module: settings_of(module) for module in self.model.modules()}
             for trial in trials:
@@ -175,14 +165,11 @@ class Observations(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        # A property's getter is a method of the property.
-        name = getattr(getattr(function, "__self__", function), "__name__", "")
-        if name not in DESCRIPTIONS:
+        if (name := function_name(function)) not in DESCRIPTIONS:
             for leaf in tree_leaves((args, kwargs)):
                 self._note_use(leaf)
         result = function(*args, **(kwargs or {}))
-        is_attention = getattr(function, "__name__", "") in ("scaled_dot_product_attention", "softmax")
-        if is_attention and isinstance(result, Tensor) and result.dim() == 4:
+        if name in ("scaled_dot_product_attention", "softmax") and getattr(result, "ndim", 0) == 4:
             self.attending.update(list(self._running)[-1:])
         return result
 
@@ -214,8 +201,13 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def holds_its_hooks(module: nn.Module) -> bool:
-    """A layer's hooks may compute its weight, so they are part of its graph. Any other module's run around it."""
-    return torch_api.has_hooks(module) and next(module.children(), None) is None
+    """A layer's hooks may compute its weight, so they are traced with it, as are those around a patched `forward`.
+
+    Any other module's run around its graph.
+    """
+    return "forward" in vars(module) or (
+        torch_api.has_hooks(module) and next(module.children(), None) is None
+    )
 
 
 def _holders(model: nn.Module) -> dict[int, list[list[nn.Module]]]:

@@ -77,15 +77,14 @@ def test_the_result_is_the_models(name):
     assert 0 < zoo.error(quantized, model, torch.randn(40, 32)) < 0.02
 
 
-def test_a_setting_that_a_graph_holds_cannot_be_changed():
-    quantized = fq.quantize(around(lambda m, x: m.block(x), block=Block()), W8, ROWS)
+def test_a_changed_setting_takes_effect():
+    model = around(lambda m, x: m.block(x), block=Block())
+    quantized = fq.quantize(model, W8, ROWS)
     expected = quantized(ROWS[0])
-    for owner, name, value in ((quantized.block, "factor", 3.0), (quantized.block.fc, "in_features", 1)):
-        before = getattr(owner, name)
-        setattr(owner, name, value)
-        with pytest.raises(fq.InputError, match=f"{name} was changed"):
-            quantized(ROWS[0])
-        setattr(owner, name, before)
+    quantized.block.factor = model.block.factor = 3.0
+    with pytest.warns(fq.FxQuantWarning, match="block.factor was changed"):
+        assert zoo.error(quantized, model, ROWS[0]) < 0.02
+    quantized.block.factor = 1.0
     assert torch.equal(quantized(ROWS[0]), expected)
 
 

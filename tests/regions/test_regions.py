@@ -156,8 +156,7 @@ def test_a_branch_on_values_stays_python(scheme):
     assert type(model) is Gated and all(
         torch.equal(x, before[name]) for name, x in model.state_dict().items()
     )
-    with pytest.raises(fq.InputError, match="first.0.weight is now inside a traced region"):
-        quantized.halfway(ROWS[0])
+    assert 0 < zoo.distance(quantized.halfway(ROWS[0]), model.halfway(ROWS[0])) < limit
 
 
 def test_one_graph_can_be_demanded():
