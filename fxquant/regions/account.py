@@ -77,9 +77,8 @@ class Account:
             return None
         modules = _some([repr(path) if path else "the model itself" for path in self.refusals], _NAMED + 1)
         # The first is why there are regions at all, and the last why they are no larger.
-        causes = "; ".join(
-            textwrap.shorten(x, _LONGEST_CAUSE) for x in dict.fromkeys((failed[0], failed[-1]))
-        )
+        by_line = {reason.partition(", at ")[2] or reason: reason for reason in (failed[0], failed[-1])}
+        causes = "; ".join(textwrap.shorten(reason, _LONGEST_CAUSE) for reason in by_line.values())
         sure = [event.subject for event in self.costs(has_data=False)]
         costs = [
             *sure,

@@ -99,7 +99,7 @@ class RegionModel(QuantizedModel):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """The subclass has no importable name."""
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
+        return _blank, (type(self).__bases__[-1],), self.__getstate__()
 
 
 def _blank(cls: type) -> nn.Module:
