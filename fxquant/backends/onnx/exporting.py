@@ -46,7 +46,7 @@ def write(job: ExportJob, options: Options, threshold: int) -> Written:
     program = job.program
     if job.example_inputs is not None:
         program = samples.with_example(program, job.example_inputs)
-    program = interface.without_writes(program)
+    program = interface.without_echoes(interface.without_writes(program))
     converted = convert(program, options)
     if converted.model.doc_string:
         job.notices.append("The file keeps its own doc_string, so it has no model card.")

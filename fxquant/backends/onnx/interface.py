@@ -43,6 +43,29 @@ def without_writes(program: Program) -> Program:
     return program
 
 
+def without_echoes(program: Program) -> Program:
+    """A model may add its results to the dictionary that it took. Its inputs get their keys, and are no outputs."""
+    signature, outputs = program.signature, program.outputs
+    fields = signature.output.get("dict", ())
+    if not fields or any(tree.keys() - {"leaf", "value"} for _, tree in fields):
+        return program
+    nodes = {key: outputs[tree["leaf"]] for key, tree in fields if "leaf" in tree}
+    taken = {key for tree in signature.arguments.values() for key, _ in tree.get("dict", ())}
+    echoes = {node: key for key, node in nodes.items() if key in taken and node in program.placeholders}
+    kept = {key: outputs.index(node) for key, node in nodes.items() if node not in echoes}
+    if not (echoes and kept):
+        return program
+    inputs = tuple(
+        dataclasses.replace(entry, name=str(echoes.get(node, entry.name)))
+        for entry, node in zip(signature.inputs, program.placeholders, strict=True)
+    )
+    program = program.copy()
+    program.output_node.args = ([program.outputs[index] for index in kept.values()],)
+    output = {"dict": [[key, {"leaf": index}] for index, key in enumerate(kept)]}
+    program.signature = dataclasses.replace(signature, inputs=inputs, output=output, layouts=())
+    return program
+
+
 def exportable(program: Program) -> Program:
     """A typed copy in which a decoder returns the logits of every token."""
     program = program.copy()
