@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.node import Argument, Target
 
+from fxquant.analysis.layers import is_recurrences_own
 from fxquant.compat import torch_api
 from fxquant.ir import ops
 from fxquant.ir.dataflow import MATMULS, reach
@@ -190,6 +191,10 @@ _CLEAN_UP: list[Rule] = [
         lambda p, node, x, shape: p.insert_before(node, aten.reshape.default, x, shape),
     ),
     (Op(aten.slice.Tensor, "x"), _whole_slice),
+    (
+        Op(aten.unsqueeze.default, Op(aten.squeeze.dim, "x")),
+        lambda p, node, x: x if same_type(x, node) else None,
+    ),
     (Op(aten.cat.default, "parts"), _without_empty_parts),
     (
         Op(operator.getitem, Op(aten.tensor_split.indices, "x"), 0),
@@ -315,6 +320,8 @@ def _absorb_bias(program: Program, node: fx.Node, layer: fx.Node, bias: fx.Node)
     fits = sample_shape(bias) == sample_shape(layer)[-1:] and same_type(layer, node) and not node.kwargs
     if not fits or len(layer.users) > 1 or argument(layer, "bias") is not None:
         return None
+    if is_recurrences_own(program, bias):
+        return None
     return program.insert_before(layer, aten.linear.default, *layer.args[:2], bias)
 
 
@@ -393,10 +400,12 @@ def _fold_constants(program: Program) -> None:
             continue
         if math.prod(sample_shape(node)) > sum(program.weight(source).numel() for source in sources):
             continue  # an expansion is smaller as an operator
-        value = Interpreter(program).evaluate(call, {})
-        value = value[node.args[1]] if is_part else value
         main = max(sources, key=lambda source: program.weight(source).numel())
         origin = _derived_origin(program.origin(main), node)
+        if origin and origin.part is not None and is_recurrences_own(program, main):
+            continue
+        value = Interpreter(program).evaluate(call, {})
+        value = value[node.args[1]] if is_part else value
         folded = program.add_weight(main.target, value.contiguous(), origin)
         program.replace(node, infer_node(program, folded))
     program.prune()

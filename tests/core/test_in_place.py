@@ -1,9 +1,11 @@
 """Writes to part of a tensor, which capture makes functional."""
 
 import kit
+import onnxruntime
 import pytest
 import torch
 
+from fxquant.backends.onnx import export_program
 from fxquant.frontends import capture
 from fxquant.models import as_module
 
@@ -45,3 +47,11 @@ def test_later_readers_see_a_write(function, monkeypatch):
         monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", None)
     model, x = kit.Function(function), torch.rand(3, 4, 6)
     torch.testing.assert_close(as_module(capture(model, torch.rand(2, 4, 6)))(x), model(x))
+
+
+def test_onnx_runtime_writes_to_slices(tmp_path):
+    model, x = kit.Function(nested_slices), torch.rand(3, 5, 7)
+    export_program(capture(model, torch.rand(2, 4, 6)), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    results = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(tuple(map(torch.from_numpy, results)), model(x))

@@ -5,11 +5,13 @@ import functools
 import re
 import sys
 
+import docs_kit
 import hybrids
 import kit
 import onnxruntime
 import pytest
 import torch
+import transformers as hf
 import zoo
 
 import fxquant as fq
@@ -110,7 +112,7 @@ def test_any_length_and_cached_steps_are_the_models(name):
     assert_generates_alike(module, model)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2", "falcon_h1"])
 def test_quantized_projections_in_each_form(name, tmp_path):
     linear = {path for path, m in hybrids.model(name).named_modules() if isinstance(m, torch.nn.Linear)}
     assert linear <= kit.weights(converted(name)).keys()
@@ -121,6 +123,13 @@ def test_quantized_projections_in_each_form(name, tmp_path):
     assert_generates_alike(loaded, rounded(name), num_beams=2)
     assert_generates_alike(lowered, rounded(name))
     assert "linear" not in kit.operators(lowered)
+
+
+def test_layers_that_keep_nothing_between_and_after_the_others():
+    model = hybrids.build(
+        "nemotron_h", layers_block_type=["mamba", "mlp", "attention", "mlp"], num_hidden_layers=4
+    )
+    assert_generates_alike(as_module(capture(model)), model)
 
 
 def test_a_limit_on_the_time_step_holds_where_the_model_has_it():
@@ -194,7 +203,20 @@ def test_rotation_and_smoothing_reach_the_projections(name):
     assert zoo.distance(as_module(programs["smoothquant"])(ids).logits, model(ids).logits) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_transformers_loads_a_checkpoint(name, tmp_path):
+    config = kit.plain("w8a16", target="compressed-tensors")
+    quantized, ids = kit.quantize(hybrids.model(name), config, zoo.data("llama", 1)), zoo.tokens()
+    fq.export(quantized, tmp_path / "out", format="compressed-tensors")
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert zoo.distance(loaded(ids).logits, quantized(ids).logits) < 1e-4
+
+
 def test_a_short_convolution_keeps_float_activations():
     quantized = kit.quantize(hybrids.model("mamba2"), kit.plain("w8a8"), zoo.data("llama", 1))
     rounded_places = " ".join(event.subject for event in kit.events(quantized, "insert_qdq"))
     assert "in_proj" in rounded_places and "conv1d" not in rounded_places
+
+
+def test_the_manuals_example():
+    assert docs_kit.run_page("docs/recurrences.md")["fast"].program.signature.states
