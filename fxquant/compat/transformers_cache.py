@@ -36,10 +36,14 @@ def contents(cache: DynamicCache) -> list[tuple[Place, Tensor]]:
     return found
 
 
+class _ReplacedLayer(LinearAttentionLayer):
+    is_compileable = False  # or generate() would treat a cache with no attention as a static one
+
+
 def _plain_layer(attends: bool, replaced: int) -> DynamicLayer | LinearAttentionLayer:
     """It keeps every token's keys: a model applies its sliding window through the mask too."""
     if not attends:
-        return LinearAttentionLayer(number_of_states=replaced)
+        return _ReplacedLayer(number_of_states=replaced)
     return LinearAttentionAndFullAttentionLayer(number_of_states=replaced) if replaced else DynamicLayer()
 
 

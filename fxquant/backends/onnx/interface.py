@@ -46,7 +46,7 @@ def without_writes(program: Program) -> Program:
 def without_echoes(program: Program) -> Program:
     """A model may add its results to the dictionary that it took. Its inputs get their keys, and are no outputs."""
     signature, outputs = program.signature, program.outputs
-    fields = signature.output.get("dict", ())
+    fields = (signature.output or {}).get("dict", ())
     if not fields or any(tree.keys() - {"leaf", "value"} for _, tree in fields):
         return program
     nodes = {key: outputs[tree["leaf"]] for key, tree in fields if "leaf" in tree}
