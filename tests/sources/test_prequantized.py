@@ -253,6 +253,7 @@ def test_what_cannot_be_decoded_is_refused_from_its_config(folder, fields, cause
         lambda own, name: own.pop(f"{name}_scale_inv"),
         lambda own, name: own.update({f"{name}_scale_inv": own[f"{name}_scale_inv"].T.contiguous()}),
         lambda own, name: own.update({name: own[name].bfloat16()}),
+        lambda own, name: own.update({f"{name}_blocks": torch.zeros(2, 4, 2, 16, dtype=torch.uint8)}),
         lambda own, name: own.update({f"{name}_scale": own[f"{name}_scale_inv"].clone()}),
     ],
 )

@@ -40,10 +40,8 @@ def check(target: CheckpointTarget, job: ExportJob, contents: Contents) -> Check
         if contents.architecture.model is None or isinstance(module, Unbuilt):
             for name, weight in contents.weights.items():  # one at a time, so that no float copy piles up
                 _compare({name: weight}, {name: floats(stored[name])} if name in stored else {})
-            cause = (
-                " was never built" if isinstance(module, Unbuilt) else "'s code is not part of transformers"
-            )
-            reason = f"Its tensors are exact. It was not run, as the model{cause}"
+            cause = "was not built" if isinstance(module, Unbuilt) else "is not part of transformers"
+            reason = f"Its tensors are exact. It was not run, as the model {cause}"
             return rebuilding.without_consumer(Check("fxquant's own reader"), reason, verify)
         tensors = {name: floats(weight) for name, weight in stored.items()}
         cls = type(contents.architecture.model)

@@ -17,11 +17,12 @@ from fxquant.models.prequantized.matrices import StoredMatrix, StoredWeight
 
 _STEP = "source"
 WAY_OUT = "Pass the float model that it was made from."
+_BYTES = (torch.int8, torch.uint8)
 _ACTIVATION_PARAMETER = re.compile(
     r"(.*)[._]((input|output)_(scale|global_scale|zero_point|scale_ub)|activation_scale|qscale_act)"
 )
 _ATTENTION_PARAMETER = re.compile(r".*\.([qkv]|kv|prob)_(scale|zero_point)")
-_WEIGHT_PARAMETER = re.compile(r".*(\.weight_(packed|scale|global_scale|zero_point|g_idx)|_scale_inv)")
+_WEIGHT_PARAMETER = re.compile(r".*(_packed|\.weight_(scale|global_scale|zero_point|g_idx)|_scale_inv)")
 
 
 class Stored(NamedTuple):
@@ -51,7 +52,8 @@ class Encoding(abc.ABC):
         for name in dropped:
             del tensors[name]
         for name, tensor in tensors.items():
-            if holds_codes(name, tensor) or _WEIGHT_PARAMETER.fullmatch(name) or name in weights:
+            is_codes = is_fp8(tensor) or (tensor.dim() > 1 and tensor.dtype in _BYTES)
+            if is_codes or _WEIGHT_PARAMETER.fullmatch(name) or name in weights:
                 raise self.refusal(f"its {name} ({tensor.dtype}) is no part of a whole {self.method} weight")
         events = self.events(f"{len(weights)} weights are decoded, and stand for the float model")
         if dropped:
@@ -84,7 +86,7 @@ def is_fp8(tensor: Tensor) -> bool:
 
 def holds_codes(name: str, tensor: Tensor) -> bool:
     """A loader would cast these to float, and lose their scales."""
-    return is_fp8(tensor) or (name.endswith(".weight") and tensor.dtype in (torch.int8, torch.uint8))
+    return is_fp8(tensor) or (name.endswith(".weight") and tensor.dtype in _BYTES)
 
 
 def _is_of_activations(name: str, tensor: Tensor, layers: set[str]) -> bool:

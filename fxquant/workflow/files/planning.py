@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 from torch import nn
@@ -53,26 +53,27 @@ class FilePlan:
         self.loaded_as = {} if files.outline is None else destinations(files.outline, files.weights)
         self.table = LayerTable([], [], _module_classes(files, self.loaded_as), files.metadata, files.carried)
         self._is_transposed = has_transposed_layers(shapes)
-        events = [
-            Event(_STEP, "note", "the model", "never built: roles follow from names, shapes and config.json")
-        ]
         self.guesses = {
             name: self._checked(name, x, config) for name, x in guess_matrices(shapes, files.config).items()
         }
         for name, guess in self.guesses.items():
-            detail = guess.reason if guess.kind else f"stays float: {guess.reason}"
-            events.append(
-                Event(_STEP, "note" if guess.kind else "skipped", name.removesuffix(".weight"), detail)
-            )
             if guess.kind:
                 self._add(name, guess, shapes)
-        left = sum(files.nbytes(name) for name, guess in self.guesses.items() if not guess.kind)
-        if (share := left / max(sum(map(files.nbytes, shapes)), 1)) > _ANNOUNCED_SHARE:
-            detail = "they stay float, as they were not taken for layers; the report says why"
-            events.append(Event(_STEP, "fallback", f"{share:.0%} of the weights", detail))
         self.table.is_causal_lm = "CausalLM" in (files.metadata.hf_class or "")
-        settle(self.table, config).events[:0] = events
+        settle(self.table, config).events[:0] = self._events()
         self._check_plans()
+
+    def _events(self) -> Iterator[Event]:
+        yield Event(
+            _STEP, "note", "the model", "never built: roles follow from names, shapes and config.json"
+        )
+        for name, guess in self.guesses.items():
+            detail = guess.reason if guess.kind else f"stays float: {guess.reason}"
+            yield Event(_STEP, "note" if guess.kind else "skipped", name.removesuffix(".weight"), detail)
+        left = sum(self.files.nbytes(name) for name, guess in self.guesses.items() if not guess.kind)
+        if (share := left / sum(map(self.files.nbytes, self.files.weights))) > _ANNOUNCED_SHARE:
+            detail = "they stay float, as they were not taken for layers; the report says why"
+            yield Event(_STEP, "fallback", f"{share:.0%} of the weights", detail)
 
     def _checked(self, name: str, guess: Guess, config: Config) -> Guess:
         if guess.needs_rule:
