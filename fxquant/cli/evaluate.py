@@ -6,6 +6,8 @@ import click
 
 from fxquant.api import evaluating
 from fxquant.api.named_models import open_model, open_reference
+from fxquant.api.outputs import save
+from fxquant.backends.saved import is_saved_model
 from fxquant.cli import options, tables
 from fxquant.cli.data import HeldOutOptions, data_options
 from fxquant.cli.tasks import TaskOptions, show_scores, task_options
@@ -19,6 +21,7 @@ from fxquant.evaluation import cost
 @data_options(HeldOutOptions, "--data", "--text")
 @task_options
 @click.option("--speed/--no-speed", default=True, help="Time both models too.")
+@click.option("--update-card", is_flag=True, help="Save MODEL again, with the scores in its model card.")
 @options.lowered
 @options.seed
 @options.trust
@@ -29,6 +32,7 @@ def evaluate(
     data: HeldOutOptions,
     scoring: TaskOptions,
     speed: bool,
+    update_card: bool,
     lower: bool,
     seed: int | None,
     trust_remote_code: bool,
@@ -44,6 +48,8 @@ def evaluate(
       fxquant eval vit --data photos/ --samples 100
       fxquant eval minilm --data reviews.csv --column body
     """
+    if update_card and not is_saved_model(model):
+        raise click.UsageError("--update-card is for a quantized model's folder.")
     named = open_model(model, trust_remote_code)
     tasks = scoring.open(named)
     original = open_reference(named, reference)
@@ -53,7 +59,7 @@ def evaluate(
         show_scores(
             tasks, named, {"float": original.model} | ({} if original is named else {"quantized": runner})
         )
-        if not batches:
+        if not (batches or update_card):
             return
     batches = batches or data.own_text(original, (seed or 0) + HELD_OUT_SEED)
     processor = original.preprocessor.processor if original.traits.answers_in_words else None
@@ -62,3 +68,5 @@ def evaluate(
     if speed:
         rows += map(tables.speed_row, cost.timings(runner, original.model, batches[0]))
     click.echo(tables.comparison(rows))
+    if update_card:
+        save(runner, model)

@@ -11,6 +11,7 @@ import pytest
 import source_kit as sources
 import torch
 import yaml
+from command_kit import run_command
 from huggingface_hub import ModelCard
 from torch import nn
 
@@ -113,3 +114,14 @@ def test_names_stay_text(tmp_path):
     assert card.count("```") == 2 and "<" not in card and "[" not in card
     card = ModelCard(card_of(licensed, tmp_path / "licensed"))
     assert card.data.license == hostile and "owner" not in card.data.to_dict() and "script" not in card.text
+
+
+def test_the_command_lines_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fq.quantize(sources.published(tmp_path / "float"), kit.plain("w4a16")).save_pretrained("out")
+    Path("text.txt").write_text("a b c " * 20)
+    options = "--data text.txt --seq-len 16 --samples 2 --no-speed --update-card"
+    assert "quantized model's folder" in run_command(f"eval float {options}", code=2)
+    shown = run_command(f"eval out {options}")
+    divergence = figure(Path("out/README.md").read_text(), "from the float model:")
+    assert divergence == pytest.approx(float(re.search(r"KL[^\d]*([\d.e-]+)", shown)[1]), abs=1e-4)
