@@ -35,7 +35,6 @@ from fxquant.models.side_files import PROCESSOR, TOKENIZER, is_of
 from fxquant.workflow import sources
 from fxquant.workflow.adapted import Adapted
 from fxquant.workflow.calibrating import Calibrating
-from fxquant.workflow.deferred import Deferred
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -151,7 +150,7 @@ def outline_of(model: object) -> nn.Module:
     if isinstance(model, Adapted):
         return outline_of(model.base)
     if isinstance(model, Calibrating):
-        return model.model if isinstance(model, Deferred) else model.original
+        return model.original
     if not isinstance(model, nn.Module):
         return nn.Module()
     return peft.unwrapped(model._modules.get(ADOPTED) or model)
