@@ -11,6 +11,7 @@ import fnmatch
 import functools
 import hashlib
 import json
+import re
 import sys
 import tempfile
 import warnings
@@ -50,7 +51,13 @@ def saved_tensors(quantized):
         fq.save(quantized, folder)
         (file,) = Path(folder).glob("*.safetensors")
         tensors = safetensors.torch.load_file(file)
-        return digest(sorted(tensor_bytes(x) for name, x in tensors.items() if "transforms." not in name))
+        return digest(
+            sorted(
+                tensor_bytes(x)
+                for name, x in tensors.items()
+                if not re.search(r"transforms\.|original:", name)
+            )
+        )
 
 
 def exported(quantized, format):

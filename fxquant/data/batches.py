@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from fxquant.data.arrays import array_batches, holds_arrays
 from fxquant.errors import DataError
 
 Batch = Tensor | np.ndarray | Sequence[object] | Mapping[str, object]  # one input, arguments or keywords
@@ -32,14 +30,6 @@ def batches_of(data: Any) -> Iterator[Batch]:
         return itertools.takewhile(
             lambda batch: batch is not None, (data.get_next() for _ in itertools.count())
         )
-    paths = data if isinstance(data, (list, tuple)) else [data]
-    if paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
-        if not holds_arrays(paths):
-            raise DataError(
-                f"data must be batches, or the paths of .npy or .npz files, and {str(paths[0])[:60]!r} is neither. "
-                "Tokenize text first, as fxquant.data.token_windows does."
-            )
-        return iter(array_batches(paths))
     if isinstance(data, (Tensor, np.ndarray, Mapping)) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):

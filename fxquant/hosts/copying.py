@@ -97,7 +97,7 @@ class _Pickler(pickle.Pickler):
             return _dead_reference, ()
         if isinstance(value, Part) and place_of(value).inside is place_of(self.root).inside:
             state = self.root._state() if value is self.root else vars(value)
-            return _blank, type(value).__bases__, state, None, None, _set_state
+            return _blank, type(value).__bases__[1:], state, None, None, _set_state
         return NotImplemented
 
 

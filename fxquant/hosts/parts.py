@@ -145,4 +145,6 @@ def _subclass(mixin: Any, cls: Any) -> type[Part]:
             return mixin.forward(self, *args, **kwargs)
 
         members["forward"] = forward
-    return type(cls.__name__, (mixin, cls), members)
+    # A new class needs the instance's layout in its first base, and `ABC` before `nn.Module` alters that.
+    layout = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__qualname__": cls.__qualname__})
+    return type(cls.__name__, (layout, mixin, cls), members)

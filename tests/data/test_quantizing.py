@@ -179,3 +179,10 @@ def test_the_length_of_the_samples_does_not_stay_in_the_saved_tokenizer(tmp_path
     model, tokenizer = data_kit.bert()
     fq.quantize(model, STATIC, TEXTS, processor=tokenizer, seq_len=4).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"] is None
+
+
+def test_quarks_facade_takes_texts():
+    model, tokenizer = source_kit.llama(), word_tokenizer()
+    expected, ids = fq.quantize(model, STATIC, TEXTS, processor=tokenizer), zoo.tokens()
+    fq.ModelQuantizer(STATIC).quantize_model(model, DataLoader(TEXTS, batch_size=4), processor=tokenizer)
+    assert torch.equal(model(ids).logits, expected(ids).logits)

@@ -1,5 +1,6 @@
 """A model that traces whole keeps its class, its methods and its attributes."""
 
+import abc
 import copy
 import io
 import pickle
@@ -198,3 +199,12 @@ def test_compile_and_export_take_the_graph_until_the_model_is_changed(model, qua
 def test_no_float_weight_is_kept(model, quantized):
     assert len(pickle.dumps(quantized)) < len(pickle.dumps(quantized.program)) + 10_000
     assert sum(x.nbytes for x in quantized.parameters()) < 0.35 * sum(x.nbytes for x in model.parameters())
+
+
+def test_a_class_whose_first_base_is_no_module(x):
+    class Block(abc.ABC, nn.Linear):
+        def twice(self, x):
+            return 2 * self(x)
+
+    model = nn.Sequential(Block(64, 64), Block(64, 8))
+    assert close(fq.quantize(model, "w8a16", [x])[0].twice(x), model[0].twice(x))
