@@ -5,10 +5,15 @@ So a cache is continued by whichever of the two began it, and is marked with tha
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 _MARKS = "_fxquant_in_python"
+REBUILT = (
+    "This model did not return this cache, so it is taken to be rebuilt from ones that it did. Its graph is "
+    "rotated or smoothed, so keys and values from the float model would give wrong results."
+)
 
 
 def caches_in(values: Iterable[object]) -> list[Any]:
@@ -29,4 +34,11 @@ def mark(caches: Iterable[Any], path: str, *, in_python: bool) -> None:
 def were_begun(caches: Iterable[Any], path: str, *, in_python: bool) -> bool:
     return any(
         vars(cache).get(_MARKS, {}).get(path) is in_python and cache.get_seq_length() for cache in caches
+    )
+
+
+def holds_a_prefix() -> bool:
+    """For a filled cache with no mark. Only the caller shows that peft made it, in the float model's terms."""
+    return any(
+        frame.f_globals.get("__name__") == "peft.peft_model" for frame, _ in traceback.walk_stack(None)
     )

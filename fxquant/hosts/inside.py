@@ -24,6 +24,7 @@ PLACE = "_fxquant"
 _NO_SETTINGS = {
     *("config", "generation_config", "name_or_path", "warnings_issued", "hf_device_map"),
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_compiled_call_impl", "_is_hf_initialized"),
+    *("_require_grads_hooks", "_require_grads_hook"),
 }
 _MOST_COPIED_VALUES = 1 << 20  # a larger float tensor, such as a tower's weight, is shared with the program
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -78,6 +79,11 @@ class Inside:
     def has_python(self) -> bool:
         """Whether the class's own `forward` can stand in for the graph."""
         return self.run.outline.originals is not None and not self.had_hooks
+
+    @property
+    def is_rewritten(self) -> bool:
+        originals = self.run.outline.originals
+        return originals is None or bool(originals.changes)
 
     def say(self, message: str) -> None:
         if message not in self.said:

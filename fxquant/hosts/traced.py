@@ -23,7 +23,7 @@ from fxquant.compat.torch_api import (
 )
 from fxquant.errors import FxQuantError, InputError, RunError
 from fxquant.hosts import copying
-from fxquant.hosts.caches import caches_in, mark, were_begun
+from fxquant.hosts.caches import REBUILT, caches_in, holds_a_prefix, mark, were_begun
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Edit, Inside, Place, place_of
 from fxquant.hosts.parts import Inner, Parametrization, Part, same, subclass
 from fxquant.hosts.tensors import Slot
@@ -70,6 +70,12 @@ class Traced(Part):
         if can_switch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
             with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
                 return self._instead(python, caches, "an input wants a gradient")
+        # A part of a model cannot tell, since the parts before it fill the same cache.
+        if can_switch and not path and any(cache.get_seq_length() for cache in caches):
+            if holds_a_prefix():
+                return self._instead(python, caches, "the cache holds a tuned prefix")
+            if inside.is_rewritten:
+                inside.say(REBUILT)
         try:
             output = graph()
         except InputError as error:

@@ -185,5 +185,6 @@ class Recording(Calibrating):
 
 def shortened(model: nn.Module, call: Arguments) -> Arguments:
     """A few of a language model's tokens, as its activations and scores are large. Any other model's call whole."""
-    is_text = hugging_face.is_causal_lm(model) and all(x.dim() == 2 for x in tensors_in(call))
+    shapes = {x.shape for x in tensors_in(call)}  # some models' images are matrices too, of other shapes
+    is_text = hugging_face.is_causal_lm(model) and [len(shape) for shape in shapes] == [2]
     return tree_map_only(Tensor, acceptance.text_corner, call) if is_text else call
