@@ -209,6 +209,18 @@ def test_blocks_that_only_look_alike(config):
         assert max(decoding_error(other, model, length) for length in (4, 11)) < 0.03
 
 
+def test_a_block_that_gets_positions_only_for_a_prompt():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    text = DECODER | {"num_hidden_layers": 1, "rope_parameters": rope}
+    config = hf.Qwen2VLConfig(
+        vision_config={"depth": 0, "embed_dim": 32, "hidden_size": 64}, text_config=text
+    )
+    model = hf.Qwen2VLForConditionalGeneration(config).eval()
+    between_blocks(kit.Function(None, model=model.model.language_model))
+    quantized = fq.quantize(model, W8)
+    assert "model.language_model.layers.0" in runs_of(quantized) and decoding_error(quantized, model) < 0.03
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

@@ -22,11 +22,12 @@ from fxquant.frontends.torch.recorded import Call
 from fxquant.ir.guards import Guard
 from fxquant.ir.program import Program
 from fxquant.ir.signature import KV_AXIS, Input, Signature, State
-from fxquant.models import calls, hugging_face, kv_state, memory, trees
+from fxquant.models import calls, fills, hugging_face, kv_state, memory, trees
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
 
+_POSITIONS = "position_ids"
 _TOTAL = ("+", "past", "length")
 # (batch, new tokens, cached tokens)
 _CHECKED, _EXAMPLE = [(1, 1, 0), (1, 1, 5), (3, 9, 0), (3, 7, 5)], (2, 9, 0)
@@ -60,6 +61,9 @@ def appended_layers(module: nn.Module, recorded: Sequence[Call]) -> list[int]:
 def prepare(module: nn.Module, recorded: Sequence[Call]) -> Capture:
     layers = appended_layers(module, recorded)
     steps = [step for call in recorded if call.cache is not None and (step := _step(module, call, layers))]
+    if any(getattr(call.fresh()[1].get(_POSITIONS), "ndim", 0) == 2 for call in recorded):
+        for step in steps:
+            step.ensure_positions()
     first = max(steps, key=lambda step: len(step.tensors), default=None)
     second = next((step for step in steps if first and _differ_only_in_sizes(first, step)), None)
     if first is None or second is None:
@@ -75,6 +79,17 @@ class _Step:
     names: list[str]  # of the tensors that are no state
     tensors: list[Tensor]
     sizes: probes.Sizes
+
+    def ensure_positions(self) -> None:
+        """Some models give their blocks positions only for a prompt."""
+        if _POSITIONS not in self.arguments:
+            shape, index = (self.sizes["batch"], self.sizes["length"]), len(self.names)
+            positions = fills.make(
+                "positions", shape, torch.int64, self.tensors[0].device, self.sizes["past"]
+            )
+            self.arguments[_POSITIONS] = {"leaf": index}
+            self.names.append(_POSITIONS)
+            self.tensors.insert(index, positions)
 
 
 def _step(module: nn.Module, call: Call, layers: Sequence[int]) -> _Step | None:
