@@ -208,6 +208,9 @@ def test_an_unconditional_pipeline_needs_no_data(tmp_path):
     pipe = tiny.unconditional()
     quantized = fq.quantize(pipe, kit.plain("w8a8"))
     assert_close_pictures(pipe, [fq.lower(quantized)], batch_size=3)
+    assert fq.plan(pipe, "w8a8").quantized_fraction == pytest.approx(
+        fq.inspect(quantized).quantized_fraction, 0.02
+    )
     x = torch.randn(2, 3, 8, 8)
     assert torch.equal(quantized.unet(x, 7.9).sample, quantized.unet(x, 7).sample)  # as this class has it
     fq.export(quantized, tmp_path / "unet.onnx")
@@ -222,6 +225,8 @@ def test_a_prepared_pipeline_is_traced_at_its_first_call():
     prepared = fq.prepare(pipe, "w8a8")
     with pytest.raises(fq.CaptureError, match="a run of the pipeline"):
         fq.convert(prepared)
+    labels = torch.tensor([3])
+    fq.calibrate(prepared.transformer, [(torch.randn(1, 4, 8, 8), torch.tensor([5]), labels)])
     fq.calibrate(prepared, [{"class_labels": [label, label + 1]} | STEPS for label in (1, 500)])
     quantized = fq.convert(prepared)
     assert_close_pictures(pipe, [quantized, fq.lower(quantized)], [7])

@@ -92,6 +92,6 @@ def _general_timestep(model: nn.Module, call: dict[str, Any], expected: object) 
 def _number_dtype(model: nn.Module, call: dict[str, Any]) -> torch.dtype:
     """Some models cut the fraction off a Python number."""
     whole, number = (_answer(model, call | {TIMESTEP: value}) for value in (int(_FRACTION), _FRACTION))
-    is_cut = whole is not None and number is not None
-    is_cut = is_cut and all(map(torch.equal, tensors_in(whole), tensors_in(number)))
+    pairs = list(zip(tensors_in(whole), tensors_in(number), strict=False))
+    is_cut = bool(pairs) and all(not a.is_meta and torch.equal(a, b) for a, b in pairs)
     return torch.int64 if is_cut else torch.float64
