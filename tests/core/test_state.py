@@ -164,7 +164,8 @@ def test_kernels_keep_the_keys_and_values(kv_cache, monkeypatch):
     lowered = fq.lower(frozen, round_activations=False)
     assert "scaled_dot_product_attention" in kit.operators(frozen)
     assert not {"scaled_dot_product_attention", "conv1d", "linear"} & set(kit.operators(lowered))
-    monkeypatch.setattr(type(lowered), "run_graph", None)  # our own loop does without it
+    # Our own loop does without it.
+    monkeypatch.setattr("fxquant.backends.cpu.generate.LoweredCausalLM.run_graph", None)
     options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
     ours, theirs = (module.generate(ids, attention_mask=mask, **options) for module in (lowered, frozen))
     assert zoo.distance(torch.stack(ours.logits), torch.stack(theirs.logits)) < (0.02 if kv_cache else 1e-5)
