@@ -24,6 +24,7 @@ from fxquant.compat import transformers_api
 from fxquant.config.fields import JsonObject
 from fxquant.errors import LoadError
 from fxquant.ir.program import Program
+from fxquant.libraries import peft
 from fxquant.models import hub, pretrained, side_files
 from fxquant.runs.modes import plain_modes
 
@@ -73,10 +74,9 @@ def _is_ours(name: pretrained.Name, options: Mapping[str, Any]) -> bool:
 
 @plain_modes()
 def _load(cls: type[PreTrainedModel], name: str, options: dict[str, Any]) -> nn.Module:
-    if options.pop("adapter_kwargs", {}).get("_adapter_model_path"):
-        raise LoadError(
-            f"Load {name} by itself, and put the adapter on it with peft's PeftModel.from_pretrained."
-        )
+    adapter = dict(
+        options.pop("adapter_kwargs", {})
+    )  # an Auto class has found this model as an adapter's base
     device_map, generation_config = options.pop("device_map", None), options.pop("generation_config", None)
     device, dtype = _device(device_map), options.pop("dtype", options.pop("torch_dtype", "auto"))
     revision = options.pop("revision", "main")
@@ -92,19 +92,23 @@ def _load(cls: type[PreTrainedModel], name: str, options: dict[str, Any]) -> nn.
             f"{name} is quantized by fxquant, which has no use for {min(changes)}=. Leave it out."
         )
     program = saved.load_program(folder)
-    _check(program, cls, config, name)
+    path = _path_of(cls, program, name)
+    _check_config(program, config, name)
     if dtype != "auto" and str(dtype).removeprefix("torch.") != (own := _saved_config(program).get("dtype")):
         raise LoadError(
             f"{name} was quantized in {own}, and a graph's dtypes are fixed. Leave dtype unset, or quantize the "
             f"float model in {dtype}."
         )
-    model = _part(lower(model_of(program, folder, _outline(program, cls, config)).to(device)), program)
+    whole = lower(model_of(program, folder, _outline(program, cls, config)).to(device))
+    model: PreTrainedModel = peft.unwrapped(whole).get_submodule(path) if path else whole
     vars(model.config).update({key: getattr(config, key) for key in _SETTINGS if hasattr(config, key)})
     model.name_or_path = model.config.name_or_path = name
     if generation_config is not None:
         model.generation_config = generation_config
     if device_map is not None:  # pipelines then leave it where it is
         model.hf_device_map = {"": device}
+    if adapter_name := adapter.pop("_adapter_model_path", None):
+        model.load_adapter(adapter_name, adapter_kwargs=adapter)
     return model
 
 
@@ -122,12 +126,19 @@ def _saved_config(program: Program) -> JsonObject:
     return companions.config_fields(program.metadata)
 
 
-def _check(program: Program, cls: type[PreTrainedModel], config: PreTrainedConfig, name: str) -> None:
-    """A graph has its head and its sizes built in."""
-    if cls.__name__ != (own := program.metadata.hf_class):
-        raise LoadError(
-            f"{name} is a quantized {own}, and cannot be loaded as a {cls.__name__}. Use that class."
-        )
+def _path_of(cls: type[PreTrainedModel], program: Program, name: str) -> str:
+    """It may be a part: the model without its head, or the one inside another library's."""
+    own, ending = program.metadata.hf_class, f".{cls.__name__}"
+    if cls.__name__ == own and not program.metadata.library:
+        return ""
+    if cls.config_class.model_type == _saved_config(program).get("model_type"):
+        for path, classes in program.module_classes.items():
+            if classes and classes[0].endswith(ending):
+                return path
+    raise LoadError(f"{name} is a quantized {own}, and cannot be loaded as a {cls.__name__}. Use that class.")
+
+
+def _check_config(program: Program, config: PreTrainedConfig, name: str) -> None:
     given, expected = (
         _fixed(each.to_dict())
         for each in (config, transformers_api.config_from(type(config), _saved_config(program)))
@@ -155,15 +166,6 @@ def _outline(program: Program, cls: type[PreTrainedModel], config: PreTrainedCon
         return None
     with torch.device("meta"):
         return cls(config)
-
-
-def _part(model: nn.Module, program: Program) -> PreTrainedModel:
-    """Another library asks only for the transformers model inside its own."""
-    ending = f".{program.metadata.hf_class}"
-    paths = (
-        path for path, classes in program.module_classes.items() if classes and classes[0].endswith(ending)
-    )
-    return model.get_submodule(next(paths)) if program.metadata.library else model
 
 
 PreTrainedModel.from_pretrained = classmethod(_from_pretrained)

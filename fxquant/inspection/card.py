@@ -45,7 +45,7 @@ def model_card(
         ),
     }
     front = yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)
-    name = _text(base or metadata.hf_class or "A model")
+    name = _text(base or _class_name(program))
     sections = [
         f"---\n{front}---",
         f"# {name}, quantized" + (f" to {scheme}" if scheme else ""),
@@ -72,13 +72,18 @@ def _facts(
 ) -> Iterator[str]:
     revision = program.carried.revision
     if base is None:
-        yield f"Base model: {_text(program.metadata.hf_class or 'a model')}, not from the hub"
+        yield f"Base model: {_text(_class_name(program))}; no name on the hub is known"
     else:
         at = f", at commit {_text(revision)}" if revision else ""
         yield f"Base model: [{_text(base)}](https://huggingface.co/{base}){at}"
     yield f"Scheme: {scheme or 'custom'}, by fxquant, in the format {_text(format)}"
     yield from _formats(program, summary)
     yield f"Size of the weights: {_size(summary.nbytes)} packed, from {_size(summary.float_bytes)} in float"
+
+
+def _class_name(program: Program) -> str:
+    classes = program.module_classes.get("") or ("Model",)
+    return program.metadata.hf_class or classes[0].rpartition(".")[2]
 
 
 def _formats(program: Program, summary: Summary) -> Iterator[str]:

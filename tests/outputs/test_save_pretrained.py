@@ -1,11 +1,11 @@
 """save_pretrained, and transformers' from_pretrained on what it wrote."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
 import sys
-import warnings
 
 import export_kit
 import kit
@@ -21,13 +21,7 @@ import fxquant.hf
 
 IDS = torch.tensor([[3, 4, 5, 3]])
 W8 = kit.plain("w8a16")
-
-
-@pytest.fixture(autouse=True)
-def no_warnings():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", fq.FxQuantWarning)
-        yield
+pytestmark = pytest.mark.filterwarnings("error::fxquant.FxQuantWarning")
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +166,24 @@ def test_a_pipeline_loads_and_saves_it(quantized, saved, tmp_path):
 def test_what_from_pretrained_cannot_honour_is_refused(saved, cls, options, cause):
     with pytest.raises(fq.LoadError, match=cause):
         cls.from_pretrained(saved, **options)
+
+
+def test_the_model_without_its_head(quantized, saved):
+    hidden = hf.AutoModel.from_pretrained(saved)
+    gc.collect()
+    logits = quantized.lm_head(hidden(IDS).last_hidden_state)
+    torch.testing.assert_close(logits, quantized(IDS).logits, atol=0.02, rtol=0)
+
+
+def test_an_adapters_folder_finds_its_base(saved, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(init_lora_weights=False, target_modules=["v_proj"])
+    base = hf.AutoModelForCausalLM.from_pretrained(saved)
+    plain = base(IDS).logits
+    (adapted := peft.get_peft_model(base, config)).save_pretrained(tmp_path)
+    with pytest.warns(fq.FxQuantWarning, match="its own Python"):
+        got, expected = (m(IDS).logits for m in (hf.AutoModelForCausalLM.from_pretrained(tmp_path), adapted))
+    assert torch.equal(got, expected) and not torch.allclose(got, plain, atol=0.01)
 
 
 def test_a_classifiers_labels(tmp_path):

@@ -83,7 +83,7 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     """
     name = model.name_or_path if hugging_face.is_pretrained_model(model) else None
     if not name:
-        return Carried(files=libraries.library_of(model).files(model))
+        return _from_library(model)
     bare = Carried(folder=str(Path(name).resolve()) if Path(name).is_dir() else None)
     record = pretrained.record_of(model)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -126,6 +126,14 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
     floats = {key: decoded(weight, model.dtype, record.scratch) for key, weight in extras.items()}
     revision = None if is_ambiguous or bare.folder else hub.commit_of(folder)
     return Carried({}, floats, files, bare.folder and str(folder.resolve()), revision, hub.license_in(folder))
+
+
+def _from_library(model: nn.Module) -> Carried:
+    """A library's model around a transformers one has that one's commit and licence."""
+    library = libraries.library_of(model)
+    inner = next(filter(hugging_face.is_pretrained_model, model.modules()), None)
+    source = from_files(inner, []) if library.name and inner not in (None, model) else Carried()
+    return Carried(files=library.files(model), revision=source.revision, license=source.license)
 
 
 def _candidates(name: str) -> list[Path]:
