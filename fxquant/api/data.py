@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fxquant.api.frozen import ADOPTED, facts_of
+from fxquant.api.frozen import facts_of
 from fxquant.api.named_models import open_float
 from fxquant.backends.files import side_files
 from fxquant.data import inputs, own_text
@@ -153,7 +153,7 @@ def outline_of(model: object) -> nn.Module:
         return model.original
     if not isinstance(model, nn.Module):
         return nn.Module()
-    return peft.unwrapped(model._modules.get(ADOPTED) or model)
+    return peft.unwrapped(model)
 
 
 def _files_of(model: object) -> dict[str, bytes]:

@@ -20,6 +20,7 @@ from fxquant.errors import DataError, InputError
 from fxquant.evaluation import quality
 from fxquant.evaluation.quality import Scores
 from fxquant.evaluation.tasks import TaskNames, Tasks, TaskScore
+from fxquant.models.quantized import QuantizedModel
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow.calibrating import Calibrating
 
@@ -47,7 +48,7 @@ def evaluate(
     preprocessor = preprocessor_for(quantized, processor, reference)
     traits = preprocessor.traits
     if reference is not None:
-        _check_reference(reference, traits)
+        _check_reference(reference, quantized, traits)
     elif not traits.is_causal_lm:
         raise InputError(
             "Only a causal language model has a score of its own. Pass its float model as reference=."
@@ -88,8 +89,9 @@ def _runnable(model: nn.Module, what: str) -> nn.Module:
     return without_host(model)
 
 
-def _check_reference(reference: nn.Module, traits: Traits) -> None:
-    if _runnable(reference, "the reference") is not reference or state_of(reference) is not None:
+def _check_reference(reference: nn.Module, model: nn.Module, traits: Traits) -> None:
+    _runnable(reference, "the reference")
+    if (reference is model and isinstance(model, QuantizedModel)) or state_of(reference) is not None:
         raise InputError(
             "The reference has been quantized in place, as eager mode and ModelQuantizer do. "
             "Pass a copy of the model from before that."

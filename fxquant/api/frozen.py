@@ -21,18 +21,13 @@ from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.catalogue import Catalogue
 
 Given = TypeVar("Given")
-# The child under which `ModelQuantizer` keeps a frozen graph inside the user's own model.
-ADOPTED = "fxquant_model"
 _QUANTIZE_AGAIN = "Make the change in the float model, and quantize that."
 
 
 def without_host(model: Given) -> Given | nn.Module:
     """The module of the one graph that runs inside the user's class. Anything else is returned as it is, and so is
     such a model that has been changed since, as the graph then no longer stands for it."""
-    if not isinstance(model, nn.Module):
-        return model
-    own = model._modules.get(ADOPTED) or model
-    return run_of(own) if isinstance(own, GraphModel) and edit_of(own) is None else own
+    return run_of(model) if isinstance(model, GraphModel) and edit_of(model) is None else model
 
 
 def quantized_model(model: object, step: str) -> nn.Module:

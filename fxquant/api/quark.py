@@ -13,7 +13,7 @@ from torch import nn
 from fxquant import libraries
 from fxquant.api.data import calibration_data, preprocessor_for
 from fxquant.api.exporting import export
-from fxquant.api.frozen import ADOPTED, quantized_model, without_host
+from fxquant.api.frozen import quantized_model
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.backends.exports.flow import Exported, Verify
 from fxquant.config.dtypes import QuantizationMode
@@ -22,9 +22,10 @@ from fxquant.config.presets import as_config
 from fxquant.data.amounts import Amount
 from fxquant.data.dataloader import Data
 from fxquant.data.preprocessing import AnyProcessor
-from fxquant.eager.installation import refuse_saving
 from fxquant.errors import CaptureError, ConfigError, warn
+from fxquant.hosts.whole import become
 from fxquant.models import hub
+from fxquant.models.quantized import QuantizedModel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -49,25 +50,17 @@ class ModelQuantizer:
         try:
             prepared = prepare(model, self.config, example, processor=processor, regions=False)
         except CaptureError as error:
-            if not isinstance(model, nn.Module) or ADOPTED in model._modules:
+            if not isinstance(model, nn.Module) or isinstance(model, QuantizedModel):
                 raise
             warn(f"Quantizing in eager mode. {str(error).partition('. ')[0]}.")
             return quantize(model, eager, data, example_inputs=example, processor=processor)
-        quantized = without_host(convert(prepared if data is None else calibrate(prepared, data)))
-        refuse_saving(model)
-        model.add_module(ADOPTED, quantized)
-        for name in ("forward", "generate", "graph_module", "generation_config"):
-            if hasattr(quantized, name):
-                vars(model)[name] = getattr(quantized, name)
-        return model.eval()
+        become(model, convert(prepared if data is None else calibrate(prepared, data)))
+        return model
 
     @staticmethod
     def freeze(model: nn.Module) -> nn.Module:
-        """Frees the float weights, which the model no longer uses."""
+        """`quantize_model` has packed the weights already."""
         quantized_model(model, "ModelQuantizer.freeze")
-        if ADOPTED in model._modules:
-            model._modules = {ADOPTED: model._modules[ADOPTED]}
-            model._parameters, model._buffers = {}, {}
         return model
 
 

@@ -51,7 +51,10 @@ class Traits:
     def is_transformers(self) -> bool:
         """Whether it is a transformers model, or stands in for one."""
         has_config = hasattr(getattr(self.model, "config", None), "get_text_config")
-        return has_config and not library_of(self.model).modality(self.model)
+        is_model = self.graph is not None or hasattr(
+            self.model, "main_input_name"
+        )  # its blocks have the config too
+        return has_config and is_model and not library_of(self.model).modality(self.model)
 
     @property
     def config(self) -> PreTrainedConfig:

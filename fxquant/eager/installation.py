@@ -5,24 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import itertools
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
 from fxquant.eager.layers import EagerLayer
 from fxquant.eager.modules import guard
-from fxquant.errors import ExportError
 from fxquant.hosts.layers import QuantizedLayer
+from fxquant.hosts.saving import refuse_saving
 from fxquant.hosts.weights import WeightHandle
 from fxquant.ir.layers import Layer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Origin
 from fxquant.models.module import ProgramModule
-from fxquant.models.quantized import QuantizedModel
 from fxquant.workflow.recording import Compute
 from fxquant.workflow.survey import WeightSite
 
@@ -30,7 +27,6 @@ if TYPE_CHECKING:
     from fxquant.eager.cache import CacheCodec
 
 STATE = "_fxquant_eager"
-_SAVING = ("save_pretrained", "push_to_hub")
 
 
 class SwappedWeight(NamedTuple):
@@ -73,41 +69,6 @@ class EagerState:
 
 def state_of(model: object) -> EagerState | None:
     return vars(model).get(STATE) if isinstance(model, nn.Module) else None
-
-
-def _cannot_save(*args: object, **kwargs: object) -> NoReturn:
-    raise ExportError(
-        "Only the module that was quantized can be saved, and no part of it or model around it, which "
-        "from_pretrained could not rebuild. Call save_pretrained or fq.export on that module."
-    )
-
-
-def _guard_outer_model(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """A module does not know the model around it, whose save_pretrained shows only as a call for its state."""
-    callers = (
-        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)
-    )
-    if prefix and ("transformers.modeling_utils", "save_pretrained") in callers:
-        _cannot_save()
-
-
-def refuse_saving(model: nn.Module) -> Callable[[], None]:
-    """Lets the model save itself whole, and none of its parts. Returns the function that undoes that."""
-    modules = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
-    for module in modules:
-        vars(module).update(dict.fromkeys(_SAVING, _cannot_save))
-    own = {name: functools.partial(getattr(QuantizedModel, name), model) for name in _SAVING}
-    if model in modules and hasattr(type(model), "save"):  # sentence-transformers' name for it
-        own["save"] = own["save_pretrained"]
-    vars(model).update(own)
-    hook = model.register_state_dict_pre_hook(_guard_outer_model)
-
-    def undo() -> None:
-        hook.remove()
-        for module, name in itertools.product((model, *modules), own):
-            vars(module).pop(name, None)
-
-    return undo
 
 
 def by_site(modules: Mapping[EagerLayer, QuantizedLayer]) -> dict[WeightSite, list[QuantizedLayer]]:

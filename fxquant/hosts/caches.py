@@ -31,10 +31,14 @@ def mark(caches: Iterable[Any], path: str, *, in_python: bool) -> None:
         vars(cache).setdefault(_MARKS, {})[path] = in_python
 
 
+def is_filled(cache: Any) -> bool:
+    from fxquant.compat.transformers_cache import length_of
+
+    return bool(length_of(cache) if hasattr(cache, "layers") else cache.get_seq_length())
+
+
 def were_begun(caches: Iterable[Any], path: str, *, in_python: bool) -> bool:
-    return any(
-        vars(cache).get(_MARKS, {}).get(path) is in_python and cache.get_seq_length() for cache in caches
-    )
+    return any(vars(cache).get(_MARKS, {}).get(path) is in_python and is_filled(cache) for cache in caches)
 
 
 def holds_a_prefix() -> bool:

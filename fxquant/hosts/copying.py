@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import InputError, first_line, warn
 from fxquant.hosts.inside import place_of
-from fxquant.hosts.parts import Part, subclass
+from fxquant.hosts.parts import Part, own_class, subclass
 from fxquant.hosts.weights import WeightHandle
 from fxquant.models.module import ProgramModule
 
@@ -59,7 +59,11 @@ class Whole:
         self.module = module
 
     def __deepcopy__(self, memo: dict[int, object]) -> Traced:
-        other = memo[id(self.module)] = object.__new__(type(self.module))
+        return self.copy_into(object.__new__(type(self.module)), memo)
+
+    def copy_into(self, other: Traced, memo: dict[int, object]) -> Traced:
+        """`other` is an empty instance of the module's class."""
+        memo[id(self.module)] = other
         memo |= {id(value): value for value in place_of(self.module).inside.shared}
         vars(other).update(copy.deepcopy(self.module._state(), memo))
         return other._restored()
@@ -97,7 +101,7 @@ class _Pickler(pickle.Pickler):
             return _dead_reference, ()
         if isinstance(value, Part) and place_of(value).inside is place_of(self.root).inside:
             state = self.root._state() if value is self.root else vars(value)
-            return _blank, type(value).__bases__[1:], state, None, None, _set_state
+            return _blank, (type(value).__bases__[1], own_class(value)), state, None, None, _set_state
         return NotImplemented
 
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from fxquant.errors import InputError
 from fxquant.hosts.caches import caches_in
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Place, place_of
+from fxquant.hosts.saving import SAVING, cannot_save
 from fxquant.hosts.weights import WeightHandle
+from fxquant.models.quantized import QuantizedModel
 
 
 class Part(nn.Module):
@@ -138,6 +140,8 @@ def subclass(mixin: type, cls: type) -> type[Part]:
 def _subclass(mixin: Any, cls: Any) -> type[Part]:
     # transformers looks its tables up by these names, and reads what `forward` takes.
     members: dict[str, object] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    if not issubclass(mixin, QuantizedModel):
+        members |= {name: cannot_save for name in SAVING if hasattr(cls, name)}
     if mixin.forward is not nn.Module.forward:
 
         @functools.wraps(cls.forward)
@@ -147,4 +151,5 @@ def _subclass(mixin: Any, cls: Any) -> type[Part]:
         members["forward"] = forward
     # A new class needs the instance's layout in its first base, and `ABC` before `nn.Module` alters that.
     layout = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__qualname__": cls.__qualname__})
-    return type(cls.__name__, (layout, mixin, cls), members)
+    ours = [base for base in mixin.__mro__ if base not in nn.Module.__mro__]  # each must come before `cls`
+    return type(cls.__name__, (layout, *ours, cls), members)

@@ -23,9 +23,10 @@ from fxquant.compat.torch_api import (
 )
 from fxquant.errors import FxQuantError, InputError, RunError
 from fxquant.hosts import copying
-from fxquant.hosts.caches import REBUILT, caches_in, holds_a_prefix, mark, were_begun
+from fxquant.hosts.caches import REBUILT, caches_in, holds_a_prefix, is_filled, mark, were_begun
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Edit, Inside, Place, place_of
 from fxquant.hosts.parts import Inner, Parametrization, Part, same, subclass
+from fxquant.hosts.saving import guard_outer_model
 from fxquant.hosts.tensors import Slot
 from fxquant.models import module_state
 from fxquant.models.module import RUN, ProgramModule
@@ -71,7 +72,7 @@ class Traced(Part):
             with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
                 return self._instead(python, caches, "an input wants a gradient")
         # A part of a model cannot tell, since the parts before it fill the same cache.
-        if can_switch and not path and any(cache.get_seq_length() for cache in caches):
+        if can_switch and not path and any(map(is_filled, caches)):
             if holds_a_prefix():
                 return self._instead(python, caches, "the cache holds a tuned prefix")
             if inside.is_rewritten:
@@ -142,6 +143,7 @@ class Traced(Part):
         return nn.Module.state_dict(self, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        guard_outer_model(self, prefix, keep_vars)
         place_of(self).inside.update_tables()
         run_of(self)._save_to_state_dict(destination, prefix, keep_vars)
         own: dict[str, Tensor] = {}

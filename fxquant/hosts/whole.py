@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import fx, jit, nn
 
 from fxquant import libraries
 from fxquant.compat.torch_api import is_compiled
 from fxquant.errors import LoadError, first_line, warn
-from fxquant.hosts.copying import weightless_copy
+from fxquant.hosts.copying import Whole, weightless_copy
 from fxquant.hosts.inside import place_of
 from fxquant.hosts.parts import own_class
 from fxquant.hosts.traced import Traced, install, run_of
@@ -93,6 +93,16 @@ def hosted(model: object, run: ProgramModule) -> QuantizedModel:
 def with_run(model: QuantizedModel, run: ProgramModule) -> QuantizedModel:
     """A copy of what `hosted` gave, with all that was done to it, that runs `run`."""
     return copy.deepcopy(model, {id(run_of(model)): run}) if isinstance(model, GraphModel) else run
+
+
+def become(model: nn.Module, result: nn.Module) -> None:
+    """Makes the user's own object the `result` of quantizing it."""
+    model.__class__ = type(result)
+    vars(model).clear()
+    if isinstance(result, GraphModel):  # its parts know their root
+        Whole(result).copy_into(cast(GraphModel, model), {id(run_of(result)): run_of(result)})
+    else:
+        vars(model).update(vars(result))
 
 
 def loaded(run: ProgramModule, model: nn.Module | None) -> QuantizedModel:

@@ -8,13 +8,15 @@ from collections.abc import Hashable
 from torch import Tensor, fx, nn
 
 from fxquant import frontends
+from fxquant.analysis.originals import originals_to_keep
 from fxquant.compat.torch_api import storage_key
 from fxquant.config.model import Config
 from fxquant.ir import ops
 from fxquant.ir.layers import LAYER, kind_of, layer_nodes, layer_of, weight_of
+from fxquant.ir.originals import Originals
 from fxquant.ir.program import Origin, Program
 from fxquant.ir.runner import Context, run_passes
-from fxquant.models import as_module, hugging_face
+from fxquant.models import as_module, hugging_face, module_state
 from fxquant.models.module import ProgramModule
 from fxquant.passes.canonicalize import Canonicalize
 from fxquant.regions.module import RegionModel, host_of, outer_tensors, runs_of, with_runs
@@ -50,6 +52,7 @@ def traced_whole(model: nn.Module, listed: Program, example: object) -> ProgramM
         }
         model = with_runs(model, {path: as_module(program) for path, program in bare.items()})
     program = frontends.capture(model, example, holds_programs=True)
+    traced = {name for origin in program.origins.values() for name in origin.names}
     run_passes(program, [Canonicalize()], Context(Config()))
     origins = {storage_key(listed.weights[name]): origin for name, origin in listed.origins.items()}
     program.origins |= {
@@ -70,6 +73,10 @@ def traced_whole(model: nn.Module, listed: Program, example: object) -> ProgramM
         listed.metadata.config,
         None,
     )
+    is_rewritten = isinstance(model, RegionModel) or any(listed.calls(ops.hadamard, ops.aten.mul.Tensor))
+    if not is_rewritten:  # as in eager mode, whose only rewrites are operators in front of the layers
+        program.originals = Originals.of(model, {name for name in traced if module_state.WEIGHTS not in name})
+        program.originals = originals_to_keep(program)
     return as_module(program)
 
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from fxquant.eager.installation import refuse_saving
 from fxquant.eager.modules import ReplacedModule
 from fxquant.errors import CaptureError, first_line
 from fxquant.hosts import traced
 from fxquant.hosts.inside import Edit
 from fxquant.hosts.layers import Matrix
 from fxquant.hosts.parts import subclass
+from fxquant.hosts.saving import refuse_saving
 from fxquant.hosts.traced import Traced, run_of
 from fxquant.hosts.weights import WeightHandle
 from fxquant.ir.annotations import module_of

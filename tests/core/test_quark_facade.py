@@ -25,6 +25,7 @@ def test_the_original_the_returned_and_the_frozen_model_are_one(mode, tmp_path):
     frozen = quantizer.freeze(model)
     assert frozen is model and zoo.error(copy.deepcopy(model), expected, ids) < 0.01
     assert not any(p.is_floating_point() and p.shape == (96, 64) for p in model.state_dict().values())
+    assert zoo.distance(model.lm_head(model.model(ids)[0]), expected(ids).logits) < 0.01
     assert model.generate(ids[:1], max_new_tokens=2, min_new_tokens=2).shape == (1, 18)
 
     config = fq.ExporterConfig(json_export_config=fq.JsonExporterConfig())

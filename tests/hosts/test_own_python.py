@@ -129,6 +129,13 @@ def test_reused_tied_and_divided_weights():
         in_python(quantized)(ids)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_model_that_was_saved_in_eager_mode(name, tmp_path):
+    quantized = fq.quantize(zoo.build(name), kit.plain("w8a16", eager=True))
+    quantized.save_pretrained(tmp_path)
+    assert zoo.error(in_python(fq.load(tmp_path)), quantized, zoo.tokens()) < 1e-5
+
+
 def test_a_layer_with_weight_norm():
     conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3))
     model, x = zoo.randomize(nn.Sequential(conv, nn.ReLU())).eval(), torch.randn(4, 16, 9)
