@@ -224,6 +224,7 @@ def test_norms_gains_and_hadamard(run, width, block):
         expected = hadamard_transform(reference(x, [width], eps=1e-3) * norm_weight + bias, block or 1) * late
         assert_close(run(before, x), expected)
         assert_close(run(Linear(PackedMatrix.of(weight), before), x), product(expected, weight))
+    assert_close(run(Normalize(hadamard=block), x), hadamard_transform(x, block or 1))
 
 
 def test_gathering_rows(run):

@@ -157,6 +157,22 @@ INLINE void finish_row(const epilogue *e, const float *sums, int64_t row, int64_
     }
 }
 
+/* A whole panel from floats to floats, a row at a time. Rows that are far apart share few sets of the cache,
+ * so half a panel at a time would fetch each line twice. */
+INLINE void finish_floats(const epilogue *e, const strip s[2], const bool added) {
+    const int64_t out_stride = e->output.strides[0], skip_stride = e->residual.strides[0], rows = s->rows;
+    float *out = (float *)e->output.data + s->first * out_stride + s->column;
+    const float *skip = added ? (const float *)e->residual.data + s->first * skip_stride + s->column : NULL;
+    const float *sums = s->sums;
+    const vf bias[2] = {s[0].bias, s[1].bias};
+    for (int64_t r = 0; r < rows; r++) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            vf x = load(sums + r * PANEL + h * LANES) + bias[h];
+            store(out + r * out_stride + h * LANES, added ? x + load(skip + r * skip_stride + h * LANES) : x);
+        }
+    }
+}
+
 /* Bias and column sums are padded to whole panels. In a gated panel the first half of the columns
  * is the gate of the second, and `column` and `columns` count both. */
 void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, int64_t column,
@@ -190,6 +206,9 @@ void finish_panel(const epilogue *e, float *sums, int64_t first, int64_t rows, i
     }
     if (smooth)
         curve_pass(sums, rows * PANEL, e->gated ? PANEL : LANES, e->first.curve);
+    if (!e->gated && e->first.curve != CURVE_CLAMP && !strips->row_offsets && columns - column >= PANEL &&
+        keeps_floats(e))
+        return e->residual.data ? finish_floats(e, strips, true) : finish_floats(e, strips, false);
     if (e->gated) {
         for (float *row = sums; row < sums + rows * PANEL; row += PANEL) {
             vf gate = load(row);

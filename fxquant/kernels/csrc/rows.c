@@ -33,10 +33,10 @@ INLINE vf hadamard_lanes(vf x) {
 }
 
 /* The transform of each run of so many vectors, which stay in registers. */
-INLINE void hadamard_runs(float *row, int64_t width, float scale, const int vectors) {
-    for (float *run = row; run < row + width; run += vectors * LANES) {
+INLINE void hadamard_runs(const float *in, float *row, int64_t width, float scale, const int vectors) {
+    for (int64_t k = 0; k < width; k += vectors * LANES) {
         vf x[4];
-        UNROLL for (int i = 0; i < vectors; i++) x[i] = hadamard_lanes(load(run + i * LANES) * scale);
+        UNROLL for (int i = 0; i < vectors; i++) x[i] = hadamard_lanes(load(in + k + i * LANES) * scale);
         UNROLL for (int gap = 1; gap < vectors; gap *= 2) {
             UNROLL for (int i = 0; i < vectors; i++) {
                 if (i & gap) {
@@ -46,22 +46,22 @@ INLINE void hadamard_runs(float *row, int64_t width, float scale, const int vect
                 }
             }
         }
-        UNROLL for (int i = 0; i < vectors; i++) store(run + i * LANES, x[i]);
+        UNROLL for (int i = 0; i < vectors; i++) store(row + k + i * LANES, x[i]);
     }
 }
 
 /* The orthonormal Walsh-Hadamard transform of each run of `size` values, a power of two. */
-static void hadamard(float *row, int64_t width, int64_t size) {
+static void hadamard(const float *in, float *row, int64_t width, int64_t size) {
     const int64_t done = size >= LANES ? MIN(size, 4 * LANES) : 1;
     const float scale = 1.0f / sqrtf(size);
     if (done == 4 * LANES)
-        hadamard_runs(row, width, scale, 4);
+        hadamard_runs(in, row, width, scale, 4);
     else if (done == 2 * LANES)
-        hadamard_runs(row, width, scale, 2);
+        hadamard_runs(in, row, width, scale, 2);
     else if (done == LANES)
-        hadamard_runs(row, width, scale, 1);
+        hadamard_runs(in, row, width, scale, 1);
     for (int64_t k = 0; done == 1 && k < width; k++)
-        row[k] *= scale;
+        row[k] = in[k] * scale;
     for (int64_t gap = done; gap < size; gap *= 2) {
         for (int64_t base = 0; base < width; base += 2 * gap) {
             for (int64_t k = base; k < base + gap; k += LANES) {
@@ -80,7 +80,8 @@ void transform_row(const prologue *p, const float *in, float *out, int64_t width
         scale = 1.0f / sqrtf(row_variance(in, width, mean) + (float)p->epsilon);
     if (p->norm == NORM_LAYER && scale == 0) /* the variance overflowed, which PyTorch shows too */
         scale = NAN;
-    for (int64_t k = 0; k < width; k += LANES) {
+    const bool only_turns = p->hadamard && p->norm == NORM_NONE && !weight && !bias;
+    for (int64_t k = 0; !only_turns && k < width; k += LANES) {
         vf x = (load_floats(in + k, width - k) - mean) * scale;
         if (weight)
             x *= load_floats(weight + k, width - k);
@@ -89,7 +90,7 @@ void transform_row(const prologue *p, const float *in, float *out, int64_t width
         store_floats(out + k, x, width - k);
     }
     if (p->hadamard)
-        hadamard(out, width, p->hadamard);
+        hadamard(only_turns ? in : out, out, width, p->hadamard);
     for (int64_t k = 0; p->late_weight && k < width; k += LANES) {
         vf x = load_floats(out + k, width - k) * load_floats(p->late_weight + k, width - k);
         store_floats(out + k, x, width - k);
