@@ -256,6 +256,7 @@ class ProgramModule(QuantizedModel):
         if self.source is None:
             self.program.carried, self.program.originals = program.carried, program.originals
             return self._set_weights(program.weights)
+        self.program.metadata.losses = program.metadata.losses
         lowered = self.source.lower(program)
         lowered.program.metadata = self.program.metadata
         vars(self).update(program=lowered.program, graph_module=lowered.graph_module, source=lowered.source)

@@ -45,13 +45,12 @@ def with_entries(program: Program, given: Mapping[str, Tensor]) -> Program:
 
 
 def reloaded(program: Program, given: Mapping[str, Tensor]) -> Program:
-    """As `with_entries`. A state dict does not say how its weights were rewritten, so new ones lose that record."""
+    """As `with_entries`. A state dict says neither how its weights were rewritten nor what they lost."""
     result, originals, own = with_entries(program, given), program.originals, entries(program)
-    is_rewritten = originals is not None and bool(originals.tensors or originals.changes)
-    if is_rewritten and any(
-        own[key].is_meta or not torch.equal(x.to(own[key].device), own[key]) for key, x in given.items()
-    ):
-        result.originals = None
+    if any(own[key].is_meta or not torch.equal(x.to(own[key].device), own[key]) for key, x in given.items()):
+        result.metadata.losses = {}
+        if originals is not None and (originals.tensors or originals.changes):
+            result.originals = None
     return result
 
 

@@ -165,7 +165,10 @@ def test_new_weights_are_never_read_through_an_old_record(quantized, x):
     quantized.embed(x)
     other = quietly(fq.quantize, zoo.randomize(Classifier(), 1).eval(), kit.plain("w8a8-dynamic"), [x])
     quantized.load_state_dict(other.state_dict())
-    assert quantized(x).equal(other(x))
+    assert (
+        quantized(x).equal(other(x))
+        and other.program.metadata.losses != quantized.program.metadata.losses == {}
+    )
     with pytest.raises(fq.InputError, match="load_state_dict"):
         quantized.embed(x)
 
