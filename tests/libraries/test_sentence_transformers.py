@@ -160,7 +160,7 @@ def test_eager_mode(model, tmp_path):
     result = fq.quantize(copy.deepcopy(model), eager(plain("w8a8-dynamic")), TEXTS)
     assert_near(fq.lower(result).encode(TEXTS), model.encode(TEXTS))
     result.save(tmp_path)
-    assert_near(fq.load(tmp_path).encode_query(TEXTS), result.encode_query(TEXTS), 0.02)
+    assert_near(fq.load(tmp_path).encode(TEXTS), result.encode(TEXTS), 0.02)
 
 
 def test_a_cross_encoder(source, tmp_path):
