@@ -9,6 +9,7 @@ from torch import nn
 from fxquant.eager.installation import state_of
 from fxquant.eager.listing import listing
 from fxquant.errors import CaptureError, ExportError, InputError, warn
+from fxquant.hosts.inside import Edit
 from fxquant.hosts.traced import edit_of, run_of
 from fxquant.hosts.whole import GraphModel
 from fxquant.ir.metadata import Metadata
@@ -17,6 +18,7 @@ from fxquant.models.module import ProgramModule, is_lowered
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions import joining
 from fxquant.regions.module import RegionModel, host_of
+from fxquant.regions.module import edit_of as edit_of_regions
 from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.catalogue import Catalogue
 
@@ -34,12 +36,10 @@ def quantized_model(model: object, step: str) -> nn.Module:
     """A program's module, a model of regions or one in eager mode; frozen or lowered."""
     model = without_host(model)
     if isinstance(model, GraphModel):
-        if (edit := edit_of(model)) and edit.changes_weights:
-            raise InputError(
-                f"fq.{step} takes the graph, but since that was traced {edit}. {_QUANTIZE_AGAIN}"
-            )
-        warn(f"fq.{step} takes the graph as it was traced, though {edit}. {_QUANTIZE_AGAIN}")
+        _check_edit(edit_of(model), step)
         model = run_of(model)
+    elif isinstance(model, RegionModel) and step in ("save", "export"):  # the other steps keep its modules
+        _check_edit(edit_of_regions(model), step)
     if isinstance(model, Calibrating):
         raise InputError(f"fq.{step} takes a converted model. Call fq.convert on this prepared one first.")
     if isinstance(model, nn.Module) and (isinstance(model, QuantizedModel) or state_of(model)):
@@ -47,6 +47,14 @@ def quantized_model(model: object, step: str) -> nn.Module:
     raise InputError(
         f"fq.{step} takes the result of fq.quantize, fq.convert or fq.load, not a {type(model).__name__}."
     )
+
+
+def _check_edit(edit: Edit | None, step: str) -> None:
+    if edit is None:
+        return
+    if edit.changes_weights:
+        raise InputError(f"fq.{step} takes the graph, but since that was traced {edit}. {_QUANTIZE_AGAIN}")
+    warn(f"fq.{step} takes the graph as it was traced, though {edit}. {_QUANTIZE_AGAIN}")
 
 
 def facts_of(model: nn.Module) -> tuple[Metadata, Carried]:
