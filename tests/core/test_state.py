@@ -201,12 +201,18 @@ def test_onnx_runtime_passes_the_state_on(tmp_path):
         assert zoo.distance(torch.cat(steps, 1)[real], rounded()(ids, mask).logits[real]) < 1e-4
 
 
-def test_what_would_roll_the_state_back_is_refused():
-    ids = zoo.tokens(1, 6).repeat(1, 2)
+def test_what_would_roll_the_state_back_is_left_to_the_models_python():
+    ids, graph = zoo.tokens(1, 6).repeat(1, 2), kit.graph_of(converted())
+    looked_up = converted().generate(ids, prompt_lookup_num_tokens=3, max_new_tokens=4)
+    assert looked_up.equal(graph.generate(ids, max_new_tokens=4))
+    assisted, alone = (
+        zoo.model("llama").generate(ids, assistant_model=own, max_new_tokens=4) for own in (converted(), None)
+    )
+    assert assisted.equal(alone)
     with pytest.raises(fq.InputError, match="Assisted generation"):
-        converted().generate(ids, prompt_lookup_num_tokens=3, max_new_tokens=4)
+        graph.generate(ids, prompt_lookup_num_tokens=3, max_new_tokens=4)
     with pytest.raises(fq.InputError, match="Assisted generation"):
-        zoo.model("llama").generate(ids, assistant_model=converted(), max_new_tokens=4)
+        zoo.model("llama").generate(ids, assistant_model=graph, max_new_tokens=4)
     _, cache = in_chunks(converted(), ids, [5])
     with pytest.raises(fq.InputError, match="another model or batch"):
         in_chunks(converted(), ids.repeat(2, 1), [1], cache=cache)
