@@ -51,6 +51,13 @@ def usual_names(modality: Modality) -> set[str]:
     return {*_NAMES[modality], *(exchange[0] for exchange in _EXCHANGES if modality == "text")}
 
 
+def rows_of(columns: Mapping[str, Sequence[object]]) -> list[dict[str, object]]:
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"The data's columns have different lengths, {lengths}. For one row, pass [row].")
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
 def choose(
     rows: Sequence[Mapping[str, object]], modality: Modality, asked: Sequence[str], what: str
 ) -> Choice:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fxquant.data import hub, media
 from fxquant.data.batches import batches_of, empty_data_error, peek
+from fxquant.data.columns import rows_of
 from fxquant.data.objects import is_chat
 from fxquant.data.samples import Quota, Reading
-from fxquant.errors import DataError
 
 if TYPE_CHECKING:
     import datasets
@@ -90,15 +90,6 @@ def _opened(data: Any) -> Iterable[object]:
     if is_indexed or _is_of(data, "datasets", "Dataset", "Column"):
         return DataSet(data.__getitem__, range(len(data)))
     return data if isinstance(data, (list, tuple, DataSet)) else batches_of(data)
-
-
-def rows_of(columns: Mapping[str, Sequence[object]]) -> list[object]:
-    if (
-        len(lengths := {name: len(column) for name, column in columns.items()})
-        and len({*lengths.values()}) > 1
-    ):
-        raise DataError(f"The data's columns have different lengths, {lengths}. For one row, pass [row].")
-    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def _undecoded(data: datasets.Dataset, kinds: tuple[str, ...]) -> datasets.Dataset:

@@ -53,7 +53,7 @@ def as_batches(data: Data, preprocessor: Preprocessor, amount: Amount) -> Iterab
             preprocessor, data_modality=_modality_of(first, is_bare=first is data)
         )
     form = form_of(first, isinstance(items, containers.DataSet))
-    is_path = not amount.is_data_set and _is_path(first, preprocessor, is_bare=first is data)
+    is_path = not amount.is_data_set and _is_path(first, items, preprocessor, is_bare=first is data)
     if _is_for_function(first, form, preprocessor, is_path=is_path):
         batches = _of_items(
             items, preprocessor, amount, lambda x: batching.applied(x, preprocessor, amount.length)
@@ -86,13 +86,19 @@ def _modality_of(item: object, *, is_bare: bool) -> Modality | None:
     return objects.modality_of(item)
 
 
-def _is_path(item: object, preprocessor: Preprocessor, *, is_bare: bool) -> bool:
-    """Where one word may be a text, it takes a data file's suffix to make it a path."""
+def _is_path(item: object, items: Iterable[object], preprocessor: Preprocessor, *, is_bare: bool) -> bool:
+    """A mistyped path must not pass for a text. Where one word may be a text, a path has a data file's suffix."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     is_name = os.path.exists(item) or (item.isascii() and len(item.split()) == 1)
-    may_be_text = preprocessor.known_modality == "text" and not is_bare
-    return is_name and (not may_be_text or files.suffix_of(Path(item)) in files.KNOWN)
+    if preprocessor.known_modality != "text" or is_bare:
+        return is_name or _has_data_suffix(item) or os.path.isdir(os.path.dirname(item))
+    all_are_files = isinstance(items, (list, tuple)) and all(map(_has_data_suffix, items))
+    return all_are_files or (is_name and _has_data_suffix(item))
+
+
+def _has_data_suffix(item: object) -> bool:
+    return isinstance(item, str) and "\n" not in item and files.suffix_of(Path(item)) in files.KNOWN
 
 
 def _is_for_function(item: Any, form: inputs.Form, preprocessor: Preprocessor, *, is_path: bool) -> bool:

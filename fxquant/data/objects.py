@@ -6,10 +6,11 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fxquant.data import files, media, records
+from fxquant.data import columns, files, media, records
 from fxquant.data.media import Origin
 from fxquant.data.samples import Chat, ColumnError, Image, Medium, Modality, Prose, Sample, Sound
 from fxquant.data.tables import is_message
@@ -27,7 +28,7 @@ def modality_of(item: object) -> Modality | None:
     if media.is_picture(item) or isinstance(item, Image):
         return "images"
     if isinstance(item, Mapping):
-        if item.keys() == {"bytes", "path"}:
+        if _is_undecoded(item):
             return modality_of(item["path"]) or "images"
         found = set(map(modality_of, item.values()))
         return next((kind for kind in ("images", "sound", "text") if kind in found), None)
@@ -54,7 +55,12 @@ def samples_in(
             for number, item in run:
                 samples += _of_item(item, modality, Origin(f"sample {number}", media=takes), reads_pairs)
             continue
-        rows = ((f"row {number}", dict(row)) for number, row in run if isinstance(row, Mapping))
+        rows = (
+            (f"row {number}", _with_pictures(row, takes))
+            for number, item in run
+            if isinstance(item, Mapping)
+            for row in _rows_in(item, modality)
+        )
         try:
             samples += records.samples_of(rows, modality, (), Origin("the data", media=takes))
         except ColumnError as error:
@@ -64,9 +70,40 @@ def samples_in(
 
 
 def _columns(item: object) -> frozenset[object] | None:
-    if not isinstance(item, Mapping) or media.is_recording(item) or item.keys() == {"bytes", "path"}:
+    if not isinstance(item, Mapping) or media.is_recording(item) or _is_undecoded(item):
         return None
     return frozenset(name for name, cell in item.items() if cell is not None)
+
+
+def _rows_in(item: Mapping[str, Any], modality: Modality) -> list[dict[str, object]]:
+    """A batch of a data set has a list in each column. A list of single words is one text."""
+
+    def is_sample(cell: object) -> bool:
+        return " " in cell if isinstance(cell, str) else media.is_picture(cell) or media.is_recording(cell)
+
+    sizes = {len(x) if isinstance(x, list) or (media.is_array(x) and x.ndim) else None for x in item.values()}
+    usual = (cells for name, cells in item.items() if columns.folded(name) in columns.usual_names(modality))
+    if len(sizes) == 1 and None not in sizes and any(is_sample(cell) for cells in usual for cell in cells):
+        return columns.rows_of(item)
+    return [dict(item)]
+
+
+def _with_pictures(row: dict[str, object], takes: tuple[Medium, ...]) -> dict[str, object]:
+    """If no column is named for them, a picture counts in any."""
+    if "image" not in takes or media.in_row(row, ["image"]):
+        return row
+    names = [name for name, x in row.items() if _is_picture(x)]
+    rest = {name: cell for name, cell in row.items() if name not in names}
+    return rest | {"images": [row[name] for name in names]} if names else row
+
+
+def _is_picture(cell: object) -> bool:
+    return media.is_picture(cell) or (_is_undecoded(cell) and modality_of(cell) == "images")
+
+
+def _is_undecoded(item: object) -> bool:
+    """As a data set holds a file."""
+    return isinstance(item, Mapping) and item.keys() == {"bytes", "path"}
 
 
 def _of_item(item: object, modality: Modality, origin: Origin, reads_pairs: bool) -> Iterator[Sample]:
@@ -98,8 +135,8 @@ def _is_wave(values: Sequence[object]) -> bool:
 
 
 def _without_labels(item: Sequence[object]) -> list[object]:
-    """A tuple starts with its sample. A list may hold several, and labels after them."""
-    if isinstance(item, tuple) and not isinstance(item[0], str):
+    """Several samples may have labels after them. The second of a tuple of two may be a target of the same kind."""
+    if isinstance(item, tuple) and len(item) == 2 and not isinstance(item[0], str):
         return [item[0]]
     kinds = [(modality_of(part), np.ndim(part) if media.is_array(part) else None) for part in item]
     return [part for part, kind in zip(item, kinds, strict=True) if kind == kinds[0]]
@@ -112,7 +149,10 @@ def _texts(item: object, origin: Origin, reads_pairs: bool) -> Iterator[Prose | 
         yield records.chat_of(item, {}, origin)
     elif isinstance(item, (list, tuple)) and not media.is_recording(item) and item:
         words = [records.clean(part).strip() for part in item if isinstance(part, str)]
-        if origin.media and words and (row := _media_row(item)):  # a picture and its caption
+        chats, row = list(filter(is_chat, item)), _media_row(item) if origin.media else {}
+        if row and len(chats) == 1:
+            yield records.chat_of(chats[0], row, origin)
+        elif row and words:  # a picture and its caption
             yield records.captioned("\n".join(words), row, origin)
         elif len(words) == 2 and (reads_pairs or isinstance(item, tuple)):
             yield Prose("\n".join(words), cells=tuple(words), is_pair=True)
@@ -136,5 +176,6 @@ def _media_row(parts: Sequence[object]) -> dict[str, object]:
             return "image"
         return "audio" if media.is_recording(part) or rank == 1 else None
 
+    parts = [x for part in parts for x in (part if isinstance(part, list) else [part])]
     kinds = [medium(part) for part in parts]
     return {kind: [x for x, own in zip(parts, kinds, strict=True) if own == kind] for kind in kinds if kind}

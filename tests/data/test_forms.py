@@ -370,3 +370,41 @@ def test_a_wrong_or_missing_processor():
     ):
         with pytest.raises(fq.FxQuantError, match=message):
             batches(model, data, processor)
+
+
+@pytest.mark.parametrize(
+    "path", ["my data/calib.txt", "données.jsonl", ["my a.txt", "my b.txt"], "./my texts"]
+)
+def test_a_mistyped_path_is_no_text(path):
+    model, tokenizer = data_kit.bert()
+    with pytest.raises(fq.DataError, match="no file or folder"):
+        batches(model, path, tokenizer)
+    assert len(batches(model, ["w3 is in notes.txt", "w4 and/or w5"], tokenizer)) == 2
+
+
+def test_batches_of_raw_samples_lose_none():
+    model, tokenizer = data_kit.bert()
+    expected, rows = batches(model, TEXTS, tokenizer), table(text=TEXTS)
+    for form in (rows.iter(4), list(DataLoader(rows, 4))):
+        assert_same(batches(model, form, tokenizer), expected)
+    words = [{"text": text.split(), "tags": [0] * len(text.split())} for text in TEXTS]
+    assert_same(batches(model, words, tokenizer), expected)
+
+    model, processor = data_kit.vit()
+    for form in ([{"image": PICTURES, "label": LABELS}], [tuple(PICTURES[:3]), tuple(PICTURES[3:])]):
+        assert_same(batches(model, form, processor), batches(model, PICTURES, processor))
+
+
+def test_a_picture_beside_a_chat_is_kept():
+    model, processor = data_kit.llava()
+    picture, plain = PICTURES[0], chat("w3")
+    expected = [through_template(processor, chat("w3", {"type": "image", "image": picture}))]
+    for item in (
+        (plain, picture),
+        (picture, plain),
+        (chat("w3", {"type": "image"}), [picture]),
+        {"messages": plain, "photo": picture},
+        {"messages": plain, "jpg": {"bytes": png(picture), "path": None}},
+    ):
+        assert_same(batches(model, [item], processor), expected)
+    assert_same(batches(model, [("w3", [picture])], processor), batches(model, [("w3", picture)], processor))
