@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from fxquant.backends.files import atomic, ownership
+from fxquant.backends.files import atomic, ownership, side_files
 from fxquant.errors import InputError, LoadError, first_line
 from fxquant.libraries import diffusers_pipelines as pipelines
 from fxquant.models import hugging_face
+from fxquant.models.hub import CARD
 from fxquant.models.quantized import QuantizedModel
 
 if TYPE_CHECKING:
@@ -24,10 +25,14 @@ def holds_pipeline(folder: Path) -> bool:
 
 
 def save(pipe: DiffusionPipeline, folder: Path) -> None:
-    if not any(isinstance(part, QuantizedModel) for part in pipelines.modules_of(pipe).values()):
+    """The folder's card is that of its denoiser, or else of its first quantized part."""
+    names = [name for name, part in pipelines.modules_of(pipe).items() if isinstance(part, QuantizedModel)]
+    if not names:
         raise InputError("fq.save takes the result of fq.quantize, and this pipeline has no such part.")
     with atomic.staged_folder(folder, ownership.PIPELINE) as stage:
         pipelines.replaced(pipe, {}).save_pretrained(str(stage))
+        card = (stage / min(names, key=lambda name: not pipelines.is_denoiser(name)) / CARD).read_bytes()
+        side_files.put(ownership.yielding({CARD: card}, folder, ownership.PIPELINE), stage)
 
 
 def load(folder: Path, load_part: Callable[[Path], nn.Module]) -> DiffusionPipeline:

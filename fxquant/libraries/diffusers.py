@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 import sys
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from fxquant.config.fields import JsonObject
+from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.libraries.base import Library
-from fxquant.models import side_files
+from fxquant.models import hub, side_files
 from fxquant.models.diffusion_calls import TIMESTEP
 
 if TYPE_CHECKING:
@@ -52,6 +54,10 @@ class Diffusers(Library):
     def keeps_python(self, model: ModelMixin) -> bool:
         """Pipelines call an autoencoder's halves."""
         return hasattr(type(model), "encode") and hasattr(type(model), "decode")
+
+    def describe(self, model: ModelMixin, metadata: Metadata) -> Metadata:
+        origin = str(getattr(model, "config", {}).get("_name_or_path") or "")
+        return dataclasses.replace(super().describe(model, metadata), source=hub.name_of(origin))
 
     def blueprint(self, model: ModelMixin) -> JsonObject | None:
         name = type(model).__name__

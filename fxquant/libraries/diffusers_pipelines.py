@@ -14,6 +14,7 @@ from torch import nn
 
 from fxquant.errors import DataError, FxQuantError, InputError, first_line
 from fxquant.models import side_files
+from fxquant.models.quantized import QuantizedModel
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -32,8 +33,12 @@ def modules_of(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
     return {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
 
 
+def is_denoiser(name: str) -> bool:
+    return name.startswith(_DENOISERS)
+
+
 def denoiser_names(pipe: DiffusionPipeline) -> list[str]:
-    if names := [name for name in modules_of(pipe) if name.startswith(_DENOISERS)]:
+    if names := [name for name in modules_of(pipe) if is_denoiser(name)]:
         return names
     raise InputError(
         f"{type(pipe).__name__} has no unet and no transformer. Pass one of its models "
@@ -43,14 +48,21 @@ def denoiser_names(pipe: DiffusionPipeline) -> list[str]:
 
 def replaced(pipe: DiffusionPipeline, parts: Mapping[str, nn.Module]) -> DiffusionPipeline:
     """A copy with these parts. It shares the other models' weights, and names no local folder."""
-    result = _anonymous(copy.copy(pipe))
-    for name, part in pipe.components.items():
+    result = _anonymous(_with_own_scheduler(pipe))
+    for name, part in result.components.items():
         if name in parts:
             setattr(result, name, parts[name])
-        elif hasattr(part, "set_timesteps"):  # a scheduler keeps the state of a run
-            setattr(result, name, _anonymous(copy.deepcopy(part)))
-        elif _names_folder(part):
+        elif _names_folder(part) and not isinstance(part, QuantizedModel):  # which saves no path anyway
             setattr(result, name, _anonymous(copy.copy(part)))
+    return result
+
+
+def _with_own_scheduler(pipe: DiffusionPipeline) -> DiffusionPipeline:
+    """A copy, since a scheduler keeps the state of a run."""
+    result = copy.copy(pipe)
+    for name, part in pipe.components.items():
+        if hasattr(part, "set_timesteps"):
+            setattr(result, name, copy.deepcopy(part))
     return result
 
 
@@ -85,7 +97,7 @@ def shortest_run(pipe: DiffusionPipeline) -> dict[str, object]:
 
 def run(pipe: DiffusionPipeline, samples: Iterable[object]) -> None:
     """Once for each sample, with noise of its own seed."""
-    pipe = replaced(pipe, {})
+    pipe = _with_own_scheduler(pipe)
     for number, sample in enumerate(samples):
         keywords = _keywords(pipe, sample)
         if "generator" in _parameters(pipe):

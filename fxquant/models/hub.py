@@ -49,6 +49,14 @@ def commit_of(folder: Path) -> str | None:
     return folder.name if is_cached else None
 
 
+def name_of(origin: str) -> str | None:
+    """The hub model that a library loaded from `origin`, which may be a folder in the hub's cache."""
+    if not side_files.is_local(origin):
+        return origin
+    snapshot = next(filter(commit_of, (Path(origin), *Path(origin).parents)), None)
+    return snapshot.parents[1].name.removeprefix("models--").replace("--", "/") if snapshot else None
+
+
 def fetch_side_files(source: str) -> Path:
     """Returns their folder in the cache. Without a network, those that are there serve."""
     from huggingface_hub import snapshot_download

@@ -259,3 +259,30 @@ def test_a_joint_transformer_takes_other_sizes(build, scheme, data):
     assert_close_pictures(
         pipe, [fq.lower(quantized)], PROMPTS[:3], height=12, width=8, max_sequence_length=10
     )
+
+
+def test_a_pipeline_whose_unet_was_swapped_has_a_card_and_spares_its_source(tmp_path):
+    cached = tmp_path / "models--acme--ddpm/snapshots/abc"
+    tiny.unconditional().save_pretrained(cached)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(cached)
+    pipe.unet = fq.quantize(pipe.unet, kit.plain("w8a16"))
+    with pytest.raises(fq.ExportError, match="holds another model"):
+        pipe.save_pretrained(cached)
+    for _ in range(2):
+        fq.save(pipe, tmp_path / "out")
+    card = (readme := tmp_path / "out/README.md").read_text()
+    assert "base_model: acme/ddpm" in card and "w8a16" in card and tmp_path.name not in card
+    readme.write_text("mine")
+    with pytest.warns(fq.FxQuantWarning, match="README.md that was there stays"):
+        fq.save(pipe, tmp_path / "out")
+    assert readme.read_text() == "mine"
+
+
+def test_a_pipeline_from_a_folder_is_left_as_it_was_and_its_result_names_none(tmp_path):
+    tiny.unconditional().save_pretrained(tmp_path / "source")
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "source")
+    config, runs = dict(pipe.unet.config), [{"num_inference_steps": 2}]
+    prepared = fq.calibrate(fq.prepare(pipe, kit.plain("w8a8")), runs)
+    fq.save(fq.convert(prepared), tmp_path / "out")
+    assert dict(pipe.unet.config) == config
+    assert not any(tmp_path.name in path.read_text() for path in tmp_path.glob("out/**/*.json"))

@@ -19,7 +19,13 @@ GENERATION_CONFIG = "generation_config.json"
 # `fq.load` needs none of these, and users edit them.
 COMPANIONS = (hub.CARD, CONFIG, GENERATION_CONFIG)
 # A loader would take these for the model.
-_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_config.json")
+_MODEL_FILES = (
+    "model*.safetensors",
+    "*pytorch_model*.safetensors",
+    "*pytorch_model*.bin",
+    "*.index.json",
+    "adapter_config.json",
+)
 
 
 def record_name(last: str) -> str:
