@@ -94,13 +94,14 @@ def _load(cls: type[PreTrainedModel], name: str, options: dict[str, Any]) -> nn.
     program = saved.load_program(folder)
     path = _path_of(cls, program, name)
     _check_config(program, config, name)
-    if dtype != "auto" and str(dtype).removeprefix("torch.") != (own := _saved_config(program).get("dtype")):
+    whole = lower(model_of(program, folder, _outline(program, cls, config)).to(device))
+    model: PreTrainedModel = peft.unwrapped(whole).get_submodule(path) if path else whole
+    own = str(model.dtype).removeprefix("torch.")  # its config may name none, or the one before a cast
+    if str(dtype).removeprefix("torch.") not in ("auto", own):
         raise LoadError(
             f"{name} was quantized in {own}, and a graph's dtypes are fixed. Leave dtype unset, or quantize the "
             f"float model in {dtype}."
         )
-    whole = lower(model_of(program, folder, _outline(program, cls, config)).to(device))
-    model: PreTrainedModel = peft.unwrapped(whole).get_submodule(path) if path else whole
     vars(model.config).update({key: getattr(config, key) for key in _SETTINGS if hasattr(config, key)})
     model.name_or_path = model.config.name_or_path = name
     if generation_config is not None:

@@ -42,7 +42,7 @@ def evaluate(
     """Scores a model, converted, lowered, in eager mode or float, against the float `reference`. It takes no labels.
 
     `data`, `processor`, `samples` and `seq_len` are as in `quantize`. A language model needs no reference for its
-    perplexity. A quantized model keeps its latest scores, for its model card.
+    perplexity. A quantized model keeps its latest scores for its model card, unless the reference is quantized too.
     """
     model = _runnable(quantized, "the model")
     preprocessor = preprocessor_for(quantized, processor, reference)
@@ -55,7 +55,8 @@ def evaluate(
         )
     batches = batches_for(data, preprocessor, Amount(samples, seq_len, held_out=True), reference or model)
     scores = quality.score(model, traits, batches, reference, _reader(preprocessor))
-    record_scores(quantized, {name: x for name, x in dataclasses.asdict(scores).items() if x is not None})
+    if reference is None or not any(isinstance(x, QuantizedModel) for x in reference.modules()):
+        record_scores(quantized, {name: x for name, x in dataclasses.asdict(scores).items() if x is not None})
     return scores
 
 

@@ -28,7 +28,7 @@ _NO_EFFECT = (
 
 def save_pretrained(
     model: nn.Module,
-    folder: str | os.PathLike[str],
+    path: str | os.PathLike[str],
     *,
     tokenizer: Processor | None = None,
     processor: Processor | None = None,
@@ -48,9 +48,9 @@ def save_pretrained(
     if not is_main_process:
         return
     processor = tokenizer if processor is None else processor
-    save(model, folder, processor, example_inputs=example_inputs)
+    save(model, path, processor, example_inputs=example_inputs)
     if push_to_hub:
-        name = repo_id or Path(folder).resolve().name
+        name = repo_id or Path(path).resolve().name
         push(model, name, processor=processor, example_inputs=example_inputs, **options)
 
 

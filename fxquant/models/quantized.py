@@ -12,11 +12,14 @@ from torch import nn
 class QuantizedModel(nn.Module):
     """It is called like the float model. Eager mode works in place, so its result keeps its own class."""
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """As `fq.save`. It takes `tokenizer=` or `processor=`, and the options that trainers and pipelines pass."""
         from fxquant.api import publishing
 
-        publishing.save_pretrained(self, save_directory, **options)
+        if save_directory is None:
+            publishing.save_pretrained(self, **options)  # sentence-transformers calls the folder `path`
+        else:
+            publishing.save_pretrained(self, save_directory, **options)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """Uploads what `save_pretrained` writes as one commit, and returns its address.

@@ -77,6 +77,7 @@ def test_the_scores_of_evaluate_last_through_lowering_and_loading(tmp_path):
     model = sources.llama()
     lowered = fq.lower(fq.quantize(model, kit.plain("w4a16", kv_cache="int8")))
     scores = fq.evaluate(lowered, [IDS], model)
+    fq.evaluate(lowered, [IDS], fq.quantize(model, kit.plain("w4a16")))  # which is no float model
     card = card_of(lowered, tmp_path / "first")
     assert figure(card, "from the float model:") == pytest.approx(scores.kl_divergence, rel=0.01)
     assert "Scheme: w4a16" in card and "KV cache: int8" in card

@@ -218,3 +218,16 @@ def test_without_the_import_transformers_names_it(saved):
     code = f"from transformers import AutoModelForCausalLM as M; M.from_pretrained({str(saved)!r})"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert run.returncode and "import fxquant.hf" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("own", "stated"),
+    [(torch.float32, None), (torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)],
+)
+def test_the_dtype_is_the_models_whatever_its_config_says(tmp_path, own, stated):
+    model = sources.llama().to(own)
+    model.config.dtype = stated
+    fq.quantize(model, W8).save_pretrained(path=tmp_path)
+    assert hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=own)(IDS).logits.dtype is own
+    with pytest.raises(fq.LoadError, match=f"quantized in {str(own).removeprefix('torch.')}"):
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=stated or torch.float16)
