@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import InputError, first_line, warn
+from fxquant.hosts import closures
 from fxquant.hosts.inside import place_of
 from fxquant.hosts.parts import Part, own_class, subclass
 from fxquant.hosts.weights import WeightHandle
@@ -40,7 +41,9 @@ def weightless_copy(model: nn.Module) -> tuple[nn.Module, list[object]]:
             for key in list(memo)[known:]:
                 del memo[key]
         if isinstance(value, dict):
-            return type(value)({key: copied(item) for key, item in value.items()})
+            other = copy.copy(value)
+            other.update({key: copied(item) for key, item in value.items()})
+            return other
         shared.append(value)
         return value
 
@@ -49,6 +52,7 @@ def weightless_copy(model: nn.Module) -> tuple[nn.Module, list[object]]:
         vars(memo[id(module)]).pop("_compiled_call_impl", None)
     result = memo[id(model)]
     assert isinstance(result, nn.Module)
+    closures.rebind(result, memo)
     return result, shared
 
 
@@ -65,8 +69,8 @@ class Whole:
         """`other` is an empty instance of the module's class."""
         memo[id(self.module)] = other
         memo |= {id(value): value for value in place_of(self.module).inside.shared}
-        vars(other).update(copy.deepcopy(self.module._state(), memo))
-        return other._restored()
+        vars(other).update(copy.deepcopy(self.module._fxquant_state(), memo))
+        return other._fxquant_restored()
 
     def __reduce__(self) -> tuple[object, ...]:
         """The tree is a pickle of its own, so that the graph still serves where its classes cannot be had."""
@@ -99,8 +103,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, weakref.ref):  # an RNN has these, and renews those that are dead
             return _dead_reference, ()
+        if isinstance(value, WeightHandle) and value.layers:  # an RNN lists its weights, and renews that too
+            why = "it was pickled outside the module that holds it."
+            return WeightHandle.gone, (value.label, tuple(value.shape), value.dtype, value.device, why)
         if isinstance(value, Part) and place_of(value).inside is place_of(self.root).inside:
-            state = self.root._state() if value is self.root else vars(value)
+            state = self.root._fxquant_state() if value is self.root else vars(value)
             return _blank, (type(value).__bases__[1], own_class(value)), state, None, None, _set_state
         return NotImplemented
 
@@ -123,7 +130,7 @@ def _unpickled(data: bytes, outside: Sequence[object], run: ProgramModule | None
             return outside[index]
 
     try:
-        return Unpickler(io.BytesIO(data)).load()._restored()
+        return Unpickler(io.BytesIO(data)).load()._fxquant_restored()
     except (ImportError, AttributeError) as error:
         if run is None:
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from fxquant.compat.torch_api import forward_hooks, is_transformed, real_tensors
 from fxquant.errors import InputError, warn
+from fxquant.hosts import reading
 from fxquant.hosts.caches import caches_in, mark, were_begun
 from fxquant.hosts.tensors import ModelTensors, Slot
 from fxquant.hosts.weights import WeightHandle
-from fxquant.models.float_model import is_same_setting
+from fxquant.models.float_model import is_same_setting, settings_of
 from fxquant.models.module import RUN, ProgramModule
 
 PLACE = "_fxquant"
@@ -26,9 +27,8 @@ _NO_SETTINGS = {
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_compiled_call_impl", "_is_hf_initialized"),
     *("_require_grads_hooks", "_require_grads_hook"),
 }
-_MOST_COPIED_VALUES = 1 << 20  # a larger float tensor, such as a tower's weight, is shared with the program
+_MOST_COPIED_VALUES = 1 << 20  # a larger float tensor that the graph reads as it is, is shared with it
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_GONE = object()
 
 # The trees whose own Python is running.
 IN_PYTHON = contextvars.ContextVar[frozenset["Inside"]]("in_python", default=frozenset())
@@ -67,9 +67,15 @@ class Inside:
         self.training: set[nn.Module] = set()
         self.shared: list[object] = []  # attributes that cannot be copied
         self.is_open, self.said = False, set[str]()
+        classes = frozenset(map(type, parts.values()))
+        self.names, self.asks_for_mode = reading.names_in(classes), reading.asks_for_mode(classes)
+        self.hidden: dict[tuple[nn.Module, str], Tensor] = {}  # see `hide_results`
+        self.contents = {key: self._contents(*key) for key in self._changeable()}
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        """A copy may get another graph, for which a tensor that was merely read would be a change."""
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return state | {"given": self.edited_tensors()}
 
     @property
     def run(self) -> ProgramModule:
@@ -97,13 +103,23 @@ class Inside:
             raise InputError(
                 "The graph began this cache, so the model's Python cannot go on with it. Start anew."
             )
+        unchanged = self.contents.keys() - set(self._changed_contents())
         running = IN_PYTHON.set(IN_PYTHON.get() | {self})
         try:
             output = call()
         finally:
             IN_PYTHON.reset(running)
+            if not is_transformed():  # what the model does to itself is no edit
+                self.contents |= {key: self._contents(*key) for key in unchanged}
         mark([*caches, *caches_in([output])], path, in_python=True)
         return output
+
+    def hide_results(self) -> None:
+        """After a call of the graph, the tensors that `forward` keeps as attributes would be an earlier call's."""
+        for module in self.parts.values() if self.names.results else ():
+            for name in vars(module).keys() & self.names.results:
+                if isinstance(vars(module)[name], Tensor):
+                    self.hidden[module, name] = vars(module).pop(name)
 
     # Tensors
 
@@ -122,11 +138,8 @@ class Inside:
         self.given[module, name] = own = next(tied, None)
         if own is None:
             with torch.inference_mode(False), real_tensors():
-                own = (
-                    original.detach().clone()
-                    if original.numel() <= _MOST_COPIED_VALUES
-                    else original.detach()
-                )
+                is_shared = original.numel() > _MOST_COPIED_VALUES and self._tensors.is_in_graph(slot)
+                own = original.detach() if is_shared else original.detach().clone()
                 self.given[module, name] = (
                     nn.Parameter(own, requires_grad=False) if slot.is_parameter else own
                 )
@@ -162,9 +175,12 @@ class Inside:
         self._show(False)
         return {key: self.given[key] for key in self._edited_keys()}
 
-    def _edited_keys(self) -> Iterator[tuple[nn.Module, str]]:
+    def _edited_keys(self, *, of_graph_only: bool = False) -> Iterator[tuple[nn.Module, str]]:
         for (module, name), own in list(self.given.items()):
-            if _differs(own, self._tensors.read(place_of(module).slots[name])):
+            slot = place_of(module).slots[name]
+            if of_graph_only and slot.name in self.run.outline.carried.weights:
+                continue
+            if _differs(own, self._tensors.read(slot)):
                 yield module, name
 
     def update_tables(self) -> None:
@@ -174,6 +190,9 @@ class Inside:
         """
         edit = self.edit()
         self._show(edit is not None and edit.changes_weights)
+
+    def close_tables(self) -> None:
+        self._show(False)
 
     def _show(self, is_open: bool) -> None:
         if is_open == self.is_open:
@@ -190,17 +209,38 @@ class Inside:
 
     # Edits
 
-    def note_setting(self, module: nn.Module, name: str, value: object = _GONE) -> None:
+    def note_setting(self, module: nn.Module, name: str, value: object = None) -> None:
         """Before the attribute is set or deleted."""
         if name == "training":
             (self.training.add if value else self.training.discard)(module)
         elif name not in _NO_SETTINGS and name not in module._modules and self not in IN_PYTHON.get():
             is_wrapped = module is self.root and name == "forward"  # the wrapper calls ours
-            if not is_wrapped and (module, name) not in self.settings and hasattr(module, name):
-                self.settings[module, name] = getattr(module, name)
+            if not is_wrapped and (hasattr(module, name) or self._is_asked_for(module, name)):
+                self.settings.setdefault((module, name), getattr(module, name, None))
 
-    def edit(self) -> Edit | None:
-        """It is asked at each call, so the common answer is quick."""
+    def _is_asked_for(self, module: nn.Module, name: str) -> bool:
+        """Whether code may look for this new attribute with `getattr` or `hasattr`."""
+        return reading.is_users(type(module)) and name in self.names.read - self.names.written
+
+    def _changeable(self) -> Iterable[tuple[nn.Module, str]]:
+        """The attributes that the graph may depend on, and that can change in place. A shared one counts once."""
+        found: dict[int, tuple[nn.Module, str]] = {}
+        for module in self.parts.values():
+            for name, value in settings_of(module).items():
+                is_read = name in self.names.read and name not in self.names.written
+                if is_read and name != "generation_config" and reading.can_change(value):
+                    found.setdefault(id(vars(module)[name]), (module, name))
+        return found.values()
+
+    def _contents(self, module: nn.Module, name: str) -> object:
+        return reading.contents(vars(module).get(name), self.names.read)
+
+    def _changed_contents(self) -> Iterator[tuple[nn.Module, str]]:
+        if not is_transformed():
+            yield from (key for key, old in self.contents.items() if self._contents(*key) != old)
+
+    def edit(self, *, of_graph_only: bool = False) -> Edit | None:
+        """It is asked at each call, `of_graph_only`, so the common answer is quick."""
         children, hooks = self._tables
         stamp = (list(itertools.chain.from_iterable(children)), sum(map(len, hooks)))
         if vars(self).get("_stamp") != stamp:
@@ -209,18 +249,24 @@ class Inside:
         if tree is not None and tree.changes_weights:
             return tree
         # No values can be compared while tracing.
-        if self.given and not is_transformed() and (key := next(self._edited_keys(), None)):
+        edited = self._edited_keys(of_graph_only=of_graph_only)
+        if self.given and not is_transformed() and (key := next(edited, None)):
             return Edit(f"{self._path(*key)} was changed, or is being trained", True)
         for (module, name), old in self.settings.items():
-            if not is_same_setting(old, getattr(module, name, _GONE)):
-                return Edit(
-                    f"{self._path(module, name)} was changed", isinstance(old, Tensor) or name[:1] == "_"
-                )
+            if not is_same_setting(old, new := getattr(module, name, None)):
+                holds_weights = any(isinstance(x, Tensor | nn.Module) for x in (old, new))
+                return Edit(f"{self._path(module, name)} was changed", holds_weights or name[:1] == "_")
+        if key := next(self._changed_contents(), None):
+            return Edit(f"{self._path(*key)} was changed", False)
         return tree
 
     @functools.cached_property
     def _tables(self) -> tuple[list[Any], list[Any]]:
-        children = [module._modules.values() for module, own in self.children.items() if own]
+        children = [
+            module._modules.values()
+            for module, own in self.children.items()
+            if own or isinstance(module, _CONTAINERS)
+        ]
         return children, [table for module in self.hooks for table in forward_hooks(module)]
 
     def _edit_of_tree(self) -> Edit | None:
@@ -239,14 +285,9 @@ class Inside:
 
 
 def _differs(own: Tensor | None, original: Tensor) -> bool:
-    if (
-        own is None
-        or own.requires_grad
-        or isinstance(original, WeightHandle)
-        or own.dtype is not original.dtype
-    ):
+    if own is None or own.requires_grad or isinstance(original, WeightHandle):
         return True
-    return not (own.is_meta or torch.equal(own, original))
+    return not reading.same_values(own, original)
 
 
 def _slot(module: nn.Module, name: str) -> str:

@@ -29,6 +29,13 @@ class Part(nn.Module):
         place: Place | None = vars(self).get(PLACE)  # a copy has none yet
         if place and name in place.slots and not (name in self._parameters or name in self._buffers):
             return place.inside.tensor(self, name)
+        if place and (self, name) in place.inside.hidden:
+            if place.inside in IN_PYTHON.get():
+                return place.inside.hidden[self, name]
+            raise AttributeError(
+                f"The model's Python sets {name}, but the last call ran the graph, which sets no attribute. "
+                "Return the value from forward, or use QuantizationMode.eager_mode."
+            )
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -50,6 +57,20 @@ class Part(nn.Module):
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *place_of(self).slots})
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """A model renews a table of positions in this way."""
+        if name in place_of(self).slots:
+            return setattr(self, name, tensor)
+        return super().register_buffer(name, tensor, persistent)
+
+    def get_parameter(self, target: str) -> Any:
+        tensor = _from_slot(self, target, is_parameter=True)
+        return super().get_parameter(target) if tensor is None else tensor
+
+    def get_buffer(self, target: str) -> Tensor:
+        tensor = _from_slot(self, target, is_parameter=False)
+        return super().get_buffer(target) if tensor is None else tensor
+
     # A class's own versions of these would look for the tensors that are gone.
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -60,6 +81,13 @@ class Part(nn.Module):
 
     def _load_from_state_dict(self, *args: Any) -> None:
         nn.Module._load_from_state_dict(self, *args)
+
+
+def _from_slot(module: nn.Module, target: str, *, is_parameter: bool) -> Tensor | None:
+    path, _, name = target.rpartition(".")
+    owner = module.get_submodule(path)
+    slot = place_of(owner).slots.get(name) if isinstance(owner, Part) else None
+    return getattr(owner, name) if slot and slot.is_parameter == is_parameter else None
 
 
 class Inner(Part):

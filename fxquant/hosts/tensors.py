@@ -61,6 +61,11 @@ class ModelTensors:
             else handle
         )
 
+    def is_in_graph(self, slot: Slot) -> bool:
+        """Whether what is read is the graph's own memory, so that a write to it reaches the graph."""
+        weight = self.run.program.weights.get(self._plain.get(slot.name, ""))
+        return weight is not None and not weight.is_meta and weight.is_set_to(self.read(slot))
+
     def _stored(self, name: str) -> Tensor | None:
         carried, originals = self.program.carried.weights, self.program.originals
         if name in carried:

@@ -39,63 +39,15 @@ _ANCHOR = "_anchor"
 class Traced(Part):
     """Its state is its program's, under the same names. See `install`."""
 
-    def _run_graph(self, *args: object, **kwargs: object) -> object:
+    def _fxquant_run_graph(self, *args: object, **kwargs: object) -> object:
         return run_of(self).forward(*args, **kwargs)
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return self._forward(*args, **kwargs)
-        call = self._run_graph if _follows_graph(self) else torch.compiler.disable(self._forward)
-        return call(*args, **kwargs)
-
-    def _forward(self, *args: object, **kwargs: object) -> Any:
-        return self._answer(
-            lambda: self._run_graph(*args, **kwargs),
-            lambda: super(Traced, self).forward(*args, **kwargs),
-            [*args, *kwargs.values()],
-        )
-
-    def _answer(
-        self, graph: Call, python: Call, arguments: Sequence[object], *, may_retry: bool = True
-    ) -> Any:
-        (inside, path, _), caches = place_of(self), caches_in(arguments)
-        if inside in IN_PYTHON.get() or were_begun(caches, path, in_python=True):
-            return inside.in_python(python, caches)
-        if reason := _why_not_graph(self):
-            return self._instead(python, caches, reason)
-        can_switch = (
-            may_retry
-            and inside.has_python
-            and not (is_transformed() or were_begun(caches, path, in_python=False))
-        )
-        if can_switch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
-            with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
-                return self._instead(python, caches, "an input wants a gradient")
-        # A part of a model cannot tell, since the parts before it fill the same cache.
-        if can_switch and not path and any(map(is_filled, caches)):
-            if holds_a_prefix():
-                return self._instead(python, caches, "the cache holds a tuned prefix")
-            if inside.is_rewritten:
-                inside.say(REBUILT)
-        try:
-            output = graph()
-        except InputError as error:
-            if not can_switch or isinstance(error, RunError):
-                raise
-            try:
-                return self._instead(python, caches, f"the graph cannot serve this call ({_cause(error)})")
-            except Exception:
-                raise error from error.__cause__
-        mark([*caches, *caches_in([output])], path, in_python=False)
-        return output
-
-    def _instead(self, python: Call, caches: Sequence[object], reason: str) -> Any:
-        inside, name = place_of(self).inside, type(self).__name__
-        if inside.had_hooks:
-            raise InputError(f"The graph of {name} holds its own hooks, so that must run, but {reason}.")
-        output = inside.in_python(python, caches)
-        inside.say(f"{name} runs its own Python, one quantized layer at a time, as {reason}.")
-        return output
+            return _forward(self, *args, **kwargs)
+        if _follows_graph(self):
+            return self._fxquant_run_graph(*args, **kwargs)
+        return torch.compiler.disable(_forward)(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -121,21 +73,8 @@ class Traced(Part):
         run_of(self).requires_grad_(requires_grad)
         return nn.Module.requires_grad_(self, requires_grad)
 
-    @contextlib.contextmanager
-    def _changing_run(self) -> Iterator[None]:
-        """nn.Module's own methods must not see the program's tensors, which are never written to."""
-        inside = place_of(self).inside
-        edited, weights = inside.edited_tensors(), run_of(self).program.weights
-        _show_weights(self, is_shown=False)
-        try:
-            yield
-        finally:
-            _show_weights(self)
-            if run_of(self).program.weights is not weights:
-                inside.follow_run(edited)
-
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with self._changing_run():
+        with _changing_run(self):
             run_of(self)._apply(change, recurse)
             return super()._apply(change, recurse)
 
@@ -159,7 +98,7 @@ class Traced(Part):
     def _load_from_state_dict(self, state_dict: dict[str, object], prefix: str, *rest: Any) -> None:
         run, inside = run_of(self), place_of(self).inside
         keys = [prefix + key for key in module_state.entries(run.outline)]
-        with self._changing_run():
+        with _changing_run(self):
             run._load_from_state_dict(
                 {key: state_dict.pop(key) for key in keys if key in state_dict}, prefix, *rest
             )
@@ -180,12 +119,13 @@ class Traced(Part):
         """Not `__deepcopy__`, which wrappers such as peft's would take for their own."""
         return same, (copying.Whole(self),)
 
-    def _restored(self) -> Self:
+    def _fxquant_restored(self) -> Self:
         """The last step of a copy."""
         _show_weights(self)
         return self
 
-    def _state(self) -> dict[str, object]:
+    def _fxquant_state(self) -> dict[str, object]:
+        place_of(self).inside.close_tables()
         state = {
             PLACE: place_of(self),
             **vars(self),
@@ -194,6 +134,68 @@ class Traced(Part):
         for table in ("_parameters", "_buffers"):
             state[table] = {name: x for name, x in vars(self)[table].items() if not _is_shown_weight(name)}
         return state
+
+
+def _forward(module: Traced, *args: object, **kwargs: object) -> Any:
+    return answer(
+        module,
+        lambda: module._fxquant_run_graph(*args, **kwargs),
+        lambda: super(Traced, module).forward(*args, **kwargs),
+        [*args, *kwargs.values()],
+    )
+
+
+def answer(module: Traced, graph: Call, python: Call, arguments: Sequence[object]) -> Any:
+    (inside, path, _), caches = place_of(module), caches_in(arguments)
+    if inside in IN_PYTHON.get() or were_begun(caches, path, in_python=True):
+        return inside.in_python(python, caches)
+    if reason := _why_not_graph(module):
+        return instead(module, python, caches, reason)
+    can_switch = inside.has_python and not (is_transformed() or were_begun(caches, path, in_python=False))
+    if can_switch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(arguments)):
+        with contextlib.suppress(FxQuantError):  # the graph then refuses only a `backward`
+            return instead(module, python, caches, "an input wants a gradient")
+    # A part of a model cannot tell, since the parts before it fill the same cache.
+    if can_switch and not path and any(map(is_filled, caches)):
+        if holds_a_prefix():
+            return instead(module, python, caches, "the cache holds a tuned prefix")
+        if inside.is_rewritten:
+            inside.say(REBUILT)
+    try:
+        output = graph()
+    except InputError as error:
+        if not can_switch or isinstance(error, RunError):
+            raise
+        try:
+            return instead(module, python, caches, f"the graph cannot serve this call ({_cause(error)})")
+        except Exception:
+            raise error from error.__cause__
+    inside.hide_results()
+    mark([*caches, *caches_in([output])], path, in_python=False)
+    return output
+
+
+def instead(module: Traced, python: Call, caches: Sequence[object], reason: str) -> Any:
+    inside, name = place_of(module).inside, type(module).__name__
+    if inside.had_hooks:
+        raise InputError(f"The graph of {name} holds its own hooks, so that must run, but {reason}.")
+    output = inside.in_python(python, caches)
+    inside.say(f"{name} runs its own Python, one quantized layer at a time, as {reason}.")
+    return output
+
+
+@contextlib.contextmanager
+def _changing_run(module: Traced) -> Iterator[None]:
+    """nn.Module's own methods must not see the program's tensors, which are never written to."""
+    inside = place_of(module).inside
+    edited, weights = inside.edited_tensors(), run_of(module).program.weights
+    _show_weights(module, is_shown=False)
+    try:
+        yield
+    finally:
+        _show_weights(module)
+        if run_of(module).program.weights is not weights:
+            inside.follow_run(edited)
 
 
 def install(
@@ -288,13 +290,10 @@ def check_state(module: Traced, state_dict: Mapping[str, object], prefix: str, s
 
 def _why_not_graph(module: Traced) -> str | None:
     inside = place_of(module).inside
-    if edit := inside.edit():
+    if edit := inside.edit(of_graph_only=True):
         return str(edit)
-    return (
-        "it is in training mode"
-        if inside.training and inside.run.outline.metadata.has_training_mode
-        else None
-    )
+    has_mode = inside.run.outline.metadata.has_training_mode or (inside.asks_for_mode and inside.has_python)
+    return "it is in training mode" if inside.training and has_mode else None
 
 
 @constant_to_dynamo

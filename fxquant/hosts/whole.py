@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any, Self, cast
 
-from torch import fx, jit, nn
+from torch import Tensor, fx, jit, nn
 
 from fxquant import libraries
-from fxquant.compat.torch_api import is_compiled
-from fxquant.errors import LoadError, first_line, warn
+from fxquant.compat.torch_api import is_compiled, is_hooked
+from fxquant.errors import InputError, LoadError, first_line, warn
+from fxquant.hosts.caches import caches_in
 from fxquant.hosts.copying import Whole, weightless_copy
-from fxquant.hosts.inside import place_of
+from fxquant.hosts.inside import IN_PYTHON, place_of
 from fxquant.hosts.parts import own_class
-from fxquant.hosts.traced import Traced, install, run_of
+from fxquant.hosts.traced import Traced, answer, install, instead, run_of
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face
 from fxquant.models.float_model import module_classes
@@ -37,31 +39,71 @@ class GraphModel(Traced, QuantizedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in _CONFIGS:
-            self._share_configs()
+            _share_configs(self)
 
-    def _share_configs(self) -> None:
-        run = run_of(self)
-        vars(run).update(
-            {name: vars(self)[name] for name in _CONFIGS if name in vars(self) and name in vars(run)}
-        )
-
-    def _restored(self) -> Self:
-        self._share_configs()
-        return super()._restored()
+    def _fxquant_restored(self) -> Self:
+        _share_configs(self)
+        return super()._fxquant_restored()
 
     def extra_repr(self) -> str:
         return "\n".join(filter(None, ["quantized, as one graph", run_of(self).extra_repr()]))
 
 
+def _share_configs(model: GraphModel) -> None:
+    own, run = vars(model), vars(run_of(model))
+    run.update({name: own[name] for name in _CONFIGS if name in own and name in run})
+
+
 class GeneratingModel(GraphModel):
     """The graph has its own `generate`, which keeps the state on kernels."""
 
-    def generate(self, *args: object, **kwargs: object) -> Any:
-        return self._answer(
-            lambda: run_of(self).generate(*args, **kwargs),
-            lambda: own_class(self).generate(self, *args, **kwargs),
-            [*args, *kwargs.values()],
-            may_retry=kwargs.get("streamer") is None,  # it would be sent the prompt twice
+    def generate(self, *args: object, **kwargs: Any) -> Any:
+        if (streamer := kwargs.get("streamer")) is not None:
+            streamer = kwargs["streamer"] = _Streamer(streamer)
+
+        def python() -> object:
+            if streamer is not None:
+                streamer.start_again()
+            return own_class(self).generate(self, *args, **kwargs)
+
+        return answer(self, lambda: run_of(self).generate(*args, **kwargs), python, [*args, *kwargs.values()])
+
+
+class _Streamer:
+    """`generate` streams the prompt before it calls the graph, which may then refuse."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._sent, self._repeated = streamer, 0, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def start_again(self) -> None:
+        if self._sent > 1:
+            raise InputError("New tokens have been streamed already.")
+        self._repeated = self._sent
+
+    def put(self, tokens: Tensor) -> None:
+        self._sent += 1
+        if self._sent > 2 * self._repeated:
+            self._streamer.put(tokens)
+
+
+class CalledModel(GraphModel):
+    """For a class with a `__call__` of its own. The graph holds that, and so cannot stand for `forward`."""
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        python = functools.partial(super().__call__, *args, **kwargs)
+        if is_hooked(self):  # they run inside the class's `__call__`
+            return instead(self, python, caches_in([args, kwargs]), "it has a new hook")
+        return answer(self, lambda: self._fxquant_run_graph(*args, **kwargs), python, [args, kwargs])
+
+    def forward(self, *args: object, **kwargs: object) -> Any:
+        python = functools.partial(own_class(self).forward, self, *args, **kwargs)
+        if place_of(self).inside in IN_PYTHON.get():
+            return python()
+        return instead(
+            self, python, caches_in([args, kwargs]), "its graph is that of `__call__`, not of `forward`"
         )
 
 
@@ -75,19 +117,20 @@ def hosted(model: object, run: ProgramModule) -> QuantizedModel:
         return run
     # A subclass's own generate() must run, and calls the graph at each step.
     generates = hasattr(run, "generate") and own_class(model).generate.__module__.startswith("transformers.")
+    kind = GraphModel if type(model).__call__ is nn.Module.__call__ else CalledModel
     try:
         shell, shared = weightless_copy(model)
         hugging_face.forget_folder(shell)
         if "generation_config" in vars(run):
             vars(shell)["generation_config"] = run.generation_config
-        host = install(shell, run, GeneratingModel if generates else GraphModel)
+        host = install(shell, run, GeneratingModel if generates else kind)
     except Exception as error:
         warn(
             f"The result lacks the model's methods and attributes, as it cannot be copied: {first_line(error)}."
         )
         return run
     place_of(host).inside.shared = shared
-    return host._restored()
+    return host._fxquant_restored()
 
 
 def with_run(model: QuantizedModel, run: ProgramModule) -> QuantizedModel:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxquant.eager.modules import ReplacedModule
 from fxquant.errors import CaptureError, first_line
-from fxquant.hosts import traced
+from fxquant.hosts import closures, traced
 from fxquant.hosts.inside import Edit
 from fxquant.hosts.layers import Matrix
 from fxquant.hosts.parts import subclass
@@ -25,7 +25,6 @@ from fxquant.ir.types import dtype_of, sample_shape
 from fxquant.models import as_module, calls, hugging_face
 from fxquant.models.module import ProgramModule
 from fxquant.models.quantized import QuantizedModel
-from fxquant.regions import closures
 from fxquant.regions.watching import holds_its_hooks
 
 _STATE, _COMPUTE = "_fxquant_regions", "_fxquant_compute"
@@ -35,7 +34,7 @@ _OUT_OF_REACH = "it reaches for that past the module that holds it. Use Quantiza
 class Region(Traced):
     """One of the model's modules, whose calls a graph answers."""
 
-    def _run_graph(self, *args: object, **kwargs: object) -> object:
+    def _fxquant_run_graph(self, *args: object, **kwargs: object) -> object:
         if (compute := vars(self).get(_COMPUTE)) is None:
             return run_of(self).forward(*args, **kwargs)
         return calls.call(run_of(self).program.signature, lambda inputs: compute(list(inputs)), args, kwargs)

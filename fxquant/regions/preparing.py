@@ -174,7 +174,7 @@ def _checked_partition(seen: Observations, example: Arguments, found: Survey, ho
 
 
 def _suspects(seen: Observations) -> Iterator[dict[nn.Module, str]]:
-    """The modules that a value may leave unseen, which a graph would keep in: through a hook, and through the cache."""
+    """The modules that a value may leave unseen, through a hook or the cache, and those that wrap their `forward`."""
 
     def blamed(modules: Iterable[nn.Module], carrier: str) -> dict[nn.Module, str]:
         return {m: f"{carrier} may take a value out of it, in {blame.defining_place(m)}" for m in modules}
@@ -186,3 +186,8 @@ def _suspects(seen: Observations) -> Iterator[dict[nn.Module, str]]:
     yield blamed(
         (m for m, calls in seen.calls.items() if any(c.cache is not None for c in calls)), "the cache"
     )
+    yield {
+        m: f"its class has a __call__ of its own, around {blame.defining_place(m)}"
+        for m in seen.model.modules()
+        if type(m).__call__ is not nn.Module.__call__
+    }
