@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +27,7 @@ from fxquant.workflow.survey import WeightSite
 if TYPE_CHECKING:
     from fxquant.eager.cache import CacheCodec
 
-STATE = "_fxquant_eager"
+STATE, _TIES = "_fxquant_eager", "_tied_weights_keys"
 
 
 class SwappedWeight(NamedTuple):
@@ -119,6 +120,10 @@ def install(
             transposed=site.origin.transposed,
         )
     unguard, allow_saving = guard(model), refuse_saving(model)
+    ties = {name: vars(model)[name] for name in [_TIES] if name in vars(model)}
+    if isinstance(getattr(model, _TIES, None), dict):
+        # peft looks a dict's ties up among the parameters, which a quantized weight is not. It trusts other mappings.
+        vars(model)[_TIES] = UserDict(getattr(model, _TIES))
     hook = None if cache is None else model.register_forward_pre_hook(cache, with_kwargs=True)
 
     def undo() -> None:
@@ -129,6 +134,8 @@ def install(
             module._modules.update(children)
             module._parameters.clear()
             module._parameters.update(parameters)
+        vars(model).pop(_TIES, None)
+        vars(model).update(ties)
         unguard()
         allow_saving()
         if hook is not None:

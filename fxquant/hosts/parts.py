@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import InputError
+from fxquant.hosts import sizes
 from fxquant.hosts.caches import caches_in
 from fxquant.hosts.inside import IN_PYTHON, PLACE, Place, place_of
+from fxquant.hosts.reading import is_users
 from fxquant.hosts.saving import SAVING, cannot_save
 from fxquant.hosts.weights import WeightHandle
 from fxquant.models.quantized import QuantizedModel
@@ -170,6 +172,10 @@ def _subclass(mixin: Any, cls: Any) -> type[Part]:
     members: dict[str, object] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if not issubclass(mixin, QuantizedModel):
         members |= {name: cannot_save for name in SAVING if hasattr(cls, name)}
+    elif issubclass(mixin, Part):
+        for count in (sizes.num_parameters, sizes.get_memory_footprint):
+            if hasattr(cls, count.__name__) and not is_users(getattr(cls, count.__name__)):
+                members[count.__name__] = count
     if mixin.forward is not nn.Module.forward:
 
         @functools.wraps(cls.forward)

@@ -21,8 +21,8 @@ from fxquant.models.trees import is_constant
 
 # They are compared at each call, so a larger collection or tensor counts as constant.
 _MOST_ITEMS, _MOST_VALUES, _DEPTH = 1 << 10, 1 << 16, 3
-# Of a transformers config: the graph follows the first itself, and decorators read the second.
-_FOLLOWED, _READ_AROUND = {"use_cache", "return_dict"}, {"output_hidden_states", "output_attentions"}
+# Fields of a transformers config. No graph holds the first, and decorators read the second.
+_IDLE, _READ_AROUND = {"use_cache", "return_dict", "dtype"}, {"output_hidden_states", "output_attentions"}
 
 
 class Names(NamedTuple):
@@ -76,8 +76,8 @@ def asks_for_mode(classes: Iterable[type]) -> bool:
     return "training" in names_in(frozenset(filter(is_users, classes))).read
 
 
-def is_users(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in ("torch", "transformers", "diffusers", "timm")
+def is_users(code: type | FunctionType) -> bool:
+    return code.__module__.partition(".")[0] not in ("torch", "transformers", "diffusers", "timm")
 
 
 def can_change(value: object) -> bool:
@@ -106,7 +106,7 @@ def contents(value: object, read: frozenset[str], depth: int = _DEPTH) -> object
         return None
     fields = {name for name in vars(value).keys() & read if not name.startswith("_")}
     if hasattr(type(value), "output_attentions"):
-        fields = (fields - _FOLLOWED) | _READ_AROUND
+        fields = (fields - _IDLE) | _READ_AROUND
     elif dataclasses.is_dataclass(value):
         fields = set(vars(value))
     return {name: contents(getattr(value, name, None), read, depth - 1) for name in fields}

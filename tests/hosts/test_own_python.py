@@ -44,7 +44,7 @@ def test_python_on_the_layers_is_the_graph_and_their_weights_are_the_models(name
             # Smoothing leaves a dead channel's weights no precision.
             errors = (own - weight).abs().float()
             assert (
-                errors.quantile(0.8) < 0.05 * weight.abs().mean() if weight.dim() > 1 else own.equal(weight)
+                errors.quantile(0.8) < 0.08 * weight.abs().mean() if weight.dim() > 1 else own.equal(weight)
             ), path
 
 

@@ -186,3 +186,11 @@ def test_tying_again_and_streaming_from_python():
     tokens = quantized.generate(inputs_embeds=embeds, streamer=streamer, max_new_tokens=3, do_sample=False)
     prompt, *steps = (call.args[0] for call in streamer.put.call_args_list)
     assert not prompt.numel() and torch.cat(steps).equal(tokens[0]) and streamer.end.call_count == 1
+
+
+def test_a_lowered_model_knows_its_size():
+    model, quantized = zoo.model("llama"), kit.quantize("llama", kit.plain("w8a16"))
+    for result in (quantized, fq.lower(quantized)):
+        for options in ({}, {"exclude_embeddings": True}):
+            assert result.num_parameters(**options) == model.num_parameters(**options)
+        assert 0.25 < result.get_memory_footprint() / model.get_memory_footprint() < 0.5

@@ -210,3 +210,25 @@ def test_the_manuals_page(tmp_path, monkeypatch):
             names[name](**batch, labels=batch.input_ids).loss
             < plain(**batch, labels=batch.input_ids).loss - 0.05
         )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["graph", "eager", "regions"])
+def test_trainable_tokens_reach_a_tied_head(kind):
+    model = lora(base(kind), target_modules=["q_proj"], trainable_token_indices=[100]).eval()
+    before = model(input_ids=TEXT % 100).logits.detach()
+    for name, weight in trainable(model).items():
+        weight.data += "tokens" in name
+    change = (model(input_ids=TEXT % 100).logits - before).abs()
+    assert change[..., :100].max() < 1e-4 and change[..., 100].mean() > 0.1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_biases_train_and_are_saved_with_the_adapter(tmp_path):
+    model = lora(kit.quantize("opt", kit.plain("w8a16")), target_modules=["q_proj"], bias="all")
+    assert (
+        trainable(model).keys()
+        == trainable(lora(zoo.build("opt"), target_modules=["q_proj"], bias="all")).keys()
+    )
+    trained(model, 3).save_pretrained(tmp_path)
+    assert zoo.error(model, peft.PeftModel.from_pretrained(zoo.build("opt"), tmp_path), BATCH) < 0.02
