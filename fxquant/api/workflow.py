@@ -88,7 +88,7 @@ def prepare(
         source, adapters, lambda base: _prepared(base, config, example, pipeline, after_pass, run, regions)
     )
     carry(prepared, files)
-    return prepared
+    return prepared.hand_over()
 
 
 def _prepared(

@@ -168,7 +168,7 @@ def subclass(mixin: type, cls: type) -> type[Part]:
 
 @functools.cache
 def _subclass(mixin: Any, cls: Any) -> type[Part]:
-    # transformers looks its tables up by these names, and reads what `forward` takes.
+    # transformers looks its tables up by these names, and reads what the methods take.
     members: dict[str, object] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if not issubclass(mixin, QuantizedModel):
         members |= {name: cannot_save for name in SAVING if hasattr(cls, name)}
@@ -176,14 +176,18 @@ def _subclass(mixin: Any, cls: Any) -> type[Part]:
         for count in (sizes.num_parameters, sizes.get_memory_footprint):
             if hasattr(cls, count.__name__) and not is_users(getattr(cls, count.__name__)):
                 members[count.__name__] = count
-    if mixin.forward is not nn.Module.forward:
-
-        @functools.wraps(cls.forward)
-        def forward(self: Part, *args: object, **kwargs: object) -> object:
-            return mixin.forward(self, *args, **kwargs)
-
-        members["forward"] = forward
+    for name in ("forward", "generate"):
+        if (ours := getattr(mixin, name, None)) not in (None, nn.Module.forward):
+            members[name] = _described_as(ours, getattr(cls, name))
     # A new class needs the instance's layout in its first base, and `ABC` before `nn.Module` alters that.
     layout = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__qualname__": cls.__qualname__})
-    ours = [base for base in mixin.__mro__ if base not in nn.Module.__mro__]  # each must come before `cls`
-    return type(cls.__name__, (layout, *ours, cls), members)
+    bases = [base for base in mixin.__mro__ if base not in nn.Module.__mro__]  # each must come before `cls`
+    return type(cls.__name__, (layout, *bases, cls), members)
+
+
+def _described_as(method: Any, original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def described(self: Part, *args: object, **kwargs: object) -> object:
+        return method(self, *args, **kwargs)
+
+    return described

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from fxquant.calibration.strays import Strays
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.compat.transformers_api import CACHE_NAMES
 from fxquant.config.model import Config
-from fxquant.errors import warn
+from fxquant.errors import InputError, warn
 from fxquant.ir.program import Carried, Event
 from fxquant.ir.runner import AfterPass
 from fxquant.models.hugging_face import device_of
@@ -46,6 +46,23 @@ class Calibrating(nn.Module):
             raise AttributeError(f"A prepared model has no {name}. Call fq.convert on it first.")
         value = getattr(self.original, name)
         return self._learning(value) if inspect.ismethod(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if (
+            vars(self).get("_is_users")
+            and not (is_ours or name in self._modules)
+            and hasattr(self.original, name)
+        ):
+            raise InputError(
+                f"A prepared model cannot take a new {name}. Set it before fq.prepare, or after fq.convert."
+            )
+        super().__setattr__(name, value)
+
+    def hand_over(self) -> Self:
+        """From now on an attribute that is set is the user's, who may mean the model's."""
+        vars(self)["_is_users"] = True
+        return self
 
     def _learning(self, method: Callable[..., object]) -> Callable[..., object]:
         model = self.original

@@ -96,6 +96,8 @@ def test_a_loaded_model_gets_its_class_from_a_float_one(model, quantized, x, tmp
 def test_a_prepared_model_learns_from_its_methods(model, x):
     prepared = quietly(fq.prepare, model, kit.plain("w8a8"), x)
     assert prepared.labels == model.labels and prepared.predict(x) == model.predict(x)
+    with pytest.raises(fq.InputError, match="new temperature"):
+        prepared.temperature = 1.0
     assert fq.convert(prepared)(x).equal(quietly(fq.quantize, model, kit.plain("w8a8"), [x])(x))
 
 

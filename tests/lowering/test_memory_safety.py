@@ -96,7 +96,8 @@ def test_unusual_tensors_that_have_values_work():
     lowered = fq.lower(mlp())
     negated = torch.complex(X, -X).conj().imag
     for x in (X.as_subclass(Liar), nn.Parameter(X), negated, X.to_sparse(), X.T.contiguous().T):
-        assert torch.equal(lowered(x), lowered(X))
+        with torch.no_grad():  # a gradient would take the model's own Python
+            assert torch.equal(lowered(x), lowered(X))
 
 
 def shrunk(nbytes):

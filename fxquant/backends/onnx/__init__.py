@@ -77,4 +77,4 @@ class OnnxTarget(Target):
 
 def export_program(program: Program, path: str | os.PathLike[str], **options: Any) -> Exported:
     """`fq.export` for any program of ATen and fxquant operators."""
-    return flow.export(OnnxTarget(), ProgramModule(program.copy()), Path(path), card="", **options)
+    return flow.export(OnnxTarget(), ProgramModule(program.copy()), Path(path), **options)
