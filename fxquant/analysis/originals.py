@@ -47,12 +47,14 @@ def plain_weights(program: Program) -> dict[str, str]:
 
 def originals_to_keep(program: Program) -> Originals | None:
     """For a program that has just been frozen."""
-    if program.originals is None or program.device.type == "meta":
+    if program.originals is None:
         return None
     shared: dict[Hashable, Tensor] = {}
 
     def own(x: Tensor) -> Tensor:
         """Fused layers have equal scales, and blocks equal tables."""
+        if x.is_meta:  # a dry run only weighs them
+            return x
         x = x.to("cpu", copy=True).contiguous()
         return shared.setdefault((x.dtype, x.shape, x.flatten().view(torch.uint8).numpy().tobytes()), x)
 
@@ -77,4 +79,4 @@ def originals_to_keep(program: Program) -> Originals | None:
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a.dtype is b.dtype and torch.equal(a.to(b.device), b)
+    return a.dtype is b.dtype and (a.is_meta or b.is_meta or torch.equal(a.to(b.device), b))

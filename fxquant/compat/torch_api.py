@@ -102,6 +102,15 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def call_settings(module: nn.Module) -> dict[str, object]:
+    """The attributes by which a call runs its hooks."""
+    return {
+        name: table
+        for name, table in vars(module).items()
+        if name.startswith("_forward_") and "hooks" in name
+    }
+
+
 def state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
     saving = module._state_dict_pre_hooks, module._state_dict_hooks
     return *saving, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks

@@ -40,7 +40,8 @@ class Traced(Part):
     """Its state is its program's, under the same names. See `install`."""
 
     def _fxquant_run_graph(self, *args: object, **kwargs: object) -> object:
-        return run_of(self).forward(*args, **kwargs)
+        run = run_of(self)
+        return type(run).forward(run, *args, **kwargs)  # not a wrapper of ours that it shares
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         if not torch.compiler.is_dynamo_compiling():

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 from torch import Tensor, fx, jit, nn
 
 from fxquant import libraries
-from fxquant.compat.torch_api import is_compiled, is_hooked
+from fxquant.compat.torch_api import call_settings, is_compiled, is_hooked
 from fxquant.errors import InputError, LoadError, first_line, warn
 from fxquant.hosts.caches import caches_in
 from fxquant.hosts.copying import Whole, weightless_copy
@@ -61,12 +61,23 @@ class GeneratingModel(GraphModel):
         if (streamer := kwargs.get("streamer")) is not None:
             streamer = kwargs["streamer"] = _Streamer(streamer)
 
+        _share_hooks(self)
+
         def python() -> object:
             if streamer is not None:
                 streamer.start_again()
             return own_class(self).generate(self, *args, **kwargs)
 
         return answer(self, lambda: run_of(self).generate(*args, **kwargs), python, [*args, *kwargs.values()])
+
+
+def _share_hooks(model: GraphModel) -> None:
+    """The graph's `generate` calls its own module at each step, which must run the model's hooks and wrappers."""
+    run = vars(run_of(model))
+    run.update(call_settings(model))
+    run.pop("forward", None)
+    if "forward" in vars(model):
+        run["forward"] = model.forward
 
 
 class _Streamer:

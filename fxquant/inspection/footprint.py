@@ -21,7 +21,9 @@ _IMPORTS = 600 << 20
 
 def weights_file_bytes(program: Program) -> int:
     """Of the safetensors file in fxquant's own format."""
-    tensors = program.weights | program.carried.tensors
+    from fxquant.backends.saved import originals  # its schema is slow to import
+
+    tensors = program.weights | program.carried.tensors | originals.named_tensors(program.originals)
     names = {storage_key(tensor): name for name, tensor in tensors.items()}.values()
     return sum(tensors[name].nbytes + len(name) + _TENSOR_HEADER for name in names)
 

@@ -1,6 +1,8 @@
 """The model's own Python, on the layers of a graph that was rewritten."""
 
 import copy
+import functools
+import warnings
 
 import kit
 import pytest
@@ -87,6 +89,22 @@ def test_calls_that_the_graph_cannot_serve():
     assert fast.generate(inputs_embeds=embeds, **options).equal(model.generate(ids, **options)[:, 12:])
     with pytest.raises(fq.InputError, match="out of range"):
         fast(ids + 1000)
+
+
+def test_generate_runs_a_wrapper_around_forward_at_each_step():
+    fast, lengths = fq.lower(kit.quantize("llama", kit.plain("w8a16"))), []
+    forward, options = fast.forward, {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    expected = fast.generate(zoo.tokens(), **options)
+
+    @functools.wraps(forward)
+    def noting(**kwargs):
+        lengths.append(kwargs["input_ids"].shape[1])
+        return forward(**kwargs)
+
+    fast.forward = noting
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fq.FxQuantWarning)
+        assert fast.generate(zoo.tokens(), **options).equal(expected) and lengths == [12, 1, 1]
 
 
 def test_a_cache_is_continued_by_whichever_began_it():

@@ -238,7 +238,7 @@ def test_towers_that_cannot_be_cut_apart_are_reported():
     model = copy.deepcopy(clip())
     model.lock = threading.Lock()
     quantized, said = export_kit.said(fq.quantize, model, "w8a16", [pairs()])
-    assert "traced whole" in said and not isinstance(quantized, hf.CLIPModel)
+    assert "traced whole" in said and not quantized.program.regions and quantized.lock is model.lock
 
 
 def test_a_closure_follows_the_copy_but_what_hides_the_float_modules_is_refused():

@@ -88,7 +88,7 @@ def test_side_files_travel_and_nothing_else_does(tmp_path):
     written = sources.snapshot(tmp_path / "again")
     assert written.items() >= wanted.items()
     assert {name for name in written.keys() - wanted.keys() if not name.startswith("weights-")} == {
-        "fxquant.json",
+        *("fxquant.json", "README.md", "config.json", "generation_config.json"),
         "tokenizer.json",
         "tokenizer_config.json",
     }
