@@ -14,6 +14,7 @@ from fxquant.api.outputs import program_to_save, save, saved_card
 from fxquant.backends.saved import save_program, uploading
 from fxquant.config.targets import options_of
 from fxquant.errors import ExportError, suggest
+from fxquant.models.hugging_face import is_pretrained_model
 from fxquant.runs.modes import plain_modes
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ def save_pretrained(
         return
     processor = tokenizer if processor is None else processor
     save(model, path, processor, example_inputs=example_inputs)
+    if is_pretrained_model(
+        model
+    ):  # its callers go on to from_pretrained, and Quark's import nothing for that
+        import fxquant.hf  # noqa: F401
     if push_to_hub:
         name = repo_id or Path(path).resolve().name
         push(model, name, processor=processor, example_inputs=example_inputs, **options)

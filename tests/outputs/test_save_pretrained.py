@@ -214,6 +214,14 @@ def test_no_code_of_the_folder_runs(saved, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_process_that_saved_needs_no_import(saved, tmp_path):
+    code = (
+        f"import fxquant as fq, transformers as hf; fq.load({str(saved)!r}).save_pretrained({str(tmp_path)!r}); "
+        f"assert isinstance(hf.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}), fq.QuantizedModel)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_without_the_import_transformers_names_it(saved):
     code = f"from transformers import AutoModelForCausalLM as M; M.from_pretrained({str(saved)!r})"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
