@@ -23,6 +23,10 @@ from fxquant.runs import paging
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
 PLAIN = kit.plain("w4a16")
+needs_their_decoder = pytest.mark.skipif(
+    hf.__version__.startswith("5.16."),
+    reason="This version's own FP8 dequantizer, the reference here, raises.",
+)
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 16}
 FP8 = {"num_bits": 8, "type": "float"}
 WHOLE = 1 << 20
@@ -158,6 +162,7 @@ def test_mxfp4_experts_load_as_transformers_decodes_them(tmp_path):
         assert torch.equal(state[name], theirs.float())
 
 
+@needs_their_decoder
 def test_experts_are_decoded_and_stacked_as_transformers_does(tmp_path, monkeypatch):
     monkeypatch.setattr(paging, "SMALLEST_PAGED", 64)
     config = hf.MixtralConfig(**zoo.DECODER | {"num_hidden_layers": 1}, num_local_experts=3)
@@ -299,6 +304,7 @@ def test_a_model_that_was_loaded_quantized_is_refused(folder):
 
 
 @pytest.mark.parametrize(("block", "is_misread"), [((16, 16), False), ((16, 48), True)])
+@needs_their_decoder
 def test_a_model_that_transformers_decoded_is_compared_with_its_files(folder, block, is_misread):
     quantized.in_fp8(folder, block)
     options = hf.FineGrainedFP8Config(dequantize=True)
