@@ -32,6 +32,12 @@ def is_model_code(filename: str) -> bool:
     return not (in_standard_library or ours or filename.startswith("<frozen") or "eval_with_key" in filename)
 
 
+def model_frame() -> FrameType | None:
+    """The innermost frame of the model's own code that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if is_model_code(frame.f_code.co_filename)), None)
+
+
 def _describe(model: nn.Module, owner: nn.Module | None, filename: str, line: int) -> str:
     path = next((name for name, module in model.named_modules() if module is owner), "")
     module = f"module {path!r} ({type(owner).__name__})" if path else type(owner or model).__name__

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import sys
-import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
@@ -35,10 +33,8 @@ class _FirstAnswers(TorchFunctionMode):
     ) -> object:
         if all(function is not read for read in _READS):
             return function(*args, **(kwargs or {}))
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        line = next(
-            ((f.f_code, f.f_lasti) for f in frames if blame.is_model_code(f.f_code.co_filename)), None
-        )
+        frame = blame.model_frame()
+        line = None if frame is None else (frame.f_code, frame.f_lasti)
         self.visits[line] += 1
         place = line, self.visits[line]
         if torch.compiler.is_exporting() and place in self.answers:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -37,10 +36,7 @@ class _CallCounter(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        frame = inspect.currentframe()
-        while frame is not None and not blame.is_model_code(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is not None:
+        if (frame := blame.model_frame()) is not None:
             line = frame.f_code.co_filename, frame.f_lineno
             self.counts[line] += 1
             if self.counts[line] > self.before[line] > 0:
