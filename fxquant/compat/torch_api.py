@@ -172,6 +172,13 @@ def without_stack_traces() -> contextlib.AbstractContextManager[None]:
     return _setting(fx.config, name, True) if hasattr(fx.config, name) else contextlib.nullcontext()
 
 
+def without_fake_tensor_cache() -> contextlib.AbstractContextManager[None]:
+    """With symbolic sizes, making and checking its entries takes longer than its hits save, even in a deep model."""
+    from torch._dynamo import config
+
+    return config.patch(fake_tensor_cache_enabled=False)
+
+
 def without_solving_guards() -> contextlib.AbstractContextManager[None]:
     """Export solves its guards only to word advice, and sympy fails on many, such as a U-Net's."""
     from torch.fx.experimental.symbolic_shapes import DimConstraints

@@ -200,7 +200,8 @@ def stock_class(name: str) -> type[PreTrainedModel] | None:
     """Old checkpoints spell some names in other letter cases."""
     import transformers
 
-    spelt = name if name in dir(transformers) else {n.lower(): n for n in dir(transformers)}.get(name.lower())
+    names = transformers.__all__  # dir() takes a third of a second
+    spelt = name if name in names else {n.lower(): n for n in names}.get(name.lower())
     found = getattr(transformers, spelt) if spelt else None
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 

@@ -146,6 +146,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
             lean(),
             recurrences.substituted(flat.model),
             torch_api.without_solving_guards(),
+            torch_api.without_fake_tensor_cache() if any(dynamic) else contextlib.nullcontext(),
         ):
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
     except FxQuantError:
