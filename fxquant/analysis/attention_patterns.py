@@ -13,6 +13,7 @@ from torch import fx
 
 from fxquant.analysis.casts import holds_floats, uncast
 from fxquant.ir import ops
+from fxquant.ir.dataflow import value_users
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Program, StateNodes, argument
@@ -144,6 +145,11 @@ class CacheAppend(NamedTuple):
     stored: fx.Node  # the new tokens, as the cache holds them
     read: fx.Node
 
+    @property
+    def floats(self) -> fx.Node:
+        """The new tokens before any encoding."""
+        return self.stored if self.read is self.nodes.present else self.stored.all_input_nodes[0]
+
 
 class CachedAttention(NamedTuple):
     call: AttentionCall
@@ -156,28 +162,31 @@ def kv_cache(program: Program) -> list[StateNodes]:
 
 
 def find_cached(program: Program, calls: Sequence[AttentionCall]) -> list[CachedAttention] | None:
-    """The calls that append to the KV cache, if each of its tensors is one call's, and nothing else reads it."""
+    """`with_own_cache`, if those calls hold all of the KV cache."""
+    found = with_own_cache(program, calls)
+    return found if 2 * len(found) == len(kv_cache(program)) else None
+
+
+def with_own_cache(program: Program, calls: Sequence[AttentionCall]) -> list[CachedAttention]:
+    """The calls that append to keys and values of the cache which nothing else reads."""
     cache = {nodes.present: nodes for nodes in kv_cache(program)}
     found = []
     for call in calls:
         keys, values = (_find_append(program, cache, read) for read in (call.key, call.value))
-        if keys and values and (call.mask is None or rank_of(call.mask) == 4):
-            found.append(CachedAttention(call, keys, values))
-    if sorted(append.nodes.present for _, *appends in found for append in appends) != sorted(cache):
-        return None
-    ends = {program.output_node, *(node for call, _, _ in found for node in (call.node, *call.steps))}
+        if keys and values and keys.nodes != values.nodes and (call.mask is None or rank_of(call.mask) == 4):
+            ends = {program.output_node, call.node, *call.steps}
+            if _is_private(keys.nodes, ends) and _is_private(values.nodes, ends):
+                found.append(CachedAttention(call, keys, values))
+    return found
 
+
+def _is_private(nodes: StateNodes, ends: set[fx.Node]) -> bool:
     def reaches_only_ends(node: fx.Node) -> bool:
         return all(
             user in ends or (user.target in _ON_THE_WAY and reaches_only_ends(user)) for user in node.users
         )
 
-    is_private = all(
-        all(user is present or user.target is aten.sym_size.int for user in past.users)
-        and reaches_only_ends(present)
-        for _, past, present in cache.values()
-    )
-    return found if is_private else None
+    return value_users(nodes.past) == [nodes.present] and reaches_only_ends(nodes.present)
 
 
 def _find_append(program: Program, cache: dict[fx.Node, StateNodes], read: fx.Node) -> CacheAppend | None:

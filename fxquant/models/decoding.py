@@ -7,7 +7,9 @@ costs about as much a token as a small model does, is replaced.
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,17 +31,19 @@ from fxquant.models.causal_lm import CausalLMModule
 from fxquant.models.generating import LOOP_ARGUMENTS
 
 _KNOWN_ARGUMENTS = {"attention_mask", "position_ids", cache_name(), "use_cache", "logits_to_keep"}
+# PyTorch draws no random number on a GPU while another thread records a CUDA graph, so both take this.
+GPU_GENERATOR = threading.Lock()
 
 
 class Decoding(Protocol):
-    """One generation's steps and their state, as a backend keeps it. Tensors come and go in the host's memory."""
+    """One generation's steps and their state, as a backend keeps it."""
 
     def prefill(self, inputs: DecoderInputs[Tensor]) -> Tensor:
         """The logits of the prompt."""
 
     def steps(self, tokens: Tensor, mask: Tensor, last_position: Tensor, count: int) -> Iterator[Tensor]:
         """The logits of up to `count` steps after those that `mask` covers. Each step reads what the dense
-        [batch, 1] tensor `tokens` then holds, and may overwrite the logits of the one before."""
+        [batch, 1] tensor `tokens` then holds in the host's memory, and may overwrite the logits of the one before."""
 
     def state(self) -> tuple[list[Tensor], int]:
         """The present tensors, and how many tokens they cover."""
@@ -51,7 +55,9 @@ class DecodingLoop(CausalLMModule):
         """Whether `start_decoding` can be called."""
         raise NotImplementedError
 
-    def start_decoding(self, past: Sequence[Tensor], fresh: int, steps: int) -> Decoding:
+    def start_decoding(
+        self, past: Sequence[Tensor], fresh: int, steps: int
+    ) -> AbstractContextManager[Decoding]:
         """For a prompt of `fresh` tokens after `past`, and then at most `steps` single tokens."""
         raise NotImplementedError
 
@@ -72,23 +78,24 @@ class DecodingLoop(CausalLMModule):
         config, user_cache = generation_config, model_kwargs[cache_name()]
         most = min(rule.max_length for rule in stopping_criteria if type(rule) is MaxLengthCriteria)
         steps = max(most - input_ids.shape[1], 1) - 1  # after the prompt's
-        prompt, decoding = self._start(input_ids, model_kwargs, steps)
-        first = decoding.prefill(prompt)
+        prompt, started = self._start(input_ids, model_kwargs, steps)
         chooser = _TokenChooser(input_ids, logits_processor, stopping_criteria, config)
-        later = decoding.steps(chooser.latest, prompt.attention_mask, prompt.position_ids[:, -1:], steps)
-        if self.program.signature.guards:
-            batch, length = input_ids.shape
-            later = self._guarded(later, batch, range(length, length + steps))
-        for logits in itertools.chain([first], later):
-            is_done = chooser.choose(logits)
+        with started as decoding:
+            first = decoding.prefill(prompt)
+            later = decoding.steps(chooser.latest, prompt.attention_mask, prompt.position_ids[:, -1:], steps)
+            if self.program.signature.guards:
+                batch, length = input_ids.shape
+                later = self._guarded(later, batch, range(length, length + steps))
+            for logits in itertools.chain([first], later):
+                is_done = chooser.choose(logits)
+                if streamer is not None:
+                    streamer.put(torch.from_numpy(chooser.tokens[:, chooser.length - 1].copy()))
+                if is_done:
+                    break
             if streamer is not None:
-                streamer.put(torch.from_numpy(chooser.tokens[:, chooser.length - 1].copy()))
-            if is_done:
-                break
-        if streamer is not None:
-            streamer.end()
-        if config.return_dict_in_generate or transformers_api.is_callers_cache(user_cache):
-            self.store_state(user_cache, *decoding.state())
+                streamer.end()
+            if config.return_dict_in_generate or transformers_api.is_callers_cache(user_cache):
+                self.store_state(user_cache, *decoding.state())
         sequences = chooser.sequences()
         if not config.return_dict_in_generate:
             return sequences
@@ -119,7 +126,7 @@ class DecodingLoop(CausalLMModule):
 
     def _start(
         self, ids: Tensor, arguments: dict[str, Any], steps: int
-    ) -> tuple[DecoderInputs[Tensor], Decoding]:
+    ) -> tuple[DecoderInputs[Tensor], AbstractContextManager[Decoding]]:
         """The inputs for the tokens that are not cached yet, and the steps that go on from the cache."""
         cache = arguments[cache_name()]
         fresh = ids[:, int(cache.get_seq_length()) :]
@@ -131,7 +138,7 @@ class DecodingLoop(CausalLMModule):
 
 class _TokenChooser:
     """Picks each next token and decides when to stop, exactly as transformers does. It keeps its books in
-    NumPy, whose calls cost a fraction of PyTorch's."""
+    NumPy, whose calls cost a fraction of PyTorch's. On a GPU it waits once a token, after all its own launches."""
 
     def __init__(
         self,
@@ -148,7 +155,8 @@ class _TokenChooser:
             () if config.return_dict_in_generate and config.output_logits else None
         )
         self.is_plain = not (processors or self.samples) and self.scores is None and self.logits is None
-        self.tokens, self.length = prompt.numpy().astype(np.int64), prompt.shape[1]
+        self.device = prompt.device
+        self.tokens, self.length = prompt.cpu().numpy().astype(np.int64), prompt.shape[1]
         self.latest = torch.zeros(len(prompt), 1, dtype=torch.int64, device="cpu")
         self._latest = self.latest.numpy()[:, 0]
         self.finished = [False] * len(prompt)
@@ -161,7 +169,7 @@ class _TokenChooser:
         self.pad = transformers_api.pad_token(config) if pads else None
 
     def sequences(self) -> Tensor:
-        return torch.from_numpy(self.tokens[:, : self.length].copy())
+        return torch.from_numpy(self.tokens[:, : self.length].copy()).to(self.device, non_blocking=True)
 
     def choose(self, logits: Tensor) -> bool:
         """Appends the next tokens, puts them in `latest`, and says whether every sequence has ended."""
@@ -178,11 +186,13 @@ class _TokenChooser:
             ended or token in self.ends for token, ended in zip(chosen, self.finished, strict=True)
         ]
         for rule in self.criteria:
-            stops = np.asarray(rule(self.sequences(), self.scores), dtype=bool)
+            stops = torch.as_tensor(rule(self.sequences(), self.scores)).bool().cpu().numpy()
             self.finished = (stops | self.finished).tolist()
         return all(self.finished)
 
     def _pick(self, logits: Tensor) -> list[int]:
+        if self.is_plain and not logits.is_cpu:
+            return logits[:, -1].argmax(-1).tolist()
         if self.is_plain and logits.dtype is torch.float32:
             if logits is not self._seen[0]:
                 self._seen = logits, logits.numpy()[:, -1]
@@ -191,6 +201,8 @@ class _TokenChooser:
         scores = self.processors(self.sequences(), logits) if self.processors else logits
         self.scores = None if self.scores is None else (*self.scores, scores)
         self.logits = None if self.logits is None else (*self.logits, logits)
-        if self.samples:
-            return torch.multinomial(scores.softmax(-1), 1).flatten().tolist()
-        return scores.numpy().argmax(-1).tolist()
+        if not self.samples:
+            return (scores.numpy() if scores.is_cpu else scores).argmax(-1).tolist()
+        with GPU_GENERATOR:
+            drawn = torch.multinomial(scores.softmax(-1), 1)
+        return drawn.flatten().tolist()

@@ -7,7 +7,7 @@ as if those were one call, and each step takes its slice.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -21,9 +21,10 @@ STEPS_AHEAD = 32
 Context = list[Tensor]  # what one call's layers read, apart from its tokens and its state
 
 
-def _extract(
+def extract(
     root: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
 ) -> Callable[..., list[Tensor]]:
+    """The part of the graph that goes from `inputs` to `outputs`, as a function."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     needed = set(outputs)
@@ -39,15 +40,22 @@ def _extract(
 
 class SplitDecoder:
     """A lowered decoder as `context(*DecoderInputs)`, which reads only the shape of the ids, and
-    `body(ids, cache, *replaced, *context) -> (logits, *replaced)`.
+    `body(ids, *cache, *replaced, *context) -> (logits, *replaced)`.
 
-    `cache` is the backend's object for the state that is appended to, and `replaced` are the other state tensors.
+    `cache` is what the backend keeps for the state that is appended to, and `replaced` are the other state tensors.
+    The body computes the nodes of `in_body` itself, though they may not depend on the tokens.
     """
 
-    def __init__(self, program: Program, root: fx.GraphModule, cache: fx.Node) -> None:
+    def __init__(
+        self,
+        program: Program,
+        root: fx.GraphModule,
+        cache: Sequence[fx.Node],
+        in_body: Collection[fx.Node] = (),
+    ) -> None:
         ids, *others = inputs = DecoderInputs.of(program.placeholders)
         replaced = [nodes for nodes in program.states if nodes.state.axis is None]
-        given = [ids, cache, *(nodes.past for nodes in replaced)]
+        given = [ids, *cache, *(nodes.past for nodes in replaced)]
         results = [*program.results, *(nodes.present for nodes in replaced)]
         late = set(given)
         for node in root.graph.nodes:
@@ -59,6 +67,7 @@ class SplitDecoder:
         for node in root.graph.nodes:
             if node.op == "call_function" and node not in late and node.all_input_nodes and is_tensor(node):
                 early.add(node)
+        early.difference_update(in_body)
         shared: dict[fx.Node, None] = {}
         seen, frontier = set(given), list(results)
         while frontier:
@@ -68,9 +77,10 @@ class SplitDecoder:
             elif node not in seen:
                 seen.add(node)
                 frontier += node.all_input_nodes
-        self._root, self._body_inputs = root, [*given, *shared]
-        self.context, self.body = _extract(root, inputs, list(shared)), self.up_to(results)
+        self._root, self._body_inputs, self.shared = root, [*given, *shared], list(shared)
+        self.context, self.body = extract(root, inputs, self.shared), self.up_to(results)
         kinds = {program.signature.probed(name): name for name in ("length", "total")}
+        self.in_body = seen.difference(given)
         self.axes = [
             [
                 (axis, kinds[axis_sizes(node, axis)])
@@ -82,7 +92,7 @@ class SplitDecoder:
 
     def up_to(self, nodes: Sequence[fx.Node]) -> Callable[..., list[Tensor]]:
         """A function that is called like `body`, and gives the values of these nodes."""
-        return _extract(self._root, self._body_inputs, nodes)
+        return extract(self._root, self._body_inputs, nodes)
 
     def contexts(self, mask: Tensor, last_position: Tensor, steps: int) -> Iterator[list[Context]]:
         """Those of `steps` single tokens after the ones that `mask` covers, in runs that were computed together."""
@@ -96,6 +106,15 @@ class SplitDecoder:
             yield [first, *(following or ())]
             mask = torch.cat([mask, mask.new_ones(len(mask), count)], dim=1)
             last_position, steps = last_position + count, steps - count
+
+    def unseen(self, mask: Tensor) -> Context:
+        """What a step's context holds for a token that it must not see: one that is both later and masked."""
+        zeros = mask.new_zeros(len(mask), 2)
+        values = self.context(zeros, torch.cat([zeros[:, :1] + 1, zeros[:, 1:]], dim=1), zeros, zeros[0, :1])
+        for index, axes in enumerate(self.axes):
+            for axis, kind in axes:
+                values[index] = values[index].narrow(axis, int(kind == "total"), 1)
+        return list(values)
 
     def _run(self, mask: Tensor, last_position: Tensor, count: int) -> Context:
         ones = mask.new_ones(len(mask), count)

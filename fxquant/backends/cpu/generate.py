@@ -6,6 +6,7 @@ several times slower just after the weights have swept it out of the CPU's cache
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,8 +37,10 @@ class LoweredCausalLM(DecodingLoop):
     def has_own_steps(self) -> bool:
         return OPEN_CACHE in self.program.modules
 
-    def start_decoding(self, past: Sequence[Tensor], fresh: int, steps: int) -> _NativeDecoding:
-        return _NativeDecoding(self._decoder, past, fresh, steps)
+    def start_decoding(
+        self, past: Sequence[Tensor], fresh: int, steps: int
+    ) -> contextlib.nullcontext[_NativeDecoding]:
+        return contextlib.nullcontext(_NativeDecoding(self._decoder, past, fresh, steps))
 
     def store_state(self, cache: DynamicCache, present: Sequence[Tensor], length: int) -> None:
         super().store_state(cache, present, length)
@@ -51,7 +54,7 @@ class _NativeDecoder:
         opener = program.modules[OPEN_CACHE]
         assert isinstance(opener, OpenCache)
         self.layout, self.states = opener.layout, program.signature.states
-        self.split = SplitDecoder(program, root, cache)
+        self.split = SplitDecoder(program, root, [cache])
         self.only_call = _only_call(program, root)
         if self.only_call is not None:
             partition = root.get_submodule(str(self.only_call.target))
