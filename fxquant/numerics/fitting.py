@@ -76,7 +76,7 @@ def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None 
         return _two_level_integers(scale, low, grid)
     if grid.scale_type is ScaleType.fp8_e4m3:
         if outer_scale is None:
-            outer_scale = (scale.max() / FP8.highest).clamp(min=LEAST_SCALE)
+            outer_scale = _over(scale.max(), FP8.highest).clamp(min=LEAST_SCALE)
         exact = (scale / outer_scale).clamp(LEAST_FP8_SCALE, FP8.highest)
         inner = formats.round_to_float(exact.detach(), FP8)
         if exact.requires_grad:  # block scales make up for a change of the outer one, until they are clipped
@@ -96,7 +96,7 @@ def fit_range(low: Tensor, high: Tensor, grid: Grid, outer_scale: Tensor | None 
 
 def outer_scale_for(largest: Tensor, grid: Grid) -> Tensor:
     """The tensor-wide scale under which FP8 block scales reach the magnitude `largest`."""
-    return (largest.float() / (grid.highest * FP8.highest)).clamp(min=LEAST_SCALE)
+    return _over(largest.float(), grid.highest * FP8.highest).clamp(min=LEAST_SCALE)
 
 
 def single_level(grid: Grid) -> Grid:
@@ -118,15 +118,20 @@ def top_exponent(grid: Grid) -> int:
     return int(grid.highest if grid.format.is_signed else grid.highest // 2).bit_length() - 1
 
 
+def _over(x: Tensor, divisor: float) -> Tensor:
+    """A GPU would multiply by a plain number's reciprocal, and its scales differ from a CPU's in the last bit."""
+    return x / (divisor if x.is_cpu else x.new_full((), divisor))
+
+
 def _ideal_scale(low: Tensor, high: Tensor, grid: Grid) -> Tensor:
     if not grid.symmetric:
         steps = grid.highest - grid.lowest
         span = high - low
-        return torch.where(span.isfinite(), span / steps, high / steps - low / steps)
+        return torch.where(span.isfinite(), _over(span, steps), _over(high, steps) - _over(low, steps))
     up, down = symmetric_steps(grid)
     if grid.signed_scale:
-        return torch.where(high > -low, high, low) / -down
-    return torch.maximum(high / up, -low / down)
+        return _over(torch.where(high > -low, high, low), -down)
+    return torch.maximum(_over(high, up), _over(-low, down))
 
 
 def least_scale(dtype: torch.dtype) -> float:
@@ -174,7 +179,7 @@ def _two_level_integers(scale: Tensor, low: Tensor, grid: Grid) -> QParams:
     outer_grid = Grid(grid.element, "group", grid.axes, ratio)
 
     def split(values: Tensor) -> tuple[Tensor, Tensor]:
-        outer = _store_scale(value_range(values.abs(), outer_grid)[1] / inner.highest, torch.float16)
+        outer = _store_scale(_over(value_range(values.abs(), outer_grid)[1], inner.highest), torch.float16)
         wide = repeat_along(outer.float(), grid.axes[0], ratio, values.shape[grid.axes[0]])
         return (values / wide).round().clamp(-inner.highest, inner.highest), outer
 

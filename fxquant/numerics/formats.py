@@ -7,9 +7,11 @@ import functools
 import torch
 from torch import Tensor
 
-from fxquant.config.dtypes import Format, RoundType
+from fxquant.config.dtypes import Dtype, Format, RoundType
 
 _EXPONENT_MASK = 0x7F800000
+# Scaled so that their subnormals meet, a small float is the first bits of a float16. So codes need no table.
+_HALF = Dtype.float16.format
 
 
 def round_to_integer(x: Tensor, method: RoundType) -> Tensor:
@@ -66,8 +68,8 @@ def encode(values: Tensor, format: Format) -> Tensor:
     """The codes of values that the format holds exactly."""
     if format.is_integer or not format.is_scaled:
         return values.to(code_dtype(format))
-    magnitudes = values.new_tensor(float_values(format)[: 1 << (format.bits - 1)])
-    codes = torch.bucketize(values.abs().contiguous(), magnitudes, out_int32=True).to(torch.uint8)
+    halves = values.abs().nan_to_num_(0.0).mul_(2.0 ** (_HALF.min_exponent - format.min_exponent)).half()
+    codes = (halves.view(torch.int16) >> (_HALF.mantissa_bits - format.mantissa_bits)).to(torch.uint8)
     return codes | (torch.signbit(values).to(torch.uint8) << (format.bits - 1))
 
 
@@ -75,7 +77,10 @@ def decode(codes: Tensor, format: Format) -> Tensor:
     """Codes in a float type are their own values."""
     if format.is_integer or codes.is_floating_point():
         return codes.to(arithmetic_dtype(format))
-    return torch.tensor(float_values(format), dtype=torch.float32, device=codes.device)[codes.int()]
+    codes, sign_bit = codes.to(torch.int16), format.bits - 1
+    magnitudes = (codes & ((1 << sign_bit) - 1)).clamp_(max=float_values(format).index(format.highest))
+    halves = (magnitudes << (_HALF.mantissa_bits - format.mantissa_bits)) | (codes >> sign_bit << 15)
+    return halves.view(torch.float16).float().mul_(2.0 ** (format.min_exponent - _HALF.min_exponent))
 
 
 def arithmetic_dtype(format: Format) -> torch.dtype:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fxquant.config.dtypes import Dtype, Format, RoundType, ScaleRule, ScaleType
 from fxquant.numerics import formats
+from fxquant.triton_kernels.elements import Elements
 
 Scope = Literal["tensor", "channel", "token", "group"]
 E8M0_BIAS = 127
@@ -58,6 +59,13 @@ class Grid:
     @property
     def highest(self) -> float:
         return self.format.highest // 2 if self.reduce_range else self.format.highest
+
+    @property
+    def elements(self) -> Elements:
+        format, epsilon = self.format, 2.0**-self.format.mantissa_bits
+        least_step = 1.0 if format.is_integer else epsilon * 2.0**format.min_exponent
+        lowest, highest = float(self.lowest), float(self.highest)
+        return Elements(format.is_integer, lowest, highest, self.rounding.name, epsilon, least_step)
 
     @property
     def has_zero_point(self) -> bool:
@@ -285,9 +293,11 @@ class _StraightThrough(torch.autograd.Function):
     ) -> Tensor:
         affine = Affine(scale, zero_point, offset)
         elements, positions = grid.snap(x, affine), affine.positions(x)
-        # Masks are slow, and most ranges clip nothing.
-        clips_any = x.numel() > 0 and bool(grid.clips(torch.stack(torch.aminmax(positions))).any())
-        is_clipped, by_scale = grid.clips(positions) if clips_any else None, None
+        # On a CPU masks are slow, and most ranges clip nothing. On another device, asking would be slower.
+        may_clip = x.numel() > 0 and (
+            not x.is_cpu or bool(grid.clips(torch.stack(torch.aminmax(positions))).any())
+        )
+        is_clipped, by_scale = grid.clips(positions) if may_clip else None, None
         if scale.requires_grad:
             if is_clipped is not None:
                 positions = torch.where(is_clipped, 0 if zero_point is None else zero_point, positions)

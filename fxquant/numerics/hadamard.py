@@ -26,15 +26,28 @@ def hadamard_matrix(size: int) -> Tensor:
     return matrix / math.sqrt(size)
 
 
+def _matrix_for(x: Tensor, size: int) -> Tensor:
+    if x.is_cpu or torch.compiler.is_compiling():
+        return hadamard_matrix(size).to(x)
+    return _matrix_on(x.device, x.dtype, size)
+
+
+@functools.cache
+def _matrix_on(device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
+    """Kept for good: a copy to a GPU would wait for it in every call, and a CUDA graph may hold its address."""
+    with torch.inference_mode(False):
+        return hadamard_matrix(size).to(dtype).to(device)
+
+
 def hadamard_transform(x: Tensor, block: int) -> Tensor:
     """Multiplies each run of `block` values along the last axis by `hadamard_matrix(block)`."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     # As a Kronecker product of two small factors, a wide transform costs far less than its full matrix.
     inner = block if block <= 128 else min(block & -block, 64)
     y = x.to(dtype).unflatten(-1, (x.shape[-1] // block, block // inner, inner))
-    y = y @ hadamard_matrix(inner).to(y)
+    y = y @ _matrix_for(y, inner)
     if inner < block:
-        y = hadamard_matrix(block // inner).to(y) @ y
+        y = _matrix_for(y, block // inner) @ y
     return y.reshape(x.shape).to(x.dtype)
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from fxquant.numerics import packing
 from fxquant.numerics.fitting import fit
 from fxquant.numerics.grid import Affine, Grid, QParams, dequantize, quantize
+from fxquant.numerics.pieces import values_at_once
 
 _VALUES_AT_ONCE = 1 << 20  # so that the float temporaries of a large tensor stay small
 
 
-def _row_pieces(shape: tuple[int, ...], grid: Grid, most: int = _VALUES_AT_ONCE) -> list[slice]:
+def _row_pieces(shape: tuple[int, ...], grid: Grid, most: int) -> list[slice]:
     is_grouped_by_rows = grid.scope == "group" and grid.axes[0] % len(shape) == 0
     if len(shape) < 2 or is_grouped_by_rows or math.prod(shape) <= most:
         return [slice(None)]
@@ -29,7 +30,8 @@ def _of_rows(params: QParams, rows: slice) -> QParams:
 
 
 def _by_rows(like: Tensor, shape: tuple[int, ...], grid: Grid, compute: Callable[[slice], Tensor]) -> Tensor:
-    pieces = [slice(None)] if like.is_meta else _row_pieces(shape, grid)
+    most = values_at_once(like.device, _VALUES_AT_ONCE)
+    pieces = [slice(None)] if like.is_meta else _row_pieces(shape, grid, most)
     first = compute(pieces[0])
     if len(pieces) == 1:
         return first
