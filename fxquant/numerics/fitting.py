@@ -148,16 +148,20 @@ def _store_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(scale < 0, -stored, stored)
 
 
-def _power_of_two(ideal: Tensor, largest: Tensor, grid: Grid) -> Tensor:
-    rule, format = grid.scale_rule, grid.format
-    source = (ideal if rule is ScaleRule.rceil else largest).contiguous().view(torch.int32)
-    carry = {
+def exponent_carry(grid: Grid) -> int:
+    """What is added to a float32's bits, so that its exponent rounds by the grid's rule."""
+    return {
         ScaleRule.floor: 0,
-        ScaleRule.even: 1 << max(22 - format.mantissa_bits, 0),
+        ScaleRule.even: 1 << max(22 - grid.format.mantissa_bits, 0),
         ScaleRule.ceil: (1 << 23) - 1,
         ScaleRule.rceil: (1 << 23) - 1,
-    }[rule]
-    exponent = ((source & 0x7FFFFFFF) + carry) >> 23
+    }[grid.scale_rule]
+
+
+def _power_of_two(ideal: Tensor, largest: Tensor, grid: Grid) -> Tensor:
+    rule = grid.scale_rule
+    source = (ideal if rule is ScaleRule.rceil else largest).contiguous().view(torch.int32)
+    exponent = ((source & 0x7FFFFFFF) + exponent_carry(grid)) >> 23
     if rule is not ScaleRule.rceil:
         exponent = exponent - top_exponent(grid)
     return exponent.clamp(0, 2 * E8M0_BIAS).to(torch.uint8)
