@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicLayer,
+    DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionCacheLayerMixin,
     LinearAttentionLayer,
@@ -58,6 +59,19 @@ def plain_cache(config: PreTrainedConfig) -> DynamicCache:
                 for layer in layers
             ]
     return cache
+
+
+def windows_of(config: PreTrainedConfig) -> dict[int, int]:
+    """By layer, the sliding windows to which the model's own cache is cut."""
+    try:
+        layers = DynamicCache(config=config).layers
+    except Exception:  # the library has no cache for this config
+        return {}
+    return {number: window for number, layer in enumerate(layers) if (window := _window(layer))}
+
+
+def _window(layer: CacheLayerMixin) -> int | None:
+    return layer.sliding_window if type(layer) is DynamicSlidingWindowLayer else None
 
 
 @contextlib.contextmanager
@@ -108,8 +122,8 @@ class _Layer(NamedTuple):
 class CacheWriter:
     """Puts a step's state into a cache, as the model itself would have left it."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self.places = list(places)
+    def __init__(self, places: Iterable[Place], windows: Mapping[int, int] | None = None) -> None:
+        self.places, self.windows = list(places), windows or {}
         count = max((number for number, _ in self.places), default=-1) + 1
         self._layers = [_Layer([], [], [], []) for _ in range(count)]
         for position, (number, kind) in enumerate(self.places):
@@ -124,19 +138,49 @@ class CacheWriter:
     def clear(self, cache: DynamicCache) -> None:
         cache.layers = [layer.build() for layer in self._layers]
 
+    def new_cache(self, *, is_recording: bool = False) -> DynamicCache:
+        """An empty one, bounded by the windows. One that is recording waits for `crop` to drop tokens."""
+        cache = DynamicCache()
+        if self.windows:
+            self.clear(cache)
+        for number, window in self.windows.items():
+            cache.layers[number] = DynamicSlidingWindowLayer(window)
+            cache.layers[number].record_past = is_recording
+        return cache
+
+    def is_bounded(self, cache: DynamicCache) -> bool:
+        """Whether it wants no token that has left its window. As in the float model, `DynamicCache()` wants all."""
+        sliding = [layer for number, layer in enumerate(cache.layers) if self._slides(number, layer)]
+        return len(sliding) == len(self.windows) and not any(layer.record_past for layer in sliding)
+
+    def _slides(self, number: int, layer: CacheLayerMixin) -> bool:
+        return number in self.windows and _window(layer) == self.windows[number]
+
     def write(self, cache: DynamicCache, state: Sequence[Tensor], length: int) -> None:
         """`state` is what the first `length` tokens left."""
         if list(map(type, cache.layers)) != self._classes:
-            self.clear(cache)
+            sliding = {number: x for number, x in enumerate(cache.layers) if self._slides(number, x)}
+            cache.layers = [sliding.get(number) or held.build() for number, held in enumerate(self._layers)]
         for layer, held in zip(cache.layers, self._layers, strict=True):
             if held.key:
                 keys, values = state[held.key[0]], state[held.value[0]]
                 if not layer.is_initialized:
                     layer.lazy_initialization(keys, values)
                 layer.keys, layer.values = keys, values
-            if type(layer) is not DynamicLayer:
+            if _window(layer):
+                _slide(layer, length)
+            elif type(layer) is not DynamicLayer:
                 _replace(layer, [state[i] for i in held.conv], [state[i] for i in held.recurrent])
                 layer.cumulative_length_linear = torch.full((), length, device=state[0].device)
+
+
+def _slide(layer: DynamicSlidingWindowLayer, length: int) -> None:
+    layer.cumulative_length = length
+    dropped = layer.keys.shape[2] - (layer.sliding_window - 1)
+    if dropped > 0 and not layer.record_past:
+        kept = layer.keys[:, :, dropped:], layer.values[:, :, dropped:]
+        # A slice keeps all of its tensor alive. That of a single step can be extended in place.
+        layer.keys, layer.values = kept if dropped == 1 else map(torch.clone, kept)
 
 
 def _replace(layer: LinearAttentionLayer, conv: list[Tensor], recurrent: list[Tensor]) -> None:

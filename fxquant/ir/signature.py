@@ -52,6 +52,8 @@ class State:
     layer: int
     kind: StateKind
     axis: int | None  # each step appends its tokens along this; None if each step replaces the tensor
+    # A token sees only this many, itself included. The graph takes all the same, and earlier ones may be zeros.
+    window: int | None = None
 
 
 class DecoderInputs(NamedTuple, Generic[Item]):

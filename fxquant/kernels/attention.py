@@ -147,4 +147,5 @@ class Attention:
             if shape != (cache.batch, entry.heads, cache.fresh, entry.width):
                 raise InputError(f"Keys of shape {shape} do not fit a cache of {cache.batch} sequences.")
         keys, values = (cache.sides[index] for index in self.entries)
-        return {"append": True, "past": cache.length, "keys": keys, "values": values}
+        (window,) = {cache.layout.entries[index].window for index in self.entries}
+        return {"append": True, **cache.spans[window], "keys": keys, "values": values}

@@ -70,7 +70,7 @@ class NativeFunction:
         key: list[object] = []
         slots = array("q")
         storages: list[torch.UntypedStorage] = []
-        block = None
+        blocks = None
         for position, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 x = plain(argument)
@@ -84,12 +84,12 @@ class NativeFunction:
             elif isinstance(argument, KVCache):
                 key.append((argument.layout, argument.batch, argument.fresh))
                 slots += argument.slot_values()
-                block = argument.block
+                blocks = argument.blocks
             else:
                 key.append(argument)
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), arguments)
         return BoundSchedule(
-            results if results and results.plan is plan else plan.allocate(), slots, (storages, block)
+            results if results and results.plan is plan else plan.allocate(), slots, (storages, blocks)
         )
 
     def _plan(self, key: tuple[Any, ...], arguments: Sequence[object]) -> Schedule:

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
+from fxquant.compat.transformers_cache import length_of
 from fxquant.config.fields import JsonObject
 from fxquant.errors import InputError
 from fxquant.ir import guards
@@ -72,7 +73,7 @@ class CausalLMModule(GeneratingModule):
             position_ids is not None and attention_mask is None and cache is None and not use_cache
         )
         if cache is None and use_cache and self.program.signature.states:
-            cache = DynamicCache()
+            cache = self._cache_writer.new_cache()
         inputs = self.bind(input_ids, attention_mask, position_ids, cache, logits_to_keep)
         step = DecoderInputs.of(inputs)
         if may_be_packed and self._keeps_apart(step.position_ids):
@@ -91,6 +92,17 @@ class CausalLMModule(GeneratingModule):
     @property
     def _habits(self) -> JsonObject:
         return self.program.metadata.habits or _HABITS_OF_VERSION_1
+
+    def restarts_between(self, cached: int, total: int) -> bool:
+        """Whether generate() drops its cache on the way, as a model may where its RoPE switches."""
+        length = self._habits.get("restart_length")
+        return isinstance(length, int) and 0 < cached <= length < total
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: object, **kwargs: object) -> object:
+        cache = kwargs.get(cache_name())
+        if isinstance(cache, DynamicCache) and self.restarts_between(length_of(cache), input_ids.shape[1]):
+            kwargs |= {cache_name(): None, "next_sequence_length": None}
+        return super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
 
     def _refuse_extras(self, extras: dict[str, object]) -> None:
         if not extras:

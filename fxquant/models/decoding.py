@@ -56,9 +56,12 @@ class DecodingLoop(CausalLMModule):
         raise NotImplementedError
 
     def start_decoding(
-        self, past: Sequence[Tensor], fresh: int, steps: int
+        self, past: Sequence[Tensor], fresh: int, steps: int, *, is_bounded: bool
     ) -> AbstractContextManager[Decoding]:
-        """For a prompt of `fresh` tokens after `past`, and then at most `steps` single tokens."""
+        """For a prompt of `fresh` tokens after `past`, and then at most `steps` single tokens.
+
+        If the state `is_bounded`, it may drop the tokens that have left a window.
+        """
         raise NotImplementedError
 
     def decode_tokens(
@@ -121,8 +124,10 @@ class DecodingLoop(CausalLMModule):
         is_hooked = torch_api.is_hooked(self)
         is_unusual = config.prefill_chunk_size or config.output_attentions or config.output_hidden_states
         is_unusual = is_unusual or isinstance(arguments.get("logits_to_keep"), Tensor)
-        is_bounded = MaxLengthCriteria in map(type, criteria) and arguments.get("use_cache", True)
-        return bool(is_whole and is_bounded and "position_ids" in given and not is_hooked and not is_unusual)
+        most = min((rule.max_length for rule in criteria if type(rule) is MaxLengthCriteria), default=0)
+        is_unusual = is_unusual or self.restarts_between(cached or ids.shape[1], most)
+        has_end = most and arguments.get("use_cache", True)
+        return bool(is_whole and has_end and "position_ids" in given and not is_hooked and not is_unusual)
 
     def _start(
         self, ids: Tensor, arguments: dict[str, Any], steps: int
@@ -133,7 +138,8 @@ class DecodingLoop(CausalLMModule):
         positions = arguments["position_ids"][:, -fresh.shape[1] :]
         inputs = self.bind(fresh, arguments.get("attention_mask"), positions, cache, 1)
         prompt, past = self.program.signature.split_state(inputs)
-        return DecoderInputs(*prompt), self.start_decoding(past, fresh.shape[1], steps)
+        is_bounded = self._cache_writer.is_bounded(cache)
+        return DecoderInputs(*prompt), self.start_decoding(past, fresh.shape[1], steps, is_bounded=is_bounded)
 
 
 class _TokenChooser:

@@ -13,7 +13,7 @@ from fxquant.compat import transformers_cache
 from fxquant.compat.transformers_api import GenerationHooks, cache_name
 from fxquant.errors import InputError
 from fxquant.ir.program import Program
-from fxquant.ir.signature import Signature
+from fxquant.ir.signature import KV_AXIS, Signature, State, TensorType
 from fxquant.models.module import ProgramModule
 
 # These are for generate()'s own loop, which hands them on to the model all the same.
@@ -42,9 +42,14 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
 
     @functools.cached_property
     def _cache_writer(self) -> transformers_cache.CacheWriter:
-        return transformers_cache.CacheWriter(
-            (state.layer, state.kind) for state in self.step_signature.states
-        )
+        states = self.step_signature.states
+        windows = {state.layer: state.window for state in states if state.window}
+        return transformers_cache.CacheWriter(((state.layer, state.kind) for state in states), windows)
+
+    @property
+    def takes_windows(self) -> bool:
+        """Whether the graph takes a past that was cut to its window. Otherwise zeros stand for the dropped tokens."""
+        return False
 
     @functools.cached_property
     def _replaces_state(self) -> bool:
@@ -78,7 +83,8 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
         if not self.step_signature.states:
             generation_config.use_cache = False
         if model_kwargs.get(cache_name()) is None and generation_config.use_cache is not False:
-            model_kwargs[cache_name()] = DynamicCache()
+            is_recording = bool(generation_config.is_assistant)
+            model_kwargs[cache_name()] = self._cache_writer.new_cache(is_recording=is_recording)
 
     def load_state(self, cache: DynamicCache | None, batch: int) -> tuple[list[Tensor], int]:
         """The step's past, and how many tokens it covers."""
@@ -91,14 +97,31 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
             raise InputError(_NO_ROLLBACK)
         if cache is None or not (length := transformers_cache.length_of(cache)):
             return signature.initial_state(batch, self.device), 0
-        held = transformers_cache.contents(cache)
-        expected = list(zip(self._cache_writer.places, signature.state_types(batch, length), strict=True))
-        if [(place, (x.shape, x.dtype)) for place, x in held] != expected:
+        held, types = transformers_cache.contents(cache), signature.state_types(batch, length)
+        past = [x for _, x in held]
+        if [place for place, _ in held] != self._cache_writer.places or not all(
+            map(_fits, past, signature.states, types)
+        ):
             raise InputError(
                 "This cache was filled by another model or batch. Pass one that this model returned."
             )
-        return [x for _, x in held], length
+        return past if self.takes_windows else list(map(_padded, past, types)), length
 
     def store_state(self, cache: DynamicCache, present: Sequence[Tensor], length: int) -> None:
         """`present` covers `length` tokens."""
         self._cache_writer.write(cache, present, length)
+
+
+def _fits(tensor: Tensor, state: State, whole: TensorType) -> bool:
+    shape = list(whole.shape)
+    if state.window and state.window - 1 <= tensor.shape[KV_AXIS] < shape[KV_AXIS]:
+        shape[KV_AXIS] = tensor.shape[KV_AXIS]
+    return list(tensor.shape) == shape and tensor.dtype is whole.dtype
+
+
+def _padded(tensor: Tensor, whole: TensorType) -> Tensor:
+    if tensor.shape == whole.shape:
+        return tensor
+    padded = tensor.new_zeros(whole.shape)
+    padded[:, :, -tensor.shape[KV_AXIS] :] = tensor
+    return padded

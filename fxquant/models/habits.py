@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fxquant.compat.transformers_rope import restart_length
 from fxquant.config.fields import JsonObject
 from fxquant.errors import InputError
 from fxquant.ir.interpreter import relative_error
@@ -88,6 +89,8 @@ def of_decoder(model: PreTrainedModel) -> JsonObject:
                 "joined": lambda: (run(position_ids=positions, attention_mask=mask).logits, packed()),
             }
         )
+    if length := restart_length(model):
+        habits["restart_length"] = length
     return habits
 
 

@@ -126,7 +126,7 @@ def test_a_growing_cache(library, name, width):
         expected = [torch.cat([old, encode(x)], 2) for old, x in zip(expected, new, strict=True)]
         total = expected[0].shape[2]
         mask = torch.ones(1, 1, fresh, total, dtype=torch.bool).tril(total - fresh)
-        cache = KVCache.resume(layout, past, fresh)
+        cache = KVCache.resume(layout, past, total - fresh, fresh)
         (actual,) = attend(query, *new, mask, cache)
         cache.close()
         past = cache.tensors()
@@ -138,7 +138,7 @@ def test_a_cache_grows_in_place_but_never_under_another_branch(library):
     layout, attend = CacheLayout((Entry(1, 16, torch.float32),) * 2), cached_attention(library)
 
     def extend(past):
-        cache, x = KVCache.resume(layout, past, 1), heads(1, 1, 1, 16)
+        cache, x = KVCache.resume(layout, past, past[0].shape[2], 1), heads(1, 1, 1, 16)
         attend(x, x, x, torch.ones(1, 1, 1, 1, dtype=torch.bool), cache)
         cache.close()
         return cache.tensors()
@@ -158,8 +158,8 @@ def test_misfits_are_refused(library, run):
             run(Attention(), *inputs)
     layout, mask = CacheLayout((Entry(2, 16, torch.float32),) * 2), torch.ones(1, 1, 3, 6, dtype=torch.bool)
     with pytest.raises(InputError, match="cache holds"):
-        KVCache.resume(layout, [x, heads(1, 2, 2, 16)], 3)
+        KVCache.resume(layout, [x, heads(1, 2, 2, 16)], 3, 3)
     with pytest.raises(InputError, match="6 keys"):
-        cached_attention(library)(x, x, x, mask[..., :5], KVCache.resume(layout, [x, x], 3))
+        cached_attention(library)(x, x, x, mask[..., :5], KVCache.resume(layout, [x, x], 3, 3))
     with pytest.raises(InputError, match="do not fit a cache"):
-        cached_attention(library)(x, x, x, mask[..., :4], KVCache.resume(layout, [x, x], 1))
+        cached_attention(library)(x, x, x, mask[..., :4], KVCache.resume(layout, [x, x], 3, 1))

@@ -40,8 +40,8 @@ class OpenCache(nn.Module):
         super().__init__()
         self.layout = layout
 
-    def forward(self, ids: Tensor, past: Sequence[Tensor]) -> KVCache:
-        return KVCache.resume(self.layout, past, ids.shape[1])
+    def forward(self, ids: Tensor, past: Sequence[Tensor], length: int) -> KVCache:
+        return KVCache.resume(self.layout, past, length, ids.shape[1])
 
 
 def close_cache(cache: KVCache, after: object) -> list[Tensor]:
@@ -75,12 +75,12 @@ def _replace(
 
 def _entry(program: Program, append: CacheAppend, cache_dtype: torch.dtype | None) -> Entry | None:
     """How a kernel stores these keys or values, if it can."""
-    (_, _, present), stored, read = append
+    (state, _, present), stored, read = append
     _, heads, _, width = shape_of(read)
     if not heads or not width:
         return None
     if read is present:
-        return Entry(heads, width, cache_dtype or dtype_of(read))
+        return Entry(heads, width, cache_dtype or dtype_of(read), window=state.window)
     rounder = None
     if (stored.target, read.target) == (ops.quantize, ops.dequantize):
         coding = coding_of(program, read)
@@ -91,12 +91,7 @@ def _entry(program: Program, append: CacheAppend, cache_dtype: torch.dtype | Non
         rounder = Rounder.dynamic(grid, 4, width) if is_known else None
     if rounder is None or rounder.span < width:
         return None
-    return Entry(heads, width, dtype_of(present), rounder)
-
-
-def _new_floats(append: CacheAppend) -> fx.Node:
-    """The kernel does any encoding itself."""
-    return append.stored if append.read is append.nodes.present else append.stored.all_input_nodes[0]
+    return Entry(heads, width, dtype_of(present), rounder, state.window)
 
 
 def _take_cache(
@@ -112,7 +107,7 @@ def _take_cache(
         return False
     cache = _open(program, states, CacheLayout(tuple(entries)))
     for call, keys, values in cached:
-        on_new_tokens = call._replace(key=_new_floats(keys), value=_new_floats(values))
+        on_new_tokens = call._replace(key=keys.floats, value=values.floats)  # the kernel does any encoding
         _replace(on_new_tokens, cache, (states.index(keys.nodes), states.index(values.nodes)))
     output = program.output_node
     closed = _untyped(program, program.insert_before(output, close_cache, cache, program.results))
@@ -142,7 +137,7 @@ def _open(program: Program, states: Sequence[StateNodes], layout: CacheLayout) -
         program.replace(size, length if size.args[1] == KV_AXIS else infer_node(program, batch))
     program.modules[OPEN_CACHE] = OpenCache(layout)
     with program.graph.inserting_after(length):
-        return _untyped(program, program.graph.call_module(OPEN_CACHE, (ids, pasts)))
+        return _untyped(program, program.graph.call_module(OPEN_CACHE, (ids, pasts, length)))
 
 
 def _untyped(program: Program, node: fx.Node) -> fx.Node:

@@ -37,10 +37,14 @@ class LoweredCausalLM(DecodingLoop):
     def has_own_steps(self) -> bool:
         return OPEN_CACHE in self.program.modules
 
+    @property
+    def takes_windows(self) -> bool:
+        return self.has_own_steps
+
     def start_decoding(
-        self, past: Sequence[Tensor], fresh: int, steps: int
+        self, past: Sequence[Tensor], fresh: int, steps: int, *, is_bounded: bool
     ) -> contextlib.nullcontext[_NativeDecoding]:
-        return contextlib.nullcontext(_NativeDecoding(self._decoder, past, fresh, steps))
+        return contextlib.nullcontext(_NativeDecoding(self._decoder, past, steps, is_bounded))
 
     def store_state(self, cache: DynamicCache, present: Sequence[Tensor], length: int) -> None:
         super().store_state(cache, present, length)
@@ -79,15 +83,24 @@ def _only_call(program: Program, root: fx.GraphModule) -> fx.Node | None:
 class _NativeDecoding:
     """A `models.decoding.Decoding`. The kernels keep the keys and values; any other state stays tensors."""
 
-    def __init__(self, decoder: _NativeDecoder, past: Sequence[Tensor], fresh: int, steps: int) -> None:
-        self.decoder, self.split = decoder, decoder.split
+    def __init__(self, decoder: _NativeDecoder, past: Sequence[Tensor], steps: int, is_bounded: bool) -> None:
+        self.decoder, self.split, self.is_bounded = decoder, decoder.split, is_bounded
         pairs = list(zip(decoder.states, past, strict=True))
         self.replaced = [tensor for state, tensor in pairs if state.axis is None]
-        appended = [tensor for state, tensor in pairs if state.axis is not None]
-        self.cache = KVCache.resume(decoder.layout, appended, fresh, expected=fresh + min(steps, _FIRST_ROOM))
+        self.appended = [tensor for state, tensor in pairs if state.axis is not None]
+        self.room = min(steps, _FIRST_ROOM)
 
     def prefill(self, inputs: DecoderInputs[Tensor]) -> Tensor:
+        fresh, total = inputs.input_ids.shape[1], inputs.attention_mask.shape[1]
+        self.cache = KVCache.resume(
+            self.decoder.layout, self.appended, total - fresh, fresh, fresh + self.room
+        )
+        self.appended = []
         return self._step(inputs.input_ids, self.split.context(*inputs))
+
+    def _slide(self) -> None:
+        if self.is_bounded:
+            self.cache.slide()
 
     def _step(self, ids: Tensor, context: Context) -> Tensor:
         logits, *self.replaced = self.split.body(ids, self.cache, *self.replaced, *context)
@@ -100,6 +113,7 @@ class _NativeDecoding:
 
     def _one_by_one(self, tokens: Tensor, runs: Iterable[list[Context]]) -> Iterator[Tensor]:
         for contexts in runs:
+            self._slide()
             for context in contexts:
                 self.cache.open(1)
                 yield self._step(tokens, context)
@@ -107,6 +121,7 @@ class _NativeDecoding:
     def _prepared(self, tokens: Tensor, runs: Iterable[list[Context]]) -> Iterator[Tensor]:
         cache, function, arguments, results = self.cache, self.decoder.function, self.decoder.arguments, None
         for contexts in runs:
+            self._slide()
             cache.open(len(contexts))  # it must not move under the prepared calls
             calls, length = [], cache.length
             for context in contexts:
@@ -121,6 +136,7 @@ class _NativeDecoding:
                 yield logits
 
     def state(self) -> tuple[list[Tensor], int]:
+        self._slide()
         appended, replaced = iter(self.cache.tensors()), iter(self.replaced)
         return [
             next(replaced if s.axis is None else appended) for s in self.decoder.states

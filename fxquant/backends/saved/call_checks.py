@@ -52,12 +52,14 @@ def _has_whole_state(program: Program) -> bool:
     signature = program.signature
     _, pasts = signature.split_state(signature.inputs)
     cached = collections.Counter((s.layer, s.kind) for s in signature.states if s.axis is not None)
+    windows = {(s.layer, s.window) for s in signature.states}
     return (
         not (signature.writes or signature.layouts)
         and len(signature.states) == len(pasts) <= len(program.outputs)
         and all(isinstance(output, fx.Node) for output in program.outputs)
         and all(map(_is_state, signature.states, pasts))
         and all(cached[layer, "key"] == cached[layer, "value"] == 1 for layer, _ in cached)
+        and len(windows) == len(dict(windows))
     )
 
 
@@ -67,7 +69,7 @@ def _is_state(state: State, past: Input) -> bool:
     if state.kind in ("key", "value"):
         fits = state.axis == 2 and len(past.dims) == 4 and varying == [0, 2]
     else:
-        fits = state.axis is None and varying == [0]
+        fits = state.axis is None and state.window is None and varying == [0]
     return fits and state.name == past.name
 
 

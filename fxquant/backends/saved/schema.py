@@ -112,6 +112,7 @@ class State(Part):
     layer: Annotated[int, Field(ge=0, lt=limits.CONFIG_COUNT)]
     kind: StateKind
     axis: Annotated[int, Field(ge=1)] | None
+    window: Annotated[int, Field(ge=2, le=limits.ELEMENTS)] | None = None
 
 
 class Guard(Part):

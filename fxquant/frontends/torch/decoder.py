@@ -20,7 +20,7 @@ from transformers import DynamicCache, PreTrainedModel
 from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
-from fxquant.frontends.torch import blame, guarding, loops, probes, recurrences, tracing
+from fxquant.frontends.torch import blame, branches, guarding, loops, probes, recurrences, tracing
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
 from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
@@ -31,6 +31,7 @@ from fxquant.runs.progress import progress
 # (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
 _TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
 _CHECKED = [(1, 1, 0), (1, 1, 5), (3, 9, 0), _SECOND]
+_LONGEST_WINDOW = 1 << 14  # trying one takes a cache of its length
 
 
 class _UnknownStateError(Exception):
@@ -105,7 +106,7 @@ def _find_state(model: PreTrainedModel) -> dict[State, Input]:
     if not transformers_api.takes_dynamic_cache(model) or not (argument := cache_argument(model)):
         raise TypeError("it takes no DynamicCache")
     cache, ids = transformers_cache.plain_cache(model.config), hugging_face.sample_tokens(model, 2, 5)
-    with recurrences.substituted(model), tracing.shapes_only(ids.is_meta):
+    with recurrences.substituted(model), branches.all_arms(model), tracing.shapes_only(ids.is_meta):
         model(input_ids=ids, use_cache=True, **{argument: cache})
     found, seen = {}, Counter[transformers_cache.Place]()
     for (layer, kind), tensor in transformers_cache.contents(cache):
@@ -240,7 +241,33 @@ class _Decoder:
         if program.device.type != "meta":
             self._settle_sizes(program, exported)
             program.metadata.habits = habits.of_decoder(self.model)
+            self._settle_windows(program)
         return program
+
+    def _settle_windows(self, program: Program) -> None:
+        """The state gets the windows of the model's own cache, where the model's masks apply them too."""
+        states, windows = self.signature.states, transformers_cache.windows_of(self.model.config)
+        for window in sorted(set(windows.values())):
+            own = [state for state in states if state.axis and windows.get(state.layer) == window]
+            if own and 1 < window <= _LONGEST_WINDOW and self._ignores(own, window):
+                states = tuple(dataclasses.replace(s, window=window) if s in own else s for s in states)
+            elif own:
+                detail = f"it keeps every token, as none was seen to leave the window of {window}"
+                program.events.append(Event("capture", "note", "the cache", detail))
+        program.signature = dataclasses.replace(program.signature, states=states)
+
+    def _ignores(self, states: Sequence[State], window: int) -> bool:
+        """Whether a token's logits are the same whatever these states hold of the token `window` before it."""
+        inputs = self._inputs(_sizes(1, 1, window))
+        _, past = self.signature.split_state(inputs)
+        try:
+            before = self.flat.trial(inputs)[0]
+        except Exception:  # its table of positions is no longer
+            return False
+        for state, tensor in zip(self.signature.states, past, strict=True):
+            if state in states:
+                tensor[:, :, 0] = 0 if state.kind == "key" else 1000
+        return not relative_error([self.flat.trial(inputs)[0]], [before])
 
     def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:
         inputs_at = functools.partial(self._inputs, padded=True)

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
-from fxquant.frontends.torch import blame, recurrences
+from fxquant.frontends.torch import blame, branches, recurrences
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.program import Origin, Program, attribute_name
@@ -145,6 +145,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
             quiet(),
             lean(),
             recurrences.substituted(flat.model),
+            branches.all_arms(flat.model),
             torch_api.without_solving_guards(),
             torch_api.without_fake_tensor_cache() if any(dynamic) else contextlib.nullcontext(),
         ):

@@ -37,7 +37,8 @@ sight find_sight(const attend_step *s, int64_t batch, int64_t head, int64_t row)
     int64_t token = row / s->group, keys = s->past + s->fresh;
     sight seen = {0, s->causal ? MIN(token + 1, keys) : keys, s->mask_kind != MASK_FLOAT, NULL};
     if (s->mask_kind != MASK_NONE)
-        seen.mask = element_at(&s->mask, batch, head * s->group + row % s->group, token);
+        seen.mask = element_at(&s->mask, batch, head * s->group + row % s->group, token) +
+                    s->dropped * element_size(s->mask.type);
     if (s->mask_kind == MASK_BOOL) {
         const char *end = seen.mask + seen.stop, *open = memchr(seen.mask, 1, seen.stop);
         const char *close = open ? memchr(open, 0, end - open) : NULL;

@@ -191,6 +191,7 @@ typedef struct {
     int64_t rotary; /* leading channels that RoPE turns */
     int64_t mask_kind;
     operand mask;
+    int64_t dropped; /* the keys before the cache's first, which the mask still covers */
     int64_t append; /* zero when the caches are simply the key and value tensors */
     cache keys;
     cache values;
