@@ -9,7 +9,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.backends import gpu
-from fxquant.backends.lowering import torch_kernels
+from fxquant.backends.lowering import hardware
 from fxquant.kernels import build
 
 
@@ -71,15 +71,13 @@ def test_a_cpu_without_avx2_gets_the_portable_kernels(monkeypatch):
         ("w4a16", "_weight_int4pack_mm"),
         ("gguf-q4_0", "_weight_int4pack_mm"),
         ("gguf-q4_1", "_weight_int4pack_mm"),
-        ("fp8", "_scaled_mm"),
-        ("fp8-dynamic", "_scaled_mm"),
     ],
 )
-def test_the_gpu_lowering_on_the_cpu_forms_of_its_kernels(monkeypatch, scheme, kernel):
-    monkeypatch.setattr(torch_kernels, "_multiplies_int8", lambda device: True)
-    monkeypatch.setattr(torch_kernels, "_multiplies_fp8", lambda device: True)
+def test_pytorchs_kernels_on_a_gpu_without_triton(monkeypatch, scheme, kernel):
+    monkeypatch.setattr(hardware, "products_of", lambda device: hardware.Products(int4=True, int8=True))
     quantized = quantized_mlp(scheme)
-    lowered = gpu.GpuTarget().lower(quantized, round_activations=False)
+    with pytest.warns(fq.FxQuantWarning, match="Triton is not installed"):
+        lowered = gpu.GpuTarget().lower(quantized, round_activations=False)
     assert [kernel in detail for detail in details(lowered)] == [True, True]
     for rows in (1, 40):
         assert zoo.error(lowered, quantized, torch.randn(rows, 128)) < 2e-3

@@ -7,26 +7,20 @@ that tensor gets the frozen graph's layout, and the views are left to PyTorch, w
 from __future__ import annotations
 
 import contextlib
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxquant.compat import torch_api
+from fxquant.backends.lowering.strides import base_of, is_view, seen_values
 from fxquant.ir.layers import kind_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
-from fxquant.ir.types import SAMPLES, infer_node, is_float, is_tensor, rank_of, samples_of
+from fxquant.ir.types import SAMPLES, infer_node, is_float, rank_of, samples_of
 
 Order = tuple[int, ...]  # axes, outermost first
 
-_READ_STRIDES = (
-    *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
-    *(aten.view, aten.view_as, aten._unsafe_view, aten.view_as_complex, aten.view_as_complex_copy),
-    *(aten.sym_stride, aten.sym_storage_offset),
-)
 _VOLUME_POOLS = (aten.max_pool3d.default, aten.max_pool3d_with_indices.default)
 _MAX_POOLS = (
     *(aten.max_pool1d.default, aten.max_pool1d_with_indices.default),
@@ -47,26 +41,9 @@ def laid_out(x: Tensor, order: Order, image: Tensor | None = None, other_order: 
     return dense.view(-1).view(dense.shape).permute([order.index(axis) for axis in range(len(order))])
 
 
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return torch_api.returns_view(node.target)
-
-
-def _seen(program: Program) -> list[tuple[fx.Node, fx.Node]]:
-    """(reader, value), the results first. The branches of a `cond` may hold any operator."""
-    pairs = [(program.output_node, result) for result in program.results]
-    for node in program.graph.nodes:
-        if getattr(node.target, "overloadpacket", None) in _READ_STRIDES:
-            pairs.append((node, node.args[0]))
-        elif node.target is torch.ops.higher_order.cond:
-            pairs += [(node, operand) for operand in node.args[3]]
-    return [(reader, value) for reader, value in pairs if is_tensor(value)]
-
-
 def expose(program: Program) -> None:
     """Runs before any node is made native."""
-    pairs = _seen(program)
+    pairs = seen_values(program)
     if program.signature.is_causal_lm:
         # Logits are always contiguous, so their last views need not cut a partition.
         output, logits = pairs.pop(0)
@@ -77,13 +54,13 @@ def expose(program: Program) -> None:
         if kind_of(node) or after_layers.intersection(node.all_input_nodes):
             after_layers.add(node)
     seen = [(reader, value) for reader, value in pairs if value in after_layers]
-    bases = {value: _base(value) for _, value in seen}
+    bases = {value: base_of(value) for _, value in seen}
     orders = _Orders(program, [base for base in bases.values() if base in after_layers])
     copies: dict[fx.Node, fx.Node] = {}
 
     def exposed(node: fx.Node) -> fx.Node:
         if node not in copies:
-            if _is_view(node):
+            if is_view(node):
                 source = exposed(node.all_input_nodes[0])
                 with program.graph.inserting_after(max(source, node)):
                     copies[node] = program.graph.node_copy(node)
@@ -98,12 +75,6 @@ def expose(program: Program) -> None:
         if bases[value] in after_layers:
             reader.replace_input_with(value, exposed(value))
     program.prune()
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while _is_view(node):
-        node = node.all_input_nodes[0]
-    return node
 
 
 class _Orders:

@@ -1,12 +1,15 @@
-"""Lowers a frozen program on a CUDA or ROCm device onto PyTorch's own matrix kernels."""
+"""Lowers a frozen program on a CUDA or ROCm device, onto our Triton kernels and PyTorch's low-precision products."""
 
 from __future__ import annotations
 
 import torch
 
+from fxquant import triton_kernels
 from fxquant.backends import lowering
+from fxquant.backends.gpu import rounding
 from fxquant.backends.lowering import torch_kernels
 from fxquant.backends.lowering.target import KernelTarget
+from fxquant.errors import warn
 from fxquant.ir.program import Program
 
 
@@ -16,8 +19,15 @@ class GpuTarget(KernelTarget):
 
     @torch.no_grad()
     def lower_program(self, frozen: Program, *, round_activations: bool = True) -> Program:
-        """`round_activations` allows the 4-bit kernel, which computes in bfloat16 whatever the model's type."""
+        """`round_activations` allows PyTorch's 4-bit kernel as a fallback. It computes in bfloat16, scales included."""
         program = lowering.working_copy(frozen)
+        if triton_kernels.runs_on(program.device):
+            from fxquant.backends.gpu import layers  # imports Triton
+
+            layers.select(program)
+            rounding.select(program)
+        else:
+            warn("Triton is not installed, so the model runs on PyTorch's slower kernels.")
         torch_kernels.replace_layers(program, round_activations=round_activations)
         lowering.report_simulations(program)
         lowering.own_codes(program)

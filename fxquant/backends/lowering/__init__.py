@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxquant.compat.torch_api import operator_name
 from fxquant.errors import InputError, warn
@@ -21,7 +21,7 @@ from fxquant.ir.layers import (
     weight_of,
 )
 from fxquant.ir.program import Event, Outcome, Program
-from fxquant.ir.types import SAMPLES, infer_types
+from fxquant.ir.types import SAMPLES, infer_types, samples_of
 from fxquant.models import module_state
 from fxquant.numerics.grid import Grid, QParams
 
@@ -82,6 +82,23 @@ def rounded_input(program: Program, x: fx.node.Argument) -> RoundedInput | None:
     return RoundedInput(
         grid_of(x), params_of(program, x), source.all_input_nodes[0] if is_pair else None, source
     )
+
+
+def call_before(
+    program: Program, place: fx.Node, module: nn.Module, arguments: tuple[fx.node.Argument, ...]
+) -> fx.Node:
+    name = f"kernel_{place.name}"
+    program.modules[name] = module
+    with program.graph.inserting_before(place):
+        return program.graph.call_module(name, arguments)
+
+
+def call_instead(
+    program: Program, node: fx.Node, module: nn.Module, arguments: tuple[fx.node.Argument, ...]
+) -> None:
+    call = call_before(program, node, module, arguments)
+    SAMPLES.set(call, samples_of(node))
+    program.replace(node, call)
 
 
 def record(program: Program, layer: fx.Node, outcome: Outcome, detail: str) -> None:

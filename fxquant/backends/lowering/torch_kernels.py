@@ -1,7 +1,4 @@
-"""Linear layers on PyTorch's own int8, int4 and FP8 matrix kernels.
-
-This is the whole lowering on a GPU, and the fallback on a CPU for which our kernels cannot be built.
-"""
+"""Linear layers on PyTorch's own int8 and int4 matrix kernels: the fallback where ours cannot be built."""
 
 from __future__ import annotations
 
@@ -11,18 +8,26 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from fxquant.backends.lowering import RoundedInput, codes_name, record, rounded_input
+from fxquant.backends.lowering import (
+    REPORTED,
+    RoundedInput,
+    call_instead,
+    codes_name,
+    hardware,
+    record,
+    rounded_input,
+)
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import SAMPLES, dtype_of, rank_of, samples_of
+from fxquant.ir.types import dtype_of, rank_of
 from fxquant.kernels.layout import C
 from fxquant.models.frozen_source import Readers
 from fxquant.numerics import packing
 from fxquant.numerics.fitting import fit
-from fxquant.numerics.grid import Grid, QParams, dequantize, quantize
+from fxquant.numerics.grid import Grid, dequantize, quantize
 from fxquant.numerics.tensor import QuantizedTensor
 
 # Up to here a weight-only kernel beats unpacking the weights for a float product.
@@ -68,29 +73,21 @@ class _Kernel(_Holder):
         raise NotImplementedError
 
 
-class _Rounding(_Kernel):
+class Int8Product(_Kernel):
     """Quantizes its input for each token, or statically for the whole tensor."""
+
+    kernel = "torch._int_mm"
 
     def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: RoundedInput) -> None:
         super().__init__(weight, dtype)
         self.codes, self.scales = nn.Buffer(weight.codes().clone()), nn.Buffer(_row_scales(weight))
+        self.sums = nn.Buffer(self.codes.sum(1, dtype=torch.float32))
         self.params = rounded.params
         self.grid = rounded.grid if rounded.params else Grid(**{**vars(rounded.grid), "axes": (-1,)})
 
-    def round(self, rows: Tensor) -> tuple[Tensor, QParams]:
-        params = self.params.map(lambda part: part.to(rows.device)) if self.params else fit(rows, self.grid)
-        return quantize(rows, self.grid, params), params
-
-
-class Int8Product(_Rounding):
-    kernel = "torch._int_mm"
-
-    def __init__(self, weight: QuantizedTensor, dtype: torch.dtype, rounded: RoundedInput) -> None:
-        super().__init__(weight, dtype, rounded)
-        self.sums = nn.Buffer(self.codes.sum(1, dtype=torch.float32))
-
     def product(self, rows: Tensor) -> Tensor:
-        codes, params = self.round(rows)
+        params = self.params or fit(rows, self.grid)
+        codes = quantize(rows, self.grid, params)
         scale, zero, _ = params.affine(self.grid)
         if codes.dtype is torch.uint8 and zero is not None:
             codes, zero = (codes ^ 128).view(torch.int8), zero - 128
@@ -98,25 +95,6 @@ class Int8Product(_Rounding):
         padded = functional.pad(codes, (0, 0, 0, max(32 - len(rows), 0))) if rows.is_cuda else codes
         sums = torch_api.int_mm(padded, self.codes.T)[: len(rows)].float()
         return (sums if zero is None else sums - zero * self.sums) * scale * self.scales
-
-
-class Float8Product(_Rounding):
-    kernel = "torch._scaled_mm"
-
-    def product(self, rows: Tensor) -> Tensor:
-        codes, params = self.round(rows)
-        # ROCm's FP8 has no negative zero and half the value for the same bits.
-        kind, unit = (torch.float8_e4m3fnuz, 2.0) if _uses_fnuz(rows.device) else (torch.float8_e4m3fn, 1.0)
-        left, right = (part if unit == 1 else part * (part != 128) for part in (codes, self.codes))
-        one = torch.full((), unit, device=rows.device)
-        sums = torch_api.scaled_mm(left.view(kind), right.view(kind).T, one, one, out_dtype=torch.float32)
-        return sums * params.affine(self.grid).scale * self.scales
-
-
-def _uses_fnuz(device: torch.device) -> bool:
-    return device.type == "cuda" and "gfx94" in getattr(
-        torch.cuda.get_device_properties(device), "gcnArchName", ""
-    )
 
 
 class Int8Weights(_Kernel):
@@ -205,16 +183,6 @@ class PackedRows(_Holder):
         return dequantize(codes, weight.grid, params, self.dtype).reshape(*indices.shape, weight.shape[1])
 
 
-def _multiplies_int8(device: torch.device) -> bool:
-    return device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_vnni"))
-
-
-def _multiplies_fp8(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    return torch.cuda.get_device_capability(device) >= ((9, 4) if torch.version.hip else (8, 9))
-
-
 def _choose(
     program: Program, node: fx.Node, weight: QuantizedTensor, may_round: bool
 ) -> tuple[_Kernel, fx.node.Argument] | None:
@@ -222,22 +190,21 @@ def _choose(
     x, grid, dtype, device = node.args[0], weight.grid, dtype_of(node), program.device
     if len(weight.shape) != 2 or any(size % 16 for size in weight.shape) or dtype is torch.float64:
         return None
+    products = hardware.products_of(device)
     by_row, rounded = _has_row_scales(weight), rounded_input(program, x)
     if by_row and rounded and rounded.floats is not None and not rounded.grid.float_offset:
         inputs = rounded.grid
         by_token = inputs.scope == "token" and [axis % rank_of(x) for axis in inputs.axes] == [rank_of(x) - 1]
         if (inputs.scope == "tensor") if rounded.params else by_token:
             is_integer = inputs.format.is_integer and inputs.format.bits <= 8
-            if grid.element is Dtype.int8 and is_integer and _multiplies_int8(device):
+            if grid.element is Dtype.int8 and is_integer and products.int8:
                 return Int8Product(weight, dtype, rounded), rounded.floats
-            if grid.element is inputs.element is Dtype.fp8_e4m3 and _multiplies_fp8(device):
-                return Float8Product(weight, dtype, rounded), rounded.floats
     if by_row and grid.element is Dtype.int8:
         return Int8Weights(weight, dtype), x
     is_int4 = grid.element in (Dtype.int4, Dtype.uint4) and grid.scope == "group" and grid.axes[0] % 2 == 1
     if not is_int4 or grid.group_size not in _INT4_GROUPS or weight.shape[1] % grid.group_size:
         return None
-    if device.type == "cuda" and not (may_round and torch.cuda.get_device_capability(device) >= (8, 0)):
+    if not products.int4 or (device.type == "cuda" and not may_round):
         return None
     return Int4Weights(weight, dtype, torch.bfloat16 if may_round else torch.float32), x
 
@@ -245,19 +212,15 @@ def _choose(
 def _install(
     program: Program, node: fx.Node, module: _Holder, arguments: tuple[fx.node.Argument, ...], detail: str
 ) -> None:
-    name = f"kernel_{len(program.modules)}"
-    program.modules[name], module.name = module, codes_name(node)
+    module.name = codes_name(node)
     record(program, node, "kernel", detail)
-    with program.graph.inserting_before(node):
-        call = program.graph.call_module(name, arguments)
-    SAMPLES.set(call, samples_of(node))
-    program.replace(node, call)
+    call_instead(program, node, module, arguments)
 
 
 def replace_layers(program: Program, *, round_activations: bool) -> None:
     for node in program.calls(aten.linear.default, aten.embedding.default):
         weight = quantized_weight(program, weight_of(node))
-        if weight is None:
+        if weight is None or REPORTED.get(node):
             continue
         label = weight.grid.describe()
         if node.target is aten.embedding.default:

@@ -1,0 +1,290 @@
+"""Products of float rows with packed matrices.
+
+No kernel converts an integer to a float, which would take longer than reading the weights does. A code's bits, masked
+in place, already are a subnormal float32, and one product makes that the element.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fxquant.triton_kernels.packed import PackedMatrix
+
+_UNIT = tl.constexpr(2.0**-23)  # `_raw` times `_factor` is an element times this
+_PROGRAMS = 512  # enough to fill a large GPU
+
+
+@triton.jit
+def _raw(
+    words: tl.tensor, plane: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A plane's codes as tiny floats, and their factor. Signed integers are raised to start at zero."""
+    if EXPONENT:
+        fields = (words << (32 - BITS - plane * BITS)) >> (8 - EXPONENT)
+        fields &= -(1 << 31) | (((1 << (BITS - 1)) - 1) << (24 + EXPONENT - BITS))
+        power = 105 - (1 << EXPONENT) // 2
+    else:
+        shift = plane * BITS // 24 * 12  # a float32 is linear in its lowest 24 bits
+        bit = plane * BITS - shift
+        fields = (words >> shift) & (((1 << BITS) - 1) << bit)
+        if SIGNED:
+            fields ^= 1 << (bit + BITS - 1)
+        power = 126 - bit
+    return fields.to(tl.float32, bitcast=True), tl.cast((power + 127) << 23, tl.float32, bitcast=True)
+
+
+@triton.jit
+def _parameters(
+    scales: tl.tensor, zeros: tl.tensor, offsets: tl.tensor, row: tl.tensor, word: tl.tensor, mask: tl.tensor,
+    rows: tl.tensor, BITS: tl.constexpr, SIGNED: tl.constexpr, GROUP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The scale, zero point and offset of each row at each word."""
+    index = row + (word // (GROUP * BITS // 32) * rows if GROUP else word * 0)
+    zero = 2.0 ** (BITS - 1) if SIGNED else 0.0
+    if zeros is not None:
+        zero += tl.load(zeros + index, mask=mask, other=0).to(tl.float32)
+    offset = 0.0 if offsets is None else tl.load(offsets + index, mask=mask, other=0.0).to(tl.float32)
+    return tl.load(scales + index, mask=mask, other=0.0).to(tl.float32), zero, offset
+
+
+@triton.jit
+def _weights(
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, offsets: tl.tensor, row: tl.tensor,
+    is_row: tl.tensor, start: tl.tensor, rows: tl.tensor, depth: tl.tensor, length: tl.tensor,
+    BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The values in WORDS words of each row, exactly as the simulation has them."""
+    WIDTH: tl.constexpr = row.shape[0]
+    word = start + tl.arange(0, WORDS)[None, :]
+    codes = tl.load(words + row.to(tl.int64) * length + word, mask=is_row & (word < length), other=0)
+    first = start + tl.arange(0, WORDS // SPAN)[None, :] * SPAN
+    mask = is_row & (first * (32 // BITS) < depth)
+    scale, zero, offset = _parameters(scales, zeros, offsets, row, first, mask, rows, BITS, SIGNED, GROUP)
+    planes = tl.arange(0, 32 // BITS)[None, None, :, None]
+    raw, factor = _raw(tl.reshape(codes, (WIDTH, WORDS // SPAN, 1, SPAN)), planes, BITS, EXPONENT, SIGNED)
+    if zeros is not None:
+        zero = zero[:, :, None, None]
+    values = (raw * factor - zero * _UNIT) * (scale * (1 / _UNIT))[:, :, None, None]
+    if offsets is not None:
+        values += offset[:, :, None, None]
+    return tl.reshape(values, (WIDTH, WORDS * 32 // BITS))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _row_product(
+    x: tl.tensor, y: tl.tensor, bias: tl.tensor, ends: tl.tensor, words: tl.tensor, scales: tl.tensor,
+    zeros: tl.tensor, offsets: tl.tensor, count: tl.tensor, width: tl.tensor, experts: tl.tensor,
+    depth: tl.tensor, length: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr,
+    GROUP: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One input row times WIDTH rows of weights, in float32. A thread sums RUN words of each before it scales them."""
+    RUN: tl.constexpr = SPAN if GROUP and SPAN < 4 else 4
+    m = tl.program_id(0) % count
+    n = tl.program_id(0) // count * WIDTH + tl.arange(0, WIDTH)
+    row, is_row = n[:, None], n[:, None] < width
+    x += m.to(tl.int64) * depth
+    if ends is not None:
+        e = tl.arange(0, EXPERTS)
+        expert = tl.sum((tl.load(ends + e, mask=e < experts, other=count) <= m).to(tl.int32))
+        if expert == experts:
+            return
+        row += expert * width
+    words += row.to(tl.int64) * length
+    total = tl.zeros((WIDTH, WORDS // RUN), tl.float32)
+    for start in range(0, length, WORDS):
+        word = start + tl.arange(0, WORDS)[None, :]
+        # What a masked load leaves meets inputs of zero, and any bits make a finite float.
+        codes = tl.load(words + word, mask=is_row & (word < length), eviction_policy="evict_first")
+        first = start + tl.arange(0, WORDS // RUN)[None, :] * RUN
+        mask = is_row & (first // SPAN * (SPAN * 32 // BITS) < depth)
+        scale, zero, offset = _parameters(
+            scales, zeros, offsets, row, first, mask, width * experts, BITS, SIGNED, GROUP
+        )
+        k = word // SPAN * (SPAN * 32 // BITS) + word % SPAN
+        peak, sums = tl.zeros((1, WORDS), tl.float32), tl.zeros((1, WORDS), tl.float32)
+        for plane in tl.static_range(32 // BITS):
+            inputs = tl.load(x + k + plane * SPAN, mask=k + plane * SPAN < depth, other=0.0).to(tl.float32)
+            peak, sums = tl.maximum(peak, tl.abs(inputs)), sums + inputs
+        # The inputs take the factor in place of the many codes. Brought to about 1 first, they cannot overflow.
+        exponent = tl.clamp(peak, 2.0**-126, 2.0**104).to(tl.int32, bitcast=True) & 0x7F800000
+        inverse = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+        products = tl.zeros((WIDTH, WORDS), tl.float32)
+        for plane in tl.static_range(32 // BITS):
+            inputs = tl.load(x + k + plane * SPAN, mask=k + plane * SPAN < depth, other=0.0).to(tl.float32)
+            raw, factor = _raw(codes, plane, BITS, EXPONENT, SIGNED)
+            products += raw * (inputs * inverse * factor)
+        products *= exponent.to(tl.float32, bitcast=True) * (1 / _UNIT)
+        product = tl.sum(tl.reshape(products, (WIDTH, WORDS // RUN, RUN)), 2)
+        input_sum = tl.sum(tl.reshape(sums, (1, WORDS // RUN, RUN)), 2)
+        total += (product - zero * input_sum) * scale
+        if offsets is not None:
+            total += offset * input_sum
+    result = tl.sum(total, 1)
+    if bias is not None:
+        result += tl.load(bias + n, mask=n < width)
+    tl.store(y + m.to(tl.int64) * width + n, result, mask=n < width)
+
+
+@triton.jit
+def _expert_tile(
+    ends: tl.tensor, experts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The expert, first row and end of a tile, where each expert's rows start a new one. Spare tiles are empty."""
+    e = tl.arange(0, EXPERTS)
+    stops = tl.load(ends + e, mask=e < experts, other=0).to(tl.int32)
+    starts = tl.load(ends + e - 1, mask=(e > 0) & (e < experts), other=0).to(tl.int32)
+    tiles = tl.cdiv(stops - starts, ROWS)
+    own = tile - (tl.cumsum(tiles, 0) - tiles)
+    is_here = (own >= 0) & (own < tiles)
+    return tl.sum(e * is_here), tl.sum((starts + own * ROWS) * is_here), tl.sum(stops * is_here)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _tile_product(
+    x: tl.tensor, y: tl.tensor, bias: tl.tensor, ends: tl.tensor, words: tl.tensor, scales: tl.tensor,
+    zeros: tl.tensor, offsets: tl.tensor, count: tl.tensor, width: tl.tensor, experts: tl.tensor,
+    depth: tl.tensor, length: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr,
+    GROUP: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, WORDS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """ROWS input rows times WIDTH rows of weights, on the matrix units. Each split of the depth has its own output."""
+    expert, first, end = 0, tl.program_id(0) * ROWS, count
+    if ends is not None:
+        expert, first, end = _expert_tile(ends, experts, tl.program_id(0), EXPERTS, ROWS)
+        if first == end:
+            return
+    m = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    n = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[:, None]
+    total = tl.zeros((WIDTH, ROWS), tl.float32)
+    for step in range(tl.program_id(2), tl.cdiv(length, WORDS), tl.num_programs(2)):
+        weights = _weights(
+            words, scales, zeros, offsets, n + expert * width, n < width, step * WORDS, width * experts, depth, length,
+            BITS, EXPONENT, SIGNED, GROUP, SPAN, WORDS,
+        )  # fmt: skip
+        k = step * (WORDS * 32 // BITS) + tl.arange(0, WORDS * 32 // BITS)[:, None]
+        inputs = tl.load(x + m * depth + k, mask=(m < end) & (k < depth), other=0.0)
+        total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + n, mask=n < width)
+    tl.store(y + (tl.program_id(2) * count + m) * width + n, total, mask=(m < end) & (n < width))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _decode(
+    y: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, offsets: tl.tensor, rows: tl.tensor,
+    depth: tl.tensor, length: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr,
+    GROUP: tl.constexpr, SPAN: tl.constexpr, WIDTH: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[:, None]
+    start = tl.program_id(1) * WORDS
+    weights = _weights(
+        words, scales, zeros, offsets, n, n < rows, start, rows, depth, length,
+        BITS, EXPONENT, SIGNED, GROUP, SPAN, WORDS,
+    )  # fmt: skip
+    k = start * (32 // BITS) + tl.arange(0, WORDS * 32 // BITS)[None, :]
+    tl.store(y + n.to(tl.int64) * depth + k, weights, mask=(n < rows) & (k < depth))
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _finish(
+    sums: tl.tensor, y: tl.tensor, bias: tl.tensor, row_scales: tl.tensor, row_zeros: tl.tensor,
+    scales: tl.tensor, code_sums: tl.tensor, count: tl.tensor, width: tl.tensor, splits: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    m, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(sums + m * width + n, mask=n < width)
+    for split in range(1, splits):
+        total += tl.load(sums + (split * count + m) * width + n, mask=n < width)
+    if row_zeros is not None:
+        total -= tl.load(row_zeros + m).to(tl.int32) * tl.load(code_sums + n, mask=n < width)
+    result = total.to(tl.float32)
+    if scales is not None:
+        result *= tl.load(row_scales + m) * tl.load(scales + n, mask=n < width).to(tl.float32)
+    if bias is not None:
+        result += tl.load(bias + n, mask=n < width)
+    tl.store(y + m * width + n, result, mask=n < width)
+
+
+def _operands(
+    x: Tensor, y: Tensor, matrix: PackedMatrix, bias: Tensor | None, ends: Tensor | None
+) -> tuple[object, ...]:
+    experts = 1 if ends is None else len(ends)
+    sizes = (len(x), y.shape[-1], experts, matrix.depth, matrix.words.shape[1])
+    return (x, y, bias, ends, *matrix[:4], *sizes, *matrix.layout, triton.next_power_of_2(experts))
+
+
+def _output(x: Tensor, matrix: PackedMatrix, ends: Tensor | None) -> Tensor:
+    if ends is None:
+        return x.new_empty(len(x), len(matrix.words))
+    return x.new_zeros(len(x), len(matrix.words) // len(ends))  # for the rows that go to no expert
+
+
+def row_product(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None = None,
+    ends: Tensor | None = None,
+    width: int = 8,
+    warps: int = 4,
+    stages: int = 1,
+) -> Tensor:
+    """For very few rows of contiguous `x`. With `ends`, the matrix stacks experts, and e has the rows up to ends[e]."""
+    y = _output(x, matrix, ends)
+    grid = (len(x) * triton.cdiv(y.shape[1], width),)
+    _row_product[grid](
+        *_operands(x, y, matrix, bias, ends), width, 128 * warps, num_warps=warps, num_stages=stages
+    )
+    return y
+
+
+def tile_product(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None = None,
+    ends: Tensor | None = None,
+    width: int = 64,
+    warps: int = 4,
+    stages: int = 3,
+    programs: int = _PROGRAMS,
+    words: int = 16,
+) -> Tensor:
+    """As `row_product`, for more rows. The depth is split where the tiles alone would leave the GPU idle."""
+    y, experts = _output(x, matrix, ends), 1 if ends is None else len(ends)
+    rows = min(max(triton.next_power_of_2(len(x) // experts), 16), 64)
+    tiles = (triton.cdiv(len(x), rows) + min(experts, len(x)) - 1, triton.cdiv(y.shape[1], width))
+    steps = triton.cdiv(matrix.words.shape[1], words)
+    splits = 1 if ends is not None else max(min(programs // (tiles[0] * tiles[1]), steps // 4), 1)
+    sums = y if splits == 1 else x.new_empty(splits, *y.shape, dtype=torch.float32)
+    operands = _operands(x, sums, matrix, bias if splits == 1 else None, ends)
+    _tile_product[(*tiles, splits)](*operands, width, words, rows, num_warps=warps, num_stages=stages)
+    return y if splits == 1 else finish(sums, y.dtype, bias)
+
+
+def decode(matrix: PackedMatrix, dtype: torch.dtype, width: int = 32, words: int = 32) -> Tensor:
+    rows, length = matrix.words.shape
+    y = matrix.words.new_empty(rows, matrix.depth, dtype=dtype)
+    sizes = (rows, matrix.depth, length)
+    _decode[(triton.cdiv(rows, width), triton.cdiv(length, words))](
+        y, *matrix[:4], *sizes, *matrix.layout, width, words
+    )
+    return y
+
+
+def finish(
+    sums: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    row_scales: Tensor | None = None,
+    scales: Tensor | None = None,
+    row_zeros: Tensor | None = None,
+    code_sums: Tensor | None = None,
+) -> Tensor:
+    """(The sum of the [splits, rows, width] `sums` - row_zeros * code_sums) * row_scales * scales + bias"""
+    y = sums.new_empty(sums.shape[1:], dtype=dtype)
+    grid = (len(y), triton.cdiv(y.shape[1], 1024))
+    _finish[grid](sums, y, bias, row_scales, row_zeros, scales, code_sums, *y.shape, len(sums), 1024)
+    return y
