@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.compat.precision import full_precision
+
 
 @contextlib.contextmanager
 def plain_modes() -> Iterator[None]:
-    """No inference mode, gradients or autocast, and float32 on the CPU by default. It is a decorator too."""
+    """No inference mode, gradients, autocast or TF32, and float32 on the CPU by default. It is a decorator too."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(full_precision())
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
