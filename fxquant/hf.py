@@ -17,7 +17,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from fxquant.api.outputs import lower, model_of
-from fxquant.api.workflow import Device, checked_device
 from fxquant.backends import saved
 from fxquant.backends.saved import companions, fetching
 from fxquant.compat import transformers_api
@@ -26,6 +25,7 @@ from fxquant.errors import LoadError
 from fxquant.ir.program import Program
 from fxquant.libraries import peft
 from fxquant.models import hub, pretrained, side_files
+from fxquant.runs.devices import AUTO, Device, resolve_device
 from fxquant.runs.modes import plain_modes
 
 _ACCESS = tuple(fetching.Access.__annotations__)
@@ -118,9 +118,7 @@ def _device(device_map: Device | Mapping[str, Device]) -> torch.device:
     if len(places) != 1 or "disk" in places:
         raise LoadError(f"fxquant's kernels run on one device, and device_map is {device_map!r}. Name one.")
     (place,) = places
-    if place in ("auto", "balanced", "balanced_low_0", "sequential"):
-        place = "cuda" if torch.cuda.is_available() else "cpu"
-    return checked_device(place)
+    return resolve_device(AUTO if place in ("balanced", "balanced_low_0", "sequential") else place)
 
 
 def _saved_config(program: Program) -> JsonObject:

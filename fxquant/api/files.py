@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fxquant.api.exporting import card_for
-from fxquant.api.workflow import Device, WorkDir, checked_device
+from fxquant.api.workflow import WorkDir
 from fxquant.backends.checkpoints.schemes import describe
 from fxquant.backends.checkpoints.target import SHARD_BYTES
 from fxquant.backends.compressed_tensors import CompressedTensorsTarget
@@ -24,6 +24,7 @@ from fxquant.errors import ConfigError, ExportError, InputError
 from fxquant.inspection.report import Report
 from fxquant.inspection.summary import LayerSummary, Summary
 from fxquant.models import hub
+from fxquant.runs.devices import Device, resolve_device
 from fxquant.runs.modes import plain_modes
 from fxquant.workflow import sources
 from fxquant.workflow.files.planning import FilePlan, check_config
@@ -64,7 +65,7 @@ def quantize_files(
     """
     from fxquant.workflow.files.converting import Conversion  # it imports transformers
 
-    config, target, path, where = as_config(config), get_target(FORMAT), Path(path), checked_device(device)
+    config, target, path, where = as_config(config), get_target(FORMAT), Path(path), resolve_device(device)
     if not sources.is_named(model):
         raise InputError(
             "fq.quantize_files takes a folder or a hub name. For any other model, use fq.quantize."

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sized
 from typing import cast
 
 import torch
+from torch import nn
 
 from fxquant import frontends
 from fxquant.api import diffusion
@@ -19,7 +20,7 @@ from fxquant.data.amounts import Amount
 from fxquant.data.dataloader import Data
 from fxquant.data.preprocessing import AnyProcessor
 from fxquant.eager.prepared import EagerPrepared
-from fxquant.errors import ConfigError, DataError, InputError, first_line
+from fxquant.errors import ConfigError, DataError, InputError
 from fxquant.frontends import Model
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
@@ -29,19 +30,20 @@ from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
 from fxquant.regions.preparing import capture_or_split
-from fxquant.runs.distributed import Distributed, own_device
+from fxquant.runs import memory
+from fxquant.runs.devices import CPU, Device, resolve_device
+from fxquant.runs.distributed import Distributed
 from fxquant.runs.modes import plain_modes
 from fxquant.runs.progress import progress
 from fxquant.runs.workspace import Workspace
 from fxquant.workflow import sources
 from fxquant.workflow.adapted import Adapters, prepare_with_adapters
 from fxquant.workflow.calibrating import Calibrating
+from fxquant.workflow.offloading import offloaded
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
 
-Device = torch.device | str | None
 WorkDir = str | os.PathLike[str] | Workspace | None
-_CPU = torch.device("cpu")
 
 
 @diffusion.gives_pipeline()
@@ -53,6 +55,7 @@ def prepare(
     example_inputs: object = None,
     *,
     processor: AnyProcessor | None = None,
+    device: Device = None,
     pipeline: Pipeline | None = None,
     after_pass: AfterPass | None = None,
     dtype: str | torch.dtype = "auto",
@@ -68,7 +71,7 @@ def prepare(
     `example_inputs` is one batch, or one sample for `processor`; Hugging Face language models need none.
     `after_pass` is called with each pass's name and the program that it left. With `regions=False` the model is one
     graph, or is refused. peft adapters are merged into the weights where that is possible; `adapters="keep"` leaves
-    them in float.
+    them in float. `device` is where the arithmetic runs, here and by default in the later steps.
 
     A model that is given by its hub name or folder is loaded as `dtype`, and its weights stay on disk. `convert`
     keeps checkpoints in the folder `work_dir`, and resumes from them. With `distributed`, which is True or a
@@ -76,6 +79,7 @@ def prepare(
     """
     model = hub.at(model, revision)
     config, run = as_config(config), Run(work_dir, distributed)
+    resolve_device(device)
     is_eager = config.quant_mode is QuantizationMode.eager_mode
     if is_eager and not run.is_plain:
         raise ConfigError("Eager mode runs in one process and keeps no checkpoints. Use graph mode.")
@@ -83,12 +87,15 @@ def prepare(
     source = sources.resolve(
         model, run.scratch(), dtype, trust_remote_code=trust_remote_code, in_memory=is_eager
     )
+    if device is not None:
+        home = hugging_face.device_of(source.model) if isinstance(source.model, nn.Module) else CPU
+        source = source._replace(device=resolve_device(device, source.device or home))
     example = example_of(example_inputs, preprocessor_for(source.model, processor))
     prepared = prepare_with_adapters(
         source, adapters, lambda base: _prepared(base, config, example, pipeline, after_pass, run, regions)
     )
     carry(prepared, files)
-    return prepared.hand_over()
+    return prepared.hand_over(source.device)
 
 
 def _prepared(
@@ -107,14 +114,16 @@ def _prepared(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
-    if regions:
-        program = capture_or_split(source, example_inputs, config, pipeline, run, after_pass)
-    else:
-        program = frontends.capture(source.model, example_inputs)
+    with offloaded(source.device or CPU, source.model):
+        if regions:
+            program = capture_or_split(source, example_inputs, config, pipeline, run, after_pass)
+        else:
+            program = frontends.capture(source.model, example_inputs)
     if isinstance(program, Calibrating):
         return program
     program.scratch = source.scratch
-    run_passes(program, pipeline.prepare, Context(config, device=program.device), after_pass)
+    device = program.device if program.device.type == "meta" else source.device or program.device
+    run_passes(program, pipeline.prepare, Context(config, device=device), after_pass)
     run.check(program)
     return Prepared(program, config, pipeline, run, source.device, is_whole=True, model=source.model)
 
@@ -131,7 +140,7 @@ def calibrate(
 ) -> Calibrating:
     """Shows the data to a prepared model, and returns it. The other arguments are those of `quantize`."""
     _checked(prepared, "calibrate")
-    checked_device(device)
+    resolve_device(device)
     amount, files = Amount(samples, seq_len), files_of(processor)
     _, data = calibration_data(data, preprocessor_for(prepared, processor), amount)
     carry(prepared, files)
@@ -144,7 +153,7 @@ def _learn(prepared: Calibrating, data: Data, amount: Amount, device: Device) ->
     if own_text.is_asked_for(data):
         calibrate_on_own_text(prepared, amount.count, amount.length, device=device)
     else:
-        _show(prepared, cast(Iterable[object], data), checked_device(device, prepared.compute_device))
+        _show(prepared, cast(Iterable[object], data), resolve_device(device, prepared.compute_device))
 
 
 def _show(prepared: Calibrating, batches: Iterable[object], device: torch.device) -> None:
@@ -166,7 +175,7 @@ def convert(
     A language model that was shown no data calibrates on text that it writes itself, if its recipe uses data.
     """
     _checked(prepared, "convert")
-    where, writes = checked_device(device, prepared.compute_device), writes_own_text(prepared)
+    where, writes = resolve_device(device, prepared.compute_device), writes_own_text(prepared)
     try:
         if writes:
             calibrate_on_own_text(prepared, device=where)
@@ -191,17 +200,20 @@ def calibrate_on_own_text(
     *,
     device: Device = None,
 ) -> None:
-    model, where = prepared.language_model, checked_device(device, prepared.compute_device)
+    model, where = prepared.language_model, resolve_device(device, prepared.compute_device)
     if model is None:
         raise InputError("A model on the meta device cannot write text. Load its weights.")
     count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
     prepared.restore()
-    world, windows = prepared.run.world(where), []
-    if not world.rank:
-        tokenizer = prepared.source_tokenizer()
-        windows = own_text.self_written_windows(
-            model, tokenizer, count, length, prepared.quantization_config.seed
-        )
+    world, tokenizer = prepared.run.world(where), prepared.source_tokenizer()
+
+    def write(device: torch.device) -> list[torch.Tensor]:
+        with offloaded(device, model):
+            return own_text.self_written_windows(
+                model, tokenizer, count, length, prepared.quantization_config.seed
+            )
+
+    windows = [] if world.rank else memory.within_memory("writing text", where, write)
     batches = [ids.to(hugging_face.device_of(model)) for ids in own_text.in_batches(world.agree(windows))]
     _show(prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], where)
     detail = f"none was given, so the float model wrote {count} windows of {length} tokens"
@@ -233,11 +245,12 @@ def quantize(
 
     `data` is batches; or texts, chats, images or sound, as objects, files, a data set or a DataLoader; or "self",
     for a language model to write its own. `processor` makes batches of them, by default the model's own, and is
-    saved with the result. `samples` are spread evenly over the data, with at most `seq_len` tokens each.
+    saved with the result. `device` is where the arithmetic runs, by default where the model is; "auto" is a GPU if
+    there is one. `samples` are spread evenly over the data, with at most `seq_len` tokens each.
     """
     model = hub.at(model, revision)
     config, amount = as_config(config), Amount(samples, seq_len)
-    checked_device(device)
+    resolve_device(device)
     if data is not None:
         preprocessor = preprocessor_for(model, processor, dtype=dtype, trust_remote_code=trust_remote_code)
         first, data = calibration_data(data, preprocessor, amount)
@@ -247,6 +260,7 @@ def quantize(
         config,
         example_inputs,
         processor=processor,
+        device=device,
         pipeline=pipeline,
         after_pass=after_pass,
         dtype=dtype,
@@ -267,13 +281,3 @@ def _checked(prepared: object, step: str) -> Calibrating:
     if not isinstance(prepared, Calibrating):
         raise InputError(f"fq.{step} takes the result of fq.prepare, not a {type(prepared).__name__}.")
     return prepared
-
-
-@plain_modes()
-def checked_device(device: Device, default: torch.device = _CPU) -> torch.device:
-    try:
-        return default if device is None else torch.empty(0, device=own_device(torch.device(device))).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise ConfigError(
-            f"Cannot use the device {device!r} ({first_line(error)}). Leave it unset for the CPU."
-        ) from error

@@ -13,7 +13,7 @@ from fxquant.analysis.scale_groups import entry_of
 from fxquant.calibration import im2col
 from fxquant.calibration.gathering import token_importance
 from fxquant.calibration.storage import Store
-from fxquant.calibration.streams import Share, Stream
+from fxquant.calibration.streams import Share, Stream, in_allowed_batches
 from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import channel_axis, kind_of, layer_of
 from fxquant.ir.observer import check_finite
@@ -97,6 +97,7 @@ class ChannelSurvey:
     """Walks the float program as it is now, as far as is asked, so that few statistics are held at a time."""
 
     def __init__(self, program: Program, layers: Sequence[fx.Node], context: Context) -> None:
+        context = in_allowed_batches(program, context)
         self.context, self.share = context, Share.of(context.batches, context.world)
         self.keys = {layer: _input_key(layer) for layer in layers}
         self.readers = collections.Counter(_input_key(layer) for layer in layers)

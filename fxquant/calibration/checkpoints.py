@@ -31,7 +31,9 @@ class Findings(NamedTuple):
 class Checkpoints:
     """Beside the findings it keeps the generator's state and, now and then, the streams' values."""
 
-    def __init__(self, resume: ResumeLog, streams: Sequence[Stream], generator: torch.Generator) -> None:
+    def __init__(
+        self, resume: ResumeLog, streams: Callable[[], Sequence[Stream]], generator: torch.Generator
+    ) -> None:
         self.resume, self.generator, self.snapshots = resume, generator, Snapshots(resume, streams)
 
     def step(self, work: Callable[[], Findings], take_over: Callable[[Findings], None]) -> Findings:

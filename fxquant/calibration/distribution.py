@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, fx
 
 from fxquant.calibration.gathering import Sources, gather, gather_hessian
-from fxquant.calibration.streams import Share
+from fxquant.calibration.streams import Share, in_allowed_batches
 from fxquant.errors import DataError
 from fxquant.ir.observer import Watcher
+from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.numerics.moments import Moments
 from fxquant.runs.values import on_cpu
@@ -18,7 +19,8 @@ from fxquant.runs.values import on_cpu
 class SharedData:
     """A stream holds this process's fitted batches, and then its held-out ones."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, program: Program, context: Context) -> None:
+        context = in_allowed_batches(program, context)
         self.context, self.world = context, context.world
         self.shares = [Share.of(batches, self.world) for batches in (context.batches, context.held_out)]
         self.numbers = [number for share in self.shares for number in share.numbers]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +14,7 @@ from fxquant.calibration import im2col
 from fxquant.calibration.checkpoints import Checkpoints, Findings
 from fxquant.calibration.distribution import SharedData
 from fxquant.calibration.gathering import Sources, gather
+from fxquant.calibration.observing import rewinding
 from fxquant.calibration.rounding import weight_quantizer
 from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.solvers.base import Solver
@@ -47,17 +49,26 @@ class Engine:
         self.program, self.context, self.task = program, context, task
         self.pending, self.heads = dict.fromkeys(layers), heads
         self.weights = {weight_of(node).target: weight_of(node) for node in (*layers, *heads)}
-        self.data, self.findings = SharedData(context), Findings.none()
+        self.findings = Findings.none()
         self.generator = torch.Generator().manual_seed(context.config.seed)
         adds = [found[0] for node in layers if (found := residual_add(node))]
         watched = program.graph.find_nodes(op="call_module")
         self.calls = calls_needed_for(program, [*layers, *heads, *watched, *adds])
-        self.simulation, store = Simulation(program, context.device), Store.beside(program.scratch)
+        self.simulation = Simulation(program, context.device)
+
+    @functools.cached_property
+    def data(self) -> SharedData:
+        return SharedData(self.program, self.context)
+
+    @functools.cached_property
+    def sources(self) -> Sources:
+        """They start at the inputs, and catch up when they are first needed."""
+        program, task, store = self.program, self.task, Store.beside(self.program.scratch)
 
         def stream(batches: Iterable[Sequence[Tensor]], simulation: Simulation | None) -> Stream:
-            return Stream(program, self.calls, batches, context.device, store, simulation)
+            return Stream(program, self.calls, batches, self.context.device, store, simulation)
 
-        self.sources = Sources(
+        return Sources(
             stream(self.data.batches(), self.simulation if task.simulates else None),
             stream(self.data.float_batches(), None) if task.aims_at_float else None,
             heals_stream=task.solver is not None and task.solver.heals_stream,
@@ -67,17 +78,18 @@ class Engine:
 
     def run(self, record: Callable[[Outcome, str, str], None]) -> None:
         """Leaves the codes and the refitted biases in the program, and the ranges in its observers."""
-        checkpoints = Checkpoints(self.context.resume, self.sources.streams, self.generator)
+        checkpoints = Checkpoints(self.context.resume, lambda: self.sources.streams, self.generator)
 
-        def step(work: Callable[[], None]) -> None:
-            for event in checkpoints.step(functools.partial(self._findings_of, work), self._take_over).events:
+        def step(work: Callable[[], None], block: Sequence[fx.Node] = ()) -> None:
+            findings_of = functools.partial(self._findings_of, work, block)
+            for event in checkpoints.step(findings_of, self._take_over).events:
                 record(*event)
 
         step(self._solve_reused)
         for block in progress(
             find_blocks(self.calls), "Solving blocks" if self.pending else "Calibrating blocks"
         ):
-            step(functools.partial(self._work_on, block))
+            step(functools.partial(self._work_on, block), block)
         checkpoints.close()
         self.program.weights.update(self.simulation.biases)
 
@@ -107,10 +119,30 @@ class Engine:
             for user in self.weights[target].users:
                 self.pending.pop(user, None)
 
-    def _findings_of(self, work: Callable[[], None]) -> Findings:
-        self.findings = Findings.none()
-        work()
-        return self.findings
+    def _findings_of(self, work: Callable[[], None], block: Sequence[fx.Node]) -> Findings:
+        def attempt(context: Context) -> Findings:
+            self.context, self.simulation.device, self.findings = context, context.device, Findings.none()
+            work()
+            return self.findings
+
+        return self.context.within_memory("a block", self.program, attempt, lambda: self._undoing(block))
+
+    def _undoing(self, block: Sequence[fx.Node]) -> Callable[[], None]:
+        """A function that takes back all that is done from now on in the block, and drops the streams."""
+        tables: list[dict[Any, Any]] = [self.pending, self.program.solved, self.simulation.biases]
+        entries, random_state = [dict(table) for table in tables], self.generator.get_state()
+        rewind = rewinding(self._watcher(str(node.target)) for node in block if node.op == "call_module")
+
+        def undo() -> None:
+            for name in ("sources", "data"):
+                vars(self).pop(name, None)
+            for table, own in zip(tables, entries, strict=True):
+                table.clear()
+                table.update(own)
+            self.generator.set_state(random_state)
+            rewind()
+
+        return undo
 
     def _take_over(self, found: Findings) -> None:
         self.accept(found)

@@ -21,6 +21,7 @@ from fxquant.ir.program import Program, argument
 from fxquant.numerics.fitting import fake_quantize_dynamic, fit_range
 from fxquant.numerics.grid import Grid, fake_quantize
 from fxquant.numerics.hadamard import hadamard_transform
+from fxquant.numerics.pieces import precise_sum
 from fxquant.numerics.products import matmul
 from fxquant.runs.distributed import World
 
@@ -176,7 +177,7 @@ class _SinkError:
         if self.plan.input is not None:
             rows = self._rounded(rows, scales, self.plan.input)
         error = (matmul(rows, stack.mT) - self.expected).abs_().pow_(self.power).mul_(self.importance)
-        return self.share * float(error.sum(dtype=torch.float64).nan_to_num(torch.inf))
+        return self.share * float(precise_sum(error).nan_to_num(torch.inf))
 
     def _rounded(self, rows: Tensor, scales: Tensor, quantizer: Quantizer) -> Tensor:
         grid: Grid = quantizer.grid

@@ -9,6 +9,7 @@ from fxquant.ir.interpreter import Interpreter, Values
 from fxquant.ir.observer import ActivationObserver, observer_at
 from fxquant.ir.program import Program
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.transfers import on_device
 
 
 class Simulation(Interpreter):
@@ -37,8 +38,13 @@ class Simulation(Interpreter):
     def load_weight(self, node: fx.Node) -> Tensor:
         name, weight = str(node.target), self.program.weight(node)
         if name in self.codes:
-            return self.codes[name].to(self.device).dequantize(weight.dtype)
-        return self.biases.get(name, weight).to(self.device)
+            return self.codes[name].map(lambda part: on_device(part, self.device)).dequantize(weight.dtype)
+        return on_device(self.biases.get(name, weight), self.device)
+
+    def stored_as(self, node: fx.Node) -> list[Tensor]:
+        if (codes := self.codes.get(str(node.target))) is None:
+            return super().stored_as(node)
+        return [codes.packed, *(part for part in codes.params if part is not None)]
 
     def round_activation(self, observer: ActivationObserver, x: Tensor) -> Tensor:
         return observer.fake_quantizer()(x)

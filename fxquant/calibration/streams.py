@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.simulation import Simulation
-from fxquant.calibration.storage import Held, Store, batch_numbers
+from fxquant.calibration.storage import Batches, Held, Store, batch_numbers
+from fxquant.ir import batching
 from fxquant.ir.interpreter import Interpreter, Values, last_uses
 from fxquant.ir.program import Program
+from fxquant.ir.runner import Context
+from fxquant.runs import memory
 from fxquant.runs.distributed import World
 from fxquant.runs.progress import progress
+from fxquant.runs.transfers import Shelf, on_device
 
 _MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has more
+# Of a GPU's room, this share is for the weights that come next, up to a block of a very large model.
+_AHEAD_SHARE, _MOST_BYTES_AHEAD = 1 / 8, 2 << 30
+
+
+def in_allowed_batches(program: Program, context: Context) -> Context:
+    """With its batches split, if the GPU has run out of memory on them."""
+    if (most := memory.allowance().rows) is None:
+        return context
+    signature, given = program.signature, context.float_batches
+    fitted, held_out, floats, index = Batches(), Batches(), Batches(), 0
+    for whole, pieces in ((context.batches, fitted), (context.held_out, held_out)):
+        for number, inputs in zip(batch_numbers(whole), whole, strict=True):
+            count = batching.piece_count(signature, inputs, most)
+            for piece in batching.split(signature, inputs, count):
+                pieces.append(piece, number)
+            for piece in batching.split(signature, given[index], count) if given else ():
+                floats.append(piece, number)
+            index += 1
+    return dataclasses.replace(context, batches=fitted, held_out=held_out, float_batches=floats)
 
 
 @dataclass(frozen=True)
@@ -50,6 +74,7 @@ class Stream:
         self.interpreter = simulation or Interpreter(program, device)
         self.place, self.dying = 0, last_uses(calls)
         self.index = {node: index for index, node in enumerate(calls)}
+        self.ahead = Shelf(device, min(int(_AHEAD_SHARE * memory.room_on(device)), _MOST_BYTES_AHEAD))
         self.live: list[dict[fx.Node, Held]] = [
             {node: store.hold(x.to(device)) for node, x in zip(program.placeholders, inputs, strict=True)}
             for inputs in batches
@@ -68,7 +93,7 @@ class Stream:
     def value(self, node: fx.Node, batch: int) -> Tensor:
         """A weight's is the float one, whatever is simulated."""
         if node.op == "get_attr":
-            return self.program.weight(node).to(self.device)
+            return on_device(self.program.weight(node), self.device)
         return self.live[batch][node].get()
 
     def inputs_of(self, nodes: Sequence[fx.Node], batch: int) -> Values:
@@ -79,10 +104,11 @@ class Stream:
     def advance_to(self, node: fx.Node, label: str | None = None) -> None:
         """Runs everything before `node`. With a `label`, it shows its progress."""
         stops, size = [], 0
+        most = max(_MOST_WEIGHT_BYTES, self.ahead.room // 4) if memory.allowance().share else 0
         for index in range(self.place, self.index[node]):
             weights = map(self.program.constant, self.calls[index].all_input_nodes)
             own = sum(weight.nbytes for weight in weights if weight is not None)
-            if size and size + own > _MOST_WEIGHT_BYTES:
+            if size and size + own > most:
                 stops.append(index)
                 size = 0
             size += own
@@ -91,7 +117,15 @@ class Stream:
         for stop in progress(stops, label) if label else stops:
             self._run_until(stop)
 
+    def _weights_ahead(self) -> Iterator[Tensor]:
+        for call in self.calls[self.place :]:
+            for source in call.all_input_nodes:
+                if self.program.constant(source) is not None:
+                    yield from self.interpreter.stored_as(source)
+
     def _run_until(self, stop: int) -> None:
+        if self.ahead.room:
+            self.ahead.hold_first(self._weights_ahead())
         partition, self.place = self.calls[self.place : stop], stop
         sources = {source for call in partition for source in call.all_input_nodes}
         weights = self.interpreter.load_weights(partition)

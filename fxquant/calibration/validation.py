@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
 from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.storage import Held, Store
-from fxquant.calibration.streams import Share, Stream
+from fxquant.calibration.streams import Share, Stream, in_allowed_batches
 from fxquant.ir.dataflow import reach, value_inputs
 from fxquant.ir.interpreter import calls_needed_for
 from fxquant.ir.layers import LAYER, kind_of, layer_of
@@ -19,6 +20,7 @@ from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float
 from fxquant.numerics.distances import summed_kl
 from fxquant.numerics.moments import Moments
+from fxquant.runs import memory
 from fxquant.runs.distributed import World
 
 
@@ -36,9 +38,10 @@ def error_measure(reference: Program, context: Context) -> Callable[[Program], f
     That is the whole model's error if the context can measure it. Otherwise it is the `distance` from the float outputs
     of `reference` on the held-out batches.
     """
-    batches = Share.of(context.held_out, context.world).batches
+    references: dict[tuple[torch.device, int | None], list[list[Held]]] = {}
 
-    def results(program: Program, simulation: Simulation | None) -> list[list[Held]]:
+    def results(program: Program, context: Context, simulation: Simulation | None) -> list[list[Held]]:
+        batches = Share.of(context.held_out, context.world).batches
         nodes = _results(program)
         calls = [*calls_needed_for(program, nodes), program.output_node]
         stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
@@ -46,22 +49,24 @@ def error_measure(reference: Program, context: Context) -> Callable[[Program], f
             stream.advance_to(program.output_node, "Checking on held-out data")
         return [[live[node] for node in nodes] for live in stream.live]
 
-    expected = functools.cache(lambda: results(reference, None))
-
-    def error(program: Program) -> float:
+    def error(program: Program, context: Context) -> float:
         layers = unsolved_layers(program, program.solved)
         rest = round_to_nearest(program, layers, context.device, search=False, world=context.world)
         simulation = Simulation(program, context.device, program.solved | rest)
         if context.model_error is not None:
             return context.world.agree(context.model_error(functools.partial(_forward, simulation)))
         are_scores = [_gives_scores(program, node) for node in _results(program)]
-        total = 0.0
-        for wanted, outputs in zip(expected(), results(program, simulation), strict=True):
+        smaller, total = in_allowed_batches(program, context), 0.0
+        if (key := (context.device, memory.allowance().rows)) not in references:
+            references.clear()
+            references[key] = results(reference, smaller, None)
+        for wanted, outputs in zip(references[key], results(program, smaller, simulation), strict=True):
             for is_scores, got, want in zip(are_scores, outputs, wanted, strict=True):
                 total += distance(got.get(), want.get(), is_scores=is_scores)
-        return sum(context.world.gather(total))
+        # Errors must compare, however the batches were split for each.
+        return sum(context.world.gather(total)) * (len(context.held_out) / len(smaller.held_out))
 
-    return error
+    return lambda program: context.within_memory("validation", program, functools.partial(error, program))
 
 
 def _forward(simulation: Simulation, inputs: list[Tensor]) -> list[Tensor]:

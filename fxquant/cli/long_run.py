@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import torch
 from tqdm import tqdm
 
-from fxquant.api.workflow import checked_device
 from fxquant.cli import options
 from fxquant.runs import distributed
 from fxquant.runs.workspace import Workspace
@@ -26,11 +26,13 @@ work_dir = click.option(
 
 
 @contextlib.contextmanager
-def working(output: Path, folder: Path | None, device: str | None) -> Iterator[Workspace]:
+def working(output: Path, folder: Path | None, device: torch.device) -> Iterator[Workspace]:
     """The checkpoints are removed only once the body, which writes `output` in the first process, has succeeded."""
     start = time.monotonic()
-    world = distributed.join(distributed.is_launched(), checked_device(device))
+    world = distributed.join(distributed.is_launched(), device)
     with _logging(is_on=not world.rank), Workspace(folder or _usual_folder(output), world) as workspace:
+        if device.type != "cpu" and not world.rank:
+            options.note(f"Working on {device}.")
         try:
             yield workspace
         except BaseException:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import torch
 from torch import nn
 
 import fxquant as fq
@@ -26,6 +27,7 @@ from fxquant.data import own_text
 from fxquant.data.dataloader import tracing_example
 from fxquant.data.preprocessing import Inputs
 from fxquant.frontends import is_onnx
+from fxquant.runs.devices import AUTO, resolve_device
 from fxquant.runs.paging import Scratch
 from fxquant.runs.workspace import Workspace
 from fxquant.workflow.adapted import Adapters
@@ -52,7 +54,11 @@ if TYPE_CHECKING:
 @budget_options
 @task_options
 @options.dtype
-@click.option("--device", help="Where to calibrate and solve, such as cuda.  [default: cpu]")
+@click.option(
+    "--device",
+    default=AUTO,
+    help="Where to calibrate and solve, such as cpu or cuda:1.  [default: a GPU if any]",
+)
 @long_run.work_dir
 @click.option(
     "--custom-mode", type=click.Choice(["quark", "fp8", "awq"]), help="The flavour of a Quark checkpoint."
@@ -73,7 +79,7 @@ def quantize(
     budget: Budget,
     scoring: TaskOptions,
     dtype: str | None,
-    device: str | None,
+    device: str,
     work_dir: Path | None,
     custom_mode: str | None,
     verify: bool,
@@ -93,7 +99,8 @@ def quantize(
       fxquant quantize model.onnx --scheme w8a8 --calib inputs.npz -o model.int8.onnx
     """
     format = format or format_by_suffix(output) or (files.FORMAT if file_to_file else None)
-    destination = _Destination(output, options.export_format(format), custom_mode, verify)
+    where = resolve_device(device)
+    destination = _Destination(output, options.export_format(format), custom_mode, verify, where)
     config = recipe.config(destination.format)
     if is_onnx(model) and (budget.limits or scoring.tasks is not None or dtype or file_to_file):
         raise click.UsageError(
@@ -104,8 +111,8 @@ def quantize(
     if adapters == "keep" and destination.format is not None:
         raise adapter_error(destination.format)
     destination.check()
-    with long_run.working(output, work_dir, device) as workspace:
-        job = _Job(config, data, device, workspace, destination, adapters)
+    with long_run.working(output, work_dir, where) as workspace:
+        job = _Job(config, data, where, workspace, destination, adapters)
         if is_onnx(model):
             job.run_on_file(model)
             return
@@ -114,7 +121,7 @@ def quantize(
         wishes = file_route.wishes(destination.format, data, budget, scoring, workspace)
         if (named := file_route.open_unless_taken(opening, config, file_to_file, wishes)) is None:
             done = files.quantize_files(
-                model, config, output, dtype=dtype or "auto", device=device, work_dir=workspace, verify=verify
+                model, config, output, dtype=dtype or "auto", device=where, work_dir=workspace, verify=verify
             )
             click.echo(done.report)
             return
@@ -134,6 +141,7 @@ class _Destination:
     format: str | None  # None for fxquant's own
     custom_mode: str | None
     verify: bool
+    device: torch.device
 
     def __post_init__(self) -> None:
         takers = [
@@ -161,7 +169,7 @@ class _Destination:
             extras = {"custom_mode": self.custom_mode} if self.custom_mode else {}
             fq.export(quantized, self.path, self.format, tokenizer=processor, verify=self.verify, **extras)
         elif self.verify:
-            click.echo(_described(save_checked(quantized, self.path, processor, sample)))
+            click.echo(_described(save_checked(quantized, self.path, processor, sample, self.device)))
         else:
             fq.save(quantized, self.path, processor)
 
@@ -179,7 +187,7 @@ def _described(reloaded: ReloadReport) -> str:
 class _Job:
     config: fq.Config
     data: DataOptions
-    device: str | None
+    device: torch.device
     workspace: Workspace
     output: _Destination
     adapters: Adapters
@@ -223,7 +231,12 @@ class _Job:
     def _prepare(self, model: nn.Module | str, config: fq.Config, example: Inputs | None) -> Calibrating:
         is_plain = self.is_eager and self.workspace.world.size == 1  # eager mode keeps no checkpoints
         prepared = fq.prepare(
-            model, config, example, work_dir=None if is_plain else self.workspace, adapters=self.adapters
+            model,
+            config,
+            example,
+            device=self.device,
+            work_dir=None if is_plain else self.workspace,
+            adapters=self.adapters,
         )
         if self.data.sources and not prepared.uses_data:
             options.note("This recipe needs no calibration data, so --calib is not used.")
@@ -231,8 +244,8 @@ class _Job:
 
     def _convert(self, prepared: Calibrating, batches: Sequence[Inputs] = ()) -> nn.Module:
         if batches:
-            fq.calibrate(prepared, batches, device=self.device)
-        return fq.convert(prepared, device=self.device)
+            fq.calibrate(prepared, batches)
+        return fq.convert(prepared)
 
     def _convert_on_own_text(self, prepared: Calibrating, named: NamedModel) -> nn.Module:
         """What `fq.convert` would do with no data, to the amounts that the options ask for."""
@@ -240,7 +253,7 @@ class _Job:
             count = self.data.samples or own_text.WINDOWS
             length = own_text.window_length(named.traits.config, self.data.seq_len)
             note_own_text(count, length)
-            workflow.calibrate_on_own_text(prepared, count, length, device=self.device)
+            workflow.calibrate_on_own_text(prepared, count, length)
         return self._convert(prepared)
 
     def _convert_without_data(self, prepared: Calibrating, wanted: str) -> nn.Module:

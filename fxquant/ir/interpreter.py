@@ -13,6 +13,7 @@ from fxquant.ir.dataflow import reach
 from fxquant.ir.ops import REFERENCE, aten
 from fxquant.ir.program import Program
 from fxquant.numerics import products
+from fxquant.runs.transfers import on_device
 
 Values = dict[fx.Node, Any]
 # It gets a node, its value and the live values, and returns the value to go on with.
@@ -46,7 +47,11 @@ class Interpreter:
         self.program, self.device = program, device or program.device
 
     def load_weight(self, node: fx.Node) -> Tensor:
-        return self.program.weight(node).to(self.device)
+        return on_device(self.program.weight(node), self.device)
+
+    def stored_as(self, node: fx.Node) -> list[Tensor]:
+        """The tensors that `load_weight` reads."""
+        return [self.program.weight(node)]
 
     def load_weights(self, calls: Iterable[fx.Node]) -> Values:
         """All that `calls` read, for running them more than once."""

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, fx
 
+from fxquant.compat.precision import full_precision
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, DataError, FxQuantError, PassError, first_line, warn
+from fxquant.ir.batching import rows_in
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.table import LayerTable
 from fxquant.ir.types import SAMPLES, infer_types
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs import memory
 from fxquant.runs.distributed import World
 from fxquant.runs.resume import ResumeLog
 
+Result = TypeVar("Result")
 AfterPass = Callable[[str, Program], None]
 # A program as a function from its graph's inputs to all of its outputs.
 Forward = Callable[[list[Tensor]], list[Tensor]]
@@ -54,6 +60,31 @@ class Context:
     def show(self, name: str, program: Program) -> None:
         if self.after_pass is not None:
             self.after_pass(name, program)
+
+    def within_memory(
+        self,
+        subject: str,
+        program: Program,
+        work: Callable[[Context], Result],
+        undoing: Callable[[], Callable[[], None]] = lambda: lambda: None,
+    ) -> Result:
+        """As `memory.within_memory`. `undoing` is called first, and gives the function that undoes the work."""
+        if not memory.is_gpu(self.device):
+            return work(self)
+        steps, reused, undo_work = self.resume.steps, self.resume.reused, undoing()
+
+        def undo() -> None:
+            self.resume.steps, self.resume.reused = steps, reused
+            undo_work()
+
+        def rows() -> int:
+            batches = itertools.chain(self.batches, self.held_out)
+            return max((rows_in(program.signature, inputs) for inputs in batches), default=1)
+
+        def on(device: torch.device) -> Result:
+            return work(self if device == self.device else dataclasses.replace(self, device=device))
+
+        return memory.within_memory(subject, self.device, on, undo, rows, self.world)
 
 
 class Pass:
@@ -147,11 +178,12 @@ def run_passes(
         context = dataclasses.replace(context, after_pass=after_pass)
     for step in passes:
         first_event = len(program.events)
-        with torch.no_grad():
+        with torch.no_grad(), full_precision():
             if isinstance(step, Nested):
                 step.run(program, context)
             else:
-                _run_checked(program, step, context)
+                work = functools.partial(_run_checked, program, step)
+                context.within_memory(step.name, program, work, functools.partial(_undoing, program))
         if announces:
             announce(program.events[first_event:])
         if not isinstance(step, Nested):
@@ -165,6 +197,11 @@ def announce(events: Iterable[Event]) -> None:
     if fallbacks:
         rest = f", and {len(fallbacks) - 3} more (see fq.inspect)" if len(fallbacks) > 3 else ""
         warn("; ".join(map(str, fallbacks[:3])) + rest)
+
+
+def _undoing(program: Program) -> Callable[[], None]:
+    before = program.copy()
+    return lambda: program.become(before.copy())
 
 
 def _run_checked(program: Program, step: Pass, context: Context) -> None:

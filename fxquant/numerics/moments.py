@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from fxquant.numerics.pieces import precise_sum
 from fxquant.numerics.products import add_symmetric_product, matmul
 
 
@@ -72,8 +72,8 @@ class Moments:
 
     def error(self, change: Tensor, bias_change: Tensor | None = None) -> float:
         """The summed squared error, less that of the unchanged weights."""
-        error = ((matmul(change, self.hessian) - 2 * self.cross) * change).sum(dtype=torch.float64)
+        error = precise_sum((matmul(change, self.hessian) - 2 * self.cross) * change)
         if bias_change is not None:
             gradient = 2 * (change @ self.input_sum.mT - self.miss_sum) + self.mass * bias_change
-            error += (gradient * bias_change).sum(dtype=torch.float64)
+            error += precise_sum(gradient * bias_change)
         return float(error)

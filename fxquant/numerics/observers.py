@@ -62,7 +62,8 @@ class MinMaxObserver(Observer):
 
     def _widen(self, low: Tensor, high: Tensor) -> None:
         if self.extremes is not None:
-            low, high = torch.minimum(low, self.extremes[0]), torch.maximum(high, self.extremes[1])
+            least, greatest = (x.to(low.device) for x in self.extremes)  # a run may change its device
+            low, high = torch.minimum(low, least), torch.maximum(high, greatest)
         self.extremes = low, high
 
     def range(self) -> tuple[Tensor, Tensor]:

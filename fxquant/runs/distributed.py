@@ -23,6 +23,13 @@ Distributed: TypeAlias = "bool | dist.ProcessGroup | None"
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# For the default group, if it was started here: the one to work in.
+_started: dict[dist.ProcessGroup | None, dist.ProcessGroup] = {}
+
+
+class _FailedElsewhereError(torch.OutOfMemoryError):
+    pass
+
 
 class World:
     """With no group it is one process, and every method is trivial. All members must make the same calls."""
@@ -31,6 +38,7 @@ class World:
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
+        self._is_polling = False
 
     def share(self, count: int) -> range:
         """Which of `count` items are this process's."""
@@ -43,6 +51,7 @@ class World:
         buffer = io.BytesIO()
         values.write(value, buffer)
         messages: list[bytes] = [b""] * self.size
+        self.poll()
         with self._talking():
             dist.all_gather_object(messages, buffer.getvalue(), self.group)
         return [
@@ -58,8 +67,10 @@ class World:
         """Sums each tensor over the processes, in place."""
         if self.size == 1:
             return
+        kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
         for tensor in tensors:
-            dense = tensor.contiguous()
+            dense = tensor.to(tensor.device if tensor.device.type in kinds else kinds[0]).contiguous()
+            self.poll()
             with self._talking():
                 dist.all_reduce(dense, group=self.group)
             if dense is not tensor:
@@ -71,6 +82,30 @@ class World:
         """Each item is worked on by one process, and all get every result."""
         shares = self.gather([work(items[index]) for index in self.share(len(items))], device)
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    @contextlib.contextmanager
+    def failing_together(self, is_out_of_memory: Callable[[Exception], bool]) -> Iterator[None]:
+        """Where one process runs out of memory inside, so do the others, when they next need it."""
+        was_polling, self._is_polling = self._is_polling, self.size > 1
+        try:
+            yield
+            self.poll()
+        except Exception as error:
+            if is_out_of_memory(error) and not isinstance(error, _FailedElsewhereError):
+                self.poll(has_failed=True)
+            raise
+        finally:
+            self._is_polling = was_polling
+
+    def poll(self, *, has_failed: bool = False) -> None:
+        """It comes before every exchange, so that a process which has failed knows what the others will do next."""
+        if not self._is_polling:
+            return
+        failed = [False] * self.size
+        with self._talking():
+            dist.all_gather_object(failed, has_failed, self.group)
+        if any(failed) and not has_failed:
+            raise _FailedElsewhereError(f"Rank {failed.index(True)} is out of memory.")
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -88,11 +123,14 @@ def is_launched() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
 
 
-def own_device(device: torch.device) -> torch.device:
-    """Where "cuda" names no GPU, each process of a machine takes its own."""
-    if device.type == "cuda" and device.index is None and is_launched():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return device
+def local_rank() -> int | None:
+    """This process's number on its machine, if it was launched."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if is_launched() else None
+
+
+def local_processes() -> int:
+    """How many share this machine's memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def join(distributed: Distributed, device: torch.device) -> World:
@@ -106,7 +144,7 @@ def join(distributed: Distributed, device: torch.device) -> World:
             raise ConfigError("distributed=True needs several processes. Start the program with torchrun.")
         if not dist.is_initialized():
             _start(device)
-        return World(dist.group.WORLD)
+        return World(_started.get(dist.group.WORLD, dist.group.WORLD))
     if not isinstance(distributed, dist.ProcessGroup):
         raise ConfigError(f"distributed is {distributed!r}; it must be True, False or a process group.")
     return World(distributed)
@@ -116,11 +154,20 @@ def _start(device: torch.device) -> None:
     seconds = os.environ.get(TIMEOUT_VARIABLE, str(_DEFAULT_TIMEOUT))
     if not seconds.isdecimal() or not int(seconds):
         raise ConfigError(f"{TIMEOUT_VARIABLE} is {seconds!r}; it must be a positive whole number.")
+    timeout = datetime.timedelta(seconds=int(seconds))
     try:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=int(seconds)))
+        dist.init_process_group("gloo", timeout=timeout)
+        if _have_own_gpus(World(dist.group.WORLD), device):
+            _started[dist.group.WORLD] = dist.new_group(timeout=timeout, backend="cpu:gloo,cuda:nccl")
     except (RuntimeError, ValueError) as error:
         raise TeamError(
             f"Cannot reach the other processes ({first_line(error)}). Check torchrun's addresses and counts."
         ) from error
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _have_own_gpus(world: World, device: torch.device) -> bool:
+    """NCCL takes no two processes on one GPU."""
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    gpus = world.gather(str(torch.cuda.get_device_properties(device).uuid) if has_nccl else None)
+    return None not in gpus and len(set(gpus)) == world.size

@@ -34,6 +34,7 @@ class Calibrating(nn.Module):
     quantization_config: Config
     run: Run
     original: nn.Module  # the model in float, of the user's class
+    _device: torch.device | None = None  # where it computes, if not where its weights are
 
     def __getattr__(self, name: str) -> Any:
         """It has the attributes and methods of its `original`, and learns from the calls that those make of it."""
@@ -59,9 +60,9 @@ class Calibrating(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def hand_over(self) -> Self:
+    def hand_over(self, device: torch.device | None) -> Self:
         """From now on an attribute that is set is the user's, who may mean the model's."""
-        vars(self)["_is_users"] = True
+        vars(self).update(_is_users=True, _device=device)
         return self
 
     def _learning(self, method: Callable[..., object]) -> Callable[..., object]:
@@ -93,7 +94,7 @@ class Calibrating(nn.Module):
 
     @property
     def compute_device(self) -> torch.device:
-        return device_of(self)
+        return self._device or device_of(self)
 
     @property
     def uses_data(self) -> bool:

@@ -33,6 +33,10 @@ class Deferred(Calibrating):
     def language_model(self) -> None:
         return None
 
+    @property
+    def compute_device(self) -> torch.device:
+        return self.prepared.compute_device if "prepared" in self._modules else super().compute_device
+
     def why_weights_are_fixed(self) -> str | None:
         return "it has been traced with the weights that it has" if "prepared" in self._modules else None
 

@@ -21,7 +21,7 @@ from fxquant.hosts.whole import hosted, with_run
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import LAYER, layer_of
 from fxquant.ir.observer import watchers
-from fxquant.ir.program import Carried, Program
+from fxquant.ir.program import Carried, Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, run_passes
 from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.table import LayerTable
@@ -32,7 +32,9 @@ from fxquant.passes.freeze import Freeze
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.recipes import choice
 from fxquant.recipes.pipeline import Pipeline
+from fxquant.runs import memory
 from fxquant.runs.modes import plain_modes
+from fxquant.runs.transfers import all_on
 from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.running import Run
 
@@ -193,10 +195,10 @@ class Prepared(Calibrating):
         try:
             self._check(inputs)
             # What may hold a stray value waits until all is known, and so does what follows, to keep the order.
-            if self._is_suspect(inputs) or self.keeps_batches or len(self.batches):
+            # So does a batch that is too large for the GPU, since `convert` can split it.
+            waits = self._is_suspect(inputs) or self.keeps_batches or len(self.batches)
+            if waits or (wants_data(self.program) and not observe(self.program, inputs, device)):
                 self.batches.append(inputs, number)
-            elif wants_data(self.program):
-                observe(self.program, inputs, device)
         except DataError as error:
             raise DataError(f"Calibration batch {number}: {error}") from error
 
@@ -254,10 +256,18 @@ class Prepared(Calibrating):
         )
         is_deferred = self.keeps_batches or len(batches) > 0
         steps = self.pipeline.convert_on_kept_data if is_deferred else self.pipeline.convert
-        with self.run.started(program, context, steps) as context:
+        with (
+            memory.one_allowance() as allowance,
+            all_on(device, program.weights.values()),
+            self.run.started(program, context, steps) as context,
+        ):
             run_passes(program, steps, context, after_pass, announces=announces and not context.world.rank)
             if self.probe.batches and self.pipeline.only_quantizes and program.device.type != "meta":
-                self._accept(program, [self._within(limits, inputs) for inputs in self.probe.batches], device)
+                probes = [self._within(limits, inputs) for inputs in self.probe.batches]
+                memory.within_memory(
+                    "the last check", device, functools.partial(self._accept, program, probes)
+                )
+        program.events += [Event("convert", "note", "memory", note) for note in allowance.notes]
         program.metadata.config = self.quantization_config.to_dict()
         program.leave_source()
         return program

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -68,7 +69,7 @@ class Run:
             if workspace is not None and not isinstance(workspace, Workspace):
                 workspace = stack.enter_context(Workspace(workspace, world))
             identity = _identity(program, context, steps)
-            check_same_work(world, identity)
+            check_same_work(world, identity | {"kind of device": context.device.type})
             resume = workspace.open_resume_log(identity, self.part) if workspace else context.resume
             yield dataclasses.replace(context, world=world, resume=resume)
 
@@ -77,8 +78,10 @@ def _identity(program: Program, context: Context, steps: Sequence[Pass]) -> dict
     """Every byte of the weights counts: a fine-tuned model may differ from its base in a single layer."""
     calls = (f"{node.name} {node.op} {node.args}" for node in program.graph.nodes)
     batches = itertools.chain(context.batches, context.held_out, context.float_batches or ())
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        weights = list(pool.map(digest, ([weight] for weight in program.weights.values())))
     return {
-        "model": digest(itertools.chain(calls, program.weights.values())),
+        "model": digest(itertools.chain(calls, weights)),
         "config": digest([json.dumps(context.config.to_dict(), sort_keys=True), *map(repr, steps)]),
         "data set": digest(tensor for inputs in batches for tensor in inputs),
         "software version": f"fxquant {metadata.version('fxquant')}, torch {torch.__version__}",

@@ -103,7 +103,7 @@ def test_a_thousand_batches_are_not_kept_in_memory(config, monkeypatch):
     gc.collect()
     assert (
         not any(reference() is not None for reference in alive)
-        and prepared.batches._store.used <= 2**20 // 64
+        and prepared.batches._store.used["host"] <= 2**20 // 64
     )
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.calibration import engine, streams
+from fxquant.runs import distributed, memory
 
 HISTOGRAM = fq.QuantizationSpec(
     fq.Dtype.int8, observer_cls=fq.PerTensorPercentileObserver, qscheme=fq.QSchemeType.per_tensor
@@ -42,6 +43,28 @@ def hang_at(step):
     engine.Engine._work_on = hanging
 
 
+def attempts_after_shortages(rank):
+    """Rank 1 runs out of memory inside the inner work, and then just before it. No GPU is touched."""
+    world, gpu, attempts = distributed.join(True, torch.device("cpu")), torch.device("cuda"), []
+
+    def begin(name):
+        attempts.append(name)
+        if rank == "1" and len(attempts) in (2, 4):
+            raise torch.OutOfMemoryError("It is full.")
+
+    def inner(_):
+        begin("inner")
+        return world.gather(rank)
+
+    def outer(_):
+        begin("outer")
+        memory.within_memory("the inner work", gpu, inner, world=world)
+        begin("between")
+        return memory.within_memory("the inner work", gpu, inner, world=world)
+
+    return [memory.within_memory("the outer work", gpu, outer, world=world), attempts]
+
+
 def main(folder, device, stop=None):
     warnings.simplefilter("ignore")
     (model, data), rank, sizes = model_and_data(), os.environ["RANK"], set()
@@ -52,6 +75,7 @@ def main(folder, device, stop=None):
     for name, config in CONFIGS.items():
         quantized = fq.quantize(model, config, data, device=device, distributed=True, work_dir=folder / name)
         fq.save(quantized, folder / f"{name}-{rank}")
+    (folder / f"attempts-{rank}").write_text(json.dumps(attempts_after_shortages(rank)))
     try:
         fq.quantize(model, "w4a16", data[int(rank) :], device=device, distributed=True)
     except fq.ConfigError as error:

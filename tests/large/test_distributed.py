@@ -59,6 +59,9 @@ def test_a_silent_rank_fails_the_job_which_then_resumes_to_the_result_of_one_pro
     assert all(path.stat().st_mtime_ns == time for path, time in finished.items())
     facts = json.loads((tmp_path / "facts-0").read_text())
     assert "Rank 1 has another data set" in facts["refusal"] and facts["most batches"] == 4
+    attempts = ["outer", "inner", "inner", "between", "outer", "inner", "between", "inner"]
+    for rank in "01":
+        assert json.loads((tmp_path / f"attempts-{rank}").read_text()) == [["0", "1"], attempts]
 
     model, data = RANKS["model_and_data"]()
     for name, config in RANKS["CONFIGS"].items():
