@@ -55,7 +55,7 @@ class Bench:
             f"--nproc-per-node={ranks}",
         ]
         command = [sys.executable, *(launcher if ranks > 1 else ()), "-m", "fxquant", "quantize", model]
-        command += ["--scheme", "w4a16", "--algorithms", algorithms]
+        command += ["--scheme", "w4a16", "--algorithms", algorithms, "--device", "cpu"]
         command += ["-o", self.out / "model.gguf" if format == "gguf" else self.out]
         command += options or (["--format", format] if format else ["--no-verify"])
         text = self.data / "wikitext2" / "calibration.txt"

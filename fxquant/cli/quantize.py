@@ -200,6 +200,8 @@ class _Job:
         world, config, batches = self.workspace.world, self.config, self.data.batches(named)
         processor = None if world.rank else self.output.processor_for(named)
         if budget.limits:
+            if self.device.type != "cpu":
+                options.note("The search for the formats runs on the CPU.")
             config, batches = budget.search(named, config, group_size, self.data, batches)
         if world.size > 1:
             config = fq.Config.from_json(world.agree(config.to_json()))

@@ -82,8 +82,9 @@ class Shelf:
         """Whether it is there now, or on its way."""
         key = _key(weight, self.device)
         if key is not None and key not in self._held and self._used + weight.nbytes <= self.room:
-            self._held[key] = _uploads[key] = _uploads.get(key) or _Upload(weight, self.device)
-            self._used += weight.nbytes
+            with contextlib.suppress(torch.OutOfMemoryError):  # another process may have taken the room
+                self._held[key] = _uploads[key] = _uploads.get(key) or _Upload(weight, self.device)
+                self._used += weight.nbytes
         return key in self._held
 
     def hold_first(self, weights: Iterable[Tensor]) -> None:

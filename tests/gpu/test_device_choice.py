@@ -1,8 +1,14 @@
 """Which device is taken, and that the heavy work runs there though the model does not lie there."""
 
+import subprocess
+import sys
+
+import export_kit
+import kit
 import pytest
 import second_device
 import torch
+import transformers as hf
 import zoo
 from click.testing import CliRunner
 from torch import nn
@@ -88,3 +94,56 @@ def test_a_model_on_disk_writes_its_text_on_the_device(simulated, tmp_path):
     assert size <= usage.bytes_to_device.total() < 1.2 * size
     written = torch.cat([inputs[0] for inputs in prepared.batches])
     assert torch.equal(written, torch.cat(self_written_windows(zoo.model("llama"), None, 2, 10)))
+
+
+def test_the_command_line_takes_the_gpu_unasked(device, tmp_path):
+    tokenizer = export_kit.tokenizer()
+    torch.manual_seed(0)
+    shape = zoo.DECODER | {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
+    for part in (hf.LlamaForCausalLM(hf.LlamaConfig(**shape)), tokenizer):
+        part.save_pretrained(tmp_path / "float")
+    (tmp_path / "text.txt").write_text("The cats sat on the mat, and then they left.\n" * 8)
+    words = ["quantize", tmp_path / "float", "--scheme", "w8a8", "--algorithms", "none", "--seq-len", 16]
+    words += ["--calib", tmp_path / "text.txt", "--samples", 2]
+    there, here = (
+        CliRunner().invoke(
+            main, list(map(str, [*words, "-o", tmp_path / name, *more])), catch_exceptions=False
+        )
+        for name, more in (("there", []), ("here", ["--device", "cpu", "--no-verify"]))
+    )
+    assert f"Working on {device.type}:" in there.stderr and "Reloaded and lowered" in there.stdout
+    assert "Working on" not in here.stderr
+    ours, theirs = fq.load(tmp_path / "there"), fq.load(tmp_path / "here")
+    assert kit.same_codes(ours, theirs)
+    torch.testing.assert_close(kit.activation_scales(ours), kit.activation_scales(theirs), rtol=1e-3, atol=0)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_batch_norm_is_folded_though_tf32_is_allowed(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    torch.manual_seed(0)
+    layers = [x for _ in range(32) for x in (nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64, momentum=1))]
+    model, x = nn.Sequential(*layers).to(device), torch.randn(8, 64, 32, 32, device=device)
+    model(x)  # for the running statistics
+    program = fq.prepare(model.eval(), "w8a16", x).program
+    assert not any("batch_norm" in str(node.target) for node in program.graph.nodes)
+
+
+ONE_RANK = """
+import torch, fxquant as fq
+from fxquant.runs.distributed import join
+model, x = torch.nn.Linear(128, 8), torch.randn(64, 128)
+shared, alone = (fq.quantize(model, "w4a16", [x], device="auto", distributed=d) for d in (True, False))
+assert torch.equal(shared(x), alone(x))
+group, ones = join(True, torch.device("cuda", 0)).group, torch.ones(4, device="cuda")
+torch.distributed.all_reduce(ones, group=group)
+print(torch.distributed.get_backend_config(group), ones.sum().item())
+"""
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_rank_with_its_own_gpu_uses_nccl(tmp_path):
+    (tmp_path / "rank.py").write_text(ONE_RANK)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
+    done = subprocess.run([sys.executable, *launcher, tmp_path / "rank.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and "cuda:nccl 4.0" in done.stdout, done.stderr

@@ -5,9 +5,11 @@ import gc
 import itertools
 import warnings
 
+import kit
 import pytest
 import second_device
 import torch
+import zoo
 from torch import nn
 from triton_kit import HAS_GPU
 
@@ -123,6 +125,16 @@ def test_batches_that_do_not_fit_are_split(simulated, scheme):
     assert error(result, model, data[0]) == pytest.approx(expected, rel=0.2)
 
 
+def test_a_language_models_batches_are_split_with_their_masks_and_caches(device, monkeypatch):
+    config, data = kit.plain("w8a8", kv_cache="int8"), zoo.data("llama", count=1, size=3, length=8)
+    prepared = kit.prepare("llama", config)
+    with failing(monkeypatch, device, range(4)), pytest.warns(fq.FxQuantWarning) as said:
+        result = fq.convert(fq.calibrate(prepared, data, device=device), device=device)
+    assert any("in batches of at most 2" in str(warning.message) for warning in said)
+    scales = (kit.activation_scales(model) for model in (result, kit.quantize("llama", config, data)))
+    torch.testing.assert_close(*scales, rtol=1e-4, atol=0)
+
+
 def test_a_model_larger_than_the_device_goes_block_by_block(simulated):
     model, data = mlp(depth=20, width=128), batches(2, 16, 128)  # 1.3 MB of weights
     config = fq.preset("w8a8", algorithms=[])
@@ -178,6 +190,13 @@ def test_weights_that_were_sent_ahead_are_not_sent_again(device):
     assert not transfers.on_device(weights[1], device).any()
     shelf.release()
     assert are_there() == [False] * 3
+
+
+def test_a_weight_whose_room_was_taken_meanwhile_is_not_sent_ahead(simulated):
+    shelf, weight = transfers.Shelf(simulated, 8 * KB), torch.randn(KB)
+    with second_device.watch(memory=0):
+        assert not shelf.add(weight)
+    assert shelf.add(weight)
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
