@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from fxquant.analysis import quantizers
 from fxquant.analysis.fitting import fit_target
 from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
-from fxquant.config.dtypes import Dtype
+from fxquant.config.dtypes import Dtype, Role
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.config.targets import get_target
 from fxquant.errors import ConfigError
+from fxquant.ir.annotations import is_inside
 from fxquant.ir.layers import LayerPlan, Quantizer
 from fxquant.ir.program import Event, Outcome
 from fxquant.ir.table import ActivationType, CacheEntry, LayerEntry, LayerTable
@@ -26,6 +28,11 @@ class NothingToQuantizeError(ConfigError):
 def settle(table: LayerTable, config: Config) -> LayerTable:
     """Gives each entry its plan, in place, and refuses a config that does not suit the model."""
     check_patterns(config, [entry.name for entry in table.layers], table.module_classes)
+    if Role.tower in config.role_quant_config and not table.metadata.towers:
+        raise ConfigError(
+            "The config has a rule for towers, but this is no causal language model with a tower for pictures or "
+            "sound. Leave tower unset; exclude keeps any module in float."
+        )
     if not plan_layers(table, config):
         found = "all its layers are excluded or have no spec"
         if not table.layers:
@@ -48,13 +55,26 @@ def plan_layers(table: LayerTable, config: Config) -> bool:
     if not table.quantized and not table.quantizes_cache:
         return False
     fit_target(table, config)
+    table.events += map(functools.partial(_tower_event, table), table.metadata.towers)
     return True
+
+
+def _tower_event(table: LayerTable, tower: str) -> Event:
+    layers = [entry for entry in table.layers if is_inside(entry.name, [tower])]
+    if count := sum(entry.is_quantized for entry in layers):
+        return Event(
+            "annotate", "note", tower, f"a tower, with {count} of its {len(layers)} layers quantized"
+        )
+    return Event("annotate", "note", tower, 'a tower, in float; tower="w8a16" or --tower w8a16 quantizes it')
 
 
 class _Planner:
     def __init__(self, table: LayerTable, config: Config) -> None:
         self.table, self.config = table, config
-        self.rulings = {entry: rule_for(config, entry.layer, entry.classes) for entry in table.layers}
+        self.rulings = {
+            entry: rule_for(config, entry.layer, entry.classes, table.metadata.towers)
+            for entry in table.layers
+        }
         self.group_size = table.group_size = table.group_size or quantizers.automatic_group_size(
             entry.weight.shape[quantizers.input_axis(entry.layer.kind)]
             for entry, ruling in self.rulings.items()

@@ -12,7 +12,9 @@ from fxquant.config.fields import class_name
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.errors import ConfigError
+from fxquant.ir.annotations import is_inside
 from fxquant.ir.layers import Layer
+from fxquant.ir.table import LayerTable
 
 FLOAT = QuantizationConfig()
 
@@ -29,7 +31,7 @@ def matches(pattern: str, name: str) -> bool:
     return any(path == pattern or fnmatch.fnmatchcase(path, pattern) for path in paths)
 
 
-def rule_for(config: Config, layer: Layer, classes: Sequence[str]) -> Ruling:
+def rule_for(config: Config, layer: Layer, classes: Sequence[str], towers: Sequence[str] = ()) -> Ruling:
     """`classes` are the full names of the layer's class and its bases, the most specific first."""
     for pattern in config.exclude:
         if matches(pattern, layer.name):
@@ -39,8 +41,13 @@ def rule_for(config: Config, layer: Layer, classes: Sequence[str]) -> Ruling:
     for pattern, rule in config.layer_quant_config.items():
         if matches(pattern, layer.name):
             return Ruling(rule, f"the rule for {pattern!r}", pattern)
+    tower = config.role_quant_config.get(Role.tower, FLOAT) if is_inside(layer.name, towers) else None
+    if tower == FLOAT:
+        return Ruling(FLOAT, "a tower needs tower= or a name rule")
     if layer.role is not None and layer.role in config.role_quant_config:
         return Ruling(config.role_quant_config[layer.role], f"the rule for the {layer.role.name} role")
+    if tower is not None and layer.kind != "embedding":
+        return Ruling(tower, "the rule for the tower role")
     by_class = {
         k if isinstance(k, str) else class_name(k): r for k, r in config.layer_type_quant_config.items()
     }
@@ -51,6 +58,17 @@ def rule_for(config: Config, layer: Layer, classes: Sequence[str]) -> Ruling:
     if layer.kind == "embedding":
         return Ruling(FLOAT, "an embedding needs a name, role or type rule")
     return Ruling(config.global_quant_config, "the global rule")
+
+
+def quantizes_towers(config: Config) -> bool:
+    return config.role_quant_config.get(Role.tower, FLOAT) != FLOAT
+
+
+def float_towers(table: LayerTable, config: Config) -> list[str]:
+    """The towers in which the config quantizes nothing."""
+    towers = table.metadata.towers
+    ruled = [e.name for e in table.layers if rule_for(config, e.layer, e.classes, towers).rule != FLOAT]
+    return [tower for tower in towers if not any(is_inside(name, [tower]) for name in ruled)]
 
 
 def check_patterns(config: Config, layers: Collection[str], modules: Iterable[str]) -> None:

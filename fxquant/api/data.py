@@ -20,9 +20,9 @@ from fxquant.data import inputs, own_text
 from fxquant.data.amounts import Amount
 from fxquant.data.answers import with_answer
 from fxquant.data.batches import Batch, peek
-from fxquant.data.dataloader import Data, as_batches
+from fxquant.data.dataloader import Data, as_batches, media_example
 from fxquant.data.preprocessing import AnyProcessor, Inputs, Preprocessor, is_of_transformers
-from fxquant.data.traits import Traits, has_media
+from fxquant.data.traits import Traits
 from fxquant.eager.installation import state_of
 from fxquant.errors import InputError, LoadError
 from fxquant.frontends.torch import carrying
@@ -98,7 +98,7 @@ def calibration_data(data: Data, preprocessor: Preprocessor, amount: Amount) -> 
         return None, data
     traits, (first, batches) = preprocessor.traits, peek(as_batches(data, preprocessor, amount))
     if traits.media and isinstance(batches, list):  # one with pictures or sound shows more of the model
-        first = max(batches, key=lambda batch: len(batch) if has_media(batch) else 0)
+        first = media_example(batches) or first
     if traits.is_seq2seq and isinstance(first, Mapping):
         first = hugging_face.with_decoder_ids(traits.model, dict(first))
     return first, batches
@@ -107,6 +107,8 @@ def calibration_data(data: Data, preprocessor: Preprocessor, amount: Amount) -> 
 def example_of(given: object, preprocessor: Preprocessor) -> object:
     """The user's example as a batch. With none, a processor of images or sound gets noise."""
     traits, modality = preprocessor.traits, preprocessor.known_modality
+    if given is None and traits.is_causal_lm:
+        return preprocessor.media_noise()
     if given is None:
         has_noise = traits.is_transformers and modality in ("images", "sound")
         return preprocessor.noise() if has_noise and is_of_transformers(preprocessor.given) else None

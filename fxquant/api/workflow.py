@@ -29,7 +29,7 @@ from fxquant.models.calls import split_batch
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
-from fxquant.regions.preparing import capture_or_split
+from fxquant.regions.preparing import capture_or_split, check_towers
 from fxquant.runs import memory
 from fxquant.runs.devices import CPU, Device, resolve_device
 from fxquant.runs.distributed import Distributed
@@ -114,6 +114,7 @@ def _prepared(
             )
         return EagerPrepared(source.model, config, example_inputs)
     pipeline = pipeline or default_pipeline(config)
+    check_towers(source.model, example_inputs, config, regions=regions)
     with offloaded(source.device or CPU, source.model):
         if regions:
             program = capture_or_split(source, example_inputs, config, pipeline, run, after_pass)

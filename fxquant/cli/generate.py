@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import mimetypes
 import os
+from collections.abc import Sequence
 
 import click
 import torch
 
 import fxquant as fq
-from fxquant.api.named_models import open_model
+from fxquant.api.named_models import NamedModel, open_model
 from fxquant.cli import options
 from fxquant.data.reading import read_samples
-from fxquant.data.samples import Image, Sound
+from fxquant.data.samples import Chat, Image, Modality, Sound
 from fxquant.evaluation.predictions import Predictor
 from fxquant.models import hugging_face
+from fxquant.models.towers import Medium
+
+_MODALITIES: dict[Medium, Modality] = {"image": "images", "audio": "sound"}
+_NOUNS = {"image": "an image", "audio": "a recording"}
 
 
 @click.command()
 @options.model
 @click.argument("words", required=False, metavar="[PROMPT | FILE]")
 @click.option("-p", "--prompt", help="The text to continue or answer, or an image or sound, or their folder.")
+@click.option(
+    "--image", multiple=True, metavar="FILE", help="A picture to show with the prompt. May be repeated."
+)
+@click.option(
+    "--audio", multiple=True, metavar="FILE", help="A recording to play with the prompt. May be repeated."
+)
 @click.option("--max-new-tokens", default=128, type=click.IntRange(1, 2**20))
 @click.option(
     "--temperature", default=0.0, type=click.FloatRange(0), help="0 always takes the likeliest token."
@@ -39,6 +50,8 @@ def generate(
     model: str,
     words: str | None,
     prompt: str | None,
+    image: tuple[str, ...],
+    audio: tuple[str, ...],
     max_new_tokens: int,
     temperature: float,
     beams: int,
@@ -56,12 +69,13 @@ def generate(
     \b
     Examples:
       fxquant generate smol "What is a compiler?"
+      fxquant generate smolvlm "What is in this picture?" --image cat.jpg
       fxquant generate flan "Translate to German: Good morning." --beams 4
       fxquant generate whisper interview.wav --language fr
       fxquant generate vit cat.jpg
     """
-    prompt = prompt or words
-    if not prompt:
+    given = [text for text in (words, prompt) if text]
+    if not (given or image or audio):
         raise click.UsageError("Give a prompt or a file, as an argument or with --prompt.")
     named = open_model(model, trust_remote_code)
     settings: dict[str, object] = {"num_beams": beams, "do_sample": bool(temperature)}
@@ -73,11 +87,7 @@ def generate(
         if not (named.traits.generates and hugging_face.accepts_in_generate(named.traits.model, name)):
             raise click.UsageError(f"--{name} is for speech models that take one, and {model} does not.")
         settings[name] = value
-    samples: list[tuple[str, str | Image | Sound]] = [(prompt, prompt)]
-    if (modality := named.preprocessor.modality) == "text":
-        _refuse_media(prompt, model)
-    else:
-        samples = [(s.name, s) for s in read_samples([prompt], modality) if isinstance(s, (Image, Sound))]
+    samples = _samples(named, given, {"image": [*image], "audio": [*audio]})
     predict = Predictor(
         named.runnable(on_kernels=lower), named.preprocessor, max_new_tokens, settings, as_chat=chat
     )
@@ -86,15 +96,43 @@ def generate(
         click.echo(f"{name}: {predict(sample)}" if len(samples) > 1 else predict(sample))
 
 
-def _refuse_media(prompt: str, model: str) -> None:
-    """A language model would make up what an image shows from its name."""
+def _samples(
+    named: NamedModel, given: Sequence[str], files: dict[Medium, list[str]]
+) -> list[tuple[str, str | Chat | Image | Sound]]:
+    """Each with its name. What is `given` is text, unless it names pictures or sound."""
+    modality, texts = named.preprocessor.modality, list[str]()
+    taken = named.traits.media or [medium for medium, kind in _MODALITIES.items() if kind == modality]
+    for text in given:
+        if medium := _medium_of(text) if modality == "text" else taken[0]:
+            files[medium].append(text)
+        else:
+            texts.append(text)
+    for medium, paths in files.items():
+        if paths and medium not in taken:  # a language model would make up what it shows from its name
+            raise fq.InputError(f"{paths[0]} is {_NOUNS[medium]}, which {named.name} does not take.")
+    if len(texts) > 1:
+        raise click.UsageError("Give the prompt once, as an argument or with --prompt.")
+    found = [
+        sample
+        for medium, paths in files.items()
+        for sample in read_samples(paths, _MODALITIES[medium])
+        if isinstance(sample, (Image, Sound))
+    ]
+    if modality != "text":
+        return [(sample.name, sample) for sample in found]
+    if len(found) > sum(map(len, files.values())):  # a folder or a pattern
+        return [(sample.name, Chat.asking([sample, *texts])) for sample in found]
+    return [("", Chat.asking([*found, *texts]) if found else texts[0])]
+
+
+def _medium_of(prompt: str) -> Medium | None:
     if os.path.isdir(prompt) and os.sep in prompt:
         names = os.listdir(prompt)
     else:
         names = [prompt] if os.path.isfile(prompt) or len(prompt.split()) == 1 else []
     kinds = {(mimetypes.guess_type(name)[0] or "").partition("/")[0] for name in names}
-    if kinds & {"image", "audio", "video"}:
+    if "video" in kinds:
         raise fq.InputError(
-            f"{prompt} is an image or a recording, and this command runs {model} on text only. To use a "
-            "vision or audio tower, export with --format compressed-tensors and load that in transformers."
+            f"{prompt} is a video, which this command does not read. Call generate() in Python."
         )
+    return next((medium for medium in _MODALITIES if medium in kinds), None)

@@ -22,6 +22,7 @@ class RecipeOptions:
     group_size: int | None
     exclude: tuple[str, ...]
     kv_cache: str | None
+    tower: str | None
     algorithms: str | None
     all_operators: bool
     eager: bool
@@ -40,6 +41,7 @@ class RecipeOptions:
             group_size=self.group_size,
             exclude=self.exclude,
             kv_cache=self.kv_cache,
+            tower=self.tower,
             algorithms=self._algorithms(),
             all_operators=self.all_operators,
             target=target,
@@ -70,6 +72,10 @@ recipe_options = options.grouped(
         "--exclude", multiple=True, help="A pattern of module paths to leave in float. May be repeated."
     ),
     click.option("--kv-cache", help="fp8, int8, fp8_dynamic, int8_dynamic, or one of Quark's names."),
+    click.option(
+        "--tower",
+        help="For a language model's encoders of pictures and sound: float, same, or a scheme.  [default: float]",
+    ),
     click.option(
         "--algorithms",
         help='Names or Quark JSON files, joined by commas, or "none".  [default: the best recipe]',

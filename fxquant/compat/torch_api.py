@@ -125,6 +125,17 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def hook_count(module: nn.Module) -> int:
+    """transformers hooks its layers for good at the first call for hidden states, and those hooks are then idle."""
+    hooks = (hook for table in forward_hooks(module) for hook in table.values())
+    return sum(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether it computes anything that a new module of its class would not."""
+    return hook_count(module) > 0 or "forward" in vars(module)
+
+
 def drop_hooks(module: nn.Module) -> None:
     """The tables are replaced, so a module that this one is a shallow copy of keeps its hooks."""
     vars(module).update(

@@ -140,3 +140,4 @@ class Role(Enum):
     router = "router"
     attention = "attention"  # the two matrix products of attention
     trunk = "trunk"  # a denoiser's layers that the noisy sample reaches through no norm
+    tower = "tower"  # a language model's encoders and projectors of pictures and sound

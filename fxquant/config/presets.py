@@ -92,6 +92,7 @@ def preset(
     algorithms: Algorithms | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
+    tower: str | None = None,
     target: str | None = None,
     all_operators: bool = False,
     eager: bool = False,
@@ -99,6 +100,7 @@ def preset(
     """The config of a preset, or of one of Quark's scheme names.
 
     `algorithms` is None for the best known recipe, [] for plain rounding, or a list of names and configs.
+    `tower` is for a language model's encoders of pictures and sound: "float" (the default), "same", or a preset.
     `all_operators` quantizes around every operator that can take it, not only around the layers.
     `eager` swaps the layers of the model itself, and traces no graph of it.
     """
@@ -114,6 +116,7 @@ def preset(
         algorithms=algorithms,
         exclude=exclude,
         kv_cache=kv_cache,
+        tower=tower,
         target=target,
         all_operators=all_operators,
         eager=eager,
@@ -127,6 +130,7 @@ def adjusted(
     algorithms: Algorithms | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
+    tower: str | None = None,
     target: str | None = None,
     all_operators: bool = False,
     eager: bool = False,
@@ -141,6 +145,9 @@ def adjusted(
         changes["algo_config"] = algorithms or None
     if kv_cache is not None:
         changes["kv_cache_quant_config"] = _cache_spec(kv_cache)
+    if tower is not None:
+        rule = _tower_rule(tower, changes.get("global_quant_config", config.global_quant_config))
+        changes["role_quant_config"] = config.role_quant_config | {Role.tower: rule}
     if target is not None:
         changes["target"] = target
     if all_operators:
@@ -193,6 +200,15 @@ def _regrouped(rule: QuantizationConfig, group_size: GroupSize) -> QuantizationC
     if inputs is not None and inputs.group_size is not None:
         inputs = dataclasses.replace(inputs, group_size=group_size)
     return dataclasses.replace(rule, weight=weight, input_tensors=inputs)
+
+
+def _tower_rule(tower: str, body: QuantizationConfig) -> QuantizationConfig:
+    rules = {"float": QuantizationConfig(), "same": body}
+    if not isinstance(tower, str) or not (tower in rules or tower in _PRESETS or quark_names.scheme(tower)):
+        raise ConfigError(
+            f"tower is {tower!r}; allowed values are float, same, and a preset's name, such as w8a16."
+        )
+    return rules[tower] if tower in rules else _base(tower).global_quant_config
 
 
 def _cache_spec(kv_cache: str | QuantizationSpec) -> QuantizationSpec:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fxquant.compat.torch_api import tree_map_only
+from fxquant.compat.torch_api import tensors_in, tree_map_only
 from fxquant.data import batching, containers, files, fitting, inputs, objects, records, text
 from fxquant.data.amounts import MOST_CHARACTERS, Amount, Numbered, read_enough
 from fxquant.data.arrays import Expected, array_batches, holds_arrays, named_batches
@@ -21,9 +21,10 @@ from fxquant.data.files import Source
 from fxquant.data.preprocessing import Inputs, Preprocessor
 from fxquant.data.reading import read_samples
 from fxquant.data.samples import Image, Modality, Prose, Reading, Sample, is_unscaled, size_of, spread
-from fxquant.data.traits import Traits, has_media, within_context
+from fxquant.data.traits import Traits, within_context
 from fxquant.errors import ConfigError, DataError
 from fxquant.models import hugging_face
+from fxquant.models.towers import has_media
 
 # A text or a path, a data set or a DataLoader, or any iterable of samples, rows, paths or batches.
 Data = Source | Iterable[object] | Dataset[object]
@@ -231,10 +232,19 @@ def _check_tokens(ids: object, traits: Traits) -> None:
         )
 
 
+def media_example(batches: Sequence[Inputs]) -> Inputs | None:
+    """Of the batches with pictures or sound, the smallest of those with the most inputs."""
+
+    def rank(batch: Inputs) -> tuple[int, int]:
+        return -len(batch), sum(x.numel() for x in tensors_in(dict(batch)))
+
+    return min(filter(has_media, batches), key=rank, default=None)
+
+
 def tracing_example(preprocessor: Preprocessor, batches: Sequence[Inputs]) -> Inputs | None:
     """The batch with the most inputs, or else noise. A language model needs one only for its pictures or sound."""
     if preprocessor.traits.is_causal_lm:
-        return max(filter(has_media, batches), key=len, default=None)
+        return media_example(batches)
     batch = max(batches, key=len) if batches else preprocessor.noise()
     return hugging_face.with_decoder_ids(preprocessor.traits.model, batch)
 

@@ -16,8 +16,9 @@ from fxquant.data.batches import Batch
 from fxquant.data.fitting import LABELS, fitted
 from fxquant.data.objects import is_chat
 from fxquant.data.samples import CHANNELS, Image, Modality, Sound, is_unscaled
-from fxquant.data.traits import MAIN_INPUTS, Traits, has_media
+from fxquant.data.traits import MAIN_INPUTS, Traits
 from fxquant.errors import DataError
+from fxquant.models.towers import has_media
 
 # A row has the inputs for one sample, or has them as lists. A raw item needs a processor.
 Form = Literal["batch", "row", "raw"]

@@ -15,8 +15,9 @@ import numpy as np
 from torch import Tensor
 
 from fxquant.data.columns import folded
-from fxquant.data.samples import ColumnError, Image, Medium, Part, Sound, Wave
+from fxquant.data.samples import ColumnError, Image, Part, Sound, Wave
 from fxquant.errors import DataError, warn
+from fxquant.models.towers import Medium
 
 if TYPE_CHECKING:
     import PIL.Image

@@ -12,9 +12,10 @@ import numpy as np
 
 from fxquant.data import columns, files, media, records
 from fxquant.data.media import Origin
-from fxquant.data.samples import Chat, ColumnError, Image, Medium, Modality, Prose, Sample, Sound
+from fxquant.data.samples import Chat, ColumnError, Image, Modality, Prose, Sample, Sound
 from fxquant.data.tables import is_message
 from fxquant.errors import DataError
+from fxquant.models.towers import Medium
 
 
 def is_chat(item: object) -> bool:

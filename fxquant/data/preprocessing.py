@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxquant.data.samples import Chat, Image, Modality, Part, Sound
+from fxquant.data.samples import Chat, Image, Modality, Part, Sound, Wave
+from fxquant.data.text import LENGTH
 from fxquant.data.traits import Traits, within_context
 from fxquant.errors import DataError, first_line, require
 from fxquant.libraries import library_of
@@ -41,6 +42,15 @@ _MARKS: dict[Modality, tuple[str, ...]] = {
 
 def is_of_transformers(processor: object) -> bool:
     return hasattr(processor, "save_pretrained")
+
+
+def _random_picture(generator: np.random.Generator) -> PIL.Image.Image:
+    pixels = generator.integers(0, 256, (240, 320, 3), dtype=np.uint8)
+    return require("PIL.Image", "vision", "An image model").fromarray(pixels)
+
+
+def _random_wave(generator: np.random.Generator, rate: int) -> np.ndarray:
+    return generator.normal(0, 0.1, 2 * rate).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -123,7 +133,7 @@ class Preprocessor:
     def image(self, image: PIL.Image.Image) -> Inputs:
         return self._run(self._part("image_processor", "images"), image)
 
-    def chat(self, chat: Chat, length: int) -> Inputs:
+    def chat(self, chat: Chat, length: int, *, as_prompt: bool = False, templated: bool = True) -> Inputs:
         """A chat with pictures or sound. A language model's is not cut, as each needs all of its tokens."""
         processor = self._media_processor
 
@@ -141,7 +151,7 @@ class Preprocessor:
             return {"type": "audio", "audio": part.load(processor.feature_extractor.sampling_rate)}
 
         contents = [[loaded(part) for part in message["content"] if part != ""] for message in chat.messages]
-        if not getattr(processor, "chat_template", None):
+        if not (templated and getattr(processor, "chat_template", None)):
             return self._captioned([part for parts in contents for part in parts], length)
         messages = [
             {**message, "content": parts} for message, parts in zip(chat.messages, contents, strict=True)
@@ -149,7 +159,12 @@ class Preprocessor:
         # It would hand any other column to its tokenizer as an option.
         variables = {name: x for name, x in chat.variables.items() if name == "tools"}
         return self._run(
-            processor.apply_chat_template, messages, tokenize=True, return_dict=True, **variables
+            processor.apply_chat_template,
+            messages,
+            tokenize=True,
+            return_dict=True,
+            add_generation_prompt=as_prompt,
+            **variables,
         )
 
     @functools.cached_property
@@ -184,9 +199,18 @@ class Preprocessor:
         if self.modality == "text":
             return {"input_ids": hugging_face.sample_tokens(self.traits.model, 1, 8, "cpu")}
         if self.modality == "images":
-            pixels = generator.integers(0, 256, (240, 320, 3), dtype=np.uint8)
-            return self.image(require("PIL.Image", "vision", "An image model").fromarray(pixels))
-        return self._wave(generator.normal(0, 0.1, 2 * self._extractor.sampling_rate).astype(np.float32))
+            return self.image(_random_picture(generator))
+        return self._wave(_random_wave(generator, self._extractor.sampling_rate))
+
+    def media_noise(self) -> Inputs | None:
+        """A chat with a random picture and sound, as far as the model and the user's processor both take them."""
+        generator, parts = np.random.default_rng(0), list[Part]()
+        if "image" in self.traits.media and hasattr(self.given, "image_processor"):
+            parts.append(Image("of noise", _random_picture(generator)))
+        if "audio" in self.traits.media and hasattr(self.given, "feature_extractor"):
+            rate = self._extractor.sampling_rate
+            parts.append(Sound("of noise", Wave(_random_wave(generator, rate)[:, None], rate)))
+        return self.chat(Chat.asking([*parts, "What is this?"]), LENGTH) if parts else None
 
     @property
     def _clip_seconds(self) -> float:

@@ -15,13 +15,13 @@ import numpy as np
 from torch import Tensor
 
 from fxquant.errors import ConfigError, DataError, first_line, require
+from fxquant.models.towers import Medium
 
 if TYPE_CHECKING:
     import PIL.Image
     import soundfile
 
 Modality = Literal["text", "images", "sound"]
-Medium = Literal["image", "audio"]  # beside text, as the parts of a chat name it
 Item = TypeVar("Item")
 CHANNELS = (1, 3, 4)
 _LEAST_UNSCALED_PEAK = 32
@@ -76,6 +76,11 @@ class Chat:
     # Each has a role and content: a string, or in a chat with media a list of `Part`s.
     messages: tuple[dict[str, Any], ...]
     variables: dict[str, object] = field(default_factory=dict)  # the rest of its row, such as tools
+
+    @classmethod
+    def asking(cls, parts: Sequence[Part]) -> Chat:
+        """One message of a user's, with pictures or sound."""
+        return cls(({"role": "user", "content": list(parts)},))
 
     @property
     def has_media(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -13,12 +12,13 @@ import torch
 from torch import nn
 
 from fxquant.data.arrays import Expected
-from fxquant.data.samples import Medium, Modality
+from fxquant.data.samples import Modality
 from fxquant.errors import InputError
 from fxquant.ir.program import Program
 from fxquant.libraries import library_of
 from fxquant.models import calls, hugging_face
 from fxquant.models.module import RUN, ProgramModule
+from fxquant.models.towers import Medium, media_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -29,7 +29,6 @@ MAIN_INPUTS: dict[str, Modality] = {
     "input_features": "sound",
     "input_values": "sound",
 }
-_MEDIA: dict[Medium, str] = {"image": "pixel_values|image|vision", "audio": "input_features|audio"}
 _TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _PAIR_READERS = ("ForSequenceClassification", "ForQuestionAnswering", "ForNextSentencePrediction")
 
@@ -187,8 +186,7 @@ class Traits:
         """What a model of text takes beside it."""
         if not self.is_transformers or self.modality != "text":
             return ()
-        names = " ".join([*self.parameters, *getattr(self.config, "sub_configs", ())])
-        return tuple(medium for medium, marks in _MEDIA.items() if re.search(marks, names))
+        return media_in([*self.parameters, *getattr(self.config, "sub_configs", ())])
 
     @functools.cached_property
     def modality(self) -> Modality | None:
@@ -199,11 +197,6 @@ class Traits:
             return None
         needed = (entry.name for entry in self.inputs if not entry.is_optional)
         return next((MAIN_INPUTS[name] for name in needed if name in MAIN_INPUTS), None)
-
-
-def has_media(batch: object) -> bool:
-    """Whether a batch of text holds pictures or sound too."""
-    return isinstance(batch, Mapping) and any(re.search("|".join(_MEDIA.values()), str(key)) for key in batch)
 
 
 def is_for_decoder(name: str) -> bool:

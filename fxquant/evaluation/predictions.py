@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxquant.data import text
 from fxquant.data.preprocessing import Inputs, Preprocessor
-from fxquant.data.samples import Image, Sound
+from fxquant.data.samples import Chat, Image, Sound
 from fxquant.errors import InputError, warn
 from fxquant.evaluation.outputs import main_output
 from fxquant.models.pretrained import quietly
@@ -38,7 +38,7 @@ class Predictor:
         self.model, self.preprocessor, self.traits = model, preprocessor, preprocessor.traits
         self.max_new_tokens, self.settings, self.as_chat = max_new_tokens, settings, as_chat
 
-    def __call__(self, sample: str | Image | Sound) -> str:
+    def __call__(self, sample: str | Chat | Image | Sound) -> str:
         """The text that the model writes or hears, or a classifier's likeliest labels."""
         preprocessor = self.preprocessor
         with quietly():
@@ -47,26 +47,27 @@ class Predictor:
             if isinstance(sample, Sound):
                 clips = (preprocessor.clip(sample, index) for index in range(preprocessor.clip_count(sample)))
                 return " ".join(map(self._result, clips))
+            if isinstance(sample, Chat):
+                batch = preprocessor.chat(sample, text.LENGTH, as_prompt=True, templated=self.as_chat)
+                return self._continuation(batch).strip() if self.traits.is_causal_lm else self._result(batch)
             if self.traits.is_causal_lm:
-                return self._continuation(sample)
+                is_chat = self.as_chat and preprocessor.tokenizer.chat_template is not None
+                ids = text.prompt_ids(sample, preprocessor.tokenizer, as_chat=is_chat)
+                batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+                return self._continuation(batch, with_prompt=not is_chat)
             length = len(preprocessor.tokenizer(sample, verbose=False)["input_ids"])
             if (fitting := preprocessor.fitting_length(length)) < length:
                 warn(f"The text has {length} tokens, of which the model reads {fitting}.")
             return self._result(preprocessor.text(sample, length))
 
-    def _continuation(self, prompt: str) -> str:
-        tokenizer = self.preprocessor.tokenizer
-        is_chat = self.as_chat and tokenizer.chat_template is not None
-        ids = text.prompt_ids(prompt, tokenizer, as_chat=is_chat)
-        length = ids.shape[1]
+    def _continuation(self, prompt: Inputs, *, with_prompt: bool = False) -> str:
+        tokenizer, length = self.preprocessor.tokenizer, prompt["input_ids"].shape[1]
         room = self.preprocessor.fitting_length(length + self.max_new_tokens) - length
         if room < 1:
             raise InputError(f"The prompt has {length} tokens, which fills the model's context. Shorten it.")
         pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id
-        output = self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), pad_token_id=pad, max_new_tokens=room, **self.settings
-        )
-        return tokenizer.decode(output[0, length if is_chat else 0 :], skip_special_tokens=True)
+        output = self.model.generate(**prompt, pad_token_id=pad, max_new_tokens=room, **self.settings)
+        return tokenizer.decode(output[0, 0 if with_prompt else length :], skip_special_tokens=True)
 
     def _result(self, batch: Inputs) -> str:
         traits = self.traits

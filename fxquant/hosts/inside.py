@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.compat.torch_api import forward_hooks, is_transformed, real_tensors
+from fxquant.compat.torch_api import forward_hooks, hook_count, is_transformed, real_tensors
 from fxquant.errors import InputError, warn
 from fxquant.hosts import reading
 from fxquant.hosts.caches import caches_in, mark, were_begun
@@ -61,7 +61,7 @@ class Inside:
         """`parts` has the root too. `had_hooks` says that the graph holds hooks of the root's, which it has lost."""
         self.root, self.parts, self.had_hooks = root, dict(parts), had_hooks
         self.children = {module: dict(module._modules) for module in parts.values()}
-        self.hooks = {module: _hook_count(module) for module in parts.values() if module is not root}
+        self.hooks = {module: hook_count(module) for module in parts.values() if module is not root}
         self.settings: dict[tuple[nn.Module, str], object] = {}  # as they were before they were first set
         self.given: dict[tuple[nn.Module, str], Tensor | None] = {}  # the tensors that were handed out or set
         self.training: set[nn.Module] = set()
@@ -276,7 +276,7 @@ class Inside:
                 if module._modules.get(name) is not children.get(name):
                     return Edit(f"{self._path(module, name)} was replaced, as by an adapter", True)
         for module, count in self.hooks.items():
-            if _hook_count(module) != count:
+            if hook_count(module) != count:
                 return Edit(f"the hooks of {place_of(module).path} were changed", False)
         return None
 
@@ -292,9 +292,3 @@ def _differs(own: Tensor | None, original: Tensor) -> bool:
 
 def _slot(module: nn.Module, name: str) -> str:
     return place_of(module).slots[name].first_name
-
-
-def _hook_count(module: nn.Module) -> int:
-    """transformers hooks its layers for good at the first call for hidden states, and those hooks are then idle."""
-    hooks = (hook for table in forward_hooks(module) for hook in table.values())
-    return sum(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)

@@ -40,7 +40,7 @@ from fxquant.recipes.choice import algorithms_for
 from fxquant.recipes.pipeline import Pipeline, canonical, canonicalizing, planning
 from fxquant.regions import joining
 from fxquant.regions.prepared import PreparedRegions
-from fxquant.regions.preparing import can_split, prepare_regions
+from fxquant.regions.preparing import can_split, check_towers, needs_towers, prepare_regions
 from fxquant.workflow.running import Run
 from fxquant.workflow.sources import ModelSource
 
@@ -48,6 +48,11 @@ Planned = TypeVar("Planned")
 
 
 def forecast_graph(model: object, config: Config, example: object, tokens: int) -> Forecast:
+    if isinstance(model, nn.Module) and needs_towers(model, example, config):
+        check_towers(model, example, config)
+        if not can_split(model, example, config):
+            return forecast_eager(model, config, example, tokens)
+        return _forecast_regions(model, config, example, tokens)
     try:
         program = without_values(capture_meta(model, example))
     except CaptureError as error:
@@ -75,7 +80,12 @@ def _forecast_untraceable(
         return dataclasses.replace(
             forecast, events=(Event("plan", "note", "the model", detail), *forecast.events)
         )
+    return _forecast_regions(model, config, example, tokens, failure)
 
+
+def _forecast_regions(
+    model: nn.Module, config: Config, example: object, tokens: int, failure: CaptureError | None = None
+) -> Forecast:
     def split(variant: Config) -> PreparedRegions:
         steps = Pipeline((*canonicalizing(), *planning(variant)), ())
         return prepare_regions(ModelSource(model), example, variant, steps, Run(), None, failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast, overload
 
@@ -44,3 +45,8 @@ MODULE = Annotation[str]("module")
 def module_of(node: fx.Node) -> str:
     """The path of the module that made the node. The model's own is empty."""
     return MODULE.get(node, "")
+
+
+def is_inside(path: str, modules: Iterable[str]) -> bool:
+    """Whether the path is that of one of the modules, or of something in one."""
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)

@@ -38,5 +38,6 @@ class Metadata:
 
     # Never saved.
     in_language_model: bool = False  # it is a region of a causal language model
+    towers: tuple[str, ...] = ()  # see `models.towers`
     in_embedder: bool = False  # it is an embedding model or a reranker, or part of one
     is_lowered: bool = False  # its graph calls kernels, so it can be neither saved nor exported

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.libraries.base import Library
 from fxquant.models import hugging_face
+from fxquant.models.towers import towers_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -24,7 +26,7 @@ class Transformers(Library):
         return hugging_face.has_towers(model)
 
     def describe(self, model: PreTrainedModel, metadata: Metadata) -> Metadata:
-        return hugging_face.describe(model, metadata)
+        return dataclasses.replace(hugging_face.describe(model, metadata), towers=towers_of(model))
 
     def build(self, program: Program) -> PreTrainedModel:
         return hugging_face.built_from(program)

@@ -12,6 +12,7 @@ from fxquant.analysis.residual import find_streams
 from fxquant.analysis.scale_groups import entry_of, find_scale_groups
 from fxquant.config.algorithms import AlgoConfig, EqualizationConfig, RotationConfig, ScalingConfig
 from fxquant.config.model import Config
+from fxquant.ir.annotations import is_inside
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.layers import layer_of, plan_of
 from fxquant.ir.program import Event, Program
@@ -34,9 +35,14 @@ class Account:
         programs: Mapping[str, Program],
         refusals: Mapping[str, Refusal],
         config: Config,
+        untraced: Sequence[str],
     ) -> None:
         self.programs, self.refusals, self.config = programs, refusals, config
-        outside = outer_modules(seen.model, programs)
+        outside = {
+            path: m
+            for path, m in outer_modules(seen.model, programs).items()
+            if not is_inside(path, untraced)
+        }
         self.attending = [path or "the model" for path, module in outside.items() if module in seen.attending]
         self.has_outer_norm = any("Norm" in type(module).__name__ for module in outside.values())
         self.coverage = _coverage(seen.model, programs)
@@ -134,14 +140,18 @@ def localize(programs: Mapping[str, Program]) -> None:
                 program.events[index] = dataclasses.replace(event, outcome="skipped", subject=path)
 
 
-def float_weights(model: nn.Module, programs: Mapping[str, Program], table: LayerTable) -> list[Event]:
-    """The matrices that the plan does not know, as no graph reads them."""
+def float_weights(
+    model: nn.Module, programs: Mapping[str, Program], table: LayerTable, untraced: Sequence[str]
+) -> list[Event]:
+    """The matrices outside the `untraced` modules that the plan does not know, as no graph reads them."""
     carried = {name: x for program in programs.values() for name, x in program.carried.weights.items()}
     planned = {entry.name for entry in table.layers}
     outer = {
         name: x
         for name, x in tensors_of(outer_modules(model, programs)).items()
-        if isinstance(x, nn.Parameter) and name.removesuffix(".weight") not in planned
+        if isinstance(x, nn.Parameter)
+        and name.removesuffix(".weight") not in planned
+        and not is_inside(name, untraced)
     }
     return [
         Event(_STEP, "fallback", name, detail)

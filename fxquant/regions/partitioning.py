@@ -10,9 +10,9 @@ from torch import nn
 
 from fxquant.eager.layers import layer_program
 from fxquant.errors import CaptureError
-from fxquant.frontends.torch import blame, carrying
+from fxquant.frontends.torch import blame, carrying, parts
 from fxquant.frontends.torch.recorded import Call
-from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.annotations import MODULE, is_inside, module_of
 from fxquant.ir.originals import Originals
 from fxquant.ir.program import Carried, Program
 from fxquant.models.float_model import tensor_names
@@ -20,19 +20,20 @@ from fxquant.regions.module import paths_inside
 from fxquant.regions.reusing import Tracer
 from fxquant.regions.watching import Observations, has_forward, has_matrix
 from fxquant.runs.progress import progress
-from fxquant.workflow.survey import OPERATORS, WeightSite
+from fxquant.workflow.survey import OPERATORS, Survey, WeightSite
 
 
 class Refusal(NamedTuple):
     """Why a module stays Python."""
 
     reason: str  # with the line that is to blame, and no local path
-    is_untraceable: bool = False  # it was tried
+    is_untraceable: bool = False  # its code is to blame
 
     @staticmethod
     def of(error: CaptureError, module: nn.Module) -> Refusal:
         cause = blame.short_cause(error)
-        return Refusal(cause if ", line " in cause else f"{cause}, in {blame.defining_place(module)}", True)
+        reason = cause if ", line " in cause else f"{cause}, in {blame.defining_place(module)}"
+        return Refusal(reason, not isinstance(error, parts.CallsDifferError))
 
 
 class Partition(NamedTuple):
@@ -43,17 +44,20 @@ class Partition(NamedTuple):
 
 
 class Partitioner:
-    def __init__(self, seen: Observations, sites: Sequence[WeightSite]) -> None:
+    def __init__(self, seen: Observations, found: Survey, untraced: Sequence[str]) -> None:
+        """The modules at the paths `untraced` stay as they are, with all that is in them."""
+        self.untraced, self.towers = untraced, found.table.metadata.towers
         self.model, self.seen, self.tracer = seen.model, seen, Tracer(seen.model)
-        self.lone = {site.owner: site for site in sites if self._is_lone_layer(site)}
+        self.lone = {site.owner: site for site in found.sites if self._is_lone_layer(site)}
         self.outcomes: dict[nn.Module, Program | Refusal] = {}
 
     def partition(self, avoided: Mapping[nn.Module, str]) -> Partition:
         """No region is one of the `avoided` modules, each of which comes with its reason."""
         found, inside = Partition({}, {}), set[str]()
         modules = list(self.model.named_modules(remove_duplicate=False))[1:]
+        modules = [(path, m) for path, m in modules if has_matrix(m) and self._may_be_region(path)]
         firsts: dict[nn.Module, str] = {}
-        for path, module in progress([(p, m) for p, m in modules if has_matrix(m)], "Tracing regions"):
+        for path, module in progress(modules, "Tracing regions"):
             if path in inside or not has_forward(module):
                 continue
             first = firsts.setdefault(module, path)
@@ -66,6 +70,10 @@ class Partitioner:
                 inside |= paths_inside(outcome, first, path)
         order = sorted(found.programs, key=lambda path: self.seen.turn(self.model.get_submodule(path)))
         return found._replace(programs={path: found.programs[path] for path in order})
+
+    def _may_be_region(self, path: str) -> bool:
+        """What holds a tower is called with pictures and without."""
+        return not (is_inside(path, self.untraced) or any(t.startswith(f"{path}.") for t in self.towers))
 
     def _outcome(self, path: str, module: nn.Module) -> Program | Refusal:
         if module not in self.outcomes:

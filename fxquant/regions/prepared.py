@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,7 @@ from fxquant.calibration.observing import needs_data
 from fxquant.calibration.storage import Batches, Store
 from fxquant.errors import DataError, InputError, first_line
 from fxquant.ir import losses
+from fxquant.ir.annotations import is_inside
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Carried, Event, Program
 from fxquant.ir.runner import AfterPass, Context, Forward, announce, run_passes
@@ -31,6 +33,7 @@ from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.account import Account, localize
 from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, set_compute, with_runs
+from fxquant.regions.remembering import Results
 from fxquant.runs.progress import progress
 from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
@@ -45,6 +48,10 @@ if TYPE_CHECKING:
 _MOST_TURNS = 12
 
 
+class _Enough(BaseException):
+    """Ends a run of the model. No handler in its code catches it."""
+
+
 class PreparedRegions(Recording):
     model: RegionModel
     untouched: RegionModel
@@ -57,10 +64,17 @@ class PreparedRegions(Recording):
         table: LayerTable,
         account: Account,
         run: Run,
+        towers: Sequence[str],
     ) -> None:
-        """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls."""
+        """`model` runs its regions in float. Both mappings are by the regions' paths, in the order of their calls.
+
+        The results of the modules at the paths `towers` may be used again.
+        """
         super().__init__(model, account.config, run)
         self.parts, self.canonical, self.table, self.account = parts, canonical, table, account
+        self.towers, self.results = towers, Results()
+        self.counts: dict[int, Counter[str]] = {}  # for each batch, the calls of each region
+        self.replaced: dict[str, bool] = {}  # the regions that `computing` holds, and whether each is final
         # The user's own calls may leave data in the model's buffers and attributes. The result comes from this copy.
         shared: list[object] = [*model.parameters(), *runs_of(model).values()]
         shared += filter(None, [getattr(model, "generation_config", None)])  # on which the user sets defaults
@@ -89,6 +103,12 @@ class PreparedRegions(Recording):
         return side_files.tokenizer_of(host_of(self.model).program, None)
 
     def convert(self, device: torch.device, after_pass: AfterPass | None) -> RegionModel:
+        try:
+            return self._converted(device, after_pass)
+        finally:
+            self.results, self.counts = Results(), {}
+
+    def _converted(self, device: torch.device, after_pass: AfterPass | None) -> RegionModel:
         has_data = len(self.batches) > 0 and self.uses_data
         self.limits, notes = self.stray_limits() if has_data else ({}, self.notes)
         frozen = self._frozen(device, after_pass, has_data=has_data)
@@ -148,38 +168,61 @@ class PreparedRegions(Recording):
 
     def outputs(self, call: Arguments) -> list[object]:
         with attributes_kept(self.model):
+            for tower in self.towers:
+                replaced = {path: final for path, final in self.replaced.items() if is_inside(path, [tower])}
+                if all(replaced.values()):
+                    self.results.attach(self.model.get_submodule(tower), tuple(replaced))
             return super().outputs(call)
 
     @contextlib.contextmanager
-    def computing(self, compute: Compute[str], paths: Sequence[str] | None = None) -> Iterator[None]:
-        """In this context `compute` gives the outputs of the graphs of these regions, or of all."""
+    def computing(
+        self, compute: Compute[str], paths: Sequence[str] | None = None, final: Collection[str] = ()
+    ) -> Iterator[None]:
+        """In this context `compute` gives the outputs of the graphs of these regions, or of all.
+
+        For those in `final` it only runs their frozen programs.
+        """
         regions = regions_of(self.model)
-        for path in regions if paths is None else paths:
+        self.replaced = {path: path in final for path in (regions if paths is None else paths)}
+        for path in self.replaced:
             set_compute(regions[path], functools.partial(compute, path))
         try:
             yield
         finally:
+            self.replaced = {}
             for region in regions.values():
                 set_compute(region, None)
 
     def _inputs(
         self, paths: Sequence[str], indices: Sequence[int], frozen: Mapping[str, Program]
     ) -> dict[str, Batches]:
-        """What these regions are called with, where the `frozen` ones are quantized and the rest in float."""
+        """What these regions are called with, where the `frozen` ones are quantized and the rest in float.
+
+        A batch's first run is whole. Later ones end once these regions have been called as often as then.
+        """
         if not paths:
             return {}
         store = Store.beside(None)
         found = {path: Batches(store=store) for path in paths}
 
-        def compute(number: int, path: str, inputs: list[Tensor]) -> Sequence[object]:
+        def compute(index: int, path: str, inputs: list[Tensor]) -> Sequence[object]:
             own, _ = self.parts[path].source.signature.split_state(inputs)
             if path in found and all(x.numel() for x in own):
-                found[path].append(inputs, number)
+                found[path].append(inputs, self.batches.number(index))
+            made[path] += 1
+            if index in self.counts and all(made[p] >= self.counts[index][p] > 0 for p in paths):
+                raise _Enough
             return run_program(frozen.get(path) or self.parts[path].source, inputs)
 
         for index in indices:
-            with self.computing(functools.partial(compute, self.batches.number(index)), [*paths, *frozen]):
+            made = Counter[str]()
+            watched = [*paths, *frozen] if index in self.counts else None
+            with (
+                self.computing(functools.partial(compute, index), watched, frozen),
+                contextlib.suppress(_Enough),
+            ):
                 self.outputs_for(index)
+            self.counts.setdefault(index, made)
         return found
 
     def _calibrated(self, path: str, batches: Batches, device: torch.device) -> Prepared:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -12,17 +12,20 @@ from fxquant import frontends, libraries
 from fxquant.analysis.layer_table import table_of
 from fxquant.analysis.layers import find_layers
 from fxquant.analysis.planning import settle
-from fxquant.compat.torch_api import has_hooks, is_hooked
+from fxquant.analysis.rules import float_towers, quantizes_towers
+from fxquant.compat.torch_api import hook_count, is_hooked, is_patched
 from fxquant.config.model import Config
 from fxquant.eager.installation import state_of
-from fxquant.errors import CaptureError, DataError, warn
+from fxquant.errors import CaptureError, ConfigError, DataError, warn
 from fxquant.frontends.torch import blame, carrying
+from fxquant.ir.annotations import is_inside
 from fxquant.ir.program import Program
 from fxquant.ir.runner import AfterPass, Context, announce, run_passes
 from fxquant.models import hugging_face, pretrained
 from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
 from fxquant.models.quantized import QuantizedModel
+from fxquant.models.towers import has_media, towers_of
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.regions import trials
 from fxquant.regions.account import Account, float_weights, localize
@@ -49,10 +52,12 @@ def capture_or_split(
     model = source.model
     if not can_split(model, example, config):
         return frontends.capture(model, example)
-    if libraries.library_of(model).keeps_python(model):
+    if libraries.library_of(model).keeps_python(model) or needs_towers(model, example, config):
         try:
             return prepare_regions(source, example, config, pipeline, run, after_pass)
         except CaptureError as error:
+            if needs_towers(model, example, config) and not has_media(example):
+                raise  # a graph for text would leave them in float
             warn(f"The model cannot be cut into its parts, so it is traced whole. {error}")
             return frontends.capture(model, example)
     try:
@@ -63,6 +68,27 @@ def capture_or_split(
         except CaptureError as second:
             error.add_note(f"Nor can it be cut into regions. {second}")
             raise error from error.__cause__
+
+
+def needs_towers(model: nn.Module, example: object, config: Config) -> bool:
+    """Whether a language model's graph for text would not do. Its Python then puts pictures among the tokens."""
+    return (has_media(example) or quantizes_towers(config)) and bool(towers_of(model))
+
+
+def check_towers(model: nn.Module, example: object, config: Config, *, regions: bool = True) -> None:
+    """Refuses, before any tracing, what takes both the towers and one graph."""
+    if not needs_towers(model, example, config):
+        return
+    if config.kv_cache_quant_config:
+        raise ConfigError(
+            "A quantized KV cache needs one graph, which holds only this model's text decoder. Use eager mode; or "
+            "leave kv_cache unset; or calibrate on text alone, with the towers in float."
+        )
+    if not (regions or has_media(example)):
+        raise ConfigError(
+            "With regions=False the graph holds only what the example runs, and it has no picture or sound for the "
+            "towers. Leave regions unset, or leave the towers in float."
+        )
 
 
 def can_split(model: object, example: object, config: Config) -> bool:
@@ -98,7 +124,8 @@ def prepare_regions(
         raise CaptureError(str(error)) from error
     host, seen = found.table.empty_program(), Observations(model)
     host.carried = carrying.from_files(model, host.events)
-    programs, refusals = _checked_partition(seen, call, found, host)
+    untraced = float_towers(found.table, config)
+    programs, refusals = _checked_partition(seen, call, found, host, untraced)
     if failure is not None:
         refusals = {"": Refusal.of(failure, model)} | refusals
     front, rest = pipeline.cut(before="annotate")
@@ -106,9 +133,9 @@ def prepare_regions(
         program.scratch, program.metadata.in_language_model = source.scratch, found.table.is_causal_lm
         program.metadata.in_embedder = host.metadata.in_embedder
         run_passes(program, front, Context(config, device=program.device), after_pass, announces=False)
-    table = settle(
-        table_of(list(programs.values()), dataclasses.replace(found.table, carried=host.carried)), config
-    )
+    table = table_of(list(programs.values()), dataclasses.replace(found.table, carried=host.carried))
+    table.layers += [entry for entry in found.table.layers if is_inside(entry.name, untraced)]
+    settle(table, config)
     # A part with nothing to quantize stays as the model wrote it.
     quantized = {entry.name for entry in table.quantized}
     programs = {
@@ -124,11 +151,11 @@ def prepare_regions(
         )
     sources = {path: part.source for path, part in prepared.items()}
     localize(sources)
-    account, outside = Account(seen, sources, refusals, config), outer_modules(model, programs)
-    host.metadata.is_patched = any(map(is_hooked, outside.values())) or any(
-        has_hooks(module) and not holds_its_hooks(module) for module in map(model.get_submodule, programs)
+    account, outside = Account(seen, sources, refusals, config, untraced), outer_modules(model, programs)
+    host.metadata.is_patched = any(map(is_patched, outside.values())) or any(
+        hook_count(module) and not holds_its_hooks(module) for module in map(model.get_submodule, programs)
     )
-    host.events += [*table.events, *float_weights(model, programs, table)]
+    host.events += [*table.events, *float_weights(model, programs, table, untraced)]
     announce([*host.events, *(event for program in sources.values() for event in program.events)])
     host.events[:0] = account.events()
     if warning := account.warning():
@@ -137,11 +164,23 @@ def prepare_regions(
     constants = tuple(name for name, x in plain_tensors(outside.items()).items() if id(x) not in written)
     in_float = {path: program.copy() for path, program in sources.items()}
     result = assemble(model, Host(host, tuple(programs), table.fused_with(), constants, example), in_float)
-    return PreparedRegions(result, prepared, programs, table, account, run)
+    return PreparedRegions(result, prepared, programs, table, account, run, _pure_towers(seen, host))
 
 
-def _checked_partition(seen: Observations, example: Arguments, found: Survey, host: Program) -> Partition:
-    """The largest regions with which the model still gives its own results."""
+def _pure_towers(seen: Observations, host: Program) -> list[str]:
+    """Those whose calls do nothing but return their results."""
+    towers = {path: seen.model.get_submodule(path) for path in host.metadata.towers}
+    return [
+        path
+        for path, tower in towers.items()
+        if seen.calls[tower] and not (seen.objection(tower) or any(map(is_patched, tower.modules())))
+    ]
+
+
+def _checked_partition(
+    seen: Observations, example: Arguments, found: Survey, host: Program, untraced: Sequence[str]
+) -> Partition:
+    """The largest regions outside the `untraced` modules with which the model still gives its own results."""
     model = seen.model
     runs = trials.of_example(model, example)
     seen.watch(runs)
@@ -152,7 +191,7 @@ def _checked_partition(seen: Observations, example: Arguments, found: Survey, ho
         for trial in trials.of_decoder(model, path, takes_embeddings=seen.decoders[module])
     ]
     seen.watch(steps)
-    partitioner, swap = Partitioner(seen, found.sites), SwapCheck(model, [*runs, *steps], example)
+    partitioner, swap = Partitioner(seen, found, untraced), SwapCheck(model, [*runs, *steps], example)
 
     def attempt(avoided: dict[nn.Module, str]) -> Partition:
         partition = partitioner.partition(avoided)

@@ -18,7 +18,7 @@ from torch import nn
 from fxquant import frontends
 from fxquant.compat import kv_layers, torch_api
 from fxquant.errors import CaptureError
-from fxquant.frontends.torch import parts, tracing
+from fxquant.frontends.torch import blame, parts, tracing
 from fxquant.frontends.torch.recorded import Call
 from fxquant.ir.program import Program
 from fxquant.models import trees
@@ -61,6 +61,7 @@ class Tracer:
         for module in model.modules():
             self._by_class[type(module)].append(module)
         self._templates: dict[Hashable, Program | None] = {}
+        self._failures: dict[Hashable, list[CaptureError]] = collections.defaultdict(list)
 
     def trace(self, module: nn.Module, recorded: Sequence[Call]) -> Program:
         """Raises CaptureError unless one graph serves the recorded calls."""
@@ -74,7 +75,16 @@ class Tracer:
                 program = _for_module(template, _bare(module), recorded)
                 if parts.serves(program, _bare(module), recorded):
                     return program
-        return frontends.capture_part(_bare(module), recorded)
+        failures = self._failures[key] if key is not None and template is None else []
+        if len(failures) > 1 and len(set(map(blame.short_cause, failures))) == 1:
+            raise failures[0]  # at worst, its children become regions in its place
+        try:
+            program = frontends.capture_part(_bare(module), recorded)
+        except CaptureError as error:
+            failures.append(error)
+            raise
+        self._failures.pop(key, None)
+        return program
 
     def _likeness(self, module: nn.Module) -> tuple[Hashable | None, list[Setting]]:
         """What it has in common with its look-alikes, if it has any; and the numbers in which they all differ."""

@@ -86,7 +86,9 @@ def test_self_writes_text_even_for_plain_rounding(config):
 def test_a_vision_language_model_on_chats(tmp_path, monkeypatch):
     model, processor = data_kit.llava()
     chats = [chat(TEXTS[0]), *(chat(TEXTS[n], {"type": "image", "image": PICTURES[n]}) for n in range(3))]
-    quantized = fq.quantize(model, fq.preset("w4a16", algorithms=["gptq"]), chats, processor=processor)
+    quantized = fq.quantize(
+        model, fq.preset("w4a16", algorithms=["gptq"], tower="same"), chats, processor=processor
+    )
     names = [layer.name for layer in fq.inspect(quantized).layers]
     assert all(
         any(part in name for name in names) for part in ("vision_tower", "projector", "language_model")

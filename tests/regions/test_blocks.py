@@ -321,7 +321,7 @@ def test_a_vision_language_model_is_a_tower_a_projector_and_a_decoder(tmp_path):
     ).eval()
     chat = {"input_ids": zoo.tokens(2, 24), "pixel_values": zoo.images(2)[0]}
     chat["input_ids"][:, 2:18] = 600
-    quantized = fq.quantize(model, "w8a8-dynamic", [chat, TEXTS[0]])
+    quantized = fq.quantize(model, fq.preset("w8a8-dynamic", tower="same"), [chat, TEXTS[0]])
     parts = ["language_model.embed_tokens", "vision_tower", "multi_modal_projector", "language_model"]
     assert list(runs_of(quantized)) == [*(f"model.{part}" for part in parts), "lm_head"]
     fq.save(quantized, tmp_path)

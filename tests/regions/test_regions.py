@@ -311,7 +311,7 @@ def test_a_vision_language_model_calibrates_on_images_and_generates_from_one():
     ).eval()
     chat = pairs(2, 24)
     chat["input_ids"][:, 2:18] = 600
-    quantized = fq.quantize(model, "w8a16", [chat])
+    quantized = fq.quantize(model, fq.preset("w8a16", tower="same"), [chat])
     assert "model.vision_tower" in runs_of(quantized) and 0 < zoo.error(quantized, model, chat) < 0.03
     options = {
         "max_new_tokens": 3,

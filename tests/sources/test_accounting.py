@@ -37,7 +37,7 @@ def test_a_tower_is_carried_counted_and_never_rotated_away(tmp_path):
     assert fq.plan(model, PLAIN).float_bytes == total
     assert any("projector" in event.detail for event in kit.events(quantized, "rotation", "skipped"))
     result = CliRunner().invoke(main, ["generate", str(tmp_path), "photos/cat.jpg"])
-    assert result.exit_code == 1 and "is an image" in result.output
+    assert result.exit_code == 1 and "no file or folder photos/cat.jpg" in result.output
 
 
 @pytest.mark.parametrize("seed", range(6))

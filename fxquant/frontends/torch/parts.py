@@ -20,6 +20,10 @@ from fxquant.models import calls, fills, kv_state, trees
 _MOST_FILLED = 4  # every combination of their fills is tried
 
 
+class CallsDifferError(CaptureError):
+    """The module may trace, but no one graph serves all its calls."""
+
+
 def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
     """The call with the most tensors is traced. In the others, fills stand for those that are None."""
     if any(call.cache is not None for call in recorded):
@@ -37,7 +41,7 @@ def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
         program.signature = signature
         if _reproduces(program, module, unchecked):
             return program
-    raise CaptureError("Its calls differ: one graph does not give the results of all.")
+    raise CallsDifferError("Its calls differ: one graph does not give the results of all.")
 
 
 def serves(program: Program, module: nn.Module, recorded: Sequence[Call]) -> bool:
@@ -64,9 +68,11 @@ def _signatures_for(signature: Signature, recorded: Sequence[Call]) -> list[Sign
         signature, absent = _as_called(signature, recorded)
         _bind_all(_with_fills(signature, dict.fromkeys(absent, "zeros")), recorded)
     except InputError as error:
-        raise CaptureError(f"Its calls differ ({re.split(r'[.;] ', str(error))[0].rstrip('.')}).") from error
+        raise CallsDifferError(
+            f"Its calls differ ({re.split(r'[.;] ', str(error))[0].rstrip('.')})."
+        ) from error
     if len(absent) > _MOST_FILLED:
-        raise CaptureError(f"Its calls differ: {len(absent)} of its tensors are None at times.")
+        raise CallsDifferError(f"Its calls differ: {len(absent)} of its tensors are None at times.")
     choices = itertools.product(*(fills.candidates(signature.inputs[index]) for index in absent))
     return [_with_fills(signature, dict(zip(absent, choice, strict=True))) for choice in choices]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from fxquant.analysis.name_guesses import Guess, guess_matrices, has_transposed_layers
 from fxquant.analysis.planning import settle
-from fxquant.analysis.rules import matches
+from fxquant.analysis.rules import matches, quantizes_towers
 from fxquant.backends.checkpoints import serving
 from fxquant.backends.checkpoints.schemes import is_nvfp4, scheme_of
 from fxquant.compat.transformers_api import Destination, destinations
@@ -43,6 +43,10 @@ def check_config(config: Config) -> None:
             _refuse(f"{algorithm.name} needs {needed}", "Leave it out")
     if config.kv_cache_quant_config:
         _refuse("a KV cache's scales need data", "Leave kv_cache unset")
+    if quantizes_towers(config):
+        _refuse(
+            "only the model shows what its towers' layers are", "Leave tower unset, or name them in a rule"
+        )
 
 
 class FilePlan:
