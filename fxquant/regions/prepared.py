@@ -19,6 +19,7 @@ from fxquant.backends.files import side_files
 from fxquant.calibration import validation
 from fxquant.calibration.observing import needs_data
 from fxquant.calibration.storage import Batches, Store
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import DataError, InputError, first_line
 from fxquant.ir import losses
 from fxquant.ir.annotations import is_inside
@@ -34,6 +35,7 @@ from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.account import Account, localize
 from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, set_compute, with_runs
 from fxquant.regions.remembering import Results
+from fxquant.runs import memory
 from fxquant.runs.progress import progress
 from fxquant.workflow.parts import are_same_samples, restore_ties
 from fxquant.workflow.prepared import Prepared
@@ -139,9 +141,9 @@ class PreparedRegions(Recording):
         for start in progress(range(0, len(paths), size), "Converting regions"):
             turn = paths[start : start + size]
             learning = [path for path in turn if has_data and self.parts[path].uses_data]
-            inputs, held_out = (self._inputs(learning, indices, frozen) for indices in (fitted, held))
+            inputs, held_out = (self._inputs(learning, indices, frozen, device) for indices in (fitted, held))
             solving = [path for path in learning if frozen and self.parts[path].pipeline.replays_data]
-            floats = self._inputs(solving, [*fitted, *held], {})
+            floats = self._inputs(solving, [*fitted, *held], {}, device)
             for path in turn:
                 if path not in learning:
                     frozen[path] = self.parts[path].finish(device, after_pass, announces=False)
@@ -194,7 +196,21 @@ class PreparedRegions(Recording):
                 set_compute(region, None)
 
     def _inputs(
-        self, paths: Sequence[str], indices: Sequence[int], frozen: Mapping[str, Program]
+        self,
+        paths: Sequence[str],
+        indices: Sequence[int],
+        frozen: Mapping[str, Program],
+        device: torch.device,
+    ) -> dict[str, Batches]:
+        record = functools.partial(self._recorded, paths, indices, frozen)
+        return memory.within_memory("a run of the model", device, record)
+
+    def _recorded(
+        self,
+        paths: Sequence[str],
+        indices: Sequence[int],
+        frozen: Mapping[str, Program],
+        device: torch.device,
     ) -> dict[str, Batches]:
         """What these regions are called with, where the `frozen` ones are quantized and the rest in float.
 
@@ -212,7 +228,8 @@ class PreparedRegions(Recording):
             made[path] += 1
             if index in self.counts and all(made[p] >= self.counts[index][p] > 0 for p in paths):
                 raise _Enough
-            return run_program(frozen.get(path) or self.parts[path].source, inputs)
+            program = frozen.get(path) or self.parts[path].source
+            return tree_map_only(Tensor, lambda x: x.to(program.device), run_program(program, inputs, device))
 
         for index in indices:
             made = Counter[str]()

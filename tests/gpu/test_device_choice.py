@@ -17,10 +17,22 @@ from triton_kit import HAS_GPU
 import fxquant as fq
 from fxquant.cli import main
 from fxquant.data.own_text import self_written_windows
+from fxquant.ir.interpreter import Interpreter
 from fxquant.runs import devices
 from fxquant.runs.devices import resolve_device
 from fxquant.workflow import offloading
 from fxquant.workflow.offloading import offloaded
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x) if x.detach().numpy().any() else x
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "tpu", "cuda:x", "", 1.5, "hip", "xla", "meta"])
@@ -94,6 +106,23 @@ def test_a_model_on_disk_writes_its_text_on_the_device(simulated, tmp_path):
     assert size <= usage.bytes_to_device.total() < 1.2 * size
     written = torch.cat([inputs[0] for inputs in prepared.batches])
     assert torch.equal(written, torch.cat(self_written_windows(zoo.model("llama"), None, 2, 10)))
+
+
+def test_regions_run_on_the_device_while_their_inputs_are_recorded(device, monkeypatch):
+    model, data, places = Branching(), [torch.rand(8, 16)], set()
+    config, run = kit.plain("w8a8"), Interpreter.run
+    expected = fq.quantize(model, config, data)(data[0])
+    prepared = fq.calibrate(fq.prepare(model, config, data[0], device=device), data)
+
+    def running(interpreter, *args, **kwargs):
+        places.add(interpreter.device.type)
+        return run(interpreter, *args, **kwargs)
+
+    monkeypatch.setattr(Interpreter, "run", running)
+    monkeypatch.setattr(type(prepared), "accept", lambda *_: {})  # that check runs where the model is
+    result = fq.convert(prepared)
+    assert places == {device.type}
+    torch.testing.assert_close(result(data[0]), expected, rtol=0, atol=0.01)
 
 
 def test_the_command_line_takes_the_gpu_unasked(device, tmp_path):
