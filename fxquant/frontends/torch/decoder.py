@@ -20,7 +20,7 @@ from transformers import DynamicCache, PreTrainedModel
 from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
-from fxquant.frontends.torch import blame, branches, guarding, loops, probes, recurrences, tracing
+from fxquant.frontends.torch import blame, branches, guarding, loops, probes, recurrences, tracing, updates
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
 from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
@@ -239,6 +239,7 @@ class _Decoder:
         program = self._program(exported, signature)
         program.example = self._inputs(_sizes(2, 9, 0))
         if program.device.type != "meta":
+            updates.refuse_updates(self.model, functools.partial(self.flat.run, traced))
             self._settle_sizes(program, exported)
             program.metadata.habits = habits.of_decoder(self.model)
             self._settle_windows(program)

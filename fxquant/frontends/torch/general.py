@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fxquant.errors import CaptureError, InputError, first_line
-from fxquant.frontends.torch import blame, fast_paths, guarding, sizes, tracing
+from fxquant.frontends.torch import blame, fast_paths, guarding, sizes, tracing, updates
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.models import calls, habits, hugging_face, memory, trees
@@ -62,7 +62,8 @@ def capture_module(model: nn.Module, args: Sequence[object], kwargs: dict[str, o
             tuple(inputs), ({}, {}), positional, argument_trees, defaults, caller.tree, writes=caller.writes
         )
         program = tracing.to_program(exported, model, signature)
-        flat.run(tensors)  # so that a model that keeps state has moved on from its trace
+        # After this run, a model that keeps any other state has moved on from its trace.
+        updates.refuse_updates(model, functools.partial(flat.run, tensors))
         if guarding.agrees(program, tensors, flat.run(tensors)):
             views = sizes.SizeCheck(program, flat, exported, traced).settle()
             if _takes(program, tensors):

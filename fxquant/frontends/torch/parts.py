@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fxquant.errors import CaptureError, InputError
-from fxquant.frontends.torch import general, guarding
+from fxquant.frontends.torch import general, guarding, updates
 from fxquant.frontends.torch.recorded import Call
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.program import Program
@@ -31,6 +32,7 @@ def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
 
         step = cached.prepare(module, recorded)
         _signatures_for(step.signature, recorded)  # so that calls which differ are refused before the trace
+        updates.refuse_updates(module, functools.partial(_call, module, recorded[0]))
         program, unchecked = step.program(), recorded
     else:
         fullest = max(recorded, key=lambda call: len(call.shapes))
@@ -42,6 +44,11 @@ def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
         if _reproduces(program, module, unchecked):
             return program
     raise CallsDifferError("Its calls differ: one graph does not give the results of all.")
+
+
+def _call(module: nn.Module, call: Call) -> object:
+    args, kwargs, _ = call.fresh()
+    return module(*args, **kwargs)
 
 
 def serves(program: Program, module: nn.Module, recorded: Sequence[Call]) -> bool:

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
-from fxquant.frontends.torch import blame, branches, recurrences
+from fxquant.frontends.torch import blame, branches, recurrences, updates
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.program import Origin, Program, attribute_name
@@ -191,11 +191,7 @@ def check_types(program: Program) -> None:
 def _convert(exported: ExportedProgram, model: nn.Module, signature: Signature) -> Program:
     for spec in exported.graph_signature.output_specs:
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            raise CaptureError(
-                f"The model writes to its own {str(spec.target).removeprefix(_PREFIX)!r} when it runs, and a "
-                "graph keeps no state. Remove the update (an exported model must be exported in eval mode), "
-                "or use QuantizationMode.eager_mode."
-            )
+            raise updates.update_error(str(spec.target).removeprefix(_PREFIX))
     program = Program(fx.Graph(), {}, signature)
     graph = program.graph
     inputs = iter(
