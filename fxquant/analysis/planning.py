@@ -7,7 +7,7 @@ import functools
 
 from fxquant.analysis import quantizers
 from fxquant.analysis.fitting import fit_target
-from fxquant.analysis.rules import Ruling, check_patterns, matches, rule_for
+from fxquant.analysis.rules import DRAFT, Ruling, check_patterns, matches, rule_for
 from fxquant.config.dtypes import Dtype, Role
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
@@ -27,7 +27,9 @@ class NothingToQuantizeError(ConfigError):
 
 def settle(table: LayerTable, config: Config) -> LayerTable:
     """Gives each entry its plan, in place, and refuses a config that does not suit the model."""
-    check_patterns(config, [entry.name for entry in table.layers], table.module_classes)
+    # Only the files show whether a transformers model has draft layers, and a dry run reads none.
+    modules = [*table.module_classes, *([DRAFT] if table.metadata.hf_config else [])]
+    check_patterns(config, [entry.name for entry in table.layers], modules)
     if Role.tower in config.role_quant_config and not table.metadata.towers:
         raise ConfigError(
             "The config has a rule for towers, but this is no causal language model with a tower for pictures or "

@@ -17,6 +17,7 @@ from fxquant.ir.layers import Layer
 from fxquant.ir.table import LayerTable
 
 FLOAT = QuantizationConfig()
+DRAFT = "mtp"  # the path under which patterns find a model's draft layers
 
 
 class Ruling(NamedTuple):

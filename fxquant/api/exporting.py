@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from fxquant.api import diffusion
+from fxquant.api.drafts import with_float_drafts
 from fxquant.api.frozen import frozen_module
 from fxquant.backends.exports import flow
 from fxquant.backends.exports.flow import Exported, Verify
@@ -85,6 +86,7 @@ def export(
     if peft.has_adapters(quantized):
         raise adapter_error(target.name)
     module = frozen_module(quantized, "export", needs_graph=target.needs_graph, example=example_inputs)
+    module = with_float_drafts(module)
     return flow.export(
         target,
         module,

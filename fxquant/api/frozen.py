@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fxquant.eager.installation import state_of
+from fxquant.eager.installation import EagerState, state_of
 from fxquant.eager.listing import listing
 from fxquant.errors import CaptureError, ExportError, InputError, warn
 from fxquant.hosts.inside import Edit
 from fxquant.hosts.traced import edit_of, run_of
 from fxquant.hosts.whole import GraphModel
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.program import Carried
+from fxquant.ir.program import Carried, Program
 from fxquant.models.module import ProgramModule, is_lowered
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions import joining
@@ -57,13 +57,18 @@ def _check_edit(edit: Edit | None, step: str) -> None:
     warn(f"fq.{step} takes the graph as it was traced, though {edit}. {_QUANTIZE_AGAIN}")
 
 
+def record_of(model: nn.Module) -> Program | EagerState:
+    """Where a quantized model of any kind keeps its metadata, its events and what it carries."""
+    if (state := state_of(model)) is not None:
+        return state
+    run: Any = run_of(model) if isinstance(model, GraphModel) else model
+    return host_of(run).program if isinstance(run, RegionModel) else run.program
+
+
 def facts_of(model: nn.Module) -> tuple[Metadata, Carried]:
     """What a quantized model of any kind knows of itself and of its source."""
-    if (state := state_of(model)) is not None:
-        return state.metadata, state.carried
-    run: Any = run_of(model) if isinstance(model, GraphModel) else model
-    program = host_of(run).program if isinstance(run, RegionModel) else run.program
-    return program.metadata, program.carried
+    record = record_of(model)
+    return record.metadata, record.carried
 
 
 def frozen_model(model: object, step: str) -> nn.Module:

@@ -15,6 +15,7 @@ from torch import nn
 
 from fxquant import libraries
 from fxquant.api import diffusion, saved_pipelines
+from fxquant.api.drafts import drafting
 from fxquant.api.frozen import facts_of, frozen_model, frozen_module, quantized_model, without_host
 from fxquant.backends import saved
 from fxquant.backends.lowering import target
@@ -50,7 +51,10 @@ def lower(quantized: nn.Module, **options: object) -> QuantizedModel:
 
     if peft.has_adapters(quantized):
         return cast(QuantizedModel, peft.put_on(lower(peft.base_of(quantized), **options), quantized))
+    return drafting(_lowered(quantized, options), options)
 
+
+def _lowered(quantized: nn.Module, options: dict[str, object]) -> QuantizedModel:
     def on_kernels(module: ProgramModule) -> ProgramModule:
         return target.lower(module, **options)
 
@@ -184,7 +188,7 @@ def model_of(program: Program, folder: Path, model: nn.Module | None) -> Quantiz
     program.carried = dataclasses.replace(program.carried, files=own)
     with saved.refusing(folder):
         base = saving.as_model(program, model) if program.regions else loaded(as_module(program), model)
-        return cast(QuantizedModel, peft_files.with_saved(base, files))
+        return cast(QuantizedModel, peft_files.with_saved(drafting(base), files))
 
 
 def record_scores(model: nn.Module, scores: Mapping[str, float]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from fxquant import frontends
 from fxquant.api import diffusion
 from fxquant.api.data import answered, calibration_data, carry, example_of, files_of, preprocessor_for
+from fxquant.api.drafts import quantize_drafts
 from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.config.presets import as_config
@@ -180,7 +181,8 @@ def convert(
     try:
         if writes:
             calibrate_on_own_text(prepared, device=where)
-        return cast(QuantizedModel, prepared.convert(where, after_pass))
+        result = prepared.convert(where, after_pass)
+        return cast(QuantizedModel, quantize_drafts(result, prepared.quantization_config, where))
     finally:
         if writes:  # the user's own data may still come
             prepared.forget()

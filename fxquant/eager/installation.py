@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
+from fxquant.compat import transformers_drafts
 from fxquant.eager.layers import EagerLayer
 from fxquant.eager.modules import guard
 from fxquant.hosts.layers import QuantizedLayer
@@ -140,6 +141,7 @@ def install(
         allow_saving()
         if hook is not None:
             hook.remove()
-        vars(model).pop(STATE, None)
+        for name in (STATE, transformers_drafts.HOOK):
+            vars(model).pop(name, None)
 
     return undo

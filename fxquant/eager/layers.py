@@ -73,9 +73,11 @@ class EagerLayer:
         )
 
     def module(self, run: ProgramModule) -> QuantizedLayer:
-        if self.site.replaces_owner:
-            return ReplacedModule(self.matrix, run, self.site.owner)
-        return QuantizedLayer(self.matrix, run)
+        return layer_module(self.site, self.matrix, run)
+
+
+def layer_module(site: WeightSite, matrix: Matrix, run: ProgramModule) -> QuantizedLayer:
+    return ReplacedModule(matrix, run, site.owner) if site.replaces_owner else QuantizedLayer(matrix, run)
 
 
 def settle_eagerly(found: Survey, config: Config) -> None:
@@ -106,7 +108,7 @@ def eager_layers(found: Survey, config: Config) -> list[EagerLayer]:
     layers, groups = [], found.table.scale_groups()
     for site in (site for site in found.sites if site.entry.is_quantized):
         others = [entry for entry in groups.get(site.entry.scale_group or "", []) if entry is not site.entry]
-        for index, (entry, weight) in enumerate(_matrices(site)):
+        for index, (entry, weight) in enumerate(matrices(site)):
             table = LayerTable([entry, *others], weights=found.table.weights)
             layers.append(EagerLayer(site, index, weight, table, config))
     # A call reaches one expert's matrices before the next expert's.
@@ -149,7 +151,7 @@ def _for_one_layer(algorithm: AlgoConfig) -> AlgoConfig:
     )
 
 
-def _matrices(site: WeightSite) -> Iterator[tuple[LayerEntry, Tensor]]:
+def matrices(site: WeightSite) -> Iterator[tuple[LayerEntry, Tensor]]:
     """A stack of experts runs as one linear layer for each."""
     entry, weight = site.entry, site.weight.contiguous() if site.origin.transposed else site.weight
     if entry.layer.kind != "experts":

@@ -54,12 +54,13 @@ class Summary:
 def summarize(frozen: Program, events: Sequence[Event] | None = None) -> Summary:
     """It needs no values, so a lowered model's outline will do, with that model's `events`."""
     programs, events = [frozen, *frozen.regions.values()], frozen.events if events is None else events
+    layers = dict.fromkeys(_layer_summary(p, node) for p in programs for node in layer_nodes(p))
+    programs += frozen.carried.draft.layers.values() if frozen.carried.draft else ()
     packed = [node for program in programs for node in program.calls(ops.dequantize_weight)]
     quantized = sum(math.prod(argument(node, "shape")) * argument(node, "dtype").itemsize for node in packed)
     floats = distinct_bytes(p.weights[name] for p in programs for name in float_parameters(p))
     stored = distinct_bytes(weight for program in programs for weight in program.weights.values())
     carried = sum(map(carried_bytes, programs))
-    layers = dict.fromkeys(_layer_summary(p, node) for p in programs for node in layer_nodes(p))
     size = argument(packed[0], "dtype").itemsize if packed else 4
     summary = Summary(
         tuple(layers), tuple(events), quantized + floats + carried, quantized, stored + carried, size

@@ -51,6 +51,14 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
+class Draft:
+    """The quantized matrices of a model's draft (MTP) layers."""
+
+    layers: dict[str, Program]  # each is one frozen layer
+    replaced: tuple[str, ...]  # the names, in the source's files, of the tensors that they stand for
+
+
+@dataclass(frozen=True, eq=False)
 class Carried:
     """What the source holds beside the graph. It is never changed, and travels with the program."""
 
@@ -65,10 +73,18 @@ class Carried:
     # The commit of a hub model, and the fields of its model card that state its licence.
     revision: str | None = None
     license: dict[str, str] = field(default_factory=dict)
+    # The extras that it replaces are kept for exports, and are not saved.
+    draft: Draft | None = None
+
+    @property
+    def float_extras(self) -> dict[str, Tensor]:
+        """Those that are not quantized."""
+        replaced = set(self.draft.replaced if self.draft else ())
+        return {name: tensor for name, tensor in self.extras.items() if name not in replaced}
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return self.weights | self.extras
+        return self.weights | self.float_extras
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Carried:
         """With each tensor changed. Tied ones stay tied."""

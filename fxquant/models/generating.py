@@ -19,6 +19,10 @@ from fxquant.models.module import ProgramModule
 # These are for generate()'s own loop, which hands them on to the model all the same.
 LOOP_ARGUMENTS = frozenset({"tokenizer", "assistant_tokenizer"})
 _OWN_CACHE = "The graph keeps its own kind of cache. Leave cache_implementation unset."
+_NO_HIDDEN_STATES = (
+    "Draft layers read hidden states, which the graph does not return. So use_mtp takes a converted model of the "
+    "float model's class, whose files had draft layers that transformers can run."
+)
 _NO_ROLLBACK = (
     "Assisted generation takes tokens back out of the cache, and this model's graph replaces part of its state at "
     "each step. Generate without an assistant or prompt lookup, or use QuantizationMode.eager_mode."
@@ -78,6 +82,8 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
     ) -> None:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise InputError(_OWN_CACHE)
+        if getattr(generation_config, "use_mtp", False):
+            raise InputError(_NO_HIDDEN_STATES)
         if self._replaces_state and (checks_drafts or generation_config.is_assistant):
             raise InputError(_NO_ROLLBACK)
         if not self.step_signature.states:

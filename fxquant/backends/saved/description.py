@@ -13,13 +13,13 @@ from fxquant.backends.saved import call_checks, checks, graph_json, limits, orig
 from fxquant.config.fields import JsonObject
 from fxquant.ir import guards
 from fxquant.ir.metadata import Metadata
-from fxquant.ir.program import Carried, Event, Origin, Program
+from fxquant.ir.program import Carried, Draft, Event, Origin, Program
 from fxquant.ir.signature import Input, Layout, Signature, State
 from fxquant.ir.transforms import Rescalings, Rotations, Transform
 
 # What the names of tensors start with. No weight of a graph has a colon or a dot in its name.
 _CARRIED, _EXTRA, _REGION, _TRANSFORM = "carried:", "extra:", "region:", "transforms."
-_ORIGINAL = "original:"
+_ORIGINAL, _DRAFT = "original:", "draft:"
 
 
 def describe(program: Program) -> JsonObject:
@@ -29,6 +29,9 @@ def describe(program: Program) -> JsonObject:
         raise ValueError("a region has regions of its own")
     if program.regions:
         fields["regions"] = {path: _described(region).to_json() for path, region in program.regions.items()}
+    if draft := program.carried.draft:
+        layers = {name: _described(layer) for name, layer in draft.layers.items()}
+        fields["draft"] = schema.Draft(layers=layers, replaced=draft.replaced).to_json()
     source = {"revision": program.carried.revision, "license": program.carried.license}
     return fields | {key: value for key, value in source.items() if value}
 
@@ -60,14 +63,14 @@ def named_tensors(program: Program) -> dict[str, Tensor]:
     parts: dict[str, Mapping[str, Tensor]] = {
         "": program.weights,
         _CARRIED: program.carried.weights,
-        _EXTRA: program.carried.extras,
+        _EXTRA: program.carried.float_extras,
     }
     for number, step in enumerate(program.transforms or ()):
         if isinstance(step, Rescalings):
             parts[f"{_TRANSFORM}{number}."] = step.scales
     parts[_ORIGINAL] = originals.named_tensors(program.originals)
-    for number, region in enumerate(program.regions.values()):
-        parts[f"{_REGION}{number}:"] = named_tensors(region)
+    for prefix, programs in ((_REGION, program.regions), (_DRAFT, _draft_layers(program))):
+        parts |= {f"{prefix}{number}:": named_tensors(x) for number, x in enumerate(programs.values())}
     return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
 
 
@@ -75,26 +78,38 @@ def program_of(description: schema.Description, stored: dict[str, Tensor]) -> Pr
     """The program, checked and typed."""
     tensors = stored | {name: stored[first] for name, first in description.aliases.items()}
     program = _program(description, tensors)
+    program.regions, draft = _programs(description.regions, _under(_REGION, tensors)), None
+    if described := description.draft:
+        draft = Draft(_programs(described.layers, _under(_DRAFT, tensors)), described.replaced)
     program.carried = dataclasses.replace(
-        program.carried, revision=description.revision, license=description.license
+        program.carried, revision=description.revision, license=description.license, draft=draft
     )
-    of_region: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-    for key, tensor in _under(_REGION, tensors).items():
-        number, _, name = key.partition(":")
-        of_region[number][name] = tensor
-    for index, (path, region) in enumerate(description.regions.items()):
-        program.regions[path] = _program(region, of_region[str(index)])
     _check(program)
     return program
 
 
+def _programs(described: Mapping[str, schema.Program], tensors: dict[str, Tensor]) -> dict[str, Program]:
+    """Each tensor's name starts with the number of its program."""
+    own: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    for key, tensor in tensors.items():
+        number, _, name = key.partition(":")
+        own[number][name] = tensor
+    return {path: _program(part, own[str(index)]) for index, (path, part) in enumerate(described.items())}
+
+
+def _draft_layers(program: Program) -> dict[str, Program]:
+    return program.carried.draft.layers if program.carried.draft else {}
+
+
 def _check(program: Program) -> None:
-    conditions = (g.condition for part in (program, *program.regions.values()) for g in part.signature.guards)
+    parts = [*(program.regions or {"": program}).items(), *_draft_layers(program).items()]
+    every = dict.fromkeys([program, *(part for _, part in parts)])
+    conditions = (guard.condition for part in every for guard in part.signature.guards)
     if sum(len(guards.atoms(condition)) for condition in conditions) > limits.GUARD_TERMS:
         raise ValueError(f"its guards have over {limits.GUARD_TERMS} terms")
     if program.regions and (program.placeholders or program.outputs):
         raise ValueError("it has regions, and a graph of its own too")
-    for path, part in (program.regions or {"": program}).items():
+    for path, part in parts:
         try:
             call_checks.check_call(part)
             checks.check_program(part)

@@ -225,6 +225,11 @@ class Program(Part):
     changes: dict[str, Array[Change]] | None = None  # of `Originals`, whose tensors are in the weights file
 
 
+class Draft(Part):
+    layers: dict[str, Program]
+    replaced: Array[str]
+
+
 class SideFile(Part):
     bytes: int
     checksum: str
@@ -234,6 +239,7 @@ class Description(Program):
     format: Literal["fxquant"]
     version: int
     regions: dict[str, Program] = {}
+    draft: Draft | None = None
     revision: Annotated[str, Field(pattern=r"^[0-9a-f]+$")] | None = None  # the source's commit
     license: dict[Annotated[str, Field(pattern=r"^license\w*$")], str] = {}
     aliases: dict[str, str]  # for each further name of a tied tensor, the one under which it is stored

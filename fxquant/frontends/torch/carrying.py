@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant import libraries
-from fxquant.compat import transformers_api
+from fxquant.compat import transformers_api, transformers_drafts
 from fxquant.errors import LoadError
 from fxquant.ir.program import Carried, Event, Program
 from fxquant.models import checkpoint, hub, hugging_face, prequantized, pretrained, side_files
@@ -42,16 +42,18 @@ def carry(model: nn.Module, program: Program) -> None:
     carried = from_files(model, program.events)
     program.carried = dataclasses.replace(carried, weights=weights).mapped(Tensor.detach)
     total = sum(weight.nbytes for weight in program.weights.values())
-    for tensors, reason in (
-        (program.carried.weights, "the traced call never reads them"),
-        (program.carried.extras, f"{type(model).__name__} does not load them"),
-    ):
-        if floats := {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}:
-            is_large = sum(tensor.nbytes for tensor in floats.values()) > _ANNOUNCED_SHARE * total
-            detail = f"not quantized, and carried unchanged: {reason}"
-            program.events.append(
-                Event(_STEP, "fallback" if is_large else "skipped", _parts(floats, read), detail)
-            )
+    program.events += _left_in_float(program.carried.weights, read, total, "the traced call never reads them")
+
+
+def _left_in_float(
+    tensors: dict[str, Tensor], others: Collection[str], total: int, reason: str
+) -> list[Event]:
+    """`others` are the names of the rest of the model, which has `total` bytes."""
+    if not (floats := {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}):
+        return []
+    is_large = sum(tensor.nbytes for tensor in floats.values()) > _ANNOUNCED_SHARE * total
+    detail = f"not quantized, and carried unchanged: {reason}"
+    return [Event(_STEP, "fallback" if is_large else "skipped", _parts(floats, others), detail)]
 
 
 def unread_tensors(model: nn.Module, program: Program) -> dict[str, Tensor]:
@@ -124,6 +126,13 @@ def from_files(model: PreTrainedModel, events: list[Event]) -> Carried:
         )
         extras = {}
     floats = {key: decoded(weight, model.dtype, record.scratch) for key, weight in extras.items()}
+    drafts = set(transformers_drafts.keys_among(model, floats))  # `convert` says what becomes of these
+    events += _left_in_float(
+        {key: tensor for key, tensor in floats.items() if key not in drafts},
+        [*model.state_dict(), *drafts],
+        sum(weight.nbytes for weight in model.parameters()),
+        f"{type(model).__name__} does not load them",
+    )
     revision = None if is_ambiguous or bare.folder else hub.commit_of(folder)
     return Carried({}, floats, files, bare.folder and str(folder.resolve()), revision, hub.license_in(folder))
 
