@@ -130,6 +130,11 @@ def is_callers_cache(cache: Cache) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def dropped_mask_length(config: GenerationConfig) -> int | None:
+    """Some versions drop an attention mask that is all ones, and keep only its length."""
+    return getattr(config, "_mask_length", None)
+
+
 def pad_token(generation_config: GenerationConfig) -> int:
     """As generate() has settled it."""
     return int(generation_config._pad_token_tensor)

@@ -120,7 +120,8 @@ class DecodingLoop(CausalLMModule):
         if not self.has_own_steps or cache_name() not in given or given - _KNOWN_ARGUMENTS - LOOP_ARGUMENTS:
             return False
         mask, cached = arguments.get("attention_mask"), arguments[cache_name()].get_seq_length()
-        is_whole = (mask.shape == ids.shape if mask is not None else not cached) and cached < ids.shape[1]
+        is_covered = not cached or transformers_api.dropped_mask_length(config) == ids.shape[1]
+        is_whole = (is_covered if mask is None else mask.shape == ids.shape) and cached < ids.shape[1]
         is_hooked = torch_api.is_hooked(self)
         is_unusual = config.prefill_chunk_size or config.output_attentions or config.output_hidden_states
         is_unusual = is_unusual or isinstance(arguments.get("logits_to_keep"), Tensor)

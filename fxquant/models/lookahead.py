@@ -22,16 +22,19 @@ Context = list[Tensor]  # what one call's layers read, apart from its tokens and
 
 
 def extract(
-    root: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    root: fx.GraphModule | dict[str, object],
+    whole: fx.Graph,
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
 ) -> Callable[..., list[Tensor]]:
-    """The part of the graph that goes from `inputs` to `outputs`, as a function."""
+    """The part of a graph that goes from `inputs` to `outputs`, as a function. `root` has its weights and modules."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     needed = set(outputs)
-    for node in reversed(root.graph.nodes):
+    for node in reversed(whole.nodes):
         if node in needed and node not in copies:
             needed.update(node.all_input_nodes)
-    for node in root.graph.nodes:
+    for node in whole.nodes:
         if node in needed and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])
@@ -78,7 +81,7 @@ class SplitDecoder:
                 seen.add(node)
                 frontier += node.all_input_nodes
         self._root, self._body_inputs, self.shared = root, [*given, *shared], list(shared)
-        self.context, self.body = extract(root, inputs, self.shared), self.up_to(results)
+        self.context, self.body = extract(root, root.graph, inputs, self.shared), self.up_to(results)
         kinds = {program.signature.probed(name): name for name in ("length", "total")}
         self.in_body = seen.difference(given)
         self.axes = [
@@ -92,7 +95,7 @@ class SplitDecoder:
 
     def up_to(self, nodes: Sequence[fx.Node]) -> Callable[..., list[Tensor]]:
         """A function that is called like `body`, and gives the values of these nodes."""
-        return extract(self._root, self._body_inputs, nodes)
+        return extract(self._root, self._root.graph, self._body_inputs, nodes)
 
     def contexts(self, mask: Tensor, last_position: Tensor, steps: int) -> Iterator[list[Context]]:
         """Those of `steps` single tokens after the ones that `mask` covers, in runs that were computed together."""

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.node import Argument
 
 from fxquant.analysis.casts import holds_floats, uncast
+from fxquant.analysis.rows import find_norm, row_vector
 from fxquant.backends.cpu.layers import dense_indices
 from fxquant.backends.cpu.nodes import coding_of, make_native, operator_of, pair
 from fxquant.compat import torch_api
@@ -23,7 +24,7 @@ from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, samples_of, shape_of
+from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, samples_of
 from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
@@ -148,14 +149,6 @@ def _curve(program: Program, node: fx.Node) -> Choice:
     return (Map(curve=curve, left_coding=coding, output_coding=coding), x) if coding else None
 
 
-def _row_vector(program: Program, node: fx.Node, x: Argument, other: Argument) -> Tensor | None:
-    """`other`, if it is a constant with one value for each column of `x`."""
-    vector = program.constant(uncast(other))
-    if vector is None or not vector.dim() or not rank_of(x) or shape_of(x) != shape_of(node):
-        return None
-    return vector.flatten() if vector.numel() == vector.shape[-1] == shape_of(x)[-1] else None
-
-
 def _arithmetic(program: Program, node: fx.Node) -> Choice:
     left, right = node.args[:2]
     if not (holds_floats(node) and holds_floats(left)) or node.kwargs or len(node.args) > 2:
@@ -171,7 +164,7 @@ def _arithmetic(program: Program, node: fx.Node) -> Choice:
         return Map(multiplier=-1, combine=C.COMBINE_ADD), right, left
     is_product = node.target is aten.mul.Tensor
     for x, other in ((left, right), (right, left)):
-        if (vector := _row_vector(program, node, x, other)) is not None:
+        if (vector := row_vector(program, node, x, other)) is not None:
             return Normalize(weight=vector) if is_product else Normalize(bias=vector), x
     return Map(combine=C.COMBINE_MUL if is_product else C.COMBINE_ADD), left, right
 
@@ -185,15 +178,11 @@ def _scaling(program: Program, node: fx.Node) -> Choice:
 
 
 def _norm(program: Program, node: fx.Node) -> Choice:
-    x, is_rms = node.args[0], node.target is aten.rms_norm.default
-    vectors = [argument(node, "weight"), None if is_rms else argument(node, "bias")]
-    weight, bias = constants = [program.constant(uncast(vector)) for vector in vectors]
-    is_constant = all((a is None) == (b is None) for a, b in zip(vectors, constants, strict=True))
-    if not (holds_floats(x) and is_constant and len(argument(node, "normalized_shape")) == 1):
+    if (norm := find_norm(program, node)) is None:
         return None
-    epsilon = argument(node, "eps")
-    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-    return Normalize(C.NORM_RMS if is_rms else C.NORM_LAYER, epsilon, weight, bias), x
+    return Normalize(
+        C.NORM_RMS if norm.is_rms else C.NORM_LAYER, norm.epsilon, norm.weight, norm.bias
+    ), node.args[0]
 
 
 def _hadamard(program: Program, node: fx.Node) -> Choice:

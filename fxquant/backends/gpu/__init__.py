@@ -6,16 +6,24 @@ import torch
 
 from fxquant import triton_kernels
 from fxquant.backends import lowering
-from fxquant.backends.gpu import rounding
+from fxquant.backends.gpu import rounding, rows
 from fxquant.backends.lowering import torch_kernels
 from fxquant.backends.lowering.target import KernelTarget
 from fxquant.errors import warn
 from fxquant.ir.program import Program
+from fxquant.models.module import ProgramModule
 
 
 class GpuTarget(KernelTarget):
     name = "gpu"
     device_type = "cuda"
+
+    def as_module(self, lowered: Program) -> ProgramModule:
+        if not lowered.signature.is_causal_lm:
+            return super().as_module(lowered)
+        from fxquant.backends.gpu.generate import GraphedCausalLM  # imports transformers, which is slow
+
+        return GraphedCausalLM(lowered)
 
     @torch.no_grad()
     def lower_program(self, frozen: Program, *, round_activations: bool = True) -> Program:
@@ -24,6 +32,7 @@ class GpuTarget(KernelTarget):
         if triton_kernels.runs_on(program.device):
             from fxquant.backends.gpu import layers  # imports Triton
 
+            rows.select(program)
             layers.select(program)
             rounding.select(program)
         else:
