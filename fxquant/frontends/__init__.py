@@ -81,10 +81,10 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
     return program
 
 
-def capture_part(module: nn.Module, recorded: Sequence[Call]) -> Program:
+def capture_part(module: nn.Module, recorded: Sequence[Call], *, is_costly: bool = False) -> Program:
     """Traces one module of a model, for the calls that the model makes of it."""
     with tracing.capturing(module), ordinary_weights(module):
-        program = parts.capture(module, recorded)
+        program = parts.capture(module, recorded, is_costly=is_costly)
     _finish(program)
     return program
 

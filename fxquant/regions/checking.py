@@ -14,6 +14,7 @@ from fxquant.ir.interpreter import relative_error
 from fxquant.models.module_calls import Arguments
 from fxquant.regions.module import RegionModel, host_of
 from fxquant.regions.trials import Trial, calling
+from fxquant.runs.progress import progress
 
 # Both sides run the same operators, which a library may sum in another order.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 0.03
@@ -24,7 +25,7 @@ class SwapCheck:
 
     def __init__(self, model: nn.Module, trials: Sequence[Trial], example: Arguments) -> None:
         self.model, self.trials = model, trials
-        self.expected = [_outputs(model, trial) for trial in trials]
+        self.expected = [_outputs(model, trial) for trial in progress(trials, "Running the model")]
         if len(trials) == 1:  # so that what a hook keeps elsewhere is no longer this call's
             with contextlib.suppress(Exception):
                 _outputs(model, calling(tree_map_only(Tensor, _other_values, example)))
@@ -38,7 +39,9 @@ class SwapCheck:
                 for module in self.model.get_submodule(path).modules():
                     hooks.enter_context(module.register_forward_pre_hook(refuse))
             try:
-                outputs = [_outputs(swapped, trial) for trial in self.trials]
+                outputs = [
+                    _outputs(swapped, trial) for trial in progress(self.trials, "Checking the regions")
+                ]
             except Exception as failure:
                 raise CaptureError(
                     f"It fails with its regions swapped in: {first_line(failure)}."

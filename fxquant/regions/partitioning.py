@@ -105,7 +105,9 @@ class Partitioner:
     def _traced(self, path: str, module: nn.Module) -> Program | Refusal:
         """A module inside it that only outside code calls, such as a decoder's table of tokens, is left out of it."""
         try:
-            program = self.tracer.trace(module, self.seen.calls[module])
+            program = self.tracer.trace(
+                module, self.seen.calls[module], is_costly=is_inside(path, self.towers)
+            )
         except CaptureError as error:
             return Refusal.of(error, module)
         read = {name for origin in program.origins.values() for name in origin.names}

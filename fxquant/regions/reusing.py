@@ -63,13 +63,13 @@ class Tracer:
         self._templates: dict[Hashable, Program | None] = {}
         self._failures: dict[Hashable, list[CaptureError]] = collections.defaultdict(list)
 
-    def trace(self, module: nn.Module, recorded: Sequence[Call]) -> Program:
+    def trace(self, module: nn.Module, recorded: Sequence[Call], *, is_costly: bool) -> Program:
         """Raises CaptureError unless one graph serves the recorded calls."""
         key, numbers = self._likeness(module)
         if key is not None and key not in self._templates:
             self._templates[key] = None
             with contextlib.suppress(_Read, Exception), _hidden(module, numbers):
-                self._templates[key] = frontends.capture_part(_bare(module), recorded)
+                self._templates[key] = frontends.capture_part(_bare(module), recorded, is_costly=is_costly)
         if template := self._templates.get(key):
             with tracing.capturing(module), contextlib.suppress(CaptureError):
                 program = _for_module(template, _bare(module), recorded)
@@ -79,7 +79,7 @@ class Tracer:
         if len(failures) > 1 and len(set(map(blame.short_cause, failures))) == 1:
             raise failures[0]  # at worst, its children become regions in its place
         try:
-            program = frontends.capture_part(_bare(module), recorded)
+            program = frontends.capture_part(_bare(module), recorded, is_costly=is_costly)
         except CaptureError as error:
             failures.append(error)
             raise

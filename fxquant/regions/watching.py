@@ -20,6 +20,7 @@ from fxquant.hosts.weights import DESCRIPTIONS, function_name
 from fxquant.models import hugging_face, trees
 from fxquant.models.float_model import attributes_kept, changed_settings, settings_of
 from fxquant.regions.trials import Trial
+from fxquant.runs.progress import progress
 
 _CALLS_KEPT = 2  # of each kind, in each run
 _MOST_KINDS = 12
@@ -56,7 +57,7 @@ class Observations(TorchFunctionMode):
                 name = torch_api.CALL_WITH_HOOKS if has_own else "forward"
                 vars(module)[name] = self._watched(module, getattr(module, name))
             self._settings = {module: settings_of(module) for module in self.model.modules()}
-            for trial in trials:
+            for trial in progress(trials, "Watching the model"):
                 trial._replace(action=functools.partial(self._run, trial.action)).run(self.model)
 
     def objection(self, module: nn.Module) -> str | None:

@@ -13,8 +13,10 @@ import torch
 import transformers as hf
 import zoo
 from multimodal_kit import build, generation_error
+from torch import nn
 
 import fxquant as fq
+from fxquant.frontends.torch import general, tracing
 from fxquant.ir.annotations import is_inside
 from fxquant.models.towers import towers_of
 from fxquant.regions import prepared
@@ -162,7 +164,44 @@ def test_blocks_that_fail_alike_are_not_all_traced(monkeypatch):
     model, chat = multimodal_kit.qwen2_vl(depth=5)
     traced, capture = collections.Counter(), fq.frontends.capture_part
     monkeypatch.setattr(
-        fq.frontends, "capture_part", lambda m, calls: traced.update([type(m).__name__]) or capture(m, calls)
+        fq.frontends,
+        "capture_part",
+        lambda m, *x, **how: traced.update([type(m).__name__]) or capture(m, *x, **how),
     )
     quantized = fq.quantize(model.eval(), fq.preset("w8a16", tower="same"), [chat(0)])
     assert traced["Qwen2VLVisionBlock"] == 3 and fq.inspect(quantized).quantized_fraction > 0.95
+
+
+class Block(nn.Linear):
+    def __init__(self, longest):
+        super().__init__(8, 8)
+        self.longest = longest
+
+    def forward(self, x):
+        if type(x) is torch.Tensor:
+            Block.seen[self] += len(x)
+        return super().forward(x) * (2 if self.longest and x.shape[1] > self.longest else 1)
+
+
+class Stack(nn.Module):
+    def __init__(self, longest):
+        super().__init__()
+        self.blocks = nn.ModuleList([*(Block(None) for _ in range(3)), Block(longest)])
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def test_a_towers_sizes_are_tried_on_one_block_unless_another_tests_them():
+    def capture(longest, is_costly):
+        model, Block.seen = Stack(longest).eval(), collections.Counter()
+        with tracing.capturing(model):
+            program = general.capture_module(model, [torch.randn(9, 12, 8)], {}, is_costly=is_costly)
+        return program.signature, Block.seen[model.blocks[-1]]
+
+    (whole, many), (thin, few) = capture(None, False), capture(None, True)
+    assert thin == whole and few == 9 + 5 * 2 < many / 2
+    with pytest.raises(fq.CaptureError, match="branches on a size"):
+        capture(20, True)

@@ -171,7 +171,7 @@ def test_a_branch_inside_one_block_costs_only_that_block(monkeypatch):
     patch(model.model.layers[1])
     traced, capture = [], frontends.capture_part
     monkeypatch.setattr(
-        frontends, "capture_part", lambda m, calls: traced.append(type(m)) or capture(m, calls)
+        frontends, "capture_part", lambda m, calls, **how: traced.append(type(m)) or capture(m, calls, **how)
     )
     quantized, said = export_kit.said(fq.quantize, model, "w8a8-dynamic", TEXTS)
     paths = ["model.layers.0", "model.layers.1.self_attn", "model.layers.1.mlp", "model.layers.2"]

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fxquant.errors import CaptureError, InputError, first_line
-from fxquant.frontends.torch import blame, fast_paths, guarding, sizes, tracing, updates
+from fxquant.frontends.torch import blame, fast_paths, guarding, sizes, thinning, tracing, updates
+from fxquant.ir.guards import Guard
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.models import calls, habits, hugging_face, memory, trees
@@ -22,7 +23,10 @@ from fxquant.models import calls, habits, hugging_face, memory, trees
 Groups = list[list[sizes.Place]]
 
 
-def capture_module(model: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Program:
+def capture_module(
+    model: nn.Module, args: Sequence[object], kwargs: dict[str, object], *, is_costly: bool = False
+) -> Program:
+    """If it `is_costly` to run, it is checked on two samples at most, and at other sizes with one of its blocks."""
     positional = calls.positional_names(model, len(args))
     arguments = calls.name_arguments(positional, args, kwargs)
     parameters = inspect.signature(model.forward).parameters
@@ -62,10 +66,13 @@ def capture_module(model: nn.Module, args: Sequence[object], kwargs: dict[str, o
             tuple(inputs), ({}, {}), positional, argument_trees, defaults, caller.tree, writes=caller.writes
         )
         program = tracing.to_program(exported, model, signature)
+        checked = min(tensors, traced, key=_elements) if is_costly else tensors
         # After this run, a model that keeps any other state has moved on from its trace.
-        updates.refuse_updates(model, functools.partial(flat.run, tensors))
-        if guarding.agrees(program, tensors, flat.run(tensors)):
-            views = sizes.SizeCheck(program, flat, exported, traced).settle()
+        updates.refuse_updates(model, functools.partial(flat.run, checked))
+        if guarding.agrees(program, checked, flat.run(checked)):
+            thin = _thin_twin(model, caller, signature, exported, traced) if is_costly else None
+            tried, graph = thin or (flat, program)
+            views = sizes.SizeCheck(program, tried, exported, traced, graph).settle()
             if _takes(program, tensors):
                 break
     else:
@@ -127,6 +134,35 @@ def _try_example(flat: tracing.FlatModel, tensors: list[Tensor]) -> tuple[int, .
             f"The model itself fails on the example, in {blame.failing_line(flat.model, error)}: "
             f"{first_line(error)}. Pass one batch as a tensor, a tuple of arguments or a dict of keywords."
         ) from error
+
+
+def _elements(tensors: list[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _thin_twin(
+    model: nn.Module, caller: _Caller, signature: Signature, whole: ExportedProgram, traced: list[Tensor]
+) -> tuple[tracing.FlatModel, Program] | None:
+    """The thinned model and its graph, if tracing it assumes just the same of the sizes."""
+    if (thin := thinning.thinned(model)) is model:
+        return None
+    caller = dataclasses.replace(caller, is_settled=False)
+    flat = tracing.FlatModel(thin, caller)
+    try:
+        exported = _export_freely(flat, traced)
+        program = tracing.to_program(exported, thin, dataclasses.replace(signature, output=caller.tree))
+    except CaptureError:  # its code counts on all the blocks
+        return None
+    caller.is_settled = True
+    if _assumptions(exported, traced) != _assumptions(whole, traced):
+        return None
+    return flat, program
+
+
+def _assumptions(exported: ExportedProgram, traced: list[Tensor]) -> set[Guard]:
+    dims = [[f"{index}_{axis}" for axis in range(x.dim())] for index, x in enumerate(traced)]
+    named = dict(zip(itertools.chain(*dims), (size for x in traced for size in x.shape), strict=True))
+    return set(guarding.symbols_of(exported, dims).guards(named))
 
 
 def _takes(program: Program, tensors: list[Tensor]) -> bool:

@@ -22,6 +22,7 @@ from fxquant.ir.guards import Formula, Guard
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import reproduces
 from fxquant.models import float_model
+from fxquant.runs.progress import progress
 
 if TYPE_CHECKING:
     from fxquant.frontends.torch.symbols import Symbols
@@ -89,8 +90,12 @@ class Trials:
         dims: Sequence[Sequence[Formula]],
         traced: Sizes,
         inputs_at: Callable[[Sizes], list[Tensor]],
+        graph: Program | None = None,
     ) -> None:
+        """`graph` runs in the program's place, where `flat` is a thinned model."""
         self.program, self.flat, self.dims = program, flat, dims
+        self.graph = program if graph is None else graph
+        self.steps = iter(progress(itertools.count(), "Trying other sizes"))
         self.traced, self.inputs_at = traced, inputs_at
         self.verdicts: dict[tuple[int, ...], Verdict] = {}
         self.answers: dict[int, tuple[Guard, dict[tuple[int, ...], bool]]] = {}
@@ -100,11 +105,12 @@ class Trials:
     def verdict(self, sizes: Sizes) -> Verdict:
         key = tuple(sizes[name] for name in self.traced)
         if key not in self.verdicts:
+            next(self.steps)
             tensors = self.inputs_at(sizes)
             if (expected := try_model(self.flat, tensors)) is None:
                 self.verdicts[key] = "model fails"
             else:
-                self.verdicts[key] = "agrees" if agrees(self.program, tensors, expected) else "differs"
+                self.verdicts[key] = "agrees" if agrees(self.graph, tensors, expected) else "differs"
         return self.verdicts[key]
 
     def needed_guards(self, exported: ExportedProgram, assumed: Sequence[Guard] = ()) -> list[Guard]:

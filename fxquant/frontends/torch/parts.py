@@ -25,7 +25,7 @@ class CallsDifferError(CaptureError):
     """The module may trace, but no one graph serves all its calls."""
 
 
-def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
+def capture(module: nn.Module, recorded: Sequence[Call], *, is_costly: bool) -> Program:
     """The call with the most tensors is traced. In the others, fills stand for those that are None."""
     if any(call.cache is not None for call in recorded):
         from fxquant.frontends.torch import cached  # it imports transformers
@@ -37,7 +37,7 @@ def capture(module: nn.Module, recorded: Sequence[Call]) -> Program:
     else:
         fullest = max(recorded, key=lambda call: len(call.shapes))
         args, kwargs, _ = fullest.fresh()
-        program = general.capture_module(module, args, kwargs)
+        program = general.capture_module(module, args, kwargs, is_costly=is_costly)
         unchecked = [call for call in recorded if call.form != fullest.form]
     for signature in _signatures_for(program.signature, recorded):
         program.signature = signature

@@ -56,8 +56,15 @@ class SizeCheck:
     """Settles the signature's dimensions, probes and guards for a program traced at `tensors`."""
 
     def __init__(
-        self, program: Program, flat: FlatModel, exported: ExportedProgram, tensors: list[Tensor]
+        self,
+        program: Program,
+        flat: FlatModel,
+        exported: ExportedProgram,
+        tensors: list[Tensor],
+        graph: Program,
     ) -> None:
+        """`flat` and `graph` are compared. They are the model and `program`, or a thinned model and its graph."""
+        self.graph = graph
         self.program, self.flat, self.exported, self.tensors = program, flat, exported, tensors
         self.names = [entry.name for entry in program.signature.inputs]
         self.symbols = traced_inputs(exported)
@@ -73,7 +80,7 @@ class SizeCheck:
                 self._report_fixed(group[0])
         first = {name: self._size(places[0]) for name, places in self.places.items()}
         self._sign(probes=(first, first))
-        trials = Trials(self.program, self.flat, self._dims(), first, self._inputs_at)
+        trials = Trials(self.program, self.flat, self._dims(), first, self._inputs_at, self.graph)
         needed = trials.needed_guards(self.exported, self._tests_of_one(trials))
         needed += self._guards_of_one(trials, needed)
         second = dict(first)
@@ -227,5 +234,5 @@ class SizeCheck:
         ones = resized(self.tensors, places, 1)
         expected = try_model(self.flat, ones)
         return expected is not None and agrees(
-            self.program, resized(ones, places, self._size(places[0])), expected
+            self.graph, resized(ones, places, self._size(places[0])), expected
         )
