@@ -104,11 +104,14 @@ def calibration_data(data: Data, preprocessor: Preprocessor, amount: Amount) -> 
     return first, batches
 
 
-def example_of(given: object, preprocessor: Preprocessor) -> object:
-    """The user's example as a batch. With none, a processor of images or sound gets noise."""
+def example_of(given: object, preprocessor: Preprocessor, *, is_one_graph: bool) -> object:
+    """The user's example as a batch. With none, a processor of images or sound gets noise.
+
+    A language model that must be one graph gets none, as that graph is for text.
+    """
     traits, modality = preprocessor.traits, preprocessor.known_modality
     if given is None and traits.is_causal_lm:
-        return preprocessor.media_noise()
+        return None if is_one_graph else preprocessor.media_noise()
     if given is None:
         has_noise = traits.is_transformers and modality in ("images", "sound")
         return preprocessor.noise() if has_noise and is_of_transformers(preprocessor.given) else None

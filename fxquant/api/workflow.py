@@ -30,7 +30,7 @@ from fxquant.models.calls import split_batch
 from fxquant.models.quantized import QuantizedModel
 from fxquant.recipes.pipeline import Pipeline
 from fxquant.recipes.pipeline import pipeline as default_pipeline
-from fxquant.regions.preparing import capture_or_split, check_towers
+from fxquant.regions.preparing import capture_or_split, check_towers, needs_one_graph
 from fxquant.runs import memory
 from fxquant.runs.devices import CPU, Device, resolve_device
 from fxquant.runs.distributed import Distributed
@@ -91,7 +91,8 @@ def prepare(
     if device is not None:
         home = hugging_face.device_of(source.model) if isinstance(source.model, nn.Module) else CPU
         source = source._replace(device=resolve_device(device, source.device or home))
-    example = example_of(example_inputs, preprocessor_for(source.model, processor))
+    is_one_graph = not is_eager and (not regions or needs_one_graph(config))
+    example = example_of(example_inputs, preprocessor_for(source.model, processor), is_one_graph=is_one_graph)
     prepared = prepare_with_adapters(
         source, adapters, lambda base: _prepared(base, config, example, pipeline, after_pass, run, regions)
     )

@@ -26,6 +26,7 @@ from fxquant.ir.layers import decode_weights
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, run_passes
 from fxquant.models import as_module, pretrained
+from fxquant.models.towers import has_media, towers_of
 from fxquant.recipes.choice import algorithms_for
 from fxquant.recipes.pipeline import canonical, pipeline
 from fxquant.recipes.steps import rewriting
@@ -173,6 +174,11 @@ class Search:
 
 def _graph_of(model: object, example: object) -> Program:
     """Gradients need one graph, so a model that branches on values is measured along the example's arms."""
+    if isinstance(model, nn.Module) and has_media(example) and towers_of(model):
+        raise DataError(
+            "The search needs one graph, which holds only this model's text decoder. Search on text alone, and "
+            "then quantize with the config that it finds and these chats."
+        )
     try:
         return differentiable(model, example)
     except CaptureError as error:

@@ -109,8 +109,8 @@ class CausalLMModule(GeneratingModule):
             return
         if media := [name for name, value in extras.items() if value is not None and _MEDIA.search(name)]:
             raise InputError(
-                f"The graph holds only the model's path for text, so it cannot take {media[0]!r}. Export it with "
-                "fq.export and load that in transformers, which then runs the rest of the model in float."
+                f"The graph holds only the model's path for text, so it cannot take {media[0]!r}. To "
+                "calibrate on pictures or sound, give fq.prepare an example with one, or the whole processor."
             )
         idle = self._habits.get("idle_zeros", ())
         asked = {n: x for n, x in extras.items() if not (n in idle and isinstance(x, Tensor) and not x.any())}

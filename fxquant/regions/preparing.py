@@ -15,6 +15,7 @@ from fxquant.analysis.planning import settle
 from fxquant.analysis.rules import float_towers, quantizes_towers
 from fxquant.compat.torch_api import hook_count, is_hooked, is_patched
 from fxquant.config.model import Config
+from fxquant.config.targets import get_target
 from fxquant.eager.installation import state_of
 from fxquant.errors import CaptureError, ConfigError, DataError, warn
 from fxquant.frontends.torch import blame, carrying
@@ -75,6 +76,10 @@ def needs_towers(model: nn.Module, example: object, config: Config) -> bool:
     return (has_media(example) or quantizes_towers(config)) and bool(towers_of(model))
 
 
+def needs_one_graph(config: Config) -> bool:
+    return bool(config.kv_cache_quant_config) or get_target(config.target).needs_graph
+
+
 def check_towers(model: nn.Module, example: object, config: Config, *, regions: bool = True) -> None:
     """Refuses, before any tracing, what takes both the towers and one graph."""
     if not needs_towers(model, example, config):
@@ -83,6 +88,11 @@ def check_towers(model: nn.Module, example: object, config: Config, *, regions: 
         raise ConfigError(
             "A quantized KV cache needs one graph, which holds only this model's text decoder. Use eager mode; or "
             "leave kv_cache unset; or calibrate on text alone, with the towers in float."
+        )
+    if regions and get_target(config.target).needs_graph:
+        raise ConfigError(
+            f"The target {config.target!r} needs one graph, which holds only this model's text decoder. Choose "
+            "another format; or calibrate on text alone, with the towers in float."
         )
     if not (regions or has_media(example)):
         raise ConfigError(

@@ -114,6 +114,10 @@ def test_a_choice_that_cannot_hold_is_refused(tmp_path):
     for step in (fq.prepare, fq.plan):
         with pytest.raises(fq.ConfigError, match="KV cache needs one graph"):
             step(model, fq.preset("w8a16", kv_cache="fp8"), chat(0))
+    with pytest.raises(fq.ConfigError, match="'onnx' needs one graph"):
+        fq.prepare(model, fq.preset("w8a16", target="onnx"), chat(0))
+    with pytest.raises(fq.DataError, match="Search on text alone"):
+        fq.search(model, None, [chat(0)], base="w4a16", bits=5)
     with pytest.raises(fq.ConfigError, match="no picture or sound"):
         fq.prepare(model, fq.preset("w8a16", tower="same"), regions=False)
     model.save_pretrained(tmp_path / "float")
@@ -158,6 +162,13 @@ def test_a_whole_processor_is_example_enough():
     stepwise = fq.convert(fq.calibrate(ready, [CHAT]))
     at_once = fq.quantize(model, "w4a16", [CHAT], processor=processor)
     torch.testing.assert_close(stepwise.state_dict(), at_once.state_dict(), rtol=0, atol=0)
+
+
+def test_a_processor_does_not_stand_in_the_way_of_a_quantized_cache():
+    model, processor = data_kit.llava()
+    ready = fq.prepare(model, fq.preset("w8a16", kv_cache="fp8_dynamic"), processor=processor)
+    with pytest.raises(fq.DataError, match=r"give fq\.prepare an example with one"):
+        fq.calibrate(ready, [CHAT])
 
 
 def test_blocks_that_fail_alike_are_not_all_traced(monkeypatch):
