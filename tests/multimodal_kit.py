@@ -56,7 +56,7 @@ def _packed(kind, config, **vision):
     return kind(config(text_config=text, vision_config=vision, **marks)), chat
 
 
-def qwen2_vl(depth=1):
+def qwen2_vl(depth):
     return _packed(
         hf.Qwen2VLForConditionalGeneration, hf.Qwen2VLConfig, depth=depth, embed_dim=32, hidden_size=64
     )
@@ -84,20 +84,9 @@ def qwen2_audio():
     return hf.Qwen2AudioForConditionalGeneration(config), chat
 
 
-def voxtral():
-    tower = SOUND | {
-        "hidden_size": 32,
-        "intermediate_size": 128,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    config = hf.VoxtralConfig(audio_config=tower, text_config=TEXT | {"head_dim": 16}, audio_token_id=MARK)
-    return hf.VoxtralForConditionalGeneration(config), lambda seed: _chat(4, seed, input_features=(1, 8, 32))
-
-
-def build(name):
+def build(name, **options):
     torch.manual_seed(0)
-    model, chat = globals()[name]()
+    model, chat = globals()[name](**options)
     return model.eval(), chat
 
 

@@ -8,6 +8,8 @@ import pytest
 import soundfile
 import torch
 from command_kit import run_command
+from docs_kit import run_page
+from multimodal_kit import generation_error
 
 import fxquant as fq
 
@@ -80,3 +82,14 @@ def test_sound():
 def test_a_model_of_images_takes_the_option_too():
     saved(*data_kit.vit())
     assert generated("model --image photos/0.png") == generated("model photos/0.png")
+
+
+@pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
+def test_the_manuals_example():
+    model, _ = saved(*data_kit.llava())
+    data_kit.PICTURES[0].save("cat.jpg")
+    with open("chats.jsonl", "w") as file:
+        json.dump({"question": "w3 w4", "answer": "w7 w8", "image": "cat.jpg"}, file)
+    names = run_page("docs/multimodal.md", [("HuggingFaceTB/SmolVLM-256M-Instruct", "model")])
+    assert names["tokens"].shape[1] > names["inputs"]["input_ids"].shape[1]
+    assert 0 < generation_error(names["fast"], model, names["inputs"]) < 0.15

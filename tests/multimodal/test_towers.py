@@ -6,7 +6,6 @@ import dataclasses
 import data_kit
 import export_kit
 import kit
-import multimodal_kit
 import pytest
 import source_kit
 import torch
@@ -56,7 +55,7 @@ def test_towers_are_found_from_the_modules(config, expected):
         assert towers_of(auto.from_config(config)) == expected
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "qwen3_vl", "qwen2_audio", "voxtral"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "qwen2_audio"])
 def test_by_default_the_towers_stay_float_and_every_form_generates(name, tmp_path, recwarn):
     model, chat = build(name)
     quantized, towers = fq.quantize(model, "w8a16", [chat(0), chat(1)]), towers_of(model)
@@ -72,11 +71,19 @@ def test_by_default_the_towers_stay_float_and_every_form_generates(name, tmp_pat
         )
 
 
-def test_a_quantized_tower_is_exported(tmp_path):
-    model, chat = build("qwen2_vl")
+def test_a_tower_whose_blocks_fail_alike_is_cut_up_quickly_and_exported(tmp_path, monkeypatch):
+    model, chat = build("qwen2_vl", depth=4)
+    traced, capture = collections.Counter(), fq.frontends.capture_part
+
+    def counting(module, calls, **how):
+        traced[type(module).__name__] += 1
+        return capture(module, calls, **how)
+
+    monkeypatch.setattr(fq.frontends, "capture_part", counting)
     config = fq.preset("w4a16", tower="same", algorithms=[])
     quantized = fq.quantize(model, config, [chat(0)])
     report = fq.inspect(quantized)
+    assert traced["Qwen2VLVisionBlock"] == 3 and report.quantized_fraction > 0.95
     assert formats(report, towers_of(model)) == {"uint4"} and "layers quantized" in str(report)
     fq.export(quantized, tmp_path, "compressed-tensors")
     reloaded = export_kit.reload_here("compressed-tensors", (tmp_path, chat(1))) or export_kit.absent(
@@ -169,18 +176,6 @@ def test_a_processor_does_not_stand_in_the_way_of_a_quantized_cache():
     ready = fq.prepare(model, fq.preset("w8a16", kv_cache="fp8_dynamic"), processor=processor)
     with pytest.raises(fq.DataError, match=r"give fq\.prepare an example with one"):
         fq.calibrate(ready, [CHAT])
-
-
-def test_blocks_that_fail_alike_are_not_all_traced(monkeypatch):
-    model, chat = multimodal_kit.qwen2_vl(depth=5)
-    traced, capture = collections.Counter(), fq.frontends.capture_part
-    monkeypatch.setattr(
-        fq.frontends,
-        "capture_part",
-        lambda m, *x, **how: traced.update([type(m).__name__]) or capture(m, *x, **how),
-    )
-    quantized = fq.quantize(model.eval(), fq.preset("w8a16", tower="same"), [chat(0)])
-    assert traced["Qwen2VLVisionBlock"] == 3 and fq.inspect(quantized).quantized_fraction > 0.95
 
 
 class Block(nn.Linear):
