@@ -20,7 +20,7 @@ _WIDTH, _EXPERTS = 32, 2
 
 
 def layer_works(
-    kind: type[Layer], weight: QuantizedTensor, dtype: torch.dtype, rounder: Rounder | None = None
+    kind: type[Layer], weight: QuantizedTensor, dtype: torch.dtype, rounder: Rounder | None = None, *, has_bias: bool = False
 ) -> bool:
     layout, device = layout_of(weight, in_order=rounder is not None), weight.packed.device
 
@@ -35,13 +35,14 @@ def layer_works(
             if issubclass(kind, NarrowLinear) and rounder
             else kind(weights, dtype)
         )
-        return all(trials.is_close(*pair) for pair in _results(layer, sample.dequantize(), rounder))
+        bias = trials.noise((_WIDTH,), dtype, device) if has_bias else None
+        return all(trials.is_close(*pair) for pair in _results(layer, sample.dequantize(), bias, rounder))
 
-    variant = (weight.grid, weight.shape[-1], dtype, rounder and rounder.scaling)
+    variant = (weight.grid, weight.shape[-1], dtype, has_bias, rounder and rounder.scaling)
     return triton_kernels.works(f"{kind.__name__} for {weight.grid.describe()}", device, variant, agrees)
 
 
-def _results(layer: Layer, values: Tensor, rounder: Rounder | None) -> Iterator[tuple[Tensor, Tensor]]:
+def _results(layer: Layer, values: Tensor, bias: Tensor | None, rounder: Rounder | None) -> Iterator[tuple[Tensor, Tensor]]:
     """What the layer gives, and what it should."""
     if isinstance(layer, Embedding):
         yield layer(torch.arange(_WIDTH, device=values.device)), values
@@ -52,4 +53,5 @@ def _results(layer: Layer, values: Tensor, rounder: Rounder | None) -> Iterator[
             ends = torch.tensor([count // 3, count], dtype=torch.int32, device=values.device)
             yield layer(x, ends), ops.expert_linear(x.float(), values, ends)
         else:
-            yield layer(x, None), (rounder(x) if rounder else x).float() @ values.T
+            expected = (rounder(x) if rounder else x).float() @ values.T
+            yield layer(x, bias), expected if bias is None else expected + bias

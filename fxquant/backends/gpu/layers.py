@@ -78,10 +78,11 @@ class _Chooser:
         rounder, floats = rounder_for(self.program, x) or (None, x)
         narrow = narrow_linear(weight, rounder.grid, dtype) if rounder else None
         detail = weight.grid.describe() + (f" x {rounder.grid.describe()}" if rounder else "")
+        has_bias = any(bias_of(own) is not None for own in nodes)
         layer: Linear
-        if narrow and rounder and layer_works(narrow, weight, dtype, rounder):
+        if narrow and rounder and layer_works(narrow, weight, dtype, rounder, has_bias=has_bias):
             layer, x = narrow(self.weights(nodes, in_order=True), dtype, rounder), floats
-        elif layer_works(Linear, weight, dtype):
+        elif layer_works(Linear, weight, dtype, has_bias=has_bias):
             layer = Linear(self.weights(nodes), dtype)
         else:
             return
