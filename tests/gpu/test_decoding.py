@@ -36,6 +36,14 @@ OTHERS = {
     ),
     "alibi": lambda: hf.BloomConfig(vocab_size=zoo.VOCAB, hidden_size=64, n_layer=1, n_head=4),
     "partial_rope": lambda: hf.PhiConfig(**SIZES | {"num_hidden_layers": 1}),
+    "latent": lambda: hf.DeepseekV3Config(
+        **SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 4},
+        kv_lora_rank=32,
+        q_lora_rank=32,
+        qk_rope_head_dim=8,
+        qk_nope_head_dim=16,
+        v_head_dim=16,
+    ),
     "sinks": lambda: hf.GptOssConfig(
         **SIZES, head_dim=16, num_local_experts=2, num_experts_per_tok=1, sliding_window=6
     ),
@@ -106,7 +114,7 @@ def state_of(result):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma", "gpt2", "hybrid", "alibi", *on_gpu("opt", "mixtral", "sinks")]
+    "name", ["llama", "gemma", "gpt2", "hybrid", "alibi", "latent", *on_gpu("opt", "mixtral", "sinks")]
 )
 def test_any_attention_runs_on_a_static_cache(name):
     ours, theirs = generation(lowered(name, kernels=False)), generation(converted(name))
@@ -226,11 +234,18 @@ def with_keys_changed(change):
         return GpuTarget().lower(model, round_activations=False), model
 
 
-def test_a_step_that_needs_the_true_length_is_reported(recordings):
-    ours, theirs = with_keys_changed(
-        lambda graph, keys: graph.call_function(ops.aten.flip.default, (keys, [2]))
-    )
-    with pytest.warns(fq.FxQuantWarning, match="without a static cache.*flip"):
+@pytest.mark.parametrize(
+    ("target", "arguments"),
+    [
+        (ops.aten.flip.default, ([2],)),
+        (ops.aten.slice.Tensor, (2, -4096)),
+        (ops.aten.slice.Tensor, (2, 0, 4096)),
+    ],
+    ids=str,
+)
+def test_a_step_that_needs_the_true_length_is_reported(target, arguments, recordings):
+    ours, theirs = with_keys_changed(lambda graph, keys: graph.call_function(target, (keys, *arguments)))
+    with pytest.warns(fq.FxQuantWarning, match="without a static cache.*(flip|slice)"):
         assert_same(generation(ours), generation(theirs))
     assert not recordings and ours.program.events[-1].outcome == "fallback"
 

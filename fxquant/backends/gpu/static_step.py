@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -44,7 +45,10 @@ _BY_TOKEN = {
     *LAYOUT_OPS, *SPLITS, operator.getitem, aten.cat.default, aten.to.dtype, aten.baddbmm.default,
     aten.contiguous.default, aten.linear.default, aten.embedding.default, aten.rms_norm.default,
     aten.layer_norm.default, ops.dequantize, ops.cache_decode, ops.quantize, ops.fake_quantize, ops.hadamard,
+    aten.copy.default,
 }  # fmt: skip
+_SIZED = {*LAYOUT_OPS, aten.new_empty.default, aten.new_zeros.default}
+_SLICES = (aten.slice.Tensor, aten.slice_scatter.default)
 _POINTWISE = ("where", "masked_fill", "and", "or")  # PyTorch does not tag every form of these
 
 
@@ -159,8 +163,10 @@ def _check_sizes(program: Program, split: SplitDecoder) -> None:
             continue
         if sizes:
             is_safe = (
-                node.target in LAYOUT_OPS and node in spanning and all(samples_of(x) == total for x in sizes)
+                node.target in _SIZED and node in spanning and all(samples_of(x) == total for x in sizes)
             )
+        elif node.target in _SLICES:
+            is_safe = node in spanning and _keeps_every_token(node, total)
         elif node.target is ATTENTION or node.target in SOFTMAXES:
             is_safe = any(x in split.shared and x in spanning for x in sources(node))  # it has a mask
         elif node.op == "call_module" or node.target is append or node.target in _REDUCTIONS:
@@ -169,6 +175,16 @@ def _check_sizes(program: Program, split: SplitDecoder) -> None:
             is_safe = node in spanning and (node.target in _BY_TOKEN or _is_pointwise(node))
         if not is_safe:
             raise NotStaticError(f"{_name(node)} depends on the cache's length")
+
+
+def _keeps_every_token(node: fx.Node, total: Sequence[int]) -> bool:
+    """Of a slice. One may leave out what was put beside the tokens, as attention's sinks are."""
+    source, axis = node.all_input_nodes[0], argument(node, "dim")
+    if len(set(map(operator.sub, axis_sizes(source, axis), total))) > 1:
+        return True
+    start, end = argument(node, "start") or 0, argument(node, "end")
+    is_open = end is None or (isinstance(end, int) and not 0 <= end < sys.maxsize)
+    return isinstance(start, int) and start >= 0 and is_open and axis_sizes(node, axis)[0] >= total[0]
 
 
 def _parts(node: fx.Node) -> list[fx.Node]:
