@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
@@ -12,6 +13,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import channel_axis, kind_of, per_axis, weight_of
 from fxquant.ir.program import argument
 from fxquant.ir.types import sample_shape
+from fxquant.numerics.pieces import values_at_once
 
 _MOST_VALUES = 1 << 24  # in one piece of unfolded inputs
 
@@ -47,16 +49,17 @@ def pieces(node: fx.Node, x: Tensor) -> list[slice]:
     shape = sample_shape(weight_of(node))
     if kind_of(node) != "conv" or x.dim() != len(shape):
         return [slice(None)]
-    step = max(_MOST_VALUES // (x[0].numel() * math.prod(shape[2:])), 1)
+    step = max(values_at_once(x.device, _MOST_VALUES) // (x[0].numel() * math.prod(shape[2:])), 1)
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
-def input_rows(node: fx.Node, x: Tensor) -> Tensor:
+def input_rows(node: fx.Node, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    x = x.to(dtype)
     if kind_of(node) == "experts":  # every expert has the same number of rows
         x = x[None] if x.dim() == 2 else x.movedim(-3, 0)
-        return x.reshape(len(x), -1, x.shape[-1]).expand(group_count(node), -1, -1).float()
+        return x.reshape(len(x), -1, x.shape[-1]).expand(group_count(node), -1, -1)
     if kind_of(node) == "linear":
-        return x.reshape(1, -1, x.shape[-1]).float()
+        return x.reshape(1, -1, x.shape[-1])
     kernel = sample_shape(weight_of(node))[2:]
     stride, dilation = (per_axis(argument(node, name) or 1, len(kernel)) for name in ("stride", "dilation"))
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
@@ -65,9 +68,7 @@ def input_rows(node: fx.Node, x: Tensor) -> Tensor:
         sides = [((span - 1) // 2, span // 2) if padding == "same" else (0, 0) for span in spans]
     else:
         sides = [(size, size) for size in per_axis(padding or 0, len(kernel))]
-    x = functional.pad(
-        x.reshape(-1, *x.shape[-len(kernel) - 1 :]).float(), [n for pair in sides[::-1] for n in pair]
-    )
+    x = functional.pad(x.reshape(-1, *x.shape[-len(kernel) - 1 :]), [n for pair in sides[::-1] for n in pair])
     for axis, (span, step, gap) in enumerate(zip(spans, stride, dilation, strict=True)):
         x = x.unfold(2 + axis, span, step)[..., ::gap]
     x = x.unflatten(1, (group_count(node), -1)).movedim(2, 2 + len(kernel)).movedim(1, 0)
@@ -86,3 +87,18 @@ def expert_runs(x: Tensor, ends: Tensor) -> Iterator[tuple[slice, Tensor]]:
     for index, run in enumerate(x.tensor_split(ends.tolist())[:-1]):
         if len(run):
             yield slice(index, index + 1), run[None].float()
+
+
+def run_lengths(ends: Tensor) -> Tensor:
+    return ends.diff(prepend=torch.zeros_like(ends[..., :1]))
+
+
+def padded_runs(x: Tensor, ends: Tensor, longest: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """All experts' runs side by side, in pieces: [experts, tokens, in], and 1 or 0 for each token or padding."""
+    width, starts = x.shape[1], ends - run_lengths(ends)
+    # A piece may be as large as the Hessians, since each one reads and writes them all.
+    step = max(values_at_once(x.device, _MOST_VALUES) // (len(ends) * width), width)
+    for start in range(0, longest, step):
+        places = starts[:, None] + torch.arange(start, min(start + step, longest), device=x.device)
+        is_token = places < ends[:, None]
+        yield x[places * is_token], is_token.float()[..., None]

@@ -32,7 +32,7 @@ from fxquant.runs.progress import progress
 from fxquant.runs.resume import ResumeLog
 
 # With nothing known of the inputs, large errors must count for more: large weights tend to be the ones that matter.
-_DATA_FREE_POWER = 3.0
+_DATA_FREE_POWER = 3
 # Between two checkpoints, at least this much is rounded, and enough to share among a machine's GPUs.
 _ROUND_BYTES, _LEAST_GROUPS = 128 << 20, 8
 
@@ -49,7 +49,7 @@ def observed_params(weight: Tensor, quantizer: Quantizer, name: str) -> QParams:
 
 
 def check_weight(weight: Tensor, name: str) -> None:
-    if not all(bound.isfinite() for bound in torch.aminmax(weight)):
+    if not torch.stack(torch.aminmax(weight)).isfinite().all():
         raise ConfigError(
             f"The weights of {name} hold NaN or infinity. Repair the model, or exclude that layer."
         )
@@ -106,7 +106,7 @@ def _joint_params(
     if search and may_search(quantizer) and not joined.is_meta:
         check_weight(joined, name)
         params = search_params(
-            joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2.0, mapper
+            joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2, mapper
         )
     else:
         params = observed_params(joined, quantizer, name)

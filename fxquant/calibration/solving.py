@@ -21,6 +21,7 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.numerics.moments import Moments
 from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.runs.transfers import on_device
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def solve_layers(
     held_out_moments: Callable[[], Moments] | None = None,
 ) -> Findings:
     """A layer keeps plain rounding where that does better on the held-out batches."""
-    weights = [program.weight(weight_of(node)).to(context.device).float() for node in layers]
+    weights = [on_device(program.weight(weight_of(node)), context.device).float() for node in layers]
     refits_bias = task.refits_bias_of(program, layers[0])
     problem = LayerProblem(
         layers, weights, moments.centred() if refits_bias else moments, task.searches, world=context.world

@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from fxquant.numerics.grid import Affine, Grid
+from fxquant.numerics.inner_loops import rescale_run, round_block
+from fxquant.numerics.pieces import values_at_once
 from fxquant.numerics.products import matmul
 
 _DAMPING_STEPS = 6
-_ROWS_AT_ONCE = 256
+_VALUES_AT_ONCE = 1 << 20
+_BLOCK_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,10 @@ def _permuted(matrices: Tensor, order: Tensor) -> Tensor:
     """A few rows at a time, as a wide layer's Hessian is the largest thing in memory."""
     result = torch.empty_like(matrices, memory_format=torch.contiguous_format)
     groups = torch.arange(len(order), device=order.device)[:, None]
-    for start in range(0, order.shape[1], _ROWS_AT_ONCE):
-        rows = matrices[groups, order[:, start : start + _ROWS_AT_ONCE]]
-        result[:, start : start + _ROWS_AT_ONCE] = rows.gather(2, order[:, None].expand(rows.shape))
+    step = max(values_at_once(order.device, _VALUES_AT_ONCE) // order.numel(), 1)
+    for start in range(0, order.shape[1], step):
+        rows = matrices[groups, order[:, start : start + step]]
+        result[:, start : start + step] = rows.gather(2, order[:, None].expand(rows.shape))
     return result
 
 
@@ -103,7 +107,7 @@ def factorize(hessian: Tensor, damping: Tensor, *, by_activity: bool) -> Factor 
         lower, failures = torch.linalg.cholesky_ex(backwards)
         pivots = lower.diagonal(dim1=1, dim2=2).flip(1).square()
         # A pivot that is lost in float32's rounding would blow errors up as surely as a negative one.
-        if not failures.any() and bool((pivots > 1e-6 * diagonal).all()):
+        if ((failures == 0)[:, None] & (pivots > 1e-6 * diagonal)).all():
             del backwards
             return Factor(order, hessian, diagonal, lower.flip(1, 2), extra)
     return None
@@ -115,14 +119,14 @@ def round_columns(
     grid: Grid,
     affine: Affine,
     *,
-    block_size: int = 128,
+    block_size: int = _BLOCK_SIZE,
     first_column: Tensor | None = None,
     regroup: Callable[[Tensor, slice], Affine] | None = None,
 ) -> Tensor:
     """The chosen elements. `affine` has the weight's shape.
 
     `first_column` ([groups, out]) is rounded in place of the first processed column. `regroup` gets each
-    group of columns as the earlier columns have left it, and returns that group's parameters, [groups, out, 1].
+    group of columns as the earlier columns have left it, and returns that group's parameters in its shape.
     """
     target, affine = factor.ordered(weight), affine.map(factor.ordered)
     size, shares = target.shape[1], factor.shares
@@ -140,16 +144,16 @@ def round_columns(
             moved = torch.linalg.solve_triangular(
                 shares[:, block, block], carried, upper=False, unitriangular=True
             )
-            group = regroup((target[:, block] + moved).mT, block).map(lambda part: part.mT)
+            params = regroup((target[:, block] + moved).mT, block).map(lambda part: part.mT)
+        else:
+            params = affine.map(operator.itemgetter((slice(None), block)))
         wanted = carried + target[:, block]
         if first_column is not None and not start:
             wanted[:, 0] = first_column
-        for j in range(start, block.stop):
-            here = slice(j, j + 1)
-            column = torch.baddbmm(wanted[:, j - start, None], shares[:, here, start:j], errors[:, start:j])
-            params = group if regroup else affine.map(operator.itemgetter((slice(None), here)))
-            elements.append(grid.snap(column, params))
-            errors[:, here] = target[:, here] - params.value(elements[-1])
+        chosen, errors[:, block] = round_block(
+            wanted, target[:, block], shares[:, block, block], grid, params
+        )
+        elements.append(chosen)
     return factor.restored(torch.cat(elements, dim=1))
 
 
@@ -159,20 +163,15 @@ def descend(
     """Coordinate descent: each column in turn moves to its best grid point, given all the others."""
     affine, elements = affine.map(factor.ordered), factor.ordered(elements)
     values = affine.value(elements).float()
-    target, size = factor.ordered(weight), values.shape[1]
-    pull = factor.pull
+    target, pull = factor.ordered(weight), factor.pull
+    errors = target - values
     for _ in range(sweeps):
-        for start in range(0, size, 128):
-            block = slice(start, min(start + 128, size))
-            wanted = values[:, block] + matmul(pull[:, block], target - values)
-            undone = torch.zeros_like(wanted)
-            for offset, j in enumerate(range(start, block.stop)):
-                here = slice(j, j + 1)
-                column = torch.baddbmm(wanted[:, offset, None], pull[:, here, start:j], undone[:, :offset])
-                params = affine.map(operator.itemgetter((slice(None), here)))
-                elements[:, here] = snapped = grid.snap(column, params)
-                undone[:, offset, None] = values[:, here] - params.value(snapped)
-            values[:, block] -= undone
+        for start in range(0, values.shape[1], _BLOCK_SIZE):
+            block = slice(start, start + _BLOCK_SIZE)
+            own, params = values[:, block], affine.map(operator.itemgetter((slice(None), block)))
+            wanted = own + matmul(pull[:, block], errors)
+            elements[:, block], undone = round_block(wanted, own, pull[:, block, block], grid, params)
+            torch.sub(target[:, block], own.sub_(undone), out=errors[:, block])
     return factor.restored(elements)
 
 
@@ -181,17 +180,11 @@ def best_scales(
 ) -> Affine:
     """Each run of columns in turn takes the scale, of type `dtype`, that is best for its elements and all others."""
     steps = (elements if affine.zero_point is None else elements - affine.zero_point).float()
-    damping = factor.restored(factor.diagonal[..., None]) - factor.hessian.diagonal(dim1=1, dim2=2)[:, None]
+    hessian = factor.hessian
+    damping = factor.restored(factor.diagonal[..., None]) - hessian.diagonal(dim1=1, dim2=2)[:, None]
     error, scale = weight - affine.value(elements), affine.scale.clone()
     for start in range(0, weight.shape[2], group_size):
         run = slice(start, start + group_size)
-        own, old = steps[..., run], scale[..., start : start + 1].clone()
-        gradient = matmul(error, factor.hessian[:, run].mT) + damping[..., run] * error[..., run]
-        curvature = matmul(own, factor.hessian[:, run, run]) + damping[..., run] * own
-        change = (own * gradient).sum(dim=2, keepdim=True) / (own * curvature).sum(dim=2, keepdim=True)
-        new = (old + change).to(dtype).float()
-        # A run of zeros says nothing of its scale.
-        new = torch.where(new.isfinite() & (new / old > 0.5), new, old)
-        scale[..., run] = new
-        error[..., run] -= own * (new - old)
+        products = matmul(error, hessian[:, run].mT), matmul(steps[..., run], hessian[:, run, run])
+        rescale_run(error[..., run], scale[..., run], steps[..., run], damping[..., run], products, dtype)
     return affine._replace(scale=scale)

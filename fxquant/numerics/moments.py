@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fxquant.numerics.pieces import precise_sum
-from fxquant.numerics.products import add_symmetric_product, matmul
+from fxquant.numerics.products import add_product, add_symmetric_product, matmul
 
 
 @dataclass
@@ -40,15 +41,36 @@ class Moments:
         importance: Tensor | None = None,
         group: slice = slice(None),
     ) -> None:
-        """`miss` is [groups, tokens, out], and `importance` [groups, tokens, 1]."""
+        """`x` and `miss`, [groups, tokens, out], are of one `operand_dtype`. `importance` is [groups, tokens, 1].
+
+        A token of no importance is padding.
+        """
+        weights = x.new_ones(*x.shape[:2], 1, dtype=torch.float32) if importance is None else importance
+        self.tokens[group] += weights.count_nonzero(dim=(1, 2))
+        if x.dtype is not torch.float32:
+            self._add_halves(x, miss, weights, group)
+            return
         weighted = x if importance is None else x * importance
         add_symmetric_product(self.hessian[group], weighted, x)
         self.input_sum[group] += weighted.sum(dim=1, keepdim=True)
-        self.mass[group] += x.shape[1] if importance is None else importance.sum(dim=1, keepdim=True)
-        self.tokens[group] += x.shape[1]
+        self.mass[group] += weights.sum(dim=1, keepdim=True)
         if miss is not None:
-            self.cross[group] += matmul(miss.mT, weighted)
+            add_product(self.cross[group], miss, weighted)
             self.miss_sum[group] += (miss if importance is None else miss * importance).sum(dim=1)[..., None]
+
+    def _add_halves(self, x: Tensor, miss: Tensor | None, importance: Tensor, group: slice) -> None:
+        """Both sides take the root of the importance. So these are the true moments of tokens of which a few were
+        rounded once more, to the model's own precision, and the Hessian stays positive when it is centred.
+        """
+        root = importance.sqrt().to(x.dtype)
+        x = x * root
+        add_product(self.hessian[group], x, x)
+        add_product(self.input_sum[group].view(len(x), -1, 1), x, root)
+        self.mass[group] += root.float().square().sum(dim=1, keepdim=True)
+        if miss is not None:
+            miss = miss.nan_to_num(torch.nan).mul_(root)  # a difference can overflow float16
+            add_product(self.cross[group], miss, x)
+            add_product(self.miss_sum[group], miss, root)
 
     def rows(self, rows: slice) -> Moments:
         return Moments(

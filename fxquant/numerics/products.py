@@ -1,7 +1,7 @@
-"""Large float32 matrix products, where calibration spends its time.
+"""Large matrix products with float32 sums, where calibration spends its time.
 
 On CPUs they go to oneDNN. PyTorch's default library leaves AVX-512 unused on AMD processors, where oneDNN
-is over twice as fast; elsewhere the two are alike.
+is over twice as fast; elsewhere the two are alike. On GPUs, the values of a 16-bit model go to the tensor cores.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fxquant import triton_kernels
 from fxquant.compat import torch_api
 
 _LEAST_WORK = 1 << 24  # multiplications; below it, setting oneDNN up costs more than it saves
@@ -50,11 +51,38 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a[0], b[0].T)[None] if len(a) == len(b) == 1 else a @ b
 
 
-def add_symmetric_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a.mT @ b, where that is symmetric. Only the strips above the diagonal are computed."""
-    size = total.shape[-1]
-    if len(total) > 1 or size <= 4 * _NARROWEST_STRIP:
+def operand_dtype(x: Tensor) -> torch.dtype:
+    """The type in which `add_product` takes these values fastest. Products of 16-bit floats are exact in float32."""
+
+    def agrees() -> bool:
+        a = torch.arange(2 * 16 * 8, device=x.device).view(2, 16, 8).to(x.dtype)
+        totals = [torch.ones(2, 8, width, dtype=torch.float32, device=x.device) for width in (8, 1)]
+        for total in totals:
+            add_product(total, a, a[..., : total.shape[2]])
+        return all(torch.equal(own, (a.float().mT @ a.float() + 1)[..., : own.shape[2]]) for own in totals)
+
+    is_half = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)
+    is_taken = is_half and triton_kernels.works(
+        "for float32 sums of 16-bit products", x.device, x.dtype, agrees
+    )
+    return x.dtype if is_taken else torch.float32
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a.mT @ b, for stacks of matrices. `a` and `b` are of an `operand_dtype`."""
+    if a.dtype is not total.dtype:
+        torch.baddbmm(total, a.mT, b, out_dtype=total.dtype, out=total)
+    elif total.is_cpu:
         total += matmul(a.mT, b)
+    else:
+        total.baddbmm_(a.mT, b)
+
+
+def add_symmetric_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a.mT @ b, where that is symmetric. In float32, only the strips above the diagonal are computed."""
+    size = total.shape[-1]
+    if len(total) > 1 or size <= 4 * _NARROWEST_STRIP or a.dtype is not total.dtype:
+        add_product(total, a, b)
         return
     step = max(_NARROWEST_STRIP, size // _MOST_STRIPS)
     left = a[0].T.contiguous()

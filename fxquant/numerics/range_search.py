@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from fxquant.config.dtypes import ScaleType
 from fxquant.numerics.fitting import fit, fit_range, single_level, value_range
 from fxquant.numerics.grid import Grid, QParams
+from fxquant.numerics.inner_loops import rounding_errors
+from fxquant.numerics.pieces import values_at_once
 
 _CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
 _WIDEST, _WIDENINGS = 1.5, 256
@@ -20,7 +23,7 @@ Mapper = Callable[[Callable[[Chunk], Tensor], Sequence[Chunk]], Iterable[Tensor]
 
 
 def search_params(
-    x: Tensor, grid: Grid, costs: Tensor | None = None, power: float = 2.0, mapper: Mapper = map
+    x: Tensor, grid: Grid, costs: Tensor | None = None, power: int = 2, mapper: Mapper = map
 ) -> QParams:
     """`costs` broadcasts against `x`. The full range is always a candidate. `mapper` may share the work out."""
     if not grid.format.is_scaled or grid.format.bits > 8:
@@ -31,8 +34,8 @@ def search_params(
     searched = single_level(grid) if grid.outer_group_size else grid
     searched = dataclasses.replace(searched, scope="channel", axes=(0,), group_size=0)
     rows = grid.rows(x.float())
-    weights = grid.rows((torch.ones(()).to(x) if costs is None else costs).expand(x.shape), fill=0)
-    step = max(_CHUNK // rows.shape[1], 1)
+    weights = grid.rows((x.new_ones(()) if costs is None else costs).expand(x.shape), fill=0)
+    step = max(values_at_once(x.device, _CHUNK) // rows.shape[1], 1)
     chunks = list(zip(rows.split(step), weights.split(step), strict=True))
     found = mapper(lambda chunk: _RangeSearch(chunk[0], chunk[1], searched, outer_scale, power).run(), chunks)
     bounds = torch.cat([part.to(x.device) for part in found])
@@ -71,7 +74,7 @@ def _factors(grid: Grid) -> Sequence[float]:
 
 class _RangeSearch:
     def __init__(
-        self, rows: Tensor, costs: Tensor, grid: Grid, outer_scale: Tensor | None, power: float
+        self, rows: Tensor, costs: Tensor, grid: Grid, outer_scale: Tensor | None, power: int
     ) -> None:
         self.rows, self.costs, self.grid, self.outer_scale, self.power = rows, costs, grid, outer_scale, power
         self.full = torch.stack([rows.amin(dim=1), rows.amax(dim=1)], dim=1)
@@ -89,14 +92,13 @@ class _RangeSearch:
     def _error(self, factors: Tensor) -> Tensor:
         bounds = self._bounds(factors)
         affine = fit_range(bounds[:, :1], bounds[:, 1:], self.grid, self.outer_scale).affine(self.grid)
-        error = self.grid.nearest(self.rows, affine).sub_(self.rows).div_(self.unit)
-        error = error.square_() if self.power == 2 else error.abs_().pow_(self.power)
-        return error.mul_(self.costs).sum(dim=1, keepdim=True)
+        return rounding_errors(self.rows, self.costs, self.unit, self.grid, affine, self.power)
 
     def _try(self, factors: Tensor) -> None:
         error = self._error(factors)
-        self.best = torch.where(error < self.least, factors, self.best)
-        self.least = torch.where(error < self.least, error, self.least)
+        is_better = error < self.least
+        self.best = torch.where(is_better, factors, self.best)
+        self.least = torch.where(is_better, error, self.least)
 
     def run(self) -> Tensor:
         factors = _factors(self.grid)
@@ -105,6 +107,8 @@ class _RangeSearch:
         if not self.grid.symmetric and self.grid.scale_type is not ScaleType.pof2:
             stride = factors[1] - factors[0]
             for size in (2 * stride, stride, stride / 2):  # then each end alone, in ever finer steps
-                for move in ((size, 0), (-size, 0), (0, size), (0, -size)):
-                    self._try((self.best + self.best.new_tensor(move)).clamp(0.05, 1.1))
+                for end, move in itertools.product((0, 1), (size, -size)):
+                    moved = self.best.clone()
+                    moved[:, end].add_(move)
+                    self._try(moved.clamp_(0.05, 1.1))
         return self._bounds(self.best)

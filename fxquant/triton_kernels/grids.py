@@ -4,8 +4,7 @@ They give the simulation's very bits, if the kernel is launched with `enable_fp_
 arrive as one constant, `Grid.elements`. A zero point or an offset that the grid lacks is None.
 """
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
-# ruff: noqa: ANN001, ANN201
+from __future__ import annotations
 
 import triton
 import triton.language as tl
@@ -15,7 +14,7 @@ _UNITS = tl.constexpr(2.0**23)
 
 
 @triton.jit
-def round_to_integer(x, ELEMENTS: tl.constexpr):
+def round_to_integer(x: tl.tensor, ELEMENTS: tl.constexpr) -> tl.tensor:
     if ELEMENTS.rounding == "floor":
         whole = tl.floor(x)
     else:
@@ -31,7 +30,9 @@ def round_to_integer(x, ELEMENTS: tl.constexpr):
 
 
 @triton.jit
-def snap(x, scale, zero_point, offset, ELEMENTS: tl.constexpr):
+def snap(
+    x: tl.tensor, scale: tl.tensor, zero_point: tl.tensor, offset: tl.tensor, ELEMENTS: tl.constexpr
+) -> tl.tensor:
     if offset is not None:
         x -= offset
     x = tl.div_rn(x, scale)
@@ -49,7 +50,7 @@ def snap(x, scale, zero_point, offset, ELEMENTS: tl.constexpr):
 
 
 @triton.jit
-def value(elements, scale, zero_point, offset):
+def value(elements: tl.tensor, scale: tl.tensor, zero_point: tl.tensor, offset: tl.tensor) -> tl.tensor:
     if zero_point is not None:
         elements -= zero_point
     values = elements * scale

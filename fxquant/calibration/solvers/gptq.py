@@ -105,7 +105,7 @@ class _Regrouping:
         ]
         part = dataclasses.replace(self.problem, weights=weights)
         self.fitted.append(part.params(weights, self.costs[..., block]))
-        return part.affine(self.fitted[-1]).map(lambda stack: stack[..., :1])
+        return part.affine(self.fitted[-1])
 
     def params(self) -> list[QParams]:
         return [

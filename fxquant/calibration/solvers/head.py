@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxquant.numerics import formats, gptq, packing
+from fxquant.numerics.pieces import values_at_once
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 
@@ -26,15 +27,16 @@ def improved_codes(
     if factor is None:
         return None
     # Only a piece of the weight is in float32 at a time.
-    grid, pieces = rounded.grid, rounded.pieces(_VALUES_AT_ONCE)
+    grid, pieces = rounded.grid, rounded.pieces(values_at_once(hessian.device, _VALUES_AT_ONCE))
     weights = weight.split([piece.shape[0] for piece in pieces])
 
     def packed(index: int) -> Tensor:
         own = weights[index].to(hessian.device).float()
-        affine = pieces[index].to(own.device).params.spread(grid, own.shape)
+        affine = pieces[index].params.map(lambda part: part.to(own.device)).spread(grid, own.shape)
         elements = gptq.round_columns(
             own[None], factor, grid, affine.map(lambda part: part.expand(1, *own.shape))
         )
-        return packing.pack(formats.encode(elements[0], grid.format), grid.format).cpu()
+        return packing.pack(formats.encode(elements[0], grid.format), grid.format)
 
-    return dataclasses.replace(rounded, packed=torch.cat(world.map(packed, range(len(pieces)))))
+    found = world.map(packed, range(len(pieces)), hessian.device)
+    return dataclasses.replace(rounded, packed=torch.cat(found).to(rounded.packed.device))

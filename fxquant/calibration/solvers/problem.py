@@ -18,6 +18,7 @@ from fxquant.numerics import gptq
 from fxquant.numerics.gptq import Factor
 from fxquant.numerics.grid import Affine, Grid, QParams
 from fxquant.numerics.moments import Moments
+from fxquant.numerics.pieces import values_at_once
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.distributed import World
 
@@ -100,7 +101,8 @@ class LayerProblem:
     def row_pieces(self, work: Callable[[slice], Piece]) -> list[Piece]:
         """Works on the stack's rows in pieces, which the processes share. Given the Hessian, rows are independent."""
         count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
-        pieces = min(self.world.size * -(-values // (_VALUES_AT_ONCE * self.world.size)), count)
+        most = values_at_once(self.weights[0].device, _VALUES_AT_ONCE)
+        pieces = min(self.world.size * -(-values // (most * self.world.size)), count)
         rows = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
         return self.world.map(work, rows, self.weights[0].device)
 
