@@ -26,6 +26,7 @@ NAME = "gpu"
 TOTAL_MEMORY = 16 * 2**30
 
 _PRODUCT = tuple(str(Path(fxquant.__file__).parents[1] / folder) for folder in ("fxquant", "passes"))
+_HOST = torch.device("cpu")
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.resize_}
 _INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
@@ -101,25 +102,28 @@ def watch(memory=None):
 
 def _site():
     frame = sys._getframe()
-    while frame and not frame.f_code.co_filename.startswith(_PRODUCT):
+    while frame and not (file := _product_file(frame.f_code.co_filename)):
         frame = frame.f_back
-    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}" if frame else "elsewhere"
+    return f"{file}:{frame.f_lineno}" if frame else "elsewhere"
+
+
+@functools.cache
+def _product_file(path):
+    return path.startswith(_PRODUCT) and "/".join(Path(path).parts[-2:])
 
 
 def _is_there(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
 def _on_host(value):
     """A tensor of the CPU's on the same memory."""
-    if isinstance(value, list | tuple):
+    if _is_there(value):
+        view = torch.empty(0, dtype=value.dtype, device=_HOST)
+        return view.set_(value.untyped_storage().host, value.storage_offset(), value.shape, value.stride())
+    if isinstance(value, (list, tuple)):
         return type(value)(map(_on_host, value))
-    if isinstance(value, torch.device) and value.type == NAME:
-        return torch.device("cpu")
-    if not _is_there(value):
-        return value
-    view = torch.empty(0, dtype=value.dtype, device="cpu")
-    return view.set_(value.untyped_storage().host, value.storage_offset(), value.shape, value.stride())
+    return _HOST if isinstance(value, torch.device) else value
 
 
 def _on_device(host, tensor=None):
@@ -137,72 +141,87 @@ def _on_device(host, tensor=None):
 
 
 def _tensors(values):
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
 
 
-def _check(op, args, kwargs, tensors):
-    """Raises what CUDA would."""
-    kind, strays = op.overloadpacket, [tensor for tensor in tensors if not _is_there(tensor)]
-    if kind in _INDEXING:  # indices may be the host's, and so may one value to put
-        strays = [x for x in _tensors(args[:1]) if not _is_there(x)]
-        strays += [x for x in _tensors(args[2:3]) if not _is_there(x) and x.dim()]
-    elif torch.Tag.pointwise in op.tags or kind in (aten.fill_, aten.masked_fill_, aten.index_fill_):
-        written = kwargs.get("out", args[0] if op._schema.is_mutable else None)
-        strays = [tensor for tensor in strays if tensor.dim() or tensor is written]
-    if strays and kind not in (aten.copy_, aten._to_copy):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {NAME}:0 and cpu.")
-    if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
-        raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu', in {op}.")
-    if kind in _PRODUCTS and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
-        raise NotImplementedError(f"{op} is not implemented for {tensors[0].dtype} on {NAME}.")
+class _Kernel:
+    def __init__(self, op):
+        self.op, kind = op, op.overloadpacket
+        self.is_pointwise = torch.Tag.pointwise in op.tags
+        self.takes_host_scalars = self.is_pointwise or kind in (
+            aten.fill_,
+            aten.masked_fill_,
+            aten.index_fill_,
+        )
+        self.indexes, self.multiplies, self.allocates = (
+            kind in _INDEXING,
+            kind in _PRODUCTS,
+            kind in _ALLOCATIONS,
+        )
+        self.source = {aten.copy_: 1, aten._to_copy: 0}.get(kind)  # the argument that it copies
+        self.reads_back = not _READS_BACK.isdisjoint(op.tags)
+
+    def __call__(self, *args, **kwargs):
+        given = _tensors((*args, *kwargs.values()))
+        self.check(args, kwargs, given)
+        stays = _is_there(args[0]) if self.source == 1 else kwargs.get("device") != _HOST
+        host_args, host_kwargs = _on_host(args), {name: _on_host(value) for name, value in kwargs.items()}
+        host_kwargs.pop("non_blocking", None)  # which would ask for pinned memory
+        # A number that PyTorch had wrapped in a tensor arrives bare, and may need another overload.
+        is_bare = self.is_pointwise and any(isinstance(value, (int, float)) for value in args[:2])
+        run = _histc if self.op is aten.histc.default else self.op.overloadpacket if is_bare else self.op
+        output = run(*host_args, **host_kwargs)
+        if not self.allocates:
+            self.count(args, _tensors([output]), stays)
+        originals = dict(zip(map(id, _tensors((*host_args, *host_kwargs.values()))), given, strict=True))
+        return _placed(output, originals, stays)
+
+    def check(self, args, kwargs, tensors):
+        """Raises what CUDA would."""
+        if self.indexes:  # indices may be the host's, and so may one value to put
+            tensors = [args[0], *(values for values in _tensors(args[2:3]) if values.dim())]
+        strays = [tensor for tensor in tensors if tensor.is_cpu]
+        if strays and self.takes_host_scalars:
+            written = kwargs.get("out", args[0] if self.op._schema.is_mutable else None)
+            strays = [tensor for tensor in strays if tensor.dim() or tensor is written]
+        if strays and self.source is None:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.op} got cpu too.")
+        if torch.Generator in map(type, (*args, *kwargs.values())):
+            raise RuntimeError(
+                f"Expected a '{NAME}' device type for generator but found 'cpu', in {self.op}."
+            )
+        if self.multiplies and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+            raise NotImplementedError(f"{self.op} is not implemented for {tensors[0].dtype} on {NAME}.")
+
+    def count(self, args, results, stays):
+        usage, site = _backend.usage, _site()
+        usage.launches[site] += 1
+        if self.source is not None and isinstance(source := args[self.source], torch.Tensor):
+            if not stays:
+                usage.bytes_to_host[site] += source.nbytes
+            elif source.is_cpu:
+                usage.bytes_to_device[site] += results[0].nbytes
+        has_mask = self.indexes and any(index.dtype is torch.bool for index in _tensors(args[1]))
+        if has_mask or not stays or (self.reads_back and not self.indexes):
+            usage.syncs[site] += 1
+        if stays and any(result.dtype is torch.float64 for result in results):
+            usage.float64[site] += 1
 
 
-def _count(op, args, results, stays):
-    usage, site, kind = _backend.usage, _site(), op.overloadpacket
-    if kind in _ALLOCATIONS:
-        return
-    usage.launches[site] += 1
-    if kind in (aten.copy_, aten._to_copy):
-        source = args[1] if kind is aten.copy_ else args[0]
-        if not stays:
-            usage.bytes_to_host[site] += source.nbytes
-        elif isinstance(source, torch.Tensor) and not _is_there(source):
-            usage.bytes_to_device[site] += results[0].nbytes
-    if kind in _INDEXING:
-        waits = any(index.dtype is torch.bool for index in _tensors(args[1]))
-    else:
-        waits = not stays or not _READS_BACK.isdisjoint(op.tags)
-    if waits:
-        usage.syncs[site] += 1
-    if stays and any(result.dtype is torch.float64 for result in results):
-        usage.float64[site] += 1
-
-
-def _kernel(op, *args, **kwargs):
-    given = list(_tensors((*args, *kwargs.values())))
-    _check(op, args, kwargs, given)
-    if op is aten.copy_.default:
-        stays = _is_there(args[0])
-    else:
-        stays = kwargs.get("device") is None or kwargs["device"].type == NAME
-    host_args, host_kwargs = _on_host(args), {name: _on_host(value) for name, value in kwargs.items()}
-    if op is aten._to_copy.default:
-        host_kwargs["non_blocking"] = False  # which would ask for pinned memory
-    # A number that PyTorch had wrapped in a tensor arrives bare, and may need another overload.
-    is_bare = torch.Tag.pointwise in op.tags and any(isinstance(value, int | float) for value in args[:2])
-    output = (op.overloadpacket if is_bare else op)(*host_args, **host_kwargs)
-    _count(op, args, list(_tensors([output])), stays)
-    originals = dict(zip(map(id, _tensors((*host_args, *host_kwargs.values()))), given, strict=True))
-    return _placed(output, originals, stays)
+def _histc(x, *args):
+    """CUDA's takes integers too, and transformers counts each expert's tokens with it."""
+    return aten.histc.default(x if x.is_floating_point() else x.float(), *args).to(x.dtype)
 
 
 def _placed(value, originals, stays):
     """A kernel's result as its caller expects it: an argument that was written to is returned itself."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value)(_placed(part, originals, stays) for part in value)
     if not isinstance(value, torch.Tensor):
         return value
@@ -253,6 +272,21 @@ def _let_storages_be_copied():
     torch.UntypedStorage.clone = cloned
 
 
+def _let_ties_hold():
+    """`Module.to` gives each owner of a tied parameter a new one, except among the devices that PyTorch knows."""
+    to = torch.nn.Module.to
+
+    def moved(model, *args, **kwargs):
+        places = [(m._parameters, name, x) for m in model.modules() for name, x in m._parameters.items()]
+        result, new = to(model, *args, **kwargs), {}
+        for parameters, name, old in places:
+            if old is not None and name in parameters:
+                parameters[name] = new.setdefault(id(old), parameters[name])
+        return result
+
+    torch.nn.Module.to = moved
+
+
 @functools.cache
 def install():
     """Adds the simulated device to this process for good, and returns it."""
@@ -260,10 +294,11 @@ def install():
     _backend.library = library = torch.library.Library("aten", "IMPL")
     for op in _operators():
         only_describes = op.is_view or op.overloadpacket in (aten.set_, aten.is_set_to)
-        kernel = functools.partial(op.redispatch, _CPU) if only_describes else functools.partial(_kernel, op)
+        kernel = functools.partial(op.redispatch, _CPU) if only_describes else _Kernel(op)
         library.impl(op, kernel, "PrivateUse1")
     torch.autograd.set_multithreading_enabled(False)  # the engine may have counted its devices already
     _let_storages_be_copied()
+    _let_ties_hold()
     if importlib.util.find_spec("triton"):
         _let_triton_through()
     return torch.device(NAME, 0)

@@ -37,7 +37,7 @@ def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
 def _guarded_apply(model: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     for layer in _quantized_layers(model).values():
         layer.run.check_change(change)
-    return type(model)._apply(model, change, recurse)
+    return type(model)._apply(model, module_state.keeping_ties(change), recurse)
 
 
 def _guarded_load(

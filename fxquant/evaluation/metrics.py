@@ -13,7 +13,7 @@ _NO_NOISE_DB = 200.0
 def signal_and_noise(got: Tensor, wanted: Tensor) -> tuple[float, float]:
     """The summed squares of `wanted` and of the error. Masked scores, which are infinite, do not count."""
     finite = wanted.isfinite()
-    signal, noise = (float(x[finite].double().square().sum()) for x in (wanted, got - wanted))
+    signal, noise = (float(x[finite].cpu().double().square().sum()) for x in (wanted, got - wanted))
     return signal, noise
 
 

@@ -83,7 +83,7 @@ class GraphPair(Pair[list[Tensor]]):
                     PartCall(part, value, value, functools.partial(part.rounding.__call__, value.detach()))
                 )
             x = values.get(node.all_input_nodes[0]) if is_float(node.args[0]) else None
-            return visit(PartCall(part, x, value, lambda: self._alone(node, values).to(value.dtype)))
+            return visit(PartCall(part, x, value, lambda: self._alone(node, values).to(value)))
 
         return run_results(self.reference, batch, seen)
 
@@ -98,7 +98,7 @@ class GraphPair(Pair[list[Tensor]]):
                 continue
             if ours in values and self.decoded.constant(theirs) is None:
                 x = values[ours]
-                x = x.detach().to(dtype_of(theirs)) if isinstance(x, Tensor) else x
+                x = x.detach().to(self.decoded.device, dtype_of(theirs)) if isinstance(x, Tensor) else x
                 rounding = (
                     fake_quantizer_at(self.decoded, theirs) if any(quantizers[index : index + 1]) else None
                 )

@@ -129,6 +129,7 @@ class Measurement(Generic[Batch]):
             self.gradient_failure = first_line(error)
 
     def _score(self, got: list[Tensor], wanted: list[Tensor]) -> None:
+        got = [x.to(wanted[0].device) for x in got]
         self.mass += self.divergence.mass(wanted)
         self.total += self.divergence.between(got, wanted)
         for ours, theirs in zip(got, wanted, strict=True):
@@ -249,7 +250,7 @@ def _unlisted(part: Part) -> LayerSummary:
 
 
 def _add(energies: list[float], got: Tensor, wanted: Tensor) -> None:
-    energies[0] += energy(got.float() - wanted.float())
+    energies[0] += energy(got.to(wanted.device).float() - wanted.float())
     energies[1] += energy(wanted)
 
 

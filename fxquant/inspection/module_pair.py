@@ -47,8 +47,8 @@ class ModulePair(Pair[Arguments]):
     def run_float(self, batch: Arguments, visit: Callable[[PartCall], Tensor]) -> Sequence[object]:
         def seen(part: Part, call: Arguments, y: Tensor) -> Tensor:
             def alone() -> Tensor:
-                args, kwargs = tree_map_only(object, _detached, call)
-                return _floats(self.model.get_submodule(self.paths[part])(*args, **kwargs))[0]
+                args, kwargs = _copied_for(self.model, tree_map_only(object, _detached, call))
+                return _floats(self.model.get_submodule(self.paths[part])(*args, **kwargs))[0].to(y.device)
 
             x = next((x for x in call[0][:1] if isinstance(x, Tensor) and x.is_floating_point()), None)
             return visit(PartCall(part, x, y, alone))
@@ -71,7 +71,7 @@ class ModulePair(Pair[Arguments]):
             y = seen(part, (args, kwargs), floats[0])
             return tree_map_only(Tensor, lambda x: y if x is floats[0] else x, output)
 
-        args, kwargs = tree_map_only(Tensor, Tensor.clone, batch)
+        args, kwargs = _copied_for(model, batch)
         with contextlib.ExitStack() as stack:
             for part, path in self.paths.items():
                 module = model.get_submodule(path)
@@ -79,6 +79,11 @@ class ModulePair(Pair[Arguments]):
                     module.register_forward_hook(functools.partial(hook, part), with_kwargs=True)
                 )
             return _floats(model(*args, **kwargs))
+
+
+def _copied_for(model: nn.Module, call: Arguments) -> Arguments:
+    device = hugging_face.device_of(model)
+    return tree_map_only(Tensor, lambda x: x.to(device, copy=True), call)
 
 
 def _detached(value: object) -> object:

@@ -38,6 +38,8 @@ class PartCall(NamedTuple):
 
 
 class Pair(Protocol[Batch]):
+    """Each of the two models computes on its own device. A `PartCall` is all on the float one's."""
+
     parts: list[Part]
     is_causal: bool
     notes: list[str]  # what the comparison leaves out or overstates

@@ -34,6 +34,7 @@ class GridHistogram:
         """`is_fixed` says that later tensors come with the same parameters."""
         clip, is_in_codes = None, False
         if grid is not None and params is not None and grid.format.is_scaled:
+            params = params.map(lambda part: part.to(x.device))
             ends = torch.tensor([float(grid.lowest), float(grid.highest)], device=x.device)
             is_in_codes = not (is_fixed and grid.scope == "tensor")
             low, high = sorted((ends if is_in_codes else params.affine(grid).value(ends)).tolist())
@@ -48,7 +49,7 @@ class GridHistogram:
     def add(self, x: Tensor, grid: Grid | None, params: QParams | None) -> None:
         x = x.detach().float()
         if self.clip is not None and grid is not None and params is not None:
-            positions = params.spread(grid, x.shape).positions(x)
+            positions = params.map(lambda part: part.to(x.device)).spread(grid, x.shape).positions(x)
             self.clipped += int(grid.clips(positions).count_nonzero())
             x = positions if self.is_in_codes else x
         self.counts += torch.histc(x.clamp(self.low, self.high), _BINS, self.low, self.high).cpu()

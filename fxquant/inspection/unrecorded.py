@@ -91,7 +91,9 @@ def _folded_scales(
 
 def _ratios(changed: Tensor, original: Tensor, axis: int) -> tuple[Tensor, float]:
     """The least-squares factor of each channel, and the channels' mean share of energy that it leaves unexplained."""
-    ours, theirs = (x.float().movedim(axis, 0).reshape(x.shape[axis], -1) for x in (changed, original))
+    ours, theirs = (
+        x.to(original.device).float().movedim(axis, 0).reshape(x.shape[axis], -1) for x in (changed, original)
+    )
     ratios = (ours * theirs).sum(dim=1) / theirs.square().sum(dim=1)
     ratios = torch.where(ratios.isfinite() & (ratios > 0), ratios, 1)
     misfits = (ours / ratios[:, None] - theirs).square().sum(dim=1) / theirs.square().sum(dim=1).clamp(

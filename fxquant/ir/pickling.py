@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxquant.ir.placement import name_device
 from fxquant.ir.program import Program
 from fxquant.ir.types import SAMPLES
 
@@ -87,6 +88,8 @@ def _restore(graph: _Graph, fields: dict[str, Any]) -> Program:
     program = Program(**fields)
     program.graph, subgraphs = graph.build()
     program.modules = {**program.modules, **subgraphs}
+    if program.device.type != "meta":  # torch.load's map_location moves only the weights
+        name_device(program.graph, subgraphs.values(), program.device)
     return program
 
 

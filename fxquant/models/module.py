@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import FxQuantError, InputError, RunError, first_line
-from fxquant.ir import pickling  # noqa: F401 (it makes programs picklable)
+from fxquant.ir import pickling, placement  # noqa: F401 (pickling makes programs picklable)
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import calls, hugging_face, module_state, padding
@@ -55,6 +55,8 @@ class ProgramModule(QuantizedModel):
         return self.program.metadata.hf_class is not None and bool(mask.eq(1).all())
 
     def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
+        if not torch.compiler.is_dynamo_compiling():
+            inputs = placement.inputs_on(inputs, self.device)
         try:
             with torch.no_grad():
                 return self.graph_module.forward(*inputs)
@@ -175,10 +177,7 @@ class ProgramModule(QuantizedModel):
             self.hide_parameters()
         self._forget_derived()
         if self.device != device:
-            for node in self.graph_module.graph.nodes:
-                if "device" in node.kwargs:
-                    node.update_kwarg("device", self.device)
-            self.graph_module.recompile()
+            placement.name_device(self.program.graph, [self.graph_module], self.device)
 
     def _derived(self) -> list[str]:
         """The attributes that subclasses have worked out from the program."""
@@ -300,8 +299,12 @@ class ProgramModule(QuantizedModel):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         program = self._shallow_program()
         if self.source is None:
+            # One for the whole copy, since a tied weight may be in two programs.
+            clone: Any = memo.setdefault(
+                id(ProgramModule.__deepcopy__), module_state.keeping_ties(torch.clone)
+            )
             program = module_state.with_entries(
-                program, module_state.map_tied(torch.clone, module_state.entries(program))
+                program, module_state.map_tied(clone, module_state.entries(program))
             )
         other = self._like(program)
         memo |= {id(self): other, id(self.program): program, id(self.graph_module): other.graph_module}

@@ -84,14 +84,22 @@ def checked_entries(
     return given
 
 
+def keeping_ties(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`change`, with one result for all the tensors that are the same memory."""
+    results: dict[Hashable, tuple[Tensor, Tensor]] = {}
+
+    def once(x: Tensor) -> Tensor:
+        if (key := torch_api.storage_key(x)) not in results:
+            results[key] = change(x), x  # while it is held, no other tensor gets its address
+        return results[key][0]
+
+    return once
+
+
 def map_tied(change: Callable[[Tensor], Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor changed. Those that were the same memory still are."""
-    results: dict[Hashable, Tensor] = {}
-    keys = {name: torch_api.storage_key(x) for name, x in tensors.items()}
-    for name, key in keys.items():
-        if key not in results:
-            results[key] = change(tensors[name].detach())
-    return {name: results[key] for name, key in keys.items()}
+    once = keeping_ties(lambda x: change(x.detach()))
+    return {name: once(x) for name, x in tensors.items()}
 
 
 def compute_dtypes(program: Program) -> set[torch.dtype]:

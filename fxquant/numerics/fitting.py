@@ -168,7 +168,7 @@ def _power_of_two(ideal: Tensor, largest: Tensor, grid: Grid) -> Tensor:
 
 
 def _zero_point(low: Tensor, scale: Tensor, grid: Grid) -> Tensor:
-    low = low.to(formats.arithmetic_dtype(grid.format))
+    low = low.to(formats.arithmetic_dtype(grid.format, low.device))
     if grid.symmetric:
         zero_point = torch.full_like(low, (grid.highest + 1) // 2)
     else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxquant.config.dtypes import Dtype, Format, RoundType
 
 _EXPONENT_MASK = 0x7F800000
+_HAVE_FLOAT64 = ("cpu", "meta", "cuda")
 # Scaled so that their subnormals meet, a small float is the first bits of a float16. So codes need no table.
 _HALF = Dtype.float16.format
 
@@ -66,6 +67,8 @@ def float_values(format: Format) -> tuple[float, ...]:
 
 def encode(values: Tensor, format: Format) -> Tensor:
     """The codes of values that the format holds exactly."""
+    if format.bits > 24 and values.dtype is torch.float32:  # which rounds the highest code up, past the end
+        return values.long().clamp_(max=int(format.highest)).to(code_dtype(format))
     if format.is_integer or not format.is_scaled:
         return values.to(code_dtype(format))
     halves = values.abs().nan_to_num_(0.0).mul_(2.0 ** (_HALF.min_exponent - format.min_exponent)).half()
@@ -76,13 +79,13 @@ def encode(values: Tensor, format: Format) -> Tensor:
 def decode(codes: Tensor, format: Format) -> Tensor:
     """Codes in a float type are their own values."""
     if format.is_integer or codes.is_floating_point():
-        return codes.to(arithmetic_dtype(format))
+        return codes.to(arithmetic_dtype(format, codes.device))
     codes, sign_bit = codes.to(torch.int16), format.bits - 1
     magnitudes = (codes & ((1 << sign_bit) - 1)).clamp_(max=float_values(format).index(format.highest))
     halves = (magnitudes << (_HALF.mantissa_bits - format.mantissa_bits)) | (codes >> sign_bit << 15)
     return halves.view(torch.float16).float().mul_(2.0 ** (format.min_exponent - _HALF.min_exponent))
 
 
-def arithmetic_dtype(format: Format) -> torch.dtype:
-    """A float type that holds every value of the format exactly."""
-    return torch.float64 if format.bits > 24 else torch.float32
+def arithmetic_dtype(format: Format, device: torch.device) -> torch.dtype:
+    """A float type that holds every value of the format exactly, if the device is known to have one."""
+    return torch.float64 if format.bits > 24 and device.type in _HAVE_FLOAT64 else torch.float32

@@ -141,7 +141,7 @@ class Grid:
 
     def snap(self, x: Tensor, affine: Affine) -> Tensor:
         """The elements nearest to `x`, as floats. `affine` must broadcast against `x`."""
-        x = x.to(formats.arithmetic_dtype(self.format))
+        x = x.to(formats.arithmetic_dtype(self.format, x.device))
         if affine.offset is not None:
             x = x - affine.offset
         x = x / affine.scale
@@ -274,7 +274,7 @@ def fake_quantize(x: Tensor, grid: Grid, params: QParams, dtype: torch.dtype | N
     """`dequantize(quantize(x))`, without forming the codes. Gradients pass straight through the rounding."""
     affine = params.spread(grid, x.shape)
     if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, *affine)):
-        values = _StraightThrough.apply(x.to(formats.arithmetic_dtype(grid.format)), *affine, grid)
+        values = _StraightThrough.apply(x.to(formats.arithmetic_dtype(grid.format, x.device)), *affine, grid)
     else:
         values = grid.nearest(x, affine)
     return _saturate(values, dtype or x.dtype)

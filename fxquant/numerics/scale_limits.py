@@ -26,15 +26,20 @@ def scale_fault(low: Tensor, high: Tensor, grid: Grid) -> str | None:
     if not grid.format.is_scaled:
         is_small = peak < 2.0**grid.format.min_exponent / 4
         return "large" if peak > grid.highest else "small" if is_small else None
-    factor = 2.0 ** -math.ceil(math.log2(peak))
-    stored = fit_range(low, high, grid).affine(grid).map(lambda part: part.double() * factor)
-    control = fit_range((low.double() * factor).float(), (high.double() * factor).float(), grid).affine(grid)
+    power = -math.ceil(math.log2(peak))
+
+    def scaled(x: Tensor) -> Tensor:
+        """In two steps, since float32 may not hold the factor itself."""
+        return x.float() * 2.0 ** (power // 2) * 2.0 ** (power - power // 2)
+
+    stored = fit_range(low, high, grid).affine(grid).map(scaled)
+    control = fit_range(scaled(low), scaled(high), grid).affine(grid)
     if any(
         ours < _LEAST_REACH * theirs for ours, theirs in zip(_reach(stored), _reach(control), strict=True)
     ):
         return "large" if peak > 1 else "small"
     is_live = high > low if grid.float_offset else (high > 0) | (low < 0)
-    noise, least = (float(affine.scale.double().square().mul(is_live).sum()) for affine in (stored, control))
+    noise, least = (float(affine.scale.square().where(is_live, 0).sum()) for affine in (stored, control))
     return "small" if noise > _MOST_NOISE * least else None
 
 

@@ -24,6 +24,7 @@ from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, sample_shape
 from fxquant.models import as_module, calls, hugging_face
 from fxquant.models.module import ProgramModule
+from fxquant.models.module_state import keeping_ties
 from fxquant.models.quantized import QuantizedModel
 from fxquant.regions.watching import holds_its_hooks
 
@@ -84,7 +85,7 @@ class RegionModel(QuantizedModel):
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for run in runs_of(self).values():  # first, so that nothing has changed if one refuses
             run.check_change(change)
-        return super()._apply(change, recurse)
+        return super()._apply(keeping_ties(change), recurse)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False

@@ -27,7 +27,8 @@ def device(request):
         return
     with second_device.watch() as usage:
         yield request.getfixturevalue("simulated")
-    assert not {site for site in usage.float64 if site != "elsewhere"}
+    sites = sorted(usage.float64.keys() - {"elsewhere"})
+    assert not sites, f"float64 at {sites}"
 
 
 def _serve(session, connection):

@@ -210,6 +210,7 @@ def logits_distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     """A softmax ignores each position's mean, whose size would hide any error."""
 
     def centred(x: Tensor) -> Tensor:
+        x = x.cpu()
         mean = x.double().nan_to_num(0.0, 0.0, 0.0).mean(-1, keepdim=True)
         return x - mean if x.shape[-1] > 2 else x
 

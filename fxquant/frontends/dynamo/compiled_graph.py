@@ -6,10 +6,13 @@ values of their weights. So programs are made at call time, and looked up by the
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
+import torch
 from torch import Tensor, fx, nn
 
 from fxquant.compat import torch_api
@@ -17,6 +20,7 @@ from fxquant.frontends.dynamo.graph import Argument, DynamoGraph, Traced, tensor
 from fxquant.frontends.dynamo.layer_paths import Callers
 from fxquant.frontends.dynamo.weight_watch import WeightWatch
 from fxquant.frontends.torch import tracing
+from fxquant.ir.placement import inputs_on
 from fxquant.ir.program import Program
 
 # Lowers a float or frozen program, given the model that it is a piece of. None leaves the graph to PyTorch.
@@ -69,12 +73,24 @@ class CompiledGraph:
         weights = tensors_at(arguments, self.graph.weights)
         callers = Callers(weights)
         program, traced = self.graph.trace(arguments, callers)
+        lowered_on = program.device
         lowered = self.compiler(program, callers.model)
         # An id can be reused once its tensor is gone, and the packed weights should go with the model.
         watchers = [weakref.ref(weight, lambda _: self._variants.pop(key, None)) for weight in weights]
         variant = _Variant(traced, None, None, watchers)
         if lowered is not None:
             variant.run = lowered.to_graph_module().forward
+            if self.graph.devices - {lowered_on}:
+                variant.run = functools.partial(self._run_across_devices, variant.run, lowered_on)
             variant.watch = WeightWatch(tensors_at(arguments, traced.constants))
         self._variants[key] = [*self._variants.get(key, ()), variant][-_MOST_VARIANTS:]
         return variant, traced.signature.probes[0]
+
+    def _run_across_devices(
+        self, run: Callable[..., Sequence[object]], device: torch.device, *inputs: Tensor
+    ) -> list[object]:
+        """A program has one device, and the code around it expects each result where the model left it."""
+        outputs = list(run(*inputs_on(inputs, device)))
+        for index, place in self.graph.result_devices.items():
+            outputs[index] = cast(Tensor, outputs[index]).to(place)
+        return outputs

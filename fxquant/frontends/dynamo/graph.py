@@ -74,6 +74,12 @@ class Traced:
         )
 
 
+def _devices(nodes: Any) -> dict[int, torch.device]:
+    """Of the nodes that are tensors, by their places."""
+    examples = (node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in nodes)
+    return {place: x.device for place, x in enumerate(examples) if isinstance(x, Tensor)}
+
+
 def _sign(number: Argument) -> int:
     return -1 if number < 0 else 1
 
@@ -124,6 +130,8 @@ class DynamoGraph:
         self.dynamic: dict[int, list[int]] = {}  # each tensor's axes that may vary
         self.sizes: dict[int, tuple[int, int]] = {}  # integer arguments that are a tensor's size
         self.autocast = tracing.autocast_dtypes()  # Dynamo makes another graph for another state
+        self.result_devices = _devices(module.graph.output_node().args[0])
+        self.devices = {*_devices(self.placeholders).values(), *self.result_devices.values()}
         self._read_placeholders()
 
     def _read_placeholders(self) -> None:

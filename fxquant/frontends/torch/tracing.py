@@ -22,10 +22,12 @@ from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.frontends.torch import blame, branches, recurrences, updates
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
+from fxquant.ir.placement import gather_on
 from fxquant.ir.program import Origin, Program, attribute_name
 from fxquant.ir.signature import Signature
 from fxquant.ir.types import infer_types
 from fxquant.models.float_model import attributes_kept, evaluating, module_classes, tensor_names
+from fxquant.models.hugging_face import device_of
 from fxquant.runs.modes import without_logs
 from fxquant.runs.progress import progress
 
@@ -176,6 +178,7 @@ def to_program(exported: ExportedProgram, model: nn.Module, signature: Signature
         with quiet():
             program = _convert(exported.run_decompositions({}), model, signature)
     program.prune()
+    gather_on(program, device_of(model))
     program.module_classes = module_classes(model)
     return program
 
