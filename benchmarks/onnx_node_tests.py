@@ -28,8 +28,9 @@ from fxquant.backends.onnx import export_program
 from fxquant.errors import FxQuantError
 from fxquant.frontends.onnx.importer import Importer
 from fxquant.frontends.onnx.loading import DTYPES, load, refuse_quantized, to_tensor
-from fxquant.frontends.onnx.probes import signature_of
+from fxquant.frontends.onnx.probes import Probes, signature_of
 from fxquant.frontends.onnx.runtime import LAST_OPSET, Runner, to_arrays, to_tensors
+from fxquant.frontends.onnx.simplifying import simplify
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.signature import Input
 from fxquant.ir.types import infer_types
@@ -96,9 +97,11 @@ def check(case: Case, folder: Path) -> str:
     tensors = [to_tensor(value) for value in case.inputs]
     try:
         source = load(case.model)
+        simplify(source.model.graph)
         refuse_quantized(source)
         inputs = [Input(e.name, x.dtype, tuple(x.shape)) for e, x in zip(source.inputs, tensors, strict=True)]
-        program, _ = Importer(source, signature_of(source, inputs), [tensors, tensors]).run()
+        probes = Probes(signature_of(source, inputs), [tensors, tensors], [], [], lambda: iter(()))
+        program = Importer(source, probes).run()
         infer_types(program)
         export_program(program, folder / "case.onnx", verify=False)
     except FxQuantError:

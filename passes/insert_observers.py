@@ -12,6 +12,7 @@ from fxquant.analysis.scale_groups import describe_node
 from fxquant.config.algorithms import RangeSearchConfig
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.control_flow import all_bodies
 from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, is_part, sole_user, value_users
 from fxquant.ir.layers import CACHE, LAYER, OPERANDS, Quantizer, layer_of, plan_of
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
@@ -53,6 +54,9 @@ class InsertObservers(Pass):
                 self.record(program, "skipped", describe_node(node), f"stays float: {left[node]}")
             else:
                 placement.visit(node)
+        for node in (node for body in all_bodies(program.graph) for node in (*body.setup, *body.calls)):
+            if observer := observer_at(program, node):
+                observer.is_conditional = True
         for subject in placement.joined:
             self.record(program, "changed", subject, "joins the integer graph")
 

@@ -20,6 +20,7 @@ class InsertQDQ(Pass):
 
     - A static range becomes `quantize` and `dequantize`, and a dynamic one `fake_quantize`.
     - A quantized KV cache holds codes, so its inputs and outputs change their type.
+    - A static range in a branch or a loop that the data never reached is left out.
     """
 
     name = "insert_qdq"
@@ -36,6 +37,12 @@ class InsertQDQ(Pass):
                 program.replace(node, x)
                 continue
             assert isinstance(watcher, ActivationObserver)
+            if watcher.is_unreached:
+                if len(node.args) == 1:  # it is no repeat
+                    detail = "stays float: no calibration batch ran its branch or loop"
+                    self.record(program, "fallback", watcher.subject, detail)
+                program.replace(node, x)
+                continue
             if watcher not in params:
                 params[watcher] = add_params(program, f"{x.name}_activation", watcher.params())
                 self._report(program, watcher)

@@ -80,7 +80,10 @@ class Rescale(Pass):
         self, program: Program, group: ScaleGroup, survey: ChannelSurvey, context: Context
     ) -> tuple[Tensor, str] | None:
         config = self.config
-        search = ScaleSearch(program, group, survey.of(group.layers), context.device)
+        stats = survey.of(group.layers)
+        if not all(own.samples for own in stats.values()):  # in a branch that the data does not take
+            return None
+        search = ScaleSearch(program, group, stats, context.device)
         if isinstance(config, SmoothQuantConfig):
             return context.world.agree((search.smooth(config), f"alpha {config.alpha:g}"))
         assert isinstance(config, (AutoSmoothQuantConfig, AWQConfig))

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.streams import Stream
+from fxquant.ir.control_flow import joined
 from fxquant.ir.dataflow import reach, value_users
 from fxquant.ir.layers import weight_of
 from fxquant.ir.types import is_float
@@ -50,7 +51,7 @@ def learn_block(
     def outputs(source: Stream, batch: int, weights: dict[fx.Node, Tensor]) -> list[Tensor]:
         values = source.inputs_of(block, batch) | weights
         source.interpreter.run_calls(block, values, dying)
-        return [values[node].float() for node in ends]
+        return [joined(values[node]).float() for node in ends]
 
     targets = {batch: stream.store.hold(outputs(reference, batch, {})) for batch in batches}
     fixed = simulation.load_weights(block)
@@ -63,7 +64,8 @@ def learn_block(
         errors = [
             (got - want).square().sum() if got.shape == want.shape else 0 * got.sum() for got, want in pairs
         ]
-        return torch.stack(errors).sum()
+        # A batch may take another branch, and its error must still follow from the weights.
+        return torch.stack([*errors, *(weight.flatten()[:0].sum() for weight in weights)]).sum()
 
     def mean_error(weights: Sequence[Tensor]) -> float:
         errors = [

@@ -15,10 +15,10 @@ from fxquant.runs import memory
 
 
 def needs_data(program: Program) -> list[ActivationObserver]:
-    """The observers that have no range, and cannot do without."""
-    return [
-        w for w in watchers(program) if isinstance(w, ActivationObserver) and w.needs_data and not w.count
-    ]
+    """The observers that have no range, and cannot do without. Data that reached any need not reach every branch."""
+    static = [w for w in watchers(program) if isinstance(w, ActivationObserver) and w.needs_data]
+    has_data = any(w.count for w in static)
+    return [w for w in static if not w.count and not (has_data and w.is_unreached)]
 
 
 def wants_data(program: Program) -> bool:

@@ -52,4 +52,4 @@ class Simulation(Interpreter):
     def evaluate(self, node: fx.Node, values: Values) -> object:
         value = super().evaluate(node, values)
         observer = observer_at(self.program, node)
-        return value if observer is None else self.round_activation(observer, value)
+        return value if observer is None or observer.is_unreached else self.round_activation(observer, value)

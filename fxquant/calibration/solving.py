@@ -69,6 +69,9 @@ def solve_layers(
         problem.remarks.append(
             f"no calibration token reached experts {unreached}, which were rounded to nearest"
         )
+    elif not moments.tokens.any():
+        problem.remarks.append("rounded to nearest: no calibration batch ran its branch or loop")
+        solver = None
     solved = _solved(problem, solver)
     held_out = held_out_moments() if held_out_moments else None
     plain = dataclasses.replace(problem, searches=False).nearest() if held_out else solved

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fxquant.calibration.simulation import Simulation
 from fxquant.calibration.storage import Batches, Held, Store, batch_numbers
 from fxquant.ir import batching
+from fxquant.ir.control_flow import joined
 from fxquant.ir.interpreter import Interpreter, Values, last_uses
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
@@ -94,7 +95,7 @@ class Stream:
         """A weight's is the float one, whatever is simulated."""
         if node.op == "get_attr":
             return on_device(self.program.weight(node), self.device)
-        return self.live[batch][node].get()
+        return joined(self.live[batch][node].get())
 
     def inputs_of(self, nodes: Sequence[fx.Node], batch: int) -> Values:
         live = self.live[batch]

@@ -129,7 +129,7 @@ class TrainableSimulation(Simulation, nn.Module):
 
     def _input_rounding(self, layer: fx.Node) -> FakeQuantizer | None:
         observer = observer_at(self.program, layer.args[0])
-        return None if observer is None else self._activation_rounding(observer)
+        return None if observer is None or observer.is_unreached else self._activation_rounding(observer)
 
     def _weight_rounding(self, name: str) -> FakeQuantizer:
         return self._with_room(name, FakeQuantizer(self.codes[name].grid, self._params_of(name)()))
@@ -152,9 +152,8 @@ class TrainableSimulation(Simulation, nn.Module):
 
 
 def _observers(program: Program) -> dict[str, ActivationObserver]:
-    return {
-        name: module for name, module in program.modules.items() if isinstance(module, ActivationObserver)
-    }
+    found = {name: x for name, x in program.modules.items() if isinstance(x, ActivationObserver)}
+    return {name: observer for name, observer in found.items() if not observer.is_unreached}
 
 
 def _rounded_parts(program: Program) -> tuple[list[str], list[int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,18 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import Argument
 
+from fxquant.ir.control_flow import (
+    Body,
+    Control,
+    Entry,
+    Step,
+    Trips,
+    bodies_of,
+    is_control,
+    outermost,
+    own_calls,
+    trip_of,
+)
 from fxquant.ir.dataflow import reach
 from fxquant.ir.ops import REFERENCE, aten
 from fxquant.ir.program import Program
@@ -80,6 +94,59 @@ class Interpreter:
             return products.linear(*args, **kwargs)
         return REFERENCE.get(node.target, node.target)(*args, **kwargs)
 
+    def value_of(self, node: fx.Node, values: Values, visit: Visit | None = None) -> Any:
+        """`evaluate`, with control flow: see `control_flow`. `visit` is for the calls of the bodies that it runs."""
+        own = node.all_input_nodes[:1] if is_control(node) else node.all_input_nodes
+        if trips := next((x for x in map(values.get, own) if isinstance(x, Trips)), None):
+            each = (trip_of(values, node.all_input_nodes, index) for index in range(len(trips.values)))
+            return Trips([self.value_of(node, trip) for trip in each])
+        if isinstance(node.target, Entry):
+            return Interpreter(self.program, self.device).trips_into(node, values[own[0]])
+        if not isinstance(node.target, Control):
+            return self.evaluate(node, values)
+        operands, bodies = values[own[0]], bodies_of(node)
+        if bodies[0].entry not in values:
+            return node.target(operands, *(self.step(body, visit) for body in bodies))
+        outputs = (
+            list(self.load(body.outputs, trip_of(values, body.outputs, index)))
+            for body in bodies
+            for index in range(len(values[body.entry].values))
+        )
+        return node.target.collect(operands, outputs)
+
+    def step(self, body: Body, visit: Visit | None = None) -> Step:
+        dying = last_uses(body.calls, set(body.outputs))
+
+        @functools.cache
+        def constants() -> Values:
+            values = self.load_weights(body.calls) if body.repeats else {}
+            self.run_calls(body.setup, values, dict.fromkeys(body.setup, ()), visit)
+            return values
+
+        def run(inputs: list[Any]) -> list[Any]:
+            values = constants() | {body.entry: inputs}
+            self.run_calls(body.calls, values, dying, visit)
+            return list(self.load(body.outputs, values))
+
+        return run
+
+    def trips_into(self, entry: fx.Node, operands: list[Any]) -> Trips:
+        """A body's inputs each time that it runs. Only a loop's body must be run to find them."""
+        control, found = next(filter(is_control, entry.users)), Trips([])
+
+        def noting(body: Body) -> Step:
+            step = self.step(body)
+
+            def run(inputs: list[Any]) -> list[Any]:
+                found.values.extend([inputs] if body.entry is entry else [])
+                return step(inputs) if body.repeats else []
+
+            return run
+
+        assert isinstance(control.target, Control)
+        collections.deque(control.target.drive(operands, list(map(noting, bodies_of(control)))), maxlen=0)
+        return found
+
     def run_calls(
         self,
         calls: Sequence[fx.Node],
@@ -89,7 +156,7 @@ class Interpreter:
     ) -> None:
         """Adds each call's value to `values`, and drops those that `dying` lists for it."""
         for node in calls:
-            values[node] = self.evaluate(node, values)
+            values[node] = self.value_of(node, values, visit)
             if visit is not None:
                 values[node] = visit(node, values[node], values)
             for source in dying[node]:
@@ -112,7 +179,7 @@ class Interpreter:
             values[node] = tensor.to(self.device)
             if visit is not None:
                 values[node] = visit(node, values[node], values)
-        calls = calls_needed_for(self.program, [*kept, *through])
+        calls = own_calls([*kept, *outermost(self.program.graph, through)])
         self.run_calls(calls, values, last_uses(calls, set(kept)), visit)
         return list(self.load(wanted, values))
 

@@ -52,6 +52,8 @@ class Watcher(nn.Module):
 class ActivationObserver(Watcher):
     """One set of activation parameters. It is called with `is_repeat` where its values come by again."""
 
+    is_conditional = False  # it stands in a branch or a loop, which the data need not reach
+
     def __init__(self, subject: str, quantizer: Quantizer) -> None:
         super().__init__(subject)
         self.quantizer = quantizer
@@ -66,6 +68,11 @@ class ActivationObserver(Watcher):
         self.param_shape: tuple[int, ...] | None = None
         self.count = 0  # of values seen
         self._params: QParams | None = None
+
+    @property
+    def is_unreached(self) -> bool:
+        """Whether its values stay float for want of a range."""
+        return self.is_conditional and self.needs_data and not self.count
 
     def observe(self, x: Tensor) -> None:
         if self.wants_data:

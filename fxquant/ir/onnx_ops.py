@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,10 +16,16 @@ _LIBRARY = torch.library.Library("fxquant", "FRAGMENT")
 
 
 class Foreign:
-    """A call that another runtime makes. It returns a list, whose types were recorded at the probes."""
+    """A call that is no operator of PyTorch's. It returns a list, whose types were recorded at the probes."""
 
     tags = (torch.Tag.nondeterministic_seeded,)  # so that no pass folds or merges it
     samples: Sequence[list[Any]] = ()
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 def _operator(name: str, schema: str, run: Callable[..., object]) -> Callable[..., Any]:

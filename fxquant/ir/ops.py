@@ -153,7 +153,7 @@ lstm = _operator(
 )
 gru = _operator(
     "gru",
-    "Tensor gates, Tensor weight, Tensor hidden, Tensor? bias=None",
+    "Tensor gates, Tensor weight, Tensor hidden, Tensor? bias=None, bool resets_first=False",
     recurrences.gru,
     lambda gates, weight, hidden, *_: _for_each_token(gates, hidden),
 )

@@ -16,6 +16,7 @@ from torch.fx.node import Argument, Target
 
 from fxquant.compat import torch_api
 from fxquant.ir.annotations import MODULE, module_of
+from fxquant.ir.control_flow import is_control, nested_module
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.originals import Originals
 from fxquant.ir.signature import Signature, State
@@ -152,11 +153,14 @@ class Program:
         vars(self).update(vars(other))
 
     def to_graph_module(self) -> fx.GraphModule:
-        """A module that runs this very graph on these very weights."""
+        """A module that runs this very graph, or a nested copy if it has control flow, on these very weights."""
         self.weights = {
             name: nn.Parameter(w.detach(), requires_grad=False) for name, w in self.weights.items()
         }
-        return fx.GraphModule({**self.weights, **self.modules}, self.graph)
+        attributes: dict[str, Tensor | nn.Module] = {**self.weights, **self.modules}
+        if any(map(is_control, self.graph.nodes)):
+            return nested_module(self.graph, attributes)
+        return fx.GraphModule(attributes, self.graph)
 
     @property
     def placeholders(self) -> list[fx.Node]:

@@ -75,7 +75,8 @@ class ProgramModule(QuantizedModel):
     def unpadded_inputs(self, args: Sequence[object], kwargs: dict[str, object]) -> padding.Unpadded:
         """A calibration batch as one or more sets of graph inputs with no padding in them."""
         signature = self.program.signature
-        named = calls.name_arguments(signature.positional, args, kwargs)
+        naming = calls.name_file_inputs if signature.is_file else calls.name_arguments
+        named = naming(signature.positional, args, kwargs)
         if "labels" not in signature.arguments:
             named = hugging_face.without_labels(named, getattr(self, "config", None))
         given = {name for name, value in named.items() if value is not None}

@@ -68,16 +68,22 @@ def lstm(
     return torch.stack(outputs), cell
 
 
-def gru(gates: Tensor, weight: Tensor, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
+def gru(
+    gates: Tensor, weight: Tensor, hidden: Tensor, bias: Tensor | None = None, resets_first: bool = False
+) -> Tensor:
     """One direction of a layer of `nn.GRU`: its hidden state after each token.
 
-    `gates` are [tokens, batch, 3 * width]: the input's share of them, with its bias.
+    `gates` are [tokens, batch, 3 * width]: the input's share of them, with its bias. With `resets_first`, as is
+    ONNX's default, the reset gate acts on the state before its product.
     """
     outputs, parts = [], [2 * hidden.shape[-1], hidden.shape[-1]]
     for share, new_share in zip(*gates.split(parts, dim=2), strict=True):
         own, new_own = functional.linear(hidden, weight, bias).split(parts, dim=1)
         reset, keep = (share + own).sigmoid().chunk(2, dim=1)
-        new = torch.addcmul(new_share, reset, new_own).tanh()
+        if resets_first:
+            new = (new_share + functional.linear(reset * hidden, weight, bias)[:, parts[0] :]).tanh()
+        else:
+            new = torch.addcmul(new_share, reset, new_own).tanh()
         hidden = torch.addcmul(new, keep, hidden - new)
         outputs.append(hidden)
     return torch.stack(outputs)

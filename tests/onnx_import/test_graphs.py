@@ -96,11 +96,11 @@ def test_a_detector_that_finds_nothing_on_the_probes_still_finds_boxes(kit):
     assert kept(program) == ["/chosen/NonMaxSuppression"] and program.metadata.sizes_follow_data
 
 
-def test_subgraphs_sequences_and_other_domains_are_kept(kit):
+def test_sequences_other_domains_and_subgraphs_without_weights_are_kept(kit):
     model = kit.build(
         """g (float[n, 8] x, bool flag) => (float[n, 8] y) {
         h = MatMul(x, w) f = com.microsoft.FastGelu(h)
-        c = If(flag) <then_branch = a () => (float[n, 8] t) { u = Unsqueeze<axes=[0]>(f) v = MatMul(u, w)
+        c = If(flag) <then_branch = a () => (float[n, 8] t) { u = Unsqueeze<axes=[0]>(f) v = Softmax<axis=2>(u)
                                                               t = Squeeze<axes=[0]>(v) },
                       else_branch = b () => (float[n, 8] e) { e = Neg(x) }>
         parts = SplitToSequence<axis=1>(c, four) last = SequenceAt(parts, one) hard = Hardmax(last)

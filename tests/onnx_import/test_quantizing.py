@@ -162,7 +162,7 @@ def voice(kit):
         h = MatMul(x, w1) z = RandomNormalLike(h) zs = Mul(z, loudness) hz = Add(h, zs)
         a = Abs(hz) many = Mul(a, rate) total = ReduceSum<keepdims=0>(many) frames = Cast<to=7>(total)
         places = Range(zero, frames, one) s = Shape(x) n = Gather(s, zero) rows = Mod(places, n)
-        picked = Gather(hz, rows) seq = Unsqueeze(picked, axes) r = GRU<hidden_size=16>(seq, wg, wg)
+        picked = Gather(hz, rows) seq = Unsqueeze(picked, axes) r = GRU<hidden_size=16, clip=9.0>(seq, wg, wg)
         flat = Reshape(r, shape) y = MatMul(flat, w2) }""",
         w1=(16, 16),
         w2=(16, 16),

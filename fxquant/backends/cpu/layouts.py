@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fxquant.backends.lowering.strides import base_of, is_view, seen_values
 from fxquant.ir.layers import kind_of
+from fxquant.ir.onnx_ops import Foreign
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
@@ -98,7 +99,7 @@ class _Orders:
     @staticmethod
     def _follows_inputs(node: fx.Node) -> bool:
         is_ours = getattr(node.target, "namespace", "") == "fxquant"
-        is_dense = is_ours or kind_of(node) in ("linear", "embedding")
+        is_dense = is_ours or isinstance(node.target, Foreign) or kind_of(node) in ("linear", "embedding")
         return node.op == "call_function" and not is_dense
 
     def _run(self, channels_last: fx.Node | None) -> dict[fx.Node, Order]:

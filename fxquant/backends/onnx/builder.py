@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -140,11 +141,12 @@ class Graph:
 
     def __init__(self, keep: Callable[[Tensor], Tensor]) -> None:
         self.keep = keep  # may move an initializer's bytes to disk
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[onnx.NodeProto] = []  # of the subgraph in hand, if there is one
         self.initializers: dict[str, Initializer] = {}
         self.scope = ""  # starts the names of new values
         self.opsets = {"": BASE_OPSET}  # the least versions that its nodes need, by domain
         self._calls: dict[tuple[str, ...], list[Value]] = {}
+        self._outermost = self.nodes, self._calls
         self._constants: dict[tuple[int, tuple[int, ...], bytes], Value] = {}
         self._uses: dict[str, int] = {}
         self._vectors: set[str] = set()
@@ -157,6 +159,18 @@ class Graph:
             name = f"{wish}_{self._uses[wish]}"
         self._uses[name] = 0
         return name
+
+    @contextlib.contextmanager
+    def subgraph(self, *, is_outermost: bool = False) -> Iterator[None]:
+        """Nodes go to a new subgraph meanwhile; or to the model's own graph, where every subgraph can read them."""
+        around = self.nodes, self._calls
+        self.nodes, self._calls = self._outermost if is_outermost else ([], dict(self._calls))
+        yield
+        self.nodes, self._calls = around
+
+    @property
+    def is_in_subgraph(self) -> bool:
+        return self.nodes is not self._outermost[0]
 
     def op(self, op_type: str, *inputs: Argument, dtype: int | None = None, **attributes: Attribute) -> Value:
         """One call. A list stands for an int64 vector, a number for a scalar of the first value's type."""
@@ -233,7 +247,7 @@ class Graph:
         return self.op("Range", self.constant(0, INT64), end, 1)
 
     def prune(self, outputs: Sequence[str]) -> None:
-        self.nodes = needed_nodes(self.nodes, outputs)
+        self.nodes[:] = needed_nodes(self.nodes, outputs)
         needed = {*outputs, *(name for node in self.nodes for name in reads(node))}
         self.initializers = {name: item for name, item in self.initializers.items() if name in needed}
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
 from onnx import helper
+from torch import fx
 
-from fxquant.backends.onnx import conditions, fallback, imported, input_rounding, interface
+from fxquant.backends.onnx import conditions, controls, fallback, imported, input_rounding, interface
 from fxquant.backends.onnx.builder import Initializer, Value
 from fxquant.backends.onnx.single_token import COPY_OF
 from fxquant.backends.onnx.tidying import IS_UNPADDED
@@ -24,8 +27,10 @@ from fxquant.backends.onnx.translation import (
 )
 from fxquant.compat import torch_api
 from fxquant.errors import ExportError
+from fxquant.frontends.onnx.controls import OnnxControl
 from fxquant.frontends.onnx.kept import KeptNode
 from fxquant.ir.annotations import module_of
+from fxquant.ir.control_flow import Operands, own_calls
 from fxquant.ir.dataflow import LAYOUT_OPS
 from fxquant.ir.program import Program
 from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, sample_shape
@@ -48,10 +53,22 @@ PRODUCER = "fxquant"
 _AXIS_ARGUMENTS = ("dim", "dims")
 
 
+Names = dict[
+    str, tuple[str, int]
+]  # for each of the program's nodes, the name and type of its value in the file
+
+
+class BodyTrail(NamedTuple):
+    graph: str  # the name of the subgraph
+    inputs: list[str]  # its own, and then those that it captures
+    values: Names
+
+
 class Trail(NamedTuple):
     """What a check needs to know of a translation, by the names of the program's nodes."""
 
-    values: dict[str, tuple[str, int]]  # the name and type in the file
+    values: Names
+    bodies: dict[str, BodyTrail]  # by entry
     roundings: dict[str, input_rounding.InputRounding]
     unrounded: list[str]  # the layers that run in float, since rounding their inputs was not found harmless
 
@@ -82,10 +99,7 @@ def convert(program: Program, options: Options) -> Converted:
         else imported.reserve(graph, names)
     )
     conditions.require_sizes(translation)
-    for node in program.graph.nodes:
-        if node.op == "call_function" and not is_weight(node):
-            graph.scope = f"{module_of(node)}/{node.name}"
-            translation.bind(node, _translate(NodeTranslation(translation, node)))
+    _translate_all(translation, own_calls(program.output_node.all_input_nodes))
     if program.signature.is_file:
         model = imported.original_interface(translation)
     else:
@@ -98,12 +112,21 @@ def convert(program: Program, options: Options) -> Converted:
     opsets = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
     model.opset_import.extend(opsets)
     model.ir_version = helper.find_min_ir_version_for(opsets[:1])
-    values = {
+    bodies = {
+        entry.name: BodyTrail(name, [value.name for value in values[entry]], _named(values))
+        for name, (entry, values) in translation.bodies.items()
+    }
+    return Converted(
+        model, graph.initializers, Trail(_named(translation.values), bodies, roundings, unrounded)
+    )
+
+
+def _named(values: Mapping[fx.Node, Value]) -> Names:
+    return {
         node.name: (value.name, value.dtype)
-        for node, value in translation.values.items()
+        for node, value in values.items()
         if is_tensor(node) and not (IS_UNPADDED.has(node) or COPY_OF.has(node))
     }
-    return Converted(model, graph.initializers, Trail(values, roundings, unrounded))
 
 
 def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.InputRounding], list[str]]:
@@ -114,8 +137,19 @@ def _measure_roundings(program: Program) -> tuple[dict[str, input_rounding.Input
     return roundings, list(dict.fromkeys(module_of(node) or node.name for node in others))
 
 
+def _translate_all(translation: Translation, calls: Sequence[fx.Node]) -> None:
+    for node in calls:
+        if not is_weight(node):
+            translation.graph.scope = f"{module_of(node)}/{node.name}"
+            translation.bind(node, _translate(NodeTranslation(translation, node)))
+
+
 def _translate(call: NodeTranslation) -> Result:
     target = call.node.target
+    if isinstance(target, Operands):
+        return call.arguments()
+    if isinstance(target, OnnxControl):
+        return controls.control(call, target, functools.partial(_translate_all, call.translation))
     if isinstance(target, KeptNode):
         return imported.kept(call, target)
     if _is_always_empty(call):  # kernels often refuse to make nothing

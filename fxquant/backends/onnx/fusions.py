@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from fxquant.backends.onnx.builder import Value
 from fxquant.backends.onnx.translation import source_of
 from fxquant.ir import ops
-from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, reach
+from fxquant.ir.dataflow import CLAMPS, LAYOUT_OPS, MAX_POOLS, reach
 from fxquant.ir.layers import grid_of, same_params
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
@@ -91,6 +91,11 @@ def precedes_fp8(node: fx.Node) -> bool:
     return any(user.target is ops.quantize and not grid_of(user).format.is_integer for user in readers)
 
 
+def is_clamped(node: fx.Node) -> bool:
+    """A MatMul right before a Relu or a Clip does not become MatMulNBits, and decodes its weight on every call."""
+    return any(user.target in CLAMPS for user in node.users)
+
+
 def invites_wrong_kernel(grid: Grid) -> bool:
     """Integer kernels take one scale for an activation, but are chosen for those with several too."""
     return grid.format.is_integer and grid.scope != "tensor"
@@ -108,6 +113,14 @@ def is_integer_product(value: Value) -> bool:
 def add_apart(a: Value, b: Value) -> Value:
     """An Add would merge with the MatMul before it into a Gemm, which then runs in float or fails to load."""
     return a.then("Sum", b)
+
+
+def held_locally(x: Value, rank: int) -> Value:
+    """The fusion to MatMulNBits fails to load where a subgraph's weight lies outside it, as a shared one must.
+
+    The optimizer first folds this identity, and that gives the subgraph a copy.
+    """
+    return x.then("Transpose", perm=list(range(rank)) or None) if x.graph.is_in_subgraph else x
 
 
 def fence(x: Value) -> Value:

@@ -13,6 +13,7 @@ from fxquant.backends.onnx import samples
 from fxquant.backends.onnx.fusions import is_integer_input, rounded_block
 from fxquant.backends.onnx.stepping import FileInterpreter
 from fxquant.ir import ops
+from fxquant.ir.control_flow import all_bodies
 from fxquant.ir.interpreter import Values
 from fxquant.ir.layers import bias_of, grid_of, weight_of
 from fxquant.ir.ops import aten
@@ -23,6 +24,7 @@ HARMLESS = 0.05
 _OUTLIER = 8  # times the median feature
 _MOST_ROWS, _IMAGINED_ROWS = 256, 8
 _LARGEST_IMAGINED = 1000
+_UNSUITED = (IndexError, RuntimeError, ValueError)  # made-up inputs need not suit the model
 _LEAST_WIDTH = 16  # a narrower result is often near zero by chance
 
 
@@ -53,25 +55,26 @@ def candidates(program: Program) -> dict[fx.Node, int]:
 @torch.no_grad()
 def measure(program: Program) -> dict[str, InputRounding]:
     """By node, for the layers of a typed program that may round. What could not be measured may not."""
-    blocks, found = candidates(program), dict[str, InputRounding]()
+    blocks, found = candidates(program), dict[str, InputRounding | None]()
     if not blocks:
-        return found
+        return {}
     # Any ids are like the caller's. Float inputs need not be like the example, so the weights are asked too.
     own, _ = program.signature.split_state(program.signature.inputs)
     imagines = any(entry.dtype.is_floating_point for entry in own)
     interpreter = FileInterpreter(program, Exact(program.scratch))
 
     def visit(node: fx.Node, value: Tensor, values: Values) -> Tensor:
-        if node in blocks:
+        if node in blocks and node.name not in found:
             x, weight, bias = interpreter.load((node.args[0], weight_of(node), bias_of(node)), values)
-            if rounding := _choose(blocks[node], imagines, x, weight, bias, value):
-                found[node.name] = rounding
+            found[node.name] = _choose(blocks[node], imagines, x, weight, bias, value)
         return value
 
-    inputs = samples.first_inputs(program)
-    with contextlib.suppress(IndexError, RuntimeError, ValueError):  # made-up inputs need not suit the model
-        interpreter.run(inputs, [], visit, through=blocks)
-    return found
+    for body in all_bodies(program.graph):  # the example need not reach them
+        with contextlib.suppress(*_UNSUITED):
+            interpreter.step(body, visit)(samples.body_inputs(program, body))
+    with contextlib.suppress(*_UNSUITED):
+        interpreter.run(samples.first_inputs(program), [], visit, through=blocks)
+    return {name: rounding for name, rounding in found.items() if rounding}
 
 
 def _choose(

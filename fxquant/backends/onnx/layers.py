@@ -10,7 +10,14 @@ from torch.fx.node import Argument
 
 from fxquant.backends.onnx import activations, rounding
 from fxquant.backends.onnx.builder import BOOL, FLOAT, INT8, INT64, UINT8, Numeric, Size, Value
-from fxquant.backends.onnx.fusions import add_apart, fence, has_row_scales, is_quantized, rounded_block
+from fxquant.backends.onnx.fusions import (
+    add_apart,
+    fence,
+    has_row_scales,
+    is_clamped,
+    is_quantized,
+    rounded_block,
+)
 from fxquant.backends.onnx.tidying import PADS
 from fxquant.backends.onnx.translation import NodeTranslation, node_rule, rule, source_of
 from fxquant.backends.onnx.weights import StoredWeight, packed_node, stored_experts, stored_weight
@@ -117,7 +124,11 @@ def _linear(call: NodeTranslation) -> Value:
     else:
         product = _input(call, None) @ call["weight"].then("Transpose")
     if bias is None:
-        return product
+        return (
+            fence(product)
+            if call.node.name in call.translation.roundings and is_clamped(call.node)
+            else product
+        )
     return add_apart(product, bias) if is_quantized(call.source) else product + bias
 
 

@@ -16,7 +16,8 @@ from fxquant.backends.onnx.stepping import FileInterpreter
 from fxquant.backends.onnx.translation import source_of
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
-from fxquant.ir.interpreter import Values, calls_needed_for, last_uses, relative_error
+from fxquant.ir.control_flow import own_calls
+from fxquant.ir.interpreter import Values, last_uses, relative_error
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import dtype_of, is_float
@@ -34,31 +35,44 @@ def is_drawn(node: fx.Node) -> bool:
     return any(getattr(source.target, "is_random", False) for source in node.all_input_nodes)
 
 
+class _Loose(FileInterpreter):
+    """The control, which also rounds the inputs that a kernel may round."""
+
+    def __init__(self, program: Program, control: Control, roundings: Mapping[str, InputRounding]) -> None:
+        super().__init__(program, control)
+        self.roundings = roundings
+
+    def evaluate(self, node: fx.Node, values: Values) -> object:
+        if rounding := self.roundings.get(node.name):
+            values = values | {source_of(node): rounding(self.load(node.args[0], values))}
+        return super().evaluate(node, values)
+
+
 class Lockstep:
-    """Each of `calls` is computed, followed if the file shows its value, and released."""
+    """Goes from the values of `start` to `outputs`. Each of `calls` is computed, followed if the file shows its value,
+    and released.
+    """
 
     def __init__(
-        self, program: Program, inputs: Sequence[Tensor], roundings: Mapping[str, InputRounding]
+        self,
+        program: Program,
+        start: Values,
+        outputs: Sequence[fx.Node],
+        roundings: Mapping[str, InputRounding],
     ) -> None:
         self.program, self.roundings, self.control = program, roundings, Control()
-        self.calls = calls_needed_for(program, program.output_node.all_input_nodes)
-        self.dying = last_uses([*self.calls, program.output_node])
+        self.calls = own_calls(outputs)
+        self.dying = last_uses(self.calls, set(outputs))
         self.exact = FileInterpreter(program, Exact(program.scratch))
-        self.loose = FileInterpreter(program, self.control)
-        self.values: Values = {
-            n: x.to(program.device) for n, x in zip(program.placeholders, inputs, strict=True)
-        }
-        self.loose_values = dict(self.values)
+        self.loose = _Loose(program, self.control, roundings)
+        self.values, self.loose_values = dict(start), dict(start)
 
     def compute(self, node: fx.Node) -> None:
-        loose = given = self.loose_values
-        self.values[node] = loose[node] = self.exact.evaluate(node, self.values)
-        if node.target is ops.dequantize_weight:
-            return
-        if rounding := self.roundings.get(node.name):
-            given = loose | {node.all_input_nodes[0]: rounding(self.loose.load(node.args[0], loose))}
-        with contextlib.suppress(IndexError, RuntimeError):  # its noise may have moved a size or an index
-            loose[node] = self.loose.evaluate(node, given)
+        self.values[node] = loose = self.exact.value_of(node, self.values)
+        if node.target is not ops.dequantize_weight:
+            with contextlib.suppress(IndexError, RuntimeError):  # its noise may have moved a size or an index
+                loose = self.loose.value_of(node, self.loose_values)
+        self.loose_values[node] = loose
 
     def follow(self, node: fx.Node, theirs: Tensor) -> None:
         """Checks the file's value of `node`, and goes on from it."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from fxquant.backends.onnx.builder import FLOAT
 from fxquant.backends.onnx.files import nbytes
 from fxquant.frontends.onnx.kept import parsed_type
-from fxquant.frontends.onnx.loading import reads
+from fxquant.frontends.onnx.loading import STORED_TYPES, all_nodes, needed_nodes, reads, subgraphs
 from fxquant.frontends.onnx.runtime import QUIET, is_random, onnxruntime
 
 PIECE_BYTES = 1 << 26  # of weights and shown values; a session takes a few times that
@@ -57,6 +57,30 @@ def to_value(tensor: Tensor) -> onnxruntime.OrtValue:
 def to_tensor(value: onnxruntime.OrtValue) -> Tensor:
     array = value.numpy()
     return torch.from_numpy(array.astype(array.dtype.str))
+
+
+def subgraph_model(
+    outline: onnx.ModelProto, name: str, inputs: Mapping[str, Tensor | list[Tensor]]
+) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
+    """A subgraph as a model of its own, and its feed. `inputs` are its own and those that it captures."""
+    every = list(all_nodes(outline.graph.node))
+    part = next(graph for node in every for graph in subgraphs(node) if graph.name == name)
+    nodes, feed = [node for node in every if inputs.keys().isdisjoint(node.output)], {}
+    for own, value in inputs.items():
+        if isinstance(value, Tensor):
+            feed[own] = value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
+        else:  # a sequence cannot be fed, so the model builds it
+            items = {f"{own}/item_{index}": item for index, item in enumerate(value)}
+            nodes.insert(
+                0, helper.make_node("SequenceConstruct" if items else "SequenceEmpty", list(items), [own])
+            )
+            feed |= items
+    declared = [
+        helper.make_tensor_value_info(own, STORED_TYPES[x.dtype], [None] * x.dim()) for own, x in feed.items()
+    ]
+    nodes = needed_nodes(nodes, [entry.name for entry in part.output])
+    graph = helper.make_graph(nodes, name, declared, part.output, outline.graph.initializer)
+    return helper.make_model(graph, opset_imports=outline.opset_import, ir_version=outline.ir_version), feed
 
 
 class Pieces:

@@ -6,7 +6,7 @@ import dataclasses
 
 import onnx
 
-from fxquant.backends.onnx.builder import Value
+from fxquant.backends.onnx.builder import INT64, Value
 from fxquant.backends.onnx.fallback import splice
 from fxquant.backends.onnx.translation import NodeTranslation, rule
 from fxquant.ir import ops
@@ -46,15 +46,16 @@ _LSTM_STEP = """
     squashed = Tanh(next_cell)
     emitted = Mul(emit, squashed)
 """
-_GRU_STEP = """
-    own = Gemm<transB = 1>(hidden, weight, bias)
-    own_r, own_z, own_n = Split<axis = 1, num_outputs = 3>(own)
-    share_r, share_z, share_n = Split<axis = 1, num_outputs = 3>(gates)
-    r = Add(share_r, own_r)
-    z = Add(share_z, own_z)
-    reset = Sigmoid(r)
-    keep = Sigmoid(z)
-    recalled = Mul(reset, own_n)
+_GRU_GATES = """
+    share_rz, share_n = Split<axis = 1>(gates, parts)
+    own_rz = Gemm<transB = 1>(hidden, weight_rz, bias_rz)
+    sums = Add(share_rz, own_rz)
+    opened = Sigmoid(sums)
+    reset, keep = Split<axis = 1, num_outputs = 2>(opened)
+"""
+_RESET_FIRST = "left = Mul(reset, hidden) recalled = Gemm<transB = 1>(left, weight_n, bias_n)"
+_RESET_LAST = "own_n = Gemm<transB = 1>(hidden, weight_n, bias_n) recalled = Mul(reset, own_n)"
+_GRU_UPDATE = """
     n = Add(share_n, recalled)
     new = Tanh(n)
     change = Sub(hidden, new)
@@ -98,9 +99,17 @@ def _lstm(
 
 
 @rule(ops.gru)
-def _gru(call: NodeTranslation, gates: Value, weight: Value, hidden: Value, bias: Value | None) -> Value:
-    constants = {"weight": weight, "bias": call.cast(0) if bias is None else bias}
-    return _scan(call, _GRU_STEP, {"hidden": hidden}, {"gates": gates}, constants)[0]
+def _gru(
+    call: NodeTranslation, gates: Value, weight: Value, hidden: Value, bias: Value | None, resets_first: bool
+) -> Value:
+    width = weight.shape[1]
+    assert width
+    constants = {"parts": call.graph.constant([2 * width, width], INT64)}
+    for name, rows in (("rz", (0, 2 * width)), ("n", (2 * width, 3 * width))):
+        constants[f"weight_{name}"] = weight.slice(0, *rows)
+        constants[f"bias_{name}"] = call.cast(0) if bias is None else bias.slice(0, *rows)
+    step = f"{_GRU_GATES} {_RESET_FIRST if resets_first else _RESET_LAST} {_GRU_UPDATE}"
+    return _scan(call, step, {"hidden": hidden}, {"gates": gates}, constants)[0]
 
 
 @rule(ops.recurrent_weight)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxquant.backends.exports.verification import Exact, run_graph
+from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import InputError
 from fxquant.frontends.onnx.probes import tiled
+from fxquant.ir.control_flow import Body, Entry
 from fxquant.ir.dataflow import LAYOUT_OPS, reach
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program
-from fxquant.ir.signature import DecoderInputs
-from fxquant.ir.types import sample_shape
+from fxquant.ir.signature import DecoderInputs, TensorType
+from fxquant.ir.types import Sample, sample_shape
 from fxquant.models.calls import bind, split_batch
 
 _PROMPT_LENGTH, _LONGEST_PROMPT = 8, 64
@@ -64,6 +67,20 @@ def first_inputs(program: Program) -> list[Tensor]:
     if signature.is_causal_lm:
         return _prompt(program, DecoderInputs.of(inputs).input_ids)
     return inputs
+
+
+def body_inputs(program: Program, body: Body) -> list[Any]:
+    """Those on which a branch or a loop was imported. An unpickled program has none, and gets noise and zeros."""
+    entry, generator = body.entry.target, torch.Generator().manual_seed(0)
+    assert isinstance(entry, Entry)
+
+    def made_up(sample: Sample) -> object:
+        if not isinstance(sample, TensorType):
+            return list(map(made_up, sample))
+        is_float = sample.dtype.is_floating_point
+        return (torch.randn(sample.shape, generator=generator) * is_float).to(sample.dtype)
+
+    return tree_map_only(Tensor, lambda x: x.to(program.device), entry.example or made_up(entry.samples[-1]))
 
 
 def at_second_probe(program: Program, inputs: list[Tensor]) -> list[Tensor]:

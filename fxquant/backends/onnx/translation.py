@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -102,13 +103,25 @@ class Translation:
         self.checks: list[Value] = []  # see `conditions`
         self.of_any_rank: set[fx.Node] = set()  # their inputs may have fewer axes than their types say
         self.values: dict[fx.Node, Any] = {}  # a `Value`, or a list of them
+        self.bodies: dict[str, tuple[fx.Node, dict[fx.Node, Any]]] = {}  # each subgraph's entry and values
         self._computed: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Computed]) -> Computed:
-        """For what a rule computes once and uses again."""
+        """For what a rule computes once from constants, and uses again."""
         if key not in self._computed:
-            self._computed[key] = compute()
+            with self.graph.subgraph(is_outermost=True):
+                self._computed[key] = compute()
         return self._computed[key]
+
+    @contextlib.contextmanager
+    def body(self, entry: fx.Node, name: str, inputs: list[Value]) -> Iterator[None]:
+        """For translating the body that becomes the subgraph `name`. What is computed there is not seen outside."""
+        around = self.values, self.checks
+        self.values, self.checks = self.values | {entry: inputs}, []
+        with self.graph.subgraph():
+            yield
+        self.bodies[name] = entry, self.values
+        self.values, self.checks = around
 
     def bind(self, node: fx.Node, value: Result) -> None:
         if isinstance(value, Value) and is_tensor(node):
@@ -127,7 +140,7 @@ class Translation:
                 return self.program.modules[str(node.target)]
             else:
                 dtype = computed_type(samples_of(node)[0])
-                self.bind(node, self.graph.store(str(node.target), tensor).to(dtype))
+                self.bind(node, self.once(node, lambda: self.graph.store(str(node.target), tensor).to(dtype)))
         return self.values[node]
 
 

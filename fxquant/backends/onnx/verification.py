@@ -1,16 +1,17 @@
 """Checks a written file against the frozen graph: step by step, and then as a whole.
 
 At each layer and each quantizer the graph goes on from the file's value. So a code that falls the other way
-does not spread, and the tolerance of a step is that of one layer however deep the model is.
+does not spread, and the tolerance of a step is that of one layer however deep the model is. Each body of a branch
+or a loop is also checked so on its own, whether or not the example reaches it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -29,17 +30,19 @@ from fxquant.backends.exports.verification import (
 from fxquant.backends.onnx import samples
 from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import UINT8
-from fxquant.backends.onnx.convert import Trail
+from fxquant.backends.onnx.convert import BodyTrail, Names, Trail
 from fxquant.backends.onnx.files import nbytes
 from fxquant.backends.onnx.fusions import is_static
+from fxquant.backends.onnx.input_rounding import InputRounding
 from fxquant.backends.onnx.interface import input_names
 from fxquant.backends.onnx.lockstep import CONSUMER, Lockstep, is_drawn
-from fxquant.backends.onnx.pieces import Pieces, Shown, open_session, to_tensor, to_value
+from fxquant.backends.onnx.pieces import Pieces, Shown, open_session, subgraph_model, to_tensor, to_value
 from fxquant.backends.onnx.translation import widened_types
 from fxquant.errors import ExportError, first_line
 from fxquant.ir import ops
+from fxquant.ir.control_flow import Body, all_bodies, is_control, own_calls
 from fxquant.ir.dataflow import CLAMPS, reach, value_users
-from fxquant.ir.interpreter import relative_error
+from fxquant.ir.interpreter import Values, relative_error
 from fxquant.ir.layers import kind_of, takes_activations
 from fxquant.ir.program import Program
 from fxquant.ir.types import infer_types, is_float, is_tensor, samples_of
@@ -59,7 +62,10 @@ def verify(
     """
     program = program.copy()
     infer_types(program)
-    checker = _FileChecker(program, trail, outline, path, is_portable)
+    file = _File(outline, trail.values, trail.roundings, path, is_portable)
+    for body in all_bodies(program.graph):
+        _check_body(program, body, trail.bodies[body.entry.name], file)
+    checker = _FileChecker(program, file)
     errors = [checker.check(*call, is_first=not index) for index, call in enumerate(checker.calls())]
     return None if program.metadata.is_random else errors[0]
 
@@ -75,7 +81,9 @@ def _is_stop(node: fx.Node) -> bool:
         takes_activations(node) and is_static(node.args[0]) and any(r.target is ops.quantize for r in readers)
     )
     is_layer = kind_of(node) is not None and not is_fused
-    return is_layer or any(user.target in _DYNAMIC and user.args[0] is node for user in node.users)
+    if is_layer or any(map(is_control, node.all_input_nodes)):
+        return True
+    return any(user.target in _DYNAMIC and user.args[0] is node for user in node.users)
 
 
 def _size(node: fx.Node, probe: int = 0) -> int:
@@ -92,27 +100,81 @@ def _running() -> Iterator[None]:
         raise failed_check(problem, "Pass verify=False to write it for another runtime") from error
 
 
-class _FileChecker:
+class _File(NamedTuple):
+    """The file, or one of its subgraphs as a model, with the names that it has for the program's values."""
+
+    outline: onnx.ModelProto
+    names: Names
+    roundings: Mapping[str, InputRounding]
+    path: Path
+    is_portable: bool
+
+
+class _Steps:
+    """Checks one graph step by step, as far as its `ends`. `outputs` has those of them that are compared."""
+
     def __init__(
-        self, program: Program, trail: Trail, outline: onnx.ModelProto, path: Path, is_portable: bool
+        self, program: Program, file: _File, ends: list[fx.Node], outputs: dict[str, fx.Node]
     ) -> None:
-        self.program, self.roundings, self.run = program, trail.roundings, run_graph(program)
+        self.program, self.ends, self.outputs, self.roundings = program, ends, outputs, file.roundings
+        outline, names = file.outline, file.names
+        stops = {node: names[node.name] for node in own_calls(ends) if node.name in names and _is_stop(node)}
+        self.shown = {name: Shown(dtype, _size(node)) for node, (name, dtype) in stops.items()}
+        for entry in (entry for entry in outline.graph.output if entry.name in outputs):
+            self.shown[entry.name] = Shown(entry.type.tensor_type.elem_type, 0)
+        self.pieces = Pieces(outline, file.path.parent, self.shown, optimizes=not file.is_portable)
+        self.stops = {node: name for node, (name, _) in stops.items() if name in self.pieces.shown}
+
+    def check(self, start: Values, feed: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the file's results."""
+        program, shown, pieces = self.program, dict[str, Tensor](), self.pieces.run(feed)
+
+        def theirs(name: str) -> Tensor:
+            with _running():
+                while name not in shown:
+                    shown.update(next(pieces))
+            return shown[name].to(program.device)
+
+        steps = Lockstep(program, start, self.ends, self.roundings)
+        readers = {name: node for node, name in self.stops.items()}
+        for node in steps.calls:
+            steps.compute(node)
+            if name := self.stops.get(node):
+                steps.follow(node, theirs(name))
+                if readers[name] is node and name not in self.outputs:
+                    del shown[name]
+            steps.release(node)
+        results = {name: theirs(name) for name in self.outputs}
+        for name, node in self.outputs.items():
+            steps.require_output(node, results[name], name)
+        return results
+
+
+def _check_body(program: Program, body: Body, trail: BodyTrail, file: _File) -> None:
+    inputs = samples.body_inputs(program, body)
+    part, feed = subgraph_model(file.outline, trail.graph, dict(zip(trail.inputs, inputs, strict=True)))
+    outputs = {
+        e.name: node for e, node in zip(part.graph.output, body.outputs, strict=True) if is_tensor(node)
+    }
+    steps = _Steps(program, file._replace(outline=part, names=trail.values), body.outputs, outputs)
+    steps.check({body.entry: inputs}, feed)
+
+
+class _FileChecker:
+    def __init__(self, program: Program, file: _File) -> None:
+        outline, _, self.roundings, path, is_portable = file
+        self.program, self.run = program, run_graph(program)
         self.input_types = {e.name: e.type.tensor_type.elem_type for e in outline.graph.input}
-        stops = {
-            n: trail.values[n.name] for n in program.graph.nodes if n.name in trail.values and _is_stop(n)
-        }
-        shown = {name: Shown(dtype, _size(node)) for node, (name, dtype) in stops.items()}
         # A quantized cache is checked where the same step reads it back.
         self.outputs = {}
         for index, (node, entry) in enumerate(zip(program.outputs, outline.graph.output, strict=True)):
             is_compared = is_float(node) or (is_tensor(node) and index < len(program.results))
             if is_compared and entry.name not in self.input_types:
                 self.outputs[entry.name] = index
-                shown[entry.name] = Shown(entry.type.tensor_type.elem_type, 0)
-        self.pieces = Pieces(outline, path.parent, shown, optimizes=not is_portable)
-        self.stops = {node: name for node, (name, _) in stops.items() if name in self.pieces.shown}
+        compared = {name: program.outputs[index] for name, index in self.outputs.items()}
+        self.steps = _Steps(program, file, program.output_node.all_input_nodes, compared)
         self.is_small = sum(map(nbytes, outline.graph.initializer)) <= WHOLE_BYTES
-        has_arrays = all(shown[name].dtype != onnx.TensorProto.BFLOAT16 for name in self.outputs)
+        has_arrays = all(self.steps.shown[name].dtype != onnx.TensorProto.BFLOAT16 for name in self.outputs)
         with _running():
             self.whole = (
                 open_session(path, path.parent) if self.is_small and has_arrays and not is_portable else None
@@ -131,7 +193,7 @@ class _FileChecker:
                 "Pass example_inputs, or verify=False."
             ) from error
         first, second = program.signature.probes[:2]
-        is_cheap = self.is_small and sum(_size(node, 1) for node in self.stops) <= WHOLE_BYTES
+        is_cheap = self.is_small and sum(_size(node, 1) for node in self.steps.stops) <= WHOLE_BYTES
         if is_cheap and first != second and not program.signature.is_causal_lm:
             # Repeated values need not suit the model, and only the plain attention refuses sizes that do not fit.
             with contextlib.suppress(Exception), sdpa_kernel(SDPBackend.MATH):
@@ -154,7 +216,8 @@ class _FileChecker:
 
     def check(self, inputs: list[Tensor], outputs: list[Any], *, is_first: bool) -> float:
         feed = self._feed(inputs)
-        stepwise = self._check_steps(inputs, self.pieces.run(feed))
+        start = {n: x.to(self.program.device) for n, x in zip(self.program.placeholders, inputs, strict=True)}
+        stepwise = self.steps.check(start, feed)
         names = [name for name, index in self.outputs.items() if outputs[index].is_floating_point()]
         actual = [stepwise[name] for name in names]
         if self.whole is not None:
@@ -185,27 +248,3 @@ class _FileChecker:
             block = max((rounding.block for rounding in self.roundings.values()), default=0)
             Check(CONSUMER, error, tolerance(run, expected, input_block=block)).require()
         return error
-
-    def _check_steps(self, inputs: list[Tensor], pieces: Iterator[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Returns the file's results."""
-        program, shown = self.program, dict[str, Tensor]()
-
-        def theirs(name: str) -> Tensor:
-            with _running():
-                while name not in shown:
-                    shown.update(next(pieces))
-            return shown[name].to(program.device)
-
-        steps = Lockstep(program, inputs, self.roundings)
-        readers = {name: node for node, name in self.stops.items()}
-        for node in steps.calls:
-            steps.compute(node)
-            if name := self.stops.get(node):
-                steps.follow(node, theirs(name))
-                if readers[name] is node and name not in self.outputs:
-                    del shown[name]
-            steps.release(node)
-        results = {name: theirs(name) for name in self.outputs}
-        for name, index in self.outputs.items():
-            steps.require_output(program.outputs[index], results[name], name)
-        return results

@@ -11,6 +11,7 @@ from fxquant.backends.onnx.activations import UNSIGNED_SHIFT
 from fxquant.backends.onnx.builder import FLOAT, INT8, INT32, INT64, UINT8, Value
 from fxquant.backends.onnx.fusions import (
     LARGEST_SAFE_SIGNED_WEIGHT,
+    held_locally,
     is_quantized,
     misreads_two_bits,
     rounded_block,
@@ -160,7 +161,11 @@ class StoredWeight:
             middle = self.graph.constant(self._middle, INT32).then("Expand", self.scale.sizes())
             zero_point = middle.to(self.codes.dtype)
         if not in_float and (blocking := self._blocking()) is not None:
-            values = self.codes.then("DequantizeLinear", self.scale, zero_point, dtype=FLOAT, **blocking)
+            parts = [self.codes, self.scale, zero_point]
+            if self.rank == 2 and rounded_block(self.grid):
+                ranks = [2, *[len(blocking)] * 2]  # it has an attribute for each axis of its parameters
+                parts = [x and held_locally(x, rank) for x, rank in zip(parts, ranks, strict=True)]
+            values = self.graph.op("DequantizeLinear", *parts, dtype=FLOAT, **blocking)
         else:
             affine = GraphAffine(self._spread(self.scale), self._spread(zero_point) if zero_point else None)
             values = affine.value(self.codes.to(exact_type(self.grid.format))).to(FLOAT)

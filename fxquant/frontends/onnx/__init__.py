@@ -13,6 +13,7 @@ from fxquant.frontends.onnx.importer import STEP, Importer, distance, tolerance
 from fxquant.frontends.onnx.loading import OnnxFile, load, refuse_quantized
 from fxquant.frontends.onnx.probes import Probes, add_type_probes, find_probes
 from fxquant.frontends.onnx.runtime import OriginalModel
+from fxquant.frontends.onnx.simplifying import simplify
 from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import announce
 from fxquant.ir.types import infer_types
@@ -26,6 +27,7 @@ def capture_onnx(model: onnx.ModelProto | str | os.PathLike[str], example: objec
     Without an example, inputs are made up from the file's own types.
     """
     source = load(model)
+    simplify(source.model.graph)
     refuse_quantized(source)
     reference = OriginalModel(source)
     probes = find_probes(source, example, reference)
@@ -66,9 +68,6 @@ def _require_control(source: OnnxFile, probes: Probes, reference: OriginalModel,
 
 
 def _import(source: OnnxFile, probes: Probes, *, checks_nodes: bool) -> tuple[Program, float, bool]:
-    program, outputs = Importer(source, probes.signature, probes.inputs, checks_nodes=checks_nodes).run()
-    error = max(
-        distance([value.samples[probe] for value in outputs], expected)
-        for probe, expected in enumerate(probes.outputs)
-    )
-    return program, error, error <= tolerance([*source.weights.values(), *probes.outputs[0]])
+    importer = Importer(source, probes, checks_nodes=checks_nodes)
+    program, allowed = importer.run(), tolerance([*source.weights.values(), *probes.outputs[0]])
+    return program, importer.error, importer.error <= allowed

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import onnx
 import torch
+from onnx import helper
 from torch import Tensor, fx
 from torch.fx.node import Argument
 
+from fxquant.frontends.onnx.loading import STORED_TYPES
 from fxquant.ir import onnx_ops
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.ops import aten
@@ -82,6 +86,14 @@ class Operand:
     follows_data: bool = False
     shape_follows_data: bool = False
     rank_varies: bool = False  # it has fewer axes than `dims` where one of them is 1
+    type: onnx.TypeProto | None = None  # of what is no tensor of numbers
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type is None
+
+    def onnx_type(self) -> onnx.TypeProto:
+        return self.type or helper.make_tensor_type_proto(STORED_TYPES[self.dtype], [None] * self.rank)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -112,9 +124,16 @@ class ProgramBuilder:
         first, second = signature.probes
         self.has_unprobed_size = any(first[name] == second[name] for name in first)
 
+    @contextlib.contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """For one of several layers that a node holds."""
+        scope, self.scope = self.scope, f"{self.scope}.{name}"
+        yield
+        self.scope = scope
+
     def constant(
         self,
-        content: Tensor | float | list[float],
+        content: Tensor | float | Sequence[float],
         dtype: torch.dtype | None = None,
         origin: Origin | None = None,
     ) -> Operand:
@@ -278,7 +297,8 @@ class ProgramBuilder:
     def loosened(self, x: Operand) -> Operand:
         """The same value, as one whose sizes depend on the data."""
         assert x.node is not None
-        return self.result(x.node, x.samples, [dataclasses.replace(x, shape_follows_data=True)])
+        loose = self.result(x.node, x.samples, [dataclasses.replace(x, shape_follows_data=True)])
+        return dataclasses.replace(loose, rank_varies=x.rank_varies, type=x.type)
 
 
 def broadcast(shapes: Sequence[Sequence[Size]]) -> list[Size | None]:

@@ -15,7 +15,6 @@ from fxquant.errors import InputError, first_line
 from fxquant.frontends.onnx.builder import Operand, ProgramBuilder
 from fxquant.frontends.onnx.loading import (
     BASE_OPSET,
-    STORED_TYPES,
     OnnxFile,
     all_nodes,
     name_of,
@@ -43,16 +42,13 @@ class KeptNode(Foreign):
     """`model` holds the node alone, with an input for each value that it reads."""
 
     def __init__(self, node: onnx.NodeProto, model: onnx.ModelProto) -> None:
+        super().__init__("onnx_" + re.sub(r"\W", "_", node.op_type, flags=re.ASCII))
         self.op_type, self.name, self.model = node.op_type, name_of(node), model
-        self.__name__ = "onnx_" + re.sub(r"\W", "_", node.op_type, flags=re.ASCII)
         self.runner = Runner(model)
         self.is_random = self.runner.is_random
 
     def __repr__(self) -> str:
         return f"the ONNX operator {self.op_type}"
-
-    def __deepcopy__(self, memo: object) -> KeptNode:
-        return self
 
     def __call__(self, *inputs: object) -> list[object]:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
@@ -72,13 +68,12 @@ class Keeper:
     def __init__(self, source: OnnxFile) -> None:
         self.source = source
         self.is_random = False  # whether any kept node draws numbers
-        self.types: dict[str, onnx.TypeProto] = {}  # of the results that are no tensors of numbers
         self.literals: dict[str, onnx.NodeProto] = {}  # constants of types that PyTorch lacks
 
     def function(self, node: onnx.NodeProto, values: Mapping[str, Operand]) -> tuple[KeptNode, list[Operand]]:
         names = [name for name in reads(node) if name not in self.literals]
         nodes = [*(self.literals[name] for name in reads(node) if name in self.literals), node]
-        inputs = [helper.make_value_info(name, self._type(name, values[name])) for name in names]
+        inputs = [helper.make_value_info(name, values[name].onnx_type()) for name in names]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         domains = {"", *(inner.domain for inner in all_nodes([node]))}
         opsets = [
@@ -103,15 +98,9 @@ class Keeper:
         for index, entry in enumerate(function.runner.session.get_outputs()):
             result = b.result(b.add_node(operator.getitem, call, index), [s[index] for s in samples], inputs)
             result.follows_data |= function.runner.is_random
+            result.type = None if isinstance(result.samples[0], Tensor) else parsed_type(entry.type)
             results[entry.name] = b.loosened(result) if is_loose else result
-            if not isinstance(result.samples[0], Tensor):
-                self.types[entry.name] = parsed_type(entry.type)
         return [results.get(name) for name in node.output]
-
-    def _type(self, name: str, value: Operand) -> onnx.TypeProto:
-        if name in self.types:
-            return self.types[name]
-        return helper.make_tensor_type_proto(STORED_TYPES[value.dtype], [None] * value.rank)
 
 
 def _sizes_follow_data(node: onnx.NodeProto, inputs: list[Operand]) -> bool:

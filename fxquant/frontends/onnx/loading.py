@@ -77,12 +77,12 @@ def _unpack(whole: onnx.ModelProto, path: Path | None, label: str) -> OnnxFile:
         _add_weight(source, _with_data(tensor, path))
     for sparse in whole.graph.sparse_initializer:
         _add_weight(source, _dense(sparse, path))
-    for node in all_nodes([*model.graph.node, *(n for function in model.functions for n in function.node)]):
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in all_nodes(nodes):
         node.domain = "" if node.domain == "ai.onnx" else node.domain
-        for attribute in node.attribute:
-            for tensor in (attribute.t, *attribute.tensors, *attribute.g.initializer):
-                if tensor.data_location == TensorProto.EXTERNAL:
-                    tensor.CopyFrom(_with_data(tensor, path))
+    for tensor in held_tensors(nodes):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(_with_data(tensor, path))
     for entry in model.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
     model.ir_version = max(model.ir_version, 4)  # before that, every initializer had to be an input
@@ -116,15 +116,30 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and the values that its subgraphs take from around them."""
-    names = list(node.input)
+def held_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
+    """Those of Constant nodes, and the initializers of subgraphs."""
+    for node in all_nodes(nodes):
+        for entry in node.attribute:
+            yield from (entry.t, *entry.tensors, *entry.g.initializer)
+
+
+def defined(graph: onnx.GraphProto) -> set[str]:
+    given = (entry.name for entry in (*graph.input, *graph.initializer))
+    return {*given, *(name for node in graph.node for name in node.output)}
+
+
+def captured(node: onnx.NodeProto) -> list[str]:
+    """The values that the node's subgraphs take from around them."""
+    names = []
     for graph in subgraphs(node):
-        own = {entry.name for entry in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
+        own = defined(graph)
         used = [*(name for inner in graph.node for name in reads(inner)), *(e.name for e in graph.output)]
         names += [name for name in used if name not in own]
-    return list(dict.fromkeys(filter(None, names)))
+    return list(dict.fromkeys(names))
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    return list(dict.fromkeys(filter(None, [*node.input, *captured(node)])))
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -14,13 +15,14 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import CaptureError, DataError, InputError, first_line
-from fxquant.frontends.onnx.loading import DTYPES, OnnxFile
+from fxquant.frontends.onnx.loading import DTYPES, OnnxFile, all_nodes, held_tensors
 from fxquant.ir.program import Program
 from fxquant.ir.signature import Input, Signature
 from fxquant.ir.types import infer_types, is_tensor, shape_of
 from fxquant.models import calls
 
 Sizes = dict[str, int]
+Totals = dict[str, tuple[str, int | str]]  # sizes that are the sum of two others
 # Tried in turn where there is no example: a short text, images, a spectrogram, a second of sound.
 _USUAL_LENGTHS = (8, 64, 224, 640, 3000, 16000)
 _MOST_VALUES = 2**24
@@ -33,6 +35,7 @@ class Probes(NamedTuple):
     inputs: list[list[Tensor]]
     outputs: list[list[object]]
     others: list[Sizes]  # far shorter and far longer ones, at which the model need not run
+    other_inputs: Callable[[], Iterator[list[Tensor]]]  # for branches that need other sizes
 
 
 class _Run(NamedTuple):
@@ -74,7 +77,7 @@ def add_type_probes(program: Program, others: Sequence[Sizes]) -> None:
 def _greatest_stride(source: OnnxFile) -> int:
     """By how much a size must grow before all sizes that follow from it have grown too."""
     strides: dict[str, int] = {}
-    for node in source.model.graph.node:
+    for node in all_nodes(source.model.graph.node):
         own = max(
             (step for entry in node.attribute if entry.name == "strides" for step in entry.ints), default=1
         )
@@ -90,7 +93,7 @@ def _declared(source: OnnxFile, example: object) -> tuple[list[Input], list[Tens
     try:
         if example is not None:
             given = calls.name_file_inputs(names, *calls.split_batch(example))
-        inputs = [_input(entry, given.get(entry.name)) for entry in source.inputs]
+        inputs = _with_batches([_input(entry, given.get(entry.name)) for entry in source.inputs])
         if example is None:
             return inputs, None
         inputs = _split_names(inputs, given)
@@ -121,6 +124,17 @@ def _input(entry: onnx.ValueInfoProto, example: object) -> Input:
     return Input(entry.name, DTYPES[kind.elem_type], tuple(sizes))
 
 
+def _with_batches(inputs: list[Input]) -> list[Input]:
+    """A recurrence's state is [layers, batch, width]. If the file does not name its batch, it is the first input's."""
+    batch = inputs[0].dims[:1]
+
+    def named(dims: tuple[int | str, ...]) -> tuple[int | str, ...]:
+        is_state = [type(dim) for dim in dims] == [int, str, int] and dims[1] == "axis_1"
+        return (dims[0], *batch, dims[2]) if is_state and batch and isinstance(batch[0], str) else dims
+
+    return [Input(entry.name, entry.dtype, named(entry.dims)) for entry in inputs]
+
+
 def _split_names(inputs: list[Input], example: dict[str, object]) -> list[Input]:
     """Runtimes ignore the names of sizes, so some files give one name to sizes that differ."""
     seen: Sizes = {}
@@ -149,8 +163,9 @@ class _SizeSearch:
         self.free = [name for name in self.names if name not in self.totals]
         self.error: Exception | None = None
         self.fill, self.stride = 0, _greatest_stride(source)
+        self.has_branches = any(node.op_type == "If" for node in all_nodes(source.model.graph.node))
 
-    def _totals(self) -> dict[str, tuple[str, int | str]]:
+    def _totals(self) -> Totals:
         """A decoder's mask covers the cached tokens and the new ones. Only its size's name says so."""
         sums = [name for name in self.names if "+" in name or "total" in name]
         past = next((name for name in self.names if "past" in name and name not in sums), None)
@@ -174,21 +189,39 @@ class _SizeSearch:
                 "Pass example_inputs or calibration data."
             ) from self.error
         second, tied = self._vary(first)
+        tied = {} if self.has_branches else tied  # they may hold for one branch only
         inputs = [Input(e.name, e.dtype, tuple(tied.get(dim, dim) for dim in e.dims)) for e in self.inputs]
         runs = first, second
         sizes = [first.sizes, second.sizes, *self._extremes(second.sizes, tied)]
         probes = [{name: size for name, size in probe.items() if name not in tied} for probe in sizes]
         signature = signature_of(self.source, inputs, probes[:2])
-        return Probes(signature, [run.inputs for run in runs], [run.outputs for run in runs], probes[2:])
+        others = functools.partial(self._other_inputs, first.sizes, second.sizes)
+        return Probes(signature, [r.inputs for r in runs], [r.outputs for r in runs], probes[2:], others)
+
+    def _other_inputs(self, first: Sizes, second: Sizes) -> Iterator[list[Tensor]]:
+        """At sizes that the model itself may refuse: each size alone halved, doubled, 1, or another length."""
+        grown = [
+            {name: max(size, 2 + probe) for name, size in sizes.items()}
+            for probe, sizes in enumerate((first, second))
+        ]
+        lengths = [name for name in self.free if name not in self.batches]
+        changes = [{}, *({n: size} for n in self.free for size in (1, first[n] // 2, 2 * first[n]))]
+        changes += [{name: size} for size in self._lengths() for name in lengths]
+        tried = [first, second]
+        for change, sizes in itertools.product(changes, grown):
+            sizes = _summed(sizes | change, self._totals())
+            if sizes not in tried and self._is_small(sizes):
+                tried.append(sizes)
+                yield self._tensors(sizes)
 
     def _extremes(self, sizes: Sizes, tied: Container[int | str]) -> Iterator[Sizes]:
         names = [
             n for n in self.free if n not in self.batches and n not in tied and n not in self._channels()
         ]
         if names:
-            yield self._summed(sizes | {name: 2 + index for index, name in enumerate(names)})
+            yield _summed(sizes | {name: 2 + index for index, name in enumerate(names)}, self.totals)
         if names and all(sum(dim in names for dim in entry.dims) < 2 for entry in self.inputs):  # no image
-            yield self._summed(sizes | {name: sizes[name] + _FAR for name in names})
+            yield _summed(sizes | {name: sizes[name] + _FAR for name in names}, self.totals)
 
     def _starts(self) -> Iterator[Sizes]:
         if self.example is not None:
@@ -196,19 +229,35 @@ class _SizeSearch:
                 zip(e.dims, x.shape, strict=True) for e, x in zip(self.inputs, self.example, strict=True)
             )
             given = {dim: size for dim, size in itertools.chain(*pairs) if isinstance(dim, str)}
-            self.totals = {n: parts for n, parts in self.totals.items() if self._summed(given)[n] == given[n]}
+            self.totals = {
+                n: parts for n, parts in self.totals.items() if _summed(given, self.totals)[n] == given[n]
+            }
             self.free = [name for name in self.names if name not in self.totals]
             known = self._channels()
             # A size of 1 broadcasts, and so would hide which sizes must agree.
             small = {name: 2 if name in self.batches else max(size, 2) for name, size in given.items()}
             yield from (small | known, given)
             return
-        for self.fill, length, batch in itertools.product((0, 1), _USUAL_LENGTHS, (2, 1)):
+        lengths = self._lengths()
+        for self.fill, length, batch in itertools.product((0, 1), lengths, (2, 1)):
             sizes = {
                 name: batch if name in self.batches else length for name in self.names
             } | self._channels()
-            if all(math.prod(self._shape(entry, sizes)) <= _MOST_VALUES for entry in self.inputs):
-                yield sizes
+            if not self._is_small(sizes):
+                continue
+            yield sizes
+            if self.has_branches and self.totals:  # a merged decoder's first step has no past
+                yield sizes | {past: 0 for past, _ in self.totals.values()}
+
+    def _lengths(self) -> list[int]:
+        """Sizes to try. A branch may be chosen by an input's width, which one of its weights then has."""
+        tensors = held_tensors(self.source.model.graph.node)
+        shapes = [*(weight.shape for weight in self.source.weights.values()), *(t.dims for t in tensors)]
+        widths = {size for shape in shapes if len(shape) > 1 and self.has_branches for size in shape}
+        return [*_USUAL_LENGTHS, *sorted(widths.difference(_USUAL_LENGTHS))]
+
+    def _is_small(self, sizes: Sizes) -> bool:
+        return all(math.prod(self._shape(entry, sizes)) <= _MOST_VALUES for entry in self.inputs)
 
     def _channels(self) -> Sizes:
         """Sizes that the file leaves open, but that the first layer's weight fixes."""
@@ -255,24 +304,22 @@ class _SizeSearch:
         others = [longer, 2 * size, size // 2] if name not in self.batches else [longer]
         return (other for other in dict.fromkeys(others) if other > 1 and other != size)
 
-    def _summed(self, sizes: Sizes) -> Sizes:
-        totals = {
-            n: sum(sizes[p] if isinstance(p, str) else p for p in parts) for n, parts in self.totals.items()
-        }
-        return sizes | totals
-
     def _shape(self, entry: Input, sizes: Sizes) -> list[int]:
         return [sizes[dim] if isinstance(dim, str) else dim for dim in entry.dims]
 
-    def _attempt(self, sizes: Sizes) -> _Run | None:
-        sizes, generator = self._summed(sizes), torch.Generator().manual_seed(0)
-        tensors = []
+    def _tensors(self, sizes: Sizes) -> list[Tensor]:
+        tensors, generator = [], torch.Generator().manual_seed(0)
         for index, entry in enumerate(self.inputs):
             shape = self._shape(entry, sizes)
             if self.example is not None and (self.example[index].numel() or not math.prod(shape)):
                 tensors.append(tiled(self.example[index], shape))
             else:
                 tensors.append(self._made_up(entry, shape, sizes, generator))
+        return tensors
+
+    def _attempt(self, sizes: Sizes) -> _Run | None:
+        sizes = _summed(sizes, self.totals)
+        tensors = self._tensors(sizes)
         try:
             return _Run(sizes, tensors, self.run(tensors))
         except Exception as error:
@@ -287,8 +334,14 @@ class _SizeSearch:
             values = torch.randn(shape, generator=generator) if len(shape) > 1 else torch.full(shape, 0.75)
             return values.to(entry.dtype)
         lengths = [sizes[name] for name in self.free if name not in self.batches]
-        is_length = "len" in entry.name and len(shape) < 2 and lengths
+        is_length = "len" in entry.name and len(shape) < 2 and lengths and not self.fill
         return torch.full(shape, lengths[0] if is_length else self.fill).to(entry.dtype)
+
+
+def _summed(sizes: Sizes, totals: Totals) -> Sizes:
+    return sizes | {
+        n: sum(sizes[p] if isinstance(p, str) else p for p in parts) for n, parts in totals.items()
+    }
 
 
 def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
