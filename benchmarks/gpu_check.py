@@ -1,4 +1,4 @@
-"""Checks every recipe and kernel on a GPU against the CPU, times layers, solving and decoding, and writes one JSON file.
+"""Checks every recipe and kernel on a GPU against the CPU, times solving and decoding, and writes one JSON file.
 
     python benchmarks/gpu_check.py [--device cuda] [--output gpu_check.json] [--only PART ...]
 
@@ -36,7 +36,11 @@ Result = dict[str, Any]
 
 # Each part must have ended by this many seconds from the start, so one that is quick leaves its time to the next.
 _RECIPES_END = 200
-_TIMINGS = {"layer": (gpu_layer.measure, 240), "solving": (gpu_solving.measure, 350), "decoding": (gpu_decoding.measure, 465)}
+_TIMINGS = {
+    "layer": (gpu_layer.measure, 240),
+    "solving": (gpu_solving.measure, 350),
+    "decoding": (gpu_decoding.measure, 465),
+}
 _MOST_WORKERS = 14
 
 _processes = multiprocessing.get_context("forkserver")
@@ -76,7 +80,9 @@ def main() -> int:
     options = parser.parse_args()
     device, only = options.device, options.only
     if (device.type == "cuda" or not _TIMINGS.keys().isdisjoint(only)) and not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA or ROCm GPU. `--device cpu --only w4a16` tries this script without one.")
+        parser.error(
+            "PyTorch finds no CUDA or ROCm GPU. `--device cpu --only w4a16` tries this script without one."
+        )
     report: Result = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
         "versions": {name: metadata.version(name) for name in ("torch", "transformers")},

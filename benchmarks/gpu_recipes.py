@@ -98,7 +98,9 @@ def _figures(case: Case, device: torch.device) -> dict[str, Any]:
     limit = _NOISE + (error if case.config.global_quant_config.input_tensors else 0)
     regret = 0.0 if case.model == "convolutions" else _regret(lowered, on_device, prompts[1].to(device))
     return {
-        "passed": error <= _WORSE * cpu_error and all(each <= limit for each in apart) and regret <= 3 * limit,
+        "passed": error <= _WORSE * cpu_error
+        and all(each <= limit for each in apart)
+        and regret <= 3 * limit,
         "error_solved_on_cpu": cpu_error,
         "error_solved_on_device": error,
         "lowered_from_simulation": dict(zip(_LENGTHS, apart, strict=True)),

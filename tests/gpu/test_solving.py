@@ -1,56 +1,29 @@
 """What solving launches and waits for on a device, and the moments that it gathers there."""
 
-from unittest import mock
-
 import kit
 import pytest
 import second_device
 import torch
 import triton_kit
 import zoo
+from launch_kit import SWEEPS, column_loop_launches, solver_usage
 from torch import nn
 from triton_kit import DEVICE, needs_gpu
 
 import fxquant as fq
-from fxquant import triton_kernels
-from fxquant.calibration import engine, im2col
-from fxquant.numerics import inner_loops, moments, products
-from fxquant.numerics.grid import Affine, Grid
+from fxquant.calibration import im2col
+from fxquant.numerics import moments, products
 from fxquant.numerics.moments import Moments
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
 OURS = ("numerics/", "solvers/", "calibration/gathering", "calibration/im2col", "calibration/solving")
 
 
-def solver_usage(device, width, algorithm):
-    """The launches and syncs from a layer's moments to its codes. The kernels are counted, and not run."""
-    solve = engine.solve_layers
-
-    def counted(*arguments):
-        with (
-            second_device.watch() as usage,
-            triton_kit.launches(run=False) as kernels,
-            mock.patch.object(triton_kernels, "works", return_value=True),
-        ):
-            solve(*arguments)
-        counts.extend([usage.launches.total() + len(kernels), usage.syncs.total()])
-        raise KeyboardInterrupt
-
-    counts, config = [], fq.preset("w4a16", algorithms=[algorithm])
-    with mock.patch.object(engine, "solve_layers", counted), pytest.raises(KeyboardInterrupt):
-        fq.quantize(nn.Linear(width, 8, bias=False), config, [torch.randn(16, width)], device=device)
-    return counts
-
-
-@pytest.mark.parametrize("algorithm, sweeps", [("gptq", 1), ("refit", 3)])
+@pytest.mark.parametrize("algorithm, sweeps", SWEEPS.items())
 def test_a_wide_layer_takes_a_fiftieth_of_the_launches_and_no_more_syncs(simulated, algorithm, sweeps):
     pytest.importorskip("triton")
-    x = torch.ones(1, 128, 128, device=simulated)
-    with second_device.watch() as usage:
-        inner_loops.round_block(x, x, x, Grid(fq.Dtype.uint4, symmetric=False), Affine(x, x))
-    column_loops = usage.launches.total() * 4096 // 128 * sweeps
     launches, syncs = solver_usage(simulated, 4096, algorithm)
-    assert 50 * launches <= column_loops
+    assert 50 * launches <= column_loop_launches(simulated, 4096) * sweeps
     assert syncs == solver_usage(simulated, 128, algorithm)[1]
 
 

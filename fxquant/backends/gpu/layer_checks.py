@@ -20,7 +20,12 @@ _WIDTH, _EXPERTS = 32, 2
 
 
 def layer_works(
-    kind: type[Layer], weight: QuantizedTensor, dtype: torch.dtype, rounder: Rounder | None = None, *, has_bias: bool = False
+    kind: type[Layer],
+    weight: QuantizedTensor,
+    dtype: torch.dtype,
+    rounder: Rounder | None = None,
+    *,
+    has_bias: bool = False,
 ) -> bool:
     layout, device = layout_of(weight, in_order=rounder is not None), weight.packed.device
 
@@ -42,7 +47,9 @@ def layer_works(
     return triton_kernels.works(f"{kind.__name__} for {weight.grid.describe()}", device, variant, agrees)
 
 
-def _results(layer: Layer, values: Tensor, bias: Tensor | None, rounder: Rounder | None) -> Iterator[tuple[Tensor, Tensor]]:
+def _results(
+    layer: Layer, values: Tensor, bias: Tensor | None, rounder: Rounder | None
+) -> Iterator[tuple[Tensor, Tensor]]:
     """What the layer gives, and what it should."""
     if isinstance(layer, Embedding):
         yield layer(torch.arange(_WIDTH, device=values.device)), values
