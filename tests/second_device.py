@@ -100,9 +100,12 @@ def watch(memory=None):
         yield _backend.usage
 
 
-def _site():
+def _site(unless=()):
+    """What the libraries in `unless` do in a model's own code is not the product's."""
     frame = sys._getframe()
     while frame and not (file := _product_file(frame.f_code.co_filename)):
+        if unless and frame.f_globals.get("__name__", "").startswith(unless):
+            return "elsewhere"
         frame = frame.f_back
     return f"{file}:{frame.f_lineno}" if frame else "elsewhere"
 
@@ -211,7 +214,7 @@ class _Kernel:
         if has_mask or not stays or (self.reads_back and not self.indexes):
             usage.syncs[site] += 1
         if stays and any(result.dtype is torch.float64 for result in results):
-            usage.float64[site] += 1
+            usage.float64[_site(unless=("transformers", "diffusers"))] += 1
 
 
 def _histc(x, *args):
@@ -272,6 +275,17 @@ def _let_storages_be_copied():
     torch.UntypedStorage.clone = cloned
 
 
+def _let_gradients_flow():
+    """Autograd may have counted its devices already, and then has no thread for this one."""
+    run = torch.autograd._engine_run_backward
+
+    def in_this_thread(*args, **kwargs):
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = in_this_thread
+
+
 def _let_ties_hold():
     """`Module.to` gives each owner of a tied parameter a new one, except among the devices that PyTorch knows."""
     to = torch.nn.Module.to
@@ -296,7 +310,8 @@ def install():
         only_describes = op.is_view or op.overloadpacket in (aten.set_, aten.is_set_to)
         kernel = functools.partial(op.redispatch, _CPU) if only_describes else _Kernel(op)
         library.impl(op, kernel, "PrivateUse1")
-    torch.autograd.set_multithreading_enabled(False)  # the engine may have counted its devices already
+    torch.accelerator.empty_cache = _backend.empty_cache  # the real one needs an allocator in C++
+    _let_gradients_flow()
     _let_storages_be_copied()
     _let_ties_hold()
     if importlib.util.find_spec("triton"):

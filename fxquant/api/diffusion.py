@@ -86,8 +86,8 @@ def waits_for_example(prepare: Callable[P, R]) -> Callable[P, R]:
     def on_denoiser(call: inspect.BoundArguments, model: nn.Module) -> object:
         if call.arguments.get("example_inputs") is not None:
             return _called(prepare, call)
-        as_config(call.arguments["config"])
-        return Deferred(model, lambda example: _called(prepare, call, example_inputs=example))
+        config = as_config(call.arguments["config"])
+        return Deferred(model, config, lambda example: _called(prepare, call, example_inputs=example))
 
     return _dispatching(prepare, Diffusers().is_denoiser, on_denoiser)
 

@@ -6,6 +6,8 @@ in place, already are a subnormal float32, and one product makes that the elemen
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +17,16 @@ from fxquant.triton_kernels.packed import PackedMatrix
 
 _UNIT = tl.constexpr(2.0**-23)  # `_raw` times `_factor` is an element times this
 _PROGRAMS = 512  # enough to fill a large GPU
+
+
+class _Tile(NamedTuple):
+    width: int  # rows of weights that one program takes
+    words: int  # of each, at a time
+    warps: int = 4
+    stages: int = 3
+
+
+_ROW, _TILE, _DECODED = _Tile(8, 512, stages=1), _Tile(64, 16), _Tile(32, 32)
 
 
 @triton.jit
@@ -224,48 +236,33 @@ def _output(x: Tensor, matrix: PackedMatrix, ends: Tensor | None) -> Tensor:
 
 
 def row_product(
-    x: Tensor,
-    matrix: PackedMatrix,
-    bias: Tensor | None = None,
-    ends: Tensor | None = None,
-    width: int = 8,
-    warps: int = 4,
-    stages: int = 1,
+    x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, ends: Tensor | None = None
 ) -> Tensor:
     """For very few rows of contiguous `x`. With `ends`, the matrix stacks experts, and e has the rows up to ends[e]."""
-    y = _output(x, matrix, ends)
+    y, (width, words, warps, stages) = _output(x, matrix, ends), _ROW
     grid = (len(x) * triton.cdiv(y.shape[1], width),)
-    _row_product[grid](
-        *_operands(x, y, matrix, bias, ends), width, 128 * warps, num_warps=warps, num_stages=stages
-    )
+    _row_product[grid](*_operands(x, y, matrix, bias, ends), width, words, num_warps=warps, num_stages=stages)
     return y
 
 
 def tile_product(
-    x: Tensor,
-    matrix: PackedMatrix,
-    bias: Tensor | None = None,
-    ends: Tensor | None = None,
-    width: int = 64,
-    warps: int = 4,
-    stages: int = 3,
-    programs: int = _PROGRAMS,
-    words: int = 16,
+    x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, ends: Tensor | None = None
 ) -> Tensor:
     """As `row_product`, for more rows. The depth is split where the tiles alone would leave the GPU idle."""
     y, experts = _output(x, matrix, ends), 1 if ends is None else len(ends)
+    width, words, warps, stages = _TILE
     rows = min(max(triton.next_power_of_2(len(x) // experts), 16), 64)
     tiles = (triton.cdiv(len(x), rows) + min(experts, len(x)) - 1, triton.cdiv(y.shape[1], width))
     steps = triton.cdiv(matrix.words.shape[1], words)
-    splits = 1 if ends is not None else max(min(programs // (tiles[0] * tiles[1]), steps // 4), 1)
+    splits = 1 if ends is not None else max(min(_PROGRAMS // (tiles[0] * tiles[1]), steps // 4), 1)
     sums = y if splits == 1 else x.new_empty(splits, *y.shape, dtype=torch.float32)
     operands = _operands(x, sums, matrix, bias if splits == 1 else None, ends)
     _tile_product[(*tiles, splits)](*operands, width, words, rows, num_warps=warps, num_stages=stages)
     return y if splits == 1 else finish(sums, y.dtype, bias)
 
 
-def decode(matrix: PackedMatrix, dtype: torch.dtype, width: int = 32, words: int = 32) -> Tensor:
-    rows, length = matrix.words.shape
+def decode(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
+    (rows, length), (width, words, *_) = matrix.words.shape, _DECODED
     y = matrix.words.new_empty(rows, matrix.depth, dtype=dtype)
     sizes = (rows, matrix.depth, length)
     _decode[(triton.cdiv(rows, width), triton.cdiv(length, words))](

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxquant import libraries
+from fxquant.config.model import Config
 from fxquant.errors import CaptureError
 from fxquant.ir.runner import AfterPass
 from fxquant.models import calls
@@ -18,9 +19,9 @@ from fxquant.workflow.calibrating import Calibrating
 class Deferred(Calibrating):
     """For a denoiser, whose arguments only its pipeline knows. `prepare` prepares it for an example."""
 
-    def __init__(self, model: nn.Module, prepare: Callable[[object], Calibrating]) -> None:
+    def __init__(self, model: nn.Module, config: Config, prepare: Callable[[object], Calibrating]) -> None:
         super().__init__()
-        self.original, self._prepare = model, prepare
+        self.original, self.quantization_config, self._prepare = model, config, prepare
         self.training = False
         self.forget()
 

@@ -19,8 +19,10 @@ from device_kit import (
     on,
     output,
     quantize,
+    thorough,
 )
 from torch import nn
+from triton_kit import needs_gpu
 
 import fxquant as fq
 
@@ -125,14 +127,12 @@ def test_solving_on_the_cpu(device, eager):
 
 @pytest.mark.parametrize("rest", ["device", "cpu", "disk"])
 def test_a_device_map(device, rest, tmp_path):
-    llama().save_pretrained(tmp_path / "float")
+    accelerate = pytest.importorskip("accelerate")
     rest = str(device) if rest == "device" else rest
     places = {"model.layers": rest} | dict.fromkeys(
         ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), str(device)
     )
-    model = type(llama()).from_pretrained(
-        tmp_path / "float", device_map=places, offload_folder=tmp_path / "off"
-    )
+    model = accelerate.dispatch_model(build_llama(), places, offload_dir=tmp_path)
     quantized = fq.quantize(model, GPTQ, on(device, TEXT))
     got = output(quantized, TEXT[0], quantized.device)
     assert_as_good(got, output(fq.quantize(llama(), GPTQ, TEXT), TEXT[0]), output(model, TEXT[0], device))
@@ -145,6 +145,7 @@ def test_speech(device):
     assert quantized.generate(speech_kit.features().to(device), max_new_tokens=3).device == device
 
 
+@thorough
 def test_a_diffusion_pipeline(device):
     diffusion_kit = pytest.importorskip("diffusion_kit")
     pipe = diffusion_kit.stable_diffusion().to(device)
@@ -177,6 +178,7 @@ def test_tensors_that_the_model_keeps_on_the_host(device):
     )
 
 
+@needs_gpu  # the simulated device has no fused cells
 def test_a_recurrent_network(device):
     def build():
         torch.manual_seed(0)
