@@ -44,7 +44,9 @@ def numbered(axis: int, node: fx.Node) -> Tensor:
 
 
 def collapsed(labels: Tensor, axes: Iterable[int]) -> Tensor | None:
-    """The labels with these axes cut to size 1, or None if they vary along any of them."""
+    """The labels with these axes cut to size 1, or None if they vary along any of them, or there are none."""
+    if not labels.numel():
+        return None
     for axis in axes:
         first = labels.narrow(axis, 0, 1)
         if labels.stride(axis) and not bool((labels == first).all()):

@@ -1,4 +1,4 @@
-"""The keys and values of single layers of transformers' DynamicCache. Importing this does not import transformers."""
+"""Telling, copying and adjusting transformers' DynamicCache. Importing this does not import transformers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
+    from transformers.cache_utils import CacheLayerMixin
 
 _LIBRARY = "transformers.cache_utils"
 
@@ -48,20 +49,20 @@ def keep_all_tokens(cache: DynamicCache) -> None:
     windows = {n: x for n, x in enumerate(cache.layers) if type(x) is library.DynamicSlidingWindowLayer}
     if all(x.get_seq_length() < x.sliding_window for x in windows.values()):
         for number, window in windows.items():
-            cache.layers[number] = library.DynamicLayer()
+            _put_in_place(cache, number, library.DynamicLayer())
             if window.get_seq_length():
                 write(cache, number, window.keys, window.values)
+    hybrid = getattr(library, "LinearAttentionAndSlidingWindowAttentionLayer", None)
+    for number, layer in enumerate(cache.layers):
+        if type(layer) is not hybrid or layer.record_past:
+            continue
+        if not (layer.get_seq_length() or any(layer.is_conv_states_initialized.values())):
+            _put_in_place(cache, number, library.LinearAttentionAndFullAttentionLayer(layer.number_of_states))
 
 
-def holds_all_tokens(cache: DynamicCache, number: int) -> bool:
-    """Whether that layer is a plain one, or will be when it is added."""
-    return number >= len(cache.layers) or _is_plain(cache.layers[number])
-
-
-def read(cache: DynamicCache, number: int) -> tuple[Tensor, Tensor] | None:
-    """None before the first token."""
-    layer = cache.layers[number] if number < len(cache.layers) else None
-    return (layer.keys, layer.values) if layer is not None and layer.get_seq_length() else None
+def _put_in_place(cache: DynamicCache, number: int, layer: CacheLayerMixin) -> None:
+    layer.is_sliding = True  # by which the library finds the layer that sizes a window's mask
+    cache.layers[number] = layer
 
 
 def write(cache: DynamicCache, number: int, keys: Tensor, values: Tensor) -> None:

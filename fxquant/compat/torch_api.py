@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable, Iterator
@@ -238,6 +239,34 @@ def recorded_guards(fake: Any) -> list[tuple[Any, Any]]:
 def simplified(fake: Any, expression: Any) -> Any:
     """With the symbols replaced that the trace found equal to something."""
     return fake.fake_mode.shape_env.replace(expression)
+
+
+def has_opaque_calls(graph: torch.fx.Graph) -> bool:
+    """Whether a trace calls a Python function as a whole, as for the masks that transformers makes with vmap."""
+    return any(getattr(node.target, "__name__", "") == "flat_apply" for node in graph.nodes)
+
+
+def flip_of(test: torch.SymBool, least: int, most: int) -> tuple[bool, int] | None:
+    """If an inequality changes as its sizes from `least` on grow to `most`: its answer there, and from what size."""
+    expression, shapes = test.node.expr, test.node.shape_env
+    if getattr(expression, "rel_op", None) not in ("<", "<=", ">", ">=") or test.node.hint is None:
+        return None
+    traced = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+
+    def is_flipped(size: int) -> bool:
+        sizes = {x: size if traced[x] >= least else traced[x] for x in expression.free_symbols}
+        return bool(expression.xreplace(sizes)) != bool(test.node.hint)
+
+    if not is_flipped(most):
+        return None
+    return not test.node.hint, bisect.bisect_left(range(most), True, least, key=is_flipped)
+
+
+def floor_division(numerator: Any, denominator: Any) -> Any:
+    """Of sympy's expressions, as a trace writes it."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    return FloorDiv(numerator, denominator)
 
 
 def is_dynamo_frame(frame: FrameType) -> bool:

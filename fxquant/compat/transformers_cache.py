@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedConfig
+from torch.nn import functional
+from transformers import DynamicCache, PreTrainedConfig, cache_utils
 from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicLayer,
@@ -20,29 +21,52 @@ from transformers.cache_utils import (
 )
 
 if TYPE_CHECKING:
-    from fxquant.ir.signature import StateKind
+    from fxquant.ir.signature import State, StateKind
 
-Place = tuple[int, "StateKind"]  # a layer, and what it keeps
+Place = tuple[int, "StateKind", str]  # as `State.place`
+# Older versions have no such class, and so no layer is of it.
+_INDEXED: type[DynamicLayer] = getattr(cache_utils, "DynamicCompressedLayer", type("Absent", (), {}))
 
 
 def contents(cache: DynamicCache) -> list[tuple[Place, Tensor]]:
-    """Layer by layer, in the order of `StateKind`."""
-    found: list[tuple[Place, Tensor]] = []
-    for number, layer in enumerate(cache.layers):
-        if getattr(layer, "keys", None) is not None:
-            found += ((number, "key"), layer.keys), ((number, "value"), layer.values)
-        if isinstance(layer, LinearAttentionCacheLayerMixin):
-            found += [((number, "conv"), x) for x in layer.conv_states.values() if x is not None]
-            found += [((number, "recurrent"), x) for x in layer.recurrent_states.values() if x is not None]
+    return [entry for number in range(len(cache.layers)) for entry in layer_contents(cache, number)]
+
+
+def layer_contents(cache: DynamicCache, number: int) -> list[tuple[Place, Tensor]]:
+    """In the order of `StateKind`."""
+    layer, found = cache.layers[number], list[tuple[Place, Tensor]]()
+    if getattr(layer, "keys", None) is not None:
+        found += ((number, "key", ""), layer.keys), ((number, "value", ""), layer.values)
+    if isinstance(layer, LinearAttentionCacheLayerMixin):
+        found += [((number, "conv", ""), x) for x in layer.conv_states.values() if x is not None]
+        found += [((number, "recurrent", ""), x) for x in layer.recurrent_states.values() if x is not None]
+    if isinstance(layer, _INDEXED):
+        found += [((number, "index", name), x) for name, x in sorted(layer.compressed_states.items())]
+        found += [((number, "tail", name), x) for name, x in sorted(layer.compression_tails.items())]
     return found
+
+
+def note_groups(cache: DynamicCache) -> None:
+    """Only a cache that may be rolled back notes the size of an index's groups."""
+    for layer in cache.layers:
+        if isinstance(layer, _INDEXED):
+            layer.activate_past_recording()
+
+
+def group_size(cache: DynamicCache, place: Place) -> int:
+    number, kind, stream = place
+    history = cache.layers[number].compression_history[stream] if kind == "index" else ()
+    return history[0][0] if history else 1
 
 
 class _ReplacedLayer(LinearAttentionLayer):
     is_compileable = False  # or generate() would treat a cache with no attention as a static one
 
 
-def _plain_layer(attends: bool, replaced: int) -> DynamicLayer | LinearAttentionLayer:
+def _plain_layer(attends: bool, replaced: int, has_index: bool) -> DynamicLayer | LinearAttentionLayer:
     """It keeps every token's keys: a model applies its sliding window through the mask too."""
+    if has_index:
+        return _INDEXED()
     if not attends:
         return _ReplacedLayer(number_of_states=replaced)
     return LinearAttentionAndFullAttentionLayer(number_of_states=replaced) if replaced else DynamicLayer()
@@ -53,12 +77,18 @@ def plain_cache(config: PreTrainedConfig) -> DynamicCache:
     cache = DynamicCache()  # it adds a plain attention layer wherever the model asks for one
     with contextlib.suppress(Exception):  # the library has no cache for this config
         layers = DynamicCache(config=config).layers
-        if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+        if any(isinstance(layer, LinearAttentionCacheLayerMixin | _INDEXED) for layer in layers):
             cache.layers = [
-                _plain_layer(isinstance(layer, CacheLayerMixin), getattr(layer, "number_of_states", 0))
-                for layer in layers
+                _plain_layer(
+                    isinstance(x, CacheLayerMixin), getattr(x, "number_of_states", 0), isinstance(x, _INDEXED)
+                )
+                for x in layers
             ]
     return cache
+
+
+def has_recurrent_layers(config: PreTrainedConfig) -> bool:
+    return any(getattr(layer, "number_of_states", 0) for layer in plain_cache(config).layers)
 
 
 def windows_of(config: PreTrainedConfig) -> dict[int, int]:
@@ -77,6 +107,9 @@ def _window(layer: CacheLayerMixin) -> int | None:
 @contextlib.contextmanager
 def without_writes(cache: DynamicCache) -> Iterator[None]:
     """Makes each state that is replaced follow from the old one, which the model would otherwise overwrite."""
+    for layer in cache.layers:
+        if isinstance(layer, _INDEXED):
+            layer.update_compressed_states = functools.partial(_extend_index, layer)
     layers = [layer for layer in cache.layers if isinstance(layer, LinearAttentionCacheLayerMixin)]
     for layer in layers:
         layer.activate_past_recording()  # as for a cache that may be rolled back, which does it for convolutions
@@ -95,6 +128,16 @@ def _set_recurrent_state(
     return state
 
 
+def _extend_index(
+    layer: DynamicLayer, rows: Tensor, counts: Tensor, length: int, group_size: int, name: str, *rest: object
+) -> Tensor:
+    """The library makes room only where a step starts a new group, and a trace would keep that test of sizes."""
+    old = layer.compressed_states[name]
+    capacity = (counts.shape[1] + group_size - 2) // group_size
+    layer.compressed_states[name] = functional.pad(old, (0, 0, 0, length)).narrow(1, 0, capacity)
+    return type(layer).update_compressed_states(layer, rows, counts, length, group_size, name, *rest)
+
+
 def length_of(cache: DynamicCache) -> int:
     """How many tokens it covers. Older versions count them only in a layer of attention."""
     if any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
@@ -104,7 +147,9 @@ def length_of(cache: DynamicCache) -> int:
 
 def is_recording(cache: DynamicCache) -> bool:
     """Whether its holder expects to roll replaced tensors back."""
-    return any(isinstance(layer, LinearAttentionLayer) and layer.record_past for layer in cache.layers)
+    return any(
+        isinstance(layer, LinearAttentionLayer | _INDEXED) and layer.record_past for layer in cache.layers
+    )
 
 
 class _Layer(NamedTuple):
@@ -114,20 +159,23 @@ class _Layer(NamedTuple):
     value: list[int]
     conv: list[int]
     recurrent: list[int]
+    index: list[int]  # type: ignore[assignment]
+    tail: list[int]
 
     def build(self) -> DynamicLayer | LinearAttentionLayer:
-        return _plain_layer(bool(self.key), max(len(self.conv), len(self.recurrent)))
+        return _plain_layer(bool(self.key), max(len(self.conv), len(self.recurrent)), bool(self.index))
 
 
 class CacheWriter:
     """Puts a step's state into a cache, as the model itself would have left it."""
 
-    def __init__(self, places: Iterable[Place], windows: Mapping[int, int] | None = None) -> None:
-        self.places, self.windows = list(places), windows or {}
-        count = max((number for number, _ in self.places), default=-1) + 1
-        self._layers = [_Layer([], [], [], []) for _ in range(count)]
-        for position, (number, kind) in enumerate(self.places):
-            getattr(self._layers[number], kind).append(position)
+    def __init__(self, states: Sequence[State]) -> None:
+        self.places = [state.place for state in states]
+        self.windows = {state.layer: state.window for state in states if state.window}
+        count = max((state.layer for state in states), default=-1) + 1
+        self._layers = [_Layer([], [], [], [], [], []) for _ in range(count)]
+        for position, state in enumerate(states):
+            getattr(self._layers[state.layer], state.kind).append(position)
         self._classes = [type(layer.build()) for layer in self._layers]
 
     @property
@@ -162,16 +210,32 @@ class CacheWriter:
             sliding = {number: x for number, x in enumerate(cache.layers) if self._slides(number, x)}
             cache.layers = [sliding.get(number) or held.build() for number, held in enumerate(self._layers)]
         for layer, held in zip(cache.layers, self._layers, strict=True):
-            if held.key:
-                keys, values = state[held.key[0]], state[held.value[0]]
-                if not layer.is_initialized:
-                    layer.lazy_initialization(keys, values)
-                layer.keys, layer.values = keys, values
+            self._write_layer(layer, held, state)
             if _window(layer):
                 _slide(layer, length)
-            elif type(layer) is not DynamicLayer:
-                _replace(layer, [state[i] for i in held.conv], [state[i] for i in held.recurrent])
+            elif isinstance(layer, LinearAttentionLayer):
                 layer.cumulative_length_linear = torch.full((), length, device=state[0].device)
+
+    def advance(self, cache: DynamicCache, state: Sequence[Tensor], tokens: int) -> None:
+        """`state` is what a part of the model holds after so many more tokens. Other parts' layers stay."""
+        cache.layers += [DynamicLayer() for _ in self._layers[len(cache.layers) :]]
+        for layer, held in zip(cache.layers, self._layers, strict=False):
+            self._write_layer(layer, held, state)
+            if held.conv or held.recurrent:
+                added = torch.full((), tokens, device=layer.device)
+                layer.cumulative_length_linear = added + getattr(layer, "cumulative_length_linear", 0)
+
+    def _write_layer(self, layer: CacheLayerMixin, held: _Layer, state: Sequence[Tensor]) -> None:
+        if held.key:
+            keys, values = state[held.key[0]], state[held.value[0]]
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        if held.conv or held.recurrent:
+            _replace(layer, [state[i] for i in held.conv], [state[i] for i in held.recurrent])
+        if held.index:
+            layer.compressed_states = {self.places[i][2]: state[i] for i in held.index}
+            layer.compression_tails = {self.places[i][2]: state[i] for i in held.tail}
 
 
 def _slide(layer: DynamicSlidingWindowLayer, length: int) -> None:
@@ -181,6 +245,16 @@ def _slide(layer: DynamicSlidingWindowLayer, length: int) -> None:
         kept = layer.keys[:, :, dropped:], layer.values[:, :, dropped:]
         # A slice keeps all of its tensor alive. That of a single step can be extended in place.
         layer.keys, layer.values = kept if dropped == 1 else map(torch.clone, kept)
+
+
+def has_room(cache: DynamicCache, place: Place) -> bool:
+    """Whether that layer keeps such a tensor whole, or will when it is added. What is replaced has no rollback."""
+    number, kind, _ = place
+    layer = cache.layers[number] if number < len(cache.layers) else DynamicLayer()
+    if kind in ("key", "value"):
+        return type(layer) in (DynamicLayer, LinearAttentionAndFullAttentionLayer, _INDEXED)
+    keeper = _INDEXED if kind in ("index", "tail") else LinearAttentionLayer
+    return isinstance(layer, keeper) and (kind == "index" or not layer.record_past)
 
 
 def _replace(layer: LinearAttentionLayer, conv: list[Tensor], recurrent: list[Tensor]) -> None:

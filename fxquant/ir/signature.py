@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fxquant.ir.guards import Formula, Guard
+from fxquant.ir.guards import Formula, Guard, evaluate
 
 Item = TypeVar("Item")
-StateKind = Literal["key", "value", "conv", "recurrent"]
+# Sparse attention chooses its tokens by an "index", with a row for each group of them. The "tail" has those of
+# the last group, until it is full.
+StateKind = Literal["key", "value", "conv", "recurrent", "index", "tail"]
 KV_AXIS = 2  # keys and values are [batch, heads, tokens, width]
+COUNTS = (
+    "total+1"  # the length of sparse attention's mask, which counts the tokens up to each place from 0 on
+)
+GROWING_AXES: dict[StateKind, int] = {"key": KV_AXIS, "value": KV_AXIS, "index": 1}
 
 
 class TensorType(NamedTuple):
@@ -51,9 +57,24 @@ class State:
     name: str  # that of its input, which has its type
     layer: int
     kind: StateKind
-    axis: int | None  # each step appends its tokens along this; None if each step replaces the tensor
+    axis: int | None  # it grows along this with the tokens; None if each step replaces the tensor
     # A token sees only this many, itself included. The graph takes all the same, and earlier ones may be zeros.
     window: int | None = None
+    stream: str = ""  # the name of an index and its tail
+    group_size: int = 1  # the tokens that share one row of `axis`
+
+    @property
+    def place(self) -> tuple[int, StateKind, str]:
+        """Where a cache keeps it."""
+        return self.layer, self.kind, self.stream
+
+    @property
+    def dimension(self) -> str:
+        """The name of the size of `axis`."""
+        return "past" if self.group_size == 1 else f"past/{self.group_size}"
+
+    def rows(self, tokens: int) -> int:
+        return -(-tokens // self.group_size)
 
 
 class DecoderInputs(NamedTuple, Generic[Item]):
@@ -110,6 +131,7 @@ class Signature:
     layouts: tuple[Layout | None, ...] = ()
     writes: tuple[int, ...] = ()  # the inputs that the model writes to; their new values are the last outputs
     is_causal_lm: bool = False
+    unread: tuple[str, ...] = ()  # keywords that calls may pass, and that the module never looks at
     has_diffusers_options: bool = False  # calls may ask for a tuple, and pass empty dicts of keywords
     states: tuple[State, ...] = ()  # the last inputs are their pasts, and the last outputs their presents
 
@@ -140,9 +162,27 @@ class Signature:
     def state_types(self, batch: int, past: int) -> list[TensorType]:
         """After `past` tokens."""
         return [
-            TensorType((batch, *[past if isinstance(dim, str) else dim for dim in e.dims[1:]]), e.dtype)
-            for e in self.state_inputs
+            TensorType(
+                (batch, *[s.rows(past) if isinstance(dim, str) else dim for dim in e.dims[1:]]), e.dtype
+            )
+            for s, e in zip(self.states, self.state_inputs, strict=True)
         ]
+
+    @property
+    def derived(self) -> dict[str, Formula]:
+        """A decoder's dimensions that follow from the others."""
+        if not (self.states or self.is_causal_lm):
+            return {}
+        found: dict[str, Formula] = {"total": ("+", "past", "length")}
+        if any(COUNTS in entry.dims for entry in self.inputs):
+            found[COUNTS] = ("+", found["total"], 1)
+        for state in self.states:
+            if state.group_size > 1:
+                found[state.dimension] = ("//", ("+", "past", state.group_size - 1), state.group_size)
+        return found
+
+    def complete(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {**sizes, **{name: evaluate(formula, sizes) for name, formula in self.derived.items()}}
 
     def initial_state(self, batch: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in self.state_types(batch, 0)]

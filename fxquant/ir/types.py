@@ -82,13 +82,31 @@ def _result(node: fx.Node, probe: int) -> Sample:
     return result
 
 
+def _are_items(sizes: Any) -> bool:
+    return all(isinstance(size, fx.Node) and size.target in _ITEMS for size in sizes)
+
+
+def _parts(total: int, count: int, probe: int) -> list[int]:
+    """Sizes that follow a tensor's values, as the tokens of each expert do, must still add up to the whole."""
+    if probe == 0:
+        return [0] * (count - 1) + [total]
+    if probe == 1 and total < count:
+        raise ValueError(f"{total} rows are too few to show that each of {count} parts varies")
+    return [(total + index) // count for index in range(count)]
+
+
 def samples_of(node: Argument) -> tuple[Sample, ...]:
     assert isinstance(node, fx.Node)
     return SAMPLES.of(node)
 
 
 def sample_arguments(node: fx.Node, probe: int = 0) -> tuple[tuple[Sample, ...], Mapping[str, Sample]]:
-    return fx.node.map_arg((node.args, node.kwargs), lambda source: samples_of(source)[probe])
+    args: Any
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: samples_of(source)[probe])
+    if node.target is torch.ops.aten.split_with_sizes.default and _are_items(node.args[1]):
+        whole, sizes, axis = args[0], args[1], args[2] if len(args) > 2 else 0
+        args = (whole, _parts(whole.shape[axis], len(sizes), probe), *args[2:])
+    return args, kwargs
 
 
 def _run(target: Any, args: Sequence[Sample], kwargs: Mapping[str, Sample], device: str) -> Sample:

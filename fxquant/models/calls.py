@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import DataError, InputError, suggest
 from fxquant.ir import guards
-from fxquant.ir.signature import KV_AXIS, Input, Signature
+from fxquant.ir.signature import Input, Signature
 from fxquant.models import diffusion_calls, fills, gradients, hugging_face, kv_state, memory, trees
 
 Run = Callable[[Sequence[Tensor]], Sequence[object]]
@@ -102,7 +102,7 @@ def call(signature: Signature, run: Run, args: Sequence[object], kwargs: Mapping
         outputs = gradients.refusing_backward(outputs, given)
     results, present = signature.split_state(outputs)
     if cache is not None:
-        kv_state.store(signature, cache, cast(list[Tensor], present))
+        kv_state.store(signature, cache, cast(list[Tensor], present), sizes.get("length", 0))
     output = diffusion_calls.output_tree(signature, args, kwargs)
     return trees.rebuild(output, memory.restore(signature, given, sizes, results), cache)
 
@@ -116,7 +116,7 @@ def bind(signature: Signature, args: Sequence[object], kwargs: Mapping[str, obje
 def by_name(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     naming = name_file_inputs if signature.is_file else name_arguments
     named = diffusion_calls.as_traced(signature, naming(signature.positional, args, kwargs))
-    known = {*signature.arguments, "use_cache"} if signature.states else signature.arguments
+    known = {*signature.arguments, *signature.unread, *(["use_cache"] if signature.states else [])}
     extras = {name: value for name, value in named.items() if name not in known}
     refuse_extras(extras, signature.defaults, list(signature.arguments))
     for entry in signature.inputs:
@@ -151,9 +151,9 @@ def _given(signature: Signature, named: Mapping[str, object], past: list[Tensor]
     if len(held) == len(leaves):
         return list(held.values())
     tensors, sizes = sized(list(held), [checked(entry, x, signature) for entry, x in held.items()])
-    cached = past[0].shape[KV_AXIS] if past else 0
+    cached = kv_state.cached_tokens(signature, past)
     if signature.states and "length" in sizes:
-        sizes = {"past": cached, "total": cached + sizes["length"]} | sizes
+        sizes = signature.complete({"past": cached} | sizes) | sizes
 
     def filled(entry: Input, fill: str) -> Tensor:
         if not tensors or any(isinstance(dim, str) and dim not in sizes for dim in entry.dims):

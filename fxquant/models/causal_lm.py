@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from torch.nn import functional
+from transformers import DynamicCache, GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fxquant.compat.transformers_api import CACHE_NAMES, cache_name
@@ -29,6 +30,7 @@ _TOKENS = ("input_ids", "attention_mask", "position_ids")
 _ARGUMENTS = (*_TOKENS, "cache", "labels", "use_cache", "logits_to_keep")
 _MEDIA = re.compile(r"pixel|image|video|audio|input_features|mm_encoder")
 _OUTPUT_OPTIONS = {**hugging_face.OUTPUT_OPTIONS, "output_router_logits": False}
+_FORGETS = "_fxquant_forgets"  # marks a cache that the float model would cut, and whose layers ours replace
 _HABITS_OF_VERSION_1: JsonObject = {"loss": "shifted"}
 
 
@@ -98,8 +100,37 @@ class CausalLMModule(GeneratingModule):
         length = self._habits.get("restart_length")
         return isinstance(length, int) and 0 < cached <= length < total
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: object, **kwargs: object) -> object:
+    def forgotten_tokens(self, cached: int) -> int:
+        """How many the float model's generate() has dropped from its cache, where no mask of its own hides them."""
+        window = self._habits.get("cache_window")
+        return max(cached - window + 1, 0) if isinstance(window, int) else 0
+
+    def prepare_cache(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, object], *, checks_drafts: bool
+    ) -> None:
+        given = model_kwargs.get(cache_name())
+        super().prepare_cache(generation_config, model_kwargs, checks_drafts=checks_drafts)
+        cache = model_kwargs.get(cache_name())
+        if (
+            "cache_window" in self._habits
+            and isinstance(cache, DynamicCache)
+            and (given is None or any(cache.is_sliding))
+        ):
+            setattr(cache, _FORGETS, True)
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: object, **kwargs: Any) -> object:
+        if self._habits.get("adds_tokens"):
+            raise InputError(
+                "The model's generate() adds tokens of its own to each step, which the graph's does not."
+            )
         cache = kwargs.get(cache_name())
+        if hasattr(cache, _FORGETS) and (count := self.forgotten_tokens(length_of(cache))):
+            mask = (
+                torch.ones_like(input_ids)
+                if kwargs.get("attention_mask") is None
+                else kwargs["attention_mask"]
+            )
+            kwargs["attention_mask"] = functional.pad(mask[:, count:], (count, 0))
         if isinstance(cache, DynamicCache) and self.restarts_between(length_of(cache), input_ids.shape[1]):
             kwargs |= {cache_name(): None, "next_sequence_length": None}
         return super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
@@ -165,7 +196,9 @@ class CausalLMModule(GeneratingModule):
                 f"{(batch, total)}. The graph takes only a two-dimensional mask."
             )
         if positions is None:
-            positions = default_positions(self.program.metadata.position_rule, mask, length)
+            metadata = self.program.metadata
+            padding_id = (metadata.hf_config or {}).get("pad_token_id")  # users change that of `self.config`
+            positions = default_positions(metadata.position_rule, ids, mask, padding_id)
         elif (positions := _whole(positions, "position_ids")).shape not in ((batch, length), (1, length)):
             raise InputError(f"position_ids has the shape {tuple(positions.shape)}, not {(batch, length)}.")
         if not isinstance(keep, Tensor):

@@ -127,6 +127,7 @@ class DecodingLoop(CausalLMModule):
         is_unusual = is_unusual or isinstance(arguments.get("logits_to_keep"), Tensor)
         most = min((rule.max_length for rule in criteria if type(rule) is MaxLengthCriteria), default=0)
         is_unusual = is_unusual or self.restarts_between(cached or ids.shape[1], most)
+        is_unusual = is_unusual or self.forgotten_tokens(most) or self._habits.get("adds_tokens")
         has_end = most and arguments.get("use_cache", True)
         return bool(is_whole and has_end and "position_ids" in given and not is_hooked and not is_unusual)
 

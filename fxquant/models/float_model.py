@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from fxquant.compat import torch_api
 from fxquant.config.fields import class_name
 
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -25,13 +27,32 @@ def attributes_kept(model: nn.Module) -> Iterator[None]:
     """Some models adapt to a call for good: one shrinks its window to a small image, another hooks its layers."""
     own = [vars(module) for module in model.modules()]
     held = [*own, *(value for table in own for value in table.values() if isinstance(value, _CONTAINERS))]
-    copies = [dict(box) if isinstance(box, dict) else list(box) for box in held]
+    copies: list[Any] = [dict(box) if isinstance(box, dict) else list(box) for box in held]
+    weights = [
+        (x, _stamp(x))
+        for table in own
+        for x in table["_parameters"].values()
+        if x is not None and not is_lazy(x)
+    ]
     try:
         yield
     finally:
+        if any(_stamp(x) != stamp for x, stamp in weights):
+            # It has rescaled its weights, and would do so again without the flag that says so.
+            for table, before in zip(own, copies, strict=False):
+                before.update(
+                    {name: x for name, x in table.items() if type(x) is bool and name not in _NO_SETTINGS}
+                )
         for box, before in zip(held, copies, strict=True):
             if not _same_items(box, before):
                 _refill(box, before)
+
+
+def _stamp(weight: nn.Parameter) -> object:
+    """It changes when the weight is written to. No count is kept for one that was made in inference mode."""
+    if weight.is_inference() and type(weight) is nn.Parameter and weight.dim() > 1 and not weight.is_meta:
+        return weight[(slice(2),) * weight.dim()].tolist()
+    return torch_api.write_count(weight)
 
 
 def _refill(box: Any, items: Collection[Any]) -> None:
@@ -48,6 +69,8 @@ def _is_same(a: object, b: object) -> bool:
 
 
 def _same_items(a: Collection[object], b: Collection[object]) -> bool:
+    if isinstance(a, set):  # a copy may have another order
+        return a == b
     ours, theirs = ([*box, *box.values()] if isinstance(box, dict) else box for box in (a, b))
     return len(a) == len(b) and all(map(_is_same, ours, theirs))
 

@@ -46,9 +46,7 @@ class GeneratingModule(ProgramModule, GenerationHooks, GenerationMixin):
 
     @functools.cached_property
     def _cache_writer(self) -> transformers_cache.CacheWriter:
-        states = self.step_signature.states
-        windows = {state.layer: state.window for state in states if state.window}
-        return transformers_cache.CacheWriter(((state.layer, state.kind) for state in states), windows)
+        return transformers_cache.CacheWriter(self.step_signature.states)
 
     @property
     def takes_windows(self) -> bool:

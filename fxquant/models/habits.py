@@ -91,6 +91,10 @@ def of_decoder(model: PreTrainedModel) -> JsonObject:
         )
     if length := restart_length(model):
         habits["restart_length"] = length
+    with contextlib.suppress(Exception):  # it needs more than a prompt
+        step = model.prepare_inputs_for_generation(ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        if step["input_ids"].shape != ids.shape:
+            habits["adds_tokens"] = True
     return habits
 
 

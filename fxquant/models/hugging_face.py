@@ -52,6 +52,19 @@ def accepts(model: nn.Module, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 
 
+def may_cache(model: PreTrainedModel) -> bool:
+    """Whether it takes `use_cache`, by name or to hand on to its decoder."""
+    if accepts(model, "use_cache"):
+        return hasattr(model.config, "use_cache") or is_encoder_decoder_lm(model)
+    return is_encoder_decoder_lm(model) and accepts(model, "kwargs")
+
+
+def hints_to(module: nn.Module) -> tuple[str, ...]:
+    """Keywords that only let a text model with no head skip work. Its caller picks the same tokens again."""
+    is_headless = is_pretrained_model(module) and not module.can_generate()
+    return ("logits_to_keep",) if is_headless and accepts(module, "logits_to_keep") else ()
+
+
 def accepts_in_generate(model: PreTrainedModel, name: str) -> bool:
     return name in inspect.signature(model.generate).parameters
 

@@ -95,6 +95,28 @@ class _Splitter:
         lengths = [node for node in program.calls(aten.sym_size.int) if samples_of(node) == self.length]
         self.encoded = _after(self.sources) - self.per_token - _after(filter(None, [self.mask, *lengths]))
         self.logits = program.outputs[signature.output["fields"]["logits"]["leaf"]]
+        self.joins, self.joined = self.joined_keys()
+
+    def joined_keys(self) -> tuple[dict[fx.Node, StateKind], set[fx.Node]]:
+        """Where one attention reads the decoder's keys or values and then the encoder's: each place at which the two
+        are joined, and the nodes from there to that attention. Those are of all tokens."""
+        joins, joined = dict[fx.Node, StateKind](), set[fx.Node]()
+        for call in self.program.calls(ATTENTION):
+            paths = {kind: [argument(call, kind)] for kind in _CACHED}
+            for path in paths.values():
+                while path[-1].target in LAYOUT_OPS and len(value_users(path[-1])) == 1:
+                    path.append(path[-1].args[0])
+            if all(self.is_join(path[-1]) for path in paths.values()):
+                joins |= {path[-1]: kind for kind, path in paths.items()}
+                joined.update(*paths.values())
+        return joins, joined
+
+    def is_join(self, node: fx.Node) -> bool:
+        if node.target is not aten.cat.default or rank_of(node) != 4 or len(value_users(node)) != 1:
+            return False
+        own, *others = argument(node, "tensors")
+        is_own = own in self.per_token and self.length_axes(own) == [KV_AXIS]
+        return is_own and argument(node, "dim") % 4 == KV_AXIS and self.encoded.issuperset(others)
 
     def length_axes(self, node: fx.Node) -> list[int]:
         if not is_tensor(node):
@@ -166,13 +188,14 @@ class _Splitter:
         return self.part(graph, Signature(inputs, signature.probes))
 
     def is_self_attention(self, node: fx.Node) -> bool:
-        return node.target is ATTENTION and node.args[1] in self.per_token
+        return node.target is ATTENTION and node.args[1] in self.per_token and node.args[1] not in self.joined
 
     def obstacle(self, node: fx.Node) -> str | None:
         """Why this node rules a cache out, if it does."""
-        if node not in self.per_token or node.op != "call_function":
+        if node not in self.per_token or node in self.joined or node.op != "call_function":
             return None
         tensors = [x for x in (node, *value_inputs(node)) if x in self.per_token and is_tensor(x)]
+        tensors = [x for x in tensors if x not in self.joined]
         fits = all(len(self.length_axes(tensor)) == 1 for tensor in tensors)
         if node.target is ATTENTION:
             query, key, value = (x in self.per_token for x in node.args[:3])
@@ -182,9 +205,17 @@ class _Splitter:
             fits = fits and not argument(node, "is_causal") and (mask is not None or not key)
         elif node.target in _PER_POSITION:
             fits = fits and not self.works_along_length(node, tensors)
+        elif node.target is aten.index_put.default:
+            fits = fits and self.fills_by_mask(node)
         else:
             fits = fits and _is_pointwise(node)
         return None if fits else f"{node.target} in {module_of(node) or 'the decoder'} may mix positions"
+
+    def fills_by_mask(self, node: fx.Node) -> bool:
+        """`x[is_special] = row`, where the row is the same for every token."""
+        (mask, *others), row = argument(node, "indices"), argument(node, "values")
+        is_mask = not others and mask in self.per_token and dtype_of(mask) is torch.bool
+        return is_mask and row not in self.per_token and rank_of(row) <= rank_of(node) - rank_of(mask)
 
     def works_along_length(self, node: fx.Node, tensors: list[fx.Node]) -> bool:
         names = torch_api.parameter_names(node.target)
@@ -257,7 +288,11 @@ class _Step:
                 self.copies[node] = (
                     self.total if is_length else self.call(node.target, self.copies[place[0]], place[1])
                 )
-            elif self.caches and node in splitter.per_token:
+            elif self.caches and node in splitter.joins:
+                own, *others = argument(node, "tensors")
+                parts = [self.append(own, splitter.joins[node]), *map(self.copies.__getitem__, others)]
+                self.copies[node] = self.call(aten.cat.default, parts, KV_AXIS)
+            elif self.caches and node in splitter.per_token and node not in splitter.joined:
                 self.copies[node] = self.on_new_tokens(node)
             else:
                 self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
@@ -277,10 +312,7 @@ class _Step:
             axes = splitter.length_axes(source)  # a mask keeps its last axis, that of the keys
             return self.cut(source, tuple(a for a in axes if not (is_cached and a == rank_of(source) - 1)))
 
-        appended = {}
-        if is_cached:
-            layer = len({state.layer for state in self.present})
-            appended = {kind: self.append(argument(node, kind), layer, kind) for kind in _CACHED}
+        appended = {kind: self.append(argument(node, kind), kind) for kind in _CACHED if is_cached}
         operands = {source: operand(source) for source in node.all_input_nodes}
         copy = self.graph.node_copy(node, operands.__getitem__)
         for name, present in appended.items():
@@ -295,7 +327,8 @@ class _Step:
             self.cuts[source, axes] = rows
         return self.cuts[source, axes]
 
-    def append(self, fresh: fx.Node, layer: int, kind: StateKind) -> fx.Node:
+    def append(self, fresh: fx.Node, kind: StateKind) -> fx.Node:
+        layer = len(self.present) // len(_CACHED)
         state, dimensions = State(f"past_{layer}_{kind}", layer, kind, KV_AXIS), self.dimensions(fresh)
         dimensions[KV_AXIS] = self.past_length
         past = self.placeholder(state.name, dtype_of(fresh), dimensions)

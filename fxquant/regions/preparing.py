@@ -14,6 +14,7 @@ from fxquant.analysis.layers import find_layers
 from fxquant.analysis.planning import settle
 from fxquant.analysis.rules import float_towers, quantizes_towers
 from fxquant.compat.torch_api import hook_count, is_hooked, is_patched
+from fxquant.compat.transformers_api import cache_argument
 from fxquant.config.model import Config
 from fxquant.config.targets import get_target
 from fxquant.eager.installation import state_of
@@ -194,12 +195,9 @@ def _checked_partition(
     model = seen.model
     runs = trials.of_example(model, example)
     seen.watch(runs)
-    steps = [
-        trial
-        for path, module in model.named_modules()
-        if module in seen.decoders
-        for trial in trials.of_decoder(model, path, takes_embeddings=seen.decoders[module])
-    ]
+    # Some language models keep a cache only when they are given one, which the example does not do.
+    itself = {model: False} if hugging_face.is_causal_lm(model) and cache_argument(model) else {}
+    steps = trials.of_decoders(model, seen.decoders or itself)
     seen.watch(steps)
     partitioner, swap = Partitioner(seen, found, untraced), SwapCheck(model, [*runs, *steps], example)
 

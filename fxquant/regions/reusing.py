@@ -160,12 +160,12 @@ def _for_module(template: Program, module: nn.Module, recorded: Sequence[Call]) 
         if origin.names[0] in tensors:
             program.weights[target] = tensors[origin.names[0]].detach()
     if program.signature.states:
-        from fxquant.frontends.torch.cached import appended_layers  # it imports transformers
+        from fxquant.frontends.torch.cached import changed_states  # it imports transformers
 
-        layers = [layer for layer in appended_layers(module, recorded) for _ in ("key", "value")]
-        if len(layers) != len(program.signature.states):
+        own, theirs = changed_states(module, recorded), program.signature.states
+        if [(s.place[1:], s.group_size) for s in own] != [(s.place[1:], s.group_size) for s in theirs]:
             raise CaptureError("It keeps other state than its look-alike.")
-        pairs = zip(program.signature.states, layers, strict=True)
-        states = tuple(dataclasses.replace(state, layer=layer) for state, layer in pairs)
+        pairs = zip(theirs, own, strict=True)
+        states = tuple(dataclasses.replace(state, layer=here.layer) for state, here in pairs)
         program.signature = dataclasses.replace(program.signature, states=states)
     return program

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -73,7 +73,17 @@ def of_example(model: nn.Module, call: Arguments) -> list[Trial]:
     return [calling(call), *_working(model, others)]
 
 
-def of_decoder(model: nn.Module, path: str, *, takes_embeddings: bool) -> list[Trial]:
+def of_decoders(model: nn.Module, decoders: Mapping[nn.Module, bool]) -> list[Trial]:
+    """Of the outermost `decoders` that run on text alone. Each comes with whether it takes embeddings."""
+    found: dict[str, list[Trial]] = {}
+    for path, module in model.named_modules():
+        is_tried = any(own and (not outer or path.startswith(f"{outer}.")) for outer, own in found.items())
+        if module in decoders and not is_tried:
+            found[path] = _of_decoder(model, path, takes_embeddings=decoders[module])
+    return [trial for own in found.values() for trial in own]
+
+
+def _of_decoder(model: nn.Module, path: str, *, takes_embeddings: bool) -> list[Trial]:
     """The ways in which the transformers model at `path` starts and continues a KV cache, or does without one."""
     decoder = model.get_submodule(path)
     name = "inputs_embeds" if takes_embeddings else "input_ids"
@@ -114,8 +124,12 @@ def _decode(
     options = {str(cache_argument(model)): plain_cache(model.config), "use_cache": True}
     for new in (slice(0, prompt), slice(prompt, prompt + step)):
         extras = {"attention_mask": mask[:, : new.stop], "position_ids": positions[:, new]}
-        extras = {key: x for key, x in extras.items() if key in given and hugging_face.accepts(model, key)}
-        outputs.append(model(**{name: tokens[:, new]}, **extras, **options))
+        extras = {
+            key: x.contiguous()
+            for key, x in extras.items()
+            if key in given and hugging_face.accepts(model, key)
+        }
+        outputs.append(model(**{name: tokens[:, new].contiguous()}, **extras, **options))
     return outputs
 
 

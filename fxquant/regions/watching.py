@@ -36,7 +36,7 @@ class Observations(TorchFunctionMode):
         self.written: dict[nn.Module, set[str]] = collections.defaultdict(
             set
         )  # the attributes that runs change
-        # The outermost transformers models that keep a KV cache, and whether each was given embeddings, not ids.
+        # The transformers models around a KV cache's user, and whether each was given embeddings, not ids.
         self.decoders: dict[nn.Module, bool] = {}
         self.attending: set[nn.Module] = set()  # those whose own code computes attention
         self.under_autocast: set[nn.Module] = set()
@@ -132,10 +132,9 @@ class Observations(TorchFunctionMode):
     def _keep(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if (cache := next(filter(kv_layers.is_cache, (*args, *kwargs.values())), None)) is not None:
             kv_layers.keep_all_tokens(cache)  # as a region will
-            if decoder := list(filter(hugging_face.is_pretrained_model, self._running))[:1]:
-                self.decoders.setdefault(
-                    decoder[0], self._running[decoder[0]].get("inputs_embeds") is not None
-                )
+            for decoder in filter(hugging_face.is_pretrained_model, self._running):
+                self.decoders.setdefault(decoder, self._running[decoder].get("inputs_embeds") is not None)
+        kwargs = {name: x for name, x in kwargs.items() if name not in hugging_face.hints_to(module)}
         tensors: list[Tensor] = []
         tree = trees.flatten((args, kwargs), tensors, "", cache)
         kind = repr((tree, [(x.dtype, x.dim()) for x in tensors]))

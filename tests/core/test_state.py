@@ -16,6 +16,7 @@ import fxquant as fq
 from fxquant.compat import transformers_cache
 from fxquant.compat.transformers_api import cache_in, cache_name
 from fxquant.frontends import capture
+from fxquant.ir.signature import State
 from fxquant.kernels import build
 from fxquant.models import as_module
 
@@ -229,9 +230,10 @@ def test_a_recurrences_cache_is_rebuilt_from_its_tensors():
     with torch.no_grad():
         _, cache = in_chunks(hybrid, ids, [5])
         places, tensors = zip(*transformers_cache.contents(cache), strict=True)
-        assert places[4:] == ((1, "key"), (1, "value"), (1, "conv"), (1, "recurrent"))
+        assert places[4:] == tuple((1, kind, "") for kind in ("key", "value", "conv", "recurrent"))
         rebuilt = hf.DynamicCache()
-        transformers_cache.CacheWriter(places).write(rebuilt, [x.clone() for x in tensors], 5)
+        states = [State("", layer, kind, None) for layer, kind, _ in places]
+        transformers_cache.CacheWriter(states).write(rebuilt, [x.clone() for x in tensors], 5)
         assert torch.equal(*(in_chunks(hybrid, ids, (1, 1), cache=c)[0] for c in (rebuilt, cache)))
 
 

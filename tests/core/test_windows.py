@@ -11,7 +11,9 @@ import zoo
 
 import fxquant as fq
 from fxquant.compat.transformers_api import cache_in, cache_name
+from fxquant.frontends import capture
 from fxquant.kernels import cache as native
+from fxquant.models import as_module
 
 WINDOW = 6
 SIZES = zoo.DECODER | {
@@ -153,6 +155,21 @@ def test_a_quantized_cache_slides_too():
         assert zoo.distance(output.logits[-1], quantized(output.sequences[:, :-1]).logits[:, -1]) < 0.02
 
 
+@pytest.mark.parametrize(
+    "cache", [lambda _: None, lambda _: hf.DynamicCache(), lambda c: hf.DynamicCache(config=c)]
+)
+def test_a_window_that_only_the_cache_applies_is_applied_where_the_float_model_does(cache):
+    float_model, ids = (
+        hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"num_hidden_layers": 1})).eval(),
+        zoo.tokens(1, 9),
+    )
+    ours, theirs = (
+        m.generate(ids, max_new_tokens=4, **{cache_name(): cache(float_model.config)}, **DETAILS).logits
+        for m in (as_module(capture(float_model)), float_model)
+    )
+    assert zoo.distance(torch.stack(ours), torch.stack(theirs)) < 1e-4
+
+
 def test_a_window_that_the_masks_do_not_apply_drops_nothing():
     config = hf.LlamaConfig(**SIZES | {"num_hidden_layers": 1})
     prepared = fq.prepare(hf.LlamaForCausalLM(config), kit.plain("w8a16"))
@@ -166,3 +183,23 @@ def test_a_cache_with_too_few_tokens_is_refused(case):
     cache.layers[0].keys = cache.layers[0].keys[:, :, 1:]
     with pytest.raises(fq.InputError, match="another model"):
         graph(zoo.tokens(1, 1), **{cache_name(): cache})
+
+
+def test_exports_keep_the_window(tmp_path):
+    import onnxruntime
+
+    name, ids = "every layer", zoo.tokens(1, 20)
+    fq.export(converted(name), tmp_path / "checkpoint", format="compressed-tensors")
+    assert hf.AutoConfig.from_pretrained(tmp_path / "checkpoint").sliding_window == WINDOW
+    fq.export(converted(name), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    past = {x.name: torch.zeros(1, 2, 0, 16).numpy() for x in session.get_inputs()[3:]}
+    for start, stop in ((0, 15), (15, 16), (16, 20)):
+        step = {
+            "input_ids": ids[:, start:stop],
+            "attention_mask": torch.ones_like(ids[:, :stop]),
+            "position_ids": torch.arange(start, stop)[None],
+        }
+        logits, *present = session.run(None, {key: x.numpy() for key, x in step.items()} | past)
+        past = dict(zip(past, present, strict=True))
+        assert zoo.distance(torch.from_numpy(logits), zoo.logits(rounded(name), ids)[:, start:stop]) < 0.05

@@ -125,13 +125,15 @@ def _open(program: Program, states: Sequence[StateNodes], layout: CacheLayout) -
     ids = program.placeholders[0]  # or hidden states, which also start with the batch and the length
     pasts = [nodes.past for nodes in states]
     totals = axis_sizes(states[0].present, KV_AXIS)
-    mask = next(
-        (x, axis) for x in program.placeholders for axis in range(rank_of(x)) if axis_sizes(x, axis) == totals
-    )
+    axes = {axis_sizes(x, axis): (x, axis) for x in program.placeholders[::-1] for axis in range(rank_of(x))}
+    extra = int(totals not in axes)  # sparse attention's mask has one more entry
+    mask = axes[tuple(size + extra for size in totals)]
     first = next(node for node in program.graph.nodes if node.op.startswith("call_"))
     batch, fresh, total = (
         program.insert_before(first, aten.sym_size.int, *where) for where in ((ids, 0), (ids, 1), mask)
     )
+    if extra:
+        total = program.insert_before(first, operator.sub, total, extra)
     length = infer_node(program, program.insert_before(first, operator.sub, total, fresh))
     for size in [user for past in pasts for user in past.users if user.target is aten.sym_size.int]:
         program.replace(size, length if size.args[1] == KV_AXIS else infer_node(program, batch))

@@ -100,7 +100,7 @@ def _size(x: View, axis: int) -> int:
 
 def select(program: Program) -> None:
     signature = program.signature
-    growing = {signature.probed("past"), signature.probed("total")} if signature.states else set()
+    growing = set(map(signature.probed, ("past", *signature.derived))) if signature.states else set()
     for node in program.calls(*_ANYWHERE, *_DOWNSTREAM):
         is_downstream = any(operator_of(uncast(source)) for source in node.all_input_nodes)
         choose = _ANYWHERE.get(node.target) or (_DOWNSTREAM[node.target] if is_downstream else None)

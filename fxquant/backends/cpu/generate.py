@@ -35,11 +35,11 @@ class LoweredCausalLM(DecodingLoop):
 
     @property
     def has_own_steps(self) -> bool:
-        return OPEN_CACHE in self.program.modules
+        return self.takes_windows and all(s.kind != "index" for s in self.program.signature.states)
 
     @property
     def takes_windows(self) -> bool:
-        return self.has_own_steps
+        return OPEN_CACHE in self.program.modules
 
     def start_decoding(
         self, past: Sequence[Tensor], fresh: int, steps: int, *, is_bounded: bool

@@ -68,9 +68,11 @@ def _is_state(state: State, past: Input) -> bool:
     varying = [axis for axis, dim in enumerate(past.dims) if isinstance(dim, str)]
     if state.kind in ("key", "value"):
         fits = state.axis == 2 and len(past.dims) == 4 and varying == [0, 2]
+    elif state.kind == "index":
+        fits = state.axis == 1 and len(past.dims) == 3 and state.window is None and varying == [0, 1]
     else:
         fits = state.axis is None and state.window is None and varying == [0]
-    return fits and state.name == past.name
+    return fits and state.name == past.name and (state.group_size == 1 or state.kind == "index")
 
 
 def _check_trees(signature: Signature, outputs: int) -> None:

@@ -151,6 +151,7 @@ def _signature(described: schema.Signature) -> Signature:
         guards=tuple(guards.Guard(**dict(guard)) for guard in described.guards),
         layouts=tuple(Layout(**dict(layout)) if layout else None for layout in described.layouts),
         writes=described.writes,
+        unread=described.unread,
         has_diffusers_options=described.has_diffusers_options,
         is_causal_lm=described.is_causal_lm,
         states=tuple(State(**dict(state)) for state in described.states),

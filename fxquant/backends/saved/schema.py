@@ -113,6 +113,8 @@ class State(Part):
     kind: StateKind
     axis: Annotated[int, Field(ge=1)] | None
     window: Annotated[int, Field(ge=2, le=limits.ELEMENTS)] | None = None
+    stream: str = ""
+    group_size: Annotated[int, Field(ge=1, le=limits.ELEMENTS)] = 1
 
 
 class Guard(Part):
@@ -148,6 +150,7 @@ class Signature(BaseSignature):
     writes: Array[int] = ()
     states: Array[State] = ()
     has_diffusers_options: bool = False
+    unread: Array[str] = ()
 
 
 class Node(Part):

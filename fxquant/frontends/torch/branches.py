@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.compat.torch_api import tree_flatten, tree_leaves, tree_unflatten
 from fxquant.compat.transformers_rope import switching_ropes
+from fxquant.compat.transformers_sparse import whole_selections
 from fxquant.frontends.torch import blame
 from fxquant.models.float_model import attributes_kept
 
@@ -98,7 +99,10 @@ def _merged(module: nn.Module, call: Callable[[], object], answers: tuple[bool, 
 
 @contextlib.contextmanager
 def all_arms(model: nn.Module) -> Iterator[None]:
-    """In this context a RoPE that switches with the length has no branch, and remembers nothing between calls."""
+    """In this context a RoPE that switches with the length has no branch, and remembers nothing between calls.
+
+    Nor has sparse attention a branch at its budget of tokens.
+    """
 
     def without_branches(module: nn.Module) -> Callable[..., object]:
         forward = module.forward
@@ -107,4 +111,6 @@ def all_arms(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in switching_ropes(model):
             stack.enter_context(mock.patch.object(module, "forward", without_branches(module)))
+        for substitute in whole_selections(model):
+            stack.enter_context(mock.patch.object(*substitute))
         yield

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -20,18 +19,28 @@ from transformers import DynamicCache, PreTrainedModel
 from fxquant.compat import transformers_api, transformers_cache
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.errors import CaptureError, first_line
-from fxquant.frontends.torch import blame, branches, guarding, loops, probes, recurrences, tracing, updates
+from fxquant.frontends.torch import (
+    blame,
+    branches,
+    guarding,
+    long_arms,
+    loops,
+    probes,
+    recurrences,
+    tracing,
+    updates,
+)
 from fxquant.ir.interpreter import relative_error
 from fxquant.ir.program import Event, Program
-from fxquant.ir.signature import KV_AXIS, DecoderInputs, Input, Signature, State, decoder_sizes
-from fxquant.models import calls, habits, hugging_face
+from fxquant.ir.signature import DecoderInputs, Input, Signature, State, decoder_sizes
+from fxquant.models import calls, habits, hugging_face, kv_state
 from fxquant.models.positions import POSITION_RULES, default_positions
 from fxquant.runs.progress import progress
 
 # (batch, new tokens, cached tokens). Tracing needs sizes that differ and are above 1.
 _TRACED, _SECOND = (2, 3, 4), (3, 7, 5)
 _CHECKED = [(1, 1, 0), (1, 1, 5), (3, 9, 0), _SECOND]
-_LONGEST_WINDOW = 1 << 14  # trying one takes a cache of its length
+_LONGEST_TRIAL = 1 << 14  # trying a window or a bound takes a cache of its length
 
 
 class _UnknownStateError(Exception):
@@ -45,18 +54,22 @@ def capture_decoder(model: PreTrainedModel) -> Program:
     try:
         return _with_state(model, rule)
     except _UnknownStateError as reason:
-        detail = f"the graph cannot hold the model's state ({reason}), so generate() recomputes every step"
-    program = _Decoder(model, rule, {}).capture()
-    program.events.append(Event("capture", "fallback", "the cache", detail))
+        cause = f"the graph cannot hold the model's state ({reason})"
+    try:
+        program = _Decoder(model, rule, {}).capture()
+    except CaptureError as error:
+        error.add_note(f"It was traced with no cache, since {cause}.")
+        raise
+    program.events.append(
+        Event("capture", "fallback", "the cache", f"{cause}, so generate() recomputes every step")
+    )
     return program
 
 
 def _may_hide_a_loop(model: PreTrainedModel) -> bool:
     """Whether it keeps another state than keys and values, by no function that we know, and can be run to see."""
-    is_plain = (
-        transformers_api.takes_dynamic_cache(model)
-        and not transformers_cache.plain_cache(model.config).layers
-    )
+    is_recurrent = transformers_cache.has_recurrent_layers(model.config)
+    is_plain = transformers_api.takes_dynamic_cache(model) and not is_recurrent
     return not (is_plain or recurrences.are_known(model) or hugging_face.device_of(model).type == "meta")
 
 
@@ -94,11 +107,18 @@ def _position_rule(model: PreTrainedModel) -> str | None:
         raise CaptureError(
             f"The model itself fails on token ids, in {where}: {first_line(error)}."
         ) from error
+    errors = {}
     for rule in POSITION_RULES:
-        with contextlib.suppress(IndexError):  # padding gets position -1 under one rule
-            if relative_error(logits(position_ids=default_positions(rule, mask, 6)), own) < 1e-6:
+        with contextlib.suppress(IndexError, RuntimeError):  # padding gets position -1 under one rule
+            errors[rule] = relative_error(logits(position_ids=_positions(model, rule, ids, mask)), own)
+            if not errors[rule]:
                 return rule
-    return None
+    # Under RoPE a shifted count differs only by rounding here, but it may matter in a longer text.
+    return min((rule for rule, error in errors.items() if error < 1e-6), key=errors.__getitem__, default=None)
+
+
+def _positions(model: PreTrainedModel, rule: str | None, ids: Tensor, mask: Tensor) -> Tensor:
+    return default_positions(rule, ids, mask, getattr(model.config, "pad_token_id", None))
 
 
 def _find_state(model: PreTrainedModel) -> dict[State, Input]:
@@ -106,19 +126,18 @@ def _find_state(model: PreTrainedModel) -> dict[State, Input]:
     if not transformers_api.takes_dynamic_cache(model) or not (argument := cache_argument(model)):
         raise TypeError("it takes no DynamicCache")
     cache, ids = transformers_cache.plain_cache(model.config), hugging_face.sample_tokens(model, 2, 5)
+    call = functools.partial(model, input_ids=ids, use_cache=True, **{argument: cache})
     with recurrences.substituted(model), branches.all_arms(model), tracing.shapes_only(ids.is_meta):
-        model(input_ids=ids, use_cache=True, **{argument: cache})
-    found, seen = {}, Counter[transformers_cache.Place]()
-    for (layer, kind), tensor in transformers_cache.contents(cache):
-        axis = KV_AXIS if kind in ("key", "value") else None
+        held = kv_state.states_after(cache, call)
+    found = {}
+    for state, tensor in held:
+        axis, rows = state.axis, state.rows(ids.shape[1])
         dims: list[int | str] = ["batch", *tensor.shape[1:]]
-        if len(tensor) != len(ids) or (axis and (tensor.dim() != 4 or dims[axis] != ids.shape[1])):
-            raise TypeError(f"layer {layer} keeps a {kind} tensor of shape {tuple(tensor.shape)}")
+        if len(tensor) != len(ids) or (axis and (tensor.dim() != axis + 2 or dims[axis] != rows)):
+            raise TypeError(f"layer {state.layer} keeps a {state.kind} tensor of shape {tuple(tensor.shape)}")
         if axis is not None:
-            dims[axis] = "past"
-        name = f"past_{layer}_{kind}{seen[layer, kind] or ''}"
-        seen[layer, kind] += 1
-        found[State(name, layer, kind, axis)] = Input(name, tensor.dtype, tuple(dims))
+            dims[axis] = state.dimension
+        found[state] = Input(state.name, tensor.dtype, tuple(dims))
     if not found:
         raise TypeError("it keeps nothing in its cache")
     return found
@@ -132,7 +151,8 @@ class _Decoder:
     def __init__(self, model: PreTrainedModel, position_rule: str | None, past: dict[State, Input]) -> None:
         self.model, self.position_rule = model, position_rule
         self.flat = tracing.FlatModel(model, self._call)
-        self.writer = transformers_cache.CacheWriter((state.layer, state.kind) for state in past)
+        self.writer = transformers_cache.CacheWriter(tuple(past))
+        self.has_short_arm = False
         self.forgotten: set[State] = set()  # the model starts these from zeros in a step of several tokens
         own = DecoderInputs(
             Input("input_ids", torch.int64, ("batch", "length")),
@@ -140,13 +160,10 @@ class _Decoder:
             Input("position_ids", torch.int64, ("batch", "length")),
             Input("logits_to_keep", torch.int64, ("kept",)),
         )
-        self.signature = Signature(
-            (*own, *past.values()),
-            tuple(_sizes(*sizes) for sizes in (_TRACED, _SECOND)),
-            calls.positional_names(model, 0),
-            is_causal_lm=True,
-            states=tuple(past),
-        )
+        positional = calls.positional_names(model, 0)
+        signature = Signature((*own, *past.values()), (), positional, is_causal_lm=True, states=tuple(past))
+        sizes = (probes.past_groups(signature, _sizes(*own), n) for n, own in enumerate((_TRACED, _SECOND)))
+        self.signature = dataclasses.replace(signature, probes=tuple(sizes))
 
     def _call(self, _: PreTrainedModel, tensors: Sequence[Tensor]) -> list[Tensor]:
         own, past = self.signature.split_state(tensors)
@@ -194,7 +211,7 @@ class _Decoder:
             is_read = cached and (length == 1 or state not in self.forgotten)
             values = torch.randn(shape, generator=generator) if is_read else torch.zeros(shape)
             past.append(values.to(ids.device, dtype))
-        return [ids, mask, default_positions(self.position_rule, mask, length), keep, *past]
+        return [ids, mask, _positions(self.model, self.position_rule, ids, mask), keep, *past]
 
     def check_state(self) -> None:
         """Raises unless a step from the state's tensors alone is the step from the cache that held them."""
@@ -221,7 +238,7 @@ class _Decoder:
 
         None where the model cuts a weight to the length, as a fixed cut would be folded and shrink the weight.
         """
-        sizes = _sizes(*_SECOND)
+        sizes = self.signature.probes[1]
         tensors, signature = self._inputs(sizes), dataclasses.replace(self.signature, probes=(sizes, sizes))
         exported = tracing.export(self.flat, tensors, [[] for _ in tensors])
         program = self._program(exported, signature)
@@ -231,7 +248,36 @@ class _Decoder:
     def capture(self) -> Program:
         if hugging_face.device_of(self.model).type == "meta" and (outline := self._outline()):
             return outline
-        traced, signature = self._inputs(_sizes(*_TRACED)), self.signature
+        try:
+            program = self._traced()
+        except CaptureError:
+            if self.has_short_arm and (longer := self._with_long_arms()):
+                return longer
+            raise
+        longer = self._with_long_arms() if long_arms.limit_length(program.signature.guards) else None
+        # An arm that leaves a weight unread builds a table anew, which is slow and fits only the default positions.
+        return longer if longer and longer.weights.keys() >= program.weights.keys() else program
+
+    def _with_long_arms(self) -> Program | None:
+        """None unless it is the model up to each bound too. Past the last, it is the model's own path."""
+        try:
+            with long_arms.taken(self.signature.probes[0]["past"]) as bounds:
+                program = self._traced()
+        except CaptureError:
+            return None
+        if not bounds or max(bounds) > 2 * _LONGEST_TRIAL or long_arms.limit_length(program.signature.guards):
+            return None
+        for past in {
+            bound - step for bound in bounds for step in (1, 3)
+        }:  # a test may count the new tokens or not
+            inputs = self._inputs(_sizes(1, 2, past))
+            expected = guarding.try_model(self.flat, inputs)
+            if expected is None or not guarding.agrees(program, inputs, expected):
+                return None
+        return program
+
+    def _traced(self) -> Program:
+        traced, signature = self._inputs(self.signature.probes[0]), self.signature
         dynamic = [
             [axis for axis, dim in enumerate(e.dims) if isinstance(dim, str)] for e in signature.inputs
         ]
@@ -250,11 +296,13 @@ class _Decoder:
         states, windows = self.signature.states, transformers_cache.windows_of(self.model.config)
         for window in sorted(set(windows.values())):
             own = [state for state in states if state.axis and windows.get(state.layer) == window]
-            if own and 1 < window <= _LONGEST_WINDOW and self._ignores(own, window):
+            if own and 1 < window <= _LONGEST_TRIAL and self._ignores(own, window):
                 states = tuple(dataclasses.replace(s, window=window) if s in own else s for s in states)
             elif own:
                 detail = f"it keeps every token, as none was seen to leave the window of {window}"
                 program.events.append(Event("capture", "note", "the cache", detail))
+                if window <= _LONGEST_TRIAL and len(own) == len(states):
+                    program.metadata.habits = {**(program.metadata.habits or {}), "cache_window": window}
         program.signature = dataclasses.replace(program.signature, states=states)
 
     def _ignores(self, states: Sequence[State], window: int) -> bool:
@@ -273,12 +321,10 @@ class _Decoder:
     def _settle_sizes(self, program: Program, exported: ExportedProgram) -> None:
         inputs_at = functools.partial(self._inputs, padded=True)
         signature = program.signature
-        dims = [
-            [("+", "past", "length") if dim == "total" else dim for dim in e.dims] for e in signature.inputs
-        ]
-        traced = {name: size for name, size in signature.probes[0].items() if name != "total"}
+        dims, traced = probes.free_sizes(signature)
         trials = guarding.Trials(program, self.flat, dims, traced, inputs_at)
         needed = trials.needed_guards(exported)
+        self.has_short_arm = long_arms.limit_length(needed)
         for batch, length, cached in progress(_CHECKED, "Checking the graph"):
             sizes = _sizes(batch, length, cached)
             if trials.verdict(sizes) != "agrees":

@@ -36,7 +36,7 @@ def capture_module(
         arguments = hugging_face.without_labels(arguments, model.config)
         arguments = {name: value for name, value in arguments.items() if value is not None}
         args = ()
-        if hasattr(model.config, "use_cache") and hugging_face.accepts(model, "use_cache"):
+        if hugging_face.may_cache(model):
             arguments.pop("use_cache", None)
             fixed["use_cache"] = False
         defaults |= hugging_face.OUTPUT_OPTIONS | fixed

@@ -61,10 +61,15 @@ def is_about_layout(guard: Guard) -> bool:
 
     def only_differences(condition: Any) -> bool:
         is_joint = isinstance(condition, tuple) and condition[0] in ("and", "or")
-        is_difference = isinstance(condition, tuple) and condition[0] == "!="
+        is_difference = isinstance(condition, tuple) and (condition[0] == "!=" or _is_above_one(condition))
         return all(map(only_differences, condition[1:])) if is_joint else is_difference
 
     return not guard.where and only_differences(guard.condition)
+
+
+def _is_above_one(condition: tuple[Any, ...]) -> bool:
+    """Of a size that was divided, tracing writes "it is not 1" in this way."""
+    return condition[:2] == ("<=", 2) and isinstance(condition[2], tuple) and condition[2][0] == "//"
 
 
 def _cuts_ordinary_calls(guard: Guard) -> bool:

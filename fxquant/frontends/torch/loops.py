@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from torch.overrides import TorchFunctionMode
@@ -25,9 +25,9 @@ class _RepeatedError(Exception):
 class _CallCounter(TorchFunctionMode):
     """Counts each line's calls of torch, and stops the run at one that makes more than it did `before`."""
 
-    def __init__(self, before: Counter[tuple[str, int]]) -> None:
+    def __init__(self, before: Counter[Hashable]) -> None:
         super().__init__()
-        self.before, self.counts = before, Counter[tuple[str, int]]()
+        self.before, self.counts = before, Counter[Hashable]()
 
     def __torch_function__(
         self,
@@ -37,7 +37,8 @@ class _CallCounter(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         if (frame := blame.model_frame()) is not None:
-            line = frame.f_code.co_filename, frame.f_lineno
+            # With its caller: a helper that a long text's arm calls once more is no loop.
+            line = tuple((own.f_code, own.f_lineno) for own in (frame, frame.f_back) if own)
             self.counts[line] += 1
             if self.counts[line] > self.before[line] > 0:
                 raise _RepeatedError
@@ -45,7 +46,7 @@ class _CallCounter(TorchFunctionMode):
 
 
 def refuse_token_loops(model: PreTrainedModel) -> None:
-    counts = Counter[tuple[str, int]]()
+    counts = Counter[Hashable]()
     for length in (_SHORT, _LONG):
         ids = hugging_face.sample_tokens(model, 1, length)
         try:

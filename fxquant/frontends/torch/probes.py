@@ -44,14 +44,23 @@ def candidates(start: Sizes, formulas: Iterable[Formula]) -> list[Sizes]:
     return [start | change for change in sorted(changes, key=distance)]
 
 
-def complete(signature: Signature, sizes: Sizes) -> Sizes:
-    """The sizes, with that of a decoder's mask, which follows from the others."""
-    return sizes | {"total": sizes["past"] + sizes["length"]} if "past" in sizes else sizes
+def past_groups(signature: Signature, sizes: Sizes, probe: int) -> Sizes:
+    """A probe, lengthened so that an index gets several rows from each part of it. Tracing would fix a size of 1."""
+    group = max((state.group_size for state in signature.states if state.group_size > 1), default=0)
+    longer = {"length": sizes["length"] + (probe + 1) * group, "past": sizes["past"] + (probe + 2) * group}
+    return signature.complete(sizes | longer)
+
+
+def free_sizes(signature: Signature) -> tuple[list[list[Formula]], Sizes]:
+    """Each axis of a decoder's inputs, and its first probe, in those dimensions that follow from no other."""
+    derived = signature.derived
+    dims = [[derived.get(str(dim), dim) for dim in entry.dims] for entry in signature.inputs]
+    return dims, {name: size for name, size in signature.probes[0].items() if name not in derived}
 
 
 def elements(signature: Signature, sizes: Sizes) -> int:
     """Of the largest input."""
-    return max(math.prod(entry.shape) for entry in signature.input_types(complete(signature, sizes)))
+    return max(math.prod(entry.shape) for entry in signature.input_types(signature.complete(sizes)))
 
 
 def separate(program: Program, sizes: Sequence[Formula], beyond: Iterable[Sizes] = ()) -> None:
@@ -87,7 +96,7 @@ def separate(program: Program, sizes: Sequence[Formula], beyond: Iterable[Sizes]
 def _add_probe(program: Program, sizes: Sizes) -> bool:
     """Unless the graph has no types there."""
     signature = program.signature
-    probes = (*signature.probes, complete(signature, sizes))
+    probes = (*signature.probes, signature.complete(sizes))
     program.signature = dataclasses.replace(signature, probes=probes)
     try:
         infer_types(program)

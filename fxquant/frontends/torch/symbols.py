@@ -51,7 +51,7 @@ _MODULE_CALL = (
 
 
 class Symbols:
-    """`dims` says what each axis of each input is: a size, a name, or ("+", name, name)."""
+    """`dims` says what each axis of each input is: a size, a name, or a sum or quotient of those."""
 
     def __init__(self, exported: ExportedProgram, dims: Sequence[Sequence[Formula]]) -> None:
         self.exported = exported
@@ -138,7 +138,7 @@ class _Dimension(sympy.Symbol):
 
 def _meaning(dim: Formula) -> sympy.Expr:
     if isinstance(dim, tuple):
-        return sympy.Add(*map(_meaning, dim[1:]))
+        return (sympy.Add if dim[0] == "+" else torch_api.floor_division)(*map(_meaning, dim[1:]))
     return _Dimension(dim, integer=True, nonnegative=True) if isinstance(dim, str) else sympy.Integer(dim)
 
 

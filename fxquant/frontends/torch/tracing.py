@@ -172,9 +172,9 @@ def traced_inputs(exported: ExportedProgram) -> list[Tensor]:
 
 
 def to_program(exported: ExportedProgram, model: nn.Module, signature: Signature) -> Program:
-    program = _convert(exported, model, signature)
-    # A second trace also spells out the casts of an autocast region.
-    if has_autocast(program) or not remove_mutations(program):
+    program = None if torch_api.has_opaque_calls(exported.graph) else _convert(exported, model, signature)
+    # A second trace also spells out opaque calls, and the casts of an autocast region.
+    if program is None or has_autocast(program) or not remove_mutations(program):
         with quiet():
             program = _convert(exported.run_decompositions({}), model, signature)
     program.prune()
@@ -245,7 +245,11 @@ def _copy_body(source: fx.GraphModule, program: Program, copies: dict[fx.Node, A
             copies[node] = copies[node.args[0]][node.args[1]]
         elif node.op == "get_attr":
             target = f"subgraph_{len(program.modules)}"
-            program.modules[target] = _without_metadata(getattr(source, node.target))
+            if not isinstance(body := getattr(source, node.target), fx.GraphModule):
+                raise CaptureError(
+                    f"Its trace holds a {type(body).__name__}, which is no tensor. {blame.WAY_OUT}"
+                )
+            program.modules[target] = _without_metadata(body)
             copies[node] = program.graph.create_node("get_attr", target)
         else:
             copies[node] = program.graph.node_copy(node, copies.__getitem__)
