@@ -1,6 +1,6 @@
-"""Writes docs/architectures.md: what fxquant finds in tiny random models of many transformers architectures.
+"""Writes docs/rewrites.md: what fxquant finds in tiny random models of many transformers architectures.
 
-python benchmarks/architectures.py
+python benchmarks/rewrites.py
 """
 
 from __future__ import annotations
@@ -96,10 +96,10 @@ ARCHITECTURES: dict[str, dict[str, object]] = {
     "MobileNetV2ForImageClassification": {"depth_multiplier": 0.25, "initializer_range": 0.2},
 }
 
-HEADER = """# Architectures
+HEADER = """# Rewrites
 
-fxquant has no table of architectures; this page shows what the graph analysis finds in tiny random models of
-some from transformers {version}. `python benchmarks/architectures.py` writes it.
+This page shows what smoothing and rotation find, from the graph alone, in tiny random models of some
+architectures from transformers {version}. `python benchmarks/rewrites.py` writes it.
 
 Shares are of the float weights: all of them for *Quantized* (`w8a8`), and those of the layers with quantized
 inputs for the rest. *Smoothed* counts scales that fold into other weights, and in brackets adds those applied at
@@ -164,7 +164,7 @@ def main() -> None:
         rows.append(row(name))
         print(rows[-1], flush=True)
     if not sys.argv[1:]:
-        page = Path(__file__).parent.parent / "docs" / "architectures.md"
+        page = Path(__file__).parent.parent / "docs" / "rewrites.md"
         page.write_text(
             HEADER.format(version=transformers.__version__) + "\n".join(rows) + "\n", encoding="utf-8"
         )
