@@ -11,6 +11,7 @@ from fxquant.errors import LoadError, first_line
 from fxquant.hosts.whole import check_modules
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face, module_state
+from fxquant.models.float_model import settings_of
 from fxquant.regions.module import Host, RegionModel, assemble, host_of, outer_tensors, plain_tensors, runs_of
 
 _WAY_OUT = "Pass the float model too, as fq.load(folder, model=model). It supplies the code, and no tensor."
@@ -25,7 +26,22 @@ def as_program(model: RegionModel) -> Program:
     constants = {name: plain[name] for name in host.constants if name in plain}
     weights = module_state.map_tied(Tensor.detach, outer_tensors(model) | constants)
     program.carried = dataclasses.replace(program.carried, weights=weights)
+    if flags := _flags(model):
+        program.metadata = dataclasses.replace(
+            program.metadata, habits={**(program.metadata.habits or {}), "flags": flags}
+        )
     return program
+
+
+def _flags(model: nn.Module) -> dict[str, bool]:
+    """A model of transformers may note in one that it has rescaled its weights."""
+    return {
+        f"{path}.{name}": value
+        for path, module in model.named_modules()
+        if hugging_face.is_pretrained_model(module)
+        for name, value in settings_of(module).items()
+        if type(value) is bool and not name.startswith("_")
+    }
 
 
 def as_model(program: Program, model: nn.Module | None) -> RegionModel:
@@ -48,6 +64,10 @@ def as_model(program: Program, model: nn.Module | None) -> RegionModel:
         owner, _, attribute = name.rpartition(".")
         value = nn.Parameter(tensor, requires_grad=False) if isinstance(own[name], nn.Parameter) else tensor
         setattr(result.get_submodule(owner), attribute, value)
+    if isinstance(flags := (program.metadata.habits or {}).get("flags"), dict):
+        for name in _flags(result).keys() & flags.keys():
+            owner, _, attribute = name.rpartition(".")
+            setattr(result.get_submodule(owner), attribute, bool(flags[name]))
     return result
 
 

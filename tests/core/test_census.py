@@ -26,6 +26,7 @@ HOLDING = {
     "t5gemma2": "one attention over the decoder's tokens and the encoder's",
 }
 IN_PYTHON = {
+    "rwkv": "a flag that says that its weights are rescaled",
     "xlnet": "a generate() that adds tokens",
     "recurrent_gemma": "a mask that is sized by the first layer with a window",
 }
