@@ -83,7 +83,6 @@ class Trial:
             quantized = fq.quantize(
                 model, config, example_inputs=example, regions=is_split or not self.is_strict
             )
-            self.result.graphs = len(list(program_modules(quantized)))
             self.result.quantized = round(fq.inspect(quantized).quantized_fraction, 2)
             self.result.has_picture = bool(subject.picture)
             if self.is_strict:

@@ -71,7 +71,6 @@ class Result:
     step: str = "build"  # the one that failed, or HOLDS
     reason: str = ""
     by_default: str = ""  # of a type that does not hold
-    graphs: int = 0
     has_picture: bool = False
     quantized: float = 0.0  # of the float weights
     error: float = 0.0

@@ -23,19 +23,11 @@ from typing import NamedTuple
 import speed_common as common
 import torch
 import transformers
+from gpu_solving import LLAMA_3_8B
 from torch import nn
 
 import fxquant as fq
 from fxquant.compat.transformers_api import cache_name
-
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
 
 
 class Case(NamedTuple):

@@ -1,5 +1,6 @@
 """Short ways to build, quantize and read models in tests."""
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -92,6 +93,14 @@ def program_of(quantized):
     from fxquant.api.frozen import frozen_module
 
     return frozen_module(quantized, "inspect", needs_graph=False).program
+
+
+def with_rounded_weights(model, quantized):
+    """A copy of the float model, with the values of the quantized one's codes."""
+    reference = copy.deepcopy(model)
+    for layer, codes in weights(quantized).items():
+        reference.get_submodule(layer).weight.copy_(codes.dequantize())
+    return reference
 
 
 def weights(quantized):

@@ -1,6 +1,5 @@
 """Attention that chooses its tokens by an index, which is cached beside the keys and values."""
 
-import copy
 import functools
 import itertools
 
@@ -57,10 +56,7 @@ def converted(kind):
 
 @functools.cache
 def rounded(kind):
-    reference = copy.deepcopy(model(kind))
-    for layer, codes in kit.weights(converted(kind)).items():
-        reference.get_submodule(layer).weight.copy_(codes.dequantize())
-    return reference
+    return kit.with_rounded_weights(model(kind), converted(kind))
 
 
 @pytest.fixture(

@@ -46,10 +46,7 @@ def converted(name):
 
 def rounded(name):
     """A fresh float model with the same weights. Dynamic NTK remembers the longest call that it has seen."""
-    reference = copy.deepcopy(model(name))
-    for layer, codes in kit.weights(converted(name)).items():
-        reference.get_submodule(layer).weight.copy_(codes.dequantize())
-    return reference
+    return kit.with_rounded_weights(model(name), converted(name))
 
 
 @pytest.fixture(

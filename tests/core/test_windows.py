@@ -45,10 +45,7 @@ def converted(name, kv_cache=None):
 
 @functools.cache
 def rounded(name):
-    reference = copy.deepcopy(model(name))
-    for layer, codes in kit.weights(converted(name)).items():
-        reference.get_submodule(layer).weight.copy_(codes.dequantize())
-    return reference
+    return kit.with_rounded_weights(model(name), converted(name))
 
 
 def lower(module):

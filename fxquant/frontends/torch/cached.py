@@ -194,11 +194,8 @@ class Capture:
 
     def __init__(self, module: nn.Module, signature: Signature, traced: list[Tensor]) -> None:
         longer = tuple(probes.past_groups(signature, own, n) for n, own in enumerate(signature.probes))
-        self.module, self.signature, self.traced = (
-            module,
-            dataclasses.replace(signature, probes=longer),
-            traced,
-        )
+        self.module, self.traced = module, traced
+        self.signature = dataclasses.replace(signature, probes=longer)
         self.traced = self._inputs_at(longer[0])
         self.flat = tracing.FlatModel(module, self._call)
         self.attends = any(state.axis for state in signature.states)

@@ -267,9 +267,8 @@ class _Decoder:
             return None
         if not bounds or max(bounds) > 2 * _LONGEST_TRIAL or long_arms.limit_length(program.signature.guards):
             return None
-        for past in {
-            bound - step for bound in bounds for step in (1, 3)
-        }:  # a test may count the new tokens or not
+        # A test may count the new tokens or not.
+        for past in {bound - step for bound in bounds for step in (1, 3)}:
             inputs = self._inputs(_sizes(1, 2, past))
             expected = guarding.try_model(self.flat, inputs)
             if expected is None or not guarding.agrees(program, inputs, expected):
