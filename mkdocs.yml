@@ -90,6 +90,8 @@ nav:
       - ONNX: onnx.md
       - optimum and onnxruntime-genai: onnx-libraries.md
       - TensorRT: onnx-tensorrt.md
+      - NPUs: onnx-npu.md
+      - ExecuTorch and AOTInductor: torch-export.md
   - Reference:
       - Python API: api.md
       - Configuration: configuration.md
@@ -97,6 +99,7 @@ nav:
       - Guarantees: guarantees.md
       - The saved format: saved-format.md
       - Supported architectures: architectures.md
+      - Vision models: vision-models.md
       - Rewrites by architecture: rewrites.md
       - Operators: operators.md
       - Benchmarks: benchmarks.md

@@ -16,12 +16,9 @@ import dataclasses
 import functools
 import gc
 import json
-import multiprocessing
 import os
 import re
-import resource
 import tempfile
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,18 +29,16 @@ import torch
 import transformers
 from census_models import TYPES, Call, Subject, build, generate
 from census_page import HOLDS, LENGTHS, RIGHT, TOLERANCE, Result, page
+from isolation import in_own_process, record
 from torch import Tensor, nn
 
 import fxquant as fq
 from fxquant.compat.transformers_api import cache_argument
-from fxquant.errors import first_line
-from fxquant.frontends.torch.blame import short_cause
 from fxquant.models.module import program_modules
 from fxquant.models.towers import towers_of
 from fxquant.regions.module import RegionModel, regions_of
 
 ROOT = Path(__file__).parent.parent
-CPU_SECONDS, MEMORY = 150, 6 << 30  # for each type
 _FALLBACK = re.compile("runs its own Python|recomputes every step")
 
 
@@ -161,38 +156,9 @@ def _require_graphs(quantized: nn.Module, model: nn.Module) -> None:
             raise AssertionError(f"{type(module).__name__} {reasons.get(path, 'stays Python')}")
 
 
-def _child(name: str, report: Callable[[Result], object], is_strict: bool, recipe: str | None) -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    trial = Trial(name, report, is_strict=is_strict)
-    try:
-        if recipe:
-            trial.run_recipe(recipe)
-        else:
-            trial.run()
-    except Exception as error:
-        traceback.print_exc(limit=-8)
-        text = str(error) if isinstance(error, AssertionError | fq.FxQuantError) else first_line(error)
-        trial.result.reason = " ".join(short_cause(Exception(f" {text}")).split())
-    report(trial.result)
-
-
-def in_own_process(name: str, *, is_strict: bool = True, recipe: str | None = None) -> Result:
-    """It is forked, so that it need not import the libraries again."""
-    context, before = multiprocessing.get_context("fork"), os.times()
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(name, sender.send, is_strict, recipe))
-    process.start()
-    sender.close()
-    result = Result()
-    with contextlib.suppress(EOFError):
-        while True:
-            result = receiver.recv()
-    process.join()
-    if process.exitcode:
-        result.reason = f"It took over {CPU_SECONDS} CPU seconds, or died"
-    result.seconds = round(sum(os.times()[2:4]) - sum(before[2:4]), 1)
-    return result
+def result_of(name: str, *, is_strict: bool = True, recipe: str | None = None) -> Result:
+    run = functools.partial(Trial.run_recipe, preset=recipe) if recipe else Trial.run
+    return in_own_process(functools.partial(Trial, name, is_strict=is_strict), run, Result())
 
 
 def read(file: Path) -> dict[str, Result]:
@@ -224,20 +190,17 @@ def main() -> None:
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         if arguments.recipe:
-            result = in_own_process(name, is_strict=False, recipe=arguments.recipe)
+            result = result_of(name, is_strict=False, recipe=arguments.recipe)
             print(f"## {name}: {result.step} ({result.seconds} s) {result.reason}", flush=True)
             continue
-        result = in_own_process(name)
+        result = result_of(name)
         if result.step not in (HOLDS, "build"):
-            other = in_own_process(name, is_strict=False)
+            other = result_of(name, is_strict=False)
             result.by_default = RIGHT if other.step == HOLDS else f"Fails at {other.step}: {other.reason}"
         print(
             f"## {name}: {result.step} ({result.seconds} s) {result.reason} | {result.by_default}", flush=True
         )
-        rows = {key: dataclasses.asdict(x) for key, x in (read(arguments.results) | {name: result}).items()}
-        draft = arguments.results.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(rows, indent=1))
-        draft.replace(arguments.results)
+        record(arguments.results, name, dataclasses.asdict(result))
 
 
 if __name__ == "__main__":

@@ -103,30 +103,28 @@ def page(results: dict[str, Result]) -> str:
         others=len(failed),
         right=sum(result.by_default == RIGHT for result in failed.values()),
         share=len(held) / max(len(held | failed), 1),
-        summary=_table(["", *columns], counts),
+        summary=table(["", *columns], counts),
         minutes=round(sum(x.seconds for x in results.values()) / max(len(results), 1) * len(TYPES) / 60),
         tolerance=TOLERANCE,
-        failed=_table(
+        failed=table(
             ["Type", "Step", "Why", "By default"],
-            ([f"`{n}`", x.step, _cell(x.reason), _cell(x.by_default)] for n, x in failed.items()),
+            ([f"`{n}`", x.step, cell(x.reason), cell(x.by_default)] for n, x in failed.items()),
         ),
-        unbuilt=_table(["Type", "Why"], ([f"`{name}`", _cell(x.reason)] for name, x in unbuilt.items())),
+        unbuilt=table(["Type", "Why"], ([f"`{name}`", cell(x.reason)] for name, x in unbuilt.items())),
         error=max((result.error for result in held.values()), default=0),
-        holding=_table(
-            ["Kind", "Types"], ([kind, _listed(names)] for kind, names in groups.items() if names)
-        ),
+        holding=table(["Kind", "Types"], ([kind, listed(names)] for kind, names in groups.items() if names)),
     )
-    return text + (f"\n## Types that were not run\n\n{_listed(waiting)}\n" if waiting else "")
+    return text + (f"\n## Types that were not run\n\n{listed(waiting)}\n" if waiting else "")
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _cell(reason: str) -> str:
+def cell(reason: str) -> str:
     return textwrap.shorten(reason, 240, placeholder=" ...").replace("|", r"\|").replace("<", "&lt;")
 
 
-def _table(header: list[str], rows: Iterable[list[object]]) -> str:
+def table(header: list[str], rows: Iterable[list[object]]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])

@@ -6,7 +6,9 @@ from torch import fx
 
 from fxquant.analysis.layer_table import named_caches, table_of
 from fxquant.analysis.layers import find_layers
+from fxquant.analysis.operators import operator_names
 from fxquant.analysis.planning import settle
+from fxquant.analysis.quantizers import tensor_quantizer
 from fxquant.errors import PassError
 from fxquant.ir.layers import (
     CACHE,
@@ -14,6 +16,7 @@ from fxquant.ir.layers import (
     LAYER,
     LAYER_OPS,
     PLAN,
+    RESULT,
     SCALE_GROUP,
     LayerPlan,
     Quantizer,
@@ -24,13 +27,14 @@ from fxquant.ir.layers import (
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.table import LayerEntry, LayerTable
-from fxquant.ir.types import infer_node
+from fxquant.ir.types import dtype_of, infer_node
 
 
 class Annotate(Pass):
     """Plans the program as a whole model, unless the context has the plan of a model that it is part of.
 
     - Each layer, and each append to a quantized cache, gets its entry's name and plan.
+    - So does each operator that a rule names.
     - Layers that share a weight but quantize it differently each get their own.
     - Matrices that no layer reads are reported.
     """
@@ -57,6 +61,13 @@ class Annotate(Pass):
             if quantizers.get(name):
                 PLAN.set(append, LayerPlan(output=quantizers[name]))
                 CACHE.set(append, name)
+        for node, name in operator_names(program).items():
+            if name in table.results:
+                spec = table.results[name]
+                RESULT.set(node, tensor_quantizer(spec, dtype_of(node)) if spec else None)
+                self.record(
+                    program, "note", name, f"its result is {spec.dtype.name if spec else 'float'}, by a rule"
+                )
         self._separate_unequal_ties(program, list(layers))
         self._report_other_weights(program)
 

@@ -173,7 +173,16 @@ def _plain_convolution(program: Program, node: fx.Node) -> fx.Node:
     )
 
 
+def _product_with_vector(program: Program, node: fx.Node, x: fx.Node, weight: fx.Node) -> fx.Node | None:
+    """With no axis of outputs, it is no layer."""
+    if rank_of(weight) != 1:
+        return None
+    product, bias = program.insert_before(node, aten.matmul.default, x, weight), argument(node, "bias")
+    return product if bias is None else program.insert_before(node, _ADD, product, bias)
+
+
 _CLEAN_UP: list[Rule] = [
+    (Op(aten.linear.default, "x", "weight"), _product_with_vector),
     (Op(_IDENTITIES, "x"), lambda p, node, x: x),
     (Op(_COPIES, "x"), lambda p, node, x: None if _has_strides_read(node) else x),
     (Op(_DROPOUTS, "x"), lambda p, node, x: None if argument(node, "train") and argument(node, "p") else x),

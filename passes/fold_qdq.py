@@ -66,6 +66,13 @@ def _is_ordered(node: fx.Node) -> bool:
     return grid.scope == "tensor" and grid.format.is_integer and not (grid.signed_scale or grid.float_offset)
 
 
+def _follows_layout(node: fx.Node) -> bool:
+    """Its channels may then come last, and PyTorch's max pool counts such pixels in the codes' own type."""
+    while node.target in (aten.max_pool2d.default, aten.relu.default, aten.clamp_min.default, ops.dequantize):
+        node = node.all_input_nodes[0]
+    return node.target in LAYOUT_OPS
+
+
 def _stay_in_codes(program: Program, node: fx.Node, x: fx.Node) -> fx.Node | None:
     """quantize(f(dequantize(codes))) is f(codes), for no f or for layout operators, max pooling and ReLU."""
     chain: list[fx.Node] = []
@@ -77,6 +84,8 @@ def _stay_in_codes(program: Program, node: fx.Node, x: fx.Node) -> fx.Node | Non
         return None
     needs_order = any(step.target not in LAYOUT_OPS for step in chain)
     if (chain and grid_of(node).scope != "tensor") or (needs_order and not _is_ordered(node)):
+        return None
+    if any(step.target is aten.max_pool2d.default and _follows_layout(step) for step in chain):
         return None
     codes = source.all_input_nodes[0]
     for step in reversed(chain):

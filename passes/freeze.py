@@ -11,6 +11,7 @@ from fxquant.ir import losses, ops
 from fxquant.ir.layers import (
     FUSED_WITH,
     PLAN,
+    RESULT,
     add_params,
     bias_of,
     fake_quantizer_at,
@@ -63,6 +64,7 @@ class Freeze(Pass):
         program.originals = originals_to_keep(program)
         for node in program.graph.nodes:
             PLAN.pop(node)
+            RESULT.pop(node)
             CHANGES.pop(node)
             FUSED_WITH.pop(node)  # it would keep float weights alive
         program.solved, program.metadata.losses = {}, losses.of_weights(errors)

@@ -15,8 +15,8 @@ from fxquant.config.targets import get_target
 from fxquant.ir import ops
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.control_flow import all_bodies
-from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, is_part, sole_user, value_users
-from fxquant.ir.layers import CACHE, LAYER, OPERANDS, Quantizer, kind_of, layer_of, plan_of
+from fxquant.ir.dataflow import AVERAGE_POOLS, CLAMPS, LAYOUT_OPS, MAX_POOLS, sole_user, value_users
+from fxquant.ir.layers import CACHE, LAYER, OPERANDS, RESULT, Quantizer, kind_of, layer_of, plan_of
 from fxquant.ir.observer import ActivationObserver, ExpertCounter, Watcher, observer_at
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
@@ -37,6 +37,7 @@ class InsertObservers(Pass):
     - An add, a pooling or a concatenation of quantized values gets a range of its own, and so stays in integers.
     - For a target that fuses them so, what is added to a convolution's float output is quantized like its input.
     - With `all_operators`, so does every operator that an integer runtime has.
+    - The result of an operator that a rule names is rounded as that says, and by none of its readers.
     """
 
     name = "insert_observers"
@@ -49,14 +50,21 @@ class InsertObservers(Pass):
         placement = _Placement(program, searches, get_target(config.target).quantizes_skips)
         taken, left = integer_graph.sort_operators(program, config) if config.all_operators else (set(), {})
         for node in list(program.graph.nodes):
+            if placement.passes_on_rule(node):
+                continue
             if node in taken:
+                quantizer = quantizers.tensor_quantizer(integer_graph.activation_spec(config), dtype_of(node))
                 placement.surround(
-                    node, quantizers.tensor_quantizer(integer_graph.activation_spec(config), dtype_of(node))
+                    node, quantizer, shares=integer_graph.shares_scale_with_input(node, config)
                 )
             elif node in left and node not in placement.observed:
                 self.record(program, "skipped", describe_node(node), f"stays float: {left[node]}")
             else:
                 placement.visit(node)
+            if RESULT.has(node):
+                placement.follow_rule(node)
+        if config.all_operators and integer_graph.aligns_scales(config):
+            placement.align_concatenations()
         for node in (node for body in all_bodies(program.graph) for node in (*body.setup, *body.calls)):
             if observer := observer_at(program, node):
                 observer.is_conditional = True
@@ -71,6 +79,42 @@ class _Placement:
         self.observed_inputs: dict[fx.Node, dict[Quantizer, fx.Node]] = {}
         self.joined: list[str] = []
         self.observed: set[fx.Node] = set()
+        self.ruled: set[fx.Node] = set()  # their readers take them as they are
+
+    def follow_rule(self, node: fx.Node) -> None:
+        user, quantizer = sole_user(node), RESULT.of(node)
+        last = user if user is not None and user.target in CLAMPS else node
+        if quantizer is None:
+            self.ruled |= {node, last}
+        else:
+            self._output(node, quantizer, f"the output of {describe_node(node)}")
+            self.ruled.add(last.next)
+
+    def passes_on_rule(self, node: fx.Node) -> bool:
+        """Whether the node is, or only moves, a value that a rule has settled. It is then done with."""
+        if node not in self.ruled:
+            reader = integer_graph.reader_of(node)
+            if (
+                node.op != "call_function"
+                or not integer_graph.keeps_grid(node)
+                or reader.args[0] not in self.ruled
+            ):
+                return False
+            self.ruled.add(node)
+            if (observer := self.on_grid.get(reader.all_input_nodes[0])) is not None:
+                self._observe_after(node, observer.target, True)
+                self.ruled.add(node.next)
+        return True
+
+    def align_concatenations(self) -> None:
+        """The parts share one observer, whose range the result has too."""
+        for cat in self.program.calls(aten.cat.default, aten.concat.default):
+            calls = [x for x in (*cat.all_input_nodes, *cat.users) if observer_at(self.program, x)]
+            if len({self._quantizer_at(call).grid for call in calls}) != 1 or RESULT.has(cat):
+                continue
+            merged, shared = {call.target for call in calls}, calls[0].target
+            for call in self.program.graph.find_nodes(op="call_module"):
+                call.target = shared if call.target in merged else call.target
 
     def visit(self, node: fx.Node) -> None:
         plan = plan_of(node)
@@ -91,7 +135,7 @@ class _Placement:
             self.on_grid[node] = self.on_grid[node.all_input_nodes[0]]
         elif self.quantizes_skips and node.target is aten.add.Tensor:
             self._quantize_skip(node)
-        elif node.target in _REQUANTIZING:
+        elif node.target in _REQUANTIZING and not RESULT.has(node):
             self._join(node)
 
     def _quantize_skip(self, add: fx.Node) -> None:
@@ -108,11 +152,11 @@ class _Placement:
             self.program.signature.is_file and integer_graph.only_repeats(node)
         )
 
-    def surround(self, node: fx.Node, quantizer: Quantizer) -> None:
+    def surround(self, node: fx.Node, quantizer: Quantizer, *, shares: bool) -> None:
         """Quantizes an operator's operands and its result. `quantize_constants` sees to the constant ones."""
         if node in self.observed:  # a clamp, which counts as part of the operator before it
             return
-        subject, reader = describe_node(node), node.all_input_nodes[0] if is_part(node) else node
+        subject, reader = describe_node(node), integer_graph.reader_of(node)
         for source in reader.all_input_nodes:
             if is_float(source) and source.op != "get_attr" and self.on_grid.get(source) is not source:
                 reader.replace_input_with(
@@ -120,9 +164,9 @@ class _Placement:
                 )
         OPERANDS.set(node, quantizer)
         earlier = reader.all_input_nodes[0]
-        if integer_graph.keeps_grid(node) and observer_at(self.program, earlier) is not None:
+        if (shares or integer_graph.keeps_grid(node)) and observer_at(self.program, earlier) is not None:
             self._observe_after(node, earlier.target, True)
-        else:
+        elif not RESULT.has(node):
             self._output(node, quantizer, f"the output of {subject}")
 
     def _register(self, watcher: Watcher) -> str:
@@ -131,7 +175,8 @@ class _Placement:
         return target
 
     def _observer(self, subject: str, quantizer: Quantizer) -> str:
-        if self.searches_ranges and quantizer.observer_cls is MinMaxObserver and _is_shareable(quantizer):
+        has_range = _is_shareable(quantizer) and quantizer.grid.format.is_scaled
+        if self.searches_ranges and quantizer.observer_cls is MinMaxObserver and has_range:
             quantizer = dataclasses.replace(quantizer, observer_cls=PerTensorMSEObserver)
         return self._register(ActivationObserver(subject, quantizer))
 
@@ -147,6 +192,8 @@ class _Placement:
         return module.quantizer
 
     def _input(self, layer: fx.Node, source: fx.Node, quantizer: Quantizer, subject: str) -> fx.Node:
+        if source in self.ruled:
+            return source
         known = self.observed_inputs.setdefault(source, {})
         if quantizer not in known:
             earlier = self.on_grid.get(source)
@@ -203,4 +250,4 @@ class _Placement:
 
 def _is_shareable(quantizer: Quantizer) -> bool:
     """One fixed scale stays valid wherever layout operators move the values."""
-    return quantizer.grid.scope == "tensor" and quantizer.grid.format.is_scaled and not quantizer.is_dynamic
+    return quantizer.grid.scope == "tensor" and not quantizer.is_dynamic

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 
 from fxquant.analysis import quantizers
-from fxquant.analysis.integer_graph import activation_spec
+from fxquant.analysis.integer_graph import activation_spec, sort_operators
+from fxquant.analysis.scale_groups import describe_node
 from fxquant.config import specs
 from fxquant.config.dtypes import Dtype
-from fxquant.ir.layers import PLAN, bias_of, layer_nodes, plan_of, takes_activations
+from fxquant.config.targets import get_target
+from fxquant.ir.layers import PLAN, bias_of, kind_of, layer_nodes, layer_of, plan_of, takes_activations
 from fxquant.ir.ops import aten
-from fxquant.ir.pattern import Op, rewrite
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.types import dtype_of, is_tensor
+
+_MOST_NAMED = 4  # insert_observers records each one
 
 
 class PlanAllOperators(Pass):
@@ -21,7 +25,7 @@ class PlanAllOperators(Pass):
 
     - Its input and its output are quantized, unless its own rule says how.
     - Beside integer activations, its bias becomes int32.
-    - SiLU becomes a sigmoid and a product, as in ONNX, since the value between them needs a grid too.
+    - For an accelerator, all that will stay float is announced.
     """
 
     name = "plan_all_operators"
@@ -29,12 +33,6 @@ class PlanAllOperators(Pass):
 
     def run(self, program: Program, context: Context) -> None:
         spec = activation_spec(context.config)
-        sigmoid, times = aten.sigmoid.default, aten.mul.Tensor
-        expansion = (
-            Op(aten.silu.default, "x"),
-            lambda p, node, x: p.insert_before(node, times, x, p.insert_before(node, sigmoid, x)),
-        )
-        rewrite(program, [expansion])
         for node in layer_nodes(program):
             plan = plan_of(node)
             if (
@@ -55,3 +53,17 @@ class PlanAllOperators(Pass):
                 bias = quantizers.bias_quantizer(specs.per_channel(Dtype.int32), dtype_of(node), 0)
                 plan = dataclasses.replace(plan, bias=bias)
             PLAN.set(node, plan)
+        if get_target(context.config.target).is_integer_accelerator:
+            self._announce_floats(program, context)
+
+    def _announce_floats(self, program: Program, context: Context) -> None:
+        by_reason = collections.defaultdict(list)
+        for node, reason in sort_operators(program, context.config)[1].items():
+            by_reason[reason].append(describe_node(node))
+        for node in layer_nodes(program):
+            if kind_of(node) and not (plan_of(node).weight and plan_of(node).output):
+                by_reason["its rule leaves it so"].append(layer_of(node).name)
+        for reason, names in by_reason.items():
+            subject = ", ".join(names[:_MOST_NAMED])
+            subject += f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            self.record(program, "fallback", subject, f"stays float, outside the accelerator: {reason}")

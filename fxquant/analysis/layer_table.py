@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 from torch import fx, nn
 
 from fxquant.analysis.layers import cache_appends, find_layers, is_residual, producers
+from fxquant.analysis.operators import operator_names
 from fxquant.compat.torch_api import storage_key
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
@@ -43,6 +44,7 @@ def table_of(programs: Sequence[Program], within: LayerTable | None = None) -> L
                 if entry.layer.kind == "linear":
                     table.weights[entry.name] = weight
         table.layers += entries.values()
+        table.operators += operator_names(program).values()
         table.module_classes |= program.module_classes
         for name, (_, new) in named_caches(program).items():
             sources = [entries[node] for node in producers(new) if node in entries]

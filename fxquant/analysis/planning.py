@@ -7,7 +7,7 @@ import functools
 
 from fxquant.analysis import quantizers
 from fxquant.analysis.fitting import fit_target
-from fxquant.analysis.rules import DRAFT, Ruling, check_patterns, matches, rule_for
+from fxquant.analysis.rules import DRAFT, Ruling, check_patterns, matches, operator_rules, rule_for
 from fxquant.config.dtypes import Dtype, Role
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
@@ -29,7 +29,7 @@ def settle(table: LayerTable, config: Config) -> LayerTable:
     """Gives each entry its plan, in place, and refuses a config that does not suit the model."""
     # Only the files show whether a transformers model has draft layers, and a dry run reads none.
     modules = [*table.module_classes, *([DRAFT] if table.metadata.hf_config else [])]
-    check_patterns(config, [entry.name for entry in table.layers], modules)
+    check_patterns(config, [entry.name for entry in table.layers], modules, table.operators)
     if Role.tower in config.role_quant_config and not table.metadata.towers:
         raise ConfigError(
             "The config has a rule for towers, but this is no causal language model with a tower for pictures or "
@@ -53,6 +53,7 @@ def plan_layers(table: LayerTable, config: Config) -> bool:
     table.events = []
     for entry in table.layers:
         entry.scale_group, entry.why_weight_stays_float, entry.adjustments = None, None, []
+    table.results = operator_rules(config, table)
     _Planner(table, config).run()
     if not table.quantized and not table.quantizes_cache:
         return False

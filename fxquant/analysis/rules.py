@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fxquant.config.dtypes import Role
+from fxquant.config.dtypes import QSchemeType, Role
 from fxquant.config.fields import class_name
 from fxquant.config.model import Config
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
@@ -75,7 +75,37 @@ def float_towers(table: LayerTable, config: Config) -> list[str]:
     return [tower for tower in towers if not any(is_inside(name, [tower]) for name in ruled)]
 
 
-def check_patterns(config: Config, layers: Collection[str], modules: Iterable[str]) -> None:
+def operator_rules(config: Config, table: LayerTable) -> dict[str, QuantizationSpec | None]:
+    """By the operator's name, the spec of its result. Only a pattern that matches no layer or module names any."""
+    paths, found = (
+        [*(entry.name for entry in table.layers), *table.module_classes],
+        dict[str, QuantizationSpec | None](),
+    )
+    for pattern, rule in [
+        *((pattern, FLOAT) for pattern in config.exclude),
+        *config.layer_quant_config.items(),
+    ]:
+        names = (
+            []
+            if any(matches(pattern, path) for path in paths)
+            else _operators_named(pattern, table.operators)
+        )
+        spec = rule.output_tensors or rule.input_tensors
+        if names and spec and (spec.is_dynamic or spec.qscheme is not QSchemeType.per_tensor):
+            raise ConfigError(
+                f"The rule for {pattern!r} names an operator, whose spec must be static and per_tensor."
+            )
+        found = dict.fromkeys(names, spec) | found
+    return found
+
+
+def _operators_named(pattern: str, operators: Iterable[str]) -> list[str]:
+    return [name for name in operators if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+
+
+def check_patterns(
+    config: Config, layers: Collection[str], modules: Collection[str], operators: Collection[str] = ()
+) -> None:
     """A pattern that matches nothing is a typo, and would silently quantize the wrong layers."""
     caches = config.kv_cache_quant_config
     uses = [
@@ -85,9 +115,15 @@ def check_patterns(config: Config, layers: Collection[str], modules: Iterable[st
     ]
     for field, patterns, names in uses:
         for pattern in patterns:
-            if not any(matches(pattern, name) for name in names):
+            if any(matches(pattern, name) for name in names):
+                continue
+            is_operators = field != "kv_cache_quant_config" and not any(
+                matches(pattern, path) for path in modules
+            )
+            if not (is_operators and _operators_named(pattern, operators)):
+                alike = [name for name in operators if name.rpartition(".")[2] == pattern]
                 raise ConfigError(
-                    f"The pattern {pattern!r} in {field} matches no layer. {near_matches(pattern, layers)}"
+                    f"The pattern {pattern!r} in {field} matches no layer. {near_matches(pattern, alike or layers)}"
                 )
 
 

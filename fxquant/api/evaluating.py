@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING
 
 from torch import nn
 
+from fxquant import frontends
 from fxquant.api import diffusion
 from fxquant.api.data import batches_for, outline_of, preprocessor_for
 from fxquant.api.frozen import without_host
@@ -18,6 +20,7 @@ from fxquant.data.traits import Traits
 from fxquant.eager.installation import state_of
 from fxquant.errors import DataError, InputError
 from fxquant.evaluation import quality
+from fxquant.evaluation.onnx_model import OnnxModel
 from fxquant.evaluation.quality import Scores
 from fxquant.evaluation.tasks import TaskNames, Tasks, TaskScore
 from fxquant.models.quantized import QuantizedModel
@@ -31,9 +34,9 @@ if TYPE_CHECKING:
 @diffusion.takes_pipeline
 @plain_modes()
 def evaluate(
-    quantized: nn.Module,
+    quantized: nn.Module | str | os.PathLike[str],
     data: Data,
-    reference: nn.Module | None = None,
+    reference: nn.Module | str | os.PathLike[str] | None = None,
     processor: AnyProcessor | None = None,
     *,
     samples: int | None = None,
@@ -44,9 +47,10 @@ def evaluate(
     A quantized model keeps its latest scores for its model card, unless the reference is quantized too.
 
     Args:
-        quantized: The model to score. It may be converted, lowered, in eager mode or float.
+        quantized: The model to score. It may be converted, lowered, in eager mode or float; or the path of
+            an ONNX file, which ONNX Runtime then runs.
         data: Anything that `quantize` takes. Use data that the model was not calibrated on.
-        reference: The float model. A causal language model needs none for its perplexity.
+        reference: The float model, which may be an ONNX file. A causal language model needs none for its perplexity.
         processor: As in `quantize`.
         samples: As in `quantize`.
         seq_len: As in `quantize`.
@@ -59,16 +63,23 @@ def evaluate(
         DataError: The data cannot be used.
     """
     model = _runnable(quantized, "the model")
-    preprocessor = preprocessor_for(quantized, processor, reference)
+    is_file = isinstance(model, OnnxModel)
+    if frontends.is_onnx(reference):
+        reference = _runnable(reference, "the reference")
+    if is_file and reference is None:
+        raise InputError("An ONNX file is scored against its float model. Pass that as reference=.")
+    quantized = quantized if isinstance(quantized, nn.Module) else model
+    preprocessor = preprocessor_for(reference if is_file else quantized, processor, reference)
     traits = preprocessor.traits
     if reference is not None:
         _check_reference(reference, quantized, traits)
+        assert isinstance(reference, nn.Module)
     elif not traits.is_causal_lm:
         raise InputError(
             "Only a causal language model has a score of its own. Pass its float model as reference=."
         )
     batches = batches_for(data, preprocessor, Amount(samples, seq_len, held_out=True), reference or model)
-    scores = quality.score(model, traits, batches, reference, _reader(preprocessor))
+    scores = quality.score(model, traits, batches, reference, None if is_file else _reader(preprocessor))
     if reference is None or not any(isinstance(x, QuantizedModel) for x in reference.modules()):
         record_scores(quantized, {name: x for name, x in dataclasses.asdict(scores).items() if x is not None})
     return scores
@@ -111,7 +122,9 @@ def evaluate_tasks(
     return Tasks(tasks, num_fewshot, limit).score(_runnable(model, "the model"), tokenizer)
 
 
-def _runnable(model: nn.Module, what: str) -> nn.Module:
+def _runnable(model: object, what: str) -> nn.Module:
+    if isinstance(model, str | os.PathLike) and frontends.is_onnx(model):
+        return OnnxModel(model)
     if not isinstance(model, nn.Module):
         raise InputError(f"Got a {type(model).__name__} for {what}. Load it, and pass the module.")
     if isinstance(model, Calibrating):
@@ -121,7 +134,7 @@ def _runnable(model: nn.Module, what: str) -> nn.Module:
     return without_host(model)
 
 
-def _check_reference(reference: nn.Module, model: nn.Module, traits: Traits) -> None:
+def _check_reference(reference: object, model: nn.Module, traits: Traits) -> None:
     _runnable(reference, "the reference")
     if (reference is model and isinstance(model, QuantizedModel)) or state_of(reference) is not None:
         raise InputError(

@@ -92,7 +92,7 @@ def recommend(
             "fq.recommend prints commands, so it takes a transformers model's hub name or folder."
         )
     name = os.fspath(hub.at(model, revision))
-    adviser = _Adviser(name, consumer, machine, context, trust_remote_code)
+    adviser = _Recommender(name, consumer, machine, context, trust_remote_code)
     if measure and not adviser.generates and (data is None or held_out is None):
         raise InputError(
             "Only a language model writes its own data. To measure this one, give data and held-out data."
@@ -110,7 +110,7 @@ def recommend(
     return dataclasses.replace(found, choices=tuple(choices))
 
 
-class _Adviser:
+class _Recommender:
     def __init__(
         self, name: str, runtime: Runtime, hardware: Hardware, context: int, trust_remote_code: bool
     ) -> None:

@@ -24,6 +24,7 @@ from fxquant.data.preprocessing import AnyProcessor
 from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import ConfigError, DataError, InputError
 from fxquant.frontends import Model
+from fxquant.frontends.torch import budget
 from fxquant.ir.program import Event
 from fxquant.ir.runner import AfterPass, Context, run_passes
 from fxquant.libraries import peft
@@ -342,21 +343,22 @@ def quantize(
         preprocessor = preprocessor_for(model, processor, dtype=dtype, trust_remote_code=trust_remote_code)
         first, data = calibration_data(data, preprocessor, amount)
         example_inputs = first if example_inputs is None else example_inputs
-    prepared = prepare(
-        model,
-        config,
-        example_inputs,
-        processor=processor,
-        device=device,
-        pipeline=pipeline,
-        after_pass=after_pass,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        work_dir=work_dir,
-        distributed=distributed,
-        regions=regions,
-        adapters=adapters,
-    )
+    with budget.lifted_for(data):
+        prepared = prepare(
+            model,
+            config,
+            example_inputs,
+            processor=processor,
+            device=device,
+            pipeline=pipeline,
+            after_pass=after_pass,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            work_dir=work_dir,
+            distributed=distributed,
+            regions=regions,
+            adapters=adapters,
+        )
     if data is not None:
         _learn(prepared, data, amount, device)
     elif amount != Amount() and writes_own_text(prepared):

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.rounding import observed_params
-from fxquant.config.dtypes import Dtype
+from fxquant.config.dtypes import Dtype, ScaleType
 from fxquant.ir.layers import LARGEST_BIAS_CODE, layer_of, plan_of, weight_of
+from fxquant.ir.program import argument
 from fxquant.numerics.fitting import FakeQuantizer
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.tensor import QuantizedTensor
+
+# The least scale there is would lie beyond the shifts that fixed-point hardware has.
+_RANGE_OF_ZEROS = 2.0**-3
 
 
 def bias_rounding(
@@ -21,7 +25,9 @@ def bias_rounding(
     assert quantizer is not None
     scale = _accumulator_scale(layer, x, weight)
     if scale is None:
-        return FakeQuantizer(quantizer.grid, observed_params(bias, quantizer, layer_of(layer).name))
+        is_zero = quantizer.grid.scale_type is ScaleType.pof2 and not bias.is_meta and not bias.any()
+        spanned = bias + _RANGE_OF_ZEROS if is_zero else bias
+        return FakeQuantizer(quantizer.grid, observed_params(spanned, quantizer, layer_of(layer).name))
     if bool((bias.abs() / scale).max() > LARGEST_BIAS_CODE):
         return None
     return FakeQuantizer(
@@ -87,4 +93,9 @@ def _accumulator_scale(
     scale = weight.params.affine(weight.grid).scale.detach()
     if _is_per_output(layer, weight.grid):
         return input_scale * scale.flatten()
+    if layer_of(layer).kind == "conv_transpose" and (weight.grid.scope, weight.grid.axes) == (
+        "channel",
+        (1,),
+    ):
+        return input_scale * scale.flatten().repeat(argument(layer, "groups"))
     return input_scale * scale if weight.grid.scope == "tensor" else None

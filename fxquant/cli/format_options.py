@@ -56,7 +56,9 @@ format_options = options.grouped(
     click.option("--pack-method", type=click.Choice(["reorder", "order"]), help="Of its 4-bit codes."),
     click.option("--min-kv-scale", type=click.FloatRange(0), help="A floor for its KV cache's scales."),
     click.option(
-        "--opset", type=click.IntRange(1), help="Of an ONNX file.  [default: 21, or 20 for tensorrt]"
+        "--opset",
+        type=click.IntRange(1),
+        help="Of an ONNX file.  [default: 21; 20 for tensorrt; from 17 for npu]",
     ),
     click.option(
         "--input-shape",

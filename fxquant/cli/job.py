@@ -22,6 +22,7 @@ from fxquant.config.targets import get_target
 from fxquant.data import own_text
 from fxquant.data.dataloader import tracing_example
 from fxquant.data.preprocessing import Inputs
+from fxquant.frontends.torch.budget import lifted_for
 from fxquant.inspection import text
 from fxquant.ir.program import Program
 from fxquant.runs.workspace import Workspace
@@ -57,7 +58,8 @@ class Job:
             config, batches = budget.search(named, config, group_size, self.data, batches)
         if world.size > 1:
             config = fq.Config.from_json(world.agree(config.to_json()))
-        prepared = self._prepare(named.model, config, tracing_example(named.preprocessor, batches))
+        with lifted_for(batches):
+            prepared = self._prepare(named.model, config, tracing_example(named.preprocessor, batches))
         if batches or not prepared.uses_data:
             quantized = self._convert(prepared, answered(named, batches) if prepared.uses_data else [])
         elif named.traits.is_causal_lm:

@@ -42,6 +42,8 @@ def quality_rows(scores: Scores) -> list[Row]:
         ("embedding cosine, mean", 1, scores.mean_cosine, 4),
         ("embedding cosine, worst", 1, scores.worst_cosine, 4),
         ("output SQNR, dB", math.inf, scores.sqnr_db, 1),
+        ("pairs in order, %", 100, percent(scores.order_agreement), 1),
+        ("entities alike, F1", 1, scores.entity_f1, 3),
         ("words unlike float, %", 0, percent(scores.word_error_rate), 1),
     )
     return [

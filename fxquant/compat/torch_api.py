@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
@@ -58,6 +59,13 @@ def returns_view(target: object) -> bool:
     return any(result.alias_info for result in getattr(schema_of(target), "returns", ()))
 
 
+def quantized_decomposed() -> Any:
+    """The operators in which PT2E writes a quantized graph. Importing their module defines them."""
+    import torch.ao.quantization.fx._decomposed
+
+    return torch.ops.quantized_decomposed
+
+
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 
 # Kernels
@@ -79,6 +87,13 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 # Contexts in which a subclass's tensor is a plain one, and in which a tracer makes no fake tensors.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 real_tensors = _disable_current_modes
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Operators compute real values meanwhile, and torch.export records none of them."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def write_count(tensor: Tensor) -> int:
@@ -196,6 +211,20 @@ def without_solving_guards() -> contextlib.AbstractContextManager[None]:
     from torch.fx.experimental.symbolic_shapes import DimConstraints
 
     return _setting(DimConstraints, "solve", lambda self: None)
+
+
+def watching_formulas(watch: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """`watch` sees each sympy formula that tracing tries to decide, which is where its time on sizes goes."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    decide = ShapeEnv._maybe_evaluate_static
+
+    @functools.wraps(decide)
+    def watched(self: Any, formula: Any, *args: Any, **kwargs: Any) -> Any:
+        watch(formula)
+        return decide(self, formula, *args, **kwargs)
+
+    return _setting(ShapeEnv, "_maybe_evaluate_static", watched)
 
 
 def fake_tensors() -> contextlib.AbstractContextManager[object]:

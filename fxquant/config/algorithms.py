@@ -154,6 +154,15 @@ class EqualizationConfig(ScalingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BalanceConfig(AlgoConfig):
+    """Scales all of a network's channels at once, so that tensors with one scale each lose the least to rounding."""
+
+    is_rewrite = True
+
+    name: str = "balance"
+
+
+@dataclass(frozen=True, kw_only=True)
 class RotationConfig(AlgoConfig):
     """Multiplies activations and weights by orthogonal matrices, which spreads outliers. It needs no data."""
 
@@ -329,6 +338,7 @@ ALGORITHMS: dict[str, type[AlgoConfig]] = {
     "awq": AWQConfig,
     "rotation": RotationConfig,
     "cle": EqualizationConfig,
+    "balance": BalanceConfig,
     "bias_correction": BiasCorrectionConfig,
     "range_search": RangeSearchConfig,
     "gptq": GPTQConfig,

@@ -53,6 +53,8 @@ class Config(Settings):
         self._choice("target", [None, *target_names()])
         if self.mix is not None:
             self._choice("mix", [None, *get_target(self.target).mixes])
+        if get_target(self.target).is_integer_accelerator:
+            self._set("all_operators", True)
         if self.all_operators and self.quant_mode is QuantizationMode.eager_mode:
             raise self._refuse("all_operators", "eager mode sees only the layers. Use graph mode.")
         if self.all_operators and not self.runs_online_ops:

@@ -19,6 +19,8 @@ Algorithms = str | AlgoConfig | Sequence[str | AlgoConfig | Mapping[str, object]
 
 _INT8_ROWS = specs.per_channel(Dtype.int8)
 _UINT8 = QuantizationSpec(Dtype.uint8)
+_FIXED_POINT = QuantizationSpec(Dtype.int8, scale_type=ScaleType.pof2)
+_BFLOAT16 = QuantizationSpec(Dtype.bfloat16)
 _Q8_0 = specs.per_group(Dtype.int8, 32, scale_type=ScaleType.float16)
 _IQ4_NL = specs.per_group(Dtype.iq4, 32, scale_type=ScaleType.float16, signed_scale=True)
 
@@ -52,6 +54,8 @@ class _Preset(NamedTuple):
     reduce_range_for_onnx: bool = False
     head: QuantizationSpec | None = None  # where it differs from `tables`
     mix: str | None = None
+    bias: QuantizationSpec | None = None
+    all_operators: bool = False
 
 
 def _block(element: Dtype) -> _Preset:
@@ -69,6 +73,9 @@ def _small_gguf(weight: QuantizationSpec, mix: str | None = None) -> _Preset:
 
 _PRESETS = {
     "w8a8": _Preset(_INT8_ROWS, _UINT8, has_integer_convolutions=True, reduce_range_for_onnx=True),
+    "xint8": _Preset(_FIXED_POINT, _FIXED_POINT, _FIXED_POINT, bias=_FIXED_POINT, all_operators=True),
+    "a16w8": _Preset(_INT8_ROWS, QuantizationSpec(Dtype.uint16), all_operators=True),
+    "bf16": _Preset(_BFLOAT16, _BFLOAT16, _BFLOAT16, bias=_BFLOAT16),
     "w8a8-dynamic": _Preset(_INT8_ROWS, specs.per_token(Dtype.int8), reduce_range_for_onnx=True),
     "w8a16": _Preset(_INT8_ROWS),
     "w4a16": _Preset(_grouped(Dtype.uint4)),
@@ -157,6 +164,8 @@ def preset(
         ConfigError: The name or an option is unknown, or they contradict each other.
     """
     config = _base(name)
+    if eager:  # it sees only the layers
+        config = dataclasses.replace(config, all_operators=False)
     if target is not None and config.target not in (None, target):
         raise ConfigError(f"The preset {name!r} is for the target {config.target!r}, not {target!r}.")
     weight = config.global_quant_config.weight
@@ -239,13 +248,14 @@ def _base(name: str) -> Config:
     tables, head = (QuantizationConfig(weight=spec) for spec in (own.tables, own.head or own.tables))
     convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d) if own.has_integer_convolutions else ()
     return Config(
-        QuantizationConfig(input_tensors=own.inputs, weight=own.weight),
+        QuantizationConfig(input_tensors=own.inputs, weight=own.weight, bias=own.bias),
         layer_type_quant_config=dict.fromkeys(convolutions, _INTEGER_CONVOLUTION),
         role_quant_config={**floats, Role.embedding: tables, Role.head: head, Role.trunk: head},
         algo_config="auto",
         target=own.target,
         reduce_range_for_onnx=own.reduce_range_for_onnx,
         mix=own.mix,
+        all_operators=own.all_operators,
     )
 
 

@@ -48,6 +48,8 @@ class Target:
     sums_int8_exactly: ClassVar[bool] = False
     # Whether it fuses a convolution with the addition after it only if that one's other operand is quantized.
     quantizes_skips: ClassVar[bool] = False
+    # Whether it hands each float operator to another processor. Its configs then have `all_operators`.
+    is_integer_accelerator: ClassVar[bool] = False
 
     # An export is one file with this suffix, or else a folder whose `main_file` refers to the rest.
     suffix: ClassVar[str | None] = None
@@ -169,6 +171,7 @@ _BUILT_IN = {
     "gpu": "fxquant.backends.gpu:GpuTarget",
     "onnx": "fxquant.backends.onnx:OnnxTarget",
     "tensorrt": "fxquant.backends.onnx.tensorrt:TensorRtTarget",
+    "npu": "fxquant.backends.onnx.npu:NpuTarget",
     "gguf": "fxquant.backends.gguf:GgufTarget",
     "compressed-tensors": "fxquant.backends.compressed_tensors:CompressedTensorsTarget",
     "quark": "fxquant.backends.quark:QuarkTarget",

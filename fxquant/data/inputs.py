@@ -29,6 +29,8 @@ def form_of(item: object, traits: Traits, modality: Modality | None, *, is_sampl
     """With `is_sample`, it comes from where single samples are usual, so even a plain module's may lack its axis."""
     if media.is_recording(item) and (modality == "sound" or "audio" in traits.media):
         return "raw"
+    if modality is None and dataclasses.is_dataclass(item) and holds_arrays(item):
+        return "batch"
     name, lead = _lead(item, traits, modality)
     # A plain module may take any value among its arguments, such as a string or a list of sizes.
     if modality is None and not media.is_array(lead) and isinstance(item, (Mapping, list, tuple)):

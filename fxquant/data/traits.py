@@ -94,6 +94,10 @@ class Traits:
         return self.is_seq2seq or self.is_ctc
 
     @property
+    def tags_tokens(self) -> bool:
+        return self.is_transformers and self.class_name.endswith("ForTokenClassification")
+
+    @property
     def reads_pairs(self) -> bool:
         """Whether it tells two texts in one sample apart."""
         names = (self.class_name, *(type(module).__name__ for module in self.model.modules()))

@@ -47,13 +47,18 @@ def timings(model: nn.Module, reference: nn.Module, batch: Inputs) -> list[Timin
         seconds = timed(lambda of: answer(of, batch, max_new_tokens=count, min_new_tokens=count))
         return [Timing("answer", count, *seconds)]
     if not traits.is_causal_lm:
-        return [Timing("forward", 0, *timed(lambda of: of(**batch)))]
+        return [forward_timing(model, reference, batch)]
     prompt, start = batch["input_ids"][:1, :_PROMPT_TOKENS], batch["input_ids"][:1, :1]
     count = min(_NEW_TOKENS, prompt.shape[1] - 1)
     settings = {"attention_mask": torch.ones_like(start), "max_new_tokens": count, "min_new_tokens": count}
     prefill = timed(lambda of: of(prompt, logits_to_keep=1))
     decode = timed(lambda of: of.generate(start, do_sample=False, pad_token_id=0, **settings))
     return [Timing("prefill", prompt.shape[1], *prefill), Timing("decode", count, *decode)]
+
+
+@torch.no_grad()
+def forward_timing(model: nn.Module, reference: nn.Module, batch: Inputs) -> Timing:
+    return Timing("forward", 0, *_least_seconds(reference, model, lambda of: of(**batch)))
 
 
 def _least_seconds(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import UserDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from fxquant.data.batches import Batch
 from fxquant.data.traits import Traits
 from fxquant.errors import DataError, InputError
 from fxquant.evaluation import metrics
+from fxquant.evaluation.decisions import Entities, Orders
 from fxquant.evaluation.outputs import Output, main_output, on_device_of
 from fxquant.models import calls, hugging_face
 from fxquant.models.float_model import evaluating
@@ -43,11 +44,14 @@ class Scores:
     worst_cosine: float | None = None
     sqnr_db: float | None = None
     word_error_rate: float | None = None  # of the model's greedy answers against the reference's, as a share
+    order_agreement: float | None = None  # the share of a reranker's pairs of texts that both order alike
+    entity_f1: float | None = None  # of a token classifier's spans, against the reference's
+    may_be_values: bool = False  # only their shape says that the outputs are logits
 
     @property
     def verdict(self) -> verdicts.Verdict | None:
         """Whether the loss is "negligible", "noticeable" or "severe". None without a reference."""
-        return verdicts.verdict_of(self.kl_divergence, verdicts.error_at(self.sqnr_db))
+        return verdicts.verdict_of(self.kl_divergence, verdicts.error_at(self.sqnr_db), self.may_be_values)
 
 
 def check_comparable(traits: Traits, reference: Traits) -> None:
@@ -98,6 +102,9 @@ class _Scorer:
         self.cosines: list[float] = []
         self.answers: list[str] = []
         self.reference_answers: list[str] = []
+        self.may_be_values = False
+        self.orders = Orders()
+        self.entities = Entities(traits.config.id2label if traits.tags_tokens else {})
 
     def add(self, batch: Batch) -> None:
         args, named = self._arguments(batch)
@@ -118,7 +125,12 @@ class _Scorer:
         if self.traits.takes_mapping and args and isinstance(args[0], Mapping):
             named = dict(args[0])
         mask = named.get("decoder_attention_mask" if self.traits.is_seq2seq else "attention_mask")
-        self._add_outputs(ours, output, mask.to(ours.device).bool() if isinstance(mask, Tensor) else None)
+        real = mask.to(ours.device).bool() if isinstance(mask, Tensor) else None
+        self._add_outputs(ours, output, real)
+        if self.traits.tags_tokens and ours.dim() == 3:
+            self.entities.add(ours, output.values, real)
+        elif self.traits.reads_pairs and ours.numel() == len(ours):
+            self.orders.add(ours, output.values, named.get("input_ids"), real)
         if self.traits.answers_in_words:
             self.answers += self._words(self.model, ours, named)
             self.reference_answers += self._words(self.reference, output.values, named)
@@ -127,7 +139,8 @@ class _Scorer:
         """A transformers model gets them all by name, with no labels, and with tokens for its decoder."""
         args, named = calls.split_batch(batch)
         args = tuple(dict(x) if isinstance(x, UserDict) else x for x in args)  # a copy must reach its tensors
-        if not any(isinstance(leaf, Tensor) and leaf.numel() for leaf in tree_leaves((args, named))):
+        fields = [vars(x) if is_dataclass(x) else x for x in args]
+        if not any(isinstance(leaf, Tensor) and leaf.numel() for leaf in tree_leaves((fields, named))):
             raise DataError("it holds no tensor with values. Pass the model's inputs, or plain strings.")
         if not self.traits.is_transformers:
             return args, named
@@ -172,6 +185,7 @@ class _Scorer:
         self.noise += noise
         self.values += theirs.numel()
         if output.is_logits:
+            self.may_be_values |= output.name is None
             self.predictions += theirs.shape[:-1].numel()
             self._add_choices(ours, theirs)
 
@@ -204,7 +218,8 @@ class _Scorer:
             figures["sqnr_db"] = metrics.decibels(self.signal, self.noise)
         if self.answers:
             figures["word_error_rate"] = metrics.word_error_rate(self.answers, self.reference_answers)
-        return Scores(count, **figures)
+        figures |= self.orders.figures() | self.entities.figures()
+        return Scores(count, **figures, may_be_values=self.may_be_values)
 
 
 def _checked(theirs: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 
 from fxquant import libraries
 from fxquant.errors import CaptureError
-from fxquant.frontends.torch import carrying, diffusion, general, parts, tracing
+from fxquant.frontends.torch import budget, carrying, diffusion, general, parts, tracing
 from fxquant.frontends.torch.recorded import Call
 from fxquant.ir.originals import Originals
-from fxquant.ir.program import Program
+from fxquant.ir.program import Event, Program
 from fxquant.ir.runner import announce
 from fxquant.libraries.diffusers import Diffusers
 from fxquant.models import calls, hugging_face, module_state
@@ -71,7 +71,10 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
                 named = calls.name_arguments(calls.positional_names(model, len(args)), args, kwargs)
                 args, kwargs = (), hugging_face.with_decoder_ids(model, named)
             trace = diffusion.capture_diffusers if Diffusers().owns(model) else general.capture_module
-            program = trace(model, args, dict(kwargs))
+            with budget.limited((args, dict(kwargs))) as spending:
+                program = trace(model, args, dict(kwargs))
+            if spending.is_spent and any(event.outcome == "fallback" for event in program.events):
+                program.events.insert(0, Event("capture", "fallback", "the model", budget.ADVICE))
     program.metadata = libraries.describe(model, program.metadata)
     if not any(program_modules(model)):
         program.originals = Originals.of(model, {name for x in program.origins.values() for name in x.names})

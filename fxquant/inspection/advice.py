@@ -107,7 +107,7 @@ class _Adviser:
     def __init__(self, situation: Situation, run_seconds: float) -> None:
         self.situation, self.run_seconds = situation, run_seconds
         self.request = commands.request_for(situation.config) if situation.config else None
-        quantized = [layer for layer in situation.summary.layers if layer.weight != "float"]
+        quantized = [layer for layer in situation.summary.layers if layer.weight not in ("float", "-")]
         formats = {layer.weight for layer in quantized}
         usual = max(sorted(formats), key=lambda own: sum(x.weight == own for x in quantized), default="")
         # Those that the scheme's own rule decides, without the embedding and the head.

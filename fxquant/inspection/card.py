@@ -25,6 +25,8 @@ _SCORES = {
     "mean_cosine": "Mean cosine with the float model's embeddings: {:.4f}",
     "worst_cosine": "Worst cosine: {:.4f}",
     "sqnr_db": "SQNR against the float model: {:.1f} dB",
+    "order_agreement": "Pairs of texts in the float model's order: {:.1%}",
+    "entity_f1": "F1 of the entities, against the float model's: {:.3f}",
     "word_error_rate": "Word error rate against the float model's answers: {:.1%}",
 }
 

@@ -57,7 +57,8 @@ class Request:
         ]
         stem = re.sub(r"[^\w.-]", "_", re.split(r"[/\\]", model.rstrip("/\\"))[-1].partition("@")[0])
         name = f"{stem.strip('.-') or 'model'}-{self.scheme.removeprefix(f'{target.name}-')}{suffix}"
-        return shlex.join([*words, *others, "-o", f"{name}{target.suffix}" if is_file else name])
+        ending = target.suffix if is_file else f"-{target.name}" if target.is_format else ""
+        return shlex.join([*words, *others, "-o", f"{name}{ending}"])
 
 
 def _no_option(model: str) -> str:

@@ -95,7 +95,7 @@ def _forecast_regions(
     model: nn.Module, config: Config, example: object, tokens: int, failure: CaptureError | None = None
 ) -> Forecast:
     def split(variant: Config) -> PreparedRegions:
-        steps = Pipeline((*canonicalizing(), *planning(variant)), ())
+        steps = Pipeline((*canonicalizing(variant), *planning(variant)), ())
         return prepare_regions(ModelSource(model), example, variant, steps, Run(), None, failure)
 
     prepared, refusals = _despite_refusals(split, config)

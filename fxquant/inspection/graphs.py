@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fxquant.compat.torch_api import operator_name
 from fxquant.inspection import text
 from fxquant.inspection.writing import write_text
 from fxquant.ir import ops
 from fxquant.ir.annotations import module_of
-from fxquant.ir.layers import LAYER
+from fxquant.ir.layers import LAYER, grid_of, params_of
+from fxquant.ir.observer import Watcher
 from fxquant.ir.program import Program
 from fxquant.ir.signature import TensorType
 from fxquant.ir.types import SAMPLES, shape_of
@@ -49,10 +52,11 @@ class Node:
     role: str  # a key of _STYLES
     module: str
     layer: str | None
+    detail: str = ""  # a quantizer's scale and zero point, or what a native call holds
 
     def __str__(self) -> str:
         call = f"{self.operator}({self.arguments})" if self.arguments else self.operator
-        place = self.layer or self.module
+        place = "; ".join(filter(None, (self.layer or self.module, self.detail)))
         return text.printable(
             f"{self.name}{f': {self.type}' if self.type else ''} = {call}{f'  # {place}' if place else ''}"
         )
@@ -78,17 +82,37 @@ def _role(node: fx.Node) -> str:
     return {"get_attr": "weight", "call_module": "observer"}.get(node.op, "port")
 
 
-def _node(node: fx.Node) -> Node:
+def _span(values: Tensor) -> str:
+    low, high = (f"{float(bound):.6g}" for bound in torch.aminmax(values.detach().float()))
+    return low if low == high else f"{low} to {high}"
+
+
+def _detail(program: Program, node: fx.Node) -> str:
+    if node.op == "call_module":
+        module = program.modules[str(node.target)]
+        return getattr(module, "contents", "") or module.extra_repr()
+    if node.target not in (ops.quantize, ops.dequantize, ops.dequantize_weight):
+        return ""
+    params = params_of(program, node)
+    if params.scale is None or params.scale.is_meta or not params.scale.numel():
+        return ""
+    affine = params.affine(grid_of(node))._asdict()
+    return ", ".join(f"{name.replace('_', ' ')} {_span(x)}" for name, x in affine.items() if x is not None)
+
+
+def _node(program: Program, node: fx.Node) -> Node:
+    is_native = node.op == "call_module" and not isinstance(program.modules[str(node.target)], Watcher)
     arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     return Node(
         node.name,
-        operator_of(node),
+        "native" if is_native else operator_of(node),
         ", ".join(arguments),
         tuple(source.name for source in node.all_input_nodes),
         type_of(node),
-        _role(node),
+        "layer" if is_native else _role(node),
         module_of(node),
         getattr(LAYER.get(node), "name", None),
+        _detail(program, node),
     )
 
 
@@ -100,7 +124,7 @@ class GraphView:
 
     @staticmethod
     def of(program: Program) -> GraphView:
-        return GraphView(tuple(map(_node, program.graph.nodes)))
+        return GraphView(tuple(_node(program, node) for node in program.graph.nodes))
 
     def under(self, module: str) -> GraphView:
         """Picks out one module's part.
@@ -156,7 +180,8 @@ class GraphView:
         ]
         for node in self.nodes:
             title = node.name if node.role in ("weight", "port") else node.operator
-            label = "\\n".join(_escaped(line) for line in (title, node.layer, node.type) if line)
+            detail = textwrap.shorten(node.detail, 60, placeholder=" ...")
+            label = "\\n".join(_escaped(line) for line in (title, node.layer, node.type, detail) if line)
             lines.append(f'  "{_escaped(node.name)}" [label="{label}", {_STYLES[node.role]}];')
         lines += [f'  "{_escaped(source)}" -> "{_escaped(user)}";' for source, user in self._edges()]
         return write_text(path, "\n".join([*lines, "}", ""]))

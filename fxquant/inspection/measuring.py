@@ -26,7 +26,7 @@ from fxquant.errors import FxQuantError, first_line
 from fxquant.inspection import spread
 from fxquant.inspection.pairs import Batch, Pair, Part, PartCall
 from fxquant.inspection.summary import LayerSummary
-from fxquant.numerics.verdicts import VERDICTS, Verdict, verdict_of
+from fxquant.numerics.verdicts import Verdict, verdict_of
 from fxquant.runs.progress import progress
 
 BROKEN = 1e30  # stands for an error that is NaN or infinite, as it sorts and is valid JSON
@@ -51,9 +51,10 @@ class Comparison:
     def verdict_after(self, gain: float) -> Verdict:
         """Once that share of the divergence is removed. Where the outputs' kind is a guess, the worse one."""
         error = self.output_error * (1 - gain) ** 0.5
-        by_kl = verdict_of(None if self.kl is None else self.kl * (1 - gain), error)
-        by_error = verdict_of(None, error) if self.may_be_values else by_kl
-        return max(by_kl or "severe", by_error or "severe", key=VERDICTS.index)
+        return (
+            verdict_of(None if self.kl is None else self.kl * (1 - gain), error, self.may_be_values)
+            or "severe"
+        )
 
 
 @dataclass
@@ -176,6 +177,8 @@ class Measurement(Generic[Batch]):
         tally.inputs.add(x, grid, params)
         if part.kind != "matmul":  # whose last axis may run over tokens
             peaks = spread.channel_peaks(x, part.channel_axis)
+            if tally.peaks is not None and tally.peaks.shape != peaks.shape:  # so may an operator's
+                tally.peaks = None
             tally.peaks = peaks if tally.peaks is None else torch.maximum(peaks, tally.peaks)
 
     def _effect(self, part: Part) -> float:

@@ -6,6 +6,7 @@ import warnings
 
 from torch import fx
 
+from fxquant.analysis.operators import operator_names
 from fxquant.config.model import Config
 from fxquant.errors import ConfigError, FxQuantWarning, InputError
 from fxquant.inspection import text
@@ -14,14 +15,19 @@ from fxquant.inspection.mixing import annotated
 from fxquant.inspection.unrecorded import recover_transforms
 from fxquant.ir.layers import kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.program import Program
-from fxquant.ir.transforms import Rotations
+from fxquant.ir.transforms import Balancing, Rotations
 from fxquant.ir.types import infer_types, sample_shape
-from fxquant.passes import rescale, rotate
+from fxquant.passes import balance, rescale, rotate
 from fxquant.recipes.pipeline import canonical
 
 
-def reference_program(model: object, example: object, decoded: Program) -> tuple[Program, list[str]]:
-    """The program, and any caveats. `decoded` is the frozen one with its weights unpacked."""
+def reference_program(
+    model: object, example: object, decoded: Program
+) -> tuple[Program, dict[fx.Node, str], list[str]]:
+    """The program, the names by which rules know its operators, and any caveats.
+
+    `decoded` is the frozen one with its weights unpacked.
+    """
     try:
         config = Config.from_dict(decoded.metadata.config or {})
         with warnings.catch_warnings():  # the user saw these when quantizing
@@ -33,11 +39,13 @@ def reference_program(model: object, example: object, decoded: Program) -> tuple
         raise InputError(
             f"The model's config does not fit the reference. {error} Pass the float model that it came from."
         ) from error
-    layers = paired_layers(reference, decoded)
+    layers, names = paired_layers(reference, decoded), operator_names(reference)
     notes = recover_transforms(reference, decoded, layers, config) if decoded.transforms is None else []
     for transform in decoded.transforms or ():
         if isinstance(transform, Rotations):
             missing = rotate.replay(reference, transform)
+        elif isinstance(transform, Balancing):
+            missing = balance.replay(reference, transform)
         else:
             missing = rescale.replay(reference, transform)
         infer_types(reference)
@@ -46,9 +54,7 @@ def reference_program(model: object, example: object, decoded: Program) -> tuple
                 f"The reference could not be rewritten as the model was at {text.folded(missing)}, so the errors "
                 "of the layers around that are overstated."
             )
-    if config.all_operators:
-        notes.append("Operators other than layers count in the totals, but have no rows.")
-    return reference, notes
+    return reference, names, notes
 
 
 def _check_inputs(reference: Program, frozen: Program) -> None:

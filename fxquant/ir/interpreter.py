@@ -92,6 +92,11 @@ class Interpreter:
             return self.program.modules[node.target](*args)
         if node.target is aten.linear.default:
             return products.linear(*args, **kwargs)
+        if node.target is aten.max_pool2d.default and not args[0].is_floating_point():
+            args = (
+                args[0].contiguous(),
+                *args[1:],
+            )  # with channels last, it counts pixels in the codes' type
         return REFERENCE.get(node.target, node.target)(*args, **kwargs)
 
     def value_of(self, node: fx.Node, values: Values, visit: Visit | None = None) -> Any:
@@ -200,8 +205,11 @@ def relative_error(actual: Sequence[object], expected: Sequence[object]) -> floa
         if not isinstance(got, Tensor) or got.shape != want.shape:
             return float("inf")
         got, want = got.detach().cpu().double(), want.detach().cpu().double()
-        finite = want.isfinite()
-        if not torch.equal(got.isfinite(), finite):
-            return float("inf")
-        worst = max(worst, float((got - want)[finite].norm() / want[finite].norm().clamp(min=1e-30)))
+        error = (got - want).norm() / want.norm().clamp(min=1e-30)
+        if not error.isfinite():
+            finite = want.isfinite()
+            if not torch.equal(got.isfinite(), finite):
+                return float("inf")
+            error = (got - want)[finite].norm() / want[finite].norm().clamp(min=1e-30)
+        worst = max(worst, float(error))
     return worst

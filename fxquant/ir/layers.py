@@ -83,6 +83,8 @@ SCALE_GROUP = Annotation[str]("scale_group")  # equal for the layers that share 
 # The weights of the scale group, if some of its layers are in other programs.
 FUSED_WITH = Annotation[Sequence[Tensor]]("fused_with")
 OPERANDS = Annotation[Quantizer]("operands")  # for the constants of an operator in a fully integer graph
+# Of an operator that a rule names: how its result is rounded, if at all. Its readers take that as it is.
+RESULT = Annotation[Quantizer | None]("result")
 
 
 def layer_of(node: fx.Node) -> Layer:

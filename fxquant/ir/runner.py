@@ -19,7 +19,7 @@ from fxquant.ir.batching import rows_in
 from fxquant.ir.program import Event, Outcome, Program
 from fxquant.ir.rounding_noise import drift
 from fxquant.ir.table import LayerTable
-from fxquant.ir.types import SAMPLES, infer_types
+from fxquant.ir.types import NODE_NOTE, SAMPLES, infer_types
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs import memory
 from fxquant.runs.distributed import World
@@ -224,7 +224,7 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
     before = program.copy() if can_run else None
     solved = {name: (program.weights[name], codes) for name, codes in program.solved.items()}
     unedited = None if is_built_in(step) else before or program.copy()
-    step.run(program, context)
+    _run_naming_faults(program, step, context)
     _verify(program, step, types)
     if unedited is not None and (
         _has_new_weights(program, unedited)
@@ -240,6 +240,19 @@ def _run_checked(program: Program, step: Pass, context: Context) -> None:
         step.record(
             program, "fallback", "the whole pass", f"undone: it moved the float outputs by {error:.2g}"
         )
+
+
+def _run_naming_faults(program: Program, step: Pass, context: Context) -> None:
+    """A node is typed as soon as a rule makes it, so a user's pass may fail on that within `run`."""
+    try:
+        step.run(program, context)
+    except Exception as error:
+        places = [note for note in getattr(error, "__notes__", ()) if note.startswith(NODE_NOTE)]
+        if is_built_in(step) or not places:
+            raise
+        raise PassError(
+            f"The pass {step.name!r} built a broken node: {first_line(error)} {places[0]}"
+        ) from error
 
 
 def _has_new_weights(program: Program, before: Program) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.config.fields import class_name
+from fxquant.config.spec import QuantizationSpec
 from fxquant.ir.layers import Kind, Layer, LayerPlan, Quantizer
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Event, Program
@@ -90,7 +91,12 @@ class LayerTable:
     weights: dict[str, Tensor] = field(default_factory=dict)
     signature: Signature | None = None  # of a model that is one graph
 
+    operators: list[str] = field(default_factory=list)  # the names of those between the layers
+
     # Planning fills these in.
+    results: dict[str, QuantizationSpec | None] = field(
+        default_factory=dict
+    )  # of the operators that rules name
     group_size: int | None = None  # what "auto" stands for
     events: list[Event] = field(default_factory=list)
 

@@ -34,4 +34,11 @@ class Rescalings:
     scales: Mapping[str, Tensor]
 
 
-Transform = Rotations | Rescalings
+@dataclass(frozen=True, eq=False)
+class Balancing:
+    """The float32 vectors that multiply layers' channels, under a layer's name with ".input" or ".output"."""
+
+    scales: Mapping[str, Tensor]
+
+
+Transform = Rotations | Rescalings | Balancing

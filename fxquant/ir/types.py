@@ -26,6 +26,7 @@ Sample = Any
 SAMPLES = Annotation[tuple[Sample, ...]]("samples")
 
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+NODE_NOTE = "in %"  # how the note starts that names the node at which typing failed
 _results: dict[object, Sample] = {}
 _MOST_RESULTS = 50_000
 

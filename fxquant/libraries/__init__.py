@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from fxquant.config.fields import JsonObject
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.libraries.base import Library
@@ -38,11 +39,17 @@ def describe(model: nn.Module, metadata: Metadata) -> Metadata:
 
 def built_from(program: Program) -> nn.Module:
     """The program's float model on the meta device. Raises where its class is no library's own."""
-    metadata = program.metadata
-    name = metadata.library or (metadata.hf_class and Transformers.name)
-    library = next((library for library in _LIBRARIES if library.name == name), _PLAIN)
     with _at_most_modules(_SPARE_MODULES + 2 * len(program.module_classes)):
-        return library.build(program)
+        return _library_in(program.metadata).build(program)
+
+
+def published_config(program: Program) -> JsonObject:
+    return _library_in(program.metadata).published_config(program)
+
+
+def _library_in(metadata: Metadata) -> Library:
+    name = metadata.library or (metadata.hf_class and Transformers.name)
+    return next((library for library in _LIBRARIES if library.name == name), _PLAIN)
 
 
 @contextlib.contextmanager

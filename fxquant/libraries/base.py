@@ -59,6 +59,10 @@ class Library:
         """The side files, by their relative paths, that the model holds itself, such as its tokenizer's."""
         return {}
 
+    def published_config(self, program: Program) -> JsonObject:
+        """The config.json that tells an exported file's user how to prepare its inputs and name its classes."""
+        return {}
+
     def build(self, program: Program) -> nn.Module:
         """The float model on the meta device. The program may be a stranger's, so only the library's own code runs."""
         raise TypeError("its class is no library's own")

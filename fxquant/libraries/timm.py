@@ -72,6 +72,17 @@ class Timm(Library):
         except TypeError:  # an argument is a class or a function
             return None
 
+    def published_config(self, program: Program) -> JsonObject:
+        blueprint = program.metadata.blueprint or {}
+        described = blueprint.get("pretrained_cfg", {})
+        classes = {key: described[key] for key in ("num_classes", "label_names") if key in described}
+        classes |= {key: x for key, x in blueprint.get("arguments", {}).items() if key == "num_classes"}
+        return blueprint and {
+            "architecture": blueprint["architecture"],
+            **classes,
+            "pretrained_cfg": described,
+        }
+
     def build(self, program: Program) -> nn.Module:
         import timm
 

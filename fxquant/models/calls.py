@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -18,6 +19,7 @@ from fxquant.models import diffusion_calls, fills, gradients, hugging_face, kv_s
 Run = Callable[[Sequence[Tensor]], Sequence[object]]
 
 _WAY_OUT = "Leave it out, capture with an example that has it, or use QuantizationMode.eager_mode."
+ONE_ARGUMENT = "A dict or a named tuple that is one argument goes into a tuple, as in (batch,)."
 _UNSET_BY_NONE = {*hugging_face.OUTPUT_OPTIONS, "use_cache"}
 
 
@@ -35,6 +37,8 @@ def split_batch(batch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return tuple(map(tensor, batch)), {}
     if isinstance(batch, Mapping):
         return (), {name: tensor(value) for name, value in batch.items()}
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return (batch,), {}
     hint = " Tokenize text first." if isinstance(batch, str) else ""
     raise DataError(
         f"A batch must be a tensor, a tuple of arguments or a mapping of keywords, not {type(batch).__name__}.{hint}"
@@ -47,7 +51,7 @@ def name_arguments(
     if len(args) > len(positional):
         raise InputError(
             f"Got {len(args)} positional arguments, but the model takes {len(positional)}. "
-            "If a batch holds labels too, pass only its inputs."
+            f"If a batch holds labels too, pass only its inputs. {ONE_ARGUMENT}"
         )
     named = dict(zip(positional, args, strict=False))
     if repeated := named.keys() & kwargs.keys():

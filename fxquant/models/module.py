@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -16,11 +17,13 @@ from fxquant.errors import FxQuantError, InputError, RunError, first_line, warn
 from fxquant.ir import pickling, placement  # noqa: F401 (pickling makes programs picklable)
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
+from fxquant.ir.standard_ops import standard_program
 from fxquant.models import calls, hugging_face, module_state, padding
 from fxquant.models.frozen_source import FrozenSource
 from fxquant.models.quantized import QuantizedModel
 
 RUN = "_fxquant_run"  # the attribute of a module that runs a program without having it as a child
+KEEPS_OUR_OPERATORS = ContextVar("keeps_our_operators", default=False)  # while fxquant itself traces a model
 
 
 @torch_api.at_trace_time
@@ -32,6 +35,35 @@ def _warn_of_simulation() -> None:
             "torch.compile's default backend only simulates a converted model, and is slower than the float one. "
             "Call fq.lower(quantized) for real kernels, or pass backend='fxquant'."
         )
+
+
+@torch_api.constant_to_dynamo
+def _wants_standard_operators() -> bool:
+    return not KEEPS_OUR_OPERATORS.get()
+
+
+def _standard_graph(run: ProgramModule) -> Callable[..., Sequence[Any]]:
+    """Dynamo can build no module, but it finds one that was put in place while it traced."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _standard_module(run).forward
+    _keep_standard_module(run)
+    return run.standard_module.forward
+
+
+@torch_api.constant_to_dynamo
+def _keep_standard_module(run: ProgramModule) -> None:
+    vars(run)["standard_module"] = _standard_module(run)
+
+
+def _standard_module(run: ProgramModule) -> nn.Module:
+    with torch_api.outside_tracing():
+        module = standard_program(run.program).to_graph_module()
+        # Export takes a plain tensor for a constant, and would look for a parameter in the model.
+        vars(module).update(
+            {name: weight.detach() for name, weight in module.named_parameters(recurse=False)}
+        )
+        module._parameters.clear()
+        return module
 
 
 class ProgramModule(QuantizedModel):
@@ -55,6 +87,11 @@ class ProgramModule(QuantizedModel):
     def device(self) -> torch.device:
         return self.program.device if self.source is None else self.source.device
 
+    @functools.cached_property
+    def standard_module(self) -> nn.Module:
+        """The graph for a strict torch.export."""
+        return _standard_module(self)
+
     def forward(self, *args: object, **kwargs: object) -> Any:
         if self._is_idle_mask(kwargs.get("attention_mask")):
             del kwargs["attention_mask"]
@@ -67,6 +104,8 @@ class ProgramModule(QuantizedModel):
         return self.program.metadata.hf_class is not None and bool(mask.eq(1).all())
 
     def run_graph(self, inputs: Sequence[Tensor]) -> Sequence[Any]:
+        if self.source is None and torch.compiler.is_exporting() and _wants_standard_operators():
+            return _standard_graph(self)(*inputs)
         if not torch.compiler.is_dynamo_compiling():
             inputs = placement.inputs_on(inputs, self.device)
         elif self.source is None:

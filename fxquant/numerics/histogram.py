@@ -22,7 +22,7 @@ class Histogram:
         self.counts = torch.zeros(_BINS, dtype=torch.int64)
 
     def add(self, values: Tensor) -> None:
-        bins = (values.contiguous().view(torch.int32) >> 16) & (_BINS - 1)
+        bins = (values.contiguous().view(torch.int32) >> 16).bitwise_and_(_BINS - 1)
         self.counts += torch.bincount(bins, minlength=_BINS).cpu()
 
     def magnitudes(self) -> Histogram:

@@ -18,8 +18,12 @@ _MEANINGS: dict[Verdict, str] = {
 }
 
 
-def verdict_of(kl: float | None, error: float | None) -> Verdict | None:
-    """By the KL divergence where the outputs are scores, and else by their relative error."""
+def verdict_of(kl: float | None, error: float | None, may_be_values: bool = False) -> Verdict | None:
+    """By the KL divergence where the outputs are scores, and else by their relative error. In doubt, the worse."""
+    if may_be_values:
+        return max(
+            filter(None, (verdict_of(kl, None), verdict_of(None, error))), key=VERDICTS.index, default=None
+        )
     figure, (small, large) = (error, ERROR_LIMITS) if kl is None else (kl, KL_LIMITS)
     if figure is None:
         return None

@@ -48,7 +48,8 @@ def _sparing(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
 
 def best_recipe() -> BestRecipe:
     rewrites = [
-        Slot(functools.partial(_rewriting_by, name), name) for name in ("rotation", "autosmoothquant")
+        Slot(functools.partial(_rewriting_by, name), name)
+        for name in ("rotation", "autosmoothquant", "balance")
     ]
     return BestRecipe(
         (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fxquant.config.algorithms import (
     AlgoConfig,
     AutoSmoothQuantConfig,
+    BalanceConfig,
     RangeSearchConfig,
     RefitConfig,
     RotationConfig,
@@ -39,7 +40,7 @@ def fixed_algorithms(annotated: Program, config: Config) -> list[AlgoConfig]:
     is_exposed = annotated.metadata.in_embedder and any(
         x.grid.format.is_integer and x.grid.format.bits == 8 for x, _ in pairs
     )
-    return [_SMALL_ROTATION] if config.runs_online_ops and (is_narrow or is_exposed) else []
+    return [_SMALL_ROTATION] if _adds_operators(config) and (is_narrow or is_exposed) else []
 
 
 def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
@@ -51,10 +52,14 @@ def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> li
     without_data: list[AlgoConfig] = [RangeSearchConfig()] if is_coarse else []
     inputs = [plan.input for plan in plans if plan.input and plan.input.grid.format.bits <= 8]
     if not inputs:
-        return [RefitConfig()] if has_data and is_coarse else without_data
+        # Beside 16-bit integers, the weights' rounding is all of the loss, and the ranges need data anyway.
+        is_worthwhile = is_coarse or any(plan.input and plan.input.grid.format.is_integer for plan in plans)
+        return [RefitConfig()] if has_data and is_worthwhile else without_data
     if 2 * sum(layer_of(node).kind == "conv" for node in body) > len(body):
+        has_one_scale = any(plan.weight.grid.scope == "tensor" for plan in plans if plan.weight)
+        balancing = [BalanceConfig()] if has_one_scale and _narrowest(inputs).grid.format.is_integer else []
         # Anything between two convolutions would take the values out of the integers.
-        return [RangeSearchConfig(), RefitConfig()] if has_data else without_data
+        return [*balancing, RangeSearchConfig(), RefitConfig()] if has_data else without_data
     rewrites = _rewrites_for(inputs, annotated, config, has_data=has_data)
     if not has_data:
         return [*rewrites, *without_data]
@@ -69,16 +74,21 @@ def _rewrites_for(
     is_language_model = program.signature.is_causal_lm or program.metadata.in_language_model
     rotates = format.bits < 6 or (is_static and format.is_integer and is_language_model)
     rewrites: list[AlgoConfig] = []
-    if rotates and config.runs_online_ops and (has_data or format.is_integer):
+    if rotates and _adds_operators(config) and (has_data or format.is_integer):
         rewrites.append(RotationConfig(online_r1_rotation=True, r4=True))
     elif rotates and format.is_integer:
         rewrites.append(RotationConfig(r2=True))
     # A float's error is relative, so scaling a channel helps only where a rotation or a block mixes it.
     if has_data and (format.is_integer or format.bits < 6):
         # Dynamic 8-bit schemes lose little as they are, and without run-time operators every exporter takes them.
-        needs_help = format.bits < 8 or is_static
+        needs_help = (format.bits < 8 or is_static) and not config.all_operators
         rewrites.append(AutoSmoothQuantConfig(wide_search=True, online_scales=None if needs_help else False))
     return rewrites
+
+
+def _adds_operators(config: Config) -> bool:
+    """In a fully integer graph the value before a new operator is rounded too, so nothing is gained."""
+    return config.runs_online_ops and not config.all_operators
 
 
 def _narrowest(quantizers: list[Quantizer]) -> Quantizer:

@@ -24,6 +24,7 @@ from fxquant.passes.insert_qdq import InsertQDQ
 from fxquant.passes.mix_formats import MixFormats
 from fxquant.passes.plan_all_operators import PlanAllOperators
 from fxquant.passes.quantize_constants import QuantizeConstants
+from fxquant.passes.simplify_for_integers import SimplifyForIntegers
 from fxquant.recipes.best import best_recipe
 from fxquant.recipes.steps import passes_for
 
@@ -152,11 +153,12 @@ def pipeline(config: Config | str) -> Pipeline:
     early, late = ([], [best_recipe()]) if config.algo_config == "auto" else passes_for(config.algorithms)
     if config.mix and late:  # otherwise the recipe takes no data
         late = [MixFormats(), FitScales(), *late]
-    return Pipeline((*canonicalizing(), *planning(config), *early), (*late, *freezing(config)))
+    return Pipeline((*canonicalizing(config), *planning(config), *early), (*late, *freezing(config)))
 
 
-def canonicalizing() -> list[Pass]:
-    return [Canonicalize(), FoldBatchNorm(), ExpandAttention()]
+def canonicalizing(config: Config) -> list[Pass]:
+    steps = [Canonicalize(), FoldBatchNorm(), ExpandAttention()]
+    return [*steps, SimplifyForIntegers()] if config.all_operators else steps
 
 
 def planning(config: Config) -> list[Pass]:
@@ -176,4 +178,4 @@ def freezing(config: Config) -> list[Pass]:
 
 def canonical(program: Program, config: Config) -> Program:
     """The captured program, changed in place by the passes that come before any planning."""
-    return run_passes(program, canonicalizing(), Context(config, device=program.device))
+    return run_passes(program, canonicalizing(config), Context(config, device=program.device))

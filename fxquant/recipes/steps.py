@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig, SolverConfig
 from fxquant.ir.runner import Pass
+from fxquant.passes.balance import Balance
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.fit_scales import FitScales
 from fxquant.passes.insert_observers import InsertObservers
@@ -17,11 +18,13 @@ from fxquant.passes.solve_weights import SolveWeights
 
 def rewriting(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
     """A pass for each rewrite, in the order given."""
-    return [
-        Rotate(algorithm) if isinstance(algorithm, RotationConfig) else Rescale(algorithm)
-        for algorithm in algorithms
-        if isinstance(algorithm, RotationConfig | ScalingConfig)
-    ]
+    return [_rewrite(algorithm) for algorithm in algorithms if algorithm.is_rewrite]
+
+
+def _rewrite(algorithm: AlgoConfig) -> Pass:
+    if isinstance(algorithm, RotationConfig):
+        return Rotate(algorithm)
+    return Rescale(algorithm) if isinstance(algorithm, ScalingConfig) else Balance()
 
 
 def refitting_scales(algorithms: Sequence[AlgoConfig]) -> list[Pass]:

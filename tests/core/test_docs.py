@@ -53,6 +53,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("onnx-input", "quantized"),
         ("onnx", "quantized"),
         ("onnx-tensorrt", "exported"),
+        ("onnx-npu", "exported"),
+        ("torch-export", "exported"),
     ],
 )
 def test_page(page, result):

@@ -102,7 +102,10 @@ def test_every_dtype_is_stored_at_its_width_and_runs_lowered(dtype, mode):
     assert [event.outcome for event in kit.events(lowered, "lower")] == [expected]
 
 
-@pytest.mark.parametrize("scheme", [name for name in fq.PRESETS if not name.startswith("gguf")])
+LAYERS_ONLY = [name for name in fq.PRESETS if not (name.startswith("gguf") or fq.preset(name).all_operators)]
+
+
+@pytest.mark.parametrize("scheme", LAYERS_ONLY)
 def test_graph_mode_and_eager_mode_give_the_same_codes(scheme):
     config, data = kit.plain(scheme), zoo.data("llama")
     graph, eager = (

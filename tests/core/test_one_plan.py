@@ -49,10 +49,9 @@ def plan_or_refusal(settling, table):
 def test_both_modes_settle_every_preset_alike(name):
     graph, found = tables(name)
     configs = [fq.preset(preset) for preset in fq.PRESETS if preset.startswith("gguf")]
+    others = [x for x in fq.PRESETS if not (x.startswith("gguf") or fq.preset(x).all_operators)]
     for target in (None, "cpu", "compressed-tensors", "quark"):
-        configs += [
-            fq.preset(preset, target=target) for preset in fq.PRESETS if not preset.startswith("gguf")
-        ]
+        configs += [fq.preset(preset, target=target) for preset in others]
         configs += [
             fq.preset("fp8", target=target, kv_cache="fp8"),
             fq.preset("w4a16", target=target, exclude=["*.1.*"]),

@@ -174,8 +174,9 @@ def quantized_block(scheme, dtype):
 NARROW = {"w8a8": "_int_mm", "w8a8-dynamic": "_int_mm", "fp8": "_scaled_mm", "fp8-dynamic": "_scaled_mm"}
 
 
-# No GPU kernel reads iq4, which these are or fall back to.
-WITH_KERNELS = [name for name in PRESETS if not name.startswith(("gguf-iq4", "gguf-q2", "gguf-q3"))]
+# No GPU kernel reads iq4, which the first three are or fall back to. The rest are for NPUs.
+WITHOUT_KERNELS = ("gguf-iq4", "gguf-q2", "gguf-q3", "xint8", "a16w8", "bf16")
+WITH_KERNELS = [name for name in PRESETS if not name.startswith(WITHOUT_KERNELS)]
 
 
 @pytest.mark.parametrize("preset", WITH_KERNELS if HAS_GPU else [*NARROW, "w4a16", "w4a4", "nvfp4"])

@@ -75,7 +75,7 @@ def test_static_models_run_wholly_on_kernels(name):
     assert zoo.error(lowered, quantized, zoo.batch(name, 3, 9)) < 0.01
 
 
-@pytest.mark.parametrize("scheme", fq.PRESETS)
+@pytest.mark.parametrize("scheme", [name for name in fq.PRESETS if name != "bf16"])  # it has no codes
 def test_every_preset_has_a_kernel(scheme):
     model, x = mlp(256), torch.randn(5, 256)
     model[0], model[2] = nn.Linear(256, 256), nn.Linear(256, 32)

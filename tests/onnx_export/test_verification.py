@@ -156,3 +156,13 @@ def test_only_the_layer_that_rounding_would_harm_runs_in_float(export):
     assert file.error(module, (X + 1000,)) < 0.01 and file.kernels["MatMulNBits"] == 1
     exact = export(module, round_activations=False)
     assert exact.error(module, (X,)) < 1e-6 and not exact.kernels["MatMulNBits"]
+
+
+def test_a_cut_between_two_readers_of_the_same_codes_fails_no_good_file(tmp_path, monkeypatch):
+    class Forked(torch.nn.ModuleList):
+        def forward(self, x):
+            return self[0](x) * self[1](x)
+
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    model, x = Forked(torch.nn.Linear(64, 64) for _ in range(2)), torch.randn(2, 8, 64)
+    assert fq.export(fq.quantize(model, fq.preset("w8a8", algorithms=[]), [x]), tmp_path / "m.onnx") < 1e-5

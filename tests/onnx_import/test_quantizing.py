@@ -38,7 +38,7 @@ def check_export(kit, model, quantized, arrays, bound):
         ("w8a16", "INT8", 0.03),
         ("w4a16", "UINT4", 0.25),
         (config(Spec(D.int8), Spec(D.uint8, is_dynamic=True)), "UINT8", 0.06),
-        (config(Spec(D.int8, **ROWS), Spec(D.int16)), "UINT8", 0.02),
+        (config(Spec(D.int8, **ROWS), Spec(D.int16)), "INT8", 0.02),
         (config(Spec(D.int16), Spec(D.uint16), bias=Spec(D.int32)), "INT16", 1e-3),
         (config(Spec(D.int32), Spec(D.int32)), "INT32", 1e-3),
         (config(Spec(D.float16), Spec(D.float16)), "FLOAT16", 3e-3),

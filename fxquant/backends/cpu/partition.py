@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.cpu.nodes import OPERATOR, native, operator_of
+from fxquant.ir.annotations import module_of
 from fxquant.ir.program import Program
 from fxquant.ir.types import SAMPLES, dtype_of, is_tensor, samples_of
 from fxquant.kernels.attention import Attention
@@ -55,6 +56,8 @@ class Script:
 
 
 class Partition(nn.Module):
+    contents = ""  # its kernels in order, each with its module's path, for people
+
     def __init__(
         self, library: Library, script: Script, growing_masks: Sequence[int], constants: Constants
     ) -> None:
@@ -158,6 +161,8 @@ def partition(program: Program, library: Library, constants: Constants) -> None:
             continue
         name = f"partition_{level // 2}"
         program.modules[name], inputs, outputs = _make_partition(program, library, nodes, constants)
+        steps = (f"{type(operator_of(node)).__name__} {module_of(node)}".strip() for node in nodes)
+        vars(program.modules[name])["contents"] = ", ".join(steps)
         call = graph.call_module(name, tuple(map(copied, inputs)))
         for index, node in enumerate(outputs):
             copies[node] = graph.call_function(operator.getitem, (call, index))

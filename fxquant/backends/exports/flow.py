@@ -129,7 +129,8 @@ def export(
     for notice in notices:
         warn(notice)
     scores = module.program.metadata.losses.get("evaluation", {})
-    verdict = verdicts.verdict_of(scores.get("kl_divergence"), verdicts.error_at(scores.get("sqnr_db")))
+    error = verdicts.error_at(scores.get("sqnr_db"))
+    verdict = verdicts.verdict_of(scores.get("kl_divergence"), error, bool(scores.get("may_be_values")))
     if check is not None:
         print(check)
         print(f"The export is faithful. {verdicts.sentence(verdict) if verdict else _NOT_MEASURED}")

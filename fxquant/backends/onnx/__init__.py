@@ -14,6 +14,7 @@ from fxquant.backends.exports import flow
 from fxquant.backends.exports.flow import Exported, ExportJob
 from fxquant.backends.exports.verification import Check
 from fxquant.backends.onnx import companions, wishes
+from fxquant.backends.onnx.input_names import with_field_names
 from fxquant.config.model import Config
 from fxquant.config.runtimes import Hardware, ModelKind
 from fxquant.config.targets import Target
@@ -98,8 +99,9 @@ class OnnxTarget(Target):
     def check_options(self, options: Mapping[str, Any], config: Config, traced: Program | None) -> None:
         wishes.check_opset(options.get("opset"), config.global_quant_config.weight)
         if traced is not None and traced.signature.inputs:
-            wishes.fixed_sizes(traced.signature, options.get("input_shapes"))
+            wishes.fixed_sizes(with_field_names(traced.signature), options.get("input_shapes"))
         inputs = config.global_quant_config.input_tensors
+        wishes.check_wide_activations(options.get("opset"), inputs)
         if options.get("integer_io") and (
             not inputs or inputs.is_dynamic or not inputs.element.format.is_integer
         ):

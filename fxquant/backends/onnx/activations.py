@@ -105,7 +105,7 @@ def quantize(call: NodeTranslation, x: Value) -> Value:
     """What the quantize node of `call` makes of `x`, which may be its input in another shape."""
     grid = grid_of(call.node)
     if not grid.format.is_scaled:
-        return rounding.to_float(x, grid.format)
+        return _narrowed(x, grid) if call.graph.is_plain else rounding.to_float(x, grid.format)
     carrier = _carrier(call, grid)
     shift = _shift(grid, carrier)
     if _is_standard(grid, carrier) and grid.rounding is RoundType.half_even:
@@ -119,6 +119,11 @@ def quantize(call: NodeTranslation, x: Value) -> Value:
     if carrier == UINT8 and not grid.format.is_integer:
         return rounding.bit_patterns(elements, grid.format).to(UINT8)
     return (elements + shift if shift else elements).to(carrier)
+
+
+def _narrowed(x: Value, grid: Grid) -> Value:
+    """Compilers look for a pair of casts, with nothing between them."""
+    return x.to(TensorProto.FLOAT16 if grid.element is Dtype.float16 else TensorProto.BFLOAT16)
 
 
 @node_rule(ops.dequantize)

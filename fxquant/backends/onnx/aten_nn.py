@@ -79,18 +79,49 @@ def _grid_sample(
 
 
 @rule(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
-def _nearest(call: NodeTranslation, x: Value, sizes: list[Size] | None, _: object) -> Value | None:
+def _nearest(
+    call: NodeTranslation, x: Value, sizes: list[Size] | None, factors: list[float] | None
+) -> Value | None:
     """Resize divides by the ratio where PyTorch multiplies by its inverse, and so picks other pixels at some sizes."""
     pairs = zip(samples_of(call.node), samples_of(call.source), strict=True)
     if not sizes or all(
         new % old == 0 for y, z in pairs for new, old in zip(y.shape[2:], z.shape[2:], strict=True)
     ):
-        return None
+        return _resize(x, sizes, factors, "nearest", "asymmetric")
     for axis, size in enumerate(sizes, 2):
         length = x.size(axis)
         places = call.graph.range(size).to(FLOAT) * (length.to(FLOAT) / call.cast(size, FLOAT))
         x = x.then("Gather", places.then("Floor").to(INT64).then("Min", length - 1), axis=axis)
     return x
+
+
+@rule(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
+def _interpolate(
+    call: NodeTranslation,
+    x: Value,
+    sizes: list[Size] | None,
+    aligns_corners: bool,
+    factors: list[float] | None,
+) -> Value | None:
+    mode = "cubic" if call.node.target is aten.upsample_bicubic2d.vec else "linear"
+    return _resize(x, sizes, factors, mode, "align_corners" if aligns_corners else "half_pixel")
+
+
+def _resize(
+    x: Value, sizes: list[Size] | None, factors: list[float] | None, mode: str, places: str
+) -> Value | None:
+    """A factor that is no whole number may round to another size there."""
+    if x.dtype != FLOAT or not (
+        sizes or all(isinstance(f, int | float) and f % 1 == 0 for f in factors or ())
+    ):
+        return None
+    target = (
+        (None, [x.sizes(0, 2), *sizes]) if sizes else (x.graph.constant([1, 1, *(factors or ())], FLOAT),)
+    )
+    rounding = "floor" if mode == "nearest" else None
+    return x.then(
+        "Resize", None, *target, mode=mode, coordinate_transformation_mode=places, nearest_mode=rounding
+    )
 
 
 @rule(aten.group_norm.default)

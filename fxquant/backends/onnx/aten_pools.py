@@ -63,6 +63,8 @@ def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: list[in
     sizes = per_axis(sizes, spatial)
     if x.rank == spatial + 2 and all(size == 1 for size in sizes):
         return x.then("GlobalAveragePool")
+    if kernel := _even_windows(x, sizes):
+        return x.then("AveragePool", kernel_shape=kernel, strides=kernel)
     # Windows vary with the input's size, so each axis is averaged by a matrix that is made at run time.
     for axis, size in enumerate(sizes, -spatial):
         length = x.size(axis)
@@ -73,9 +75,34 @@ def _adaptive_pool(spatial: int, call: NodeTranslation, x: Value, sizes: list[in
     return x
 
 
+def _even_windows(x: Value, sizes: list[int]) -> list[int] | None:
+    """Those of an adaptive pool, if its input has fixed sizes that they divide."""
+    pairs = list(zip(x.shape[2:], sizes, strict=False))
+    kernel = [length // size for length, size in pairs if length and type(size) is int and not length % size]
+    return kernel if len(kernel) == len(sizes) == x.rank - 2 else None
+
+
+def _adaptive_max_pool(spatial: int, call: NodeTranslation, x: Value, sizes: list[int]) -> list[Value] | None:
+    if any(user.args[1] != 0 for user in call.node.users):  # the places of the maxima
+        return None
+    sizes = per_axis(sizes, spatial)
+    if kernel := _even_windows(x, sizes):
+        return [x.then("MaxPool", kernel_shape=kernel, strides=kernel)]
+    # Each window's values are gathered, with its last one repeated up to the length of the longest.
+    for axis, size in enumerate(sizes, x.rank - spatial):
+        length, window = x.size(axis), call.graph.range(size).reshape(-1, 1)
+        last = ((window + 1) * length + size - 1) / size - 1
+        places = (window * length / size + call.graph.range(length / size + 2)).then("Min", last)
+        x = x.then("Gather", places, axis=axis).then("ReduceMax", [axis + 1], keepdims=0)
+    return [x]
+
+
 for _spatial in (1, 2, 3):
     RULES[getattr(aten, f"max_pool{_spatial}d").default] = functools.partial(_max_pool, _spatial)
     RULES[getattr(aten, f"avg_pool{_spatial}d").default] = functools.partial(_average_pool, _spatial)
     RULES[getattr(aten, f"adaptive_avg_pool{_spatial}d").default] = functools.partial(
         _adaptive_pool, _spatial
+    )
+    RULES[getattr(aten, f"adaptive_max_pool{_spatial}d").default] = functools.partial(
+        _adaptive_max_pool, _spatial
     )

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from fxquant import libraries
 from fxquant.backends.exports.flow import ExportJob
 from fxquant.backends.files import ownership, side_files
 from fxquant.backends.onnx import genai, optimum
@@ -42,7 +43,7 @@ def write(job: ExportJob, parts: Mapping[str, Program], *, is_for_onnxruntime: b
     program, is_folder = job.program, job.path.is_dir()
     stage, folder = (job.path, job.destination) if is_folder else (job.path.parent, job.destination.parent)
     _respell_tokenizer(stage, folder)
-    if program.metadata.hf_config is None:
+    if program.metadata.hf_config is None and not libraries.published_config(program):
         return
     if is_for_onnxruntime:
         job.notices += [f"{name} {text}." for name, text in objections(program, is_folder=is_folder).items()]
@@ -71,6 +72,8 @@ def write(job: ExportJob, parts: Mapping[str, Program], *, is_for_onnxruntime: b
 
 def _configs(job: ExportJob, parts: Mapping[str, Program], is_for_onnxruntime: bool) -> dict[str, JsonObject]:
     program = job.program
+    if program.metadata.hf_config is None:
+        return {ownership.CONFIG: libraries.published_config(program)}
     config = {**(program.metadata.hf_config or {}), "architectures": [program.metadata.hf_class]}
     config.pop("quantization_config", None)  # that of a source's weights
     generation = program.metadata.generation_config

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -13,6 +14,7 @@ from onnx import helper
 from torch import fx
 
 from fxquant.backends.onnx import (
+    aten_spectra,
     conditions,
     controls,
     fallback,
@@ -21,10 +23,12 @@ from fxquant.backends.onnx import (
     input_rounding,
     integer_edges,
     interface,
+    npu_graph,
     opsets,
     tensorrt_operators,
 )
 from fxquant.backends.onnx.builder import Initializer, Value
+from fxquant.backends.onnx.input_names import forward_order
 from fxquant.backends.onnx.integer_edges import Edge
 from fxquant.backends.onnx.single_token import COPY_OF
 from fxquant.backends.onnx.tidying import IS_UNPADDED
@@ -38,6 +42,7 @@ from fxquant.backends.onnx.translation import (
     is_weight,
 )
 from fxquant.compat import torch_api
+from fxquant.errors import ExportError
 from fxquant.frontends.onnx.controls import OnnxControl
 from fxquant.frontends.onnx.kept import KeptNode
 from fxquant.ir.annotations import module_of
@@ -48,6 +53,7 @@ from fxquant.ir.types import infer_types, is_float, is_tensor, rank_of, sample_s
 
 # Importing these fills the tables of rules.
 for _rules in (
+    "aten_images",
     "aten_layout",
     "aten_math",
     "aten_nn",
@@ -61,6 +67,9 @@ for _rules in (
 
 
 PRODUCER = "fxquant"
+FOR_OTHER_RUNTIMES = (
+    "fxquant.for_other_runtimes"  # in the metadata of a file that ONNX Runtime must not optimize
+)
 _AXIS_ARGUMENTS = ("dim", "dims")
 
 
@@ -85,6 +94,7 @@ class Trail(NamedTuple):
     unchecked: list[str]  # what the file needs of its sizes, and does not test
     edges: dict[str, Edge]  # the inputs and outputs that are codes
     float_edges: list[str]  # those that were to be, and cannot
+    float_operators: list[str]  # in a file for an NPU
 
 
 class Converted(NamedTuple):
@@ -95,7 +105,7 @@ class Converted(NamedTuple):
 
 def convert(program: Program, options: Options) -> Converted:
     roundings, unrounded = _measure_roundings(program) if options.round_activations else ({}, [])
-    program = interface.exportable(program, reads_codes=not options.for_tensorrt)
+    program = interface.exportable(program, reads_codes=not options.is_plain)
     roundings |= {
         n.name: roundings[COPY_OF.of(n)] for n in program.graph.nodes if COPY_OF.get(n) in roundings
     }
@@ -119,18 +129,28 @@ def convert(program: Program, options: Options) -> Converted:
     model.ClearField("producer_version")
     graph.prune(names)
     edges, float_edges = _as_wished(model, translation, names)
+    if not (program.signature.is_file or program.signature.is_causal_lm):
+        ordered = [copy.copy(model.graph.input[index]) for index in forward_order(program.signature)]
+        del model.graph.input[:]
+        model.graph.input.extend(ordered)
+    if options.keep_int8:
+        model.metadata_props.add(key=FOR_OTHER_RUNTIMES, value="1")
     model.graph.node.extend(graph.nodes)
     versions = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
     model.opset_import.extend(versions)
     model.ir_version = helper.find_min_ir_version_for(versions[:1])
     if options.opset:
         opsets.require_valid(model, graph)
+    floats = []
+    if options.form == "npu":
+        npu_graph.describe_values(model, graph)
+        floats = npu_graph.float_operators(model, graph)
     bodies = {
         entry.name: BodyTrail(name, [value.name for value in values[entry]], _named(values))
         for name, (entry, values) in translation.bodies.items()
     }
     values = _named(translation.values)
-    trail = Trail(values, bodies, roundings, unrounded, translation.unchecked, edges, float_edges)
+    trail = Trail(values, bodies, roundings, unrounded, translation.unchecked, edges, float_edges, floats)
     return Converted(model, graph.initializers, trail)
 
 
@@ -139,16 +159,21 @@ def _as_wished(
 ) -> tuple[dict[str, Edge], list[str]]:
     """Applies the options that rewrite the finished graph. Returns what `integer_edges.convert` does."""
     graph, options, edges = translation.graph, translation.options, (dict[str, Edge](), list[str]())
-    if options.sizes:
+    if options.sizes or options.form == "npu":
         fixed_sizes.fix(model, graph, translation.program, options.sizes)
+        graph.prune(outputs)
+    if options.form == "npu":
+        opsets.convert(graph, options.opset or npu_graph.least_opset(graph))
+        npu_graph.finish(model, graph)
+    elif options.opset:
+        opsets.convert(graph, options.opset)
         graph.prune(outputs)
     if options.integer_io:
         edges = integer_edges.convert(model, graph)
         graph.prune(outputs)
-    if options.opset:
-        opsets.convert(graph, options.opset)
-        graph.prune(outputs)
-    if options.for_tensorrt:
+    if options.form == "npu":
+        npu_graph.name_results(model, graph)
+    if options.form == "tensorrt":
         tensorrt_operators.require_supported(graph)
     return edges
 
@@ -157,7 +182,7 @@ def _named(values: Mapping[fx.Node, Value]) -> Names:
     return {
         node.name: (value.name, value.dtype)
         for node, value in values.items()
-        if is_tensor(node) and not (IS_UNPADDED.has(node) or COPY_OF.has(node))
+        if isinstance(value, Value) and is_tensor(node) and not (IS_UNPADDED.has(node) or COPY_OF.has(node))
     }
 
 
@@ -186,6 +211,13 @@ def _translate(call: NodeTranslation) -> Result:
         return imported.kept(call, target)
     if _is_always_empty(call):  # kernels often refuse to make nothing
         return call.cast(0).then("Expand", sample_shape(call.node))
+    if (spectrum := aten_spectra.translate(call)) is not None:
+        return spectrum
+    if any(map(aten_spectra.is_complex, (call.node, *call.node.all_input_nodes))):
+        raise ExportError(
+            f"ONNX has no complex numbers, and so no form for {target} in {module_of(call.node) or 'the model'}. "
+            "Rewrite that part with real floats, or keep the model with fq.save."
+        )
     result = NODE_RULES[target](call) if target in NODE_RULES else None
     if result is None and target in RULES:
         result = _on_scalar(call) if _names_axis_of_scalar(call) else RULES[target](call, *call.arguments())

@@ -25,12 +25,14 @@ from fxquant.backends.onnx import (
     wishes,
 )
 from fxquant.backends.onnx.convert import Trail, convert
+from fxquant.backends.onnx.input_names import with_field_names
 from fxquant.backends.onnx.lockstep import CONSUMER
 from fxquant.backends.onnx.translation import Options
 from fxquant.errors import ExportError
 from fxquant.ir import ops
 from fxquant.ir.layers import grid_of
 from fxquant.ir.program import Program
+from fxquant.ir.specializing import specialized
 from fxquant.models.hugging_face import writes_text_from_encoder
 
 _NOTICEABLE = 0.05  # results that move this far may change a model's answers
@@ -84,7 +86,7 @@ def write(job: ExportJob, options: Options, threshold: int, input_shapes: object
     _require_frozen(program)
     if job.example_inputs is not None:
         program = samples.with_example(program, job.example_inputs)
-    if is_folder and writes_text_from_encoder(program):
+    if is_folder and writes_text_from_encoder(program) and options.form != "npu":
         if input_shapes:
             raise ExportError(
                 "A decoder's steps take no input_shapes, as its cache grows. Export one .onnx file."
@@ -92,13 +94,16 @@ def write(job: ExportJob, options: Options, threshold: int, input_shapes: object
         parts = seq2seq.parts(program, job.notices)
     else:
         whole = interface.without_echoes(interface.without_writes(program))
-        if sizes := wishes.fixed_sizes(whole.signature, input_shapes):
-            whole, options = (
-                fixed_sizes.with_example_at(whole, sizes),
-                dataclasses.replace(options, sizes=sizes),
-            )
+        whole = dataclasses.replace(whole, signature=with_field_names(whole.signature))
+        sizes = wishes.fixed_sizes(whole.signature, input_shapes)
+        if options.form == "npu":
+            sizes = _all_sizes(job, whole, sizes)
+            whole = specialized(fixed_sizes.with_example_at(whole, sizes), sizes)
+        elif sizes:
+            whole = fixed_sizes.with_example_at(whole, sizes)
+        options = dataclasses.replace(options, sizes=sizes)
         parts = {optimum.MODEL if is_folder else job.path.name: whole}
-    if is_folder and not options.for_tensorrt:
+    if is_folder and not options.is_plain:
         options = dataclasses.replace(options, loose_axes=optimum.loose_axes(program))
     folder = job.path if is_folder else job.path.parent
     written = [_write_file(job, part, folder / name, options, threshold) for name, part in parts.items()]
@@ -110,6 +115,16 @@ def write(job: ExportJob, options: Options, threshold: int, input_shapes: object
     job.notices += [*_notices(program, written), *_notices_of_options(program, written, options)]
     companions.write(job, parts, is_for_onnxruntime=not options.keep_int8)
     return written
+
+
+def _all_sizes(job: ExportJob, program: Program, given: dict[str, int]) -> dict[str, int]:
+    sizes = wishes.completed(program.signature, program.example, given)
+    if sizes != given:
+        shapes = (f"{x.name} {tuple(sizes.get(str(d), d) for d in x.dims)}" for x in program.signature.inputs)
+        job.notices.append(
+            f"An NPU needs fixed shapes, so the file takes {', '.join(shapes)}. input_shapes sets them."
+        )
+    return sizes
 
 
 def _require_frozen(program: Program) -> None:
@@ -162,7 +177,13 @@ def _notices(program: Program, written: list[Written]) -> list[str]:
 
 def _notices_of_options(program: Program, written: list[Written], options: Options) -> list[str]:
     notices = []
-    if options.keep_int8 and any(grid_of(node).has_zero_point for node in program.calls(ops.quantize)):
+    if names := _each_once(file.trail.float_operators for file in written):
+        notices.append(f"The NPU will leave these float operators to the CPU: {some(names)}.")
+    if (
+        options.keep_int8
+        and not options.is_plain
+        and any(grid_of(node).has_zero_point for node in program.calls(ops.quantize))
+    ):
         notices.append(
             "keep_int8 changes no grid, and this model's activations have zero points. For symmetric int8, as "
             "TensorRT needs, quantize with fq.preset('w8a8', target='tensorrt')."

@@ -56,6 +56,12 @@ class _OneCall(nn.Module):
 def translate(call: NodeTranslation) -> Value | list[Value]:
     node, translation = call.node, call.translation
     sources = [s for s in node.all_input_nodes if is_tensor(s) or _varies(s)]
+    if (
+        not sources
+        and is_tensor(node)
+        and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+    ):
+        return call.cast(call.graph.store(node.name, _OneCall(node, [])()))  # such as a window
     part = translation.once(_form(node), lambda: _checked_export(translation.program, node, sources))
     inputs = [translation.read(source) for source in sources]
     inputs = [
@@ -220,4 +226,5 @@ def splice(call: NodeTranslation, part: onnx.GraphProto, inputs: list[Value]) ->
     for tensor in body.initializer:
         graph.raw(tensor.name, tensor.data_type, tuple(tensor.dims), onnx.numpy_helper.to_array(tensor))
     graph.nodes.extend(body.node)
+    graph.types |= {entry.name: entry.type.tensor_type.elem_type for entry in body.output}
     return [Value(graph, entry.name, entry.type.tensor_type.elem_type) for entry in body.output]

@@ -88,7 +88,8 @@ def _behind_layout(node: fx.Node) -> fx.Node:
 def precedes_fp8(node: fx.Node) -> bool:
     """Before a QuantizeLinear to FP8 the optimizer deletes a Relu, which is wrong, and fails on a Clip."""
     readers = reach([node], lambda step: step.users, lambda step: step.target not in _TRANSPARENT)
-    return any(user.target is ops.quantize and not grid_of(user).format.is_integer for user in readers)
+    formats = (grid_of(user).format for user in readers if user.target is ops.quantize)
+    return any(format.is_scaled and not format.is_integer for format in formats)
 
 
 def is_clamped(node: fx.Node) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
 
 import onnx
 import torch
@@ -13,10 +12,10 @@ from torch import fx
 
 from fxquant.backends.onnx import conditions
 from fxquant.backends.onnx.builder import FLOAT, UINT8, Value
+from fxquant.backends.onnx.input_names import leaf_paths
 from fxquant.backends.onnx.single_token import pick_early
 from fxquant.backends.onnx.tidying import tidy
 from fxquant.backends.onnx.translation import Translation, computed_type
-from fxquant.config.fields import JsonObject
 from fxquant.frontends.onnx.loading import STORED_TYPES
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
@@ -44,7 +43,7 @@ def without_writes(program: Program) -> Program:
 
 
 def without_echoes(program: Program) -> Program:
-    """A model may add its results to the dictionary that it took. Its inputs get their keys, and are no outputs."""
+    """A model may add its results to the dictionary that it took. Its inputs there are no outputs."""
     signature, outputs = program.signature, program.outputs
     fields = (signature.output or {}).get("dict", ())
     if not fields or any(tree.keys() - {"leaf", "value"} for _, tree in fields):
@@ -55,14 +54,10 @@ def without_echoes(program: Program) -> Program:
     kept = {key: outputs.index(node) for key, node in nodes.items() if node not in echoes}
     if not (echoes and kept):
         return program
-    inputs = tuple(
-        dataclasses.replace(entry, name=str(echoes.get(node, entry.name)))
-        for entry, node in zip(signature.inputs, program.placeholders, strict=True)
-    )
     program = program.copy()
     program.output_node.args = ([program.outputs[index] for index in kept.values()],)
     output = {"dict": [[key, {"leaf": index}] for index, key in enumerate(kept)]}
-    program.signature = dataclasses.replace(signature, inputs=inputs, output=output, layouts=())
+    program.signature = dataclasses.replace(signature, output=output, layouts=())
     return program
 
 
@@ -113,21 +108,13 @@ def output_names(program: Program) -> list[str]:
         return ["logits", *(name for _, name in state_names(signature))]
     if signature.is_file:
         return list(signature.output["outputs"])
-    paths = dict(_leaf_paths(signature.output or {}, ()))
+    paths = dict(leaf_paths(signature.output or {}))
     names = []
     for index in range(len(program.outputs)):
         path = paths.get(index, (index,))
         is_named = path and isinstance(path[0], str)
         names.append("_".join(map(str, path if is_named else ("output", *path))))
     return names
-
-
-def _leaf_paths(tree: JsonObject, path: tuple[int | str, ...]) -> Iterator[tuple[int, tuple[int | str, ...]]]:
-    if "leaf" in tree:
-        yield tree["leaf"], path
-    items = enumerate(tree.get("list") or tree.get("tuple") or ())
-    for key, child in (tree.get("fields") or dict(tree.get("dict") or items)).items():
-        yield from _leaf_paths(child, (*path, key))
 
 
 def _dims(signature: Signature, node: fx.Node) -> list[int | str | None]:

@@ -115,6 +115,8 @@ def _dynamic_product(call: NodeTranslation, source: fx.Node, weight: StoredWeigh
 @node_rule(aten.linear.default)
 def _linear(call: NodeTranslation) -> Value:
     weight, bias = _stored(call, weight_of(call.node)), call["bias"]
+    if weight is not None and weight.rank == 2 and call.translation.options.form == "npu":
+        return _whole_gemm(call, weight, bias)
     if weight is not None and weight.rank == 2 and call.dtype == FLOAT and _stored(call, bias_of(call.node)):
         unit = _product_scale(call, weight)
         if unit is not None and _takes_bias(call, unit):
@@ -130,6 +132,14 @@ def _linear(call: NodeTranslation) -> Value:
             else product
         )
     return add_apart(product, bias) if is_quantized(call.source) else product + bias
+
+
+def _whole_gemm(call: NodeTranslation, weight: StoredWeight, bias: Value | None) -> Value:
+    """One operator with the bias in it, so that no value lacks a range."""
+    x, (inputs, outputs) = call["input"], weight.shape
+    if x.rank == 2:
+        return x.then("Gemm", weight.values(), bias)
+    return x.reshape(-1, inputs).then("Gemm", weight.values(), bias).reshape(x.sizes(0, -1), outputs)
 
 
 def _integer_gemm(call: NodeTranslation, weight: StoredWeight, bias: Value) -> Value:
@@ -251,6 +261,8 @@ def _convolution(call: NodeTranslation) -> Value:
 
 def _rows(call: NodeTranslation, table: Argument, ids: Value) -> Value:
     stored = _stored(call, table)
+    if stored and call.translation.options.form == "npu" and not stored.is_transposed:
+        return stored.values().then("Gather", ids)
     return stored.rows(ids) if stored else call.translation.read(table).then("Gather", ids)
 
 

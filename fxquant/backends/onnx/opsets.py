@@ -145,8 +145,14 @@ def _require_known(node: onnx.NodeProto, opset: int) -> None:
             _refuse(opset, f"{subject} needs a later form of its {entry.name}")
 
 
-def require_valid(model: onnx.ModelProto, graph: Graph) -> None:
-    """onnx's own check of names and types. `model` lacks its initializers, and the large ones become inputs."""
+def first_opset(node: onnx.NodeProto) -> int:
+    """In which it need not be built from other operators, and means what it means now."""
+    choices = (_ADDED_CHOICES.get((entry.name, entry.s), 0) for entry in node.attribute)
+    return max(_REWRITES.get(node.op_type, (0,))[0], _REDEFINED.get(node.op_type, 0), *choices)
+
+
+def inferred(model: onnx.ModelProto, graph: Graph) -> onnx.ModelProto:
+    """With each value's type. `model` lacks its initializers, and the large ones become inputs."""
     outline = onnx.ModelProto()
     outline.CopyFrom(model)
     for name, item in graph.initializers.items():
@@ -154,7 +160,12 @@ def require_valid(model: onnx.ModelProto, graph: Graph) -> None:
             outline.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         else:
             outline.graph.input.append(helper.make_tensor_value_info(name, item.dtype, item.shape))
+    return onnx.shape_inference.infer_shapes(outline, check_type=True)
+
+
+def require_valid(model: onnx.ModelProto, graph: Graph) -> None:
+    """onnx's own check of names and types."""
     try:
-        onnx.shape_inference.infer_shapes(outline, check_type=True)
+        inferred(model, graph)
     except onnx.shape_inference.InferenceError as error:
         _refuse(graph.opset, first_line(error))

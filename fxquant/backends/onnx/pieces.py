@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,6 +83,16 @@ def subgraph_model(
     return helper.make_model(graph, opset_imports=outline.opset_import, ir_version=outline.ir_version), feed
 
 
+def _with_dequantizers(runs: Iterable[list[onnx.NodeProto]]) -> list[list[onnx.NodeProto]]:
+    """Codes cross a cut as codes. A layer that got their values would lose its integer kernel."""
+    earlier, whole = dict[str, onnx.NodeProto](), []
+    for nodes in runs:
+        read = dict.fromkeys(name for node in nodes for name in reads(node))
+        whole.append([*(earlier[name] for name in read if name in earlier), *nodes])
+        earlier |= {node.output[0]: node for node in nodes if node.op_type == "DequantizeLinear"}
+    return whole
+
+
 class Pieces:
     """`outline` is the file's model, with its large tensors left where they lie in `folder`."""
 
@@ -100,7 +110,7 @@ class Pieces:
             else:
                 steps.append(node)
         self.shown = {name: shown[name] for node in steps for name in node.output if name in shown}
-        self.pieces = self._connect(list(self._cut(steps)))
+        self.pieces = self._connect(_with_dequantizers(self._cut(steps)))
         self.only_session: onnxruntime.InferenceSession | None = None
 
     def _constants(self, nodes: Sequence[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], set[str]]:

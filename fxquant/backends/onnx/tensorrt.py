@@ -104,7 +104,7 @@ class TensorRtTarget(OnnxTarget):
         from fxquant.backends.onnx.translation import Options
 
         _require_fitted(job.program)
-        options = Options(keep_int8=True, round_activations=False, opset=opset or OPSET, for_tensorrt=True)
+        options = Options(keep_int8=True, round_activations=False, opset=opset or OPSET, form="tensorrt")
         return exporting.write(job, options, external_data_threshold, input_shapes)
 
 

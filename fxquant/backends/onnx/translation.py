@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import fx
@@ -59,7 +59,11 @@ class Options:
         default_factory=dict
     )  # of the dimensions that are to be fixed
     integer_io: bool = False
-    for_tensorrt: bool = False
+    form: Literal["onnxruntime", "tensorrt", "npu"] = "onnxruntime"
+
+    @property
+    def is_plain(self) -> bool:
+        return self.form != "onnxruntime"
 
 
 def computed_type(sample: TensorType | float) -> int:
@@ -106,7 +110,7 @@ def is_weight(node: fx.Node) -> bool:
 class Translation:
     def __init__(self, program: Program, options: Options, roundings: Mapping[str, InputRounding]) -> None:
         self.program, self.options = program, options
-        self.graph = Graph(program.paged, is_plain=options.for_tensorrt)
+        self.graph = Graph(program.paged, is_plain=options.is_plain)
         self.widened = widened_types(program)
         self.roundings = roundings  # by node, for the layers whose input a kernel may round
         self.checks: list[Value] = []  # see `conditions`

@@ -42,7 +42,7 @@ from fxquant.backends.onnx.translation import widened_types
 from fxquant.errors import ExportError, first_line
 from fxquant.ir import ops
 from fxquant.ir.control_flow import Body, all_bodies, is_control, own_calls
-from fxquant.ir.dataflow import CLAMPS, reach, value_users
+from fxquant.ir.dataflow import CLAMPS, LAYOUT_OPS, reach, value_users
 from fxquant.ir.interpreter import Values, relative_error
 from fxquant.ir.layers import kind_of, takes_activations
 from fxquant.ir.program import Program
@@ -50,6 +50,7 @@ from fxquant.ir.types import infer_types, is_float, is_tensor, samples_of
 
 WHOLE_BYTES = 1 << 28  # a larger file is run in pieces only
 _DYNAMIC = (ops.fake_quantize, ops.cache_encode)
+_FUSED_ACROSS = {*CLAMPS, *LAYOUT_OPS}  # the optimizer moves a quantizer up through these
 _CHAOTIC = 0.25  # results that float32's rounding alone moves this far cannot be checked
 
 
@@ -92,7 +93,7 @@ def _is_stop(node: fx.Node) -> bool:
         return True
     if not is_float(node):
         return False
-    readers = reach([node], value_users, lambda step: step.target not in CLAMPS)
+    readers = reach([node], value_users, lambda step: step.target not in _FUSED_ACROSS)
     is_fused = (
         takes_activations(node) and is_static(node.args[0]) and any(r.target is ops.quantize for r in readers)
     )

@@ -266,7 +266,8 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 def _meets_codes(reader: fx.Node) -> bool:
     """Whether an integer kernel may multiply the weight by quantized activations."""
     if takes_activations(reader):
-        return is_quantized(source_of(reader))
+        x = source_of(reader)
+        return is_quantized(x) and not (x.target is ops.dequantize and grid_of(x).format.bits > 8)
     return reader.target not in (aten.embedding.default, ops.expert_weights)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
+from torch import Tensor
+
 from fxquant.config.dtypes import QSchemeType
 from fxquant.config.spec import QuantizationSpec
 from fxquant.errors import ExportError, suggest
@@ -34,6 +36,29 @@ def check_opset(opset: object, weight: QuantizationSpec | None = None) -> None:
         and opset < FP8_OPSET
     ):
         raise ExportError(f"Opset {opset} has no FP8. Choose opset {FP8_OPSET}, or a scheme such as w8a8.")
+
+
+def check_wide_activations(opset: object, inputs: QuantizationSpec | None) -> None:
+    is_wide = inputs is not None and inputs.element.format.is_integer and inputs.element.format.bits == 16
+    if is_wide and isinstance(opset, int) and opset < BLOCKS_OPSET:
+        raise ExportError(
+            f"Opset {opset} has no 16-bit codes. Choose opset {BLOCKS_OPSET}, or a scheme such as w8a8."
+        )
+
+
+def completed(
+    signature: Signature, example: Sequence[Tensor] | None, given: Mapping[str, int]
+) -> dict[str, int]:
+    """With the example's size for each other dimension, and a batch of one if the graph takes that."""
+    sizes = dict(signature.probes[0])
+    for entry, x in zip(signature.inputs, example or (), strict=False):
+        sizes |= {dim: size for dim, size in zip(entry.dims, x.shape, strict=True) if isinstance(dim, str)}
+    single = {dim: 1 for dim in signature.inputs[0].dims[:1] if isinstance(dim, str)}
+    for choice in (sizes | single | dict(given), sizes | dict(given)):
+        if all(guard.holds(choice) for guard in signature.guards):
+            return choice
+    broken = next(guard for guard in signature.guards if not guard.holds(choice))
+    raise ExportError(f"input_shapes does not suit the graph, which holds only where {broken}.")
 
 
 def fixed_sizes(signature: Signature, shapes: object) -> dict[str, int]:

@@ -15,7 +15,7 @@ from fxquant.ir import guards
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Draft, Event, Origin, Program
 from fxquant.ir.signature import Input, Layout, Signature, State
-from fxquant.ir.transforms import Rescalings, Rotations, Transform
+from fxquant.ir.transforms import Balancing, Rescalings, Rotations, Transform
 
 # What the names of tensors start with. No weight of a graph has a colon or a dot in its name.
 _CARRIED, _EXTRA, _REGION, _TRANSFORM = "carried:", "extra:", "region:", "transforms."
@@ -53,6 +53,8 @@ def _described(program: Program) -> schema.Program:
 def _described_transform(step: Transform) -> schema.Rotations | schema.Rescalings:
     if isinstance(step, Rescalings):
         return schema.Rescalings(kind="rescalings", scales=tuple(step.scales))
+    if isinstance(step, Balancing):
+        return schema.Rescalings(kind="balancing", scales=tuple(step.scales))
     return schema.Rotations(
         kind="rotations", site=step.site, blocks=dict(step.blocks), seed=step.seed, offset=step.offset
     )
@@ -66,7 +68,7 @@ def named_tensors(program: Program) -> dict[str, Tensor]:
         _EXTRA: program.carried.float_extras,
     }
     for number, step in enumerate(program.transforms or ()):
-        if isinstance(step, Rescalings):
+        if not isinstance(step, Rotations):
             parts[f"{_TRANSFORM}{number}."] = step.scales
     parts[_ORIGINAL] = originals.named_tensors(program.originals)
     for prefix, programs in ((_REGION, program.regions), (_DRAFT, _draft_layers(program))):
@@ -169,5 +171,5 @@ def _transforms(described: schema.Program, tensors: dict[str, Tensor]) -> tuple[
         scales = {place: tensors[f"{_TRANSFORM}{number}.{place}"] for place in step.scales}
         if any(scale.dim() != 1 or scale.dtype is not torch.float32 for scale in scales.values()):
             raise ValueError("a recorded rescaling is no vector of float32")
-        transforms.append(Rescalings(scales))
+        transforms.append(Balancing(scales) if step.kind == "balancing" else Rescalings(scales))
     return tuple(transforms)

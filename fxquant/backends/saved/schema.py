@@ -204,7 +204,7 @@ class Rotations(Part):
 
 
 class Rescalings(Part):
-    kind: Literal["rescalings"]
+    kind: Literal["rescalings", "balancing"]
     scales: Array[str]  # the places; the vectors are in the weights file
 
 

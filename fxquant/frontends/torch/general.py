@@ -132,7 +132,8 @@ def _try_example(flat: tracing.FlatModel, tensors: list[Tensor]) -> tuple[int, .
     except Exception as error:
         raise CaptureError(
             f"The model itself fails on the example, in {blame.failing_line(flat.model, error)}: "
-            f"{first_line(error)}. Pass one batch as a tensor, a tuple of arguments or a dict of keywords."
+            f"{first_line(error)}. Pass one batch as a tensor, a tuple of arguments or a dict of keywords. "
+            f"{calls.ONE_ARGUMENT}"
         ) from error
 
 

@@ -16,7 +16,7 @@ from fxquant.ir.types import infer_types
 
 Sizes = dict[str, int]
 
-_MOST_PROBES = 8
+_MOST_PROBES, _MOST_COMPARED = 8, 32
 _MOST_PROBE_ELEMENTS = 1 << 24  # an operator with no meta kernel is typed by running it
 
 
@@ -76,19 +76,26 @@ def separate(program: Program, sizes: Sequence[Formula], beyond: Iterable[Sizes]
     probes = list(signature.probes)
     most = max(_MOST_PROBE_ELEMENTS, 4 * elements(signature, probes[0]))
     conditions = [guard.condition for guard in signature.guards]
-    for assumed in _coincidences(sizes, probes):
-        if len(probes) >= _MOST_PROBES or not all(map(assumed.holds, probes)):
-            continue
+    tried: set[Guard] = set()
+    # A new probe may leave two sizes equal that were both equal to a third, so the claims are found anew.
+    while len(probes) < _MOST_PROBES and (
+        left := [x for x in _coincidences(sizes, probes) if x not in tried]
+    ):
+        tried.add(assumed := left[0])
+        # Where many are left, as for the padding of each stride, a probe must tell many apart at once.
+        wanted = left if len(left) > _MOST_PROBES else [assumed]
         others = (
             other
-            for other in candidates(probes[0], [assumed.condition, *conditions])
+            for other in candidates(probes[0], [*(claim.condition for claim in wanted), *conditions])
             if not assumed.holds(other) and 1 not in other.values() and elements(signature, other) <= most
         )
         allowed = (other for other in others if all(guard.holds(other) for guard in signature.guards))
-        for other in itertools.islice(allowed, 3):
-            if _add_probe(program, other):
-                probes = list(program.signature.probes)
-                break
+        nearest = list(allowed if wanted is left else itertools.islice(allowed, 3))
+        if wanted is left:
+            nearest = nearest[:: len(nearest) // _MOST_COMPARED + 1]
+            nearest.sort(key=lambda other: len(_coincidences(sizes, [*probes, other])))
+        if any(_add_probe(program, other) for other in nearest[:3]):
+            probes = list(program.signature.probes)
     found = (*signature.guards, *(g for g in _coincidences(sizes, probes) if g.condition not in conditions))
     program.signature = dataclasses.replace(program.signature, guards=found)
 

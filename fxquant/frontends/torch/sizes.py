@@ -21,6 +21,7 @@ from fxquant.ir.program import Event, Program
 from fxquant.models import hugging_face
 
 Place = tuple[int, int]  # (input, axis)
+_LARGE_PICTURE = 192
 
 
 def resize(tensor: Tensor, axis: int, size: int) -> Tensor:
@@ -90,7 +91,7 @@ class SizeCheck:
         trials = Trials(self.program, self.flat, self._dims(), first, self._inputs_at, self.graph)
         needed = trials.needed_guards(self.exported, self._tests_of_one(trials))
         needed += self._guards_of_one(trials, needed)
-        second = dict(first)
+        second = self._smaller_picture(trials, needed) or dict(first)
         for name in first:
             if second[name] == first[name]:
                 second = self._moved(trials, needed, name, second)
@@ -206,6 +207,18 @@ class SizeCheck:
                 condition = guards.joined("or", (("!=", name, 1) for name in names))
                 found.append(Guard(condition, trials.parting(sizes)))
         return found
+
+    def _smaller_picture(self, trials: Trials, needed: list[Guard]) -> Sizes | None:
+        """For large pictures one trial that moves all three sizes costs a sixth of what `_moved` does."""
+        first = trials.traced
+        if (
+            first.keys() != {"batch", "height", "width"}
+            or min(first["height"], first["width"]) < _LARGE_PICTURE
+        ):
+            return None
+        second = {"batch": first["batch"] + 1, "height": first["height"] - 65, "width": first["width"] - 66}
+        is_allowed = second["height"] != second["width"] and all(guard.holds(second) for guard in needed)
+        return second if is_allowed and trials.verdict(second) == "agrees" else None
 
     def _moved(self, trials: Trials, needed: list[Guard], name: str, second: Sizes) -> Sizes:
         """`second` with another size for `name` at which model and graph agree, if there is one."""

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
-from fxquant.frontends.torch import blame, branches, recurrences, updates
+from fxquant.frontends.torch import blame, branches, budget, maxima, recurrences, updates
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.placement import gather_on
@@ -28,6 +28,7 @@ from fxquant.ir.signature import Signature
 from fxquant.ir.types import infer_types
 from fxquant.models.float_model import attributes_kept, evaluating, module_classes, tensor_names
 from fxquant.models.hugging_face import device_of
+from fxquant.models.module import KEEPS_OUR_OPERATORS
 from fxquant.runs.modes import without_logs
 from fxquant.runs.progress import progress
 
@@ -137,6 +138,15 @@ def _showing_progress(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _keeping_our_operators() -> Iterator[None]:
+    token = KEEPS_OUR_OPERATORS.set(True)
+    try:
+        yield
+    finally:
+        KEEPS_OUR_OPERATORS.reset(token)
+
+
 def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequence[int]]) -> ExportedProgram:
     """Traces with the `dynamic` axes of each tensor left free where the model allows."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic]
@@ -148,6 +158,9 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
             lean(),
             recurrences.substituted(flat.model),
             branches.all_arms(flat.model),
+            maxima.settled(),
+            _keeping_our_operators(),
+            budget.charging() if any(map(any, dynamic)) else contextlib.nullcontext(),  # beyond the batch
             torch_api.without_solving_guards(),
             torch_api.without_fake_tensor_cache() if any(dynamic) else contextlib.nullcontext(),
         ):
