@@ -25,10 +25,9 @@ import timm
 
 # These differ from their family's smallest in their operators: TensorFlow's padding, and a blur before a stride.
 VARIANTS = ["timm/tf_mobilenetv3_small_100", "timm/tf_efficientnet_lite0", "timm/resnetblur18"]
-_SIDES = {"torchvision/inception_v3": 299}
+_SIDES = {"torchvision/inception_v3": 299, "timm/deepseek_vit_412m": 140}
 _LARGE = 60e6  # parameters
 _LARGE_SIDE = 512
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
 
 def names(cache: Path) -> list[str]:
@@ -79,7 +78,7 @@ def _created(name: str) -> tuple[nn.Module, tuple[int, ...]]:
         config, options = timm.get_pretrained_cfg(kind), _fewer_blocks(name)
         channels, side, width = config.input_size if config else (3, 224, 224)
         if side > _LARGE_SIDE:
-            side, width = side // 4, width // 4
+            side, width = (_SIDES.get(name, side // 4),) * 2
             options |= {"img_size": side} if config.fixed_input_size else {}
         return timm.create_model(kind, **options), (channels, side, width)
     if library == "torchvision":
@@ -101,18 +100,27 @@ def build(name: str) -> tuple[nn.Module, functools.partial[Tensor]]:
     model, size = _created(name)
     make = functools.partial(pictures, size)
     for weight in model.parameters():
-        if weight.abs().max() < 1e-4:  # a branch that starts switched off would test nothing
+        if (
+            weight.numel() and weight.abs().max() < 1e-4
+        ):  # a branch that starts switched off would test nothing
             weight.normal_(0, 0.1 if weight.dim() == 1 else 0.02)
-    model.eval()
-    # Without real statistics the values vanish. The shift keeps a random network from magnifying each error.
-    norms = [module for module in model.modules() if isinstance(module, _NORMS) and module.affine]
-    for norm in norms:
-        norm.weight.mul_(0.5)
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    hooks = [norm.register_forward_pre_hook(_set_statistics) for norm in norms]
+    model.eval()(make(2, 0))
+    for hook in hooks:
+        hook.remove()
+    return model, make
+
+
+def _set_statistics(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+    """Without real ones the values vanish. The floor and the shift keep a random network from magnifying each error."""
+    channels = args[0].transpose(0, 1).flatten(1)
+    variance = channels.var(dim=1)
+    norm.running_mean.copy_(channels.mean(dim=1))
+    norm.running_var.copy_(variance + 0.1 * channels.square().mean())
+    if norm.weight is not None:
+        norm.weight.fill_(0.5)
         norm.bias.fill_(0.5)
-        norm.momentum, norm.training = 1.0, True
-    if norms:
-        model(make(4, 0))
-    return model.eval(), make
 
 
 def pictures(size: tuple[int, ...], count: int, seed: int) -> Tensor:

@@ -77,6 +77,13 @@ pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether it has instructions for that. Where they are emulated, float32 is faster."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
@@ -204,6 +211,36 @@ def without_fake_tensor_cache() -> contextlib.AbstractContextManager[None]:
     from torch._dynamo import config
 
     return config.patch(fake_tensor_cache_enabled=False)
+
+
+def without_tensor_metadata() -> contextlib.AbstractContextManager[None]:
+    """Nothing reads a node's "tensor_meta", and its memory format takes a fifth of a trace with symbolic sizes."""
+    from torch.fx.experimental import proxy_tensor
+
+    return _setting(proxy_tensor, "_extract_tensor_metadata", lambda value: None)
+
+
+@contextlib.contextmanager
+def quick_batch_norms() -> Iterator[None]:
+    """With symbolic sizes, tracing finds a batch norm's shape from a dozen operators. It is that of the input."""
+    from torch._decomp import decomposition_table
+    from torch._subclasses.fake_impls import get_fast_op_impls
+
+    operator = torch.ops.aten.native_batch_norm.default
+
+    def result(mode: FakeTensorMode, x: Tensor, *args: Any) -> object:
+        is_training = args[-3]
+        with mode:
+            # Where the channels are symbolic, it is the decomposition that fixes them.
+            if is_training or not x.is_cpu or not isinstance(x.shape[1], int):
+                return decomposition_table[operator](x, *args)
+            return torch.empty_like(x), x.new_empty(0), x.new_empty(0)
+
+    get_fast_op_impls()[operator] = result
+    try:
+        yield
+    finally:
+        get_fast_op_impls().pop(operator, None)
 
 
 def without_solving_guards() -> contextlib.AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 import copy
 
 import kit
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -46,6 +47,11 @@ def test_each_form_is_the_model_with_rounded_weights(name, tmp_path):
     lowered = fq.lower(loaded, round_activations=False)
     fq.export(loaded, tmp_path / "model.onnx", round_activations=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    # A Scan fails where these are not declared and an earlier operator hides its inputs' ranks.
+    steps = [
+        a.g for node in onnx.load(tmp_path / "model.onnx").graph.node for a in node.attribute if a.g.node
+    ]
+    assert {len(entry.type.tensor_type.shape.dim) for step in steps for entry in step.output} == {2}
     for sizes in [(1, 1), (2, 70), (70, 2)]:
         x = torch.randn(*sizes, 32)
         results = [

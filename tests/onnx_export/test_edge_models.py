@@ -158,6 +158,28 @@ def test_past_the_budget_the_size_is_fixed_unless_the_data_or_the_user_needs_oth
     assert dims(data[:1]) == ("batch", 3, "height", "width")
 
 
+@pytest.mark.parametrize(("nodes", "takes_other_arm"), [(budget.MOST_RETRACED_NODES, True), (0, False)])
+def test_another_arm_is_traced_only_within_the_budget(monkeypatch, nodes, takes_other_arm):
+    def forward(self, x):
+        return self.conv(x) * 1 if x.shape[2] > 12 else self.conv(x)
+
+    monkeypatch.setattr(budget, "MOST_RETRACED_NODES", nodes)
+    model = kit.Function(forward, conv=nn.Conv2d(3, 3, 3))
+    quantized = fq.quantize(model, kit.plain("w8a16"), [torch.randn(2, 3, 9, 9)])
+    guards = kit.program_of(quantized).signature.guards
+    assert all(guard.holds({"batch": 2, "height": 20, "width": 9}) for guard in guards) is takes_other_arm
+
+
+def test_the_length_of_a_tensor_leaves_the_batch_free(export):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.reshape(len(x), -1)) + torch.ones(len(x), len("four"))
+
+    quantized = fq.quantize(Counting(8, 4), kit.plain("w8a16"), [torch.randn(2, 2, 4)])
+    assert "len" not in globals()
+    assert export(quantized).error(kit.graph_of(quantized), (torch.randn(5, 2, 4),)) < 0.01
+
+
 def test_a_layer_whose_result_is_transposed_and_quantized_passes_the_check(export):
     class Twice(nn.Linear):
         def forward(self, x):

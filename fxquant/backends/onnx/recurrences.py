@@ -120,12 +120,14 @@ def _recurrent_weight(call: NodeTranslation, weight: Value) -> Value:
 def _by_head(call: NodeTranslation, step: str, state: Value, **inputs: Value) -> list[Value]:
     """`inputs` are [batch, tokens, heads, width]."""
     rows = {name: x.permute([1, 0, 2, 3]).then("Unsqueeze", [3]) for name, x in inputs.items()}
-    outputs, last = _scan(call, step, {"state": state}, rows, {})
+    outputs, last = _scan(call, step, {"state": state}, rows, {}, rank=4)
     return [outputs.then("Squeeze", [3]).permute([1, 0, 2, 3]), last]
 
 
-def _scan(call: NodeTranslation, step: str, states: Named, inputs: Named, constants: Named) -> list[Value]:
-    """The outputs and the last states. The tokens are the first axis of `inputs`."""
+def _scan(
+    call: NodeTranslation, step: str, states: Named, inputs: Named, constants: Named, rank: int = 2
+) -> list[Value]:
+    """The outputs and the last states, of that `rank` in each step. The tokens are the first axis of `inputs`."""
 
     def listed(prefix: str, *groups: Named) -> str:
         return ", ".join(prefix + name for group in groups for name in group)
@@ -140,4 +142,7 @@ def _scan(call: NodeTranslation, step: str, states: Named, inputs: Named, consta
         }}
     """)
     values = [*states.values(), *inputs.values(), *constants.values()]
+    # ONNX Runtime must know the rank of what a step gives, also where it cannot infer that of the Scan's inputs.
+    for entry in onnx.helper.get_node_attr_value(part.node[0], "body").output:
+        entry.type.CopyFrom(onnx.helper.make_tensor_type_proto(values[0].dtype, [None] * rank))
     return [dataclasses.replace(result, dtype=values[0].dtype) for result in splice(call, part, values)]

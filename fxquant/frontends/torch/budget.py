@@ -18,12 +18,14 @@ from fxquant.errors import CaptureError
 
 VARIABLE = "FXQUANT_ANY_SIZE"
 MOST_TERMS = 12_000  # about ten seconds
+MOST_RETRACED_NODES = 600  # about five seconds
 ADVICE = f"tracing it for pictures of any size would be slow; set {VARIABLE}=1 to do so all the same"
 
 
 @dataclass
 class Budget:
     terms: int = 0
+    retraced_nodes: int = 0
     seen: set[object] = field(default_factory=set)
 
     @property
@@ -69,6 +71,14 @@ def limited(example: object) -> Iterator[Budget]:
         yield budget
     finally:
         _budget.reset(token)
+
+
+def allows_retrace(nodes: int) -> bool:
+    """Whether a graph of this size may be traced again, only to take pictures of further sizes."""
+    if (budget := _budget.get()) is None:
+        return True
+    budget.retraced_nodes += nodes
+    return budget.retraced_nodes <= MOST_RETRACED_NODES
 
 
 def charging() -> contextlib.AbstractContextManager[None]:

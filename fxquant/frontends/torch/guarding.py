@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from fxquant.errors import CaptureError
-from fxquant.frontends.torch import blame, probes, tracing
+from fxquant.frontends.torch import blame, budget, probes, tracing
 from fxquant.frontends.torch.probes import Sizes
 from fxquant.ir import guards
 from fxquant.ir.guards import Formula, Guard
@@ -172,6 +172,9 @@ class Trials:
     def _needed(self, guard: Guard, binding: list[Guard]) -> Guard | None:
         witnesses = self._witnesses(guard, [other for other in binding if other != guard])
         if not witnesses or self.verdict(witnesses[0]) != "agrees":
+            return guard
+        is_about_sides = not {"height", "width"}.isdisjoint(guards.dimensions(guard.condition))
+        if is_about_sides and not budget.allows_retrace(len(self.graph.graph.nodes)):
             return guard
         if (there := self._guards_at(witnesses[0], binding)) is None:
             return guard

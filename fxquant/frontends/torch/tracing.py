@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
 from fxquant.errors import CaptureError, FxQuantError, first_line
-from fxquant.frontends.torch import blame, branches, budget, maxima, recurrences, updates
+from fxquant.frontends.torch import blame, branches, budget, lengths, maxima, recurrences, updates
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
 from fxquant.ir.annotations import MODULE
 from fxquant.ir.placement import gather_on
@@ -159,9 +159,12 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
             recurrences.substituted(flat.model),
             branches.all_arms(flat.model),
             maxima.settled(),
+            lengths.kept_symbolic(flat.model),
             _keeping_our_operators(),
             budget.charging() if any(map(any, dynamic)) else contextlib.nullcontext(),  # beyond the batch
             torch_api.without_solving_guards(),
+            torch_api.without_tensor_metadata(),
+            torch_api.quick_batch_norms(),
             torch_api.without_fake_tensor_cache() if any(dynamic) else contextlib.nullcontext(),
         ):
             return torch.export.export(flat, (inputs,), dynamic_shapes=(shapes,), strict=False)
