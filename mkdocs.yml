@@ -63,6 +63,7 @@ nav:
       - From the command line: cli.md
       - Calibration data: data.md
       - Data files: data-files.md
+      - Quantization-aware training: training.md
       - Large models: large-models.md
       - Pictures and sound: multimodal.md
       - Recurrent models: recurrences.md

@@ -10,6 +10,7 @@ DistilBERT is calibrated on WikiText sentences, so none of its evaluation data i
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import re
 import time
@@ -77,19 +78,22 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("model", choices=("resnet", "distilbert"))
     parser.add_argument("runs", nargs="+")
+    parser.add_argument("--effort", choices=("fast", "default", "max"), default="default")
     args = parser.parse_args()
     torch.set_num_threads(1)
     model, calibration, batches, labels = (resnet if args.model == "resnet" else distilbert)(args.data)
     expected = answers(model, batches)
     for run in args.runs:
         start = time.process_time()
-        quantized = fq.quantize(model, config_for(run), calibration)
+        quantized = fq.quantize(model, dataclasses.replace(config_for(run), effort=args.effort), calibration)
         seconds = time.process_time() - start
         got = answers(as_module(decode_weights(quantized.program.copy())), batches)
         shares = {"agrees": got == expected, "correct": got == labels, "float_correct": expected == labels}
-        result = {"model": args.model, "run": run, "cpu_seconds": round(seconds)}
+        result = {"model": args.model, "run": run, "effort": args.effort, "cpu_seconds": round(seconds)}
         result["recipe"] = [
-            event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
+            event.detail
+            for event in fq.inspect(quantized).events
+            if event.subject in ("the recipe", "the scales and vectors")
         ]
         print(
             json.dumps(

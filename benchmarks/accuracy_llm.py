@@ -12,6 +12,7 @@ import argparse
 import dataclasses
 import functools
 import json
+import logging
 import time
 
 import torch
@@ -23,12 +24,14 @@ from fxquant.ir.interpreter import run_program
 from fxquant.ir.layers import decode_weights
 
 
-def config_for(run: str) -> fq.Config:
+def config_for(run: str, effort: str | None = None) -> fq.Config:
     scheme, algorithms, kv_cache = (*run.split(":"), "", "")[:3]
     named = {"": None, "auto": None, "none": []}.get(algorithms, algorithms.split("+"))
     group_size = 64 if scheme.startswith(("w2", "w3", "w4")) else None
     base = "w8a16" if scheme == "float" else scheme
-    config = fq.preset(base, group_size=group_size, algorithms=named, kv_cache=kv_cache or None)
+    config = fq.preset(
+        base, group_size=group_size, algorithms=named, effort=effort, kv_cache=kv_cache or None
+    )
     config = dataclasses.replace(config, role_quant_config={fq.Role.head: fq.QuantizationConfig()})
     return (
         dataclasses.replace(config, global_quant_config=fq.QuantizationConfig())
@@ -58,17 +61,23 @@ def main() -> None:
     parser.add_argument("--model", default=yardstick.LLM)
     parser.add_argument("--text", choices=yardstick.KINDS, default="wikitext")
     parser.add_argument("--calibration", choices=("text", "self"), default="text")
+    parser.add_argument("--effort", choices=("fast", "default", "max"), default="default")
+    parser.add_argument("--samples", type=int, default=32, help="windows of the calibration text")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("fxquant").setLevel(logging.INFO)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     windows = yardstick.eval_text(tokenizer, args.data, args.text)
     reference = functools.cache(lambda window: model(window, use_cache=False).logits)
-    data = yardstick.calibration_text(tokenizer, args.data, args.text) if args.calibration == "text" else None
-    common = {"model": args.model, "text": args.text, "calibration": args.calibration}
+    data = None
+    if args.calibration == "text":
+        data = yardstick.calibration_text(tokenizer, args.data, args.text, args.samples)
+    common = {name: getattr(args, name) for name in ("model", "text", "calibration", "effort", "samples")}
     common["float_perplexity"] = round(yardstick.perplexity(reference, windows), 3)
     for run in args.runs:
-        config, start = config_for(run), time.process_time()
+        config, start = config_for(run, args.effort), time.process_time()
         quantized = fq.quantize(model, config, data)
         seconds = time.process_time() - start
         score = yardstick.score(scorer(quantized), reference, windows)
@@ -79,7 +88,9 @@ def main() -> None:
             "cpu_seconds": round(seconds),
         }
         result["recipe"] = [
-            event.detail for event in fq.inspect(quantized).events if event.subject == "the recipe"
+            event.detail
+            for event in fq.inspect(quantized).events
+            if event.subject in ("the recipe", "the scales and vectors")
         ]
         if config.kv_cache_quant_config:
             result["cache_share"] = cache_bytes(quantized, windows[0]) / cache_bytes(model, windows[0])

@@ -10,6 +10,7 @@ from fxquant.api.quark import ExporterConfig, JsonExporterConfig, ModelExporter,
 from fxquant.api.recommending import recommend
 from fxquant.api.searching import search
 from fxquant.api.simulating import simulate
+from fxquant.api.training import prepare_qat
 from fxquant.api.viewing import graph, log_passes
 from fxquant.api.workflow import calibrate, convert, prepare, quantize
 from fxquant.backends.exports.flow import Exported, ExportJob
@@ -23,6 +24,7 @@ from fxquant.config.algorithms import (
     AWQConfig,
     BalanceConfig,
     BiasCorrectionConfig,
+    DistillConfig,
     EqualizationConfig,
     GPTQConfig,
     QronosConfig,
@@ -118,6 +120,7 @@ __all__ = [
     "DEFAULT_W_UINT4_PER_GROUP_CONFIG",
     "DataError",
     "DiskError",
+    "DistillConfig",
     "Dtype",
     "EqualizationConfig",
     "ExportError",
@@ -194,6 +197,7 @@ __all__ = [
     "pipeline",
     "plan",
     "prepare",
+    "prepare_qat",
     "preset",
     "quantize",
     "quantize_files",

@@ -67,7 +67,8 @@ class Freeze(Pass):
             RESULT.pop(node)
             CHANGES.pop(node)
             FUSED_WITH.pop(node)  # it would keep float weights alive
-        program.solved, program.metadata.losses = {}, losses.of_weights(errors)
+        program.solved, program.float_biases = {}, {}
+        program.metadata.losses = losses.of_weights(errors)
         program.prune()
         _release_model(program)
 

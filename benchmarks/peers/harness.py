@@ -38,7 +38,7 @@ def parse_arguments(description: str | None, recipes: Sequence[str]) -> argparse
     parser.add_argument("data", type=Path, help="the yardstick's data folder")
     parser.add_argument("--model", default=yardstick.LLM)
     parser.add_argument("--text", choices=yardstick.KINDS, default="wikitext")
-    parser.add_argument("--recipe", choices=recipes, default="gptq")
+    parser.add_argument("--recipe", choices=recipes, default="gptq" if "gptq" in recipes else recipes[0])
     parser.add_argument("--bits", type=int, choices=(2, 3, 4, 8), default=4)
     parser.add_argument("--samples", type=_positive, default=32, help="number of calibration windows")
     parser.add_argument(

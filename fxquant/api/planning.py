@@ -48,12 +48,12 @@ def plan(
         config: A `Config`, or a preset's name.
         example_inputs: One batch to trace with. By default one is made up.
         dtype: The type in which a model that is given by name would be loaded.
-        calibration_tokens: How much data to assume, for the estimate of memory.
+        calibration_tokens: How much data to assume, for the estimates of memory and time.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Lets the model's own Python code run.
 
     Returns:
-        Each layer's format, the sizes, the memory that the run needs, and anything that the target would refuse.
+        Each layer's format, the sizes, the run's memory and time, and anything that the target would refuse.
 
     Raises:
         ConfigError: The config or an option does not suit this model, as with a pattern that matches no layer.

@@ -46,6 +46,7 @@ from fxquant.workflow.calibrating import Calibrating
 from fxquant.workflow.offloading import offloaded
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.running import Run
+from fxquant.workflow.trainable import TrainableModel
 
 WorkDir = str | os.PathLike[str] | Workspace | None
 
@@ -101,6 +102,7 @@ def prepare(
     """
     model = hub.at(model, revision)
     config, run = as_config(config), Run(work_dir, distributed)
+    config.check_effort()
     resolve_device(device)
     is_eager = config.quant_mode is QuantizationMode.eager_mode
     if is_eager and not run.is_plain:
@@ -208,14 +210,14 @@ def _show(prepared: Calibrating, batches: Iterable[object], device: torch.device
 @diffusion.gives_pipeline(Calibrating)
 @plain_modes()
 def convert(
-    prepared: Calibrating, *, device: Device = None, after_pass: AfterPass | None = None
+    prepared: Calibrating | TrainableModel, *, device: Device = None, after_pass: AfterPass | None = None
 ) -> QuantizedModel:
     """Runs the algorithms that use data, rounds the weights and packs them.
 
     A language model that was shown no data calibrates on text that it writes itself, if its recipe uses data.
 
     Args:
-        prepared: The result of `prepare`. In graph mode it stays usable.
+        prepared: The result of `prepare` or `prepare_qat`. In graph mode it stays usable.
         device: Where the arithmetic runs. By default it is the device that `prepare` was given.
         after_pass: Is called with the name of each pass of this step, and the program that it left.
 
@@ -223,11 +225,14 @@ def convert(
         The quantized model, which simulates its quantization in float. `lower` makes it fast.
 
     Raises:
-        InputError: `prepared` is not the result of `prepare`.
+        InputError: `prepared` is the result of neither.
         DataError: The scheme needs data and got none, or the data spoils the result.
         DiskError: The working files cannot be written.
         TeamError: Another process of a distributed run failed.
     """
+    if isinstance(prepared, TrainableModel):
+        where = resolve_device(device, prepared.device)
+        return quantize_drafts(prepared.convert(where, after_pass), prepared.quantization_config, where)
     _checked(prepared, "convert")
     where, writes = resolve_device(device, prepared.compute_device), writes_own_text(prepared)
     try:
@@ -259,7 +264,8 @@ def calibrate_on_own_text(
     model, where = prepared.language_model, resolve_device(device, prepared.compute_device)
     if model is None:
         raise InputError("A model on the meta device cannot write text. Load its weights.")
-    count, length = count or own_text.WINDOWS, own_text.window_length(model.config, length)
+    count = count or own_text.WINDOWS[prepared.quantization_config.effort]
+    length = own_text.window_length(model.config, length)
     prepared.restore()
     world, tokenizer = prepared.run.world(where), prepared.source_tokenizer()
 

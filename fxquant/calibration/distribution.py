@@ -24,19 +24,20 @@ class SharedData:
         self.context, self.world = context, context.world
         self.shares = [Share.of(batches, self.world) for batches in (context.batches, context.held_out)]
         self.numbers = [number for share in self.shares for number in share.numbers]
+        # Where each stands among all the fitted batches and then all the held-out ones.
+        self.indices = [*self.shares[0].indices, *(len(context.batches) + i for i in self.shares[1].indices)]
         self.fitted = range(len(self.shares[0].numbers))
         self.held_out = range(len(self.fitted), len(self.numbers))
 
     def batches(self) -> Iterator[Sequence[Tensor]]:
         return (inputs for share in self.shares for inputs in share.batches)
 
-    def float_batches(self) -> Iterator[Sequence[Tensor]]:
-        """What the float model would have given the program for each of `batches`."""
-        given, (fitted, held_out) = self.context.float_batches, self.shares
-        if not given:
-            return self.batches()
-        indices = [*fitted.indices, *(len(self.context.batches) + index for index in held_out.indices)]
-        return (given[index] for index in indices)
+    def float_batch(self, index: int) -> Sequence[Tensor]:
+        """What the float model would have given the program, for one of `indices`."""
+        context, fitted = self.context, len(self.context.batches)
+        if context.float_batches:
+            return context.float_batches[index]
+        return context.batches[index] if index < fitted else context.held_out[index - fitted]
 
     def summed(self, moments: Moments) -> Moments:
         self.world.add_up(*vars(moments).values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from fxquant.analysis.blocks import find_blocks, residual_add
 from fxquant.calibration import im2col
 from fxquant.calibration.checkpoints import Checkpoints, Findings
 from fxquant.calibration.distribution import SharedData
+from fxquant.calibration.fisher import Fisher
 from fxquant.calibration.gathering import Sources, gather
 from fxquant.calibration.observing import rewinding
 from fxquant.calibration.rounding import weight_quantizer
@@ -29,6 +31,7 @@ from fxquant.ir.layers import layer_of, weight_of
 from fxquant.ir.observer import Watcher
 from fxquant.ir.program import Outcome, Program
 from fxquant.ir.runner import Context
+from fxquant.numerics.fisher import OutputFisher
 from fxquant.numerics.moments import Moments
 from fxquant.runs.progress import progress
 
@@ -47,7 +50,7 @@ class Engine:
         heads: Sequence[fx.Node] = (),
     ) -> None:
         self.program, self.context, self.task = program, context, task
-        self.pending, self.heads = dict.fromkeys(layers), heads
+        self.layers, self.pending, self.heads = layers, dict.fromkeys(layers), heads
         self.weights = {weight_of(node).target: weight_of(node) for node in (*layers, *heads)}
         self.findings = Findings.none()
         self.generator = torch.Generator().manual_seed(context.config.seed)
@@ -61,6 +64,11 @@ class Engine:
         return SharedData(self.program, self.context)
 
     @functools.cached_property
+    def fisher(self) -> Fisher:
+        """It is kept in no checkpoint, so a resumed run measures it again if it has a layer left to solve."""
+        return Fisher(self.program, self.layers, self.data)
+
+    @functools.cached_property
     def sources(self) -> Sources:
         """They start at the inputs, and catch up when they are first needed."""
         program, task, store = self.program, self.task, Store.beside(self.program.scratch)
@@ -70,7 +78,7 @@ class Engine:
 
         return Sources(
             stream(self.data.batches(), self.simulation if task.simulates else None),
-            stream(self.data.float_batches(), None) if task.aims_at_float else None,
+            stream(map(self.data.float_batch, self.data.indices), None) if task.aims_at_float else None,
             heals_stream=task.solver is not None and task.solver.heals_stream,
             balances_tokens=task.solver is not None and task.solver.balances_tokens,
             numbers=self.data.numbers,
@@ -91,7 +99,9 @@ class Engine:
         ):
             step(functools.partial(self._work_on, block), block)
         checkpoints.close()
-        self.program.weights.update(self.simulation.biases)
+        program, corrected = self.program, self.simulation.biases
+        program.float_biases = {name: program.weights[name] for name in corrected} | program.float_biases
+        program.weights.update(corrected)
 
     def walk(
         self, block: Sequence[fx.Node], solver: Solver[SolverConfig] | None, sources: Sources | None = None
@@ -134,7 +144,7 @@ class Engine:
         rewind = rewinding(self._watcher(str(node.target)) for node in block if node.op == "call_module")
 
         def undo() -> None:
-            for name in ("sources", "data"):
+            for name in ("sources", "data", "fisher"):
                 vars(self).pop(name, None)
             for table, own in zip(tables, entries, strict=True):
                 table.clear()
@@ -193,11 +203,17 @@ class Engine:
         layers = sorted(other for other in readers if key(other) == key(node))
         for stream in sources.streams:
             stream.advance_to(node)
+        fishers: list[OutputFisher | None] = []
+        if solver is not None and solver.uses_fisher:
+            sources = dataclasses.replace(sources, token_weights=self.fisher.token_weights)
+            fishers = [self.fisher.outputs.get(layer) for layer in layers]
         moments = self.data.moments(layers, sources, self.data.fitted)
         held_out = None
         if self.context.held_out:
             held_out = functools.partial(self.data.moments, layers, sources, self.data.held_out)
-        self.accept(solve_layers(self.program, self.context, self.task, solver, layers, moments, held_out))
+        self.accept(
+            solve_layers(self.program, self.context, self.task, solver, layers, moments, held_out, fishers)
+        )
 
     def _solve_reused(self) -> None:
         """A weight that is called again later is solved first, on the float inputs of all its calls."""

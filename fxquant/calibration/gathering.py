@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,8 @@ class Sources:
     heals_stream: bool = False  # a layer that writes to a residual stream aims at the float stream
     balances_tokens: bool = False
     numbers: Sequence[int] = ()  # of the user's batches, for messages
+    # For some layers and a batch: how much each token counts, in the shape of their outputs with one channel.
+    token_weights: Callable[[Sequence[fx.Node], int], Tensor | None] = lambda layers, batch: None
 
     @property
     def streams(self) -> list[Stream]:
@@ -55,13 +57,13 @@ def gather(
     is_wide = 2 * weight.shape[1] > weight.shape[2] and residual is None and into is None
     if sources.reference is not None and is_wide:
         moments = Moments.zeros(weight.new_empty(len(weight), weight.shape[2], weight.shape[2]))
-        _add_batches(moments, node, sources, batches)
+        _add_batches(moments, layers, sources, batches)
         moments.cross, moments.miss_sum = matmul(weight, moments.cross), weight @ moments.miss_sum
     elif kind_of(node) == "experts" and argument(node, "ends") is not None:
         _add_routed(moments := into or Moments.zeros(weight), node, sources.quantized, batches)
     else:
         moments = into or Moments.zeros(weight)
-        _add_batches(moments, node, sources, batches, weight, residual and residual[1])
+        _add_batches(moments, layers, sources, batches, weight, residual and residual[1])
     _check_inputs(moments, node, sources, batches)
     return moments
 
@@ -70,26 +72,28 @@ def gather_hessian(node: fx.Node, sources: Sources, batches: Sequence[int]) -> T
     """For a linear layer whose weight is too large to hold moments of its size."""
     width = sample_shape(weight_of(node))[1]
     moments = Moments.zeros(torch.empty(1, 0, width, dtype=torch.float32, device=sources.quantized.device))
-    _add_batches(moments, node, Sources(sources.quantized, balances_tokens=True), batches)
+    _add_batches(moments, [node], Sources(sources.quantized, balances_tokens=True), batches)
     _check_inputs(moments, node, sources, batches)
     return moments.hessian
 
 
 def _add_batches(
     moments: Moments,
-    node: fx.Node,
+    layers: Sequence[fx.Node],
     sources: Sources,
     batches: Sequence[int],
     weight: Tensor | None = None,
     residual: fx.Node | None = None,
 ) -> None:
     """The miss is the inputs' drift from the reference, through `weight` if given, plus the drift of `residual`."""
+    node = layers[0]
     source, stream, reference = node.all_input_nodes[0], sources.quantized, sources.reference
     for batch in batches:
         x = stream.value(source, batch)
         if not x.numel():
             continue
         clean, dtype = None if reference is None else reference.value(source, batch), operand_dtype(x)
+        token_weights = sources.token_weights(layers, batch)
         for piece in im2col.pieces(node, x):
             rows, miss = im2col.input_rows(node, x[piece], dtype), None
             if reference is not None and clean is not None and clean.shape == x.shape:
@@ -102,7 +106,12 @@ def _add_batches(
                         reference.value(residual, batch)[piece].float() - stream.value(residual, batch)[piece]
                     )
                     miss += im2col.output_rows(node, drift)
-            moments.add(rows, miss, token_importance(rows) if sources.balances_tokens else None)
+            importance = token_importance(rows) if sources.balances_tokens else None
+            # Where a layer's tokens follow the data, the float model may have had others.
+            if token_weights is not None and token_weights[piece].numel() == rows.shape[1]:
+                own = token_weights[piece].to(rows.device).reshape(1, -1, 1).expand(len(rows), -1, -1)
+                importance = own if importance is None else importance * own
+            moments.add(rows, miss, importance)
 
 
 def _add_routed(moments: Moments, node: fx.Node, stream: Stream, batches: Sequence[int]) -> None:

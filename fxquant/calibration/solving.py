@@ -19,6 +19,7 @@ from fxquant.errors import PassError
 from fxquant.ir.layers import bias_of, kind_of, layer_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
+from fxquant.numerics.fisher import OutputFisher
 from fxquant.numerics.moments import Moments
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.runs.transfers import on_device
@@ -58,13 +59,13 @@ def solve_layers(
     layers: Sequence[fx.Node],
     moments: Moments,
     held_out_moments: Callable[[], Moments] | None = None,
+    fishers: Sequence[OutputFisher | None] = (),
 ) -> Findings:
     """A layer keeps plain rounding where that does better on the held-out batches."""
     weights = [on_device(program.weight(weight_of(node)), context.device).float() for node in layers]
     refits_bias = task.refits_bias_of(program, layers[0])
-    problem = LayerProblem(
-        layers, weights, moments.centred() if refits_bias else moments, task.searches, world=context.world
-    )
+    fitted = moments.centred() if refits_bias else moments
+    problem = LayerProblem(layers, weights, fitted, task.searches, world=context.world, fishers=fishers)
     if kind_of(layers[0]) == "experts" and (unreached := (moments.tokens == 0).nonzero()[:, 0].tolist()):
         problem.remarks.append(
             f"no calibration token reached experts {unreached}, which were rounded to nearest"
@@ -83,7 +84,8 @@ def solve_layers(
             shift = moments.rows(rows).best_bias_change(change) if refits_bias else None
         if held_out:
             rounding = im2col.as_stack(node, rounded.dequantize() - weight)
-            if not beats_rounding(held_out.rows(rows), change, shift, rounding, context.world):
+            fisher = fishers[layers.index(node)] if fishers else None
+            if not beats_rounding(held_out.rows(rows), change, shift, rounding, context.world, fisher):
                 detail = "plain rounding did better on the held-out batches, and was kept"
                 found.events.append(("skipped", name, detail))
                 codes, shift = rounded, None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration.simulation import Simulation
-from fxquant.calibration.storage import Batches, Held, Store, batch_numbers
+from fxquant.calibration.storage import Batches, Held, Store, batch_numbers, picked
 from fxquant.ir import batching
 from fxquant.ir.control_flow import joined
 from fxquant.ir.interpreter import Interpreter, Values, last_uses
@@ -25,12 +25,17 @@ from fxquant.runs.transfers import Shelf, on_device
 _MOST_WEIGHT_BYTES = 128 << 20  # on the device at a time, unless one layer has more
 # Of a GPU's room, this share is for the weights that come next, up to a block of a very large model.
 _AHEAD_SHARE, _MOST_BYTES_AHEAD = 1 / 8, 2 << 30
+_BATCHES_PER_HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 16, 4, 4
 
 
 def in_allowed_batches(program: Program, context: Context) -> Context:
     """With its batches split, if the GPU has run out of memory on them."""
-    if (most := memory.allowance().rows) is None:
-        return context
+    most = memory.allowance().rows
+    return context if most is None else in_batches_of(program, context, most)
+
+
+def in_batches_of(program: Program, context: Context, most: int) -> Context:
+    """With batches of at most so many rows, as far as they can be split."""
     signature, given = program.signature, context.float_batches
     fitted, held_out, floats, index = Batches(), Batches(), Batches(), 0
     for whole, pieces in ((context.batches, fitted), (context.held_out, held_out)):
@@ -42,6 +47,27 @@ def in_allowed_batches(program: Program, context: Context) -> Context:
                 floats.append(piece, number)
             index += 1
     return dataclasses.replace(context, batches=fitted, held_out=held_out, float_batches=floats)
+
+
+def held_out_indices(total: int, fewest: int = _FEWEST_TO_HOLD_OUT) -> list[int]:
+    """A few of so many batches, evenly spaced; none if all are needed for fitting."""
+    if total < fewest:
+        return []
+    count = min(max(total // _BATCHES_PER_HELD_OUT, 1), _MOST_HELD_OUT)
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
+
+
+def holding_out(context: Context, fewest: int = _FEWEST_TO_HOLD_OUT) -> Context:
+    total = len(context.batches)
+    if context.held_out or not (held := held_out_indices(total, fewest)):
+        return context
+    fitted = [index for index in range(total) if index not in held]
+    return dataclasses.replace(
+        context,
+        batches=picked(context.batches, fitted),
+        held_out=picked(context.batches, held),
+        float_batches=context.float_batches and picked(context.float_batches, [*fitted, *held]),
+    )
 
 
 @dataclass(frozen=True)

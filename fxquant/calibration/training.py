@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.analysis.originals import set_trained
 from fxquant.calibration import biases
 from fxquant.calibration.rounding import round_to_nearest, scale_groups, unsolved_layers
 from fxquant.calibration.simulation import Simulation
 from fxquant.errors import ConfigError, InputError, suggest
 from fxquant.ir.interpreter import Values
-from fxquant.ir.layers import OPERANDS, PLAN, bias_of, plan_of, weight_of
+from fxquant.ir.layers import PLAN, bias_of, plan_of, weight_of
 from fxquant.ir.observer import ActivationObserver, observer_at
 from fxquant.ir.program import Program
 from fxquant.numerics.fitting import FakeQuantizer
-from fxquant.numerics.grid import dequantize, fake_quantize
+from fxquant.numerics.grid import QParams, dequantize, fake_quantize
 from fxquant.numerics.tensor import QuantizedTensor
 from fxquant.numerics.trainable import TrainableParams
 from fxquant.runs.modes import ordinary
@@ -33,25 +34,34 @@ class TrainableSimulation(Simulation, nn.Module):
     """
 
     def __init__(
-        self, program: Program, device: torch.device | None = None, *, weights: bool | Collection[str] = False
+        self,
+        program: Program,
+        device: torch.device | None = None,
+        *,
+        weights: bool | Collection[str] = False,
+        home: torch.device | None = None,
     ) -> None:
-        """`weights` has the names of those to train, among `program.weights`. True means the model's parameters."""
+        """`weights` has the names of those to train, among `program.weights`. True means the model's parameters.
+
+        The codes and parameters stay at `home`, if that is not the device, and go there as they are read.
+        """
         _check_stage(program)
         self.source, program = program, program.copy()  # later passes change theirs in place
         rest = unsolved_layers(program, program.solved)
         rounded = round_to_nearest(program, rest, device or program.device, search=False)
         super().__init__(program, device, program.solved | rounded)
+        self.home = home or self.device
         self.observers = {observer: name for name, observer in _observers(program).items()}
         self.activation_params = nn.ModuleDict()
         for observer, name in self.observers.items():
-            start = observer.params().map(lambda part: part.to(self.device))
+            start = observer.params().map(lambda part: part.to(self.home))
             self.activation_params[name] = TrainableParams(observer.quantizer.grid, start)
 
         layers = unsolved_layers(program, {})
         self.layers = {str(weight_of(layer).target): layer for layer in layers}
         self.weight_params = nn.ModuleDict()
         for name, layer in self.layers.items():
-            codes = self.codes[name].to(self.device)
+            codes = self.codes[name].to(self.home)
             if (bias := self._planned_bias(layer)) is not None:
                 codes = biases.codes_with_room(
                     layer, program.weight(bias), self._input_rounding(layer), codes
@@ -62,32 +72,40 @@ class TrainableSimulation(Simulation, nn.Module):
             for params in others:
                 params.tie_to(first)
 
-        self.weights = nn.ParameterDict()
+        self.weights, self.on_grid = nn.ParameterDict(), set[str]()
         for name in _trained_weights(program, weights):
-            self.weights[name] = nn.Parameter(self._start_of(name))
+            weight = program.weights[name].detach().to(self.home, torch.float32, copy=True)
+            if name in self.codes:
+                codes, solved = self.codes[name], self.codes[name].dequantize()
+                if not torch.equal(fake_quantize(weight, codes.grid, codes.params), solved):
+                    weight = solved
+                    self.on_grid.add(name)
+            self.weights[name] = nn.Parameter(weight)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Any]:
         return self.run(inputs)
 
-    @torch.no_grad()
     def write_back(self) -> None:
         """Gives the program the present codes, parameters and weights, for freezing to store."""
-        program = self.source
-        if _rounded_parts(program) != _rounded_parts(self.program):
+        if _rounded_parts(self.source) != _rounded_parts(self.program):
             raise InputError(
                 "Other passes have changed the program since it was simulated. "
                 "Call write_back() before after_pass returns."
             )
+        self.write_to(self.source)
+
+    @torch.no_grad()
+    def write_to(self, program: Program) -> None:
         for name, weight in self.weights.items():
             if name not in self.codes:
-                program.weights[name] = program.stored(
-                    weight.detach().to(program.weights[name].dtype), copy=True
-                )
+                set_trained(program, name, weight)
         for name, codes in self.codes.items():
             params = self._params_of(name).stored()
             params = self._with_room(name, FakeQuantizer(codes.grid, params)).params
             if name in self.weights:
-                codes = QuantizedTensor.from_float(self.weights[name], codes.grid, params)
+                codes = QuantizedTensor.from_float(
+                    self._latent(name, params).to(self.home), codes.grid, params
+                )
             program.solved[name] = dataclasses.replace(codes, params=params).map(program.stored)
         for name, observer in _observers(program).items():
             observer.set_params(self._params_of(name).stored())
@@ -96,11 +114,11 @@ class TrainableSimulation(Simulation, nn.Module):
         name, dtype = str(node.target), self.program.weight(node).dtype
         if name not in self.codes:
             weight = self.weights[name] if name in self.weights else ordinary(super().load_weight(node))
-            return weight.to(dtype)
+            return weight.to(self.device, dtype)
         grid, params, _ = self._weight_rounding(name)
         if name in self.weights:
-            return fake_quantize(self.weights[name], grid, params, dtype)
-        return dequantize(self.codes[name].codes(), grid, params, dtype)
+            return fake_quantize(self._latent(name, params), grid, params, dtype)
+        return dequantize(self.codes[name].to(self.device).codes(), grid, params, dtype)
 
     def round_activation(self, observer: ActivationObserver, x: Tensor) -> Tensor:
         return self._activation_rounding(observer)(x)
@@ -118,21 +136,22 @@ class TrainableSimulation(Simulation, nn.Module):
         assert isinstance(params, TrainableParams)
         return params
 
+    def _present(self, name: str) -> QParams:
+        return self._params_of(name)().map(lambda part: part.to(self.device))
+
     def _planned_bias(self, layer: fx.Node) -> fx.Node | None:
         return bias_of(layer) if plan_of(layer).bias else None
 
     def _activation_rounding(self, observer: ActivationObserver) -> FakeQuantizer:
         quantizer = observer.quantizer
-        return FakeQuantizer(
-            quantizer.grid, self._params_of(self.observers[observer])(), quantizer.is_dynamic
-        )
+        return FakeQuantizer(quantizer.grid, self._present(self.observers[observer]), quantizer.is_dynamic)
 
     def _input_rounding(self, layer: fx.Node) -> FakeQuantizer | None:
         observer = observer_at(self.program, layer.args[0])
         return None if observer is None or observer.is_unreached else self._activation_rounding(observer)
 
     def _weight_rounding(self, name: str) -> FakeQuantizer:
-        return self._with_room(name, FakeQuantizer(self.codes[name].grid, self._params_of(name)()))
+        return self._with_room(name, FakeQuantizer(self.codes[name].grid, self._present(name)))
 
     def _with_room(self, name: str, weight: FakeQuantizer) -> FakeQuantizer:
         """Scales stop where the bias would overflow, so that freezing has nothing to coarsen."""
@@ -142,13 +161,21 @@ class TrainableSimulation(Simulation, nn.Module):
         params = biases.params_with_room(layer, self.load_weight(bias), self._input_rounding(layer), weight)
         return weight._replace(params=params)
 
-    def _start_of(self, name: str) -> Tensor:
-        """The float weight, but on its grid point wherever a solver chose another code than the nearest."""
-        weight = self.program.weights[name].detach().to(self.device, torch.float32, copy=True)
-        if (codes := self.codes.get(name)) is None:
+    def _latent(self, name: str, params: QParams) -> Tensor:
+        """The weight to round.
+
+        A solver's errors cancel, and one code that flips by chance undoes that. So such a weight starts on its grid
+        points, and moves along with its scales. A code then changes only where gradients keep pushing it.
+        """
+        weight, grid = self.weights[name].to(self.device), self.codes[name].grid
+        start = self._params_of(name).start
+        if name not in self.on_grid or start.scale is None or not start.scale.is_floating_point():
             return weight
-        solved = codes.dequantize()
-        return weight.where(fake_quantize(weight, codes.grid, codes.params) == solved, solved)
+        first, now = (
+            own.map(lambda part: part.to(self.device)).spread(grid, weight.shape)._replace(zero_point=None)
+            for own in (start, params)
+        )
+        return now.value(first.positions(weight))
 
 
 def _observers(program: Program) -> dict[str, ActivationObserver]:
@@ -167,8 +194,6 @@ def _check_stage(program: Program) -> None:
         raise InputError(
             "This program is on the meta device, so it has no values to simulate. Load the model."
         )
-    if any(map(OPERANDS.has, program.graph.nodes)):
-        raise ConfigError("The constant operands that all_operators rounds cannot be simulated. Turn it off.")
     plans = [PLAN.of(node) for node in program.graph.nodes if PLAN.has(node)]
     rounds_activations = any(any(plan.inputs) or plan.output for plan in plans)
     if not plans or (rounds_activations and not _observers(program)):

@@ -19,16 +19,22 @@ from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
 from fxquant.ir.types import is_float
 from fxquant.numerics.distances import summed_kl
+from fxquant.numerics.fisher import OutputFisher
 from fxquant.numerics.moments import Moments
 from fxquant.runs import memory
 from fxquant.runs.distributed import World
 
 
 def beats_rounding(
-    held_out: Moments, change: Tensor, shift: Tensor | None, rounding: Tensor, world: World
+    held_out: Moments,
+    change: Tensor,
+    shift: Tensor | None,
+    rounding: Tensor,
+    world: World,
+    fisher: OutputFisher | None = None,
 ) -> bool:
     """Whether a solver's `change` to a weight, with its `shift` of the bias, leaves no more error than `rounding`."""
-    solved, rounded = world.map(lambda own: held_out.error(*own), [(change, shift), (rounding, None)])
+    solved, rounded = world.map(lambda own: held_out.error(*own, fisher), [(change, shift), (rounding, None)])
     return solved <= rounded
 
 
@@ -42,7 +48,7 @@ def error_measure(reference: Program, context: Context) -> Callable[[Program], f
 
     def results(program: Program, context: Context, simulation: Simulation | None) -> list[list[Held]]:
         batches = Share.of(context.held_out, context.world).batches
-        nodes = _results(program)
+        nodes = compared_results(program)
         calls = [*calls_needed_for(program, nodes), program.output_node]
         stream = Stream(program, calls, batches, context.device, Store.beside(program.scratch), simulation)
         if len(stream):
@@ -55,7 +61,7 @@ def error_measure(reference: Program, context: Context) -> Callable[[Program], f
         simulation = Simulation(program, context.device, program.solved | rest)
         if context.model_error is not None:
             return context.world.agree(context.model_error(functools.partial(_forward, simulation)))
-        are_scores = [_gives_scores(program, node) for node in _results(program)]
+        are_scores = [gives_scores(program, node) for node in compared_results(program)]
         smaller, total = in_allowed_batches(program, context), 0.0
         if (key := (context.device, memory.allowance().rows)) not in references:
             references.clear()
@@ -73,7 +79,7 @@ def _forward(simulation: Simulation, inputs: list[Tensor]) -> list[Tensor]:
     return [x.to(inputs[0].device) if isinstance(x, Tensor) else x for x in simulation.run(inputs)]
 
 
-def _gives_scores(program: Program, result: fx.Node) -> bool:
+def gives_scores(program: Program, result: fx.Node) -> bool:
     """Whether an output is scores over a vocabulary. A classifier's few held-out answers would give too noisy a KL."""
     if program.signature.is_causal_lm:
         return True
@@ -81,7 +87,7 @@ def _gives_scores(program: Program, result: fx.Node) -> bool:
     return any(kind_of(node) == "linear" and LAYER.has(node) and layer_of(node).role for node in layers)
 
 
-def _results(program: Program) -> list[fx.Node]:
+def compared_results(program: Program) -> list[fx.Node]:
     return [node for node in program.results if is_float(node) and value_inputs(node)]
 
 

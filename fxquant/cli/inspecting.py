@@ -32,7 +32,10 @@ _every_layer = click.option("--all-layers", is_flag=True, help="List every layer
 @click.option("--format", type=options.FORMATS, default=options.OWN_FORMAT)
 @options.dtype
 @click.option(
-    "--samples", default=32, type=click.IntRange(0), help="Of calibration data, for the estimate of memory."
+    "--samples",
+    default=32,
+    type=click.IntRange(0),
+    help="Of calibration data, for the estimates of memory and time.",
 )
 @click.option("--seq-len", default=512, type=click.IntRange(1), help="The tokens in a sample.")
 @_every_layer

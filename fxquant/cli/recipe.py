@@ -11,6 +11,7 @@ import click
 import fxquant as fq
 from fxquant.cli import options
 from fxquant.config.algorithms import AlgoConfig
+from fxquant.config.model import EFFORTS
 from fxquant.config.presets import adjusted
 from fxquant.config.targets import get_target
 
@@ -24,6 +25,7 @@ class RecipeOptions:
     kv_cache: str | None
     tower: str | None
     algorithms: str | None
+    effort: str | None
     all_operators: bool
     eager: bool
     seed: int | None
@@ -43,6 +45,7 @@ class RecipeOptions:
             kv_cache=self.kv_cache,
             tower=self.tower,
             algorithms=self._algorithms(),
+            effort=self.effort,
             all_operators=self.all_operators,
             target=target,
             eager=self.eager,
@@ -82,6 +85,11 @@ recipe_options = options.grouped(
     click.option(
         "--algorithms",
         help='Names or Quark JSON files, joined by commas, or "none".  [default: the best recipe]',
+    ),
+    click.option(
+        "--effort",
+        type=click.Choice(EFFORTS, case_sensitive=False),
+        help="How much time the best recipe takes for accuracy.  [default: default]",
     ),
     click.option(
         "--all-operators", is_flag=True, help="Quantize around every operator that can take it, for NPUs."

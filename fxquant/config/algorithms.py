@@ -222,6 +222,19 @@ class BiasCorrectionConfig(AlgoConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DistillConfig(AlgoConfig):
+    """Trains the scales, offsets, norm weights and biases on the distance from the float model's outputs."""
+
+    name: str = "distill"
+    steps: int = 128  # one batch each; but every batch is taken at least once, and at most four times
+    learning_rate: float = 0.003  # as a share of each weight's relative rounding error
+
+    def _check(self) -> None:
+        self._number("steps", 1, _MOST_ITERATIONS, whole=True)
+        self._number("learning_rate", 1e-12)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SolverConfig(AlgoConfig):
     """The options of a solver, which chooses the codes. A config lists at most one.
 
@@ -288,8 +301,10 @@ class RefitConfig(SolverConfig):
     strength: float = 0.75  # the share of the way to the least-squares fit
     damp_percent: float = 0.02  # more is added, the fewer tokens there are for each input
     sweeps: int = 2  # rounds of coordinate descent after the first rounding
+    fisher: bool = False  # weigh tokens and outputs by what the model's output makes of them
 
     def _check(self) -> None:
+        self._flags("fisher")
         self._number("strength", 0, 1)
         self._number("damp_percent", 0, 1)
         self._number("sweeps", 0, _MOST_SWEEPS, whole=True)
@@ -346,6 +361,7 @@ ALGORITHMS: dict[str, type[AlgoConfig]] = {
     "refit": RefitConfig,
     "adaround": AdaRoundConfig,
     "adaquant": AdaQuantConfig,
+    "distill": DistillConfig,
     "smooth": SmoothQuantConfig,
     "quarot": RotationConfig,
 }

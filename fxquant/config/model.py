@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.config.algorithms import AlgoConfig, RangeSearchConfig, SolverConfig, algorithm
+from fxquant.config.algorithms import AlgoConfig, SolverConfig, algorithm
 from fxquant.config.dtypes import QuantizationMode, Role
 from fxquant.config.fields import Settings, find_subclass
 from fxquant.config.spec import QuantizationConfig, QuantizationSpec
 from fxquant.config.targets import get_target, target_names
 from fxquant.errors import ConfigError
+
+EFFORTS = ("fast", "default", "max")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Config(Settings):
     reduce_range_for_onnx: bool = False
     # One of the target's mixes. Layers that keep its preset's rules each get a format, within the mix's size.
     mix: str | None = None
+    # How much time the best known recipe takes for accuracy: one of EFFORTS.
+    effort: str = "default"
 
     def __post_init__(self) -> None:
         self._set("global_quant_config", _layer_config(self.global_quant_config, "global_quant_config"))
@@ -50,6 +54,7 @@ class Config(Settings):
         self._check_algorithms()
         self._enum("quant_mode", QuantizationMode, required=True)
         self._flags("all_operators", "reduce_range_for_onnx")
+        self._choice("effort", EFFORTS)
         self._choice("target", [None, *target_names()])
         if self.mix is not None:
             self._choice("mix", [None, *get_target(self.target).mixes])
@@ -75,6 +80,15 @@ class Config(Settings):
         """Whether the target can run operators that the original model does not have."""
         return get_target(self.target).runs_online_ops
 
+    def check_effort(self) -> None:
+        """Not among the other checks, since a recipe names its algorithms in a copy of the config."""
+        if self.effort != "default" and self.algo_config != "auto":
+            raise self._refuse(
+                "effort",
+                "it chooses among the presets' recipes, and this config has its own algorithms or plain rounding. "
+                "Leave one of the two out.",
+            )
+
     def _rules(self, name: str, key: Callable[[object], object]) -> None:
         rules = getattr(self, name) or {}
         if not isinstance(rules, Mapping):
@@ -99,8 +113,9 @@ class Config(Settings):
         solvers = [a.name for a in self.algorithms if isinstance(a, SolverConfig)]
         if len(solvers) > 1:
             raise ConfigError(f"algo_config has the solvers {' and '.join(solvers)}; keep only one.")
-        if sum(isinstance(a, RangeSearchConfig) for a in self.algorithms) > 1:
-            raise ConfigError("algo_config lists range_search twice; keep only one.")
+        for name in ("range_search", "distill"):
+            if sum(a.name == name for a in self.algorithms) > 1:
+                raise ConfigError(f"algo_config lists {name} twice; keep only one.")
 
 
 def _layer_config(value: object, where: str) -> QuantizationConfig:

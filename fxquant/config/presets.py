@@ -135,6 +135,7 @@ def preset(
     *,
     group_size: GroupSize | None = None,
     algorithms: Algorithms | None = None,
+    effort: str | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     tower: str | None = None,
@@ -149,6 +150,7 @@ def preset(
         group_size: How many weights share a scale. By default the preset decides.
         algorithms: Names and configs of algorithms. `[]` is plain rounding. None is the best known recipe, or plain
             rounding for Quark's names.
+        effort: How much time that recipe takes for accuracy: "fast", "default" or "max".
         exclude: Shell patterns for the paths of modules that stay float.
         kv_cache: The format of a language model's KV cache, such as "fp8" or "int8_dynamic", or a spec.
         tower: The scheme for a language model's encoders of pictures and sound. It is "float" (the default), "same",
@@ -175,6 +177,7 @@ def preset(
         config,
         group_size=group_size,
         algorithms=algorithms,
+        effort=effort,
         exclude=exclude,
         kv_cache=kv_cache,
         tower=tower,
@@ -189,6 +192,7 @@ def adjusted(
     *,
     group_size: GroupSize | None = None,
     algorithms: Algorithms | None = None,
+    effort: str | None = None,
     exclude: Sequence[str] | str = (),
     kv_cache: str | QuantizationSpec | None = None,
     tower: str | None = None,
@@ -204,6 +208,8 @@ def adjusted(
         changes["global_quant_config"] = _regrouped(config.global_quant_config, group_size)
     if algorithms is not None:
         changes["algo_config"] = algorithms or None
+    if effort is not None:
+        changes["effort"] = effort
     if kv_cache is not None:
         changes["kv_cache_quant_config"] = _cache_spec(kv_cache)
     if tower is not None:
@@ -215,7 +221,9 @@ def adjusted(
         changes["all_operators"] = all_operators
     if eager:
         changes["quant_mode"] = QuantizationMode.eager_mode
-    return dataclasses.replace(config, **changes)
+    config = dataclasses.replace(config, **changes)
+    config.check_effort()
+    return config
 
 
 def as_config(config: Config | str) -> Config:

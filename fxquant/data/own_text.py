@@ -20,7 +20,8 @@ from fxquant.runs.progress import progress
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-WINDOWS, _SHORTEST, _LONGEST = 32, 32, 512
+WINDOWS = {"fast": 32, "default": 32, "max": 128}  # by effort
+_SHORTEST, _LONGEST = 32, 512
 SELF = "self"  # as the data, it asks for such text
 HELD_OUT_SEED = 1_000_003  # keeps the text that a model is scored on apart from what it was calibrated on
 _WRITTEN_TOGETHER = 32
@@ -31,7 +32,7 @@ _LEAST_BATCHES = 8  # the recipe holds one out
 def self_written_windows(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    count: int = WINDOWS,
+    count: int = WINDOWS["default"],
     length: int | None = None,
     seed: int = 0,
 ) -> list[Tensor]:

@@ -12,8 +12,10 @@ from torch import Tensor, fx, nn
 from fxquant.analysis.planning import settle
 from fxquant.config.algorithms import (
     AlgoConfig,
+    DistillConfig,
     EqualizationConfig,
     RangeSearchConfig,
+    RefitConfig,
     RotationConfig,
     ScalingConfig,
 )
@@ -93,6 +95,9 @@ def settle_eagerly(found: Survey, config: Config) -> None:
         if site.entry.plan.bias and not site.replaces_owner:
             site.entry.plan = dataclasses.replace(site.entry.plan, bias=None)
             events.append(Event("eager", "note", site.entry.name, "its module adds its bias, in float"))
+    if config.effort == "max":
+        detail = "it only solves for longer, since gradients from the model's output need a graph"
+        events.append(Event("eager", "fallback", "the effort 'max'", detail))
     for algorithm in config.algorithms:
         if not any(_is_hinted(algorithm, entry.name) for entry in found.table.quantized):
             raise ConfigError(
@@ -125,6 +130,10 @@ def _check(config: Config) -> None:
         if isinstance(algorithm, EqualizationConfig):
             raise ConfigError(
                 "cle moves scales between layers, which needs a graph. Leave it out, or use graph mode."
+            )
+        if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, RefitConfig) and algorithm.fisher):
+            raise ConfigError(
+                f"{algorithm.name} takes gradients from the model's output, which needs a graph. Use graph mode."
             )
         if algorithm.is_rewrite and not config.runs_online_ops:
             way_out = "Leave it out, or use graph mode."

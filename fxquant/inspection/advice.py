@@ -25,7 +25,7 @@ _COST_OF_A_RUN = 0.1
 # The share of the divergence that each change should remove. These are rules of thumb; those for the recipe, real
 # text, half a bit and the 4-bit schemes follow the language models of docs/benchmarks.md.
 _RECIPE_FOR_ROUNDING, _RECIPE_FOR_A_SOLVER, _REAL_FOR_OWN_TEXT, _DATA_FOR_NONE = 0.65, 0.4, 0.25, 0.5
-_HALVED_GROUPS, _HALF_A_BIT = 0.15, 0.55
+_HALVED_GROUPS, _HALF_A_BIT, _DEFAULT_FOR_FAST, _MAX_FOR_DEFAULT = 0.15, 0.55, 0.25, 0.2
 _LEAST_GROUP = 32
 # Each scheme's next finer one. Where no gain is given, each further bit leaves a quarter of the divergence.
 _FINER: dict[str, tuple[str, float | None]] = {
@@ -117,7 +117,7 @@ class _Adviser:
     def pieces(self) -> Iterator[Advice]:
         yield from self._float_layers()
         if self.request is not None:
-            changes = (self._recipe, self._data, self._groups, self._scheme, self._mix)
+            changes = (self._recipe, self._effort, self._data, self._groups, self._scheme, self._mix)
             yield from filter(None, (change(self.request) for change in changes))
 
     def _advice(
@@ -129,9 +129,12 @@ class _Adviser:
             return None
         if self.situation.data_source == "given" and "--calib" not in others:
             others = (*others, "--calib", commands.DATA)
-        seconds = self.run_seconds
-        if request.algorithms == ():
-            seconds = duration.seconds_to_quantize(self.situation.summary.layers, tokens=0)
+        seconds = duration.seconds_to_quantize(
+            self.situation.summary.layers,
+            0 if request.algorithms == () else duration.TOKENS,
+            writes_text=self.situation.data_source == "self" and request.algorithms != (),
+            effort=request.effort,
+        )
         command = request.command(self.situation.model, *self.situation.flags, *others, suffix=suffix)
         return Advice(reason, command, gain, round(added), seconds, config)
 
@@ -157,6 +160,16 @@ class _Adviser:
         reason = f"Use the default recipe in place of {', '.join(request.algorithms) or 'plain rounding'}."
         data = () if self.situation.writes_text else ("--calib", commands.DATA)
         return self._advice(reason, dataclasses.replace(request, algorithms=None), gain, 0, "-recipe", *data)
+
+    def _effort(self, request: Request) -> Advice | None:
+        has_data = self.situation.data_source in ("given", "self")
+        if request.algorithms is not None or request.effort == "max" or request.eager or not has_data:
+            return None
+        effort, gain = (
+            ("default", _DEFAULT_FOR_FAST) if request.effort == "fast" else ("max", _MAX_FOR_DEFAULT)
+        )
+        changed = dataclasses.replace(request, effort=effort)
+        return self._advice(f"Use the effort {effort}.", changed, gain, 0, f"-{effort}")
 
     def _data(self, request: Request) -> Advice | None:
         source = self.situation.data_source

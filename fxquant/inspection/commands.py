@@ -27,6 +27,7 @@ class Request:
     target: str | None = None
     group_size: int | None = None
     algorithms: tuple[str, ...] | None = None
+    effort: str = "default"
     exclude: tuple[str, ...] = ()
     kv_cache: str | None = None
     all_operators: bool = False
@@ -47,6 +48,8 @@ class Request:
             words += ["--group-size", str(self.group_size)]
         if self.algorithms is not None:
             words += ["--algorithms", ",".join(self.algorithms) or "none"]
+        if self.effort != "default":
+            words += ["--effort", self.effort]
         if self.kv_cache:
             words += ["--kv-cache", self.kv_cache]
         words += [f"--exclude={pattern}" for pattern in self.exclude]
@@ -74,6 +77,7 @@ def request_for(config: Config) -> Request | None:
         "",
         config.target,
         algorithms=None if config.algo_config == "auto" else tuple(a.name for a in config.algorithms),
+        effort=config.effort,
         exclude=tuple(config.exclude),
         kv_cache=next(caches, None),
         all_operators=config.all_operators,

@@ -14,20 +14,33 @@ _FORWARD = 1.1e-10  # for each weight and token
 _WRITING = 1.2e-10  # the same, for a model that writes its own text
 _SOLVING = 3.3e-10  # for each matrix, times its size to the power of 1.5
 _SCALING = 0.7  # n threads are n to this power times as fast as one
-TOKENS = 32 * 512
+_BACKWARD = 8e-11  # for each weight and token that has gradients
+_SHARES = {
+    "fast": (1 / 6, 0.5),
+    "default": (1.0, 1.0),
+    "max": (1.0, 2.0),
+}  # of the forward passes, and of solving
+_WINDOW = 512
+TOKENS = 32 * _WINDOW
 
 
 def seconds_to_quantize(
-    layers: Iterable[LayerSummary], tokens: int = TOKENS, *, writes_text: bool = False
+    layers: Iterable[LayerSummary],
+    tokens: int = TOKENS,
+    *,
+    writes_text: bool = False,
+    effort: str = "default",
 ) -> float:
     """`tokens` is 0 for plain rounding. A stack of experts counts as one large matrix, so its time is too high."""
     sizes = [layer.parameters for layer in layers if layer.weight != "float"]
     solved = [layer.parameters for layer in layers if layer.weight != "float" and layer.kind != "embedding"]
-    work = _ROUNDING * sum(sizes)
+    work, (data_share, solving_share) = _ROUNDING * sum(sizes), _SHARES[effort]
     if tokens:
-        work += _FORWARD * tokens * sum(solved) + _SOLVING * sum(
-            min(size, 1 << 28) ** 0.5 * size for size in solved
-        )
+        work += data_share * _FORWARD * tokens * sum(solved)
+        work += solving_share * _SOLVING * sum(min(size, 1 << 28) ** 0.5 * size for size in solved)
+    if effort == "max":  # the Fisher matrices, and distillation
+        passes = min(tokens, 40 * _WINDOW) + min(max(tokens, 128 * _WINDOW), 4 * tokens)
+        work += _BACKWARD * passes * sum(solved)
     if writes_text:
         work += _WRITING * tokens * sum(solved)
     return _START + work / cpu_count() ** _SCALING

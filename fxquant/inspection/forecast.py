@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 
 from fxquant.config.fields import JsonObject
-from fxquant.inspection import text
+from fxquant.inspection import duration, text
 from fxquant.inspection.summary import LayerSummary
 from fxquant.ir.program import Event
 
@@ -67,6 +67,8 @@ class Forecast:
     events: tuple[Event, ...]
     caches: tuple[CacheSize, ...] = ()
     warnings: tuple[str, ...] = ()  # what the target's consumers will refuse, or serve differently
+    # Rough times to quantize on this machine's CPU, by effort. A config that names its algorithms has only "default".
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def cache_values(self, context: int) -> int:
         """The values in a decoder's KV cache and other state, for one sequence of so many tokens."""
@@ -99,6 +101,7 @@ class Forecast:
                 f"about {text.size(self.memory_bytes)}, or {text.size(self.streamed_memory_bytes)} streamed from disk",
             ),
             ("Recipe with data", ", ".join(self.recipe) or "plain rounding"),
+            ("Time on this CPU", self._times()),
         ]
         explained = {name for leftover in self.leftovers for name in (leftover.name, *leftover.layers)}
         sections = {
@@ -121,6 +124,11 @@ class Forecast:
 
     def _repr_html_(self) -> str:
         return text.preformatted(str(self))
+
+    def _times(self) -> str:
+        times = {effort: duration.in_words(seconds) for effort, seconds in self.seconds.items()}
+        each = ", ".join(f"{time} at {effort} effort" for effort, time in times.items())
+        return f"about {each if len(times) > 1 else ''.join(times.values())}"
 
     def _layer_lines(self, every_layer: bool) -> list[str]:
         if every_layer:

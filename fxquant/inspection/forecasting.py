@@ -20,14 +20,14 @@ from fxquant.analysis.rules import matches
 from fxquant.analysis.scale_groups import find_scale_groups
 from fxquant.analysis.sizes import float_parameters
 from fxquant.backends import saved
-from fxquant.config.algorithms import AlgoConfig, RotationConfig, SolverConfig
-from fxquant.config.model import Config
+from fxquant.config.algorithms import AlgoConfig, DistillConfig, RotationConfig, SolverConfig
+from fxquant.config.model import EFFORTS, Config
 from fxquant.config.targets import TargetError, get_target
 from fxquant.eager.prepared import EagerPrepared
 from fxquant.errors import CaptureError, DataError, ExportError, InputError
 from fxquant.frontends.meta_capture import capture_meta, guess_example
 from fxquant.frontends.torch import blame
-from fxquant.inspection import footprint
+from fxquant.inspection import duration, footprint
 from fxquant.inspection.dry_run import META, AnsweringNo, frozen_shell, weights_shell, without_values
 from fxquant.inspection.forecast import CacheSize, Forecast, Leftover, Match, RewriteSite
 from fxquant.inspection.summary import LayerSummary, Summary, summarize
@@ -132,9 +132,24 @@ def _forecast_parts(
         format=target.name if target.is_format else "fxquant",
         file_bytes=file_bytes,
         caches=_cache_sizes(parts),
+        seconds=_seconds(summary, parts, config, tokens),
         scale_groups=tuple(site for groups, _ in sites for site in groups),
         rotation_sites=tuple(site for _, rotations in sites for site in rotations),
     )
+
+
+def _seconds(summary: Summary, parts: Sequence[Program], config: Config, tokens: int) -> dict[str, float]:
+    found = {}
+    for effort in EFFORTS if config.algo_config == "auto" else ["default"]:
+        own = dataclasses.replace(config, effort=effort)
+        algorithms = [algorithm for part in parts for algorithm in algorithms_for(part, own)]
+        distills = any(isinstance(algorithm, DistillConfig) for algorithm in algorithms)
+        found[effort] = duration.seconds_to_quantize(
+            summary.layers,
+            tokens if any(algorithm.uses_data for algorithm in algorithms) else 0,
+            effort="max" if distills else "fast" if effort == "fast" else "default",
+        )
+    return found
 
 
 def _cache_sizes(parts: Sequence[Program]) -> tuple[CacheSize, ...]:
@@ -173,6 +188,8 @@ def forecast_eager(model: object, config: Config, example: object, tokens: int) 
     forecast = _forecast(
         summary, config, list(algorithms.values()), largest, leftovers + _carried(frozen), refusals
     )
+    parts = [layer.annotated for layer in prepared.layers]
+    forecast = dataclasses.replace(forecast, seconds=_seconds(summary, parts, config, tokens))
     if target.is_format:
         forecast = dataclasses.replace(forecast, format=target.name, file_bytes=target.estimate_bytes(frozen))
     return dataclasses.replace(forecast, streamed_memory_bytes=forecast.memory_bytes)

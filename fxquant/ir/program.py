@@ -133,6 +133,8 @@ class Program:
     originals: Originals | None = None
     # The codes chosen so far, by weight. Freezing stores these, and rounds any other weight to nearest.
     solved: dict[str, QuantizedTensor] = field(default_factory=dict)
+    # Until freezing: the float model's values of the biases that were corrected for rounding.
+    float_biases: dict[str, Tensor] = field(default_factory=dict)
 
     def copy(self) -> Program:
         """A program that can be changed freely. Tensors are shared."""
@@ -150,6 +152,12 @@ class Program:
             events=list(self.events),
             solved=dict(self.solved),
         )
+
+    def uncorrected(self) -> Program:
+        """A copy whose float weights compute what the model does."""
+        result = self.copy()
+        result.weights |= {name: bias for name, bias in self.float_biases.items() if name in self.weights}
+        return result
 
     def become(self, other: Program) -> None:
         vars(self).update(vars(other))

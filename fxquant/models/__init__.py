@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import keyword
 from inspect import Parameter, Signature
+from typing import TypeVar
+
+from torch import nn
 
 from fxquant.ir.program import Program
 from fxquant.models import hugging_face
 from fxquant.models.module import ProgramModule
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def as_module(program: Program) -> ProgramModule:
@@ -20,25 +25,23 @@ def as_module(program: Program) -> ProgramModule:
         from fxquant.models.encoder_decoder import module_for
 
         return module_for(program)
-    return _taking(program.signature.positional)(program)
+    return taking(ProgramModule, program.signature.positional)(program)
 
 
 @functools.lru_cache(maxsize=256)
-def _taking(names: tuple[str, ...]) -> type[ProgramModule]:
-    """A class whose `forward` shows the float model's parameters, by which torch.export names its inputs."""
+def taking(base: type[Module], names: tuple[str, ...]) -> type[Module]:
+    """A subclass whose `forward` shows the float model's parameters, which torch.export and Trainer go by."""
     every = ("self", *names, "kwargs")
     if (
         not names
         or len(set(every)) < len(every)
         or any(keyword.iskeyword(x) or not x.isidentifier() for x in names)
     ):
-        return ProgramModule
+        return base
 
-    def forward(self: ProgramModule, *args: object, **kwargs: object) -> object:
-        return ProgramModule.forward(self, *args, **kwargs)
+    def forward(self: Module, *args: object, **kwargs: object) -> object:
+        return base.forward(self, *args, **kwargs)
 
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in every[:-1]]
     vars(forward)["__signature__"] = Signature([*parameters, Parameter(every[-1], Parameter.VAR_KEYWORD)])
-    return type(
-        ProgramModule.__name__, (ProgramModule,), {"forward": forward, "__module__": ProgramModule.__module__}
-    )
+    return type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__})

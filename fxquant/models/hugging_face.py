@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import warn
+from fxquant.errors import InputError, warn
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Program
 from fxquant.models import side_files
@@ -120,6 +120,18 @@ def optional_inputs(model: object, arguments: Mapping[str, object]) -> dict[str,
         for name, default in optional.items()
         if accepts(model, name) and isinstance(arguments.get(default[1]), Tensor)
     }
+
+
+def with_loss(model: Any, output: Any, labels: Tensor) -> object:
+    """The output of a model of transformers, as it is when the model is given labels."""
+    if not re.search("For(Sequence|Token|Image)Classification|ForMaskedLM", type(model).__name__):
+        raise InputError(f"The loss of a {type(model).__name__} is not known. Compute it from the outputs.")
+    logits, config = output[0], model.config
+    vocabulary = getattr(config, "vocab_size", None)
+    loss = model.loss_function(
+        logits=logits, pooled_logits=logits, labels=labels, config=config, vocab_size=vocabulary
+    )
+    return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
 
 
 def without_labels(arguments: dict[str, Any], config: PreTrainedConfig | None) -> dict[str, Any]:

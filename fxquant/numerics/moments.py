@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fxquant.numerics.fisher import OutputFisher
 from fxquant.numerics.pieces import precise_sum
 from fxquant.numerics.products import add_product, add_symmetric_product, matmul
 
@@ -92,10 +93,16 @@ class Moments:
         """[groups, out, 1]"""
         return self.miss_sum / self.mass.clamp(min=1e-30) - change @ self.input_mean.mT
 
-    def error(self, change: Tensor, bias_change: Tensor | None = None) -> float:
-        """The summed squared error, less that of the unchanged weights."""
-        error = precise_sum((matmul(change, self.hessian) - 2 * self.cross) * change)
+    def error(
+        self, change: Tensor, bias_change: Tensor | None = None, fisher: OutputFisher | None = None
+    ) -> float:
+        """The summed squared error, less that of the unchanged weights. `fisher` weighs the outputs of one group."""
+
+        def weighed(stack: Tensor) -> Tensor:
+            return stack if fisher is None else fisher.times(stack[0])[None]
+
+        error = precise_sum((matmul(change, self.hessian) - 2 * self.cross) * weighed(change))
         if bias_change is not None:
             gradient = 2 * (change @ self.input_sum.mT - self.miss_sum) + self.mass * bias_change
-            error += precise_sum(gradient * bias_change)
+            error += precise_sum(gradient * weighed(bias_change))
         return float(error)

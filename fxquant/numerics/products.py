@@ -46,6 +46,12 @@ class _ConstantLinear(torch.autograd.Function):
         return linear(gradient, context.weight.T), None, None
 
 
+def quick_dtype(device: torch.device, multiplications: int) -> torch.dtype:
+    """The fastest type for a product of float32 values of which two digits are needed."""
+    is_quick = multiplications >= _LEAST_WORK and torch_api.multiplies_bfloat16(device)
+    return torch.bfloat16 if is_quick else torch.float32
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for stacks of matrices."""
     return linear(a[0], b[0].T)[None] if len(a) == len(b) == 1 else a @ b

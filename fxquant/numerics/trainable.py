@@ -22,17 +22,26 @@ class TrainableParams(nn.Module):
 
     def __init__(self, grid: Grid, start: QParams) -> None:
         super().__init__()
-        self.grid, self.start = grid, start
-        self.shifts = nn.ParameterDict()
+        self.grid, self.shifts = grid, nn.ParameterDict()
         for name, part in start._asdict().items():
+            self.register_buffer(f"first_{name}", None if part is None else part.clone())
             if part is not None and not (name == "zero_point" and grid.symmetric):
                 self.shifts[name] = nn.Parameter(torch.zeros_like(part, dtype=torch.float32))
+
+    @property
+    def start(self) -> QParams:
+        return QParams(*(self._buffers[f"first_{name}"] for name in QParams._fields))
 
     def tie_to(self, other: TrainableParams) -> None:
         """From now on their tensor-wide parameters, which must be equal, move together."""
         for name, shift in other.shifts.items():
             if shift.dim() == 0:
                 self.shifts[name] = shift
+        self.shifts.register_state_dict_post_hook(_without_ties)
+
+    def continuous(self) -> list[nn.Parameter]:
+        """The variables of the parts that are stored as floats. A step of any other is far more than it gains."""
+        return [shift for name, shift in self.shifts.items() if getattr(self.start, name).is_floating_point()]
 
     def forward(self) -> QParams:
         """The values of `stored`, as floats. Gradients pass straight through their rounding."""
@@ -79,6 +88,12 @@ class TrainableParams(nn.Module):
             return formats.round_to_float(exact, FP8)
         start = getattr(self.start, name)
         return exact.to(start.dtype).float() if start.is_floating_point() else exact.round()
+
+
+def _without_ties(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """safetensors, which Trainer saves with, takes no tensor twice."""
+    for name, _shift in module.named_parameters():
+        state[prefix + name] = state[prefix + name].clone()
 
 
 def _scaled(start: Tensor, log_factor: Tensor, least: float, most: float) -> Tensor:

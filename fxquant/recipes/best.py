@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fxquant.calibration.storage import picked
+from fxquant.calibration.streams import holding_out
 from fxquant.config.algorithms import AlgoConfig, SolverConfig
+from fxquant.ir.batching import rows_in
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Nested, Pass, run_passes
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.passes.spare_outlier_channels import SpareOutlierChannels
 from fxquant.recipes.attempt import Attempt, Validation, with_algorithms
 from fxquant.recipes.choice import best_algorithms, fixed_algorithms
-from fxquant.recipes.steps import refitting_scales, rewriting, solving
+from fxquant.recipes.steps import distilling, refitting_scales, rewriting, solving
 
-_BATCHES_PER_HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 16, 4, 4
+# The effort "fast" takes one batch in so many, but not so few that a solver would fit their noise.
+_FAST_SHARE, _FEWEST_BATCHES, _FEWEST_TOKENS, _FEWEST_SAMPLES = 6, 4, 2500, 32
 
 
 class Slot(Nested):
@@ -56,6 +60,7 @@ def best_recipe() -> BestRecipe:
             Attempt((*rewrites, Slot(refitting_scales, "fit_scales"))),
             Attempt((InsertObservers(), Slot(solving, "calibrate", "range_search", "refit"))),
             Slot(_sparing, "spare_outlier_channels"),
+            Slot(distilling, "distill"),
         )
     )
 
@@ -78,13 +83,15 @@ class BestRecipe(Nested):
         context = with_algorithms(context, best_algorithms(program, context.config, has_data=has_data))
         validation = None
         if has_data and context.config.algorithms:
+            if context.config.effort == "fast":
+                context = self._with_less_data(program, context)
             if context.model_error is not None:
                 validation = Validation(context)
             elif program.metadata.sizes_follow_data:
                 detail = "not compared with plain rounding: the outputs' sizes follow the data"
                 self.record(program, "note", "the recipe", detail)
             else:
-                context = _holding_out(context)
+                context = holding_out(context)
                 validation = Validation(context)
         steps = [
             dataclasses.replace(step, validation=validation) if isinstance(step, Attempt) else step
@@ -95,23 +102,18 @@ class BestRecipe(Nested):
         self.record(program, "note", "the recipe", names or "plain rounding")
         context.show(self.name, program)
 
-
-def held_out_indices(total: int) -> list[int]:
-    """A few of so many batches, evenly spaced; none if all are needed for fitting."""
-    if total < _FEWEST_TO_HOLD_OUT:
-        return []
-    count = min(max(total // _BATCHES_PER_HELD_OUT, 1), _MOST_HELD_OUT)
-    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
-
-
-def _holding_out(context: Context) -> Context:
-    total = len(context.batches)
-    if context.held_out or not (held := held_out_indices(total)):
-        return context
-    fitted = [index for index in range(total) if index not in held]
-    return dataclasses.replace(
-        context,
-        batches=picked(context.batches, fitted),
-        held_out=picked(context.batches, held),
-        float_batches=context.float_batches and picked(context.float_batches, [*fitted, *held]),
-    )
+    def _with_less_data(self, program: Program, context: Context) -> Context:
+        total, (first, *_) = len(context.batches), context.batches[0]
+        rows = rows_in(program.signature, context.batches[0])
+        enough = _FEWEST_SAMPLES / rows if first.is_floating_point() else _FEWEST_TOKENS / first.numel()
+        count = max(total // _FAST_SHARE, _FEWEST_BATCHES, math.ceil(enough))
+        if count >= total:
+            return context
+        taken = [index * total // count for index in range(count)]
+        self.record(program, "note", "the data", f"the effort 'fast' takes {count} of the {total} batches")
+        floats = [*taken, *range(total, total + len(context.held_out))]
+        return dataclasses.replace(
+            context,
+            batches=picked(context.batches, taken),
+            float_batches=context.float_batches and picked(context.float_batches, floats),
+        )

@@ -6,10 +6,12 @@ from fxquant.config.algorithms import (
     AlgoConfig,
     AutoSmoothQuantConfig,
     BalanceConfig,
+    DistillConfig,
     RangeSearchConfig,
     RefitConfig,
     RotationConfig,
 )
+from fxquant.config.dtypes import QuantizationMode
 from fxquant.config.model import Config
 from fxquant.ir.layers import Quantizer, kind_of, layer_nodes, layer_of, plan_of
 from fxquant.ir.program import Program
@@ -44,7 +46,24 @@ def fixed_algorithms(annotated: Program, config: Config) -> list[AlgoConfig]:
 
 
 def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
-    """What measures best for the planned grids; docs/algorithms.md has the reasons."""
+    """What measures best for the planned grids and the effort; docs/algorithms.md has the reasons."""
+    usual = _usual_algorithms(annotated, config, has_data=has_data)
+    if not has_data or config.effort == "default":
+        return usual
+    if config.effort == "fast":
+        return [RefitConfig(sweeps=0) if isinstance(a, RefitConfig) else a for a in usual]
+    weights = [plan.weight for plan in map(plan_of, layer_nodes(annotated)) if plan.weight]
+    if not any(weight.grid.format.bits <= 8 for weight in weights):
+        return usual
+    others = [algorithm for algorithm in usual if not isinstance(algorithm, RefitConfig)]
+    if (
+        config.quant_mode is QuantizationMode.eager_mode
+    ):  # no gradient reaches a layer from the model's output
+        return [*others, RefitConfig(sweeps=4)]
+    return [*others, RefitConfig(fisher=True), DistillConfig()]
+
+
+def _usual_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:
     layers = list(layer_nodes(annotated))
     body = [node for node in layers if not layer_of(node).role] or layers
     plans = [plan_of(node) for node in body]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from fxquant.config.algorithms import AlgoConfig, RotationConfig, ScalingConfig, SolverConfig
+from fxquant.config.algorithms import AlgoConfig, DistillConfig, RotationConfig, ScalingConfig, SolverConfig
 from fxquant.ir.runner import Pass
 from fxquant.passes.balance import Balance
 from fxquant.passes.calibrate import Calibrate
+from fxquant.passes.distill import Distill
 from fxquant.passes.fit_scales import FitScales
 from fxquant.passes.insert_observers import InsertObservers
 from fxquant.passes.rescale import Rescale
@@ -34,17 +35,22 @@ def refitting_scales(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
 
 def solving(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
     """One walk through the data takes the ranges, and runs all the algorithms that choose codes."""
-    choosers = [algorithm for algorithm in algorithms if not algorithm.is_rewrite]
+    choosers = [a for a in algorithms if not (a.is_rewrite or isinstance(a, DistillConfig))]
     if not choosers and not any(algorithm.searches_ranges for algorithm in algorithms):
         return [Calibrate()]
     choosers.sort(key=lambda algorithm: isinstance(algorithm, SolverConfig))
     return [SolveWeights(*(algorithm.name for algorithm in choosers))]
 
 
+def distilling(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
+    return [Distill(algorithm) for algorithm in algorithms if isinstance(algorithm, DistillConfig)]
+
+
 def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]]:
     """(the passes that can run before any data is seen, those that must wait for it).
 
-    The solver runs last wherever it is listed, since a rewrite would move weights off their grid.
+    The solver runs after the rewrites wherever it is listed, since they would move weights off their grid.
+    Distillation comes last.
     """
     rewrites = [algorithm for algorithm in algorithms if algorithm.is_rewrite]
     early = list(itertools.takewhile(lambda algorithm: not algorithm.needs_data, rewrites))
@@ -53,4 +59,4 @@ def passes_for(algorithms: Sequence[AlgoConfig]) -> tuple[list[Pass], list[Pass]
     (after if late else before).extend(refitting_scales(rewrites))
     if not any(algorithm.uses_data for algorithm in algorithms):
         return [*before, InsertObservers()], []
-    return before, [*after, InsertObservers(), *solving(algorithms)]
+    return before, [*after, InsertObservers(), *solving(algorithms), *distilling(algorithms)]

@@ -19,6 +19,7 @@ from fxquant.backends.files import side_files
 from fxquant.calibration import validation
 from fxquant.calibration.observing import needs_data
 from fxquant.calibration.storage import Batches, Store
+from fxquant.calibration.streams import held_out_indices
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.errors import DataError, InputError, first_line
 from fxquant.ir import losses
@@ -30,7 +31,6 @@ from fxquant.ir.table import LayerTable
 from fxquant.models import as_module, hugging_face
 from fxquant.models.float_model import attributes_kept
 from fxquant.models.module_calls import Arguments
-from fxquant.recipes.best import held_out_indices
 from fxquant.recipes.pipeline import pipeline
 from fxquant.regions.account import Account, localize
 from fxquant.regions.module import RegionModel, host_of, regions_of, runs_of, set_compute, with_runs

@@ -21,6 +21,7 @@ CONFIGS = {
     "refit": fq.preset("w4a16", group_size=32),
     "smoothed": fq.preset("w8a8", algorithms=["autosmoothquant", "qronos"]),
     "observed": fq.Config(fq.QuantizationConfig(input_tensors=HISTOGRAM, weight=HISTOGRAM)),
+    "distilled": fq.preset("w3a16", effort="max"),
     "learned": fq.preset("w3a16", algorithms=[fq.AdaRoundConfig(granularity="block", iterations=30)]),
 }
 

@@ -52,6 +52,7 @@ def fill_disk_after(monkeypatch, count):
     [
         ("llama", fq.preset("w8a8"), 6, 60),
         ("gpt2", fq.preset("w4a16"), 13, 0),
+        ("llama", fq.preset("w3a16", effort="max"), 5, 60),
         ("mixtral", kit.config(HISTOGRAM, HISTOGRAM), 2, 60),
         (
             "depthwise",

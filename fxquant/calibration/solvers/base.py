@@ -35,6 +35,11 @@ class Solver(Generic[Options]):
     def __init__(self, config: Options) -> None:
         self.config = config
 
+    @property
+    def uses_fisher(self) -> bool:
+        """Whether tokens count by their gradients, and the problem has its layers' `fishers`."""
+        return False
+
     def solve(self, problem: LayerProblem) -> Sequence[QuantizedTensor] | None:
         """Chooses the codes of the layers that share an input.
 

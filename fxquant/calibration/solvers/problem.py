@@ -15,6 +15,7 @@ from fxquant.calibration.rounding import choose_params, scale_groups, weight_qua
 from fxquant.config.dtypes import ScaleType
 from fxquant.ir.layers import kind_of
 from fxquant.numerics import gptq
+from fxquant.numerics.fisher import OutputFisher
 from fxquant.numerics.gptq import Factor
 from fxquant.numerics.grid import Affine, Grid, QParams
 from fxquant.numerics.moments import Moments
@@ -39,6 +40,7 @@ class LayerProblem:
     searches: bool  # whether to search ranges
     remarks: list[str] = field(default_factory=list)  # fallbacks that the user should hear of
     world: World = field(default_factory=World)
+    fishers: Sequence[OutputFisher | None] = ()  # for each layer, if the solver uses them
 
     @property
     def grid(self) -> Grid:
@@ -98,9 +100,13 @@ class LayerProblem:
     def by_rows(self, work: Callable[[slice], Tensor]) -> Tensor:
         return torch.cat(self.row_pieces(work), dim=1)
 
-    def row_pieces(self, work: Callable[[slice], Piece]) -> list[Piece]:
-        """Works on the stack's rows in pieces, which the processes share. Given the Hessian, rows are independent."""
-        count, values = self.rows[-1].stop, sum(weight.numel() for weight in self.weights)
+    def row_pieces(self, work: Callable[[slice], Piece], count: int | None = None) -> list[Piece]:
+        """Works on the stack's rows, or on so many, in pieces that the processes share.
+
+        Given the Hessian, rows are independent.
+        """
+        count = count or self.rows[-1].stop
+        values = sum(weight.numel() for weight in self.weights) // self.rows[-1].stop * count
         most = values_at_once(self.weights[0].device, _VALUES_AT_ONCE)
         pieces = min(self.world.size * -(-values // (most * self.world.size)), count)
         rows = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]

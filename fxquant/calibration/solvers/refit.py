@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,7 +12,9 @@ from fxquant.calibration.solvers.base import Solver, register_solver
 from fxquant.calibration.solvers.problem import LayerProblem
 from fxquant.config.algorithms import RefitConfig
 from fxquant.numerics import formats, gptq
-from fxquant.numerics.grid import QParams
+from fxquant.numerics.fisher import TURNS, RowFeedback
+from fxquant.numerics.gptq import Factor
+from fxquant.numerics.grid import Affine, QParams, repeat_along
 from fxquant.numerics.tensor import QuantizedTensor
 
 # Refitting scales removes about 2% of the error, which is worth its time only where that is large.
@@ -22,6 +27,10 @@ _SAMPLING_NOISE = 2.0
 class Refit(Solver[RefitConfig]):
     aims_at_float = heals_stream = balances_tokens = refits_bias = improves_head = True
 
+    @property
+    def uses_fisher(self) -> bool:
+        return self.config.fisher
+
     def solve(self, problem: LayerProblem) -> list[QuantizedTensor] | None:
         config, moments, grid = self.config, problem.moments, problem.grid
         damping = damping_for(moments.hessian, moments.tokens, config.damp_percent)
@@ -31,27 +40,63 @@ class Refit(Solver[RefitConfig]):
         move = problem.by_rows(lambda rows: factor.solve(moments.cross[:, rows]))
         target = move.mul_(config.strength).add_(problem.stack(problem.weights))
         params = problem.params(problem.unstack(target), factor.column_costs())
-        affine = problem.affine(params)
-
-        scale_type = _free_scale_type(problem, params[0])
-
-        def solved(rows: slice) -> tuple[Tensor, Tensor]:
-            weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
-            elements = gptq.round_columns(weight, factor, grid, own)
-            for _ in range(config.sweeps):
-                elements = gptq.descend(weight, elements, factor, grid, own, 1)
-                if scale_type is not None:
-                    own = gptq.best_scales(weight, elements, factor, own, grid.group_size, scale_type)
-            scales = own.scale[..., :: grid.group_size or weight.shape[2]]
-            return formats.encode(elements, grid.format), scales.clone()
-
-        codes, scales = (torch.cat(parts, dim=1) for parts in zip(*problem.row_pieces(solved), strict=True))
+        scale_type = _free_scale_type(problem, params[0], takes_time=config.fisher)
+        rounding = _Rounding(problem, factor, config.sweeps, scale_type)
+        solved = rounding.in_turns if any(problem.fishers) else rounding.at_once
+        codes, scales = solved(target, problem.affine(params))
         if scale_type is not None:
             params = [
                 own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
                 for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
             ]
         return problem.encoded(codes, params)
+
+
+@dataclass
+class _Rounding:
+    """Its methods give the codes, and the scale of each run of columns."""
+
+    problem: LayerProblem
+    factor: Factor
+    sweeps: int
+    scale_type: torch.dtype | None  # of the scales, if they are refitted
+
+    def at_once(self, target: Tensor, affine: Affine) -> tuple[Tensor, Tensor]:
+        grid, factor = self.problem.grid, self.factor
+
+        def solved(rows: slice) -> tuple[Tensor, Tensor]:
+            weight, own = target[:, rows], affine.map(lambda stack: stack[:, rows])
+            elements = gptq.round_columns(weight, factor, grid, own)
+            for _ in range(self.sweeps):
+                elements = gptq.descend(weight, elements, factor, grid, own, 1)
+                if self.scale_type is not None:
+                    own = gptq.best_scales(weight, elements, factor, own, grid.group_size, self.scale_type)
+            scales = own.scale[..., :: grid.group_size or weight.shape[2]]
+            return formats.encode(elements, grid.format), scales.clone()
+
+        codes, scales = zip(*self.problem.row_pieces(solved, target.shape[1]), strict=True)
+        return torch.cat(codes, dim=1), torch.cat(scales, dim=1)
+
+    def in_turns(self, target: Tensor, affine: Affine) -> tuple[Tensor, Tensor]:
+        """Later rows make up for the errors of earlier ones, as far as the model's output takes one for another."""
+        problem, grid = self.problem, self.problem.grid
+        noises = [affine.scale[0, rows].square().mean(dim=1) for rows in problem.rows]
+        feedback, errors = RowFeedback(problem.fishers, noises), target[0].clone()
+        turns, found = [], []
+        for turn in range(TURNS):
+            if not len(rows := feedback.rows(turn)):
+                continue
+            feedback.carry(turn, errors, target[0])
+            own = affine.map(operator.itemgetter((slice(None), rows)))
+            codes, scales = self.at_once(target[:, rows], own)
+            if self.scale_type is not None:
+                own = own._replace(scale=repeat_along(scales, 2, grid.group_size, codes.shape[2]))
+            errors[rows] -= own.value(formats.decode(codes, grid.format))[0]
+            turns.append(rows)
+            found.append((codes, scales))
+        order = torch.cat(turns).argsort()
+        codes, scales = (torch.cat(parts, dim=1)[:, order] for parts in zip(*found, strict=True))
+        return codes, scales
 
 
 def damping_for(hessian: Tensor, tokens: Tensor, least_share: float) -> Tensor:
@@ -61,8 +106,8 @@ def damping_for(hessian: Tensor, tokens: Tensor, least_share: float) -> Tensor:
     return (least_share + noise.clamp(max=1)) * unit
 
 
-def _free_scale_type(problem: LayerProblem, params: QParams) -> torch.dtype | None:
+def _free_scale_type(problem: LayerProblem, params: QParams, *, takes_time: bool) -> torch.dtype | None:
     """The scales' type, where each is any float and belongs to one run of a row."""
     grid, scale = problem.grid, params.scale
-    is_wanted = problem.groups_are_runs and grid.format.bits < _REFITS_SCALES_BELOW_BITS
+    is_wanted = problem.groups_are_runs and (takes_time or grid.format.bits < _REFITS_SCALES_BELOW_BITS)
     return scale.dtype if is_wanted and scale is not None and scale.is_floating_point() else None
