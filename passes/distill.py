@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fxquant.calibration.backprop import why_gradients_fail
 from fxquant.calibration.distillation import Distillation
 from fxquant.calibration.rounding import round_to_nearest, unsolved_layers
 from fxquant.calibration.streams import holding_out, in_allowed_batches, in_batches_of
@@ -44,7 +45,11 @@ class Distill(Pass):
         if not distillation.variables:
             self.record(program, "skipped", "the model", "it has no float scale or vector to train")
             return
-        distillation.run()
+        try:
+            distillation.run()
+        except RuntimeError as error:
+            self.record(program, "fallback", "the model", f"skipped: {why_gradients_fail(error)}")
+            return
         del distillation
         measure = error_measure(teacher, context)
         before, after = context.resume.step("errors", lambda: (measure(program), measure(trial)))

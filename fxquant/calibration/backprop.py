@@ -15,6 +15,7 @@ from fxquant.analysis.blocks import find_blocks
 from fxquant.calibration.divergence import Divergence
 from fxquant.calibration.storage import memory_budget
 from fxquant.calibration.validation import compared_results, gives_scores
+from fxquant.errors import FxQuantError, first_line
 from fxquant.ir.control_flow import own_calls
 from fxquant.ir.interpreter import Interpreter, Values, Visit, last_uses
 from fxquant.ir.layers import weight_of
@@ -110,6 +111,13 @@ class Blockwise:
                 gradient.copy_((got.detach().float() - want).nan_to_num_(0, 0, 0).div_(_size(want)))
             found.append(gradient)
         return found
+
+
+def why_gradients_fail(error: RuntimeError) -> str:
+    """Some operators have none. An error that is not of that kind is raised again."""
+    if isinstance(error, FxQuantError) or memory.is_out_of_memory(error):
+        raise error
+    return f"the model's gradients fail ({first_line(error)})"
 
 
 def _pieces(scores: Tensor) -> Sequence[Tensor]:

@@ -15,9 +15,10 @@ from fxquant.calibration.backprop import Blockwise, QuickInterpreter
 from fxquant.calibration.storage import Held, Store
 from fxquant.calibration.training import TrainableSimulation
 from fxquant.config.algorithms import DistillConfig
-from fxquant.ir.layers import OPERANDS, kind_of
+from fxquant.ir.layers import FUSED_WITH, OPERANDS, kind_of, layer_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context
+from fxquant.ir.table import LayerTable
 from fxquant.numerics import formats
 from fxquant.numerics.products import quick_dtype
 from fxquant.numerics.trainable import TrainableParams
@@ -27,6 +28,7 @@ from fxquant.runs.progress import progress
 
 _ROUNDS = 8  # each ends with a checkpoint
 _WARM_UP, _MOST_EPOCHS = 0.05, 4
+_RANGE_ERROR = 0.2  # stands for the rounding error, for the ranges of activations
 _SAMPLED_VALUES = 1 << 16
 _BYTES_PER_BYTE_OF_CODES = 3  # with their scales, gradients and Adam's sums
 
@@ -98,7 +100,7 @@ class Distillation:
         self.teacher = Teacher(teacher, context.batches, context.device)
         self.student = Student(program, context.device)
         self.blockwise = Blockwise(self.student.program)
-        self.rates = _learning_rates(self.student, config.learning_rate)
+        self.rates = _learning_rates(self.student, config.learning_rate, context.table)
         self.variables = list(self.rates)
         self.student.requires_grad_(False)
         for variable in self.variables:
@@ -163,19 +165,26 @@ class Distillation:
         return bool(flat.isfinite().all())
 
 
-def _learning_rates(student: Student, rate: float) -> dict[nn.Parameter, float]:
-    """Each variable moves in proportion to the rounding error that it has to make up for."""
+def _learning_rates(student: Student, rate: float, table: LayerTable | None) -> dict[nn.Parameter, float]:
+    """Each variable moves in proportion to the rounding error that it has to make up for.
+
+    With a `table`, the program is a part of a model, and what must stay equal to another part's does not train.
+    """
     errors = {name: _rounding_error(student, name) for name in student.codes}
     usual = sum(errors.values()) / max(len(errors), 1)
+    tied = {entry.name for entry in table.layers if entry.is_tied} if table else set()
+    is_fused_elsewhere = any(map(FUSED_WITH.has, student.layers.values()))
     rates: dict[nn.Parameter, float] = {}
     for name, params in student.weight_params.items():
         assert isinstance(params, TrainableParams)
-        rates |= dict.fromkeys(params.continuous(), rate * errors[name])
+        if layer_of(student.layers[name]).name not in tied:
+            shifts = [shift for shift in params.continuous() if shift.dim() or not is_fused_elsewhere]
+            rates |= dict.fromkeys(shifts, rate * errors[name])
     # An integer graph's operators tie ranges to each other, and to fixed values.
-    if not any(map(OPERANDS.has, student.program.graph.nodes)):
+    if not is_fused_elsewhere and not any(map(OPERANDS.has, student.program.graph.nodes)):
         for params in student.activation_params.values():
             assert isinstance(params, TrainableParams)
-            rates |= dict.fromkeys(params.continuous(), 0.2 * rate)
+            rates |= dict.fromkeys(params.continuous(), _RANGE_ERROR * rate)
     for vector in student.weights.values():
         rates[vector] = rate * usual * float(vector.detach().abs().median())
     return {variable: own for variable, own in rates.items() if own > 0}

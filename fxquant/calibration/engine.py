@@ -207,6 +207,9 @@ class Engine:
         if solver is not None and solver.uses_fisher:
             sources = dataclasses.replace(sources, token_weights=self.fisher.token_weights)
             fishers = [self.fisher.outputs.get(layer) for layer in layers]
+            if self.fisher.failure:
+                detail = f"solved without the Fisher matrix: {self.fisher.failure}"
+                self.findings.events.extend(("fallback", layer_of(layer).name, detail) for layer in layers)
         moments = self.data.moments(layers, sources, self.data.fitted)
         held_out = None
         if self.context.held_out:

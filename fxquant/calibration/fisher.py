@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.calibration import im2col
-from fxquant.calibration.backprop import Blockwise, QuickInterpreter
+from fxquant.calibration.backprop import Blockwise, QuickInterpreter, why_gradients_fail
 from fxquant.calibration.distribution import SharedData
 from fxquant.calibration.gradients import recording
 from fxquant.calibration.storage import Held, Store
@@ -40,7 +40,11 @@ class Fisher:
             widest //= 2
         self.outputs = {node: OutputFisher.zeros(count, widest) for node, count in rows.items()}
         self.energies: dict[int, dict[fx.Node, Held]] = {}  # each token's squared gradient, by batch
-        self._measure(program, data)
+        self.failure: str | None = None
+        try:
+            self._measure(program, data)
+        except RuntimeError as error:
+            self.failure, self.outputs, self.energies = why_gradients_fail(error), {}, {}
 
     def token_weights(self, layers: Sequence[fx.Node], batch: int) -> Tensor | None:
         """In the shape of the layers' outputs, with one channel. None where each counts as the median one does.

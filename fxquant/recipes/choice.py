@@ -56,9 +56,7 @@ def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> li
     if not any(weight.grid.format.bits <= 8 for weight in weights):
         return usual
     others = [algorithm for algorithm in usual if not isinstance(algorithm, RefitConfig)]
-    if (
-        config.quant_mode is QuantizationMode.eager_mode
-    ):  # no gradient reaches a layer from the model's output
+    if config.quant_mode is QuantizationMode.eager_mode:  # it has no gradients of the output
         return [*others, RefitConfig(sweeps=4)]
     return [*others, RefitConfig(fisher=True), DistillConfig()]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxquant.config.model import Config
 from fxquant.errors import InputError
@@ -21,8 +21,11 @@ from fxquant.recipes import choice
 from fxquant.recipes.attempt import with_algorithms
 from fxquant.recipes.pipeline import Pipeline, freezing
 from fxquant.recipes.steps import passes_for
+from fxquant.runs.resume import digest
 from fxquant.workflow.prepared import Prepared
 from fxquant.workflow.simulated import SimulatedModel
+
+_EXACT_IN_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TrainableModel(SimulatedModel):
@@ -42,6 +45,14 @@ class TrainableModel(SimulatedModel):
                 weight.requires_grad_(False)
                 if name in self.weight_params:
                     self.weight_params[name].requires_grad_(False)
+
+        # What the recipe added, such as smoothing's factors, follows the data, and so belongs to the state.
+        for name, weight in program.weights.items():
+            if name not in program.origins and weight.dtype in _EXACT_IN_FLOAT32 and name not in self.codes:
+                self.weights[name] = nn.Parameter(weight.detach().float().clone(), requires_grad=False)
+        outline = [*(node.name for node in program.graph.nodes), *sorted(self.on_grid)]
+        self.register_buffer("outline", torch.tensor(list(bytes.fromhex(digest(outline))), dtype=torch.uint8))
+        self.register_load_state_dict_pre_hook(_check_outline)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("config", "generation_config", "generate", "main_input_name"):
@@ -77,6 +88,15 @@ class TrainableModel(SimulatedModel):
         program.metadata.config = config.to_dict()
         program.leave_source()
         return with_run(self.original, as_module(program)).to(self.device)
+
+
+def _check_outline(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    given = state.get(f"{prefix}outline")
+    if given is not None and not torch.equal(given.cpu(), model.get_buffer("outline").cpu()):
+        raise InputError(
+            "This state is of a model that was prepared in another way. Give fq.prepare_qat the same model, "
+            "config and data as then."
+        )
 
 
 def trainable_model(prepared: Prepared, frozen: set[str], *, has_data: bool) -> TrainableModel:

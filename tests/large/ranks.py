@@ -21,8 +21,8 @@ CONFIGS = {
     "refit": fq.preset("w4a16", group_size=32),
     "smoothed": fq.preset("w8a8", algorithms=["autosmoothquant", "qronos"]),
     "observed": fq.Config(fq.QuantizationConfig(input_tensors=HISTOGRAM, weight=HISTOGRAM)),
-    "distilled": fq.preset("w3a16", effort="max"),
     "learned": fq.preset("w3a16", algorithms=[fq.AdaRoundConfig(granularity="block", iterations=30)]),
+    "distilled": fq.preset("w3a16", effort="max"),
 }
 
 
@@ -74,6 +74,8 @@ def main(folder, device, stop=None):
     start = streams.Stream.__init__
     streams.Stream.__init__ = lambda self, *args: (start(self, *args), sizes.add(len(self)))[0]
     for name, config in CONFIGS.items():
+        if name == "distilled":  # it splits the batches
+            streams.Stream.__init__ = start
         quantized = fq.quantize(model, config, data, device=device, distributed=True, work_dir=folder / name)
         fq.save(quantized, folder / f"{name}-{rank}")
     (folder / f"attempts-{rank}").write_text(json.dumps(attempts_after_shortages(rank)))

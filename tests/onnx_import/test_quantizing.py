@@ -30,6 +30,13 @@ def check_export(kit, model, quantized, arrays, bound):
     return path
 
 
+def test_the_most_effort_distills_a_file(kit):
+    model = kit.transformer()
+    quantized = fq.quantize(model, fq.preset("w4a16", effort="max"), texts(kit))
+    assert events(quantized, "distill") and not events(quantized, "distill", "fallback")
+    check_export(kit, model, quantized, kit.text(2, 9), 0.25)
+
+
 @pytest.mark.parametrize(
     ("scheme", "stored", "bound"),
     [

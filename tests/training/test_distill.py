@@ -7,11 +7,13 @@ import kit
 import pytest
 import torch
 import zoo
+from click.testing import CliRunner
 from torch import nn
 
 import fxquant as fq
 from fxquant.calibration import backprop
 from fxquant.calibration.validation import distance
+from fxquant.cli import main
 from fxquant.compat import torch_api
 from fxquant.numerics import products
 
@@ -118,15 +120,15 @@ def test_more_effort_loses_less(scheme):
     assert any("takes 4 of the 12 batches" in event.detail for event in kit.events(results[1]))
 
 
-@pytest.mark.parametrize("effort", ["fast", "max"])
 @pytest.mark.parametrize("scheme", fq.PRESETS)
-def test_every_preset_takes_every_effort(scheme, effort):
+def test_every_preset_takes_every_effort(scheme):
     model = nn.Sequential(nn.Linear(256, 16), nn.LayerNorm(16), nn.Linear(16, 4))
     *data, test = torch.randn(6, 4, 256) @ (torch.randn(256, 256) * torch.logspace(0, -2, 256)[:, None])
-    config = fq.preset(scheme, effort=effort, exclude="2")
-    assert fq.Config.from_json(config.to_json()) == config
-    plain = fq.quantize(model, kit.plain(scheme, exclude="2"), data)
-    assert zoo.error(fq.quantize(model, config, data), model, test) < 1.5 * zoo.error(plain, model, test)
+    usual = zoo.error(fq.quantize(model, fq.preset(scheme, exclude="2"), data), model, test)
+    for effort in ("fast", "max"):
+        config = fq.preset(scheme, effort=effort, exclude="2")
+        assert fq.Config.from_json(config.to_json()) == config
+        assert zoo.error(fq.quantize(model, config, data), model, test) < 1.5 * usual
 
 
 def test_an_effort_that_would_change_nothing_is_refused():
@@ -169,3 +171,50 @@ def test_the_plan_has_a_time_for_each_effort():
     assert fq.plan(model, "w4a16", example, calibration_tokens=10**6).seconds["default"] > plan.seconds["max"]
     (seconds,) = fq.plan(model, kit.plain("w4a16"), example).seconds.values()
     assert seconds < plan.seconds["fast"]
+
+
+def test_a_model_without_gradients_is_solved_all_the_same():
+    model = kit.Function(
+        lambda self, x: torch.special.zeta(self.layer(x).abs() + 2, 1), layer=nn.Linear(64, 8)
+    )
+    *data, test = torch.randn(9, 64, 8) @ torch.randn(8, 64)
+    with pytest.warns(fq.FxQuantWarning, match="gradients fail"):
+        best = fq.quantize(model, fq.preset("w4a16", effort="max"), data)
+    assert {event.step for event in kit.events(best, outcome="fallback")} == {"refit", "distill"}
+    assert zoo.error(best, model, test) < zoo.error(fq.quantize(model, kit.plain("w4a16"), data), model, test)
+
+
+def test_a_weight_that_two_regions_share_stays_tied():
+    def forward(self, ids):
+        return self.second(torch.from_numpy(self.first(ids).detach().numpy()))
+
+    first = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64))
+    second = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 50, bias=False))
+    second[2].weight = first[0].weight
+    model, config = (
+        kit.Function(forward, first=first, second=second),
+        fq.preset("w3a16", algorithms=["distill"]),
+    )
+    quantized = fq.quantize(model, config, list(torch.randint(50, (8, 8, 16))))
+    codes = kit.weights(quantized)
+    assert kit.events(quantized, "distill", "changed")
+    assert torch.equal(codes["first.0"].dequantize(), codes["second.2"].dequantize())
+
+
+def test_the_command_line_takes_an_effort(tmp_path):
+    zoo.model("llama").save_pretrained(tmp_path / "model")
+    words = [
+        "quantize",
+        tmp_path / "model",
+        "--effort",
+        "max",
+        "--samples",
+        8,
+        "--seq-len",
+        32,
+        "-o",
+        tmp_path / "out",
+    ]
+    result = CliRunner().invoke(main, list(map(str, words)))
+    assert result.exit_code == 0, result.output
+    assert kit.events(fq.load(tmp_path / "out"), "distill")

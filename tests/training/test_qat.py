@@ -97,7 +97,18 @@ def test_a_state_dict_and_a_copy_carry_all_that_was_learned():
     imitate(twin, model, zoo.data("bert", 2))
     assert torch.equal(zoo.logits(trainable, batch), start) and zoo.error(twin, trainable, batch) > 0
     other.load_state_dict(twin.state_dict())
+    solved = fq.prepare_qat(model, fq.preset("w8a8", algorithms=["gptq"]), data=zoo.data("bert"))
+    with pytest.raises(fq.InputError, match="prepared in another way"):
+        other.load_state_dict(solved.state_dict())
     assert zoo.error(fq.convert(other), twin, batch) == zoo.error(fq.convert(twin), twin, batch) == 0
+
+
+def test_a_state_dict_carries_what_smoothing_took_from_the_data():
+    model, config = nn.Sequential(nn.GELU(), nn.Linear(32, 8)), fq.preset("w8a8", algorithms=["smoothquant"])
+    data = torch.randn(2, 4, 64, 32) * torch.rand(2, 1, 1, 32)
+    first, second = (fq.prepare_qat(model, config, data=list(batches)) for batches in data)
+    second.load_state_dict(first.state_dict())
+    assert zoo.error(fq.convert(second), first, data[0, 0]) == 0
 
 
 @pytest.mark.parametrize(
