@@ -46,6 +46,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "vllm.md"
 TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.03}
 DATA = list(torch.randint(3, 192, (2, 1, 32), generator=torch.Generator().manual_seed(1)))
 # Beside the presets: Quark's names for schemes that no preset has, and each KV cache.
+NPU_PRESETS = ("xint8", "a16w8", "bf16")  # no checkpoint holds them
 OTHER_SCHEMES = ("int4_wo_128", "int8", "w_fp8", "fp8, fp8 cache", "w4a16, fp8 cache", "w8a8, int8 cache")
 FAMILY_SCHEMES = ("w4a16", "w8a8", "fp8-block")
 # A mode restates one format's checkpoint as another's. By format and mode, the schemes that it is for.
@@ -121,7 +122,8 @@ def formats() -> list[str]:
 
 
 def schemes() -> list[str]:
-    return [*(name for name in PRESETS if fq.preset(name).target is None), *OTHER_SCHEMES]
+    own = (name for name in PRESETS if fq.preset(name).target is None and name not in NPU_PRESETS)
+    return [*own, *OTHER_SCHEMES]
 
 
 def cases() -> Iterator[Case]:

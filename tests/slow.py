@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 LIST = Path(__file__).with_name("slow.txt")
 LATER_CASES = "[1:]"  # after a name: its first case is quick, and the rest of its matrix is slow
-QUICK_SECONDS = 700  # of all workers together
+QUICK_SECONDS = 400  # of all workers together, on a fast machine; older ones take over twice as long
 
 
 def quick_and_slow(items):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxquant import libraries
+from fxquant.compat.torch_api import tracing_lock
 from fxquant.errors import CaptureError
 from fxquant.frontends.torch import budget, carrying, diffusion, general, parts, tracing
 from fxquant.frontends.torch.recorded import Call
@@ -75,11 +76,13 @@ def capture(model: object, example: object = None, *, holds_programs: bool = Fal
                 program = trace(model, args, dict(kwargs))
             if spending.is_spent and any(event.outcome == "fallback" for event in program.events):
                 program.events.insert(0, Event("capture", "fallback", "the model", budget.ADVICE))
-    program.metadata = libraries.describe(model, program.metadata)
-    if not any(program_modules(model)):
-        program.originals = Originals.of(model, {name for x in program.origins.values() for name in x.names})
-    _finish(program)
-    carrying.carry(model, program)
+    with tracing_lock():  # while another thread traces the model, its tensors are fake
+        program.metadata = libraries.describe(model, program.metadata)
+        if not any(program_modules(model)):
+            read = {name for origin in program.origins.values() for name in origin.names}
+            program.originals = Originals.of(model, read)
+        _finish(program)
+        carrying.carry(model, program)
     announce(program.events)
     return program
 

@@ -27,11 +27,11 @@ class Request:
     target: str | None = None
     group_size: int | None = None
     algorithms: tuple[str, ...] | None = None
-    effort: str = "default"
     exclude: tuple[str, ...] = ()
     kv_cache: str | None = None
     all_operators: bool = False
     eager: bool = False
+    effort: str = "default"
 
     def config(self) -> Config:
         options: dict[str, Any] = dataclasses.asdict(self)

@@ -50,6 +50,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("inspection", "log"),
         ("evaluation", "scores"),
         ("algorithms", "quantized"),
+        ("training", "trainable"),
         ("onnx-input", "quantized"),
         ("onnx", "quantized"),
         ("onnx-tensorrt", "exported"),

@@ -46,6 +46,7 @@ def test_verdicts(kl, error, verdict):
         *(Request(name) for name in fq.PRESETS),
         Request("w4a16", "mlx", 32, ("rotation", "gptq"), ("-x", "a b; $(c)"), None, False, False),
         Request("w8a8", "onnx", algorithms=(), all_operators=True),
+        Request("w3a16", effort="max"),
         Request("fp8", kv_cache="fp8", eager=True),
     ],
     ids=lambda asked: asked.scheme,

@@ -70,7 +70,8 @@ def test_parameters_can_be_stored_wherever_they_move(case, size):
     assert [part is None or part.dtype for part in stored] == [part is None or part.dtype for part in start]
     assert stored.affine(grid).scale.ne(0).all() and not stored.affine(grid).scale.isnan().any()
     assert torch.equal(fake_quantize(x, grid, stored), fake_quantize(x, grid, start)) == (size == 0)
-    assert not grid.symmetric or stored.zero_point is start.zero_point
+    if grid.symmetric and start.zero_point is not None:
+        assert torch.equal(stored.zero_point, start.zero_point)
 
 
 def test_a_dynamic_outer_scale_learns_only_from_rounding_and_clipping():

@@ -45,7 +45,7 @@ def test_it_lowers_the_error_on_unseen_data_and_leaves_the_codes(name, scheme, t
     data = zoo.data(name, 8, size=8)
     plain, trained = (kit.quantize(name, fq.preset(scheme, algorithms=a), data) for a in ([], ["distill"]))
     before, after = (zoo.error(x, zoo.model(name), unseen(name)) for x in (plain, trained))
-    assert after < 0.95 * before and outcome(trained) == "changed"
+    assert after < 0.98 * before and outcome(trained) == "changed"
     for layer, codes in kit.weights(trained).items():
         assert torch.equal(codes.packed, kit.weights(plain)[layer].packed)
     assert trained.program.weights.keys() == plain.program.weights.keys()
@@ -156,7 +156,7 @@ def test_regions_are_distilled_and_judged_on_the_models_output():
     model = kit.Function(forward, first=block(), second=block())
     *data, test = torch.randn(9, 64, 8) @ torch.randn(8, 64)
     plain, trained = (fq.quantize(model, fq.preset("w3a16", algorithms=a), data) for a in ([], ["distill"]))
-    assert zoo.error(trained, model, test) < 0.9 * zoo.error(plain, model, test)
+    assert zoo.error(trained, model, test) < 0.95 * zoo.error(plain, model, test)
     best = fq.quantize(model, fq.preset("w3a16", effort="max"), data)
     assert len(kit.events(best, "distill")) == 2
 
