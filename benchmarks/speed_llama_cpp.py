@@ -1,122 +1,71 @@
-"""llama.cpp as a contender, driven as llama-bench drives it: bare decode calls, with no sampling.
+"""llama.cpp and ik_llama.cpp as contenders, through their own benchmark programs, which sample nothing.
 
-It needs `pip install --no-binary llama-cpp-python llama-cpp-python gguf`, which compiles it for this CPU.
-The file that it runs has the model's shapes and types but random values, on which its speed does not depend.
+Each must be compiled for this CPU: a packaged build can be several times slower.
 """
 
 from __future__ import annotations
 
-import ctypes
-import time
+import functools
+import json
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-import llama_cpp
-import numpy as np
-from transformers import PreTrainedConfig
-
-_QUIET = llama_cpp.llama_log_callback(lambda *_: None)
+Words = list[str | int | Path]
 
 
-def _layer_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
-    width = config.hidden_size
-    if config.model_type == "gpt2":
-        matrices = {"attn_qkv": (3 * width, width), "attn_output": (width, width)}
-        matrices |= {"ffn_up": (4 * width, width), "ffn_down": (width, 4 * width)}
-        shapes = {**matrices, "attn_norm": (width,), "ffn_norm": (width,)}
-        return {f"{n}.weight": shape for n, shape in shapes.items()} | {
-            f"{n}.bias": s[:1] for n, s in shapes.items()
-        }
-    kv, inner = config.num_key_value_heads * config.head_dim, config.intermediate_size
-    shapes = {
-        "attn_q": (width, width),
-        "attn_k": (kv, width),
-        "attn_v": (kv, width),
-        "attn_output": (width, width),
-    }
-    shapes |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
-    return {
-        f"{n}.weight": shape for n, shape in {**shapes, "attn_norm": (width,), "ffn_norm": (width,)}.items()
-    }
+def _output(words: Words) -> str:
+    result = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{words[0]} failed: {result.stderr[-2000:]}")
+    return result.stdout
 
 
-def write_model(config: PreTrainedConfig, kind: str, path: Path) -> None:
-    """A GGUF file with `kind` ("Q4_0", ...) in the layers and a tied Q8_0 embedding, as the presets have."""
-    is_gpt2, width = config.model_type == "gpt2", config.hidden_size
-    writer, random = gguf.GGUFWriter(path, config.model_type), np.random.default_rng(0)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(width)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(4 * width if is_gpt2 else config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_attention_heads if is_gpt2 else config.num_key_value_heads)
-    (writer.add_layer_norm_eps if is_gpt2 else writer.add_layer_norm_rms_eps)(1e-5)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
-
-    def add(name: str, shape: tuple[int, ...], type_name: str) -> None:
-        if len(shape) == 1:
-            return writer.add_tensor(name, np.full(shape, name.endswith("weight"), dtype=np.float32))
-        qtype = gguf.GGMLQuantizationType[type_name]
-        rows = gguf.quants.quantize(random.normal(0, 0.02, (61, shape[1])).astype(np.float32), qtype)
-        return writer.add_tensor(name, rows[np.arange(shape[0]) % len(rows)], raw_dtype=qtype)
-
-    add("token_embd.weight", (config.vocab_size, width), "Q8_0")
-    add("output_norm.weight", (width,), "F32")
-    if is_gpt2:
-        add("output_norm.bias", (width,), "F32")
-        add("position_embd.weight", (config.max_position_embeddings, width), "F32")
-    for layer in range(config.num_hidden_layers):
-        for name, shape in _layer_shapes(config).items():
-            add(f"blk.{layer}.{name}", shape, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
+@dataclass(frozen=True)
 class Peer:
-    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
-        llama_cpp.llama_log_set(_QUIET, ctypes.c_void_p(0))
-        llama_cpp.llama_backend_init()
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        if not self.model:
-            raise RuntimeError(f"llama.cpp could not load {path}")
-        options = llama_cpp.llama_context_default_params()
-        options.n_ctx = options.n_batch = context
-        options.n_threads = options.n_threads_batch = threads
-        options.flash_attn_type = int(flash_attention)
-        self.context = llama_cpp.llama_init_from_model(self.model, options)
-        self.length = 0
+    program: Path  # llama-bench
+    is_fork: bool
+    model: Path
+    threads: int
 
-    def close(self) -> None:
-        llama_cpp.llama_free(self.context)
-        llama_cpp.llama_model_free(self.model)
+    def _seconds(self, work: Words, flash_attention: bool) -> float:
+        """For a token."""
+        flash = int(flash_attention) if self.is_fork else "on" if flash_attention else "off"
+        repack: Words = ["-rtr", 1] if self.is_fork else []  # llama.cpp does it unasked
+        words: Words = [self.program, "-m", self.model, "-t", self.threads, "-fa", flash, "-r", 1, "-o", "json"]
+        text = _output([*words, *repack, *work])
+        (result,) = json.loads(text[text.index("[\n") :])
+        return 1 / result["avg_ts"]
 
-    def feed(self, count: int) -> None:
-        tokens = (llama_cpp.llama_token * count)(*range(100, 100 + count))
-        if llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, count)):
-            raise RuntimeError("llama_decode failed")
-        llama_cpp.llama_synchronize(self.context)
-        self.length += count
+    def prefill(self, tokens: int) -> Callable[[], float]:
+        return _faster(functools.partial(self._seconds, ["-p", tokens, "-n", 0]))
 
-    def rewind(self, length: int) -> None:
-        """Leaves exactly `length` tokens in the cache."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, length, -1)
-        self.length = min(self.length, length)
-        if self.length < length:
-            self.feed(length - self.length)
+    def decode(self, context: int, tokens: int) -> Callable[[], float]:
+        work: Words = ["-n", 0, "-gp", f"{context},{tokens}"] if self.is_fork else ["-n", tokens, "-d", context]
+        return _faster(functools.partial(self._seconds, ["-p", 0, *work]))
 
-    def prefill(self, tokens: int) -> float:
-        self.rewind(0)
-        begin = time.perf_counter()
-        self.feed(tokens)
-        return time.perf_counter() - begin
+    def decode_batch(self, batch: int, context: int, tokens: int) -> Callable[[], float]:
+        """Seconds for a token of every sequence, from the `llama-batched-bench` beside the program."""
 
-    def decode(self, context: int, tokens: int) -> float:
-        """Seconds a token."""
-        self.rewind(context)
-        begin = time.perf_counter()
-        for _ in range(tokens):
-            self.feed(1)
-        return (time.perf_counter() - begin) / tokens
+        def seconds(flash_attention: bool) -> float:
+            words: Words = [self.program.with_name("llama-batched-bench"), "-m", self.model, "-t", self.threads]
+            words += ["-tb", self.threads, "-fa", "on" if flash_attention else "off", "--output-format", "jsonl"]
+            words += ["-npl", batch, "-npp", context, "-ntg", tokens, "-c", batch * (context + tokens + 256)]
+            (line,) = (line for line in _output(words).splitlines() if line.startswith("{"))
+            return json.loads(line)["t_tg"] / tokens
+
+        return _faster(seconds)
+
+
+def _faster(seconds: Callable[[bool], float]) -> Callable[[], float]:
+    """A contender that tries with and without flash attention in its first round, and keeps the faster."""
+    trials: dict[bool, float] = {}
+
+    def contender() -> float:
+        if trials:
+            return seconds(min(trials, key=trials.__getitem__))
+        trials.update({flash: seconds(flash) for flash in (False, True)})
+        return min(trials.values())
+
+    return contender

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxquant.errors import InputError
 from fxquant.kernels.cache import CacheView, KVCache
-from fxquant.kernels.elementwise import copy, operand
+from fxquant.kernels.elementwise import broadcasts, copy, dense_floats, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.plan import PlanBuilder, View
 
@@ -43,32 +43,16 @@ class GrowingMask:
         ]
 
 
-def _dense_floats(builder: PlanBuilder, x: View, shape: Sequence[int]) -> View:
-    """`x`, broadcast to `shape`, as float32 with a dense last axis."""
-    if not x.dtype.is_floating_point or not _broadcasts(x.shape, shape):
-        raise InputError(
-            f"Attention needs floats of shape {tuple(shape)}, but got {x.dtype} of shape {x.shape}."
-        )
-    x = x.expand((*x.shape[:-1], shape[-1]))
-    is_ready = x.dtype is torch.float32 and x.strides[-1] == 1
-    return (x if is_ready else copy(builder, x, torch.float32)).expand(shape)
-
-
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return 0 < len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 def _mask_fields(
     builder: PlanBuilder, mask: View | GrowingMask, shape: tuple[int, int, int], keys: int | None
 ) -> Fields:
     kind = C.MASK_BOOL if mask.dtype is torch.bool else C.MASK_FLOAT
-    if isinstance(mask, GrowingMask) and keys is None and _broadcasts(mask.leading, shape):
+    if isinstance(mask, GrowingMask) and keys is None and broadcasts(mask.leading, shape):
         return {"mask_kind": kind, "mask": mask.fields}
-    if isinstance(mask, GrowingMask) or keys is None or not _broadcasts(mask.shape, (*shape, keys)):
+    if isinstance(mask, GrowingMask) or keys is None or not broadcasts(mask.shape, (*shape, keys)):
         raise InputError(f"The attention mask does not fit {shape} queries (batch, heads, tokens).")
     if kind == C.MASK_FLOAT:
-        return {"mask_kind": kind, "mask": operand(_dense_floats(builder, mask, (*shape, keys)))}
+        return {"mask_kind": kind, "mask": operand(dense_floats(builder, mask, (*shape, keys)))}
     bytes = mask._replace(dtype=torch.uint8).expand((*mask.shape[:-1], keys))
     bytes = bytes if bytes.strides[-1] == 1 else copy(builder, bytes)
     return {"mask_kind": kind, "mask": operand(bytes.expand((*shape, keys)))}
@@ -111,9 +95,9 @@ class Attention:
             "scale": max(width, 1) ** -0.5 if self.scale is None else self.scale,
             "causal": self.causal,
             "softcap": self.softcap,
-            "query": operand(_dense_floats(builder, query, query.shape)),
-            "key": operand(_dense_floats(builder, key, kv_shape)),
-            "value": operand(_dense_floats(builder, value, kv_shape)),
+            "query": operand(dense_floats(builder, query, query.shape)),
+            "key": operand(dense_floats(builder, key, kv_shape)),
+            "value": operand(dense_floats(builder, value, kv_shape)),
             "output": operand(output),
         }
         if rows <= C.FEW_QUERIES * kv_shape[1]:
@@ -125,7 +109,7 @@ class Attention:
                     f"RoPE angles of shape {cos.shape} do not fit queries of shape {query.shape}."
                 )
             for name, angles in (("cos", cos), ("sin", sin)):
-                step[name] = operand(_dense_floats(builder, angles, (batch, 1, queries, rotary)))
+                step[name] = operand(dense_floats(builder, angles, (batch, 1, queries, rotary)))
         if mask is not None:
             step |= _mask_fields(builder, mask, (batch, heads, queries), None if cache else kv_shape[2])
         builder.emit("attend", step | self._cache_fields(builder, step, kv_shape, cache))

@@ -55,7 +55,7 @@ def operand(x: View, coding: Coding | None = None, strides: Sequence[int] | None
 
 @dataclass(frozen=True)
 class Map:
-    """curve(combine(left * multiplier + addend, right)), with broadcasting. Any side may hold codes."""
+    """curve(combine(first(left * multiplier + addend), right)), with broadcasting. Any side may hold codes."""
 
     multiplier: float = 1.0
     addend: float = 0.0
@@ -65,6 +65,7 @@ class Map:
     right_coding: Coding | None = None
     output_coding: Coding | None = None
     channels_last: bool = False  # for an image that a convolution will read
+    first: Curve | None = None  # only with `combine`
 
     def plan(self, builder: PlanBuilder, left: View, right: View | None = None) -> View:
         shape = left.shape
@@ -103,6 +104,7 @@ class Map:
                 "right": None if right is None else operand(right, self.right_coding, strides[2]),
                 "multiplier": self.multiplier,
                 "addend": self.addend,
+                "first": self.first and self.first.fields(),
                 "combine": self.combine,
                 "last": self.curve and self.curve.fields(),
             },
@@ -143,6 +145,43 @@ def as_rows(builder: PlanBuilder, x: View, width: int, coding: Coding | None = N
     dtype = torch.float32 if coding is None else x.dtype
     stride = x.row_stride()
     return (x, stride) if stride is not None and x.dtype is dtype else (copy(builder, x, dtype), width)
+
+
+def dense_floats(builder: PlanBuilder, x: View, shape: Sequence[int]) -> View:
+    """`x`, broadcast to `shape`, as float32 with a dense last axis."""
+    if not x.dtype.is_floating_point or not broadcasts(x.shape, shape):
+        raise InputError(
+            f"A kernel needs floats of shape {tuple(shape)}, but got {x.dtype} of shape {x.shape}."
+        )
+    x = x.expand((*x.shape[:-1], shape[-1]))
+    is_ready = x.dtype is torch.float32 and (x.strides[-1] == 1 or shape[-1] == 1)
+    return (x if is_ready else copy(builder, x, torch.float32)).expand(shape)
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return 0 < len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def index_count(indices: View, dtype: torch.dtype = torch.int64) -> int:
+    """How many there are. Refuses those that a kernel cannot read as an array."""
+    if indices.dtype is not dtype or not indices.is_dense():
+        raise InputError(f"A kernel takes contiguous indices of type {dtype}, but got {indices.dtype} ones.")
+    return math.prod(indices.shape)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`repeat_interleave`, by one count."""
+
+    count: int
+    axis: int
+
+    def plan(self, builder: PlanBuilder, x: View) -> View:
+        axis = self.axis % len(x.shape)
+        shape = (*x.shape[: axis + 1], self.count, *x.shape[axis + 1 :])
+        repeated = copy(builder, x.through(lambda tensor: tensor.unsqueeze(axis + 1).expand(shape)))
+        return repeated.through(lambda tensor: tensor.flatten(axis, axis + 1))
 
 
 @dataclass(frozen=True)

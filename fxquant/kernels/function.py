@@ -105,7 +105,8 @@ class NativeFunction:
                 )
             else:
                 inputs.append(argument.view(builder) if isinstance(argument, KVCache) else argument)
-        plan = Schedule(builder, [_owned(builder, output) for output in self.describe(builder, *inputs)])
+        outputs = [_owned(builder, output) for output in self.describe(builder, *inputs)]
+        plan = Schedule(builder, outputs, inputs)
         # With no lock, which a fork could catch held: at worst two threads lose each other's new plan.
         plans = self._plans | {key: plan}
         if len(plans) > _MOST_PLANS:

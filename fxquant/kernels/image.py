@@ -113,15 +113,20 @@ class Pool:
         if len(x.shape) == 3 and self.window and self.window.kernel[0] == 1:
             return _on_sequences(self, builder, x, residual)
         _, height, width, channels = _channels_last(x).shape
-        window, taps = self.window or Window((height, width)), None
-        if self.pooling == C.POOL_DEPTHWISE:
-            if self.taps is None or self.taps.shape != (*window.kernel, channels):
-                raise InputError(f"A depthwise convolution's weights do not fit an image of shape {x.shape}.")
-            taps = self.taps.to("cpu", torch.float32).contiguous()
+        window = self.window or Window((height, width))
+        fits = self.taps is not None and self.taps.shape == (*window.kernel, channels)
+        if self.pooling == C.POOL_DEPTHWISE and not fits:
+            raise InputError(f"A depthwise convolution's weights do not fit an image of shape {x.shape}.")
         if self.input_coding and not self.input_coding.grid.format.is_integer:
             raise InputError("Pooling takes floats or integer codes.")
         pixels, source = window.plan(builder, x, channels, self.input_coding)
         output, after = self.after.plan(builder, (*pixels, channels), residual and _channels_last(residual))
-        after = {**after, **self.after.fields(channels, builder.library.panel)}
-        builder.emit("pool", {**source, "pooling": self.pooling, "taps": taps, "after": after})
+        builder.emit("pool", {**source, "after": after}, builder.template("pool", self._fixed_fields, channels))
         return output.permute(0, 3, 1, 2)
+
+    def _fixed_fields(self, builder: PlanBuilder, channels: int) -> Fields:
+        return {
+            "pooling": self.pooling,
+            "taps": None if self.taps is None else self.taps.to("cpu", torch.float32),
+            "after": self.after.fields(channels, builder.library.panel),
+        }

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fxquant.config.dtypes import Dtype
 from fxquant.errors import InputError
-from fxquant.kernels.elementwise import Curve, as_rows, operand
+from fxquant.kernels.elementwise import Curve, as_rows, index_count, operand
 from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import round_up
-from fxquant.kernels.plan import BoundSchedule, PlanBuilder, Schedule, View, constant, dense_strides
+from fxquant.kernels.plan import BoundSchedule, PlanBuilder, Schedule, View, constant
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import PackedMatrix, pack
+from fxquant.kernels.weights import PackedMatrix, pack, pad_rows
 from fxquant.numerics.grid import Grid
 
 # Inputs that share a scale where a weight-only layer rounds its activations to int8.
@@ -196,14 +196,30 @@ class Linear:
         }
 
 
+@dataclass(frozen=True, eq=False)
+class FloatLinear:
+    """A small layer that is not quantized, such as a router."""
+
+    weight: Tensor
+    after: Epilogue = Epilogue()
+
+    def plan(self, builder: PlanBuilder, x: View) -> View:
+        columns, depth = self.weight.shape
+        x, stride = as_rows(builder, x, depth)
+        output, after = self.after.plan(builder, (*x.shape[:-1], columns), None)
+        source = {"input": operand(x, strides=[stride]), "rows": math.prod(x.shape[:-1])}
+        builder.emit("linear", {**source, "after": after}, builder.template("linear", self._fixed_fields))
+        return output
+
+    def _fixed_fields(self, builder: PlanBuilder) -> Fields:
+        (columns, depth), panel = self.weight.shape, builder.library.panel
+        panels = pad_rows(self.weight.to("cpu", torch.float32), panel).unflatten(0, (-1, panel)).mT
+        weight = {"data": panels, "codes": C.CODES_F32, "columns": columns, "depth": depth}
+        return {"weight": weight, "after": self.after.fields(columns, panel)}
+
+
 def _emit_lookup(builder: PlanBuilder, indices: View, source: Fields, shape: tuple[int, ...]) -> View:
-    strides = zip(indices.shape, indices.strides, dense_strides(indices.shape), strict=True)
-    rows = math.prod(indices.shape)
-    if indices.dtype is not torch.int64 or (
-        rows and any(n > 1 and got != dense for n, got, dense in strides)
-    ):
-        raise InputError(f"A lookup takes contiguous int64 indices, but got {indices.dtype} ones.")
-    output = builder.empty(shape)
+    rows, output = index_count(indices), builder.empty(shape)
     builder.emit("lookup", {**source, "indices": indices, "rows": rows, "output": output})
     return output
 

@@ -41,6 +41,7 @@ class Buffer:
     first_step: int = -1
     last_step: int = -1
     start: int = 0  # in the workspace
+    updates: Buffer | None = None  # one that its first step may overwrite with it
 
 
 class View(NamedTuple):
@@ -66,6 +67,10 @@ class View(NamedTuple):
 
     def expand(self, shape: Sequence[int]) -> View:
         return self if self.shape == tuple(shape) else self.through(lambda x: x.expand(shape))
+
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
     def row_stride(self) -> int | None:
         """The distance between rows, if this is a matrix with dense rows once leading axes are merged."""
@@ -159,9 +164,12 @@ def _place(buffers: list[Buffer]) -> int:
 class Schedule:
     """Finished steps. A plan holds no state between calls, so any number of threads may run it at once."""
 
-    def __init__(self, builder: PlanBuilder, outputs: Sequence[View | int]) -> None:
+    def __init__(
+        self, builder: PlanBuilder, outputs: Sequence[View | int], inputs: Sequence[object] = ()
+    ) -> None:
         """Each output is a number, or a view of a buffer that `builder.empty` made."""
         self.library = builder.library
+        self._buffers = [[x.buffer if isinstance(x, View) else None for x in xs] for xs in (inputs, outputs)]
         views = [output for output in outputs if isinstance(output, View)]
         owners = {view.buffer: view for view in views}
         for buffer in owners:
@@ -193,6 +201,13 @@ class Schedule:
         if buffer.block is not None:
             return 0, self._resolve(buffer.block)[1] + offset
         return (_WORKSPACE, buffer.start + offset) if buffer.slot is None else (buffer.slot, offset)
+
+    def may_overwrite(self, source: int, output: int) -> bool:
+        """Whether that input may be the very tensor that this output is written to."""
+        read, written = self._buffers[0][source], self._buffers[1][output]
+        if read is None or written is None:
+            return False
+        return read.last_step < written.first_step + (written.updates is read)
 
     def allocate(self) -> Results:
         # Under a mode or a transform, even a new tensor may have no memory.

@@ -183,8 +183,8 @@ class PackedMatrix:
     def arrange(self, rows: Tensor, panel: int) -> Tensor:
         """Puts something that has a row for each column into packed order, padded to whole panels."""
         if not self.gated:
-            return _pad_rows(rows, panel)
-        halves = [_pad_rows(half, panel // 2).unflatten(0, (-1, panel // 2)) for half in rows.chunk(2)]
+            return pad_rows(rows, panel)
+        halves = [pad_rows(half, panel // 2).unflatten(0, (-1, panel // 2)) for half in rows.chunk(2)]
         return torch.stack(halves, dim=1).flatten(0, 2)
 
     def _nbytes(self, library: Library) -> int:
@@ -281,7 +281,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(1)
 
 
-def _pad_rows(rows: Tensor, multiple: int) -> Tensor:
+def pad_rows(rows: Tensor, multiple: int) -> Tensor:
     missing = -len(rows) % multiple
     return functional.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
 

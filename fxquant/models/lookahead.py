@@ -119,6 +119,17 @@ class SplitDecoder:
                 values[index] = values[index].narrow(axis, int(kind == "total"), 1)
         return list(values)
 
+    def depends_on_last(self, inputs: DecoderInputs[Tensor]) -> bool:
+        """Whether a prompt's last position changes what earlier tokens read, as where RoPE stretches to fit."""
+        ones, positions = inputs.input_ids.new_ones(len(inputs.input_ids), 2), inputs.position_ids
+        probe = positions[:, :1].clamp(min=1)  # position zero has no angle
+        pairs = (torch.cat([probe, other], dim=1) for other in (probe, positions.amax(1, keepdim=True)))
+        near, far = (self.context(ones, ones, pair, ones.new_zeros(1)) for pair in pairs)
+        return not all(
+            torch.equal(self._slice(a, axes, 0, 0), self._slice(b, axes, 0, 0))
+            for a, b, axes in zip(near, far, self.axes, strict=True)
+        )
+
     def _run(self, mask: Tensor, last_position: Tensor, count: int) -> Context:
         ones = mask.new_ones(len(mask), count)
         values = self.context(

@@ -1,7 +1,8 @@
 """Lowers a frozen program onto the native CPU kernels.
 
-`attention`, `layers` and `elementwise` replace graph nodes by kernel operators, `fuse` merges neighbours, and
-`partition` hands each run of them to native code as one call. Whatever they do not know is left to PyTorch.
+`attention`, `layers`, `experts`, `recurrences` and `elementwise` replace graph nodes by kernel operators, `fuse`
+merges neighbours, and `partition` hands each run of them to native code as one call. Whatever they do not know is
+left to PyTorch.
 """
 
 from __future__ import annotations
@@ -17,12 +18,15 @@ from fxquant.backends import lowering
 from fxquant.backends.cpu import (
     attention,
     elementwise,
+    experts,
     fuse,
+    kept_rows,
     layers,
     layouts,
     nodes,
     outlier_channels,
     partition,
+    recurrences,
 )
 from fxquant.backends.lowering import torch_kernels
 from fxquant.backends.lowering.target import KernelTarget, LowerProgram
@@ -96,8 +100,11 @@ class CpuTarget(KernelTarget):
             if round_activations:
                 outlier_channels.split_heads(program)
             layers.select(program, library, shared.matrices, round_activations=round_activations)
+            experts.select(program)
+            recurrences.select(program)
             elementwise.select(program)
             fuse.fuse(program)
+            kept_rows.pick_early(program)
             layouts.shield_pools(program)
         lowering.report_simulations(program)
         if library is not None:

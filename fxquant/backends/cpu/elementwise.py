@@ -18,17 +18,19 @@ from torch.fx.node import Argument
 from fxquant.analysis.casts import holds_floats, uncast
 from fxquant.analysis.rows import find_norm, row_vector
 from fxquant.backends.cpu.layers import dense_indices
-from fxquant.backends.cpu.nodes import coding_of, make_native, operator_of, pair
+from fxquant.backends.cpu.nodes import Evaluate, coding_of, make_native, operator_of, pair
 from fxquant.compat import torch_api
 from fxquant.config.dtypes import Dtype
 from fxquant.ir import ops
+from fxquant.ir.layers import bias_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import axis_sizes, dtype_of, is_tensor, rank_of, samples_of
-from fxquant.kernels.elementwise import Concatenate, Curve, Map, copy
+from fxquant.ir.types import axis_sizes, dtype_of, infer_node, is_tensor, rank_of, samples_of, shape_of
+from fxquant.kernels.elementwise import Concatenate, Curve, Map, Repeat, copy
+from fxquant.kernels.experts import Reduce
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
-from fxquant.kernels.linear import Epilogue, Gather, Normalize
+from fxquant.kernels.linear import Epilogue, FloatLinear, Gather, Normalize
 from fxquant.kernels.plan import Buffer, Operator, PlanBuilder, View
 from fxquant.kernels.rounding import Coding
 from fxquant.numerics.grid import Grid
@@ -45,6 +47,8 @@ _VIEWS = (
 _RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
 _ANY_BUFFER = Buffer(0)
 _ON_NUMBERS = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
+# Routers and gates are this narrow. PyTorch multiplies a wider float layer faster, which pays for a cut.
+_MOST_FLOAT_COLUMNS = 512
 _BYTES = {torch.uint8: Dtype.uint8, torch.int8: Dtype.int8}
 _CURVES = {
     aten.relu.default: Curve(C.CURVE_CLAMP, 0),
@@ -82,16 +86,6 @@ def _relabelled(name: str, x: View, arguments: tuple[object, ...]) -> View | lis
         return x.through(lambda tensor: tensor.view(shape))
     except RuntimeError:
         return None
-
-
-@dataclass(frozen=True)
-class Evaluate:
-    """Arithmetic on sizes, or picking from a list. It happens while planning."""
-
-    function: Callable[..., object]
-
-    def plan(self, builder: PlanBuilder, *arguments: object) -> object:
-        return self.function(*arguments)
 
 
 def _size(x: View, axis: int) -> int:
@@ -135,6 +129,10 @@ def _curve(program: Program, node: fx.Node) -> Choice:
     x = node.args[0]
     if node.target in _CURVES:
         curve = _CURVES[node.target]
+    elif node.target is aten.softplus.default:
+        if (argument(node, "beta"), argument(node, "threshold")) != (1, 20):
+            return None
+        curve = Curve(C.CURVE_SOFTPLUS)
     elif node.target is aten.gelu.default:
         curve = Curve(C.CURVE_GELU_TANH if argument(node, "approximate") == "tanh" else C.CURVE_GELU)
     else:
@@ -158,8 +156,12 @@ def _arithmetic(program: Program, node: fx.Node) -> Choice:
             return (Map(multiplier=1 / right), left) if right else None
         sign = -1 if node.target is aten.sub.Tensor else 1
         return Map(multiplier=right) if node.target is aten.mul.Tensor else Map(addend=sign * right), left
-    if not holds_floats(right) or node.target is aten.div.Tensor:
+    if is_tensor(right) and dtype_of(right) in (torch.int64, torch.bool) and program.signature.is_causal_lm:
+        right = _mask_as_floats(program, node, right)
+    if not holds_floats(right):
         return None
+    if node.target is aten.div.Tensor:
+        return Map(combine=C.COMBINE_DIV), left, right
     if node.target is aten.sub.Tensor:
         return Map(multiplier=-1, combine=C.COMBINE_ADD), right, left
     is_product = node.target is aten.mul.Tensor
@@ -167,6 +169,41 @@ def _arithmetic(program: Program, node: fx.Node) -> Choice:
         if (vector := row_vector(program, node, x, other)) is not None:
             return Normalize(weight=vector) if is_product else Normalize(bias=vector), x
     return Map(combine=C.COMBINE_MUL if is_product else C.COMBINE_ADD), left, right
+
+
+def _mask_as_floats(program: Program, node: fx.Node, mask: Argument) -> fx.Node:
+    """Every layer of a hybrid multiplies by the one padding mask, so they share its cast too."""
+    assert isinstance(mask, fx.Node)
+    for user in mask.users:
+        if user.target is aten.to.dtype and user.args[1:] == (dtype_of(node),) and user < node:
+            return user
+    return infer_node(program, program.insert_before(node, aten.to.dtype, mask, dtype_of(node)))
+
+
+def _float_linear(program: Program, node: fx.Node) -> Choice:
+    weight, bias = (program.constant(uncast(x)) for x in (weight_of(node), bias_of(node)))
+    if weight is None or weight.dim() != 2 or not (holds_floats(node) and program.signature.is_causal_lm):
+        return None
+    fits = bias_of(node) is None or (bias is not None and bias.shape == weight.shape[:1])
+    if not (fits and weight.numel() and len(weight) <= _MOST_FLOAT_COLUMNS):
+        return None
+    return FloatLinear(weight, Epilogue(bias)), node.args[0]
+
+
+def _reduction(program: Program, node: fx.Node) -> Choice:
+    """Over a router's scores, or other rows of a fixed width."""
+    x, is_sum = node.args[0], node.target is aten.sum.dim_IntList
+    axes = list(argument(node, "dim") or ()) if is_sum else [argument(node, "dim")]
+    if not (holds_floats(x) and holds_floats(node) and 0 < rank_of(x) == rank_of(node) and shape_of(x)[-1]):
+        return None
+    is_fit = axes in ([-1], [rank_of(x) - 1]) and program.signature.is_causal_lm
+    return (Reduce(C.REDUCE_SUM if is_sum else C.REDUCE_SOFTMAX), x) if is_fit else None
+
+
+def _repeat(program: Program, node: fx.Node) -> Choice:
+    count, axis = argument(node, "repeats"), argument(node, "dim")
+    is_fixed = isinstance(count, int) and count > 0 and axis is not None and rank_of(node.args[0])
+    return (Repeat(count, axis), node.args[0]) if is_fixed and holds_floats(node) else None
 
 
 def _scaling(program: Program, node: fx.Node) -> Choice:
@@ -262,12 +299,15 @@ _DOWNSTREAM: dict[object, Chooser] = {
     **dict.fromkeys((*_VIEWS, *_RESHAPES), _view),
     **dict.fromkeys(_ON_NUMBERS, _on_numbers),
     **dict.fromkeys((*_CURVES, aten.gelu.default, aten.hardtanh.default), _curve),
-    **dict.fromkeys((aten.clamp.default, aten.clamp_min.default), _curve),
+    **dict.fromkeys((aten.clamp.default, aten.clamp_min.default, aten.softplus.default), _curve),
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.div.Tensor), _arithmetic),
     **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
     **dict.fromkeys((aten.adaptive_avg_pool2d.default, aten.mean.dim), _pool),
     aten.neg.default: lambda _, node: (Map(multiplier=-1), node.args[0]) if holds_floats(node) else None,
     aten.sym_size.int: lambda _, node: (Evaluate(_size), node.args[0], node.args[1]),
+    **dict.fromkeys((aten.softmax.int, aten.sum.dim_IntList), _reduction),
+    aten.linear.default: _float_linear,
+    aten.repeat_interleave.self_int: _repeat,
     aten.cat.default: _concatenate,
     aten.index.Tensor: _gather,
 }

@@ -1,73 +1,95 @@
-"""Mixture-of-experts layers: each expert that has tokens runs on its own packed matrix."""
+"""Makes the routing of a mixture of experts native, so that it does not cut a model's call in pieces.
+
+Tracing gives every mixture the same form: sort the tokens by their experts, multiply, put the rows back, and sum.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+import operator
 
 import torch
-from torch import Tensor, nn
+from torch import fx
 
-from fxquant.errors import InputError
-from fxquant.kernels.build import Library
-from fxquant.kernels.function import NativeFunction
-from fxquant.kernels.linear import Linear
-from fxquant.kernels.weights import UnsupportedError, pack
-from fxquant.models.frozen_source import Readers
-from fxquant.numerics import packing
-from fxquant.numerics.tensor import QuantizedTensor
+from fxquant.analysis.casts import holds_floats, uncast
+from fxquant.backends.cpu.nodes import insert_native, make_native, make_result, native_nodes, operator_of
+from fxquant.ir.ops import aten
+from fxquant.ir.pattern import Op, match
+from fxquant.ir.program import Program, argument
+from fxquant.ir.types import SAMPLES, dtype_of, infer_node, rank_of, samples_of, shape_of
+from fxquant.kernels.experts import Experts, Mix, Reduce, Route
+from fxquant.kernels.layout import C
+
+_CHOICES = Op(operator.getitem, Op(aten.topk.default, name="top"), 1, name="choices")
+_SORT = Op(aten.sort.default, Op(aten.reshape.default, _CHOICES, [-1]), name="sort")
+_SORTED = Op(aten.to.dtype, Op(operator.getitem, _SORT, 0), torch.float32)
+_ENDS = Op(aten.cumsum.default, Op(aten.histc.default, _SORTED, "experts", 0, "last"), 0)
 
 
-class Experts(nn.Module):
-    """`torch.ops.fxquant.expert_linear` on packed weights."""
+def select(program: Program) -> None:
+    """Runs before the elementwise operators are chosen, which then follow these nodes."""
+    for ends in program.calls(aten.cumsum.default):
+        if (found := match(_ENDS, ends)) is None or dtype_of(ends) is not torch.int32:
+            continue
+        top, sort, choices, experts = (found[name] for name in ("top", "sort", "choices", "experts"))
+        scores = top.args[0]
+        is_plain = argument(top, "dim") in (-1, 1) and argument(top, "largest") and rank_of(scores) == 2
+        # Only then is each choice sure to be an expert.
+        if is_plain and shape_of(scores)[1] == experts == found["last"] + 1 and not argument(sort, "descending"):
+            _replace_sort(program, sort, choices, ends)
+            if holds_floats(scores) and isinstance(count := argument(top, "k"), int) and count:
+                make_native(top, Reduce(C.REDUCE_TOP, count), scores)
+                for part in list(top.users):
+                    make_result(part, top, part.args[1])
+    _convert_other_ends(program)
+    program.prune()
 
-    def __init__(self, library: Library, layers: Sequence[Linear], dtype: torch.dtype, name: str) -> None:
-        super().__init__()
-        pack(library, [layer.matrix for layer in layers])
-        self.kernels = [NativeFunction.of(library, layer) for layer in layers]
-        self.matrices = [layer.matrix for layer in layers]
-        self.columns = layers[0].matrix.columns
-        self.library, self.dtype, self.name = library, dtype, name
 
-    def readers(self) -> Readers:
-        return {self.name: self._packed}
+def _replace_sort(program: Program, sort: fx.Node, choices: fx.Node, ends: fx.Node) -> None:
+    per_token, parts = shape_of(choices)[1], list(sort.users)
+    route = insert_native(program, sort, Route(shape_of(ends)[0] or 0), choices)
+    make_result(ends, route, Route.RESULTS.index("ends"))
+    for part in parts:
+        is_order = part.args[1] == 1
+        make_result(part, route, Route.RESULTS.index("order" if is_order else "sorted"))
+        for user in list(part.users) if is_order else ():
+            if user.target is aten.floor_divide.default and user.args == (part, per_token):
+                make_result(user, route, Route.RESULTS.index("tokens"))
+                _pick_in_layers(user)
+            elif user.target is aten.index_copy.default and user.args[1:3] == (0, part):
+                _replace_mix(program, route, user)
 
-    def _packed(self) -> Tensor:
-        grid, _ = self.matrices[0].forms[0]
-        return packing.pack(
-            torch.stack([matrix.codes(self.library, 0) for matrix in self.matrices]), grid.format
-        )
 
-    @staticmethod
-    def split(weight: QuantizedTensor) -> list[QuantizedTensor]:
-        """An [experts, out, in] weight as one matrix for each expert."""
-        grid = weight.grid
-        axes = tuple(sorted(axis % 3 - 1 for axis in grid.axes if axis % 3))
-        if grid.scope == "tensor" or (grid.scope, axes) in (("channel", ()), ("token", (0, 1))):
-            grid = dataclasses.replace(grid, scope="tensor", axes=())
-        elif axes:
-            grid = dataclasses.replace(grid, axes=axes)
-        else:
-            raise UnsupportedError("its scales run across the experts")
+def _pick_in_layers(tokens: fx.Node) -> None:
+    """Experts read their tokens' rows where they lie."""
+    for gathered in list(tokens.users):
+        found = match(Op(aten.index.Tensor, "rows", [tokens]), gathered)
+        for user in list(gathered.users) if found and holds_floats(gathered) else ():
+            layer = operator_of(user)
+            if found and isinstance(layer, Experts) and user.args[0] is gathered and user.args[1] is not None:
+                make_native(user, layer, found["rows"], user.args[1], tokens)
 
-        def expert(index: int, codes: Tensor) -> QuantizedTensor:
-            params = weight.params.map(
-                lambda part: part[min(index, len(part) - 1)] if part.dim() == 3 else part
-            )
-            return QuantizedTensor.from_codes(codes, grid, params)
 
-        return [expert(index, codes) for index, codes in enumerate(weight.codes())]
+def _replace_mix(program: Program, route: fx.Node, unsorted: fx.Node) -> None:
+    by_token = Op(aten.reshape.default, unsorted, name="by_token")
+    weighted = Op(aten.mul.Tensor, by_token, Op(aten.unsqueeze.default, "weights", -1), commutes=True)
+    rows = unsorted.args[3]
+    for node in program.calls(aten.sum.dim_IntList):
+        found = match(Op(aten.sum.dim_IntList, "product", [1]), node)
+        found = found and match(weighted, uncast(found["product"]))
+        if not found or rank_of(node) != 2 or not holds_floats(node) or not holds_floats(found["weights"]):
+            continue
+        sizes = [(*x.shape, y.shape[1]) for x, y in zip(samples_of(found["weights"]), samples_of(rows), strict=True)]
+        if sizes == [tuple(x.shape) for x in samples_of(found["by_token"])]:
+            places = program.insert_before(node, operator.getitem)
+            SAMPLES.set(places, samples_of(unsorted.args[2]))
+            make_result(places, route, Route.RESULTS.index("places"))
+            make_native(node, Mix(), rows, places, found["weights"])
 
-    def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:
-        if ends is None:
-            x = x.expand(torch.broadcast_shapes(x.shape, (len(self.kernels), 1, 1)))
-            outputs = [kernel(rows)[0] for kernel, rows in zip(self.kernels, x.unbind(-3), strict=True)]
-            return torch.stack(outputs, dim=-3).to(self.dtype)
-        if ends.shape != (len(self.kernels),):
-            raise InputError(f"{len(self.kernels)} experts cannot share rows that end at {ends.tolist()}.")
-        output, start = torch.zeros(len(x), self.columns, dtype=self.dtype), 0
-        for kernel, stop in zip(self.kernels, ends.tolist(), strict=True):
-            if stop > start:
-                output[start:stop] = kernel(x[start:stop])[0]
-            start = stop
-        return output
+
+def _convert_other_ends(program: Program) -> None:
+    """Ends that PyTorch computes may have another type or layout than the kernel reads."""
+    for node, _ in native_nodes(program, Experts):
+        ends = node.args[1]
+        if isinstance(ends, fx.Node) and operator_of(ends) is None:
+            narrow = program.insert_before(node, aten.to.dtype, ends, torch.int32)
+            node.update_arg(1, infer_node(program, program.insert_before(node, aten.contiguous.default, narrow)))

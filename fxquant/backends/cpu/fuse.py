@@ -24,7 +24,8 @@ _LAYERS = (Linear, Convolution, Pool)  # these have an epilogue
 
 
 def fuse(program: Program) -> None:
-    for step in (_read_codes, _chain_norms, _fill_epilogues, _stack_siblings, _fill_prologues, _chain_maps):
+    merges = (_read_codes, _chain_norms, _fill_epilogues, _stack_siblings, _fill_prologues, _chain_maps)
+    for step in (*merges, _take_curves):
         step(program)
         program.prune()
     for node, elementwise in native_nodes(program, Map):
@@ -115,7 +116,7 @@ def _extended(
     after = layer.after
     codings = (step.left_coding, step.right_coding)
     adds = step.combine == C.COMBINE_ADD
-    if (step.multiplier, step.addend) != (1, 0) or step.combine == C.COMBINE_MUL:
+    if (step.multiplier, step.addend) != (1, 0) or step.combine not in (C.COMBINE_NONE, C.COMBINE_ADD):
         return None
     if any(coding and not coding.grid.format.is_integer for coding in (*codings, step.output_coding)):
         return None
@@ -245,3 +246,16 @@ def _chain_maps(program: Program) -> None:
         if first and only_finishes and not first.output_coding and not (first.curve and step.curve):
             both = replace(first, curve=first.curve or step.curve, output_coding=step.output_coding)
             _absorb(program, node, [source], both, *source.args)
+
+
+def _take_curves(program: Program) -> None:
+    """An activation function joins the product that gates with it."""
+    for node, step in native_nodes(program, Map):
+        sources = _sources(node)
+        is_product = step == Map(combine=C.COMBINE_MUL, output_coding=step.output_coding)
+        for source, other in (sources, sources[::-1]) if is_product and len(set(sources)) == 2 else ():
+            first = _private(source, Map)
+            if first and first == Map(first.multiplier, first.addend, curve=first.curve):
+                both = replace(step, multiplier=first.multiplier, addend=first.addend, first=first.curve)
+                _absorb(program, node, [source], both, *source.args, other)
+                break

@@ -18,14 +18,16 @@ from fxquant.backends.cpu.attention import OPEN_CACHE, OpenCache
 from fxquant.backends.cpu.partition import Partition
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
-from fxquant.ir.program import Program
-from fxquant.ir.signature import DecoderInputs
+from fxquant.ir.program import Program, StateNodes
+from fxquant.ir.signature import DecoderInputs, decoder_sizes
 from fxquant.kernels.cache import KVCache
 from fxquant.models.decoding import DecodingLoop
 from fxquant.models.lookahead import Context, SplitDecoder
 
 # Room is made for at most this many new tokens at first, as max_length is often far beyond the real end.
 _FIRST_ROOM = 256
+# A longer prompt is read in pieces, or its mask would grow with the square of its length.
+CHUNK_TOKENS = 512
 
 
 class LoweredCausalLM(DecodingLoop):
@@ -58,21 +60,41 @@ class _NativeDecoder:
         opener = program.modules[OPEN_CACHE]
         assert isinstance(opener, OpenCache)
         self.layout, self.states = opener.layout, program.signature.states
+        self.guards = program.signature.guards
         self.split = SplitDecoder(program, root, [cache])
         self.only_call = _only_call(program, root)
         if self.only_call is not None:
             partition = root.get_submodule(str(self.only_call.target))
             assert isinstance(partition, Partition)
             self.function = partition.function
-            self.arguments = self.split.up_to(self.only_call.all_input_nodes)
+            sources = self.only_call.all_input_nodes
+            self.arguments = self.split.up_to(sources)
+            # For each replaced state, its place among the call's arguments and among its results.
+            self.updates = [
+                (sources.index(_passed_on(nodes.past)), nodes.present.args[1]) for nodes in _replaced(program)
+            ]
+
+
+def _replaced(program: Program) -> list[StateNodes]:
+    return [nodes for nodes in program.states if nodes.state.axis is None]
+
+
+def _passed_on(past: fx.Node) -> fx.Node:
+    """A state, or the view of it that is all that is read."""
+    users = list(past.users)
+    return users[0] if [user.target for user in users] == [aten.unsqueeze.default] else past
 
 
 def _only_call(program: Program, root: fx.GraphModule) -> fx.Node | None:
-    """The call that goes from the very ids to the very logits, if there is one and it needs only the KV cache."""
+    """The call that goes from the very ids to the very logits, if there is one and no other node touches a state."""
     found = match(Op(aten.contiguous.default, Op(operator.getitem, "call", 0)), program.results[0])
     calls = [node for node in root.graph.nodes if node.op == "call_module" and node.target != OPEN_CACHE]
-    if found is None or calls != [found["call"]] or any(s.axis is None for s in program.signature.states):
+    if found is None or calls != [found["call"]]:
         return None
+    for nodes in _replaced(program):
+        is_result = match(Op(operator.getitem, calls[0]), nodes.present) is not None
+        if not is_result or list(_passed_on(nodes.past).users) != calls:
+            return None
     for user in DecoderInputs.of(program.placeholders).input_ids.users:
         passes_on = user.target is aten.contiguous.default and list(user.users) == calls
         if not (passes_on or user.target in (aten.sym_size.int, OPEN_CACHE)):
@@ -91,12 +113,26 @@ class _NativeDecoding:
         self.room = min(steps, _FIRST_ROOM)
 
     def prefill(self, inputs: DecoderInputs[Tensor]) -> Tensor:
-        fresh, total = inputs.input_ids.shape[1], inputs.attention_mask.shape[1]
-        self.cache = KVCache.resume(
-            self.decoder.layout, self.appended, total - fresh, fresh, fresh + self.room
-        )
+        ids, mask, positions, kept = inputs
+        fresh, past = ids.shape[1], mask.shape[1] - ids.shape[1]
+        size = CHUNK_TOKENS if self._takes_chunks(inputs) else fresh
+        self.cache = KVCache.resume(self.decoder.layout, self.appended, past, size, fresh + self.room)
         self.appended = []
-        return self._step(inputs.input_ids, self.split.context(*inputs))
+        for start in range(0, fresh, size):
+            stop = min(start + size, fresh)
+            chunk, last = ids[:, start:stop], kept if size == fresh else kept.new_full([1], stop - start - 1)
+            self.cache.open(stop - start)
+            context = self.split.context(chunk, mask[:, : past + stop], positions[:, start:stop], last)
+            logits = self._step(chunk, context)
+        return logits
+
+    def _takes_chunks(self, inputs: DecoderInputs[Tensor]) -> bool:
+        (batch, fresh), total = inputs.input_ids.shape, inputs.attention_mask.shape[1]
+        if fresh <= CHUNK_TOKENS or self.split.depends_on_last(inputs):
+            return False
+        pasts = range(total - fresh, total, CHUNK_TOKENS)
+        sizes = [decoder_sizes(batch, min(CHUNK_TOKENS, total - past), past, 1) for past in pasts]
+        return all(guard.holds(chunk) for guard in self.decoder.guards for chunk in sizes)
 
     def _slide(self) -> None:
         if self.is_bounded:
@@ -119,19 +155,26 @@ class _NativeDecoding:
                 yield self._step(tokens, context)
 
     def _prepared(self, tokens: Tensor, runs: Iterable[list[Context]]) -> Iterator[Tensor]:
-        cache, function, arguments, results = self.cache, self.decoder.function, self.decoder.arguments, None
+        cache, decoder, replaced = self.cache, self.decoder, self.replaced
+        spare = last = None
         for contexts in runs:
             self._slide()
             cache.open(len(contexts))  # it must not move under the prepared calls
             calls, length = [], cache.length
             for context in contexts:
                 cache.open(1)
-                calls.append(function.prepare(arguments(tokens, cache, *context), results))
-                results = calls[-1].results
+                call = decoder.function.prepare(decoder.arguments(tokens, cache, *replaced, *context), spare)
                 cache.close()
+                results = call.results
+                replaced = [results.outputs[index] for _, index in decoder.updates]
+                calls.append((call, replaced))
+                # Where a step cannot overwrite the state that it reads, two sets of results take turns.
+                is_in_place = results is last or all(results.plan.may_overwrite(*at) for at in decoder.updates)
+                spare, last = results if is_in_place else last, results
             cache.length = length
-            for call in calls:
-                (logits,) = call.run()
+            for call, present in calls:
+                logits = call.run()[0]
+                self.replaced = present
                 cache.length += 1
                 yield logits
 

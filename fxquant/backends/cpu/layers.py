@@ -9,8 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats
-from fxquant.backends.cpu.experts import Experts
-from fxquant.backends.cpu.nodes import make_native, pair
+from fxquant.backends.cpu.nodes import Evaluate, make_native, operator_of, pair
 from fxquant.backends.lowering import codes_name, constant_of, record, rounded_input
 from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
@@ -18,6 +17,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import SAMPLES, dtype_of, infer_node, rank_of, samples_of, shape_of
 from fxquant.kernels.build import Library
+from fxquant.kernels.experts import Experts, ExpertStack
 from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Linear, Lookup, integer_block, internal_rounder
@@ -55,6 +55,8 @@ def select(program: Program, library: Library, matrices: Matrices, *, round_acti
 
 
 def dense_indices(program: Program, place: fx.Node, indices: fx.Node) -> fx.Node:
+    if isinstance(operator_of(indices), Evaluate):  # a kernel wrote them
+        return indices
     if dtype_of(indices) is not torch.int64:
         indices = program.insert_before(place, aten.to.dtype, indices, torch.int64)
     return infer_node(program, program.insert_before(place, aten.contiguous.default, indices))
@@ -175,13 +177,7 @@ class _KernelChooser:
         return note
 
     def experts(self, node: fx.Node, weight: QuantizedTensor) -> str:
-        matrices = [PackedMatrix.of(expert) for expert in Experts.split(weight)]
-        source, note, rounder, coding = self.activations(node.all_input_nodes[0], matrices[0])
-        name = f"experts_{len(self.program.modules)}"
-        layers = [Linear(matrix, rounder=rounder, input_coding=coding) for matrix in matrices]
-        self.program.modules[name] = Experts(self.library, layers, dtype_of(node), codes_name(node))
-        with self.program.graph.inserting_before(node):
-            call = self.program.graph.call_module(name, (source, argument(node, "ends")))
-        SAMPLES.set(call, samples_of(node))
-        self.program.replace(node, call)
+        stack = ExpertStack(self.library, weight, codes_name(node))
+        source, note, rounder, coding = self.activations(node.all_input_nodes[0], stack.matrices[0])
+        make_native(node, Experts(stack, rounder, coding), source, argument(node, "ends"))
         return note

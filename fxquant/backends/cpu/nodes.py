@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import getitem
 from typing import NoReturn, TypeVar
 
 from torch import fx
@@ -12,7 +14,8 @@ from fxquant.analysis import casts
 from fxquant.ir.annotations import Annotation
 from fxquant.ir.layers import grid_of, params_of
 from fxquant.ir.program import Program
-from fxquant.kernels.plan import Operator
+from fxquant.ir.types import SAMPLES
+from fxquant.kernels.plan import Operator, PlanBuilder
 from fxquant.kernels.rounding import Coding, code_type
 from fxquant.models.module_state import compute_dtypes
 
@@ -29,6 +32,29 @@ def make_native(node: fx.Node, operator: Operator, *arguments: Argument) -> None
     """Kernels compute in float32 whatever the model's type, so they look through casts between floats."""
     node.target, node.args, node.kwargs = native, tuple(map(casts.uncast, arguments)), {}
     OPERATOR.set(node, operator)
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Arithmetic on sizes, or picking from a list. It happens while planning."""
+
+    function: Callable[..., object]
+
+    def plan(self, builder: PlanBuilder, *arguments: object) -> object:
+        return self.function(*arguments)
+
+
+def insert_native(program: Program, place: fx.Node, operator: Operator, *arguments: Argument) -> fx.Node:
+    """A new native node before `place`. It has no type, so it must not leave its partition."""
+    node = program.insert_before(place, native)
+    make_native(node, operator, *arguments)
+    SAMPLES.set(node, (None,) * len(program.signature.probes))
+    return node
+
+
+def make_result(node: fx.Node, results: fx.Node, index: int) -> None:
+    """Makes `node` one of the results of a native node that has several."""
+    make_native(node, Evaluate(getitem), results, index)
 
 
 def operator_of(node: Argument) -> Operator | None:

@@ -18,6 +18,7 @@ from fxquant.ir.types import SAMPLES, dtype_of, is_tensor, samples_of
 from fxquant.kernels.attention import Attention
 from fxquant.kernels.build import Library
 from fxquant.kernels.elementwise import copy
+from fxquant.kernels.experts import Experts
 from fxquant.kernels.function import NativeFunction
 from fxquant.kernels.plan import Operator, PlanBuilder, View, constant
 from fxquant.kernels.weights import PackedMatrix, pack
@@ -72,6 +73,8 @@ class Partition(nn.Module):
         found: Readers = {name: functools.partial(_values, view) for name, view in self.constants.items()}
         for matrix in _matrices(kernel for kernel, _ in self.script.calls):
             found |= matrix.readers(self.function.library)
+        for kernel, _ in self.script.calls:
+            found |= kernel.stack.readers(self.function.library) if isinstance(kernel, Experts) else {}
         return found
 
     def extra_repr(self) -> str:

@@ -43,6 +43,14 @@ INLINE vf damped(vf x, vf power) {
     return x / choose(power > 88.0f, splat(INFINITY), 1.0f + exponential(power));
 }
 
+/* log(1 + t) is 2 atanh(t / (2 + t)), whose series is short for t up to 1. */
+INLINE vf softplus(vf x) {
+    const vf t = exponential(-magnitude(x)), z = t / (2.0f + t), square = z * z;
+    vf series = splat(0);
+    UNROLL for (int power = 13; power > 0; power -= 2) series = series * square + 2.0f / power;
+    return maximum(splat(0), x) + series * z;
+}
+
 INLINE vf apply_curve(vf x, int64_t curve, float low, float high) {
     switch (curve) {
     case CURVE_CLAMP:
@@ -55,6 +63,8 @@ INLINE vf apply_curve(vf x, int64_t curve, float low, float high) {
         return damped(x, x * (x * x * -0.0713548163f - 1.5957691216f));
     case CURVE_SIGMOID:
         return damped(splat(1), -x);
+    case CURVE_SOFTPLUS:
+        return softplus(x);
     default:
         return x;
     }

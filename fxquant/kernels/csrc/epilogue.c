@@ -15,6 +15,8 @@ static void curve_pass(float *sums, int64_t count, int64_t step, int64_t curve) 
         return curve_loop(sums, count, step, CURVE_GELU);
     case CURVE_GELU_TANH:
         return curve_loop(sums, count, step, CURVE_GELU_TANH);
+    case CURVE_SOFTPLUS:
+        return curve_loop(sums, count, step, CURVE_SOFTPLUS);
     default:
         return curve_loop(sums, count, step, CURVE_SIGMOID);
     }

@@ -23,6 +23,8 @@ typedef int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, range
 static const kernel *const KERNELS[] = {
     [STEP_LINEAR] = &LINEAR_KERNEL, [STEP_LOOKUP] = &LOOKUP_KERNEL, [STEP_NORMALIZE] = &NORMALIZE_KERNEL,
     [STEP_MAP] = &MAP_KERNEL,       [STEP_POOL] = &POOL_KERNEL,     [STEP_ATTEND] = &ATTEND_KERNEL,
+    [STEP_REDUCE] = &REDUCE_KERNEL, [STEP_ROUTE] = &ROUTE_KERNEL,   [STEP_EXPERTS] = &EXPERTS_KERNEL,
+    [STEP_MIX] = &MIX_KERNEL,       [STEP_RECUR] = &RECUR_KERNEL,
 };
 
 typedef union {
@@ -32,6 +34,11 @@ typedef union {
     map_step map;
     pool_step pool;
     attend_step attend;
+    experts_step experts;
+    reduce_step reduce;
+    route_step route;
+    mix_step mix;
+    recur_step recur;
 } any_step;
 
 /* A program is, for each step, its kind and then its struct's words. What changes from call to
@@ -139,7 +146,7 @@ EXPORT int64_t fxq_scratch_bytes(const int64_t *words, int64_t length) {
     return round_up(most, 64);
 }
 
-/* Returns 0, or 1 if a lookup met an index out of range, or 2 if the thread pool failed. */
+/* Returns 0, or 1 if a step met an index out of range, or 2 if the thread pool failed. */
 EXPORT int64_t fxq_run(const int64_t *words, const int16_t *sources, int64_t length, const int64_t *slots,
                        char *scratch, int64_t scratch_bytes, int64_t threads, parallel_for pool) {
     job j;

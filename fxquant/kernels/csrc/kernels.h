@@ -34,6 +34,7 @@ typedef struct {
 } kernel;
 
 extern const kernel LINEAR_KERNEL, LOOKUP_KERNEL, NORMALIZE_KERNEL, MAP_KERNEL, POOL_KERNEL, ATTEND_KERNEL;
+extern const kernel EXPERTS_KERNEL, REDUCE_KERNEL, ROUTE_KERNEL, MIX_KERNEL, RECUR_KERNEL;
 
 /* What the integer kernel needs to know about one block of one input row. */
 typedef struct {
@@ -58,6 +59,20 @@ void simulate_rounding(const rounder *round, float *row, int64_t width);
 /* An input row after the prologue, or an image patch: either where it lies, or written to `room`. */
 const float *float_row(const linear_step *s, int64_t index, float *room);
 void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row);
+
+/* How a layer is cut into tasks: blocks of rows, times runs of panels. */
+typedef struct {
+    int64_t block_rows, row_blocks, panels, panel_runs;
+} division;
+
+/* linear.c */
+int64_t most_block_rows(const linear_step *s);
+/* Fills in the panels of a division whose blocks are set, and mostly have `usual_rows` rows. */
+division divide_panels(const linear_step *s, division d, int64_t usual_rows, int threads);
+/* Runs a task, whose block is rows [first, first + rows). */
+void run_block(const linear_step *s, const division *d, int64_t task, int64_t first, int64_t rows,
+               worker *self);
+int64_t linear_scratch(const void *step);
 
 /* matmul.c: both write sums as [row][PANEL]. */
 void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_rows *inputs, int64_t first,

@@ -14,10 +14,6 @@
 /* Rows times weight bytes in a task: enough to dwarf the cost of claiming it. */
 #define TASK_WORK (32 << 10)
 
-typedef struct {
-    int64_t block_rows, row_blocks, panels, task_panels, panel_runs;
-} division;
-
 static int64_t row_bytes(const linear_step *s) {
     /* A plane holds whole chunks, and whole vectors, as code_rows splits a row by those. */
     int64_t depth = round_up(s->weight.depth, MAX(32, sizeof(vi)));
@@ -25,12 +21,19 @@ static int64_t row_bytes(const linear_step *s) {
     return round_up(bytes, 64) | 64; /* an odd number of cache lines spreads rows over the sets */
 }
 
-static int64_t most_block_rows(const linear_step *s) {
+int64_t most_block_rows(const linear_step *s) {
     int64_t panels = ceil_div(s->weight.columns, PANEL);
     if (panels * panel_bytes(&s->weight) <= RESIDENT_WEIGHT_BYTES)
         return STRIP_ROWS;
     int64_t fitting = ROW_BLOCK_BYTES / row_bytes(s) / TILE_ROWS * TILE_ROWS;
     return MIN(MAX(fitting, TILE_ROWS), MAX_BLOCK_ROWS);
+}
+
+division divide_panels(const linear_step *s, division d, int64_t usual_rows, int threads) {
+    d.panels = ceil_div(s->weight.columns, PANEL);
+    int64_t work = panel_bytes(&s->weight) * ceil_div(usual_rows, TILE_ROWS);
+    d.panel_runs = d.row_blocks >= 8 * threads ? 1 : ceil_div(d.panels, MAX(TASK_WORK / work, 1));
+    return d;
 }
 
 static division divide(const linear_step *s, int threads) {
@@ -43,11 +46,7 @@ static division divide(const linear_step *s, int threads) {
         d.block_rows = round_up(ceil_div(s->rows, blocks), TILE_ROWS);
         d.row_blocks = ceil_div(s->rows, d.block_rows);
     }
-    d.panels = ceil_div(s->weight.columns, PANEL);
-    int64_t work = panel_bytes(&s->weight) * ceil_div(d.block_rows, TILE_ROWS);
-    d.task_panels = d.row_blocks >= 8 * threads ? d.panels : MAX(TASK_WORK / work, 1);
-    d.panel_runs = ceil_div(d.panels, d.task_panels);
-    return d;
+    return divide_panels(s, d, d.block_rows, threads);
 }
 
 typedef struct {
@@ -103,8 +102,12 @@ static void float_panel(const linear_step *s, const workspace *w, int64_t panel,
                         int64_t rows) {
     const float *inputs = (const float *)w->inputs.codes;
     for (int64_t k = 0; k < s->weight.depth; k += SLAB) {
-        decode_slab(&s->weight, panel, k, w->slab);
-        multiply_floats(inputs + k, w->inputs.stride / sizeof(float), 1, rows, w->slab,
+        const float *values = w->slab;
+        if (s->weight.codes == CODES_F32)
+            values = (const float *)s->weight.data + (panel * s->weight.depth + k) * PANEL;
+        else
+            decode_slab(&s->weight, panel, k, w->slab);
+        multiply_floats(inputs + k, w->inputs.stride / sizeof(float), 1, rows, values,
                         MIN(SLAB, s->weight.depth - k), w->sums, k > 0);
     }
     finish_panel(&s->after, w->sums, first, rows, panel * PANEL, s->weight.columns, (row_offsets){0}, NULL);
@@ -150,14 +153,11 @@ static int64_t linear_tasks(const void *step, int phase, int threads) {
     return d.row_blocks * d.panel_runs;
 }
 
-static void linear_task(const void *step, int phase, int64_t task, worker *self) {
-    (void)phase;
-    const linear_step *s = step;
-    division d = divide(s, self->threads);
-    workspace w = lay_out(s, d.block_rows, self->scratch);
-    int64_t block = task / d.panel_runs, run = task % d.panel_runs;
-    int64_t first = block * d.block_rows, rows = MIN(d.block_rows, s->rows - first);
-    int64_t start = run * d.panels / d.panel_runs, stop = (run + 1) * d.panels / d.panel_runs;
+void run_block(const linear_step *s, const division *d, int64_t task, int64_t first, int64_t rows,
+               worker *self) {
+    workspace w = lay_out(s, d->block_rows, self->scratch);
+    int64_t block = task / d->panel_runs, run = task % d->panel_runs;
+    int64_t start = run * d->panels / d->panel_runs, stop = (run + 1) * d->panels / d->panel_runs;
     if (self->loaded != block) {
         /* Start the weights on their way while the rows are prepared. */
         for (int64_t at = 0; self->loaded < 0 && s->reach.inputs && at < 2 * s->weight.depth; at += 64)
@@ -176,7 +176,15 @@ static void linear_task(const void *step, int phase, int64_t task, worker *self)
     }
 }
 
-static int64_t linear_scratch(const void *step) {
+static void linear_task(const void *step, int phase, int64_t task, worker *self) {
+    (void)phase;
+    const linear_step *s = step;
+    const division d = divide(s, self->threads);
+    const int64_t first = task / d.panel_runs * d.block_rows;
+    run_block(s, &d, task, first, MIN(d.block_rows, s->rows - first), self);
+}
+
+int64_t linear_scratch(const void *step) {
     const linear_step *s = step;
     return lay_out(s, MIN(most_block_rows(s), round_up(s->rows, TILE_ROWS)), NULL).bytes;
 }

@@ -44,8 +44,9 @@ static void map_task(const void *step, int phase, int64_t task, worker *self) {
             vf x = load_strided(&s.left, left, &left_grid, at, stop - at);
             x = x * (float)s.multiplier + (float)s.addend;
             if (s.combine != COMBINE_NONE) {
+                x = apply_curve(x, s.first.curve, s.first.low, s.first.high);
                 vf other = load_strided(&s.right, right, &right_grid, at, stop - at);
-                x = s.combine == COMBINE_ADD ? x + other : x * other;
+                x = s.combine == COMBINE_ADD ? x + other : s.combine == COMBINE_MUL ? x * other : x / other;
             }
             x = apply_curve(x, s.last.curve, s.last.low, s.last.high);
             if (s.output.type != TYPE_F32)

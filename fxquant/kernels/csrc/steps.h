@@ -6,15 +6,22 @@
 #pragma once
 #include <stdint.h>
 
-enum step_kind { STEP_LINEAR, STEP_LOOKUP, STEP_NORMALIZE, STEP_MAP, STEP_POOL, STEP_ATTEND };
+enum step_kind {
+    STEP_LINEAR, STEP_LOOKUP, STEP_NORMALIZE, STEP_MAP, STEP_POOL, STEP_ATTEND,
+    STEP_EXPERTS, STEP_REDUCE, STEP_ROUTE, STEP_MIX, STEP_RECUR
+};
 enum element { TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_U8, TYPE_I8, TYPE_E4M3, TYPE_E5M2 };
 /* How weight codes are stored. CODES_7 takes a byte, but cannot saturate AVX2's byte products. */
-enum codes { CODES_2, CODES_3, CODES_4, CODES_FP4, CODES_IQ4, CODES_7, CODES_8, CODES_E4M3, CODES_E5M2 };
+enum codes {
+    CODES_2, CODES_3, CODES_4, CODES_FP4, CODES_IQ4, CODES_7, CODES_8, CODES_E4M3, CODES_E5M2,
+    CODES_F32 /* plain floats, as [panel][input][PANEL] */
+};
 enum shift { SHIFT_NONE, SHIFT_ZERO_POINT, SHIFT_F16, SHIFT_F32 };
 enum norm { NORM_NONE, NORM_RMS, NORM_LAYER };
 enum rounding { ROUND_NONE, ROUND_STATIC, ROUND_SYMMETRIC, ROUND_ASYMMETRIC };
-enum curve { CURVE_NONE, CURVE_CLAMP, CURVE_SILU, CURVE_GELU, CURVE_GELU_TANH, CURVE_SIGMOID };
-enum combine { COMBINE_NONE, COMBINE_ADD, COMBINE_MUL };
+enum curve { CURVE_NONE, CURVE_CLAMP, CURVE_SILU, CURVE_GELU, CURVE_GELU_TANH, CURVE_SIGMOID, CURVE_SOFTPLUS };
+enum combine { COMBINE_NONE, COMBINE_ADD, COMBINE_MUL, COMBINE_DIV };
+enum reduction { REDUCE_SUM, REDUCE_SOFTMAX, REDUCE_TOP };
 enum pooling { POOL_MAX, POOL_MEAN, POOL_DEPTHWISE };
 enum mask { MASK_NONE, MASK_BOOL, MASK_FLOAT };
 enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128 };
@@ -115,6 +122,7 @@ typedef struct {
     weights weight;
     operand input;
     int64_t rows;
+    const int64_t *picks; /* if given, the row of a float input that each row reads */
     window patch;
     prologue before;
     rounder round;
@@ -124,6 +132,71 @@ typedef struct {
     int64_t block;
     epilogue after;
 } linear_step;
+
+/* A linear layer for each expert, on rows that are sorted by expert. Rows past the last end give zeros.
+ * `layer` is the first expert's; the others' weights, sums and sensitivities follow its own. */
+typedef struct {
+    linear_step layer;
+    int64_t experts;
+    int64_t expert_bytes;
+    const int32_t *ends;
+    int64_t input_rows;
+} experts_step;
+
+/* Along dense rows. REDUCE_TOP gives the `count` largest values, in order, and their indices. */
+typedef struct {
+    int64_t reduction;
+    operand input;
+    int64_t rows;
+    int64_t width;
+    int64_t count;
+    float *output;
+    int64_t *indices;
+} reduce_step;
+
+/* A stable sort of the experts that the tokens chose, `per_token` each. */
+typedef struct {
+    const int64_t *choices;
+    int64_t count;
+    int64_t per_token;
+    int64_t experts;
+    int64_t *sorted;
+    int64_t *order;  /* which choice each sorted one is */
+    int64_t *tokens; /* and whose */
+    int64_t *places; /* where each choice went */
+    int32_t *ends;
+} route_step;
+
+/* Each token's weighted sum of the input rows at its places. */
+typedef struct {
+    operand input;
+    const int64_t *places;
+    operand weights;
+    int64_t tokens;
+    int64_t per_token;
+    int64_t width;
+    float *output;
+} mix_step;
+
+/* The delta rule if there is a `beta`, or else a selective scan, as numerics/recurrences.py defines them.
+ * Tensors are [batch][token][head][channel] with dense channels. States are dense, and may be the same. */
+typedef struct {
+    int64_t batch;
+    int64_t tokens;
+    int64_t heads;
+    int64_t group; /* heads that share a query and a key */
+    int64_t key_width;
+    int64_t value_width;
+    int64_t decay_width; /* one, or the key's */
+    operand query;
+    operand key;
+    operand value;
+    operand log_decay;
+    operand beta;
+    const float *past;
+    float *present;
+    operand output;
+} recur_step;
 
 /* Rows of packed weights, or the same rows from each of some float tables. */
 typedef struct {
@@ -144,12 +217,13 @@ typedef struct {
     float *output;
 } normalize_step;
 
-/* output = last(combine(left * multiplier + addend, right)) over four strided dimensions. */
+/* output = last(combine(first(left * multiplier + addend), right)) over four strided dimensions. */
 typedef struct {
     int64_t shape[4];
     operand left;
     double multiplier;
     double addend;
+    activation first;
     int64_t combine;
     operand right;
     activation last;

@@ -34,6 +34,8 @@ INLINE int64_t code_bytes(const weights *w, int64_t depth) {
 }
 
 INLINE int64_t panel_bytes(const weights *w) {
+    if (w->codes == CODES_F32)
+        return w->depth * PANEL * sizeof(float);
     return ceil_div(w->depth, w->group) * header_bytes(w) + code_bytes(w, padded_depth(w));
 }
 
