@@ -143,7 +143,7 @@ static bool keeps_floats(const epilogue *e) {
  * a tenth of the product. */
 INLINE void finish_row(const epilogue *e, const float *sums, int64_t row, int64_t column) {
     vf x[2] = {load(sums), load(sums + LANES)};
-    UNROLL for (int h = 0; h < 2 && e->bias; h++) x[h] += load(e->bias + column + h * LANES);
+    UNROLL for (int h = 0; h < 2; h++) x[h] += e->bias ? load(e->bias + column + h * LANES) : splat(-0.0f);
     const int halves = e->gated ? 1 : 2;
     for (int h = 0; h < halves && e->first.curve; h++)
         x[h] = apply_curve(x[h], e->first.curve, e->first.low, e->first.high);

@@ -82,11 +82,11 @@ INLINE int64_t claim(_Atomic int64_t *next, int64_t first, int64_t stop) {
 }
 
 /* The memory bus would idle while threads wait for each other, so they fetch what they will read next. */
-static void wait_for(job *j, int64_t tasks, const char *upcoming) {
+static void wait_for(job *j, int64_t tasks, read_ahead upcoming) {
     for (int64_t spins = 0, fetched = 0; atomic_load_explicit(&j->finished, memory_order_acquire) < tasks;) {
-        if (upcoming && fetched < WAITING_PREFETCH_BYTES) {
-            for (int line = 0; line < 4; line++, fetched += 64)
-                __builtin_prefetch(upcoming + fetched, 0, 2);
+        if (upcoming.count && fetched * upcoming.count < WAITING_PREFETCH_BYTES) {
+            prefetch_streams(upcoming, fetched, fetched + 128);
+            fetched += 128;
             continue;
         }
         if (++spins > SPINS_BEFORE_YIELD)
@@ -103,7 +103,7 @@ static void work(int64_t thread, int64_t end, void *context) {
     (void)end;
     job *j = context;
     const int threads = j->threads;
-    worker self = {j->scratch + thread * j->scratch_bytes, threads, -1, false};
+    worker self = {j->scratch + thread * j->scratch_bytes, threads, -1, false, {0}};
     any_step step;
     for (int64_t at = 0, base = 0; at < j->length;) {
         const kernel *k = read_step(j, &at, &step);
@@ -112,8 +112,8 @@ static void work(int64_t thread, int64_t end, void *context) {
             if (tasks == 0)
                 continue;
             self.loaded = -1;
-            wait_for(j, base,
-                     k->first_read ? k->first_read(&step, ceil_div(thread * tasks, threads), threads) : NULL);
+            const int64_t own = ceil_div(thread * tasks, threads);
+            wait_for(j, base, k->first_read ? k->first_read(&step, own, threads) : (read_ahead){0});
             for (int i = 0; i < threads; i++) {
                 int share = (thread + i) % threads;
                 int64_t first = base + ceil_div(share * tasks, threads);

@@ -11,11 +11,40 @@
 /* How far ahead of a sequential read to prefetch: about what one core reads in a memory latency. */
 #define PREFETCH_BYTES 8192
 
+/* A core reads memory faster in several long streams than in one. So where a layer has too few rows to keep
+ * it busy, it multiplies this many panels by turns, from far apart. */
+#define STREAMS 4
+#define STREAM_PREFETCH_BYTES 1024
+
+/* Panels first, first + apart, and so on. */
+typedef struct {
+    int64_t first, apart, count;
+} panel_set;
+
+/* Where `count` streams begin. */
+typedef struct {
+    const char *first;
+    int64_t apart, count;
+} read_ahead;
+
+INLINE void prefetch_streams(read_ahead streams, int64_t start, int64_t stop) {
+    for (int64_t at = start; at < stop; at += 64)
+        for (int64_t i = 0; i < streams.count; i++)
+            __builtin_prefetch(streams.first + i * streams.apart + at, 0, 2);
+}
+
+/* How a layer is cut into tasks: blocks of rows, times runs of panels. The panels are cut into parts, each
+ * part into streams, and a run takes a stretch of each of its part's streams. */
+typedef struct {
+    int64_t block_rows, row_blocks, panels, panel_runs, parts, streams;
+} division;
+
 typedef struct {
     char *scratch;
     int threads;
     int64_t loaded; /* which inputs the scratch holds; -1 at the start of each phase */
     bool bad_index;
+    division cut; /* of the layer that those inputs are for */
 } worker;
 
 /* Rows whose sums are finished together. */
@@ -30,7 +59,7 @@ typedef struct {
     void (*run)(const void *step, int phase, int64_t task, worker *self);
     int64_t (*scratch_bytes)(const void *step);
     /* Where the constants that a task reads begin, for a thread to prefetch while it waits. */
-    const char *(*first_read)(const void *step, int64_t task, int threads);
+    read_ahead (*first_read)(const void *step, int64_t task, int threads);
 } kernel;
 
 extern const kernel LINEAR_KERNEL, LOOKUP_KERNEL, NORMALIZE_KERNEL, MAP_KERNEL, POOL_KERNEL, ATTEND_KERNEL;
@@ -60,11 +89,6 @@ void simulate_rounding(const rounder *round, float *row, int64_t width);
 const float *float_row(const linear_step *s, int64_t index, float *room);
 void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row);
 
-/* How a layer is cut into tasks: blocks of rows, times runs of panels. */
-typedef struct {
-    int64_t block_rows, row_blocks, panels, panel_runs;
-} division;
-
 /* linear.c */
 int64_t most_block_rows(const linear_step *s);
 /* Fills in the panels of a division whose blocks are set, and mostly have `usual_rows` rows. */
@@ -74,8 +98,9 @@ void run_block(const linear_step *s, const division *d, int64_t task, int64_t fi
                worker *self);
 int64_t linear_scratch(const void *step);
 
-/* matmul.c: both write sums as [row][PANEL]. */
-void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_rows *inputs, int64_t first,
+/* matmul.c: both write sums as [row][PANEL]. Several panels take fewer than TILE_ROWS rows, and their sums
+ * are TILE_ROWS rows apart. */
+void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs, int64_t first,
                     int64_t count, float *sums);
 void multiply_floats(const float *left, int64_t row_stride, int64_t depth_stride, int64_t rows,
                      const float *right, int64_t depth, float *sums, bool accumulate);

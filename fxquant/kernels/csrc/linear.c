@@ -5,13 +5,14 @@
 #include "crossed.h"
 #include "kernels.h"
 #include "redo.h"
+#include "unpacked.h"
 #include "weights.h"
 
 /* Budgets in bytes: a block of rows should stay in L2 beside the weights that stream through. */
 #define ROW_BLOCK_BYTES (448 << 10)
 #define RESIDENT_WEIGHT_BYTES (320 << 10)
 #define MAX_BLOCK_ROWS 256
-/* Rows times weight bytes in a task: enough to dwarf the cost of claiming it. */
+/* Tiles times weight bytes in each stream of a task: enough to dwarf the cost of claiming it. */
 #define TASK_WORK (32 << 10)
 
 static int64_t row_bytes(const linear_step *s) {
@@ -31,9 +32,32 @@ int64_t most_block_rows(const linear_step *s) {
 
 division divide_panels(const linear_step *s, division d, int64_t usual_rows, int threads) {
     d.panels = ceil_div(s->weight.columns, PANEL);
-    int64_t work = panel_bytes(&s->weight) * ceil_div(usual_rows, TILE_ROWS);
-    d.panel_runs = d.row_blocks >= 8 * threads ? 1 : ceil_div(d.panels, MAX(TASK_WORK / work, 1));
+    d.streams = s->block && usual_rows < TILE_ROWS ? STREAMS : 1;
+    d.parts = d.panel_runs = 1;
+    if (d.row_blocks >= 8 * threads)
+        return d;
+    if (d.streams > 1) /* each thread follows its own streams */
+        d.parts = MIN(ceil_div(threads, d.row_blocks), d.panels);
+    const int64_t work = panel_bytes(&s->weight) * ceil_div(usual_rows, TILE_ROWS);
+    d.panel_runs = d.parts * ceil_div(ceil_div(d.panels, d.parts * d.streams), MAX(TASK_WORK / work, 1));
     return d;
+}
+
+/* Each of [start, stop) begins a set of panels, which ends before `end`. */
+typedef struct {
+    int64_t start, stop, apart, end;
+} panel_run;
+
+static panel_run find_run(const division *d, int64_t task) {
+    const int64_t runs = d->panel_runs / d->parts, part = task % d->panel_runs / runs, run = task % runs;
+    const int64_t first = part * d->panels / d->parts, end = (part + 1) * d->panels / d->parts;
+    const int64_t apart = ceil_div(end - first, d->streams);
+    return (panel_run){first + run * apart / runs, first + (run + 1) * apart / runs, apart, end};
+}
+
+INLINE read_ahead streams_of(const linear_step *s, const division *d, panel_run run) {
+    const int64_t size = panel_bytes(&s->weight);
+    return (read_ahead){s->weight.data + run.start * size, run.apart * size, d->streams};
 }
 
 static division divide(const linear_step *s, int threads) {
@@ -52,6 +76,7 @@ static division divide(const linear_step *s, int threads) {
 typedef struct {
     float *sums, *slab, *row, *redone;
     wide_block *widened;
+    unpacked_run *unpacked;
     coded_rows inputs;
     int64_t bytes;
 } workspace;
@@ -71,6 +96,7 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.slab = carve(base, &w.bytes, SLAB * PANEL * sizeof(float));
     w.row = carve(base, &w.bytes, depth * sizeof(float));
     w.widened = carve(base, &w.bytes, is_crossed(s) ? widened_bytes(&s->weight, s->block) : 0);
+    w.unpacked = carve(base, &w.bytes, is_unpacked(s) ? unpacked_bytes(&s->weight) : 0);
     w.inputs.stride = row_bytes(s);
     w.inputs.codes = carve(base, &w.bytes, rows * w.inputs.stride);
     w.inputs.rows = rows;
@@ -120,12 +146,33 @@ INLINE void prefetch_strip(const operand *o, int64_t first, int64_t rows, int64_
         __builtin_prefetch(o->data + (r * o->strides[0] + column + PANEL - 1) * size, 0, 2);
 }
 
+INLINE void finish_sums(const linear_step *s, const workspace *w, int64_t panel, int64_t first, int64_t r,
+                        int64_t count, float *sums) {
+    const uint32_t wrong = may_redo(s) ? rows_to_redo(s, panel, count, w->inputs.noise + r, sums) : 0;
+    if (wrong)
+        redo_rows(s, panel, first + r, wrong, w->inputs.offsets + r, sums, w->slab, w->redone);
+    finish_panel(&s->after, sums, first + r, count, panel * PANEL, s->weight.columns,
+                 (row_offsets){w->inputs.offsets + r, s->round.kind != ROUND_ASYMMETRIC}, s->weight.sums);
+}
+
+static void integer_streams(const linear_step *s, const workspace *w, panel_set panels, int64_t first,
+                            int64_t rows) {
+    _Static_assert(STREAMS * TILE_ROWS <= STRIP_ROWS, "the streams share one strip of sums");
+    for (int64_t i = 0; s->reach.panels && i < panels.count; i++)
+        __builtin_prefetch(s->reach.panels + 2 * (panels.first + i * panels.apart));
+    multiply_codes(&s->weight, panels, s->block, &w->inputs, 0, rows, w->sums);
+    for (int64_t i = 0; i < panels.count; i++)
+        finish_sums(s, w, panels.first + i * panels.apart, first, 0, rows, w->sums + i * TILE_ROWS * PANEL);
+}
+
 static void integer_panel(const linear_step *s, const workspace *w, int64_t panel, int64_t first,
                           int64_t rows) {
     if (s->reach.panels)
         __builtin_prefetch(s->reach.panels + 2 * panel);
     if (CROSSED_PRODUCTS && is_crossed(s))
         widen_panel(&s->weight, panel, s->block, w->widened);
+    if (NARROW_SUMS && is_unpacked(s))
+        unpack_panel(&s->weight, panel, w->unpacked);
     for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
         int64_t count = MIN(STRIP_ROWS, rows - r);
         if (s->rows > STRIP_ROWS) {
@@ -135,13 +182,11 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
         }
         if (CROSSED_PRODUCTS && is_crossed(s))
             multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
+        else if (NARROW_SUMS && is_unpacked(s))
+            multiply_unpacked(&s->weight, panel, s->block, w->unpacked, &w->inputs, r, count, w->sums);
         else
-            multiply_codes(&s->weight, panel, s->block, &w->inputs, r, count, w->sums);
-        const uint32_t wrong = may_redo(s) ? rows_to_redo(s, panel, count, w->inputs.noise + r, w->sums) : 0;
-        if (wrong)
-            redo_rows(s, panel, first + r, wrong, w->inputs.offsets + r, w->sums, w->slab, w->redone);
-        finish_panel(&s->after, w->sums, first + r, count, panel * PANEL, s->weight.columns,
-                     (row_offsets){w->inputs.offsets + r, s->round.kind != ROUND_ASYMMETRIC}, s->weight.sums);
+            multiply_codes(&s->weight, (panel_set){panel, 0, 1}, s->block, &w->inputs, r, count, w->sums);
+        finish_sums(s, w, panel, first, r, count, w->sums);
     }
 }
 
@@ -156,32 +201,40 @@ static int64_t linear_tasks(const void *step, int phase, int threads) {
 void run_block(const linear_step *s, const division *d, int64_t task, int64_t first, int64_t rows,
                worker *self) {
     workspace w = lay_out(s, d->block_rows, self->scratch);
-    int64_t block = task / d->panel_runs, run = task % d->panel_runs;
-    int64_t start = run * d->panels / d->panel_runs, stop = (run + 1) * d->panels / d->panel_runs;
+    const int64_t block = task / d->panel_runs;
+    const panel_run run = find_run(d, task);
     if (self->loaded != block) {
         /* Start the weights on their way while the rows are prepared. */
         for (int64_t at = 0; self->loaded < 0 && s->reach.inputs && at < 2 * s->weight.depth; at += 64)
             __builtin_prefetch(s->reach.inputs + at);
-        const char *stream = s->weight.data + start * panel_bytes(&s->weight);
-        for (int line = 0; self->loaded < 0 && line < PREFETCH_BYTES; line += 64)
-            __builtin_prefetch(stream + line);
+        if (self->loaded < 0)
+            prefetch_streams(streams_of(s, d, run), 0, PREFETCH_BYTES / d->streams);
         load_rows(s, &w, first, rows);
         self->loaded = block;
     }
-    for (int64_t panel = start; panel < stop; panel++) {
-        if (!s->block)
-            float_panel(s, &w, panel, first, rows);
-        else
-            integer_panel(s, &w, panel, first, rows);
+    for (int64_t start = run.start; start < run.stop; start++) {
+        if (d->streams > 1 && rows < TILE_ROWS) {
+            const panel_set panels = {start, run.apart, ceil_div(run.end - start, run.apart)};
+            integer_streams(s, &w, panels, first, rows);
+            continue;
+        }
+        for (int64_t panel = start; panel < run.end; panel += run.apart) {
+            if (!s->block)
+                float_panel(s, &w, panel, first, rows);
+            else
+                integer_panel(s, &w, panel, first, rows);
+        }
     }
 }
 
 static void linear_task(const void *step, int phase, int64_t task, worker *self) {
     (void)phase;
     const linear_step *s = step;
-    const division d = divide(s, self->threads);
-    const int64_t first = task / d.panel_runs * d.block_rows;
-    run_block(s, &d, task, first, MIN(d.block_rows, s->rows - first), self);
+    if (self->loaded < 0)
+        self->cut = divide(s, self->threads);
+    const division *d = &self->cut;
+    const int64_t first = task / d->panel_runs * d->block_rows;
+    run_block(s, d, task, first, MIN(d->block_rows, s->rows - first), self);
 }
 
 int64_t linear_scratch(const void *step) {
@@ -189,10 +242,10 @@ int64_t linear_scratch(const void *step) {
     return lay_out(s, MIN(most_block_rows(s), round_up(s->rows, TILE_ROWS)), NULL).bytes;
 }
 
-static const char *linear_first_read(const void *step, int64_t task, int threads) {
+static read_ahead linear_first_read(const void *step, int64_t task, int threads) {
     const linear_step *s = step;
     division d = divide(s, threads);
-    return s->weight.data + task % d.panel_runs * d.panels / d.panel_runs * panel_bytes(&s->weight);
+    return streams_of(s, &d, find_run(&d, task));
 }
 
 const kernel LINEAR_KERNEL = {sizeof(linear_step), 1, linear_tasks, linear_task, linear_scratch,

@@ -8,7 +8,7 @@ INLINE int level_bits(int64_t codes) {
 }
 
 /* A single row alternates between two sets of sums, to hide the multiplier's latency. */
-INLINE int sum_sets(int rows) { return rows == 1 ? 2 : rows; }
+INLINE int sum_sets(int rows) { return rows == 1 && !NARROW_SUMS ? 2 : rows; }
 
 /* A single row is short of instructions, not of multipliers. Its second set of sums takes the high nibbles,
  * so where dot_add takes any byte they need no shift, and the sum is divided by 16 once instead. */
@@ -33,7 +33,7 @@ INLINE void multiply_chunks(vi sums[TILE_ROWS][2], const char *chunk, const int8
         UNROLL for (int plane = 0; plane < input_planes(codes); plane++) {
             UNROLL for (int r = 0; r < rows; r++) {
                 vi x = splat_quad(inputs + r * stride + plane * (stride / 2) + 4 * quad);
-                vi *set = partial[rows == 1 ? quad % 2 : r];
+                vi *set = partial[rows == 1 ? quad % sum_sets(1) : r];
                 const bool split = input_planes(codes) == 2;
                 set[0] = split ? dot_add_plane(set[0], low, x, plane) : dot_add(set[0], low, x, bits);
                 set[1] = split ? dot_add_plane(set[1], high, x, plane) : dot_add(set[1], high, x, bits);
@@ -47,6 +47,12 @@ INLINE void multiply_chunks(vi sums[TILE_ROWS][2], const char *chunk, const int8
     }
 }
 
+INLINE vi row_sum(vi sums[TILE_ROWS][2], int r, int h, const int rows, const int64_t codes) {
+    if (sum_sets(rows) == rows)
+        return sums[r][h];
+    return sums[0][h] + (sums[1][h] >> (keeps_high_nibbles(rows, codes) ? 4 : 0));
+}
+
 INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
                       float *out, const int rows, const int64_t codes, const bool shifted, const bool fresh) {
     UNROLL for (int h = 0; h < 2; h++) {
@@ -54,9 +60,7 @@ INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2
         vf shifts = shifted ? load_shifts(w, header, h, scales) : splat(0);
         UNROLL for (int r = 0; r < rows; r++) {
             float *to = out + r * PANEL + h * LANES;
-            vi sum = rows == 1 ? sums[0][h] + (sums[1][h] >> (keeps_high_nibbles(rows, codes) ? 4 : 0))
-                               : sums[r][h];
-            vf total = to_float(sum) * (scales * info[r].scale);
+            vf total = to_float(row_sum(sums, r, h, rows, codes)) * (scales * info[r].scale);
             total = fresh ? total : total + load(to);
             store(to, shifted ? total + shifts * info[r].total : total);
         }
@@ -74,72 +78,133 @@ INLINE void prefetch_chunk(const char *chunk, const int rows, const int64_t code
     }
 }
 
-INLINE void multiply_tile(const weights *w, const char *stream, int64_t block, const coded_rows *in,
+/* The integer sums of `depth` inputs, which share their scales. */
+INLINE void sum_block(vi sums[TILE_ROWS][2], const char *stream, const int8_t *inputs, int64_t stride,
+                      const block_info *info, int64_t depth, int64_t ahead, const int rows,
+                      const int64_t codes) {
+    UNROLL for (int r = 0; r < sum_sets(rows); r++) {
+        sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r].start : 0);
+    }
+    int64_t k = 0;
+    /* Sums in 16 bits have room for two chunks, and are then widened half as often. */
+    const bool pairs = NARROW_SUMS && level_bits(codes) <= 4 && chunk_depth(codes) == 16;
+    for (; pairs && k + 2 * chunk_depth(codes) <= depth; k += 2 * chunk_depth(codes)) {
+        prefetch_chunk(stream + ahead, rows, codes);
+        prefetch_chunk(stream + ahead + chunk_bytes(codes), rows, codes);
+        multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 2);
+        stream += 2 * chunk_bytes(codes);
+    }
+    for (bool more = !pairs || k < depth; more; more = k < depth) {
+        prefetch_chunk(stream + ahead, rows, codes);
+        multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 1);
+        stream += chunk_bytes(codes);
+        k += chunk_depth(codes);
+    }
+}
+
+INLINE void finish_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
+                         float *out, bool fresh, const int rows, const int64_t codes) {
+    /* Left to itself, the compiler would mirror the output in registers that it does not have. */
+    __asm__("" : "+r"(out));
+    if (w->shift != SHIFT_NONE && fresh)
+        add_block(w, header, sums, info, out, rows, codes, true, true);
+    else if (w->shift != SHIFT_NONE)
+        add_block(w, header, sums, info, out, rows, codes, true, false);
+    else if (fresh)
+        add_block(w, header, sums, info, out, rows, codes, false, true);
+    else
+        add_block(w, header, sums, info, out, rows, codes, false, false);
+}
+
+INLINE void multiply_tile(const weights *w, read_ahead streams, int64_t block, const coded_rows *in,
                           int64_t first, float *out, int64_t ahead, const int rows, const int64_t codes) {
     const int8_t *inputs = in->codes + first * in->stride;
-    const int64_t stride = in->stride, info_stride = in->rows, depth = padded_depth(w);
+    const int64_t depth = padded_depth(w), count = rows == TILE_ROWS / 2 ? streams.count : 1;
     const block_info *info = in->blocks + first;
-    const char *header = stream;
-    float alone[PANEL] = {0}; /* a single row's sums stay in registers */
-    for (int64_t k = 0, group_end = 0; k < depth; info += info_stride) {
+    const char *stream = streams.first, *header = stream;
+    for (int64_t k = 0, group_end = 0; k < depth; k += block, info += in->rows) {
         if (k == group_end) {
-            __builtin_prefetch(stream + ahead);
-            __builtin_prefetch(stream + ahead + 64);
             header = stream;
             stream += header_bytes(w);
             group_end += w->group;
         }
-        vi sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < sum_sets(rows); r++) {
-            sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r].start : 0);
-        }
         const int64_t stop = MIN(k + block, depth);
-        const bool fresh = rows > 1 && k == 0;
-        /* Sums in 16 bits have room for two chunks, and are then widened half as often. */
-        const bool pairs = NARROW_SUMS && level_bits(codes) <= 4 && chunk_depth(codes) == 16;
-        for (; pairs && k + 2 * chunk_depth(codes) <= stop; k += 2 * chunk_depth(codes)) {
-            prefetch_chunk(stream + ahead, rows, codes);
-            prefetch_chunk(stream + ahead + chunk_bytes(codes), rows, codes);
-            multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 2);
-            stream += 2 * chunk_bytes(codes);
+        for (int64_t i = 0, at = 0; i < count; i++, at += streams.apart) {
+            __builtin_prefetch(header + at + ahead);
+            vi sums[TILE_ROWS][2];
+            sum_block(sums, stream + at, inputs + k, in->stride, info, stop - k, ahead, rows, codes);
+            finish_block(w, header + at, sums, info, out + i * TILE_ROWS * PANEL, k == 0, rows, codes);
         }
-        for (bool more = !pairs || k < stop; more; more = k < stop) {
-            prefetch_chunk(stream + ahead, rows, codes);
-            multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 1);
-            stream += chunk_bytes(codes);
-            k += chunk_depth(codes);
-        }
-        /* Left to itself, the compiler would mirror the output in registers that it does not have. */
-        __asm__("" : "+r"(out));
-        float *to = rows == 1 ? alone : out;
-        if (w->shift != SHIFT_NONE && fresh)
-            add_block(w, header, sums, info, to, rows, codes, true, true);
-        else if (w->shift != SHIFT_NONE)
-            add_block(w, header, sums, info, to, rows, codes, true, false);
-        else if (fresh)
-            add_block(w, header, sums, info, to, rows, codes, false, true);
-        else
-            add_block(w, header, sums, info, to, rows, codes, false, false);
+        stream += (uint64_t)(stop - k) / chunk_depth(codes) * chunk_bytes(codes);
     }
-    UNROLL for (int h = 0; h < 2 && rows == 1; h++) store(out + h * LANES, load(alone + h * LANES));
 }
 
-INLINE void multiply_tiles(const weights *shared, int64_t panel, int64_t block, const coded_rows *in,
+/* One row and all the streams, as in decoding. Each block has `fixed` inputs, unless that is zero. A missing
+ * stream repeats the last one. */
+INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
+                         float *out, const int64_t codes, const int64_t fixed, const bool shifted) {
+    const int8_t *inputs = in->codes + row * in->stride;
+    const int64_t depth = padded_depth(w), ahead = STREAM_PREFETCH_BYTES, header_size = header_bytes(w);
+    const block_info *info = in->blocks + row;
+    const char *stream = streams.first, *header = stream;
+    int64_t at[STREAMS];
+    float totals[STREAMS][PANEL] = {0}; /* these stay in registers */
+    UNROLL for (int i = 0; i < STREAMS; i++) at[i] = MIN(i, streams.count - 1) * streams.apart;
+    for (int64_t k = 0, group_end = 0; k < depth; k += block, info += in->rows) {
+        if (k == group_end) {
+            header = stream;
+            stream += header_size;
+            group_end += w->group;
+        }
+        const int64_t count = fixed ? fixed : MIN(block, depth - k);
+        UNROLL for (int i = 0; i < STREAMS; i++) {
+            vi sums[TILE_ROWS][2];
+            const int8_t *x = inputs + k;
+            __asm__("" : "+r"(x)); /* loading the inputs again is cheaper than spilling them */
+            __builtin_prefetch(header + at[i] + ahead);
+            sum_block(sums, stream + at[i], x, in->stride, info, count, ahead, 1, codes);
+            add_block(w, header + at[i], sums, info, totals[i], 1, codes, shifted, false);
+        }
+        stream += (uint64_t)count / chunk_depth(codes) * chunk_bytes(codes);
+    }
+    UNROLL for (int i = 0; i < 2 * STREAMS; i++) {
+        store(out + i / 2 * TILE_ROWS * PANEL + i % 2 * LANES, load(totals[i / 2] + i % 2 * LANES));
+    }
+}
+
+INLINE void dispatch_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
+                         float *out, const int64_t codes) {
+    const bool is_usual = block == 32 && padded_depth(w) % 32 == 0;
+    if (is_usual && w->shift == SHIFT_NONE)
+        multiply_row(w, streams, 32, in, row, out, codes, 32, false);
+    else if (is_usual)
+        multiply_row(w, streams, 32, in, row, out, codes, 32, true);
+    else if (w->shift == SHIFT_NONE)
+        multiply_row(w, streams, block, in, row, out, codes, 0, false);
+    else
+        multiply_row(w, streams, block, in, row, out, codes, 0, true);
+}
+
+INLINE void multiply_tiles(const weights *shared, panel_set panels, int64_t block, const coded_rows *given,
                            int64_t first, int64_t count, float *out, const int64_t codes) {
-    const weights w = *shared; /* a private copy cannot alias the output */
-    const int64_t size = panel_bytes(&w);
-    const char *stream = w.data + panel * size;
+    const weights w = *shared; /* private copies cannot alias the output */
+    const coded_rows in = *given;
+    const int64_t size = panel_bytes(&w), ahead = panels.count > 1 ? STREAM_PREFETCH_BYTES : PREFETCH_BYTES;
+    const read_ahead streams = {w.data + panels.first * size, panels.apart * size, panels.count};
     for (int64_t row = first, stop = first + count; row < stop;) {
         float *to = out + (row - first) * PANEL;
         if (stop - row >= TILE_ROWS) {
             int64_t turn = row / TILE_ROWS % 4 * chunk_bytes(codes) / 4;
-            multiply_tile(&w, stream, block, in, row, to, size + turn, TILE_ROWS, codes);
+            multiply_tile(&w, streams, block, &in, row, to, size + turn, TILE_ROWS, codes);
             row += TILE_ROWS;
         } else if (stop - row >= TILE_ROWS / 2) {
-            multiply_tile(&w, stream, block, in, row, to, PREFETCH_BYTES, TILE_ROWS / 2, codes);
+            multiply_tile(&w, streams, block, &in, row, to, ahead, TILE_ROWS / 2, codes);
             row += TILE_ROWS / 2;
+        } else if (streams.count > 1) {
+            dispatch_row(&w, streams, block, &in, row, to, codes);
+            row += 1;
         } else {
-            multiply_tile(&w, stream, block, in, row, to, PREFETCH_BYTES, 1, codes);
+            multiply_tile(&w, streams, block, &in, row, to, ahead, 1, codes);
             row += 1;
         }
     }
@@ -147,9 +212,9 @@ INLINE void multiply_tiles(const weights *shared, int64_t panel, int64_t block, 
 
 /* One function for each kind of code, so that each gets its own register allocation. */
 #define MULTIPLIER(name, codes)                                                                              \
-    static void name(const weights *w, int64_t panel, int64_t block, const coded_rows *in, int64_t first,    \
+    static void name(const weights *w, panel_set panels, int64_t block, const coded_rows *in, int64_t first, \
                      int64_t count, float *out) {                                                            \
-        multiply_tiles(w, panel, block, in, first, count, out, codes);                                       \
+        multiply_tiles(w, panels, block, in, first, count, out, codes);                                      \
     }
 
 MULTIPLIER(multiply_2, CODES_2)
@@ -160,14 +225,14 @@ MULTIPLIER(multiply_iq4, CODES_IQ4)
 MULTIPLIER(multiply_7, CODES_7)
 MULTIPLIER(multiply_8, CODES_8)
 
-void multiply_codes(const weights *w, int64_t panel, int64_t block, const coded_rows *inputs, int64_t first,
+void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs, int64_t first,
                     int64_t count, float *sums) {
     static __typeof__(multiply_codes) *const by_codes[] = {
         [CODES_2] = multiply_2,     [CODES_3] = multiply_3, [CODES_4] = multiply_4,
         [CODES_FP4] = multiply_fp4, [CODES_7] = multiply_7, [CODES_8] = multiply_8,
         [CODES_IQ4] = multiply_iq4,
     };
-    by_codes[w->codes](w, panel, block, inputs, first, count, sums);
+    by_codes[w->codes](w, panels, block, inputs, first, count, sums);
 }
 
 INLINE void float_tile(const float *left, int64_t row_stride, int64_t depth_stride, const float *right,
