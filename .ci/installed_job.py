@@ -6,8 +6,10 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+import transformers
 
 import fxquant as fq
+from fxquant.kernels.build import supported
 
 package = Path(fq.__file__).parent
 assert package.parent.samefile(sys.argv[1]), package
@@ -23,4 +25,13 @@ with tempfile.TemporaryDirectory() as folder:
 assert (fast(x) - model(x)).norm() < 0.2 * model(x).norm()
 outcomes = [event.outcome for event in fq.inspect(fast).events]
 assert outcomes.count("kernel") == 2 and "fallback" not in outcomes, fq.inspect(fast)
+
+sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+decoder = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval()
+quantized = fq.quantize(decoder, fq.preset("w8a16", algorithms=[]))
+fast = fq.lower(quantized, round_activations=False)
+prompt = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 8, "eos_token_id": None}
+assert torch.equal(fast.generate(**prompt), quantized.generate(**prompt))
+details = {event.detail.split(":")[0] for event in fq.inspect(fast).events if event.outcome == "kernel"}
+assert details and details <= set(supported()), details
 print(f"fxquant {fq.__version__} runs on its kernels, from {package}")

@@ -33,7 +33,19 @@ class Peer:
         """For a token."""
         flash = int(flash_attention) if self.is_fork else "on" if flash_attention else "off"
         repack: Words = ["-rtr", 1] if self.is_fork else []  # llama.cpp does it unasked
-        words: Words = [self.program, "-m", self.model, "-t", self.threads, "-fa", flash, "-r", 1, "-o", "json"]
+        words: Words = [
+            self.program,
+            "-m",
+            self.model,
+            "-t",
+            self.threads,
+            "-fa",
+            flash,
+            "-r",
+            1,
+            "-o",
+            "json",
+        ]
         text = _output([*words, *repack, *work])
         (result,) = json.loads(text[text.index("[\n") :])
         return 1 / result["avg_ts"]
@@ -42,15 +54,30 @@ class Peer:
         return _faster(functools.partial(self._seconds, ["-p", tokens, "-n", 0]))
 
     def decode(self, context: int, tokens: int) -> Callable[[], float]:
-        work: Words = ["-n", 0, "-gp", f"{context},{tokens}"] if self.is_fork else ["-n", tokens, "-d", context]
+        work: Words = (
+            ["-n", 0, "-gp", f"{context},{tokens}"] if self.is_fork else ["-n", tokens, "-d", context]
+        )
         return _faster(functools.partial(self._seconds, ["-p", 0, *work]))
 
     def decode_batch(self, batch: int, context: int, tokens: int) -> Callable[[], float]:
         """Seconds for a token of every sequence, from the `llama-batched-bench` beside the program."""
 
         def seconds(flash_attention: bool) -> float:
-            words: Words = [self.program.with_name("llama-batched-bench"), "-m", self.model, "-t", self.threads]
-            words += ["-tb", self.threads, "-fa", "on" if flash_attention else "off", "--output-format", "jsonl"]
+            words: Words = [
+                self.program.with_name("llama-batched-bench"),
+                "-m",
+                self.model,
+                "-t",
+                self.threads,
+            ]
+            words += [
+                "-tb",
+                self.threads,
+                "-fa",
+                "on" if flash_attention else "off",
+                "--output-format",
+                "jsonl",
+            ]
             words += ["-npl", batch, "-npp", context, "-ntg", tokens, "-c", batch * (context + tokens + 256)]
             (line,) = (line for line in _output(words).splitlines() if line.startswith("{"))
             return json.loads(line)["t_tg"] / tokens

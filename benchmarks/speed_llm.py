@@ -27,28 +27,49 @@ from fxquant.compat.transformers_api import cache_in, cache_name
 
 PROMPT, NEW_TOKENS, LONG_CONTEXT, BATCH = 256, 48, 2048, 8
 WORK = ("prefill", "decode", "long", "batch")
-_COMMON = {"vocab_size": 49152, "max_position_embeddings": 4096, "tie_word_embeddings": True}  # SmolLM2's tokens
+_COMMON = {
+    "vocab_size": 49152,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}  # SmolLM2's tokens
 # Models of random weights, on which no speed depends. The last three have the layers of Granite 3 1B-A400M,
 # Qwen3.5 0.8B and LFM2 350M, the first two of them half as many.
 SHAPES = {
     "llama-1b": {
         "model_type": "llama",
-        **{"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4},
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 22,
+        "num_key_value_heads": 4,
     },
     "moe": {
         "model_type": "qwen3_moe",
-        **{"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 16, "num_key_value_heads": 8},
-        **{"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True},
+        "hidden_size": 1024,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "norm_topk_prob": True,
     },
     "delta-hybrid": {
         "model_type": "qwen3_5_text",
-        **{"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 12},
-        **{"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16},
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
     },
     "conv-hybrid": {
         "model_type": "lfm2",
-        **{"hidden_size": 1024, "intermediate_size": 6656, "num_hidden_layers": 16},
-        **{"num_attention_heads": 16, "num_key_value_heads": 8, "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+        "hidden_size": 1024,
+        "intermediate_size": 6656,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
     },
 }
 
@@ -128,7 +149,10 @@ def contenders(
 
 
 def compare(options: argparse.Namespace, kind: str) -> None:
-    recipe, folder = fq.preset(f"gguf-{kind.lower()}", algorithms=[]), options.work / f"{options.model}-{kind}"
+    recipe, folder = (
+        fq.preset(f"gguf-{kind.lower()}", algorithms=[]),
+        options.work / f"{options.model}-{kind}",
+    )
     quantized = common.kept(folder, lambda: fq.quantize(float_model(options.model), recipe))
     if not (path := folder.with_suffix(".gguf")).exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(source_of(options.model))

@@ -29,7 +29,8 @@ class ExpertStack:
 
     def __init__(self, library: Library, weight: QuantizedTensor, name: str = "") -> None:
         experts = _split(weight)
-        storage = choose_storage(replace(experts[0], params=weight.params))
+        of_all = weight.params.map(lambda part: part.flatten(0, 1) if part.dim() == 3 else part)
+        storage = choose_storage(replace(experts[0], params=of_all))
         self.matrices, self.name = [PackedMatrix([expert], storage) for expert in experts], name
         pack(library, self.matrices)
 
@@ -66,7 +67,9 @@ class Experts:
     rounder: Rounder | None = None
     input_coding: Coding | None = None
 
-    def plan(self, builder: PlanBuilder, x: View, ends: View | None = None, picks: View | None = None) -> View:
+    def plan(
+        self, builder: PlanBuilder, x: View, ends: View | None = None, picks: View | None = None
+    ) -> View:
         if ends is None:
             return self._for_all_experts(builder, x)
         first, experts = self.stack.matrices[0], len(self.stack.matrices)
@@ -75,7 +78,12 @@ class Experts:
         x, stride = as_rows(builder, x, first.storage.depth, self.input_coding)
         rows = x.shape[0] if picks is None else index_count(picks)
         output, after = Epilogue().plan(builder, (rows, first.columns), None)
-        layer = {"input": operand(x, self.input_coding, [stride]), "rows": rows, "picks": picks, "after": after}
+        layer = {
+            "input": operand(x, self.input_coding, [stride]),
+            "rows": rows,
+            "picks": picks,
+            "after": after,
+        }
         step = {"layer": layer, "ends": ends, "input_rows": x.shape[0]}
         builder.emit("experts", step, builder.template("experts", self._fixed_fields))
         return output
@@ -154,9 +162,15 @@ class Mix:
         }:
             raise InputError(f"Rows of shape {x.shape} cannot be mixed by weights of shape {weights.shape}.")
         (tokens, per_token), width = weights.shape, x.shape[1]
-        (x, stride), (weights, weights_stride) = as_rows(builder, x, width), as_rows(builder, weights, per_token)
+        (x, stride), (weights, weights_stride) = (
+            as_rows(builder, x, width),
+            as_rows(builder, weights, per_token),
+        )
         output = builder.empty((tokens, width))
-        sources = {"input": operand(x, strides=[stride]), "weights": operand(weights, strides=[weights_stride])}
+        sources = {
+            "input": operand(x, strides=[stride]),
+            "weights": operand(weights, strides=[weights_stride]),
+        }
         sizes = {"tokens": tokens, "per_token": per_token, "width": width}
         builder.emit("mix", {**sources, **sizes, "places": places, "output": output})
         return output

@@ -121,7 +121,9 @@ class Pool:
             raise InputError("Pooling takes floats or integer codes.")
         pixels, source = window.plan(builder, x, channels, self.input_coding)
         output, after = self.after.plan(builder, (*pixels, channels), residual and _channels_last(residual))
-        builder.emit("pool", {**source, "after": after}, builder.template("pool", self._fixed_fields, channels))
+        builder.emit(
+            "pool", {**source, "after": after}, builder.template("pool", self._fixed_fields, channels)
+        )
         return output.permute(0, 3, 1, 2)
 
     def _fixed_fields(self, builder: PlanBuilder, channels: int) -> Fields:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from fxquant.kernels.build import SOURCES
+from fxquant.kernels.compiler import SOURCES
 
 Fields = Mapping[str, Any]
 

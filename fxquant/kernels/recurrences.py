@@ -26,7 +26,9 @@ class Recurrence:
         state: View,
     ) -> list[View]:
         if {len(key.shape), len(value.shape)} != {4} or 0 in (*key.shape[1:], *value.shape[1:]):
-            raise InputError(f"A recurrence cannot take keys of shape {key.shape} and values of {value.shape}.")
+            raise InputError(
+                f"A recurrence cannot take keys of shape {key.shape} and values of {value.shape}."
+            )
         (batch, tokens, heads, width), (groups, key_width) = value.shape, key.shape[2:]
         shape = (batch, heads, *((width, key_width) if beta is None else (key_width, width)))
         if heads % groups or state.shape != shape or not state.dtype.is_floating_point:
@@ -63,7 +65,9 @@ class Slide:
 
     def plan(self, builder: PlanBuilder, past: View, x: View) -> list[View]:
         if len(x.shape) != 3 or past.shape[:-1] != x.shape[:2] or past.shape[2] < self.reach:
-            raise InputError(f"A convolution's state of shape {past.shape} does not fit an input of {x.shape}.")
+            raise InputError(
+                f"A convolution's state of shape {past.shape} does not fit an input of {x.shape}."
+            )
         (batch, channels, fresh), kept = x.shape, past.shape[2]
         whole, present = (builder.empty((batch, n, channels)).permute(0, 2, 1) for n in (kept + fresh, kept))
         for place, part in zip(whole.through(lambda y: y.split([kept, fresh], 2)), (past, x), strict=True):

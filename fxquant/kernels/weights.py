@@ -24,6 +24,7 @@ from fxquant.runs.paging import trim_heap
 
 # Codes that are unpacked at a time, which bounds what packing needs beside its result.
 _PIECE_CODES = 1 << 19
+CHUNK = 16  # inputs that are packed together
 _FP8_CODES = {Dtype.fp8_e4m3: C.CODES_E4M3, Dtype.fp8_e5m2: C.CODES_E5M2, Dtype.fp6_e3m2: C.CODES_E4M3}
 _NIBBLE_CODES = {Dtype.fp4: C.CODES_FP4, Dtype.iq4: C.CODES_IQ4}
 _SHIFT_DTYPES = {C.SHIFT_ZERO_POINT: torch.uint8, C.SHIFT_F16: torch.float16, C.SHIFT_F32: torch.float32}
@@ -40,17 +41,14 @@ class Storage:
     codes: int
     depth: int
     group: int
+    outer_group: int
     center: int
-    half_scales: bool
+    scales: int
     shift: int
 
     @property
     def is_integer(self) -> bool:
         return bool(self.codes <= C.CODES_8)
-
-    @property
-    def chunk(self) -> int:
-        return 32 if self.codes == C.CODES_3 else 16
 
 
 def choose_storage(weight: QuantizedTensor) -> Storage:
@@ -68,15 +66,33 @@ def choose_storage(weight: QuantizedTensor) -> Storage:
     if group and weight.shape[1] < depth and weight.shape[1] % group:
         raise UnsupportedError(f"its {weight.shape[1]} input channels do not fill groups of {group}")
     group = group if 0 < group < depth else round_up(depth, 32)
-    if group % 16:
-        raise UnsupportedError(f"the group size {group} is no multiple of 16")
+    if group % CHUNK:
+        raise UnsupportedError(f"the group size {group} is no multiple of {CHUNK}")
     scale, zero, offset = _affine(grid, weight.params)
     center, shift = int(zero.flatten()[0]) if zero is not None else 0, C.SHIFT_NONE
     if zero is not None and bool((zero != center).any()):
         center, shift = int(grid.highest - grid.lowest + 1) // 2, C.SHIFT_ZERO_POINT
     if offset is not None:
         shift = C.SHIFT_F16 if _fits_half(offset) else C.SHIFT_F32
-    return Storage(_code_kind(grid, group), depth, group, center, _fits_half(scale), shift)
+    if rank == 2 and group < depth and shift != C.SHIFT_ZERO_POINT and _has_two_levels(grid, weight.params):
+        shift = C.SHIFT_NONE if offset is None else C.SHIFT_I8
+        return Storage(_code_kind(grid), depth, group, grid.outer_group_size, center, C.SCALES_I8, shift)
+    scales = C.SCALES_F16 if _fits_half(scale) else C.SCALES_F32
+    return Storage(_code_kind(grid), depth, group, 0, center, scales, shift)
+
+
+def _has_two_levels(grid: Grid, params: QParams) -> bool:
+    """Whether its scales, and any offsets, are bytes under a float16 for each outer group, as in K-quants."""
+    if not grid.outer_group_size or grid.format.exponent_bits:
+        return False
+    pairs = [(params.scale, params.outer_scale), (params.offset, params.outer_offset)]
+    return all(
+        outer is not None
+        and _fits_half(outer.float())
+        and torch.equal(own.to(torch.int8).float(), own.float())
+        for own, outer in pairs
+        if own is not None
+    )
 
 
 def _in_whole_groups(weight: QuantizedTensor) -> QuantizedTensor:
@@ -98,11 +114,11 @@ def _fits_half(values: Tensor) -> bool:
     return torch.equal(values.half().float(), values)
 
 
-def _code_kind(grid: Grid, group: int) -> int:
+def _code_kind(grid: Grid) -> int:
     if not grid.format.is_integer:
         return int((_FP8_CODES | _NIBBLE_CODES).get(grid.element, C.CODES_7))
     levels = grid.highest - grid.lowest + 1
-    kinds = {4: C.CODES_2, 8: C.CODES_4 if group % 32 else C.CODES_3, 16: C.CODES_4, 128: C.CODES_7}
+    kinds = {4: C.CODES_2, 8: C.CODES_3, 16: C.CODES_4, 32: C.CODES_5, 64: C.CODES_6, 128: C.CODES_7}
     return int(next((kind for most, kind in kinds.items() if levels <= most), C.CODES_8))
 
 
@@ -205,22 +221,38 @@ class PackedMatrix:
         return torch.cat(pieces)
 
     def _headers(self, panel: int) -> Tensor:
-        """Bytes as [panel, group, byte]."""
+        """Bytes as [panel, byte], in the order of the stream."""
         storage = self.storage
         groups = -(-storage.depth // storage.group)
-        affines = [_affine(part.grid, part.params) for part in self.parts]
-        wanted = [(0, torch.float16 if storage.half_scales else torch.float32)]
-        if storage.shift != C.SHIFT_NONE:
-            wanted.append((1 if storage.shift == C.SHIFT_ZERO_POINT else 2, _SHIFT_DTYPES[storage.shift]))
-        fields = []
-        for index, dtype in wanted:
-            rows = [
-                _as_rows(torch.atleast_2d(torch.as_tensor(affine[index]))).to(dtype).expand(size, groups)
-                for affine, size in zip(affines, self.sizes, strict=True)
-            ]
-            by_panel = self.arrange(torch.cat(rows), panel).unflatten(0, (-1, panel))
-            fields.append(by_panel.mT.contiguous().view(torch.uint8))
-        return torch.cat(fields, dim=-1)
+
+        def header(count: int, *fields: tuple[list[Tensor | None], torch.dtype]) -> Tensor:
+            """As [panel, group, byte], from each part's values of each field."""
+            found = []
+            for values, dtype in fields:
+                rows = [
+                    _as_rows(torch.atleast_2d(x)).to(dtype).expand(size, count)
+                    for x, size in zip(values, self.sizes, strict=True)
+                    if x is not None
+                ]
+                if rows:
+                    by_panel = self.arrange(torch.cat(rows), panel).unflatten(0, (-1, panel))
+                    found.append(by_panel.mT.contiguous().view(torch.uint8))
+            return torch.cat(found, dim=-1)
+
+        if not storage.outer_group:
+            scales, zeros, offsets = map(
+                list, zip(*(_affine(x.grid, x.params) for x in self.parts), strict=True)
+            )
+            fields = [(scales, torch.float16 if storage.scales == C.SCALES_F16 else torch.float32)]
+            if storage.shift != C.SHIFT_NONE:
+                shifts = zeros if storage.shift == C.SHIFT_ZERO_POINT else offsets
+                fields.append((shifts, _SHIFT_DTYPES[storage.shift]))
+            return header(groups, *fields).flatten(1)
+        scales, _, offsets, *outers = map(list, zip(*(part.params for part in self.parts), strict=True))
+        runs = header(groups, (scales, torch.int8), (offsets, torch.int8))
+        runs = runs.split(storage.outer_group // storage.group, dim=1)
+        starts = header(len(runs), *((values, torch.float16) for values in outers)).unbind(1)
+        return torch.cat([x.flatten(1) for pair in zip(starts, runs, strict=True) for x in pair], dim=1)
 
     def _fill(self, library: Library, data: Block) -> None:
         panel, headers = library.panel, self._headers(library.panel)
@@ -245,7 +277,7 @@ class PackedMatrix:
     def _measure(self, library: Library, data: Block) -> Fields:
         """The C struct `sensitivity`. It takes a weight's square to be its input's share of its column's."""
         panel, words = library.panel, self._words(data.address)
-        sizes = round_up(self.storage.depth, self.storage.chunk), round_up(self.columns, panel)
+        sizes = round_up(self.storage.depth, CHUNK), round_up(self.columns, panel)
         blocks = [Block.of(torch.zeros(size, dtype=torch.float32, device="cpu")) for size in sizes]
         library.native.fxq_sum_squares(words.buffer_info()[0], *(block.address for block in blocks))
         inputs, columns = (block.tensor(torch.float32) for block in blocks)

@@ -1,12 +1,17 @@
-"""Every kernel test runs on each instruction set of this CPU.
+"""Every kernel test runs on each instruction set of this CPU, and on a scalar model of AMX with 16 lanes.
 
-With FXQUANT_TEST_NEON=1 it also runs on NEON under emulation, which needs aarch64-linux-gnu-gcc and
-qemu-aarch64. docs/contributing.md has the command that runs these tests under AddressSanitizer.
+With FXQUANT_TEST_NEON=1 it also runs on NEON under emulation, which needs aarch64-linux-gnu-gcc and qemu-aarch64.
+FXQUANT_TEST_REPLAY adds any other build of replay.c: the name of a local set that packs weights as it does, and
+then its command. docs/contributing.md has the command that runs these tests under AddressSanitizer.
 """
 
+import contextlib
 import ctypes
+import functools
 import os
+import shlex
 import subprocess
+import zlib
 from array import array
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,26 +19,47 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fxquant.kernels import build, memory
+from fxquant.kernels import build, compiler, memory
 from fxquant.kernels.function import NativeFunction
 
-EMULATED = "emulated_neon"
+HERE = Path(__file__).parent
+EMULATED = ["emulated_neon", "emulated_neon_i8mm"] if os.environ.get("FXQUANT_TEST_NEON") else []
+REPLAY = shlex.split(os.environ.get("FXQUANT_TEST_REPLAY", ""))
+
+
+@functools.cache
+def local_library(name):
+    if name != "amx_model":
+        return build.load(name)
+    model = HERE / "amx_model.h"
+    version = f"-DMODEL={zlib.crc32(model.read_bytes())}"
+    return build._load(
+        name, ["-O0", "-Wno-psabi", "-DLANES=16", "-DFXQ_AMX", "-include", str(model), version]
+    )
 
 
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
-    program = tmp_path_factory.mktemp("neon") / "replay"
-    sources = [*build.SOURCES.glob("*.c"), Path(__file__).with_name("replay.c")]
-    flags = [*build.COMMON_FLAGS, *build.INSTRUCTION_SETS["neon"].flags, "-static"]
-    subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", program, "-lm"], check=True)
-    with subprocess.Popen(
-        ["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as process:
-        yield process
+    """Gives the process of a name, which is started once."""
+
+    @functools.cache
+    def start(name):
+        command = REPLAY[1:]
+        if name in EMULATED:
+            command = ["qemu-aarch64", tmp_path_factory.mktemp(name) / "replay"]
+            sources = [*compiler.SOURCES.glob("*.c"), HERE / "replay.c"]
+            flags = [*compiler.COMMON_FLAGS, *compiler.INSTRUCTION_SETS[name.removeprefix("emulated_")].flags]
+            subprocess.run(
+                ["aarch64-linux-gnu-gcc", *flags, *sources, "-static", "-o", command[1], "-lm"], check=True
+            )
+        return stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
-def emulated_library(process, monkeypatch):
-    """NEON packs as the portable kernels do, so only running a plan is sent to the emulator."""
+def emulated_library(process, packer, monkeypatch):
+    """Only running a plan is sent to the emulator. NEON packs as the portable kernels do."""
     lengths, alive = {}, []
     make_block, untyped_storage = memory.Block.__init__, torch.Tensor.untyped_storage
 
@@ -73,12 +99,12 @@ def emulated_library(process, monkeypatch):
 
     monkeypatch.setattr(memory.Block, "__init__", noting_block)
     monkeypatch.setattr(torch.Tensor, "untyped_storage", noting_storage)
-    library = {**vars(build.load("portable")), "threads": lambda: 1}
+    library = {**vars(local_library(packer)), "threads": lambda: 1}
     library["native"] = SimpleNamespace(**{**vars(library["native"]), "fxq_run": run})
     return SimpleNamespace(**library)
 
 
-@pytest.fixture(params=build.supported() + [EMULATED] * bool(os.environ.get("FXQUANT_TEST_NEON")))
+@pytest.fixture(params=[*build.supported(), "amx_model", *EMULATED, *["replayed"] * bool(REPLAY)])
 def library(request, monkeypatch):
     torch.manual_seed(0)
     try:
@@ -88,9 +114,10 @@ def library(request, monkeypatch):
     # A workspace of exactly the size asked for lets a sanitizer see a write past its end.
     monkeypatch.setattr(memory, "_local", SimpleNamespace())
     monkeypatch.setattr(memory, "_MOST_KEPT_WORKSPACE", -1)
-    if request.param == EMULATED:
-        return emulated_library(request.getfixturevalue("emulator"), monkeypatch)
-    return build.load(request.param)
+    if request.param in (*EMULATED, "replayed"):
+        process = request.getfixturevalue("emulator")(request.param)
+        return emulated_library(process, "portable" if request.param in EMULATED else REPLAY[0], monkeypatch)
+    return local_library(request.param)
 
 
 @pytest.fixture
@@ -99,5 +126,15 @@ def run(library):
 
     def call(operator, *inputs):
         return NativeFunction.of(library, operator)(*inputs)[0]
+
+    return call
+
+
+@pytest.fixture
+def run_all(library):
+    """Runs one operator that has several results."""
+
+    def call(operator, *inputs):
+        return NativeFunction(library, operator.plan)(*inputs)
 
     return call

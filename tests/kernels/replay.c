@@ -5,6 +5,10 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 int64_t fxq_scratch_bytes(const int64_t *words, int64_t length);
 int64_t fxq_run(const int64_t *words, const int16_t *sources, int64_t length, const int64_t *slots,
@@ -18,6 +22,9 @@ static void *receive(size_t bytes) {
 }
 
 int main(void) {
+#ifdef _WIN32
+    _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+#endif
     for (;;) {
         int64_t *header = receive(16), length = header[0], count = header[1];
         int64_t *sizes = receive(8 * count), slots[count + 1];

@@ -19,7 +19,7 @@ def builds(monkeypatch, tmp_path):
         pytest.skip(str(error))
     outputs = []
     monkeypatch.setattr(
-        build, "compile_library", lambda _, flags, output: outputs.append(shutil.copyfile(real, output))
+        build, "compile_library", lambda _, flags, output, jobs: outputs.append(shutil.copyfile(real, output))
     )
     monkeypatch.setenv("FXQUANT_CACHE", str(tmp_path / "cache"))
     return outputs
@@ -84,6 +84,17 @@ def test_a_cache_that_cannot_be_written_is_announced(builds, tmp_path):
     (tmp_path / "cache").write_text("a file is in the way")
     with pytest.warns(FxQuantWarning, match="FXQUANT_CACHE"):
         assert build._load("portable", []).panel == 8
+
+
+def test_a_wheels_library_needs_no_compiler_unless_it_is_stale_or_foreign(builds, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "PREBUILT", tmp_path)
+    own, foreign = (tmp_path / build.library_name("portable", flags, False) for flags in ([], ["-DFOREIGN"]))
+    shutil.copyfile(build.load("portable").native._name, own)
+    foreign.write_bytes(b"\x7fELF for another C library")
+    with mock.patch.dict(os.environ, CC="no-such-compiler"):
+        assert build._load("portable", []).native._name == str(own) and not builds
+    assert build._load("portable", ["-DOTHER"]).panel == build._load("portable", ["-DFOREIGN"]).panel == 8
+    assert len(builds) == 2
 
 
 def test_a_failed_build_gives_the_compilers_reason(tmp_path):

@@ -12,6 +12,7 @@ from fxquant.kernels.elementwise import Curve
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import (
     Epilogue,
+    FloatLinear,
     Gather,
     Linear,
     Lookup,
@@ -50,6 +51,11 @@ WEIGHT_GRIDS = [
     "fp8_e4m3 scope=channel axes=0",
     "fp8_e5m2",
     "iq4 scope=group axes=1 group_size=32 scale_type=float16 signed_scale=True",
+    "uint2 scope=group axes=1 group_size=16 symmetric=False scale_type=uint6 float_offset=True outer_group_size=256",
+    "int3 scope=group axes=1 group_size=16 scale_type=int8 signed_scale=True outer_group_size=48",
+    "uint5 scope=group axes=1 group_size=32 scale_type=float16 signed_scale=True",
+    "uint5 scope=group axes=1 group_size=16 symmetric=False",
+    "int6 scope=channel axes=0",
 ]
 ACTIVATION_GRIDS = [
     "int8 scope=token axes=-1",
@@ -74,7 +80,7 @@ def random_weight(grid, columns, depth):
 
 def random_shapes(seed, count=5):
     draw = random.Random(seed)
-    sizes = [(1, 64, 256), (0, 5, 32), (70, 33, 320)]
+    sizes = [(1, 64, 256), (0, 5, 32), (70, 33, 320), (3, 300, 64), (19, 40, 288)]
     return sizes + [(draw.randint(1, 21), draw.randint(1, 99), draw.randint(1, 400)) for _ in range(count)]
 
 
@@ -104,6 +110,41 @@ def test_every_weight_format_on_odd_shapes(run, library, grid):
         assert torch.equal(codes.dequantize(), weight.dequantize())
         indices = torch.randint(columns, (2, rows))
         assert_close(run(Lookup(matrix), indices), weight.dequantize()[indices], 1e-6)
+
+
+@pytest.mark.parametrize("grid", WEIGHT_GRIDS)
+def test_a_row_gives_the_same_bits_alone_and_among_others(run, grid):
+    matrix, x = PackedMatrix.of(random_weight(grid, 150, 320)), torch.randn(37, 320)
+    layer = Linear(matrix, rounder=internal_rounder(matrix))
+    together = run(layer, x)
+    for rows in (1, 2, 3, 7, 9, 16):
+        tolerance = 0 if integer_block(matrix) else 1e-5  # floats are added in another order
+        assert_close(run(layer, x[:rows]), together[:rows], tolerance)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_codes_keep_their_width_and_two_level_scales_take_a_byte(run, bits):
+    grid = f"int{bits} scope=group axes=1 group_size=16 scale_type=int8 outer_group_size=256"
+    matrix = PackedMatrix.of(random_weight(grid, 64, 512))
+    run(Linear(matrix), torch.randn(1, 512))
+    assert matrix.data.size * 8 == 64 * 512 * (bits + 8 / 16 + 16 / 256)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_the_largest_products_of_small_codes_do_not_overflow(run, bits):
+    grid, depth = Grid.parse(f"uint{bits} scope=channel axes=0 symmetric=False"), 256
+    params = QParams(torch.ones(80, 1), torch.zeros(80, 1, dtype=torch.uint8))
+    weight = QuantizedTensor.from_codes(torch.full((80, depth), 2**bits - 1, dtype=torch.uint8), grid, params)
+    layer = Linear(PackedMatrix.of(weight), input_coding=Coding(Grid.parse("int8"), 1.0, 0.0))
+    for rows in (1, 5, 20):
+        sums = run(layer, torch.full((rows, depth), -128, dtype=torch.int8))
+        assert sums.unique().tolist() == [-128 * depth * (2**bits - 1)]
+
+
+def test_a_float_layer(run):
+    for rows, columns, depth in random_shapes("float"):
+        weight, bias, x = torch.randn(columns, depth), torch.randn(columns), torch.randn(rows, depth)
+        assert_close(run(FloatLinear(weight, Epilogue(bias)), x), functional.linear(x, weight, bias))
 
 
 @pytest.mark.parametrize("grid", ACTIVATION_GRIDS)

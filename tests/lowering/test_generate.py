@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 
+import hybrids
 import kit
 import pytest
 import torch
@@ -53,6 +54,35 @@ def assert_same_generation(models, tolerance=1e-4, **options):
         (ours.logits, ours.scores), (theirs.logits, theirs.scores), atol=tolerance, rtol=0
     )
     return ours, theirs
+
+
+@pytest.mark.parametrize("name", zoo.DECODERS)
+def test_a_long_prompt_is_read_in_chunks(name, monkeypatch):
+    lengths, step = [], generate._NativeDecoding._step
+
+    def noting(self, ids, context):
+        lengths.append(ids.shape[1])
+        return step(self, ids, context)
+
+    monkeypatch.setattr(generate._NativeDecoding, "_step", noting)
+    monkeypatch.setattr(generate, "CHUNK_TOKENS", 3)
+    ours, theirs = assert_same_generation(pair(name))
+    torch.testing.assert_close(cache_in(ours).layers[1].keys[0], cache_in(theirs).layers[1].keys[0])
+    assert lengths[:3] == [3, 3, 1]
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_prompt_whose_length_changes_its_rope_is_not_cut(kind, monkeypatch):
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [5.0] * 8, "original_max_position_embeddings": 16}
+    model = hybrids.build(
+        "llama", rope_parameters=rope, max_position_embeddings=16 if kind == "dynamic" else 64
+    )
+    quantized = fq.quantize(model, fq.preset("w8a16", algorithms=[]), [zoo.tokens(2, 24)])
+    monkeypatch.setattr(generate, "CHUNK_TOKENS", 8)
+    prompt = {"input_ids": zoo.tokens(1, 24), "attention_mask": None, "max_new_tokens": 2}
+    assert_same_generation((fq.lower(quantized, round_activations=False), quantized), **prompt)
 
 
 @pytest.mark.parametrize("name", zoo.DECODERS)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats, uncast
-from fxquant.backends.cpu.nodes import insert_native, make_native, make_result, native_nodes, operator_of
+from fxquant.backends.cpu.nodes import index_of, insert_native, make_native, make_result, native_nodes, operator_of
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Program, argument
@@ -34,12 +34,16 @@ def select(program: Program) -> None:
         scores = top.args[0]
         is_plain = argument(top, "dim") in (-1, 1) and argument(top, "largest") and rank_of(scores) == 2
         # Only then is each choice sure to be an expert.
-        if is_plain and shape_of(scores)[1] == experts == found["last"] + 1 and not argument(sort, "descending"):
+        if (
+            is_plain
+            and shape_of(scores)[1] == experts == found["last"] + 1
+            and not argument(sort, "descending")
+        ):
             _replace_sort(program, sort, choices, ends)
             if holds_floats(scores) and isinstance(count := argument(top, "k"), int) and count:
                 make_native(top, Reduce(C.REDUCE_TOP, count), scores)
                 for part in list(top.users):
-                    make_result(part, top, part.args[1])
+                    make_result(part, top, index_of(part))
     _convert_other_ends(program)
     program.prune()
 
@@ -78,7 +82,10 @@ def _replace_mix(program: Program, route: fx.Node, unsorted: fx.Node) -> None:
         found = found and match(weighted, uncast(found["product"]))
         if not found or rank_of(node) != 2 or not holds_floats(node) or not holds_floats(found["weights"]):
             continue
-        sizes = [(*x.shape, y.shape[1]) for x, y in zip(samples_of(found["weights"]), samples_of(rows), strict=True)]
+        sizes = [
+            (*x.shape, y.shape[1])
+            for x, y in zip(samples_of(found["weights"]), samples_of(rows), strict=True)
+        ]
         if sizes == [tuple(x.shape) for x in samples_of(found["by_token"])]:
             places = program.insert_before(node, operator.getitem)
             SAMPLES.set(places, samples_of(unsorted.args[2]))
@@ -92,4 +99,6 @@ def _convert_other_ends(program: Program) -> None:
         ends = node.args[1]
         if isinstance(ends, fx.Node) and operator_of(ends) is None:
             narrow = program.insert_before(node, aten.to.dtype, ends, torch.int32)
-            node.update_arg(1, infer_node(program, program.insert_before(node, aten.contiguous.default, narrow)))
+            node.update_arg(
+                1, infer_node(program, program.insert_before(node, aten.contiguous.default, narrow))
+            )

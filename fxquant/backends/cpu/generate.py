@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from transformers import DynamicCache
 
 from fxquant.backends.cpu.attention import OPEN_CACHE, OpenCache
+from fxquant.backends.cpu.nodes import index_of
 from fxquant.backends.cpu.partition import Partition
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
@@ -69,9 +70,10 @@ class _NativeDecoder:
             self.function = partition.function
             sources = self.only_call.all_input_nodes
             self.arguments = self.split.up_to(sources)
+            self.logits_at = index_of(program.results[0].args[0])
             # For each replaced state, its place among the call's arguments and among its results.
             self.updates = [
-                (sources.index(_passed_on(nodes.past)), nodes.present.args[1]) for nodes in _replaced(program)
+                (sources.index(_passed_on(nodes.past)), index_of(nodes.present)) for nodes in _replaced(program)
             ]
 
 
@@ -87,7 +89,7 @@ def _passed_on(past: fx.Node) -> fx.Node:
 
 def _only_call(program: Program, root: fx.GraphModule) -> fx.Node | None:
     """The call that goes from the very ids to the very logits, if there is one and no other node touches a state."""
-    found = match(Op(aten.contiguous.default, Op(operator.getitem, "call", 0)), program.results[0])
+    found = match(Op(aten.contiguous.default, Op(operator.getitem, "call")), program.results[0])
     calls = [node for node in root.graph.nodes if node.op == "call_module" and node.target != OPEN_CACHE]
     if found is None or calls != [found["call"]]:
         return None
@@ -169,11 +171,13 @@ class _NativeDecoding:
                 replaced = [results.outputs[index] for _, index in decoder.updates]
                 calls.append((call, replaced))
                 # Where a step cannot overwrite the state that it reads, two sets of results take turns.
-                is_in_place = results is last or all(results.plan.may_overwrite(*at) for at in decoder.updates)
+                is_in_place = results is last or all(
+                    results.plan.may_overwrite(*at) for at in decoder.updates
+                )
                 spare, last = results if is_in_place else last, results
             cache.length = length
             for call, present in calls:
-                logits = call.run()[0]
+                logits = call.run()[decoder.logits_at]
                 self.replaced = present
                 cache.length += 1
                 yield logits

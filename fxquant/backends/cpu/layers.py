@@ -15,7 +15,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import SAMPLES, dtype_of, infer_node, rank_of, samples_of, shape_of
+from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
 from fxquant.kernels.build import Library
 from fxquant.kernels.experts import Experts, ExpertStack
 from fxquant.kernels.image import Convolution, Pool, Window

@@ -52,6 +52,12 @@ def insert_native(program: Program, place: fx.Node, operator: Operator, *argumen
     return node
 
 
+def index_of(item: fx.Node) -> int:
+    """The second argument of a `getitem` or a `sym_size`."""
+    assert isinstance(item.args[1], int)
+    return item.args[1]
+
+
 def make_result(node: fx.Node, results: fx.Node, index: int) -> None:
     """Makes `node` one of the results of a native node that has several."""
     make_native(node, Evaluate(getitem), results, index)

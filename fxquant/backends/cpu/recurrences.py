@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats, uncast
-from fxquant.backends.cpu.nodes import insert_native, make_native, make_result, operator_of, pair
+from fxquant.backends.cpu.nodes import index_of, insert_native, make_native, make_result, operator_of, pair
 from fxquant.compat.torch_api import operator_name
 from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, weight_of
@@ -41,7 +41,7 @@ def select(program: Program) -> None:
             no_beta = [None] if node.target is ops.selective_scan else []
             make_native(node, Recurrence(), *rows, *no_beta, past)
             for part in list(node.users):
-                make_result(part, node, part.args[1])
+                make_result(part, node, index_of(part))
     if recurrences:
         _fold_rates(program)
         _select_unit_norms(program)
@@ -52,7 +52,7 @@ def _read_batch_from_ids(program: Program, past: fx.Node) -> None:
     """Masks that took their size from a state could not be computed ahead of it."""
     ids = program.placeholders[0]
     for user in list(past.users):
-        if user.target is aten.sym_size.int and axis_sizes(past, user.args[1]) == axis_sizes(ids, 0):
+        if user.target is aten.sym_size.int and axis_sizes(past, index_of(user)) == axis_sizes(ids, 0):
             user.args = (ids, 0)
 
 
@@ -131,14 +131,14 @@ def _fold_rates(program: Program) -> None:
     """The rates of decay are functions of weights alone, such as -exp(A)."""
     for exponential in program.calls(aten.exp.default):
         chain = [exponential]
-        while (source := chain[0].args[0]) != uncast(source):
+        while (source := chain[0].all_input_nodes[0]) != uncast(source):
             chain.insert(0, source)
         if (value := program.constant(source)) is None:
             continue
         while (user := _only_user(chain[-1])) and user.target in _FOLDED:
             chain.append(user)
         for node in chain:
-            value = node.target(value, *node.args[1:], **node.kwargs)
+            value = node.target(value, *node.args[1:], **node.kwargs)  # type: ignore[operator]
         name = "_".join([str(source.target), *(operator_name(node.target) for node in chain)])
         program.replace(chain[-1], infer_node(program, program.add_weight(name, value)))
 

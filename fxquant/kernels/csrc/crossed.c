@@ -27,19 +27,15 @@ void subtract_row_terms(const linear_step *s, const coded_rows *rows, int64_t co
 
 void widen_panel(const weights *shared, int64_t panel, int64_t block, wide_block *out) {
     const weights w = *shared; /* a private copy cannot alias the output */
-    const char *stream = w.data + panel * panel_bytes(&w), *header = stream;
+    cursor at = panel_start(&w, w.data + panel * panel_bytes(&w));
     const int64_t depth = padded_depth(&w);
-    for (int64_t k = 0, group_end = 0; k < depth; k += block) {
-        if (k == group_end) {
-            header = stream;
-            stream += header_bytes(&w);
-            group_end += w.group;
-        }
+    for (int64_t k = 0; k < depth; k += block) {
+        enter(&w, &at, k);
         const int64_t quads = MIN(block, depth - k) / 4;
         vu terms[2] = {{0}, {0}};
-        for (int64_t quad = 0; quad < quads; quad++, stream += WORD_BYTES) {
+        for (int64_t quad = 0; quad < quads; quad++, at.chunk += WORD_BYTES) {
             UNROLL for (int h = 0; h < 2; h++) {
-                vu bytes = unpack_quad(stream, 0, h, CODES_8);
+                vu bytes = unpack_quad(at.chunk, 0, h, CODES_8);
                 vu even = bytes & 0x00ff00ffu, odd = (vu)((shorts)bytes >> 8);
                 terms[h] -= (vu)multiply_short_pairs((vi)even, (vi)odd);
                 out->quads[quad].even[h] = even;
@@ -48,8 +44,8 @@ void widen_panel(const weights *shared, int64_t panel, int64_t block, wide_block
         }
         UNROLL for (int h = 0; h < 2; h++) {
             out->terms[h] = terms[h];
-            out->scales[h] = load_scales(&w, header, h);
-            out->shifts[h] = load_shifts(&w, header, h, out->scales[h]);
+            out->scales[h] = load_scales(&w, at, h);
+            out->shifts[h] = load_shifts(&w, at, h, out->scales[h]);
         }
         out = (wide_block *)(out->quads + quads);
     }
@@ -90,13 +86,13 @@ INLINE void multiply_tile(const wide_block *wide, int64_t depth, int64_t block, 
         do {
             __builtin_prefetch(ahead, 0, 2);
             ahead += chunk_bytes(CODES_8);
-            UNROLL for (int at = 0; at < chunk_depth(CODES_8); at += 4, quad++) {
+            UNROLL for (int at = 0; at < CHUNK; at += 4, quad++) {
                 UNROLL for (int r = 0; r < rows; r++) {
                     add_crossed(sums[r], quad->even, quad->odd, inputs[r] + at, inputs[r] + odd_plane + at);
                 }
             }
             UNROLL for (int r = 0; r < rows; r++) {
-                inputs[r] += chunk_depth(CODES_8);
+                inputs[r] += CHUNK;
                 __asm__("" : "+r"(inputs[r])); /* or each address gets a variable of its own */
             }
         } while (quad < stop);

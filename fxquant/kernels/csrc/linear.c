@@ -76,7 +76,7 @@ static division divide(const linear_step *s, int threads) {
 typedef struct {
     float *sums, *slab, *row, *redone;
     wide_block *widened;
-    unpacked_run *unpacked;
+    unpacked_block *unpacked;
     coded_rows inputs;
     int64_t bytes;
 } workspace;
@@ -96,7 +96,7 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.slab = carve(base, &w.bytes, SLAB * PANEL * sizeof(float));
     w.row = carve(base, &w.bytes, depth * sizeof(float));
     w.widened = carve(base, &w.bytes, is_crossed(s) ? widened_bytes(&s->weight, s->block) : 0);
-    w.unpacked = carve(base, &w.bytes, is_unpacked(s) ? unpacked_bytes(&s->weight) : 0);
+    w.unpacked = carve(base, &w.bytes, is_unpacked(s) ? unpacked_bytes(&s->weight, s->block) : 0);
     w.inputs.stride = row_bytes(s);
     w.inputs.codes = carve(base, &w.bytes, rows * w.inputs.stride);
     w.inputs.rows = rows;
@@ -171,8 +171,8 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
         __builtin_prefetch(s->reach.panels + 2 * panel);
     if (CROSSED_PRODUCTS && is_crossed(s))
         widen_panel(&s->weight, panel, s->block, w->widened);
-    if (NARROW_SUMS && is_unpacked(s))
-        unpack_panel(&s->weight, panel, w->unpacked);
+    if (UNPACKS && is_unpacked(s))
+        unpack_panel(&s->weight, panel, s->block, w->unpacked);
     for (int64_t r = 0; r < rows; r += STRIP_ROWS) {
         int64_t count = MIN(STRIP_ROWS, rows - r);
         if (s->rows > STRIP_ROWS) {
@@ -182,7 +182,7 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
         }
         if (CROSSED_PRODUCTS && is_crossed(s))
             multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
-        else if (NARROW_SUMS && is_unpacked(s))
+        else if (UNPACKS && is_unpacked(s))
             multiply_unpacked(&s->weight, panel, s->block, w->unpacked, &w->inputs, r, count, w->sums);
         else
             multiply_codes(&s->weight, (panel_set){panel, 0, 1}, s->block, &w->inputs, r, count, w->sums);

@@ -2,11 +2,6 @@
 #include "kernels.h"
 #include "weights.h"
 
-/* The width of the unsigned values that unpack_quad yields. */
-INLINE int level_bits(int64_t codes) {
-    return codes == CODES_FP4 ? 5 : codes == CODES_7 ? 7 : is_wide(codes) ? 8 : stored_bits(codes);
-}
-
 /* A single row alternates between two sets of sums, to hide the multiplier's latency. */
 INLINE int sum_sets(int rows) { return rows == 1 && !NARROW_SUMS ? 2 : rows; }
 
@@ -19,13 +14,14 @@ INLINE bool keeps_high_nibbles(int rows, int64_t codes) {
 INLINE void multiply_chunks(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
                             const int rows, const int64_t codes, const int count) {
     const int bits = level_bits(codes);
-    const bool narrow = NARROW_SUMS && bits <= 4;
+    const bool narrow = NARROW_SUMS && bits <= 5;
     vi partial[TILE_ROWS][2];
     UNROLL for (int r = 0; r < sum_sets(rows); r++) {
         UNROLL for (int h = 0; h < 2; h++) partial[r][h] = narrow ? splat_int(0) : sums[r][h];
     }
-    UNROLL for (int quad = 0; quad < count * chunk_depth(codes) / 4; quad++) {
-        vu low = unpack_quad(chunk, quad, 0, codes), high = unpack_quad(chunk, quad, 1, codes);
+    UNROLL for (int quad = 0; quad < count * CHUNK / 4; quad++) {
+        const char *own = chunk + quad / 4 * chunk_bytes(codes);
+        vu low = unpack_quad(own, quad % 4, 0, codes), high = unpack_quad(own, quad % 4, 1, codes);
         if (keeps_high_nibbles(rows, codes) && quad % 2) {
             low = unpack_quad(chunk, quad / 2, 0, CODES_8) & 0xf0f0f0f0u;
             high = unpack_quad(chunk, quad / 2, 1, CODES_8) & 0xf0f0f0f0u;
@@ -47,21 +43,41 @@ INLINE void multiply_chunks(vi sums[TILE_ROWS][2], const char *chunk, const int8
     }
 }
 
+/* Between sums by row, and the squares of two rows and two columns that square_add gives; and back again. */
+INLINE void swap_squares(vi sums[TILE_ROWS][2], const int rows) {
+    UNROLL for (int i = 0; i < rows; i++) swap_corners(&sums[i / 2 * 2][i % 2], &sums[i / 2 * 2 + 1][i % 2]);
+}
+
+INLINE void multiply_squares(vi sums[TILE_ROWS][2], const char *chunk, const int8_t *inputs, int64_t stride,
+                             const int rows, const int64_t codes) {
+    vi x[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) x[r] = (vi)load(inputs + r * stride);
+    UNROLL for (int r = 0; r < rows; r += 2) swap_corners(&x[r], &x[r + 1]);
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int eight = i / 2, h = i % 2;
+        const vu first = unpack_quad(chunk, 2 * eight, h, codes), second = unpack_quad(chunk, 2 * eight + 1, h, codes);
+        UNROLL for (int r = 0; r < rows; r++) {
+            sums[r][h] = square_add(sums[r][h], first, second, r % 2, x[r / 2 * 2 + eight], level_bits(codes));
+        }
+    }
+}
+
 INLINE vi row_sum(vi sums[TILE_ROWS][2], int r, int h, const int rows, const int64_t codes) {
     if (sum_sets(rows) == rows)
         return sums[r][h];
     return sums[0][h] + (sums[1][h] >> (keeps_high_nibbles(rows, codes) ? 4 : 0));
 }
 
-INLINE void add_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
+INLINE void add_block(const weights *w, cursor at, vi sums[TILE_ROWS][2], const block_info *info,
                       float *out, const int rows, const int64_t codes, const bool shifted, const bool fresh) {
     UNROLL for (int h = 0; h < 2; h++) {
-        vf scales = load_scales(w, header, h);
-        vf shifts = shifted ? load_shifts(w, header, h, scales) : splat(0);
+        vf scales = load_scales(w, at, h);
+        vf shifts = shifted ? load_shifts(w, at, h, scales) : splat(0);
         UNROLL for (int r = 0; r < rows; r++) {
             float *to = out + r * PANEL + h * LANES;
             vf total = to_float(row_sum(sums, r, h, rows, codes)) * (scales * info[r].scale);
-            total = fresh ? total : total + load(to);
+            /* Adding zero leaves the compiler no choice of which product to fuse, so all tiles agree. */
+            total = !fresh ? total + load(to) : shifted ? total + 0.0f : total;
             store(to, shifted ? total + shifts * info[r].total : total);
         }
     }
@@ -86,9 +102,17 @@ INLINE void sum_block(vi sums[TILE_ROWS][2], const char *stream, const int8_t *i
         sums[r][0] = sums[r][1] = splat_int(r < rows ? info[r].start : 0);
     }
     int64_t k = 0;
+    if (SQUARE_PRODUCTS && rows > 1) {
+        swap_squares(sums, rows);
+        for (; k < depth; k += CHUNK, stream += chunk_bytes(codes)) {
+            prefetch_chunk(stream + ahead, rows, codes);
+            multiply_squares(sums, stream, inputs + k, stride, rows, codes);
+        }
+        return swap_squares(sums, rows);
+    }
     /* Sums in 16 bits have room for two chunks, and are then widened half as often. */
-    const bool pairs = NARROW_SUMS && level_bits(codes) <= 4 && chunk_depth(codes) == 16;
-    for (; pairs && k + 2 * chunk_depth(codes) <= depth; k += 2 * chunk_depth(codes)) {
+    const bool pairs = NARROW_SUMS && level_bits(codes) <= 4;
+    for (; pairs && k + 2 * CHUNK <= depth; k += 2 * CHUNK) {
         prefetch_chunk(stream + ahead, rows, codes);
         prefetch_chunk(stream + ahead + chunk_bytes(codes), rows, codes);
         multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 2);
@@ -98,22 +122,22 @@ INLINE void sum_block(vi sums[TILE_ROWS][2], const char *stream, const int8_t *i
         prefetch_chunk(stream + ahead, rows, codes);
         multiply_chunks(sums, stream, inputs + k, stride, rows, codes, 1);
         stream += chunk_bytes(codes);
-        k += chunk_depth(codes);
+        k += CHUNK;
     }
 }
 
-INLINE void finish_block(const weights *w, const char *header, vi sums[TILE_ROWS][2], const block_info *info,
+INLINE void finish_block(const weights *w, cursor at, vi sums[TILE_ROWS][2], const block_info *info,
                          float *out, bool fresh, const int rows, const int64_t codes) {
     /* Left to itself, the compiler would mirror the output in registers that it does not have. */
     __asm__("" : "+r"(out));
     if (w->shift != SHIFT_NONE && fresh)
-        add_block(w, header, sums, info, out, rows, codes, true, true);
+        add_block(w, at, sums, info, out, rows, codes, true, true);
     else if (w->shift != SHIFT_NONE)
-        add_block(w, header, sums, info, out, rows, codes, true, false);
+        add_block(w, at, sums, info, out, rows, codes, true, false);
     else if (fresh)
-        add_block(w, header, sums, info, out, rows, codes, false, true);
+        add_block(w, at, sums, info, out, rows, codes, false, true);
     else
-        add_block(w, header, sums, info, out, rows, codes, false, false);
+        add_block(w, at, sums, info, out, rows, codes, false, false);
 }
 
 INLINE void multiply_tile(const weights *w, read_ahead streams, int64_t block, const coded_rows *in,
@@ -121,21 +145,18 @@ INLINE void multiply_tile(const weights *w, read_ahead streams, int64_t block, c
     const int8_t *inputs = in->codes + first * in->stride;
     const int64_t depth = padded_depth(w), count = rows == TILE_ROWS / 2 ? streams.count : 1;
     const block_info *info = in->blocks + first;
-    const char *stream = streams.first, *header = stream;
-    for (int64_t k = 0, group_end = 0; k < depth; k += block, info += in->rows) {
-        if (k == group_end) {
-            header = stream;
-            stream += header_bytes(w);
-            group_end += w->group;
-        }
+    cursor at = panel_start(w, streams.first);
+    for (int64_t k = 0; k < depth; k += block, info += in->rows) {
+        enter(w, &at, k);
         const int64_t stop = MIN(k + block, depth);
-        for (int64_t i = 0, at = 0; i < count; i++, at += streams.apart) {
-            __builtin_prefetch(header + at + ahead);
+        for (int64_t i = 0; i < count; i++) {
+            const cursor own = beside(at, i * streams.apart);
+            __builtin_prefetch(own.header + ahead);
             vi sums[TILE_ROWS][2];
-            sum_block(sums, stream + at, inputs + k, in->stride, info, stop - k, ahead, rows, codes);
-            finish_block(w, header + at, sums, info, out + i * TILE_ROWS * PANEL, k == 0, rows, codes);
+            sum_block(sums, own.chunk, inputs + k, in->stride, info, stop - k, ahead, rows, codes);
+            finish_block(w, own, sums, info, out + i * TILE_ROWS * PANEL, k == 0, rows, codes);
         }
-        stream += (uint64_t)(stop - k) / chunk_depth(codes) * chunk_bytes(codes);
+        at.chunk += (uint64_t)(stop - k) / CHUNK * chunk_bytes(codes);
     }
 }
 
@@ -144,28 +165,25 @@ INLINE void multiply_tile(const weights *w, read_ahead streams, int64_t block, c
 INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
                          float *out, const int64_t codes, const int64_t fixed, const bool shifted) {
     const int8_t *inputs = in->codes + row * in->stride;
-    const int64_t depth = padded_depth(w), ahead = STREAM_PREFETCH_BYTES, header_size = header_bytes(w);
+    const int64_t depth = padded_depth(w), ahead = STREAM_PREFETCH_BYTES;
     const block_info *info = in->blocks + row;
-    const char *stream = streams.first, *header = stream;
-    int64_t at[STREAMS];
+    cursor at = panel_start(w, streams.first);
+    int64_t apart[STREAMS];
     float totals[STREAMS][PANEL] = {0}; /* these stay in registers */
-    UNROLL for (int i = 0; i < STREAMS; i++) at[i] = MIN(i, streams.count - 1) * streams.apart;
-    for (int64_t k = 0, group_end = 0; k < depth; k += block, info += in->rows) {
-        if (k == group_end) {
-            header = stream;
-            stream += header_size;
-            group_end += w->group;
-        }
+    UNROLL for (int i = 0; i < STREAMS; i++) apart[i] = MIN(i, streams.count - 1) * streams.apart;
+    for (int64_t k = 0; k < depth; k += block, info += in->rows) {
+        enter(w, &at, k);
         const int64_t count = fixed ? fixed : MIN(block, depth - k);
         UNROLL for (int i = 0; i < STREAMS; i++) {
             vi sums[TILE_ROWS][2];
             const int8_t *x = inputs + k;
             __asm__("" : "+r"(x)); /* loading the inputs again is cheaper than spilling them */
-            __builtin_prefetch(header + at[i] + ahead);
-            sum_block(sums, stream + at[i], x, in->stride, info, count, ahead, 1, codes);
-            add_block(w, header + at[i], sums, info, totals[i], 1, codes, shifted, false);
+            const cursor own = beside(at, apart[i]);
+            __builtin_prefetch(own.header + ahead);
+            sum_block(sums, own.chunk, x, in->stride, info, count, ahead, 1, codes);
+            add_block(w, own, sums, info, totals[i], 1, codes, shifted, false);
         }
-        stream += (uint64_t)count / chunk_depth(codes) * chunk_bytes(codes);
+        at.chunk += (uint64_t)count / CHUNK * chunk_bytes(codes);
     }
     UNROLL for (int i = 0; i < 2 * STREAMS; i++) {
         store(out + i / 2 * TILE_ROWS * PANEL + i % 2 * LANES, load(totals[i / 2] + i % 2 * LANES));
@@ -174,11 +192,13 @@ INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, co
 
 INLINE void dispatch_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
                          float *out, const int64_t codes) {
-    const bool is_usual = block == 32 && padded_depth(w) % 32 == 0;
+    /* The size of GGUF's groups for these codes. */
+    const int64_t usual = codes == CODES_2 || codes == CODES_3 || codes == CODES_6 ? 16 : 32;
+    const bool is_usual = block == usual && padded_depth(w) % usual == 0;
     if (is_usual && w->shift == SHIFT_NONE)
-        multiply_row(w, streams, 32, in, row, out, codes, 32, false);
+        multiply_row(w, streams, usual, in, row, out, codes, usual, false);
     else if (is_usual)
-        multiply_row(w, streams, 32, in, row, out, codes, 32, true);
+        multiply_row(w, streams, usual, in, row, out, codes, usual, true);
     else if (w->shift == SHIFT_NONE)
         multiply_row(w, streams, block, in, row, out, codes, 0, false);
     else
@@ -222,6 +242,8 @@ MULTIPLIER(multiply_3, CODES_3)
 MULTIPLIER(multiply_4, CODES_4)
 MULTIPLIER(multiply_fp4, CODES_FP4)
 MULTIPLIER(multiply_iq4, CODES_IQ4)
+MULTIPLIER(multiply_5, CODES_5)
+MULTIPLIER(multiply_6, CODES_6)
 MULTIPLIER(multiply_7, CODES_7)
 MULTIPLIER(multiply_8, CODES_8)
 
@@ -230,7 +252,7 @@ void multiply_codes(const weights *w, panel_set panels, int64_t block, const cod
     static __typeof__(multiply_codes) *const by_codes[] = {
         [CODES_2] = multiply_2,     [CODES_3] = multiply_3, [CODES_4] = multiply_4,
         [CODES_FP4] = multiply_fp4, [CODES_7] = multiply_7, [CODES_8] = multiply_8,
-        [CODES_IQ4] = multiply_iq4,
+        [CODES_IQ4] = multiply_iq4, [CODES_5] = multiply_5, [CODES_6] = multiply_6,
     };
     by_codes[w->codes](w, panels, block, inputs, first, count, sums);
 }

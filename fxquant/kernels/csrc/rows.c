@@ -243,9 +243,7 @@ static void gather_rows(const linear_step *s, int64_t first, int64_t count, cons
     }
     for (int64_t r = 0; r < count; r++) {
         int8_t *codes = to->codes + r * to->stride;
-        memset(codes + depth - 16, 0, 16);
-        if (depth - w.depth > 16)
-            memset(codes + depth - 32, 0, 16);
+        memset(codes + depth - CHUNK, 0, CHUNK);
         if (!patch.channels) {
             copy_codes(codes, s->input.data + (first + r) * s->input.strides[0], w.depth, flip);
             continue;

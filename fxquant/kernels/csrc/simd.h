@@ -13,7 +13,8 @@
  * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. One that cannot multiply
  * 8-bit weights exactly as bytes defines SPLIT_INPUTS and dot_add_plane: it then gets each input row as
  * two planes of int16, the even codes and the odd ones. If it also defines CROSSED_PRODUCTS, many rows are
- * multiplied as crossed.h describes. */
+ * multiplied as crossed.h describes. One that multiplies small matrices defines SQUARE_PRODUCTS, square_add
+ * and swap_corners. */
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -29,7 +30,7 @@
 #define LANES 16
 #elif defined(FXQ_AVX2) || defined(FXQ_AVX_VNNI)
 #define LANES 8
-#else
+#elif !defined(LANES) /* tests widen the portable vectors */
 #define LANES 4
 #endif
 
@@ -93,6 +94,14 @@ INLINE vi splat_quad(const int8_t *p) {
 #endif
 #ifndef CROSSED_PRODUCTS
 #define CROSSED_PRODUCTS 0
+#endif
+#ifndef SQUARE_PRODUCTS
+#define SQUARE_PRODUCTS 0
+#define square_add(sums, first, second, pair, inputs, bits) ((void)(first), (void)(second), (void)(inputs), sums)
+#define swap_corners(a, b) ((void)(a), (void)(b))
+#endif
+#ifndef FXQ_AMX
+#define FXQ_AMX 0
 #endif
 #ifndef NARROW_SUMS
 #define NARROW_SUMS 0

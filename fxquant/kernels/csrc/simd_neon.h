@@ -1,4 +1,4 @@
-/* 64-bit NEON with the dot-product extension. */
+/* 64-bit NEON with the dot-product extension, and with or without i8mm. */
 #pragma once
 #include <arm_neon.h>
 
@@ -42,3 +42,21 @@ INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
         weights ^= 0x80808080u;
     return (vi)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 }
+
+#ifdef FXQ_I8MM
+#define SQUARE_PRODUCTS 1
+
+/* Exchanges the second half of `a` with the first half of `b`. */
+INLINE void swap_corners(vi *a, vi *b) {
+    const int64x2_t x = (int64x2_t)*a, y = (int64x2_t)*b;
+    *a = (vi)vzip1q_s64(x, y);
+    *b = (vi)vzip2q_s64(x, y);
+}
+
+/* Eight inputs of two rows, times the `first` and the `second` quad of one `pair` of columns. */
+INLINE vi square_add(vi sums, vu first, vu second, int pair, vi inputs, int bits) {
+    const uint32x4_t a = (uint32x4_t)first, b = (uint32x4_t)second;
+    const vu weights = (vu)(pair ? vzip2q_u32(a, b) : vzip1q_u32(a, b)) ^ (bits == 8 ? 0x80808080u : 0);
+    return (vi)vmmlaq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
+}
+#endif

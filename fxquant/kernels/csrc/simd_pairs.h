@@ -3,7 +3,8 @@
 
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 
-/* Eight dot_adds of 4-bit weights reach at most 8 * 2 * 15 * 128, which int16 holds. */
+/* Eight dot_adds of 4-bit weights reach at most 8 * 2 * 15 * 128, which int16 holds, as it does four
+ * of 5-bit weights. */
 #define NARROW_SUMS 1
 
 INLINE vi widen_sums(vi sums) { return multiply_short_pairs(sums, splat_int(0x00010001)); }
@@ -16,7 +17,7 @@ INLINE vi in_order(vi sums) {
 
 INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
     vi pairs = multiply_byte_pairs(weights, inputs);
-    return in_order(bits <= 4 ? (vi)((shorts)sums + (shorts)pairs) : sums + widen_sums(pairs));
+    return in_order(bits <= 5 ? (vi)((shorts)sums + (shorts)pairs) : sums + widen_sums(pairs));
 }
 
 /* A pair of full-range byte products saturates int16, so 8-bit weights multiply in 16 bits. */

@@ -1,18 +1,31 @@
 /* Any little-endian 64-bit CPU: the compiler maps these to whatever vectors it has. */
 #pragma once
 
-#define TILE_ROWS 4
+#define TILE_ROWS (LANES > 4 ? 8 : 4)
 
 typedef uint8_t vb __attribute__((vector_size(LANES)));
 
 INLINE vf minimum(vf a, vf b) { return choose(a < b, a, b); }
 INLINE vf maximum(vf a, vf b) { return choose(a > b, a, b); }
-INLINE float sum_lanes(vf x) { return (x[0] + x[2]) + (x[1] + x[3]); }
-INLINE int32_t sum_ints(vi x) { return x[0] + x[1] + x[2] + x[3]; }
-INLINE float max_lanes(vf x) { return MAX(MAX(x[0], x[1]), MAX(x[2], x[3])); }
+
+INLINE float sum_lanes(vf x) {
+    UNROLL for (int i = LANES - 1; i > 0; i--) x[(i - 1) / 2] += x[i];
+    return x[0];
+}
+
+INLINE int32_t sum_ints(vi x) {
+    UNROLL for (int i = 1; i < LANES; i++) x[0] += x[i];
+    return x[0];
+}
+
+INLINE float max_lanes(vf x) {
+    UNROLL for (int i = 1; i < LANES; i++) x[0] = MAX(x[0], x[i]);
+    return x[0];
+}
 
 INLINE void sum_lanes4(float *out, vf a, vf b, vf c, vf d) {
-    store(out, (vf){sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)});
+    const float four[] = {sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
+    memcpy(out, four, sizeof four);
 }
 
 INLINE vf load_half(const void *p) {
@@ -38,7 +51,9 @@ INLINE void store_half(void *p, vf x) {
 
 INLINE vi load_bytes(const void *p) {
     const uint8_t *bytes = p;
-    return (vi){bytes[0], bytes[1], bytes[2], bytes[3]};
+    vi lanes;
+    UNROLL for (int i = 0; i < LANES; i++) lanes[i] = bytes[i];
+    return lanes;
 }
 
 INLINE vi load_signed_bytes(const void *p) { return (load_bytes(p) ^ 128) - 128; }

@@ -13,10 +13,13 @@ enum step_kind {
 enum element { TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_U8, TYPE_I8, TYPE_E4M3, TYPE_E5M2 };
 /* How weight codes are stored. CODES_7 takes a byte, but cannot saturate AVX2's byte products. */
 enum codes {
-    CODES_2, CODES_3, CODES_4, CODES_FP4, CODES_IQ4, CODES_7, CODES_8, CODES_E4M3, CODES_E5M2,
+    CODES_2, CODES_3, CODES_4, CODES_FP4, CODES_IQ4, CODES_5, CODES_6, CODES_7, CODES_8,
+    CODES_E4M3, CODES_E5M2,
     CODES_F32 /* plain floats, as [panel][input][PANEL] */
 };
-enum shift { SHIFT_NONE, SHIFT_ZERO_POINT, SHIFT_F16, SHIFT_F32 };
+/* An I8 scale or shift is multiplied by its outer group's float16. */
+enum scales { SCALES_F32, SCALES_F16, SCALES_I8 };
+enum shift { SHIFT_NONE, SHIFT_ZERO_POINT, SHIFT_I8, SHIFT_F16, SHIFT_F32 };
 enum norm { NORM_NONE, NORM_RMS, NORM_LAYER };
 enum rounding { ROUND_NONE, ROUND_STATIC, ROUND_SYMMETRIC, ROUND_ASYMMETRIC };
 enum curve { CURVE_NONE, CURVE_CLAMP, CURVE_SILU, CURVE_GELU, CURVE_GELU_TANH, CURVE_SIGMOID, CURVE_SOFTPLUS };
@@ -67,8 +70,9 @@ typedef struct {
     int64_t columns;
     int64_t depth;
     int64_t group;
+    int64_t outer_group; /* zero unless the scales are I8 */
     int64_t center;
-    int64_t half_scales;
+    int64_t scales;
     int64_t shift;
     const float *sums; /* of each column's values; only activations with a zero point need them */
 } weights;

@@ -2,38 +2,40 @@
 #include "weights.h"
 #include "kernels.h"
 
-INLINE void pack_chunk(char *chunk, const uint8_t *source, int64_t count, int64_t codes) {
-    uint32_t quads[8] = {0}, words[4] = {0};
-    int bits = stored_bits(codes);
-    memcpy(quads, source, MIN(count, chunk_depth(codes)));
-    for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
-        if (bits == 3) {
-            words[quad / 4] |= (quads[quad] & 0x03030303u) << (quad % 4 * 2);
-            words[2] |= (quads[quad] >> 2 & 0x01010101u) << quad;
-        } else {
-            words[quad * bits / 8] |= quads[quad] << (quad * bits % 8);
-        }
+/* Adds one column's codes to a chunk that started as zeros. */
+INLINE void pack_chunk(char *chunk, int column, const uint8_t *source, int64_t count, int64_t codes) {
+    const int bits = low_bits(codes), extra = stored_bits(codes) - bits;
+    uint32_t quads[4] = {0}, words[4] = {0}, high = 0;
+    memcpy(quads, source, MIN(count, CHUNK));
+    char *high_bits = chunk + bits / 2 * WORD_BYTES + 4 * (extra == 1 ? column % LANES : column);
+    if (extra)
+        memcpy(&high, high_bits, 4);
+    for (int quad = 0; quad < 4; quad++) {
+        words[quad * bits / 8] |= (quads[quad] & ((1u << bits) - 1) * 0x01010101u) << (quad * bits % 8);
+        const int to = extra == 1 ? quad + column / LANES * 4 : 2 * quad;
+        high |= (quads[quad] >> bits & ((1u << extra) - 1) * 0x01010101u) << to;
     }
-    for (int word = 0; word < chunk_bytes(codes) / WORD_BYTES; word++)
-        memcpy(chunk + word * WORD_BYTES, &words[word], 4);
+    for (int word = 0; word < bits / 2; word++)
+        memcpy(chunk + word * WORD_BYTES + 4 * column, &words[word], 4);
+    if (extra)
+        memcpy(high_bits, &high, 4);
 }
 
 EXPORT int64_t fxq_panel_bytes(const weights *w) { return panel_bytes(w); }
 
 /* Fills `panels` panels at w->data from dense arrays of whole panels: unsigned codes as
- * [column][input], and group headers as [panel][group][byte]. */
+ * [column][input], and each panel's headers in the order of its stream. */
 EXPORT void fxq_pack(const weights *w, int64_t panels, const uint8_t *codes, const char *headers) {
-    char *out = w->data;
     for (int64_t panel = 0; panel < panels; panel++, codes += PANEL * w->depth) {
-        for (int64_t k = 0; k < w->depth; k += chunk_depth(w->codes)) {
-            if (k % w->group == 0) {
-                memcpy(out, headers, header_bytes(w));
-                out += header_bytes(w);
-                headers += header_bytes(w);
-            }
+        cursor at = panel_start(w, w->data + panel * panel_bytes(w));
+        for (int64_t k = 0; k < w->depth; k += CHUNK, at.chunk += chunk_bytes(w->codes)) {
+            char *before = (char *)at.chunk;
+            enter(w, &at, k);
+            memcpy(before, headers, at.chunk - before);
+            headers += at.chunk - before;
+            memset((char *)at.chunk, 0, chunk_bytes(w->codes));
             for (int column = 0; column < PANEL; column++)
-                pack_chunk(out + 4 * column, codes + column * w->depth + k, w->depth - k, w->codes);
-            out += chunk_bytes(w->codes);
+                pack_chunk((char *)at.chunk, column, codes + column * w->depth + k, w->depth - k, w->codes);
         }
     }
 }
@@ -41,30 +43,28 @@ EXPORT void fxq_pack(const weights *w, int64_t panels, const uint8_t *codes, con
 /* The codes that fxq_pack was given, as [column][input]. */
 EXPORT void fxq_unpack(const weights *w, int64_t panels, uint8_t *codes) {
     const int64_t kind = stored_bits(w->codes) == 4 ? CODES_4 : w->codes; /* the codes, and not their levels */
-    const char *in = w->data;
     for (int64_t panel = 0; panel < panels; panel++, codes += PANEL * w->depth) {
-        for (int64_t k = 0; k < w->depth; k += chunk_depth(kind), in += chunk_bytes(kind)) {
-            if (k % w->group == 0)
-                in += header_bytes(w);
-            for (int64_t at = k; at < MIN(k + chunk_depth(kind), w->depth); at += 4) {
-                const int quad = (at - k) / 4;
-                const vu quads[2] = {unpack_quad(in, quad, 0, kind), unpack_quad(in, quad, 1, kind)};
+        cursor at = panel_start(w, w->data + panel * panel_bytes(w));
+        for (int64_t k = 0; k < w->depth; k += CHUNK, at.chunk += chunk_bytes(kind)) {
+            enter(w, &at, k);
+            for (int64_t i = k; i < MIN(k + CHUNK, w->depth); i += 4) {
+                const int quad = (i - k) / 4;
+                const vu quads[2] = {unpack_quad(at.chunk, quad, 0, kind), unpack_quad(at.chunk, quad, 1, kind)};
                 for (int column = 0; column < PANEL; column++)
-                    memcpy(codes + column * w->depth + at, (char *)quads + 4 * column, MIN(4, w->depth - at));
+                    memcpy(codes + column * w->depth + i, (char *)quads + 4 * column, MIN(4, w->depth - i));
             }
         }
     }
 }
 
-INLINE void decode_chunk(const weights *w, const char *header, const char *chunk, float *out,
-                         const int64_t codes) {
+INLINE void decode_chunk(const weights *w, cursor at, float *out, const int64_t codes) {
     for (int line = 0; line < chunk_bytes(codes); line += 64)
-        __builtin_prefetch(chunk + PREFETCH_BYTES + line);
-    for (int half = 0; half < 2; half++) {
-        vf scales = load_scales(w, header, half), shifts = load_shifts(w, header, half, scales);
+        __builtin_prefetch(at.chunk + PREFETCH_BYTES + line);
+    UNROLL for (int half = 0; half < 2; half++) {
+        vf scales = load_scales(w, at, half), shifts = load_shifts(w, at, half, scales);
         int32_t center = w->center;
-        UNROLL for (int quad = 0; quad < chunk_depth(codes) / 4; quad++) {
-            vu bytes = unpack_quad(chunk, quad, half, codes);
+        UNROLL for (int quad = 0; quad < CHUNK / 4; quad++) {
+            vu bytes = unpack_quad(at.chunk, quad, half, codes);
             UNROLL for (int i = 0; i < 4; i++) {
                 vu code = bytes >> 8 * i;
                 vf level = codes >= CODES_E4M3 ? decode_fp8(code, codes == CODES_E4M3 ? 3 : 2)
@@ -75,19 +75,22 @@ INLINE void decode_chunk(const weights *w, const char *header, const char *chunk
     }
 }
 
+static cursor seek(const weights *w, int64_t panel, int64_t k) {
+    const char *first = w->data + panel * panel_bytes(w);
+    const int64_t group = k - k % w->group, outer = w->outer_group ? k - k % w->outer_group : -1;
+    cursor at = {first + bytes_before(w, group), first, first + bytes_before(w, MAX(outer, 0)), group, outer};
+    if (outer != group)
+        at.outer_end += w->outer_group;
+    enter(w, &at, group);
+    at.chunk += code_bytes(w, k - group);
+    return at;
+}
+
 INLINE void decode_chunks(const weights *w, int64_t panel, int64_t start, float *out, const int64_t codes) {
-    int64_t stop = MIN(start + SLAB, w->depth), group = start / w->group;
-    int64_t group_bytes = header_bytes(w) + code_bytes(w, w->group);
-    const char *header = w->data + panel * panel_bytes(w) + group * group_bytes;
-    for (int64_t k = start, offset = start - group * w->group; k < stop;) {
-        const char *chunk = header + header_bytes(w) + code_bytes(w, offset);
-        decode_chunk(w, header, chunk, out + (k - start) * PANEL, codes);
-        k += chunk_depth(codes);
-        offset += chunk_depth(codes);
-        if (offset == w->group) {
-            header += group_bytes;
-            offset = 0;
-        }
+    cursor at = seek(w, panel, start);
+    for (int64_t k = start; k < MIN(start + SLAB, w->depth); k += CHUNK, at.chunk += chunk_bytes(codes)) {
+        enter(w, &at, k);
+        decode_chunk(w, at, out + (k - start) * PANEL, codes);
     }
 }
 
@@ -104,6 +107,10 @@ void decode_slab(const weights *shared, int64_t panel, int64_t start, float *out
         return decode_chunks(&w, panel, start, out, CODES_FP4);
     case CODES_IQ4:
         return decode_chunks(&w, panel, start, out, CODES_IQ4);
+    case CODES_5:
+        return decode_chunks(&w, panel, start, out, CODES_5);
+    case CODES_6:
+        return decode_chunks(&w, panel, start, out, CODES_6);
     case CODES_E4M3:
         return decode_chunks(&w, panel, start, out, CODES_E4M3);
     case CODES_E5M2:
