@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -21,7 +20,6 @@ import torch
 import zoo
 
 import fxquant as fq
-from fxquant.numerics import recurrences
 
 PREPARED = ["qwen3_5_text", "qwen3_next", "mamba2", "nemotron_h", "falcon_h1", "lfm2"]
 # One recurrent block of each, as wide as in a model of about a billion parameters.
@@ -55,27 +53,13 @@ def preparing(name: str) -> str:
     return f"| {name} | {cpu_seconds(lambda: fq.prepare(model, 'w4a16')):.1f} |"
 
 
-def share_of_recurrences(model: fq.QuantizedModel, call: Callable[[fq.QuantizedModel], object]) -> float:
-    times, run = [], recurrences._in_chunks
-
-    def timed(*arguments: object) -> object:
-        start = time.process_time()
-        results = run(*arguments)
-        times.append(time.process_time() - start)
-        return results
-
-    with mock.patch.object(recurrences, "_in_chunks", timed):
-        whole = cpu_seconds(lambda: call(model), 1)
-    return sum(times) / whole
-
-
 def running(name: str) -> str:
     model, ids = hybrids.build(name, **RUN[name]), zoo.tokens(1, 256)
     lowered = fq.lower(fq.quantize(model, fq.preset("w4a16", algorithms=[])))
     cells = []
     for call in (lambda m: m(ids), lambda m: m.generate(ids[:, :1], min_new_tokens=32, max_new_tokens=32)):
         theirs, ours = (cpu_seconds(lambda m=m, call=call: call(m), 3) for m in (model, lowered))
-        cells.append(f"{theirs * 1e3:.0f} | {ours * 1e3:.0f} | {share_of_recurrences(lowered, call):.0%}")
+        cells.append(f"{theirs * 1e3:.0f} | {ours * 1e3:.0f}")
     return f"| {name} | {' | '.join(cells)} |"
 
 

@@ -1,8 +1,8 @@
-"""ResNet-50 at w8a8, batch 1: fq.lower against float eager, ONNX Runtime, and torchao's PT2E with Inductor.
+"""ResNet-50 at w8a8, batch 1: fq.lower against float eager, ONNX Runtime and OpenVINO.
 
-    python benchmarks/speed_cnn.py DATA
+    python benchmarks/speed_cnn.py DATA [--inductor]
 
-Inductor takes a few minutes the first time, and then uses its cache.
+torchao's PT2E with Inductor takes a few minutes the first time, and then uses its cache.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import speed_common as common
 import speed_onnxruntime
+import speed_openvino
 import torch
 import transformers
 import yardstick
@@ -42,6 +43,7 @@ def pt2e_inductor(model: nn.Module, x: Tensor, images: Tensor) -> Callable[[], o
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("data", type=Path, help="the data folder that yardstick.py describes")
+    parser.add_argument("--inductor", action="store_true", help="time torchao's PT2E too")
     options = parser.parse_args()
     common.start(options)
     model = transformers.AutoModelForImageClassification.from_pretrained(yardstick.CNN)
@@ -55,8 +57,12 @@ def main() -> None:
         "ONNX Runtime, static QDQ": speed_onnxruntime.contender(
             model, [x], options.work / "cnn.onnx", options.threads, images[:4]
         ),
-        "torchao PT2E with Inductor": pt2e_inductor(model, x, images[:2]),
+        "OpenVINO, static int8": speed_openvino.contender(
+            model, [(one,) for one in images[:4].split(1)], options.threads
+        ),
     }
+    if options.inductor:
+        calls["torchao PT2E with Inductor"] = pt2e_inductor(model, x, images[:2])
     times = common.interleave({name: common.timed(call, 9) for name, call in calls.items()}, options.rounds)
     common.row(["Runtime", "ms", "Speed-up of fq.lower"], header=True)
     for name in calls:

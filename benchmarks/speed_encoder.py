@@ -1,5 +1,5 @@
 """DistilBERT at w8a8-dynamic, batch 1 and 128 tokens: fq.lower and the torch.compile backend against float
-eager, Inductor and ONNX Runtime, and the lowered model's agreement with float on SST-2.
+eager, Inductor, ONNX Runtime and OpenVINO, and the lowered model's agreement with float on SST-2.
 
     python benchmarks/speed_encoder.py DATA
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import speed_common as common
 import speed_onnxruntime
+import speed_openvino
 import torch
 import transformers
 import yardstick
@@ -55,6 +56,9 @@ def main() -> None:
         "float Inductor": lambda: inductor(**inputs),
         "ONNX Runtime, dynamic int8": speed_onnxruntime.contender(
             model, list(inputs.values()), options.work / "encoder.onnx", options.threads
+        ),
+        "OpenVINO, static int8": speed_openvino.contender(
+            model, [tuple(inputs.values())], options.threads, is_transformer=True
         ),
     }
     times = common.interleave({name: common.timed(call, 7) for name, call in calls.items()}, options.rounds)

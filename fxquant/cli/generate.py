@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mimetypes
 import os
+import re
 from collections.abc import Sequence
 
 import click
@@ -20,6 +21,7 @@ from fxquant.models import hugging_face
 from fxquant.models.towers import Medium
 
 _MODALITIES: dict[Medium, Modality] = {"image": "images", "audio": "sound"}
+_USUAL_TOKENS = 128
 _NOUNS = {"image": "an image", "audio": "a recording"}
 
 
@@ -33,7 +35,11 @@ _NOUNS = {"image": "an image", "audio": "a recording"}
 @click.option(
     "--audio", multiple=True, metavar="FILE", help="A recording to play with the prompt. May be repeated."
 )
-@click.option("--max-new-tokens", default=128, type=click.IntRange(1, 2**20))
+@click.option(
+    "--max-new-tokens",
+    type=click.IntRange(1, 2**20),
+    help=f"[default: {_USUAL_TOKENS}, and an unfinished answer ends at a whole word]",
+)
 @click.option(
     "--temperature", default=0.0, type=click.FloatRange(0), help="0 always takes the likeliest token."
 )
@@ -54,7 +60,7 @@ def generate(
     prompt: str | None,
     image: tuple[str, ...],
     audio: tuple[str, ...],
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     temperature: float,
     beams: int,
     language: str | None,
@@ -92,12 +98,19 @@ def generate(
         settings[name] = value
     samples = _samples(named, given, {"image": [*image], "audio": [*audio]})
     predict = Predictor(
-        named.runnable(on_kernels=lower), named.preprocessor, max_new_tokens, settings, as_chat=chat
+        named.runnable(on_kernels=lower),
+        named.preprocessor,
+        max_new_tokens or _USUAL_TOKENS,
+        settings,
+        as_chat=chat,
     )
     torch.manual_seed(seed or 0)
     outputs = []
     for name, sample in samples:
         text = predict(sample)
+        if predict.was_cut and max_new_tokens is None:
+            text = re.sub(r"\s+\w{1,30}$", "", text)  # a longer run is a script without spaces
+            click.echo("The model had more to say. --max-new-tokens lets it go on.", err=True)
         outputs.append({"input": name or None, "text": text})
         results.show(f"{name}: {text}" if len(samples) > 1 else text, {"outputs": outputs})
 

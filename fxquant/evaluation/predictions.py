@@ -37,6 +37,7 @@ class Predictor:
     ) -> None:
         self.model, self.preprocessor, self.traits = model, preprocessor, preprocessor.traits
         self.max_new_tokens, self.settings, self.as_chat = max_new_tokens, settings, as_chat
+        self.was_cut = False  # whether the last continuation stopped at its limit, and not by itself
 
     def __call__(self, sample: str | Chat | Image | Sound) -> str:
         """The text that the model writes or hears, or a classifier's likeliest labels."""
@@ -67,6 +68,9 @@ class Predictor:
             raise InputError(f"The prompt has {length} tokens, which fills the model's context. Shorten it.")
         pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id
         output = self.model.generate(**prompt, pad_token_id=pad, max_new_tokens=room, **self.settings)
+        ends = self.model.generation_config.eos_token_id
+        ends = ends if isinstance(ends, list) else [ends]
+        self.was_cut = output.shape[1] == length + room and output[0, -1].item() not in ends
         return tokenizer.decode(output[0, 0 if with_prompt else length :], skip_special_tokens=True)
 
     def _result(self, batch: Inputs) -> str:

@@ -83,6 +83,15 @@ def compile_library(compiler: list[str], flags: list[str], output: Path, jobs: i
     )  # the slowest first
     objects = {source: output.with_name(f"{source.stem}.o") for source in sources}
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(lambda source: run(*COMMON_FLAGS, *flags, "-c", source, "-o", objects[source]), objects))
+        list(
+            pool.map(lambda source: run(*COMMON_FLAGS, *flags, "-c", source, "-o", objects[source]), objects)
+        )
     # Given the instruction set, a cross compiler would build its C library again for each one.
-    run(*(flag for flag in flags if not flag.startswith("-m")), "-shared", *objects.values(), "-o", output, *math)
+    run(
+        *(flag for flag in flags if not flag.startswith("-m")),
+        "-shared",
+        *objects.values(),
+        "-o",
+        output,
+        *math,
+    )

@@ -117,7 +117,12 @@ def library(request, monkeypatch):
     if request.param in (*EMULATED, "replayed"):
         process = request.getfixturevalue("emulator")(request.param)
         return emulated_library(process, "portable" if request.param in EMULATED else REPLAY[0], monkeypatch)
-    return local_library(request.param)
+    try:
+        return local_library(request.param)
+    except build.BuildError as error:
+        if request.param != "amx":  # a sandbox may withhold its tiles
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture

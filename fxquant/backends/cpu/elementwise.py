@@ -26,7 +26,7 @@ from fxquant.ir.layers import bias_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import axis_sizes, dtype_of, infer_node, is_tensor, rank_of, samples_of, shape_of
-from fxquant.kernels.elementwise import Concatenate, Curve, Map, Repeat, copy
+from fxquant.kernels.elementwise import ELEMENT_TYPES, Concatenate, Curve, Map, Repeat, copy
 from fxquant.kernels.experts import Reduce
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
@@ -111,7 +111,10 @@ def select(program: Program) -> None:
 
 
 def _view(program: Program, node: fx.Node) -> Choice:
-    is_plain = not node.kwargs and operator_of(uncast(node.args[0])) is not None
+    # No step copies a router's indices, which a reshape might have to.
+    is_plain = (
+        not node.kwargs and operator_of(uncast(node.args[0])) and dtype_of(node.args[0]) in ELEMENT_TYPES
+    )
     return (Relabel(node.target.__name__), *node.args) if is_plain else None  # type: ignore[union-attr]
 
 

@@ -11,7 +11,14 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats, uncast
-from fxquant.backends.cpu.nodes import index_of, insert_native, make_native, make_result, native_nodes, operator_of
+from fxquant.backends.cpu.nodes import (
+    index_of,
+    insert_native,
+    make_native,
+    make_result,
+    native_nodes,
+    operator_of,
+)
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Program, argument

@@ -73,7 +73,8 @@ class _NativeDecoder:
             self.logits_at = index_of(program.results[0].args[0])
             # For each replaced state, its place among the call's arguments and among its results.
             self.updates = [
-                (sources.index(_passed_on(nodes.past)), index_of(nodes.present)) for nodes in _replaced(program)
+                (sources.index(_passed_on(nodes.past)), index_of(nodes.present))
+                for nodes in _replaced(program)
             ]
 
 

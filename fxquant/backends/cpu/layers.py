@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats
-from fxquant.backends.cpu.nodes import Evaluate, make_native, operator_of, pair
+from fxquant.backends.cpu.nodes import make_native, operator_of, pair
 from fxquant.backends.lowering import codes_name, constant_of, record, rounded_input
 from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, quantized_weight, weight_of
@@ -17,7 +17,7 @@ from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
 from fxquant.ir.types import dtype_of, infer_node, rank_of, shape_of
 from fxquant.kernels.build import Library
-from fxquant.kernels.experts import Experts, ExpertStack
+from fxquant.kernels.experts import Experts, ExpertStack, Route
 from fxquant.kernels.image import Convolution, Pool, Window
 from fxquant.kernels.layout import C
 from fxquant.kernels.linear import Epilogue, Gather, Linear, Lookup, integer_block, internal_rounder
@@ -55,7 +55,7 @@ def select(program: Program, library: Library, matrices: Matrices, *, round_acti
 
 
 def dense_indices(program: Program, place: fx.Node, indices: fx.Node) -> fx.Node:
-    if isinstance(operator_of(indices), Evaluate):  # a kernel wrote them
+    if operator_of(indices) and isinstance(operator_of(indices.args[0]), Route):
         return indices
     if dtype_of(indices) is not torch.int64:
         indices = program.insert_before(place, aten.to.dtype, indices, torch.int64)

@@ -80,8 +80,8 @@ INLINE void add_block(const unpacked_block *block, vi (*sums)[2], const block_in
         const block_info row = info[r];
         UNROLL for (int h = 0; h < 2; h++) {
             float *to = out + r * PANEL + h * LANES;
-            const vf total = to_float(sums[r][h] + row.start) * (scales[h] * row.scale) + load(to);
-            store(to, shifted ? total + shifts[h] * row.total : total);
+            const vf total = multiply_add(to_float(sums[r][h] + row.start), scales[h] * row.scale, load(to));
+            store(to, shifted ? multiply_add(shifts[h], splat(row.total), total) : total);
         }
     }
 }

@@ -100,8 +100,8 @@ INLINE void multiply_tile(const wide_block *wide, int64_t depth, int64_t block, 
         UNROLL for (int r = 0; r < rows; r++) {
             UNROLL for (int h = 0; h < 2; h++) {
                 float *to = out + r * PANEL + h * LANES;
-                vf total = to_float((vi)sums[r][h]) * (wide->scales[h] * info[r].scale) + load(to);
-                store(to, total + wide->shifts[h] * info[r].total);
+                vf total = multiply_add(to_float((vi)sums[r][h]), wide->scales[h] * info[r].scale, load(to));
+                store(to, multiply_add(wide->shifts[h], splat(info[r].total), total));
             }
         }
         wide = (const wide_block *)stop;

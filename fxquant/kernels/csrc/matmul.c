@@ -75,10 +75,9 @@ INLINE void add_block(const weights *w, cursor at, vi sums[TILE_ROWS][2], const 
         vf shifts = shifted ? load_shifts(w, at, h, scales) : splat(0);
         UNROLL for (int r = 0; r < rows; r++) {
             float *to = out + r * PANEL + h * LANES;
-            vf total = to_float(row_sum(sums, r, h, rows, codes)) * (scales * info[r].scale);
-            /* Adding zero leaves the compiler no choice of which product to fuse, so all tiles agree. */
-            total = !fresh ? total + load(to) : shifted ? total + 0.0f : total;
-            store(to, shifted ? total + shifts * info[r].total : total);
+            const vf sum = to_float(row_sum(sums, r, h, rows, codes));
+            const vf total = multiply_add(sum, scales * info[r].scale, fresh ? splat(0) : load(to));
+            store(to, shifted ? multiply_add(shifts, splat(info[r].total), total) : total);
         }
     }
 }

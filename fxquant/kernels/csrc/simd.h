@@ -5,6 +5,7 @@
  *   load_half, store_half   float16 <-> float
  *   load_bytes, load_signed_bytes, store_bytes   one byte <-> one lane
  *   minimum, maximum        these return the second argument when either is NaN
+ *   multiply_add            a * b + c, fused wherever it can be, so that every tile rounds alike
  *   sum_lanes, sum_lanes4   horizontal sums of one vector and of four
  *   sum_ints, max_lanes     the other horizontal reductions
  *   look_up                 each byte replaced by an entry of a 16-byte table

@@ -8,6 +8,7 @@ INLINE vf load_half(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p));
 INLINE void store_half(void *p, vf x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
 INLINE vi load_bytes(const void *p) { return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64(p)); }
 INLINE vi load_signed_bytes(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf minimum(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 

@@ -9,6 +9,7 @@ INLINE void store_half(void *p, vf x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x
 INLINE vi load_bytes(const void *p) { return (vi)_mm512_cvtepu8_epi32(_mm_loadu_si128(p)); }
 INLINE vi load_signed_bytes(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
 INLINE void store_bytes(void *p, vi x) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf minimum(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE vf maximum(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE float sum_lanes(vf x) { return _mm512_reduce_add_ps(x); }

@@ -5,6 +5,7 @@
 
 typedef uint8_t vb __attribute__((vector_size(LANES)));
 
+INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf minimum(vf a, vf b) { return choose(a < b, a, b); }
 INLINE vf maximum(vf a, vf b) { return choose(a > b, a, b); }
 
