@@ -1,4 +1,5 @@
 import errno
+import importlib
 import json
 import os
 import re
@@ -32,6 +33,13 @@ def folder(tmp_path_factory):
 def run(folder, monkeypatch):
     monkeypatch.chdir(folder)
     return run_command
+
+
+def test_an_unfinished_answer_ends_at_a_whole_word_and_says_so(run, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("fxquant.cli.generate"), "_USUAL_TOKENS", 4)
+    *words, _ = run("generate model w5 --max-new-tokens 4 --no-lower").split()
+    output = run("generate model w5 --no-lower")
+    assert "more to say" in output and output.splitlines()[-1].split() == words
 
 
 def test_quantize_generate_inspect_and_eval(run, folder):

@@ -21,7 +21,8 @@ static inline void model_configure(const uint8_t *shapes) {
         assert(!shapes[i] || (i >= 16 && i < 32) || (i >= 48 && i < 56));
     for (int i = 0; i < 8; i++) {
         model_tile *tile = &model_tiles[i];
-        *tile = (model_tile){.rows = shapes[48 + i], .row_bytes = shapes[16 + 2 * i] | shapes[17 + 2 * i] << 8};
+        *tile =
+            (model_tile){.rows = shapes[48 + i], .row_bytes = shapes[16 + 2 * i] | shapes[17 + 2 * i] << 8};
         assert(tile->rows <= 16 && tile->row_bytes <= 64 && !tile->rows == !tile->row_bytes);
     }
 }

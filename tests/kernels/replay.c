@@ -33,7 +33,7 @@ int main(void) {
             slots[i + 1] = (int64_t)receive(sizes[i]);
         int64_t *words = receive(8 * length), scratch_bytes = fxq_scratch_bytes(words, length);
         int16_t *sources = receive(2 * length);
-        char *scratch = malloc(scratch_bytes);
+        char *room = malloc(scratch_bytes + 64), *scratch = room + -(uintptr_t)room % 64;
         int64_t status = fxq_run(words, sources, length, slots, scratch, scratch_bytes, 1, NULL);
         fwrite(&status, 8, 1, stdout);
         for (int i = 0; i < count; i++) {
@@ -41,6 +41,6 @@ int main(void) {
             free((void *)slots[i + 1]);
         }
         fflush(stdout);
-        free(header), free(sizes), free(words), free(sources), free(scratch);
+        free(header), free(sizes), free(words), free(sources), free(room);
     }
 }

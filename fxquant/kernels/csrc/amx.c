@@ -75,7 +75,8 @@ INLINE void sum_block(const unpacked_block *block, const int8_t *inputs, int64_t
 
 INLINE void add_block(const unpacked_block *block, vi (*sums)[2], const block_info *info, int64_t rows,
                       float *out, const bool shifted) {
-    const vf scales[2] = {block->scales[0], block->scales[1]}, shifts[2] = {block->shifts[0], block->shifts[1]};
+    const vf scales[2] = {block->scales[0], block->scales[1]},
+             shifts[2] = {block->shifts[0], block->shifts[1]};
     for (int64_t r = 0; r < rows; r++) {
         const block_info row = info[r];
         UNROLL for (int h = 0; h < 2; h++) {
@@ -100,7 +101,8 @@ void multiply_unpacked(const weights *w, int64_t panel, int64_t block, const unp
     for (int64_t i = 0; i <= blocks; i++) {
         const int64_t length = i < blocks ? MIN(block, depth - i * block) : 0;
         if (length)
-            sum_block(unpacked, codes + i * block, inputs->stride, length, step, count > HALF_ROWS, exact[i % 2]);
+            sum_block(unpacked, codes + i * block, inputs->stride, length, step, count > HALF_ROWS,
+                      exact[i % 2]);
         if (i) {
             const block_info *info = inputs->blocks + (i - 1) * inputs->rows + first;
             prefetch_streams((read_ahead){w->data + (panel + 1) * size, 0, 1}, (i - 1) * share, i * share);

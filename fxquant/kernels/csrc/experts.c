@@ -75,6 +75,8 @@ static void experts_task(const void *step, int phase, int64_t task, worker *self
     }
 }
 
-static int64_t experts_scratch(const void *step) { return linear_scratch(&((const experts_step *)step)->layer); }
+static int64_t experts_scratch(const void *step) {
+    return linear_scratch(&((const experts_step *)step)->layer);
+}
 
 const kernel EXPERTS_KERNEL = {sizeof(experts_step), 1, experts_tasks, experts_task, experts_scratch, NULL};

@@ -100,8 +100,8 @@ int64_t linear_scratch(const void *step);
 
 /* matmul.c: both write sums as [row][PANEL]. Several panels take fewer than TILE_ROWS rows, and their sums
  * are TILE_ROWS rows apart. */
-void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs, int64_t first,
-                    int64_t count, float *sums);
+void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs,
+                    int64_t first, int64_t count, float *sums);
 void multiply_floats(const float *left, int64_t row_stride, int64_t depth_stride, int64_t rows,
                      const float *right, int64_t depth, float *sums, bool accumulate);
 

@@ -55,9 +55,11 @@ INLINE void multiply_squares(vi sums[TILE_ROWS][2], const char *chunk, const int
     UNROLL for (int r = 0; r < rows; r += 2) swap_corners(&x[r], &x[r + 1]);
     UNROLL for (int i = 0; i < 4; i++) {
         const int eight = i / 2, h = i % 2;
-        const vu first = unpack_quad(chunk, 2 * eight, h, codes), second = unpack_quad(chunk, 2 * eight + 1, h, codes);
+        const vu first = unpack_quad(chunk, 2 * eight, h, codes),
+                 second = unpack_quad(chunk, 2 * eight + 1, h, codes);
         UNROLL for (int r = 0; r < rows; r++) {
-            sums[r][h] = square_add(sums[r][h], first, second, r % 2, x[r / 2 * 2 + eight], level_bits(codes));
+            sums[r][h] =
+                square_add(sums[r][h], first, second, r % 2, x[r / 2 * 2 + eight], level_bits(codes));
         }
     }
 }
@@ -68,8 +70,8 @@ INLINE vi row_sum(vi sums[TILE_ROWS][2], int r, int h, const int rows, const int
     return sums[0][h] + (sums[1][h] >> (keeps_high_nibbles(rows, codes) ? 4 : 0));
 }
 
-INLINE void add_block(const weights *w, cursor at, vi sums[TILE_ROWS][2], const block_info *info,
-                      float *out, const int rows, const int64_t codes, const bool shifted, const bool fresh) {
+INLINE void add_block(const weights *w, cursor at, vi sums[TILE_ROWS][2], const block_info *info, float *out,
+                      const int rows, const int64_t codes, const bool shifted, const bool fresh) {
     UNROLL for (int h = 0; h < 2; h++) {
         vf scales = load_scales(w, at, h);
         vf shifts = shifted ? load_shifts(w, at, h, scales) : splat(0);
@@ -161,8 +163,9 @@ INLINE void multiply_tile(const weights *w, read_ahead streams, int64_t block, c
 
 /* One row and all the streams, as in decoding. Each block has `fixed` inputs, unless that is zero. A missing
  * stream repeats the last one. */
-INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
-                         float *out, const int64_t codes, const int64_t fixed, const bool shifted) {
+INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in,
+                         int64_t row, float *out, const int64_t codes, const int64_t fixed,
+                         const bool shifted) {
     const int8_t *inputs = in->codes + row * in->stride;
     const int64_t depth = padded_depth(w), ahead = STREAM_PREFETCH_BYTES;
     const block_info *info = in->blocks + row;
@@ -189,8 +192,8 @@ INLINE void multiply_row(const weights *w, read_ahead streams, int64_t block, co
     }
 }
 
-INLINE void dispatch_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in, int64_t row,
-                         float *out, const int64_t codes) {
+INLINE void dispatch_row(const weights *w, read_ahead streams, int64_t block, const coded_rows *in,
+                         int64_t row, float *out, const int64_t codes) {
     /* The size of GGUF's groups for these codes. */
     const int64_t usual = codes == CODES_2 || codes == CODES_3 || codes == CODES_6 ? 16 : 32;
     const bool is_usual = block == usual && padded_depth(w) % usual == 0;
@@ -246,8 +249,8 @@ MULTIPLIER(multiply_6, CODES_6)
 MULTIPLIER(multiply_7, CODES_7)
 MULTIPLIER(multiply_8, CODES_8)
 
-void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs, int64_t first,
-                    int64_t count, float *sums) {
+void multiply_codes(const weights *w, panel_set panels, int64_t block, const coded_rows *inputs,
+                    int64_t first, int64_t count, float *sums) {
     static __typeof__(multiply_codes) *const by_codes[] = {
         [CODES_2] = multiply_2,     [CODES_3] = multiply_3, [CODES_4] = multiply_4,
         [CODES_FP4] = multiply_fp4, [CODES_7] = multiply_7, [CODES_8] = multiply_8,

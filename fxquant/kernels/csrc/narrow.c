@@ -49,7 +49,8 @@ INLINE void multiply_tile(const unpacked_block *unpacked, int64_t depth, int64_t
             const block_info row = info[r];
             UNROLL for (int h = 0; h < 2; h++) {
                 float *to = out + r * PANEL + h * LANES;
-                const vi sum = widen_sums(narrow[r][h]) + (f.is_one_run ? splat_int(row.start) : sums[2 * r + h]);
+                const vi sum =
+                    widen_sums(narrow[r][h]) + (f.is_one_run ? splat_int(row.start) : sums[2 * r + h]);
                 const vf total = multiply_add(to_float(sum), unpacked->scales[h] * row.scale, load(to));
                 store(to, f.shifted ? multiply_add(unpacked->shifts[h], splat(row.total), total) : total);
             }

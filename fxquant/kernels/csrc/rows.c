@@ -276,7 +276,8 @@ const float *float_row(const linear_step *s, int64_t index, float *room) {
                      index % bytes.output[1], (int8_t *)room, 0, 0);
         return room;
     }
-    const float *in = (const float *)s->input.data + (s->picks ? s->picks[index] : index) * s->input.strides[0];
+    const float *in =
+        (const float *)s->input.data + (s->picks ? s->picks[index] : index) * s->input.strides[0];
     if (!(p->norm || p->weight || p->bias || p->hadamard || p->late_weight))
         return in;
     transform_row(p, in, room, s->weight.depth);

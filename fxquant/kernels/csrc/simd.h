@@ -98,7 +98,8 @@ INLINE vi splat_quad(const int8_t *p) {
 #endif
 #ifndef SQUARE_PRODUCTS
 #define SQUARE_PRODUCTS 0
-#define square_add(sums, first, second, pair, inputs, bits) ((void)(first), (void)(second), (void)(inputs), sums)
+#define square_add(sums, first, second, pair, inputs, bits)                                                  \
+    ((void)(first), (void)(second), (void)(inputs), sums)
 #define swap_corners(a, b) ((void)(a), (void)(b))
 #endif
 #ifndef FXQ_AMX

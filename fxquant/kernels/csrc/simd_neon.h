@@ -8,7 +8,9 @@
 
 INLINE vf load_half(const void *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE void store_half(void *p, vf x) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x))); }
-INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vf multiply_add(vf a, vf b, vf c) {
+    return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 INLINE vf minimum(vf a, vf b) { return choose(a < b, a, b); }
 INLINE vf maximum(vf a, vf b) { return choose(a > b, a, b); }
 INLINE float sum_lanes(vf x) { return vaddvq_f32((float32x4_t)x); }

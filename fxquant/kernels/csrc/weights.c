@@ -42,14 +42,16 @@ EXPORT void fxq_pack(const weights *w, int64_t panels, const uint8_t *codes, con
 
 /* The codes that fxq_pack was given, as [column][input]. */
 EXPORT void fxq_unpack(const weights *w, int64_t panels, uint8_t *codes) {
-    const int64_t kind = stored_bits(w->codes) == 4 ? CODES_4 : w->codes; /* the codes, and not their levels */
+    const int64_t kind =
+        stored_bits(w->codes) == 4 ? CODES_4 : w->codes; /* the codes, and not their levels */
     for (int64_t panel = 0; panel < panels; panel++, codes += PANEL * w->depth) {
         cursor at = panel_start(w, w->data + panel * panel_bytes(w));
         for (int64_t k = 0; k < w->depth; k += CHUNK, at.chunk += chunk_bytes(kind)) {
             enter(w, &at, k);
             for (int64_t i = k; i < MIN(k + CHUNK, w->depth); i += 4) {
                 const int quad = (i - k) / 4;
-                const vu quads[2] = {unpack_quad(at.chunk, quad, 0, kind), unpack_quad(at.chunk, quad, 1, kind)};
+                const vu quads[2] = {unpack_quad(at.chunk, quad, 0, kind),
+                                     unpack_quad(at.chunk, quad, 1, kind)};
                 for (int column = 0; column < PANEL; column++)
                     memcpy(codes + column * w->depth + i, (char *)quads + 4 * column, MIN(4, w->depth - i));
             }

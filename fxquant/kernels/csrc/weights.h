@@ -55,7 +55,8 @@ INLINE int64_t bytes_before(const weights *w, int64_t k) {
 }
 
 INLINE int64_t panel_bytes(const weights *w) {
-    return w->codes == CODES_F32 ? w->depth * PANEL * (int64_t)sizeof(float) : bytes_before(w, padded_depth(w));
+    return w->codes == CODES_F32 ? w->depth * PANEL * (int64_t)sizeof(float)
+                                 : bytes_before(w, padded_depth(w));
 }
 
 /* A place in a panel's stream, with the headers that hold there. */
@@ -90,7 +91,8 @@ INLINE cursor beside(cursor at, int64_t bytes) {
 /* E2M1 values, doubled so that they are integers and raised by 12 so that they are unsigned. */
 static const uint8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 /* The levels of Dtype.iq4, raised by 127. */
-static const uint8_t IQ4_LEVELS[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+static const uint8_t IQ4_LEVELS[16] = {0,   23,  44,  62,  78,  92,  105, 117,
+                                       128, 140, 152, 165, 180, 196, 216, 240};
 
 /* One quad of a chunk, a byte to a code, for the first or the second half of the panel. */
 INLINE vu unpack_quad(const char *chunk, int quad, int half, int64_t codes) {
@@ -122,7 +124,8 @@ INLINE vf load_shifts(const weights *w, cursor at, int half, vf scales) {
     case SHIFT_ZERO_POINT:
         return ((float)w->center - to_float(load_bytes(shifts + half * LANES))) * scales;
     case SHIFT_I8:
-        return to_float(load_signed_bytes(shifts + half * LANES)) * load_half(at.outer + (2 + half) * 2 * LANES);
+        return to_float(load_signed_bytes(shifts + half * LANES)) *
+               load_half(at.outer + (2 + half) * 2 * LANES);
     case SHIFT_F16:
         return load_half(shifts + half * 2 * LANES);
     case SHIFT_F32:
