@@ -310,6 +310,11 @@ def _name_of(weight: object) -> str:
     return str(weight.target)
 
 
+def replaced_states(program: Program) -> list[StateNodes]:
+    """The states that each step replaces, where a KV cache is appended to."""
+    return [nodes for nodes in program.states if nodes.state.axis is None]
+
+
 def attribute_name(name: str) -> str:
     """A name that is safe in generated code, whatever the user's module was called."""
     name = re.sub(r"[^0-9A-Za-z_]", "_", name)

@@ -15,7 +15,7 @@ from fxquant.kernels.layout import C, Fields
 from fxquant.kernels.memory import round_up
 from fxquant.kernels.plan import BoundSchedule, PlanBuilder, Schedule, View, constant
 from fxquant.kernels.rounding import Coding, Rounder
-from fxquant.kernels.weights import CHUNK, PackedMatrix, pack, pad_rows
+from fxquant.kernels.weights import PackedMatrix, pack, pad_rows
 from fxquant.numerics.grid import Grid
 
 # Inputs that share a scale where a weight-only layer rounds its activations to int8.
@@ -136,8 +136,8 @@ def integer_block(matrix: PackedMatrix, rounder: Rounder | None = None) -> int:
     """How many inputs share one integer sum; zero if the product cannot be taken in integers."""
     storage = matrix.storage
     spans = [span for span in (storage.group, rounder and rounder.span) if span and span < storage.depth]
-    block = math.gcd(*spans) or min(round_up(storage.depth, CHUNK), _LONGEST_BLOCK)
-    if not storage.is_integer or block % CHUNK or block > _LONGEST_BLOCK:
+    block = math.gcd(*spans) or min(round_up(storage.depth, C.CHUNK), _LONGEST_BLOCK)
+    if not storage.is_integer or block % C.CHUNK or block > _LONGEST_BLOCK:
         return 0
     if rounder is not None and (
         not rounder.fits_a_byte or (rounder.has_zero_point and rounder.span < storage.depth)

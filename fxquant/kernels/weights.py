@@ -24,7 +24,6 @@ from fxquant.runs.paging import trim_heap
 
 # Codes that are unpacked at a time, which bounds what packing needs beside its result.
 _PIECE_CODES = 1 << 19
-CHUNK = 16  # inputs that are packed together
 _FP8_CODES = {Dtype.fp8_e4m3: C.CODES_E4M3, Dtype.fp8_e5m2: C.CODES_E5M2, Dtype.fp6_e3m2: C.CODES_E4M3}
 _NIBBLE_CODES = {Dtype.fp4: C.CODES_FP4, Dtype.iq4: C.CODES_IQ4}
 _SHIFT_DTYPES = {C.SHIFT_ZERO_POINT: torch.uint8, C.SHIFT_F16: torch.float16, C.SHIFT_F32: torch.float32}
@@ -65,9 +64,9 @@ def choose_storage(weight: QuantizedTensor) -> Storage:
     group = min(grid.group_size, weight.shape[1])
     if group and weight.shape[1] < depth and weight.shape[1] % group:
         raise UnsupportedError(f"its {weight.shape[1]} input channels do not fill groups of {group}")
-    group = group if 0 < group < depth else round_up(depth, 32)
-    if group % CHUNK:
-        raise UnsupportedError(f"the group size {group} is no multiple of {CHUNK}")
+    group = group if 0 < group < depth else round_up(depth, C.CHUNK)
+    if group % C.CHUNK:
+        raise UnsupportedError(f"the group size {group} is no multiple of {C.CHUNK}")
     scale, zero, offset = _affine(grid, weight.params)
     center, shift = int(zero.flatten()[0]) if zero is not None else 0, C.SHIFT_NONE
     if zero is not None and bool((zero != center).any()):
@@ -277,7 +276,7 @@ class PackedMatrix:
     def _measure(self, library: Library, data: Block) -> Fields:
         """The C struct `sensitivity`. It takes a weight's square to be its input's share of its column's."""
         panel, words = library.panel, self._words(data.address)
-        sizes = round_up(self.storage.depth, CHUNK), round_up(self.columns, panel)
+        sizes = round_up(self.storage.depth, C.CHUNK), round_up(self.columns, panel)
         blocks = [Block.of(torch.zeros(size, dtype=torch.float32, device="cpu")) for size in sizes]
         library.native.fxq_sum_squares(words.buffer_info()[0], *(block.address for block in blocks))
         inputs, columns = (block.tensor(torch.float32) for block in blocks)

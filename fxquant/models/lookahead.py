@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Program
+from fxquant.ir.program import Program, replaced_states
 from fxquant.ir.signature import DecoderInputs
 from fxquant.ir.types import axis_sizes, is_tensor, rank_of
 
@@ -57,7 +57,7 @@ class SplitDecoder:
         in_body: Collection[fx.Node] = (),
     ) -> None:
         ids, *others = inputs = DecoderInputs.of(program.placeholders)
-        replaced = [nodes for nodes in program.states if nodes.state.axis is None]
+        replaced = replaced_states(program)
         given = [ids, *cache, *(nodes.past for nodes in replaced)]
         results = [*program.results, *(nodes.present for nodes in replaced)]
         late = set(given)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxquant.analysis.casts import holds_floats, uncast
+from fxquant.backends.cpu.layers import dense_indices
 from fxquant.backends.cpu.nodes import (
     index_of,
     insert_native,
@@ -22,7 +23,7 @@ from fxquant.backends.cpu.nodes import (
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
 from fxquant.ir.program import Program, argument
-from fxquant.ir.types import SAMPLES, dtype_of, infer_node, rank_of, samples_of, shape_of
+from fxquant.ir.types import SAMPLES, dtype_of, rank_of, samples_of, shape_of
 from fxquant.kernels.experts import Experts, Mix, Reduce, Route
 from fxquant.kernels.layout import C
 
@@ -51,7 +52,9 @@ def select(program: Program) -> None:
                 make_native(top, Reduce(C.REDUCE_TOP, count), scores)
                 for part in list(top.users):
                     make_result(part, top, index_of(part))
-    _convert_other_ends(program)
+    for node, _ in native_nodes(program, Experts):
+        if isinstance(given := node.args[1], fx.Node):
+            node.update_arg(1, dense_indices(program, node, given, torch.int32))
     program.prune()
 
 
@@ -98,14 +101,3 @@ def _replace_mix(program: Program, route: fx.Node, unsorted: fx.Node) -> None:
             SAMPLES.set(places, samples_of(unsorted.args[2]))
             make_result(places, route, Route.RESULTS.index("places"))
             make_native(node, Mix(), rows, places, found["weights"])
-
-
-def _convert_other_ends(program: Program) -> None:
-    """Ends that PyTorch computes may have another type or layout than the kernel reads."""
-    for node, _ in native_nodes(program, Experts):
-        ends = node.args[1]
-        if isinstance(ends, fx.Node) and operator_of(ends) is None:
-            narrow = program.insert_before(node, aten.to.dtype, ends, torch.int32)
-            node.update_arg(
-                1, infer_node(program, program.insert_before(node, aten.contiguous.default, narrow))
-            )

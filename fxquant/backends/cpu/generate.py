@@ -19,7 +19,7 @@ from fxquant.backends.cpu.nodes import index_of
 from fxquant.backends.cpu.partition import Partition
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
-from fxquant.ir.program import Program, StateNodes
+from fxquant.ir.program import Program, replaced_states
 from fxquant.ir.signature import DecoderInputs, decoder_sizes
 from fxquant.kernels.cache import KVCache
 from fxquant.models.decoding import DecodingLoop
@@ -74,12 +74,8 @@ class _NativeDecoder:
             # For each replaced state, its place among the call's arguments and among its results.
             self.updates = [
                 (sources.index(_passed_on(nodes.past)), index_of(nodes.present))
-                for nodes in _replaced(program)
+                for nodes in replaced_states(program)
             ]
-
-
-def _replaced(program: Program) -> list[StateNodes]:
-    return [nodes for nodes in program.states if nodes.state.axis is None]
 
 
 def _passed_on(past: fx.Node) -> fx.Node:
@@ -94,7 +90,7 @@ def _only_call(program: Program, root: fx.GraphModule) -> fx.Node | None:
     calls = [node for node in root.graph.nodes if node.op == "call_module" and node.target != OPEN_CACHE]
     if found is None or calls != [found["call"]]:
         return None
-    for nodes in _replaced(program):
+    for nodes in replaced_states(program):
         is_result = match(Op(operator.getitem, calls[0]), nodes.present) is not None
         if not is_result or list(_passed_on(nodes.past).users) != calls:
             return None

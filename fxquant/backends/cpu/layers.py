@@ -54,11 +54,13 @@ def select(program: Program, library: Library, matrices: Matrices, *, round_acti
     program.prune()
 
 
-def dense_indices(program: Program, place: fx.Node, indices: fx.Node) -> fx.Node:
-    if operator_of(indices) and isinstance(operator_of(indices.args[0]), Route):
+def dense_indices(
+    program: Program, place: fx.Node, indices: fx.Node, dtype: torch.dtype = torch.int64
+) -> fx.Node:
+    if dtype_of(indices) is not dtype:
+        indices = program.insert_before(place, aten.to.dtype, indices, dtype)
+    elif operator_of(indices) and isinstance(operator_of(indices.args[0]), Route):
         return indices
-    if dtype_of(indices) is not torch.int64:
-        indices = program.insert_before(place, aten.to.dtype, indices, torch.int64)
     return infer_node(program, program.insert_before(place, aten.contiguous.default, indices))
 
 

@@ -15,7 +15,7 @@ from fxquant.ir import ops
 from fxquant.ir.layers import bias_of, weight_of
 from fxquant.ir.ops import aten
 from fxquant.ir.pattern import Op, match
-from fxquant.ir.program import Program, StateNodes, argument
+from fxquant.ir.program import Program, StateNodes, argument, replaced_states
 from fxquant.ir.types import SAMPLES, axis_sizes, infer_node, rank_of, samples_of, shape_of
 from fxquant.kernels.image import Pool, Window
 from fxquant.kernels.layout import C
@@ -31,7 +31,7 @@ _UNIT = Op(aten.mul.Tensor, "x", _INVERSE_LENGTH, commutes=True)
 
 def select(program: Program) -> None:
     """Runs after the layers are chosen, and before the elementwise operators."""
-    for state in [nodes for nodes in program.states if nodes.state.axis is None]:
+    for state in replaced_states(program):
         _read_batch_from_ids(program, state.past)
         _select_convolution(program, state)
     recurrences = list(program.calls(ops.delta_rule, ops.selective_scan))
@@ -60,19 +60,19 @@ def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _is_tail(node: fx.Node, like: fx.Node) -> bool:
-    """Whether a node takes as many of a sequence's last tokens as `like` has."""
+def _takes_tokens(node: fx.Node, like: fx.Node) -> bool:
+    """Whether a node takes a run of as many of a sequence's tokens as `like` has."""
     if node.target is not aten.slice.Tensor or argument(node, "dim") not in (2, -1):
         return False
-    is_open = argument(node, "end") in (None, torch.iinfo(torch.int64).max)
-    return is_open and argument(node, "step") == 1 and axis_sizes(node, 2) == axis_sizes(like, 2)
+    return argument(node, "step") == 1 and axis_sizes(node, 2) == axis_sizes(like, 2)
+
+
+def _is_tail(node: fx.Node, like: fx.Node) -> bool:
+    return _takes_tokens(node, like) and argument(node, "end") in (None, torch.iinfo(torch.int64).max)
 
 
 def _is_head(node: fx.Node, like: fx.Node) -> bool:
-    if node.target is not aten.slice.Tensor or argument(node, "dim") not in (2, -1):
-        return False
-    is_open = argument(node, "start") in (None, 0)
-    return is_open and argument(node, "step") == 1 and axis_sizes(node, 2) == axis_sizes(like, 2)
+    return _takes_tokens(node, like) and argument(node, "start") in (None, 0)
 
 
 def _depthwise(program: Program, node: fx.Node) -> Pool | None:

@@ -18,7 +18,7 @@ from fxquant.backends.onnx.tidying import tidy
 from fxquant.backends.onnx.translation import Translation, computed_type
 from fxquant.frontends.onnx.loading import STORED_TYPES
 from fxquant.ir.ops import aten
-from fxquant.ir.program import Program, argument
+from fxquant.ir.program import Program, argument, replaced_states
 from fxquant.ir.signature import DecoderInputs, Signature
 from fxquant.ir.types import dtype_of, infer_types, is_tensor, samples_of
 
@@ -156,7 +156,7 @@ def declare_inputs(translation: Translation) -> list[onnx.ValueInfoProto]:
 
 def declare_outputs(translation: Translation, names: list[str]) -> list[onnx.ValueInfoProto]:
     program, outputs = translation.program, []
-    replaced = {nodes.present for nodes in program.states if nodes.state.axis is None}
+    replaced = {nodes.present for nodes in replaced_states(program)}
     for node, name in zip(program.outputs, names, strict=True):
         if isinstance(node, fx.Node):
             value = translation.read(node)

@@ -92,3 +92,10 @@ INLINE vf load_floats(const float *p, int64_t count) {
 INLINE void store_floats(float *p, vf x, int64_t count) {
     store_some((char *)p, TYPE_F32, &(codec){0}, x, count);
 }
+
+INLINE float sum_floats(const float *in, int64_t count) {
+    vf sum = splat(0);
+    for (int64_t k = 0; k < count; k += LANES)
+        sum += load_floats(in + k, count - k);
+    return sum_lanes(sum);
+}

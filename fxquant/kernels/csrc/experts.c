@@ -60,7 +60,9 @@ static int64_t experts_tasks(const void *step, int phase, int threads) {
 static void experts_task(const void *step, int phase, int64_t task, worker *self) {
     (void)phase;
     const experts_step *s = step;
-    const division d = divide(s, self->threads);
+    if (self->loaded < 0)
+        self->cut = divide(s, self->threads);
+    const division d = self->cut;
     const row_block block = find_block(s, task / d.panel_runs, d.block_rows);
     const bool is_bad = picks_badly(s, block);
     self->bad_index |= is_bad;

@@ -5,20 +5,13 @@
 
 INLINE int64_t task_rows(int64_t row_elements) { return MAX(TASK_ELEMENTS / MAX(row_elements, 1), 1); }
 
-static float row_sum(const float *in, int64_t width) {
-    vf sum = splat(0);
-    for (int64_t k = 0; k < width; k += LANES)
-        sum += load_floats(in + k, width - k);
-    return sum_lanes(sum);
-}
-
 static void softmax(const float *in, float *out, int64_t width) {
     float top = -INFINITY;
     for (int64_t k = 0; k < width; k++)
         top = MAX(in[k], top);
     for (int64_t k = 0; k < width; k += LANES)
         store_floats(out + k, exponential(load_floats(in + k, width - k) - top), width - k);
-    const float total = row_sum(out, width);
+    const float total = sum_floats(out, width);
     for (int64_t k = 0; k < width; k += LANES)
         store_floats(out + k, load_floats(out + k, width - k) / total, width - k);
 }
@@ -54,7 +47,7 @@ static void reduce_task(const void *step, int phase, int64_t task, worker *self)
     for (int64_t r = task * rows; r < MIN((task + 1) * rows, s->rows); r++) {
         const float *in = (const float *)s->input.data + r * s->input.strides[0];
         if (s->reduction == REDUCE_SUM)
-            s->output[r] = row_sum(in, s->width);
+            s->output[r] = sum_floats(in, s->width);
         else if (s->reduction == REDUCE_SOFTMAX)
             softmax(in, s->output + r * s->width, s->width);
         else

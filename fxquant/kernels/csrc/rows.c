@@ -3,13 +3,6 @@
 #include "rounding.h"
 #include "weights.h"
 
-static float row_mean(const float *in, int64_t width) {
-    vf sum = splat(0);
-    for (int64_t k = 0; k < width; k += LANES)
-        sum += load_floats(in + k, width - k);
-    return sum_lanes(sum) / width;
-}
-
 static float row_variance(const float *in, int64_t width, float mean) {
     vf sum = splat(0);
     int64_t k = 0;
@@ -75,7 +68,7 @@ static void hadamard(const float *in, float *row, int64_t width, int64_t size) {
 
 void transform_row(const prologue *p, const float *in, float *out, int64_t width) {
     const float *weight = p->weight, *bias = p->bias;
-    float mean = p->norm == NORM_LAYER ? row_mean(in, width) : 0, scale = 1;
+    float mean = p->norm == NORM_LAYER ? sum_floats(in, width) / width : 0, scale = 1;
     if (p->norm != NORM_NONE)
         scale = 1.0f / sqrtf(row_variance(in, width, mean) + (float)p->epsilon);
     if (p->norm == NORM_LAYER && scale == 0) /* the variance overflowed, which PyTorch shows too */

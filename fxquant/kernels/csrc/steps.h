@@ -27,6 +27,7 @@ enum combine { COMBINE_NONE, COMBINE_ADD, COMBINE_MUL, COMBINE_DIV };
 enum reduction { REDUCE_SUM, REDUCE_SOFTMAX, REDUCE_TOP };
 enum pooling { POOL_MAX, POOL_MEAN, POOL_DEPTHWISE };
 enum mask { MASK_NONE, MASK_BOOL, MASK_FLOAT };
+enum packing { CHUNK = 16 }; /* inputs that are packed together */
 enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128 };
 /* Sizes of a sum, in units of its noise. Of normal sums, half are redone at an error of 6%. */
 enum noise_limits { CLEAR_OF_NOISE = 24, NEAR_NOISE = 12, LOST_IN_NOISE = 2 };

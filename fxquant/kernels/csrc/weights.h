@@ -14,7 +14,6 @@
 #include "elements.h"
 
 #define WORD_BYTES (4 * PANEL)
-#define CHUNK 16
 
 INLINE int stored_bits(int64_t codes) {
     if (codes <= CODES_IQ4)
