@@ -203,6 +203,41 @@ def test_many_rows_of_8_bit_codes_sum_exactly(run, weight_grid, depth):
         assert torch.equal(run(layer, x).long(), x.long() @ codes.long().T)
 
 
+@pytest.mark.parametrize("grid", ["int8", "int8 reduce_range=True", "uint8", "uint8 symmetric=False"])
+@pytest.mark.parametrize("element, zero", [("int8", 0), ("uint8", 0), ("uint8", 114), ("uint8", 255)])
+def test_inputs_near_their_zero_point_sum_exactly(run, grid, element, zero):
+    """AVX2 adds these up in 16 bits. Extreme weights overflow that wherever an outlier is missed."""
+    grid, coding = Grid.parse(grid), Coding(Grid.parse(element), 1.0, float(zero))
+    dtype = torch.int8 if grid.lowest else torch.uint8
+    for depth, size in [(64, 1.5), (147, 5), (400, 12), (272, 24), (1030, 3), (96, 45)]:
+        codes = torch.randint(grid.lowest, grid.highest + 1, (70, depth))
+        codes[:3], codes[3:6] = grid.lowest, grid.highest
+        params = QParams(torch.tensor(1.0), None if grid.symmetric else torch.tensor(7, dtype=dtype))
+        weight = QuantizedTensor.from_codes(codes.to(dtype), grid, params)
+        layer = Linear(PackedMatrix.of(weight), input_coding=coding)
+        x = torch.randn(43, depth) * size
+        x[::2].abs_()
+        x += (torch.rand(x.shape) < 0.004) * torch.randint(-255, 256, x.shape)
+        x[1:9] = 0
+        for row, value in enumerate([32, -32, 64, -64, 65, -65, 128, -128], 1):  # just past the limits
+            x[row, : 16 if abs(value) != 65 else 2] = value
+        x = (x.round() + zero).clamp(coding.grid.lowest, coding.grid.highest).to(coding.dtype)
+        together = run(layer, x)
+        assert torch.equal(together, torch.cat([run(layer, rows) for rows in x.split(4)]))
+        assert (together - product(x.double() - zero, weight)).abs().max() <= 2  # an offset is added as a float
+
+
+@pytest.mark.parametrize("grid", ACTIVATION_GRIDS[:3])
+@pytest.mark.parametrize("weight_grid", WEIGHT_GRIDS[11:15])
+def test_rows_with_outliers_give_the_same_bits_alone_and_among_others(run, grid, weight_grid):
+    weight, x = random_weight(weight_grid, 80, 300), torch.randn(37, 300)
+    x[:, 17] = 25 * torch.randn(37).sign()
+    layer = Linear(PackedMatrix.of(weight), rounder=Rounder.dynamic(Grid.parse(grid), 2, 300))
+    together = run(layer, x)
+    assert_close(together, product(fake_quantize_dynamic(x, Grid.parse(grid)), weight))
+    assert torch.equal(together, torch.cat([run(layer, rows) for rows in x.split(5)]))
+
+
 @pytest.mark.parametrize("rows", [2, 25])
 def test_rows_too_long_for_one_integer_sum(run, rows):
     weight = QuantizedTensor.from_float(torch.ones(3, 140_000), Grid.parse("int8"))

@@ -110,6 +110,7 @@ INLINE void finish_codes(const epilogue *e, const strip s[2], const bool regridd
     const char *skip = added ? e->residual.data + s->first * skip_stride + s->column : NULL;
     const float *sums = s->sums;
     for (int64_t r = 0; r < rows; r++) {
+        vi codes[2];
         UNROLL for (int h = 0; h < 2; h++) {
             vf x = load(sums + r * PANEL + h * LANES) * inner.inverse + bias[h];
             if (two_stages) {
@@ -119,9 +120,10 @@ INLINE void finish_codes(const epilogue *e, const strip s[2], const bool regridd
             }
             if (added)
                 x += to_float(load_bytes(skip + r * skip_stride + h * LANES) ^ flip) * skip_ratio;
-            store_bytes(out + r * out_stride + h * LANES,
-                        (vi)(without_nan(clamp(x, late.low, late.high)) + ROUNDER) + zero);
+            x = clamp(x, late.low, late.high);
+            codes[h] = (vi)((regridded ? x : without_nan(x)) + ROUNDER);
         }
+        store_panel_bytes(out + r * out_stride, codes[0], codes[1], zero);
     }
 }
 

@@ -88,6 +88,10 @@ void simulate_rounding(const rounder *round, float *row, int64_t width);
 /* An input row after the prologue, or an image patch: either where it lies, or written to `room`. */
 const float *float_row(const linear_step *s, int64_t index, float *room);
 void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row);
+/* Rows that arrived as codes have only their first scale until this describes their blocks. */
+void sum_blocks(const linear_step *s, int64_t count, const coded_rows *to);
+/* Where the weights take two planes of inputs, turns the rows into those. */
+void split_planes(const linear_step *s, int64_t count, const coded_rows *to);
 
 /* linear.c */
 int64_t most_block_rows(const linear_step *s);

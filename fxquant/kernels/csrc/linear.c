@@ -5,6 +5,7 @@
 #include "crossed.h"
 #include "kernels.h"
 #include "redo.h"
+#include "small_inputs.h"
 #include "unpacked.h"
 #include "weights.h"
 
@@ -16,7 +17,7 @@
 #define TASK_WORK (32 << 10)
 
 static int64_t row_bytes(const linear_step *s) {
-    /* A plane holds whole chunks, and whole vectors, as code_rows splits a row by those. */
+    /* A plane holds whole chunks, and whole vectors, as split_planes splits a row by those. */
     int64_t depth = round_up(s->weight.depth, MAX(32, sizeof(vi)));
     int64_t bytes = depth * (s->block ? input_planes(s->weight.codes) : 4);
     return round_up(bytes, 64) | 64; /* an odd number of cache lines spreads rows over the sets */
@@ -78,6 +79,7 @@ typedef struct {
     wide_block *widened;
     unpacked_block *unpacked;
     coded_rows inputs;
+    small_rows small;
     int64_t bytes;
 } workspace;
 
@@ -88,6 +90,19 @@ static void *carve(char *base, int64_t *used, int64_t bytes) {
 }
 
 INLINE bool may_redo(const linear_step *s) { return s->block && s->round.kind >= ROUND_SYMMETRIC; }
+
+INLINE small_rows lay_out_small(const weights *weight, int64_t rows, char *base, int64_t *used) {
+    const int64_t depth = padded_depth(weight);
+    small_rows small = {.stride = round_up(depth + sizeof(vi), 64) | 64};
+    small.run = carve(base, used, sizeof(int64_t));
+    small.codes = carve(base, used, rows * small.stride);
+    small.starts = carve(base, used, rows * depth / CHUNK * sizeof(uint32_t));
+    small.rows = carve(base, used, (rows + 1) * sizeof(small_row));
+    small.outliers = carve(base, used, most_outliers(weight, rows) * sizeof(outlier));
+    return small;
+}
+
+INLINE bool is_small(const workspace *w) { return w->small.run && *w->small.run; }
 
 INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     workspace w = {.bytes = 0};
@@ -104,12 +119,21 @@ INLINE workspace lay_out(const linear_step *s, int64_t rows, char *base) {
     w.inputs.offsets = carve(base, &w.bytes, rows * sizeof(float));
     w.inputs.noise = carve(base, &w.bytes, rows * sizeof(float));
     w.redone = carve(base, &w.bytes, may_redo(s) ? MIN(rows, STRIP_ROWS) * depth * sizeof(float) : 0);
+    if (may_be_small(s))
+        w.small = lay_out_small(&s->weight, rows, base, &w.bytes);
     return w;
 }
 
 static void load_rows(const linear_step *s, const workspace *w, int64_t first, int64_t rows) {
     if (s->block) {
         code_rows(s, first, rows, &w->inputs, w->row);
+        if (SMALL_INPUTS && may_be_small(s))
+            split_outliers(s, &w->inputs, rows, &w->small);
+        if (!is_small(w) || s->weight.shift != SHIFT_NONE)
+            sum_blocks(s, rows, &w->inputs);
+        if (is_small(w))
+            return;
+        split_planes(s, rows, &w->inputs);
         if (CROSSED_PRODUCTS && is_crossed(s))
             subtract_row_terms(s, &w->inputs, rows);
         return;
@@ -169,7 +193,7 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
                           int64_t rows) {
     if (s->reach.panels)
         __builtin_prefetch(s->reach.panels + 2 * panel);
-    if (CROSSED_PRODUCTS && is_crossed(s))
+    if (CROSSED_PRODUCTS && is_crossed(s) && !is_small(w))
         widen_panel(&s->weight, panel, s->block, w->widened);
     if (UNPACKS && is_unpacked(s))
         unpack_panel(&s->weight, panel, s->block, w->unpacked);
@@ -180,7 +204,9 @@ static void integer_panel(const linear_step *s, const workspace *w, int64_t pane
             prefetch_strip(&s->after.output, first + r, count, column);
             prefetch_strip(&s->after.residual, first + r, count, column);
         }
-        if (CROSSED_PRODUCTS && is_crossed(s))
+        if (SMALL_INPUTS && is_small(w))
+            multiply_small(&s->weight, panel, &w->inputs, &w->small, r, count, w->sums);
+        else if (CROSSED_PRODUCTS && is_crossed(s))
             multiply_crossed(&s->weight, panel, s->block, w->widened, &w->inputs, r, count, w->sums);
         else if (UNPACKS && is_unpacked(s))
             multiply_unpacked(&s->weight, panel, s->block, w->unpacked, &w->inputs, r, count, w->sums);

@@ -15,8 +15,9 @@ INLINE void multiply_run(vi narrow[TILE_ROWS][2], const vu (*quads)[2], const in
         const vu low = (vu)in_order((vi)quads[quad][0]), high = (vu)in_order((vi)quads[quad][1]);
         UNROLL for (int r = 0; r < rows; r++) {
             const vi x = splat_quad(inputs + r * stride + 4 * quad);
-            narrow[r][0] = dot_add(quad ? narrow[r][0] : splat_int(0), low, x, 4);
-            narrow[r][1] = dot_add(quad ? narrow[r][1] : splat_int(0), high, x, 4);
+            if (!quad)
+                narrow[r][0] = narrow[r][1] = splat_int(0);
+            dot_add_narrow(narrow[r], low, high, x);
         }
     }
 }

@@ -224,7 +224,7 @@ INLINE int32_t sum_codes(const int8_t *codes, int64_t count) {
 static void gather_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to) {
     const window patch = s->patch;
     const weights w = s->weight;
-    const int64_t depth = padded_depth(&w), block = s->block;
+    const int64_t depth = padded_depth(&w);
     const uint8_t flip = signed_shift(&s->input.grid);
     const int zero = (int)s->input.grid.zero - flip;
     const float scale = s->input.grid.scale;
@@ -248,14 +248,21 @@ static void gather_rows(const linear_step *s, int64_t first, int64_t count, cons
             image += y == 0;
         }
     }
-    /* A second loop, as reading a row straight after its piecemeal stores would stall. */
     for (int64_t r = 0; r < count; r++) {
+        to->blocks[r].scale = scale;
+        to->offsets[r] = -zero * scale;
+    }
+}
+
+void sum_blocks(const linear_step *s, int64_t count, const coded_rows *to) {
+    const weights w = s->weight;
+    const int64_t depth = padded_depth(&w), block = s->block;
+    for (int64_t r = 0; s->input.type != TYPE_F32 && r < count; r++) {
         block_info *info = to->blocks + r;
         for (int64_t k = 0; k < depth; k += block, info += to->rows) {
             int32_t sum = sum_codes(to->codes + r * to->stride + k, MIN(block, depth - k));
-            *info = describe_block(&w, scale, sum);
+            *info = describe_block(&w, s->input.grid.scale, sum);
         }
-        to->offsets[r] = -zero * scale;
     }
 }
 
@@ -289,11 +296,14 @@ static void round_rows(const linear_step *s, int64_t first, int64_t count, const
 }
 
 void code_rows(const linear_step *s, int64_t first, int64_t count, const coded_rows *to, float *row) {
-    typedef int16_t pairs __attribute__((vector_size(sizeof(vi))));
     if (s->input.type == TYPE_F32)
         round_rows(s, first, count, to, row);
     else
         gather_rows(s, first, count, to);
+}
+
+void split_planes(const linear_step *s, int64_t count, const coded_rows *to) {
+    typedef int16_t pairs __attribute__((vector_size(sizeof(vi))));
     for (int64_t r = 0; input_planes(s->weight.codes) == 2 && r < count; r++) {
         int8_t *even = to->codes + r * to->stride, *odd = even + to->stride / 2;
         for (int64_t k = 0; k < s->weight.depth; k += sizeof(vi)) {

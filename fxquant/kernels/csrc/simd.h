@@ -14,8 +14,8 @@
  * widen_sums. One whose dot_add reads 8-bit weights less 128 defines WIDE_BIAS. One that cannot multiply
  * 8-bit weights exactly as bytes defines SPLIT_INPUTS and dot_add_plane: it then gets each input row as
  * two planes of int16, the even codes and the odd ones. If it also defines CROSSED_PRODUCTS, many rows are
- * multiplied as crossed.h describes. One that multiplies small matrices defines SQUARE_PRODUCTS, square_add
- * and swap_corners. */
+ * multiplied as crossed.h describes, and with SMALL_INPUTS as small_inputs.h does where it can. One that
+ * multiplies small matrices defines SQUARE_PRODUCTS, square_add and swap_corners. */
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -96,11 +96,21 @@ INLINE vi splat_quad(const int8_t *p) {
 #ifndef CROSSED_PRODUCTS
 #define CROSSED_PRODUCTS 0
 #endif
+#ifndef SMALL_INPUTS
+#define SMALL_INPUTS 0
+#endif
 #ifndef SQUARE_PRODUCTS
 #define SQUARE_PRODUCTS 0
 #define square_add(sums, first, second, pair, inputs, bits)                                                  \
     ((void)(first), (void)(second), (void)(inputs), sums)
 #define swap_corners(a, b) ((void)(a), (void)(b))
+#endif
+#ifndef PANEL_BYTES
+/* The low bytes of two vectors, each plus `addend`. */
+INLINE void store_panel_bytes(void *p, vi low, vi high, int32_t addend) {
+    store_bytes(p, low + addend);
+    store_bytes((char *)p + LANES, high + addend);
+}
 #endif
 #ifndef FXQ_AMX
 #define FXQ_AMX 0

@@ -18,6 +18,15 @@ INLINE void store_bytes(void *p, vi x) {
     _mm_storel_epi64(p, _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), high));
 }
 
+#define PANEL_BYTES 1
+INLINE void store_panel_bytes(void *p, vi low, vi high, int32_t addend) {
+    const __m256i both = _mm256_blend_epi16((__m256i)low, _mm256_slli_epi32((__m256i)high, 16), 0xaa);
+    const __m256i quads = _mm256_shuffle_epi8(both, _mm256_set1_epi64x(0x0e0a06020c080400));
+    const __m128i bytes =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1));
+    _mm_storeu_si128(p, _mm_add_epi8(bytes, _mm_set1_epi8(addend)));
+}
+
 INLINE float sum_lanes(vf x) {
     __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
     __m128 two = four + _mm_movehl_ps(four, four);
@@ -64,5 +73,6 @@ INLINE vi multiply_byte_pairs(vu a, vi b) { return (vi)_mm256_maddubs_epi16((__m
 INLINE vi multiply_short_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #include "simd_pairs.h"
 #define CROSSED_PRODUCTS 1
+#define SMALL_INPUTS 1
 
 #endif

@@ -20,6 +20,14 @@ INLINE vi dot_add(vi sums, vu weights, vi inputs, int bits) {
     return in_order(bits <= 5 ? (vi)((shorts)sums + (shorts)pairs) : sums + widen_sums(pairs));
 }
 
+/* Two dot_adds into sums of 16 bits. Zen spreads them over its units best with both products first. */
+INLINE void dot_add_narrow(vi sums[2], vu low, vu high, vi inputs) {
+    const vi first = in_order(multiply_byte_pairs(low, inputs));
+    const vi second = in_order(multiply_byte_pairs(high, inputs));
+    sums[0] = in_order((vi)((shorts)sums[0] + (shorts)first));
+    sums[1] = in_order((vi)((shorts)sums[1] + (shorts)second));
+}
+
 /* A pair of full-range byte products saturates int16, so 8-bit weights multiply in 16 bits. */
 #define SPLIT_INPUTS 1
 
