@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 
 from fxquant.analysis.hints import hinted_groups
-from fxquant.analysis.labels import NONE
 from fxquant.analysis.scale_groups import ScaleGroup, find_scale_groups
+from fxquant.calibration.channel_scales import apply_scales, divide_at_run_time, scale_weights
 from fxquant.calibration.channel_stats import ChannelSurvey
-from fxquant.calibration.scale_search import ScaleSearch, equalizing_scales, scaled_weight
+from fxquant.calibration.scale_search import ScaleSearch, equalizing_scales
 from fxquant.config.algorithms import (
     AutoSmoothQuantConfig,
     AWQConfig,
@@ -19,13 +18,10 @@ from fxquant.config.algorithms import (
     ScalingConfig,
     SmoothQuantConfig,
 )
-from fxquant.ir.layers import add_transforms, channel_axis, first_name, plan_of, weight_of
-from fxquant.ir.ops import aten
-from fxquant.ir.originals import Change, add_change
+from fxquant.ir.layers import add_transforms, first_name, plan_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.ir.runner import Context, Pass
 from fxquant.ir.transforms import Rescalings
-from fxquant.ir.types import dtype_of
 from fxquant.runs.progress import progress
 
 
@@ -65,7 +61,7 @@ class Rescale(Pass):
             survey.forget(group.layers)
             if chosen is None:
                 self.record(program, "skipped", group.name, "no scaling did better than none")
-            elif (scales := _scale_weights(program, group, chosen[0].to(context.device))) is not None:
+            elif (scales := scale_weights(program, group, chosen[0].to(context.device))) is not None:
                 applied[group] = scales
                 self.record(program, "changed", group.name, chosen[1])
             else:
@@ -73,7 +69,7 @@ class Rescale(Pass):
                     program, "skipped", group.name, "the scaled weights would leave the model's float range"
                 )
         for group, scales in applied.items():  # last, as the survey runs on the graph as it was
-            _divide_at_run_time(program, group, scales)
+            divide_at_run_time(program, group, scales)
         return applied
 
     def _choose(
@@ -131,7 +127,7 @@ class Rescale(Pass):
             moved = 0.0
             for group in pairs:
                 scales = equalizing_scales(program, group, context.device)
-                if (used := _scale_weights(program, group, scales)) is not None:
+                if (used := scale_weights(program, group, scales)) is not None:
                     applied[group] = applied.get(group, 1) * used
                     moved = max(moved, float(scales.log().abs().max()))
             if moved < 1e-2:
@@ -154,54 +150,3 @@ def replay(program: Program, rescalings: Rescalings) -> list[str]:
         if group is None or len(scales) != group.width or not apply_scales(program, group, scales):
             missing.append(name)
     return missing
-
-
-def apply_scales(program: Program, group: ScaleGroup, scales: Tensor) -> bool:
-    """Whether they could be applied."""
-    used = _scale_weights(program, group, scales.to(program.device))
-    if used is not None:
-        _divide_at_run_time(program, group, used)
-    return used is not None
-
-
-def _scale_weights(program: Program, group: ScaleGroup, scales: Tensor) -> Tensor | None:
-    """Returns the scales as they were used; None, changing nothing, where a result would overflow its dtype."""
-    is_read = torch.zeros(group.width + 1, dtype=torch.bool)
-    is_read[torch.cat([sink.channels for sink in group.sinks])] = True
-    scales = torch.where(is_read[:NONE].to(scales.device), scales, 1)
-    inverse = _inverse(group, scales)
-    # The weights must undo a run-time multiplier as it is stored.
-    exact = scales if group.source else 1 / inverse.float()
-    values = {weight_of(sink.layer): scaled_weight(program, sink, exact) for sink in group.sinks}
-    if group.source is not None:
-        for weight, axis in group.source.parts:
-            value = values.get(weight, program.weight(weight).to(scales.device).float())
-            values[weight] = (value.movedim(axis, -1) / scales).movedim(-1, axis)
-    if not all(bool(x.to(inverse.dtype).isfinite().all()) for x in (exact, inverse, *values.values())):
-        return None
-    for weight, value in values.items():
-        program.set_weight(weight, value)
-    for sink in group.sinks:
-        factors = torch.cat([exact.cpu(), torch.ones(1)])[sink.channels]  # NONE picks the last
-        add_change(sink.layer, Change("input", factors), before_last=sink.entry is not sink.layer)
-    if group.source is not None and group.source.is_layer:
-        for layer in group.source.calls:
-            add_change(layer, Change("output", 1 / scales.cpu()))
-    return scales
-
-
-def _inverse(group: ScaleGroup, scales: Tensor) -> Tensor:
-    return (1 / scales).to(dtype_of(group.layers[0]))
-
-
-def _divide_at_run_time(program: Program, group: ScaleGroup, scales: Tensor) -> None:
-    """Only where the group has no source, whose weights would have taken the scales."""
-    if group.source is not None:
-        return
-    readers = [sink.entry for sink in group.sinks]
-    first, axis = min(readers), channel_axis(group.layers[0])
-    factors = _inverse(group, scales).view(-1, *[1] * (-1 - axis))
-    constant = program.add_weight(f"{first.name}_smoothing", factors.to(program.device))
-    scaled = program.insert_before(first, aten.mul.Tensor, first.args[0], constant)
-    for reader in readers:
-        reader.update_arg(0, scaled)

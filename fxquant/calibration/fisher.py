@@ -17,6 +17,7 @@ from fxquant.ir.interpreter import Values
 from fxquant.ir.layers import channel_axis, kind_of, layer_of, weight_of
 from fxquant.ir.program import Program
 from fxquant.numerics.fisher import OutputFisher
+from fxquant.runs.paging import trim_heap
 from fxquant.runs.progress import progress
 
 _WIDEST_BLOCK, _NARROWEST_BLOCK, _MOST_VALUES = 1024, 64, 1 << 29
@@ -68,6 +69,7 @@ class Fisher:
             generator = torch.Generator().manual_seed((context.config.seed + index) % 2**63)
             energies = self._backward(interpreter, data.float_batch(index), generator, counts=index < fitted)
             self.energies[batch] = {node: store.hold(own) for node, own in energies.items()}
+            trim_heap()  # what is kept lies between what was freed, so the heap would grow with every batch
         context.world.add_up(*(own.blocks for own in self.outputs.values()))
 
     def _backward(

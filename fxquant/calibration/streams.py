@@ -130,17 +130,23 @@ class Stream:
 
     def advance_to(self, node: fx.Node, label: str | None = None) -> None:
         """Runs everything before `node`. With a `label`, it shows its progress."""
+        self._advance(self.index[node], label)
+
+    def advance_past(self, node: fx.Node) -> None:
+        self._advance(self.index[node] + 1)
+
+    def _advance(self, end: int, label: str | None = None) -> None:
         stops, size = [], 0
         most = max(_MOST_WEIGHT_BYTES, self.ahead.room // 4) if memory.allowance().share else 0
-        for index in range(self.place, self.index[node]):
+        for index in range(self.place, end):
             weights = map(self.program.constant, self.calls[index].all_input_nodes)
             own = sum(weight.nbytes for weight in weights if weight is not None)
             if size and size + own > most:
                 stops.append(index)
                 size = 0
             size += own
-        if self.place < self.index[node]:
-            stops.append(self.index[node])
+        if self.place < end:
+            stops.append(end)
         for stop in progress(stops, label) if label else stops:
             self._run_until(stop)
 

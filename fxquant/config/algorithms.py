@@ -163,6 +163,18 @@ class BalanceConfig(AlgoConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LearnedTransformConfig(ScalingConfig):
+    """Learns scales and two small matrices for each dynamically rounded input, from the output's gradients."""
+
+    name: str = "learned_transform"
+    steps: int = 60  # for each input
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("steps", 1, _MOST_ITERATIONS, whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RotationConfig(AlgoConfig):
     """Multiplies activations and weights by orthogonal matrices, which spreads outliers. It needs no data."""
 
@@ -190,7 +202,9 @@ class RotationConfig(AlgoConfig):
         self._flags("r1", "r2", "r3", "r4", "random_r1", "random_r2")
         self._choice("online_r1_rotation", [None, True, False])
         if self.trainable:
-            raise self._refuse("trainable", "rotations are fixed Hadamard matrices; only False is allowed.")
+            raise self._refuse(
+                "trainable", "only False is allowed. List 'learned_transform' after the rotation."
+            )
         if self.rotation_size is not None:
             self._number("rotation_size", 2, _WIDEST_ROTATION, whole=True)
         if self.scaling_layers and not isinstance(self.scaling_layers, Mapping):
@@ -302,12 +316,14 @@ class RefitConfig(SolverConfig):
     damp_percent: float = 0.02  # more is added, the fewer tokens there are for each input
     sweeps: int = 2  # rounds of coordinate descent after the first rounding
     fisher: bool = False  # weigh tokens and outputs by what the model's output makes of them
+    steps: int = 0  # of gradient descent on the codes of each block, once its layers are solved
 
     def _check(self) -> None:
         self._flags("fisher")
         self._number("strength", 0, 1)
         self._number("damp_percent", 0, 1)
         self._number("sweeps", 0, _MOST_SWEEPS, whole=True)
+        self._number("steps", 0, _MOST_ITERATIONS, whole=True)
 
     @property
     def searches_ranges(self) -> bool:
@@ -354,6 +370,7 @@ ALGORITHMS: dict[str, type[AlgoConfig]] = {
     "rotation": RotationConfig,
     "cle": EqualizationConfig,
     "balance": BalanceConfig,
+    "learned_transform": LearnedTransformConfig,
     "bias_correction": BiasCorrectionConfig,
     "range_search": RangeSearchConfig,
     "gptq": GPTQConfig,

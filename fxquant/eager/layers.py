@@ -14,6 +14,7 @@ from fxquant.config.algorithms import (
     AlgoConfig,
     DistillConfig,
     EqualizationConfig,
+    LearnedTransformConfig,
     RangeSearchConfig,
     RefitConfig,
     RotationConfig,
@@ -131,9 +132,10 @@ def _check(config: Config) -> None:
             raise ConfigError(
                 "cle moves scales between layers, which needs a graph. Leave it out, or use graph mode."
             )
-        if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, RefitConfig) and algorithm.fisher):
+        is_trained = isinstance(algorithm, RefitConfig) and (algorithm.fisher or algorithm.steps)
+        if isinstance(algorithm, DistillConfig | LearnedTransformConfig) or is_trained:
             raise ConfigError(
-                f"{algorithm.name} takes gradients from the model's output, which needs a graph. Use graph mode."
+                f"{algorithm.name} takes gradients through the model, which needs a graph. Use graph mode."
             )
         if algorithm.is_rewrite and not config.runs_online_ops:
             way_out = "Leave it out, or use graph mode."

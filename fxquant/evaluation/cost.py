@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 32, 3
+_ENOUGH_SECONDS = 1.0  # a run this long evens out the noise by itself
 
 
 class Timing(NamedTuple):
@@ -68,6 +69,8 @@ def _least_seconds(
     least = [math.inf, math.inf]
     for _ in range(_REPEATS):
         for index, model in enumerate((first, second)):
+            if _ENOUGH_SECONDS < least[index] < math.inf:
+                continue
             start = time.perf_counter()
             work(model)
             least[index] = min(least[index], time.perf_counter() - start)

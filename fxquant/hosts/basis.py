@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxquant.ir.originals import Change
 from fxquant.numerics.hadamard import Rotation
+from fxquant.numerics.kronecker import kronecker_transform
 
 
 class Basis:
@@ -20,7 +21,10 @@ class Basis:
 
     def to_layer(self, x: Tensor) -> Tensor:
         for step in self.inputs:
-            x = step.turned(x) if step.rotation else step.divided(x - step.shift)
+            if step.matrices:
+                x = kronecker_transform(_widened(x), *step.matrices)
+            else:
+                x = step.turned(x) if step.rotation else step.divided(x - step.shift)
         return x
 
     def from_layer(self, y: Tensor) -> Tensor:
@@ -42,7 +46,9 @@ class Basis:
 class _Step:
     def __init__(self, change: Change, device: torch.device) -> None:
         factors, block = change.factors, change.block
-        self.rotation = None
+        self.rotation, self.matrices = None, None
+        if change.left is not None and change.right is not None:
+            self.matrices = change.left.to(device), change.right.to(device)
         if block:
             self.rotation = Rotation(len(factors), block, keeps_ones=change.keeps_ones, signs=factors)
         # A factor of zero has wiped its channel, on which nothing then depends.
@@ -58,15 +64,21 @@ class _Step:
         return self.rotation(self._runs(x)).flatten(-2)
 
     def undone(self, x: Tensor) -> Tensor:
+        if self.matrices:
+            return kronecker_transform(_widened(x), *(factor.T for factor in self.matrices))
         if self.rotation is None:
             return self.divided(x)
         if self.channels is None:
             return self.rotation.inverse(self._runs(x)).flatten(-2)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = _widened(x)
         return x.index_copy(
             -1, self.channels.flatten(), self.rotation.inverse(x[..., self.channels]).flatten(-2)
         )
 
     def _runs(self, x: Tensor) -> Tensor:
         width = len(self.inverse)
-        return x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (x.shape[-1] // width, width))
+        return _widened(x).unflatten(-1, (x.shape[-1] // width, width))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -38,8 +38,9 @@ def seconds_to_quantize(
     if tokens:
         work += data_share * _FORWARD * tokens * sum(solved)
         work += solving_share * _SOLVING * sum(min(size, 1 << 28) ** 0.5 * size for size in solved)
-    if effort == "max":  # the Fisher matrices, and distillation
-        passes = min(tokens, 40 * _WINDOW) + min(max(tokens, 128 * _WINDOW), 4 * tokens)
+    if effort == "max":  # the Fisher matrices, moving the codes, and distillation
+        passes = min(tokens, 40 * _WINDOW) + min(100 * _WINDOW, 3 * tokens)
+        passes += min(max(tokens, 128 * _WINDOW), 4 * tokens)
         work += _BACKWARD * passes * sum(solved)
     if writes_text:
         work += _WRITING * tokens * sum(solved)

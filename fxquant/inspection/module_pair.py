@@ -120,7 +120,7 @@ def eager_parts(model: nn.Module, state: EagerState, reference: nn.Module) -> di
 
 def _is_plain(program: Program) -> bool:
     """Whether the layer's weight and input are the model's own, with no scaling or rotation before it."""
-    return not any(program.calls(ops.hadamard, torch.ops.aten.mul.Tensor))
+    return not any(program.calls(ops.hadamard, ops.kronecker, torch.ops.aten.mul.Tensor))
 
 
 def _weights(

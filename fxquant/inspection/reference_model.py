@@ -15,9 +15,9 @@ from fxquant.inspection.mixing import annotated
 from fxquant.inspection.unrecorded import recover_transforms
 from fxquant.ir.layers import kind_of, layer_nodes, layer_of, weight_of
 from fxquant.ir.program import Program
-from fxquant.ir.transforms import Balancing, Rotations
+from fxquant.ir.transforms import Balancing, Kroneckers, Rotations
 from fxquant.ir.types import infer_types, sample_shape
-from fxquant.passes import balance, rescale, rotate
+from fxquant.passes import balance, learn_transforms, rescale, rotate
 from fxquant.recipes.pipeline import canonical
 
 
@@ -46,6 +46,8 @@ def reference_program(
             missing = rotate.replay(reference, transform)
         elif isinstance(transform, Balancing):
             missing = balance.replay(reference, transform)
+        elif isinstance(transform, Kroneckers):
+            missing = learn_transforms.replay(reference, transform)
         else:
             missing = rescale.replay(reference, transform)
         infer_types(reference)

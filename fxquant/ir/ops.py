@@ -13,6 +13,7 @@ from fxquant.numerics import grid as grids
 from fxquant.numerics.fitting import fake_quantize_dynamic
 from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.hadamard import hadamard_transform
+from fxquant.numerics.kronecker import kronecker_transform
 
 aten = torch.ops.aten
 _LIBRARY = torch.library.Library("fxquant", "FRAGMENT")
@@ -66,6 +67,15 @@ def _expert_linear(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Ten
 
 def _expert_linear_type(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Tensor:
     return x @ weight.mT if ends is None else x.new_empty(x.shape[0], weight.shape[1])
+
+
+def _kronecker_type(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    is_square = all(factor.dim() == 2 and factor.shape[0] == factor.shape[1] for factor in (left, right))
+    if not is_square or x.shape[-1] != left.shape[0] * right.shape[0]:
+        raise RuntimeError(
+            f"Factors of {tuple(left.shape)} and {tuple(right.shape)} do not suit rows of {x.shape[-1]}."
+        )
+    return _same_type(x)
 
 
 def _recurrence_type(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Results:
@@ -122,6 +132,10 @@ cache_decode = _operator(
 )
 # Each run of `block` values along the last axis, times `numerics.hadamard.hadamard_matrix(block)`.
 hadamard = _operator("hadamard", "Tensor x, int block", hadamard_transform, _same_type)
+# Each vector along the last axis, laid out as a matrix X, becomes left @ X @ right.
+kronecker = _operator(
+    "kronecker", "Tensor x, Tensor left, Tensor right", kronecker_transform, _kronecker_type
+)
 # `weight` is [experts, out, in]. With `ends`, the rows of `x` are sorted by expert and expert e has those
 # up to ends[e]; without, this is `x @ weight.mT`.
 expert_linear = _operator(

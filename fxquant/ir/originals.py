@@ -19,7 +19,8 @@ class Change:
     """What one rewrite did to the channels on one side of a layer's weight.
 
     It multiplied them by `factors`, and moved `shift` across the layer. With a `block`, the factors are the signs of a
-    rotation in such blocks, which turns each run of as many channels, or each row of `channels`.
+    rotation in such blocks, which turns each run of as many channels, or each row of `channels`. With `left` and
+    `right`, it only multiplied the inputs by their Kronecker product.
     """
 
     side: Side
@@ -28,6 +29,8 @@ class Change:
     block: int = 0
     keeps_ones: bool = False
     channels: Tensor | None = None
+    left: Tensor | None = None
+    right: Tensor | None = None
 
     @property
     def holds_bias(self) -> bool:
@@ -78,4 +81,4 @@ def add_change(layer: fx.Node, change: Change, *, before_last: bool = False) -> 
 
 
 def _is_scaling(change: Change) -> bool:
-    return not change.block and change.shift is None
+    return not change.block and change.shift is None and change.left is None

@@ -41,4 +41,11 @@ class Balancing:
     scales: Mapping[str, Tensor]
 
 
-Transform = Rotations | Rescalings | Balancing
+@dataclass(frozen=True, eq=False)
+class Kroneckers:
+    """For each scale group, the two float32 factors that multiply its layers' input at run time."""
+
+    factors: Mapping[str, tuple[Tensor, Tensor]]
+
+
+Transform = Rotations | Rescalings | Balancing | Kroneckers

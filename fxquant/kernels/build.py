@@ -40,6 +40,8 @@ class Library:
             "fxq_pack": [address, size, address, address],
             "fxq_unpack": [address, size, address],
             "fxq_sum_squares": [address, address, address],
+            "fxq_round_block": [address, address],
+            "fxq_rounding_errors": [address, address],
             "fxq_scratch_bytes": [address, size],
             "fxq_run": [address, address, size, address, address, size, size, address],
         }.items():
@@ -85,14 +87,19 @@ def supported() -> list[str]:
 
 
 def library() -> Library | None:
+    """`chosen`, for a model that is being lowered."""
+    if found := chosen():
+        found.most_threads = cpu_count()  # the limits may have changed since it was loaded
+    return found
+
+
+def chosen() -> Library | None:
     """The best kernels that work here, or None. Anything less than the best is announced once."""
     key = (os.environ.get("FXQUANT_KERNELS", ""), os.environ.get("CC", ""))
     with _lock:
         if key not in _chosen:
             _chosen[key] = _choose(key[0])
-        if found := _chosen[key]:
-            found.most_threads = cpu_count()  # the limits may have changed since it was loaded
-        return found
+        return _chosen[key]
 
 
 def _choose(forced: str) -> Library | None:
@@ -115,8 +122,8 @@ def _choose(forced: str) -> Library | None:
             warn(f"Using fxquant's slower {name} kernels: {problem}.")
         return found
     warn(
-        f"fxquant's own kernels are unavailable: {problem}. Lowered models use PyTorch's kernels, which are "
-        "slower. Install fxquant's wheel for this platform, or GCC or Clang, which CC may name."
+        f"fxquant's own kernels are unavailable: {problem}. Solvers and lowered models use PyTorch's kernels, "
+        "which are slower. Install fxquant's wheel for this platform, or GCC or Clang, which CC may name."
     )
     return None
 

@@ -33,7 +33,7 @@ def _vector(values: Tensor | None, width: int) -> Tensor | None:
 
 @dataclass(frozen=True, eq=False)
 class Normalize:
-    """Along the last axis: a norm, a weight, a bias, a block Hadamard transform and a second weight."""
+    """Along the last axis: a norm, a weight, a bias, Hadamard blocks, a second weight and a Kronecker product."""
 
     norm: int = C.NORM_NONE
     epsilon: float = 0.0
@@ -41,12 +41,23 @@ class Normalize:
     bias: Tensor | None = None
     hadamard: int = 0
     late_weight: Tensor | None = None
+    factors: tuple[Tensor, Tensor] | None = None
 
     def fields(self, width: int) -> Fields:
         if self.hadamard and (width % self.hadamard or self.hadamard & (self.hadamard - 1)):
             raise InputError(f"A Hadamard block of {self.hadamard} does not suit rows of {width}.")
         vectors = {name: _vector(getattr(self, name), width) for name in ("weight", "bias", "late_weight")}
-        return {"norm": self.norm, "epsilon": self.epsilon, "hadamard": self.hadamard, **vectors}
+        fields = {"norm": self.norm, "epsilon": self.epsilon, "hadamard": self.hadamard, **vectors}
+        if self.factors is None:
+            return fields
+        left, right = (x.detach().to("cpu", torch.float32).contiguous() for x in self.factors)
+        rows, columns = len(left), len(right)
+        is_square = (left.shape, right.shape) == ((rows, rows), (columns, columns))
+        if not is_square or rows * columns != width or rows > C.MOST_LEFT or columns > C.MOST_RIGHT:
+            raise InputError(
+                f"Factors of {tuple(left.shape)} and {tuple(right.shape)} do not suit rows of {width}."
+            )
+        return {**fields, "left": left, "right": right, "right_size": columns}
 
     def plan(self, builder: PlanBuilder, x: View) -> View:
         width, output = x.shape[-1], builder.empty(x.shape)

@@ -45,7 +45,7 @@ _PER_POSITION = {
     *(aten.gelu.default, aten.softmax.int, aten.log_softmax.int, aten.sym_size.int),
     *(aten.dropout.default, aten.view.default, aten.to.device, aten.to.dtype_layout, aten.type_as.default),
     *(aten.alias.default, aten.detach.default, aten._to_copy.default, aten.swapdims.default),
-    *(ops.quantize, ops.dequantize, ops.fake_quantize, ops.hadamard),
+    *(ops.quantize, ops.dequantize, ops.fake_quantize, ops.hadamard, ops.kronecker),
 }
 
 

@@ -50,6 +50,15 @@ class OutputFisher:
         else:
             self.blocks += (stack @ stack.mT).cpu()
 
+    def damped(self, share: float, device: torch.device) -> OutputFisher | None:
+        """With a mean diagonal of 1 + `share`. None if no gradient reached it."""
+        mean, size = self.blocks.diagonal(dim1=1, dim2=2).sum() / self.rows, self.blocks.shape[1]
+        return (
+            OutputFisher((self.blocks / mean + share * torch.eye(size)).to(device), self.rows)
+            if mean > 0
+            else None
+        )
+
     def times(self, matrix: Tensor) -> Tensor:
         """G @ matrix"""
         return (self.blocks.to(matrix) @ self.in_blocks(matrix)).flatten(0, 1)[: self.rows]

@@ -1,4 +1,4 @@
-"""Where solvers would launch most of their operators. Each step is one Triton kernel on a device where that works."""
+"""Where solvers would launch most of their operators. Each step is one kernel, in C or Triton, where that works."""
 
 from __future__ import annotations
 
@@ -23,8 +23,12 @@ def round_block(
 
     Returns the elements and the errors. Like `wanted`, `start` and `affine` they are [groups, columns, rows].
     """
+    from fxquant.kernels import solving
+
     trial = functools.partial(_try_round_block, grid, affine)
     is_fused = _works("round_block", wanted.device, (grid.elements, _kind(affine)), trial)
+    if not is_fused and (kernels := solving.library_for(wanted, grid, wanted.shape[1])):
+        return solving.round_block(kernels, wanted, start, shares, grid, affine)
     return _round_block(wanted, start, shares, grid, affine, is_fused)
 
 
@@ -56,9 +60,13 @@ def rounding_errors(
     rows: Tensor, costs: Tensor, units: Tensor, grid: Grid, affine: Affine, power: int
 ) -> Tensor:
     """Each row's sum of cost * |error / unit| ** power. Like `units` and `affine` it is [rows, 1]."""
+    from fxquant.kernels import solving
+
     width = min(rows.shape[1], 5000)  # past its widest tile, the kernel is the same
     trial = functools.partial(_try_rounding_errors, width, grid, affine, power)
     is_fused = _works("rounding_errors", rows.device, (width, grid.elements, _kind(affine), power), trial)
+    if not is_fused and (kernels := solving.library_for(rows, grid)):
+        return solving.rounding_errors(kernels, rows, costs, units, grid, affine, power)
     return _rounding_errors(rows, costs, units, grid, affine, power, is_fused)
 
 

@@ -15,7 +15,7 @@ from fxquant.numerics.grid import Affine, Grid, QParams, repeat_along
 from fxquant.numerics.inner_loops import rounding_errors
 from fxquant.numerics.pieces import values_at_once
 
-_CHUNK = 1 << 17  # values searched at a time, so that they stay in the cache
+_CHUNK = 1 << 19  # values searched at a time, so that they stay in the cache
 _WIDEST, _WIDENINGS = 1.5, 256
 
 Chunk = tuple[Tensor, Tensor]  # rows, and the cost of an error in each value

@@ -53,7 +53,7 @@ def _sparing(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
 def best_recipe() -> BestRecipe:
     rewrites = [
         Slot(functools.partial(_rewriting_by, name), name)
-        for name in ("rotation", "autosmoothquant", "balance")
+        for name in ("rotation", "autosmoothquant", "learned_transform", "balance")
     ]
     return BestRecipe(
         (

@@ -7,6 +7,7 @@ from fxquant.config.algorithms import (
     AutoSmoothQuantConfig,
     BalanceConfig,
     DistillConfig,
+    LearnedTransformConfig,
     RangeSearchConfig,
     RefitConfig,
     RotationConfig,
@@ -18,6 +19,7 @@ from fxquant.ir.program import Program
 
 # Wins back more than the eighth bit, needs no data, and costs 32 float products for each input value.
 _SMALL_ROTATION = RotationConfig(r1=False, r2=True, r4=True, rotation_size=32)
+_TUNING_STEPS = 300
 
 
 def algorithms_for(annotated: Program, config: Config, *, has_data: bool = True) -> list[AlgoConfig]:
@@ -58,7 +60,10 @@ def best_algorithms(annotated: Program, config: Config, *, has_data: bool) -> li
     others = [algorithm for algorithm in usual if not isinstance(algorithm, RefitConfig)]
     if config.quant_mode is QuantizationMode.eager_mode:  # it has no gradients of the output
         return [*others, RefitConfig(sweeps=4)]
-    return [*others, RefitConfig(fisher=True), DistillConfig()]
+    inputs = [plan_of(node).input for node in layer_nodes(annotated) if kind_of(node) == "linear"]
+    if any(own and own.is_dynamic and own.grid.format.bits < 6 for own in inputs):
+        others.append(LearnedTransformConfig())
+    return [*others, RefitConfig(fisher=True, steps=_TUNING_STEPS), DistillConfig()]
 
 
 def _usual_algorithms(annotated: Program, config: Config, *, has_data: bool) -> list[AlgoConfig]:

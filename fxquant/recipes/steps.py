@@ -5,13 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from fxquant.config.algorithms import AlgoConfig, DistillConfig, RotationConfig, ScalingConfig, SolverConfig
+from fxquant.config.algorithms import (
+    AlgoConfig,
+    DistillConfig,
+    LearnedTransformConfig,
+    RotationConfig,
+    ScalingConfig,
+    SolverConfig,
+)
 from fxquant.ir.runner import Pass
 from fxquant.passes.balance import Balance
 from fxquant.passes.calibrate import Calibrate
 from fxquant.passes.distill import Distill
 from fxquant.passes.fit_scales import FitScales
 from fxquant.passes.insert_observers import InsertObservers
+from fxquant.passes.learn_transforms import LearnTransforms
 from fxquant.passes.rescale import Rescale
 from fxquant.passes.rotate import Rotate
 from fxquant.passes.solve_weights import SolveWeights
@@ -25,6 +33,8 @@ def rewriting(algorithms: Sequence[AlgoConfig]) -> list[Pass]:
 def _rewrite(algorithm: AlgoConfig) -> Pass:
     if isinstance(algorithm, RotationConfig):
         return Rotate(algorithm)
+    if isinstance(algorithm, LearnedTransformConfig):
+        return LearnTransforms(algorithm)
     return Rescale(algorithm) if isinstance(algorithm, ScalingConfig) else Balance()
 
 

@@ -70,6 +70,12 @@ def test_every_algorithm(device, name):
         ("depthwise", fq.preset("w4a16", algorithms=[fq.AdaRoundConfig(iterations=2, granularity="block")])),
         ("mixtral", fq.preset("w4a16", algorithms=["gptq"], kv_cache="fp8")),
         (
+            "llama",
+            fq.preset(
+                "mxfp4", algorithms=[fq.LearnedTransformConfig(steps=2), fq.RefitConfig(fisher=True, steps=2)]
+            ),
+        ),
+        (
             "gpt2",
             fq.preset("w8a8", algorithms=[fq.RotationConfig(r2=True, r3=True, r4=True, random_r1=True)]),
         ),

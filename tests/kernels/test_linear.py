@@ -224,7 +224,9 @@ def test_inputs_near_their_zero_point_sum_exactly(run, grid, element, zero):
         x = (x.round() + zero).clamp(coding.grid.lowest, coding.grid.highest).to(coding.dtype)
         together = run(layer, x)
         assert torch.equal(together, torch.cat([run(layer, rows) for rows in x.split(4)]))
-        assert (together - product(x.double() - zero, weight)).abs().max() <= 2  # an offset is added as a float
+        assert (
+            together - product(x.double() - zero, weight)
+        ).abs().max() <= 2  # an offset is added as a float
 
 
 @pytest.mark.parametrize("grid", ACTIVATION_GRIDS[:3])
@@ -302,6 +304,19 @@ def test_norms_gains_and_hadamard(run, width, block):
         assert_close(run(before, x), expected)
         assert_close(run(Linear(PackedMatrix.of(weight), before), x), product(expected, weight))
     assert_close(run(Normalize(hadamard=block), x), hadamard_transform(x, block or 1))
+
+
+@pytest.mark.parametrize("rows, columns", [(18, 32), (1, 7), (10, 5), (3, 100), (256, 2), (2, 128)])
+def test_a_kronecker_product_comes_last(run, rows, columns):
+    width, left, right = rows * columns, torch.randn(rows, rows), torch.randn(columns, columns)
+    x, gain, whole = torch.randn(5, width), torch.randn(width), torch.kron(left.T.contiguous(), right)
+    weight = random_weight(WEIGHT_GRIDS[11], 10, width)
+    assert_close(run(Normalize(late_weight=gain, factors=(left, right)), x), (x * gain) @ whole)
+    assert_close(
+        run(Linear(PackedMatrix.of(weight), Normalize(factors=(left, right))), x), product(x @ whole, weight)
+    )
+    with pytest.raises(InputError, match="do not suit"):
+        run(Normalize(factors=(left, right)), x[:, 1:])
 
 
 def test_gathering_rows(run):

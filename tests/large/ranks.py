@@ -23,12 +23,21 @@ CONFIGS = {
     "observed": fq.Config(fq.QuantizationConfig(input_tensors=HISTOGRAM, weight=HISTOGRAM)),
     "learned": fq.preset("w3a16", algorithms=[fq.AdaRoundConfig(granularity="block", iterations=30)]),
     "distilled": fq.preset("w3a16", effort="max"),
+    "transformed": fq.preset(
+        "w4a4", algorithms=[fq.LearnedTransformConfig(steps=5), fq.RefitConfig(steps=5)]
+    ),
 }
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
 
 def model_and_data():
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.ReLU()) for _ in range(3)]
+    blocks[0] = Residual(*blocks[0], nn.Linear(64, 64))
     mixing = torch.randn(64, 64) * torch.logspace(0, -2, 64)[:, None]
     return nn.Sequential(*blocks, nn.Linear(64, 8)), [torch.randn(50 + n, 64) @ mixing for n in range(7)]
 

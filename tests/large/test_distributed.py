@@ -14,6 +14,7 @@ import torch
 import zoo
 
 import fxquant as fq
+from fxquant.kernels import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
 SCRIPT = Path(__file__).with_name("ranks.py")
@@ -43,6 +44,7 @@ def start_ranks(*arguments, timeout):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(2))])
 def test_a_silent_rank_fails_the_job_which_then_resumes_to_the_result_of_one_process(tmp_path, device):
+    build.library()  # or the ranks would compile it, for longer than they wait
     first, silent = start_ranks(tmp_path, device, "3", timeout=15)
     try:
         assert "TeamError: Rank 0 lost another process" in first.communicate(timeout=300)[1]

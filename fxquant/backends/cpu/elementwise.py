@@ -232,6 +232,13 @@ def _hadamard(program: Program, node: fx.Node) -> Choice:
     )
 
 
+def _kronecker(program: Program, node: fx.Node) -> Choice:
+    left, right = (program.constant(uncast(x)) for x in node.args[1:])
+    if left is None or right is None or len(left) > C.MOST_LEFT or len(right) > C.MOST_RIGHT:
+        return None
+    return (Normalize(factors=(left, right)), node.args[0]) if holds_floats(node) else None
+
+
 def _quantize(program: Program, node: fx.Node) -> Choice:
     coding = coding_of(program, node) if holds_floats(node.args[0]) else None
     return (Map(output_coding=coding), node.args[0]) if coding else None
@@ -295,6 +302,7 @@ _ANYWHERE: dict[object, Chooser] = {
     aten.layer_norm.default: _norm,
     aten.mul.Tensor: _scaling,
     ops.hadamard: _hadamard,
+    ops.kronecker: _kronecker,
     ops.quantize: _quantize,
     ops.dequantize: _dequantize,
 }

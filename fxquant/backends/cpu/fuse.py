@@ -85,11 +85,12 @@ def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 
 
 def _chained(first: Normalize, then: Normalize) -> Normalize | None:
-    if then.norm:
+    if then.norm or first.factors:
         return None
     if first.hadamard:
         only_scales = then.bias is None and not then.hadamard
-        return replace(first, late_weight=_times(first.late_weight, then.weight)) if only_scales else None
+        late_weight = _times(first.late_weight, then.weight)
+        return replace(first, late_weight=late_weight, factors=then.factors) if only_scales else None
     bias = None if first.bias is None else _times(first.bias, then.weight)
     if then.bias is not None:
         bias = then.bias if bias is None else bias.float() + then.bias.float()

@@ -74,6 +74,8 @@ def original_weights(program: Program, format: str) -> dict[str, Weight]:
     """The weights by their state_dict names; tied names share one object. Refuses what has no place there."""
     for node in program.calls(ops.hadamard):
         refuse_rewrite(format, f"the online rotation in {_module(node)}")
+    for node in program.calls(ops.kronecker):
+        refuse_rewrite(format, f"the learned transform in {_module(node)}")
     own: dict[str, Weight] = {}
     tied: dict[str, Weight] = {}
     for node in sorted(program.graph.find_nodes(op="get_attr"), key=lambda node: min(node.users)):

@@ -45,6 +45,7 @@ _BY_TOKEN = {
     *LAYOUT_OPS, *SPLITS, operator.getitem, aten.cat.default, aten.to.dtype, aten.baddbmm.default,
     aten.contiguous.default, aten.linear.default, aten.embedding.default, aten.rms_norm.default,
     aten.layer_norm.default, ops.dequantize, ops.cache_decode, ops.quantize, ops.fake_quantize, ops.hadamard,
+    ops.kronecker,
     aten.copy.default,
 }  # fmt: skip
 _SIZED = {*LAYOUT_OPS, aten.new_empty.default, aten.new_zeros.default}

@@ -13,7 +13,7 @@ from fxquant.backends.onnx.translation import RULES, NodeTranslation, rule
 from fxquant.ir import ops
 from fxquant.ir.dataflow import ATTENTION, SOFTMAXES, value_users
 from fxquant.ir.ops import aten
-from fxquant.ir.types import samples_of
+from fxquant.ir.types import sample_shape, samples_of
 from fxquant.numerics.hadamard import hadamard_matrix
 
 # Below any real score, yet far from overflowing when one is added to it.
@@ -222,6 +222,12 @@ def _attention(
     # As in PyTorch, a query that may see nothing gives zeros, where a plain softmax would give NaN.
     sees_any = call.cast(seen).then("ReduceMax", [-1])
     return ((scores + added).then("Softmax", axis=-1) @ value) * sees_any
+
+
+@rule(ops.kronecker)
+def _kronecker(call: NodeTranslation, x: Value, left: Value, right: Value) -> Value:
+    rows, columns = (sample_shape(factor)[0] for factor in call.node.args[1:])
+    return (left @ (x.reshape(-1, columns) @ right).reshape(-1, rows, columns)).reshape(x.sizes())
 
 
 @rule(ops.hadamard)

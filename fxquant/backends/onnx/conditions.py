@@ -30,7 +30,7 @@ _ANY_RANK = {
     *(aten.log_softmax.int, aten.layer_norm.default, aten.rms_norm.default, aten.to.dtype),
     *(aten.unsqueeze.default, aten.slice.Tensor, aten.stack.default, aten.squeeze.default, ops.hadamard),
     *(aten.sum.default, aten.mean.default, aten.sum.dim_IntList, aten.amax.default, aten.amin.default),
-    *(aten.mean.dim, aten.cat.default, aten.select.int),
+    *(aten.mean.dim, aten.cat.default, aten.select.int, ops.kronecker),
     *(aten.argmax.default, aten.argmin.default, aten.cumsum.default, aten._prelu_kernel.default),
 }
 _ONNX_NAMES = {"floor": "Floor", "ceil": "Ceil", "not": "Not", "**": "Pow", "min": "Min", "max": "Max"}

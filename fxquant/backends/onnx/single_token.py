@@ -15,7 +15,8 @@ from fxquant.ir.types import infer_types, is_tensor, rank_of, same_type
 COPY_OF = Annotation[str]("copy_of")
 
 _ROUNDINGS = (ops.quantize, ops.dequantize, ops.fake_quantize)
-_UNARY = (aten.linear.default, aten.gelu.default, aten.relu.default, aten.silu.default, ops.hadamard)
+_UNARY = (aten.linear.default, aten.gelu.default, aten.relu.default, aten.silu.default)
+_TRANSFORMS = (ops.hadamard, ops.kronecker)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _BINARY = (aten.add.Tensor, aten.mul.Tensor)
 
@@ -58,7 +59,7 @@ def _token_operands(node: fx.Node) -> list[fx.Node]:
     elif node.target in _NORMS:
         is_apart = len(argument(node, "normalized_shape")) == 1
     else:
-        is_apart = node.target in _UNARY
+        is_apart = node.target in (*_UNARY, *_TRANSFORMS)
     return [node.all_input_nodes[0]] if is_apart else []
 
 

@@ -15,11 +15,12 @@ from fxquant.ir import guards
 from fxquant.ir.metadata import Metadata
 from fxquant.ir.program import Carried, Draft, Event, Origin, Program
 from fxquant.ir.signature import Input, Layout, Signature, State
-from fxquant.ir.transforms import Balancing, Rescalings, Rotations, Transform
+from fxquant.ir.transforms import Balancing, Kroneckers, Rescalings, Rotations, Transform
 
 # What the names of tensors start with. No weight of a graph has a colon or a dot in its name.
 _CARRIED, _EXTRA, _REGION, _TRANSFORM = "carried:", "extra:", "region:", "transforms."
 _ORIGINAL, _DRAFT = "original:", "draft:"
+_SIDES = ("left", "right")
 
 
 def describe(program: Program) -> JsonObject:
@@ -50,7 +51,9 @@ def _described(program: Program) -> schema.Program:
     )
 
 
-def _described_transform(step: Transform) -> schema.Rotations | schema.Rescalings:
+def _described_transform(step: Transform) -> schema.Rotations | schema.Rescalings | schema.Kroneckers:
+    if isinstance(step, Kroneckers):
+        return schema.Kroneckers(kind="kroneckers", places=tuple(step.factors))
     if isinstance(step, Rescalings):
         return schema.Rescalings(kind="rescalings", scales=tuple(step.scales))
     if isinstance(step, Balancing):
@@ -68,7 +71,12 @@ def named_tensors(program: Program) -> dict[str, Tensor]:
         _EXTRA: program.carried.float_extras,
     }
     for number, step in enumerate(program.transforms or ()):
-        if not isinstance(step, Rotations):
+        if isinstance(step, Kroneckers):
+            for index, side in enumerate(_SIDES):
+                parts[f"{_TRANSFORM}{number}.{side}."] = {
+                    place: own[index] for place, own in step.factors.items()
+                }
+        elif not isinstance(step, Rotations):
             parts[f"{_TRANSFORM}{number}."] = step.scales
     parts[_ORIGINAL] = originals.named_tensors(program.originals)
     for prefix, programs in ((_REGION, program.regions), (_DRAFT, _draft_layers(program))):
@@ -167,6 +175,13 @@ def _transforms(described: schema.Program, tensors: dict[str, Tensor]) -> tuple[
     for number, step in enumerate(described.transforms):
         if isinstance(step, schema.Rotations):
             transforms.append(Rotations(step.site, step.blocks, step.seed, step.offset))
+            continue
+        if isinstance(step, schema.Kroneckers):
+            left, right = (_under(f"{_TRANSFORM}{number}.{side}.", tensors) for side in _SIDES)
+            factors = {place: (left[place], right[place]) for place in step.places}
+            if not all(originals.are_factors(*pair) for pair in factors.values()):
+                raise ValueError("a recorded transform has no two square matrices of float32")
+            transforms.append(Kroneckers(factors))
             continue
         scales = {place: tensors[f"{_TRANSFORM}{number}.{place}"] for place in step.scales}
         if any(scale.dim() != 1 or scale.dtype is not torch.float32 for scale in scales.values()):

@@ -25,7 +25,8 @@ def described(originals: Originals | None) -> dict[str, tuple[schema.Change, ...
     numbers = _vectors(originals)
 
     def one(change: Change) -> schema.Change:
-        shift, channels = (None if x is None else numbers[x] for x in (change.shift, change.channels))
+        optional = change.shift, change.channels, change.left, change.right
+        shift, channels, left, right = (None if x is None else numbers[x] for x in optional)
         return schema.Change(
             side=change.side,
             factors=numbers[change.factors],
@@ -33,6 +34,8 @@ def described(originals: Originals | None) -> dict[str, tuple[schema.Change, ...
             block=change.block,
             keeps_ones=change.keeps_ones,
             channels=channels,
+            left=left,
+            right=right,
         )
 
     return {name: tuple(map(one, own)) for name, own in originals.changes.items()}
@@ -42,6 +45,13 @@ def named_tensors(originals: Originals | None) -> dict[str, Tensor]:
     if originals is None:
         return {}
     return {**originals.tensors, **{f"{_VECTOR}{number}": x for x, number in _vectors(originals).items()}}
+
+
+def are_factors(*matrices: Tensor | None) -> bool:
+    return all(
+        x is not None and x.dim() == 2 and x.shape[0] == x.shape[1] and x.dtype is torch.float32
+        for x in matrices
+    )
 
 
 def read(
@@ -57,9 +67,10 @@ def read(
         factors, block = tensors[f"{_VECTOR}{change.factors}"], change.block
         if factors.dim() != 1 or factors.dtype is not torch.float32 or (block and len(factors) % block):
             raise ValueError("a recorded change is no vector of float32 in whole blocks")
-        return Change(
-            change.side, factors, vector(change.shift), block, change.keeps_ones, vector(change.channels)
-        )
+        shift, channels, left, right = map(vector, (change.shift, change.channels, change.left, change.right))
+        if (left is not None or right is not None) and not are_factors(left, right):
+            raise ValueError("a recorded change has no two square matrices of float32")
+        return Change(change.side, factors, shift, block, change.keeps_ones, channels, left, right)
 
     own = {name: x for name, x in tensors.items() if not name.startswith(_VECTOR)}
     return Originals(own, {name: tuple(map(one, steps)) for name, steps in changes.items()})

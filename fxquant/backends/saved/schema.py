@@ -208,6 +208,11 @@ class Rescalings(Part):
     scales: Array[str]  # the places; the vectors are in the weights file
 
 
+class Kroneckers(Part):
+    kind: Literal["kroneckers"]
+    places: Array[str]  # the factors are in the weights file
+
+
 class Change(Part):
     """Its tensors go by their numbers in the weights file."""
 
@@ -217,6 +222,8 @@ class Change(Part):
     block: Annotated[int, Field(ge=0, le=limits.ROTATION_SIGNS)] = 0
     keeps_ones: bool = False
     channels: int | None = None
+    left: int | None = None
+    right: int | None = None
 
 
 class Program(Part):
@@ -226,7 +233,9 @@ class Program(Part):
     module_classes: dict[str, Array[str]] = {}
     metadata: Metadata = Metadata()
     events: Array[Row[tuple[str, Outcome, str, str]]] = ()  # the step, its outcome, the subject and a detail
-    transforms: Array[Annotated[Rotations | Rescalings, Field(discriminator="kind")]] | None = None
+    transforms: Array[Annotated[Rotations | Rescalings | Kroneckers, Field(discriminator="kind")]] | None = (
+        None
+    )
     changes: dict[str, Array[Change]] | None = None  # of `Originals`, whose tensors are in the weights file
 
 

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from fxquant.calibration.backprop import why_gradients_fail
+from fxquant.calibration.block_tuning import BlockTuning
+from fxquant.calibration.checkpoints import Findings
+from fxquant.calibration.rounding import weight_quantizer
+from fxquant.calibration.row_blocks import row_block
 from fxquant.calibration.solvers.base import Solver, register_solver
 from fxquant.calibration.solvers.problem import LayerProblem
 from fxquant.config.algorithms import RefitConfig
+from fxquant.ir.layers import kind_of, layer_of, weight_of
 from fxquant.numerics import formats, gptq
 from fxquant.numerics.fisher import TURNS, RowFeedback
 from fxquant.numerics.gptq import Factor
 from fxquant.numerics.grid import Affine, QParams, repeat_along
+from fxquant.numerics.products import matmul
 from fxquant.numerics.tensor import QuantizedTensor
 
+if TYPE_CHECKING:
+    from fxquant.calibration.engine import Engine
+
+_TUNES_UP_TO_BITS = 4
 # Refitting scales removes about 2% of the error, which is worth its time only where that is large.
 _REFITS_SCALES_BELOW_BITS = 4
 # A sampled Hessian is off by about inputs / tokens. Damping by this multiple of that does best on unseen tokens.
@@ -26,6 +40,12 @@ _SAMPLING_NOISE = 2.0
 @register_solver(RefitConfig)
 class Refit(Solver[RefitConfig]):
     aims_at_float = heals_stream = balances_tokens = refits_bias = improves_head = True
+
+    def __init__(self, config: RefitConfig) -> None:
+        super().__init__(config)
+        self.ideals: dict[fx.Node, Tensor] | None = (
+            None  # by weight, while a block that will be tuned is solved
+        )
 
     @property
     def uses_fisher(self) -> bool:
@@ -42,14 +62,67 @@ class Refit(Solver[RefitConfig]):
         params = problem.params(problem.unstack(target), factor.column_costs())
         scale_type = _free_scale_type(problem, params[0], takes_time=config.fisher)
         rounding = _Rounding(problem, factor, config.sweeps, scale_type)
-        solved = rounding.in_turns if any(problem.fishers) else rounding.at_once
-        codes, scales = solved(target, problem.affine(params))
+        rounded = rounding.in_turns if any(problem.fishers) else rounding.at_once
+        codes, scales = rounded(target, problem.affine(params))
         if scale_type is not None:
             params = [
                 own._replace(scale=scales[:, rows].reshape(grid.param_shape(weight.shape)).to(scale_type))
                 for own, rows, weight in zip(params, problem.rows, problem.weights, strict=True)
             ]
-        return problem.encoded(codes, params)
+        solved = problem.encoded(codes, params)
+        if self.ideals is not None:
+            values = problem.stack([own.dequantize() for own in solved])
+            ideal = values + factor.restored(matmul(factor.pull, factor.ordered(target - values)))
+            self.ideals |= zip(map(weight_of, problem.layers), problem.unstack(ideal), strict=True)
+        return solved
+
+    def solve_block(self, engine: Engine, block: Sequence[fx.Node]) -> None:
+        """With `steps`, the codes of a block of several layers are then tuned together."""
+        layers = [node for node in block if node in engine.pending and _can_move(node)]
+        if not self.config.steps or len(layers) < 2:
+            engine.walk(block, self)
+            return
+        codes, detail = self._tuned(engine, block, layers)
+        names = ", ".join(layer_of(node).name for node in layers)
+        engine.accept(Findings(codes, {}, [], [("changed" if codes else "skipped", names, detail)]))
+
+    def _tuned(
+        self, engine: Engine, block: Sequence[fx.Node], layers: Sequence[fx.Node]
+    ) -> tuple[dict[str, QuantizedTensor], str]:
+        """Solves the block. Returns better codes if it finds any, and what to report."""
+        main, reference = engine.sources.streams
+        main.advance_to(block[0])
+        reference.advance_to(block[0])
+        rows = row_block(block, layers[-1], reference, engine.context.world)
+        if rows is None:
+            engine.walk(block, self)
+            return {}, "codes not tuned: the block does not take each token or sample alone"
+        ideals: dict[fx.Node, Tensor] = {}
+        self.ideals = ideals
+        try:
+            engine.walk(
+                block, self, dataclasses.replace(engine.sources, quantized=main.fork(engine.simulation))
+            )
+        finally:
+            self.ideals = None
+        reference.advance_past(rows.calls[-1])
+        tuning = BlockTuning(engine, rows, engine.fisher if self.config.fisher else None)
+        ideals = {node: ideals[node] for node in map(weight_of, layers) if node in ideals}
+        if not ideals or not tuning.is_uniform():
+            return {}, "codes not tuned: its layers were not solved, or its samples differ in size"
+        try:
+            codes, share = tuning.run(ideals, self.config.steps)
+        except RuntimeError as error:
+            return {}, f"codes not tuned: {why_gradients_fail(error)}"
+        if not share < 1:
+            return {}, "tuning their codes was undone: no gain on held-out data"
+        return codes, f"tuning their codes took {1 - share:.0%} off the block's error on held-out data"
+
+
+def _can_move(layer: fx.Node) -> bool:
+    return (
+        kind_of(layer) in ("linear", "conv") and weight_quantizer(layer).grid.format.bits <= _TUNES_UP_TO_BITS
+    )
 
 
 @dataclass

@@ -17,9 +17,6 @@
 #define SPINS_BEFORE_YIELD 4096
 #define WAITING_PREFETCH_BYTES (96 << 10)
 
-typedef void (*range_function)(int64_t begin, int64_t end, void *context);
-typedef int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, range_function, void *);
-
 static const kernel *const KERNELS[] = {
     [STEP_LINEAR] = &LINEAR_KERNEL, [STEP_LOOKUP] = &LOOKUP_KERNEL, [STEP_NORMALIZE] = &NORMALIZE_KERNEL,
     [STEP_MAP] = &MAP_KERNEL,       [STEP_POOL] = &POOL_KERNEL,     [STEP_ATTEND] = &ATTEND_KERNEL,

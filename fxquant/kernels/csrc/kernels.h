@@ -8,6 +8,10 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
+/* PyTorch's thread pool. */
+typedef void (*range_function)(int64_t begin, int64_t end, void *context);
+typedef int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, range_function, void *);
+
 /* How far ahead of a sequential read to prefetch: about what one core reads in a memory latency. */
 #define PREFETCH_BYTES 8192
 
@@ -82,8 +86,10 @@ typedef struct {
     float *noise; /* of each rounded row, as redo.h reads it; NaN where its codes are of no use */
 } coded_rows;
 
-/* rows.c */
+/* transforms.c */
 void transform_row(const prologue *p, const float *in, float *out, int64_t width);
+
+/* rows.c */
 void simulate_rounding(const rounder *round, float *row, int64_t width);
 /* An input row after the prologue, or an image patch: either where it lies, or written to `room`. */
 const float *float_row(const linear_step *s, int64_t index, float *room);

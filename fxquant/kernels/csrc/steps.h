@@ -1,4 +1,4 @@
-/* The steps that the executor runs.
+/* The steps that the executor runs, and the solvers' calls.
  *
  * Python reads its field offsets and constants from this file (see layout.py), so keep it to
  * plain enums and to structs with one field a line, each eight bytes wide or another struct.
@@ -28,7 +28,8 @@ enum reduction { REDUCE_SUM, REDUCE_SOFTMAX, REDUCE_TOP };
 enum pooling { POOL_MAX, POOL_MEAN, POOL_DEPTHWISE };
 enum mask { MASK_NONE, MASK_BOOL, MASK_FLOAT };
 enum packing { CHUNK = 16 }; /* inputs that are packed together */
-enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128 };
+enum limits { MAX_KEY_SPLITS = 8, FEW_QUERIES = 16, MAX_THREADS = 128, MOST_SOLVED_COLUMNS = 256 };
+enum factor_limits { MOST_LEFT = 256, MOST_RIGHT = 128 };
 /* Sizes of a sum, in units of its noise. Of normal sums, half are redone at an error of 6%. */
 enum noise_limits { CLEAR_OF_NOISE = 24, NEAR_NOISE = 12, LOST_IN_NOISE = 2 };
 
@@ -84,7 +85,8 @@ typedef struct {
     double high;
 } activation;
 
-/* What happens to a row on its way in: norm, weight, bias, Hadamard, then a second weight. */
+/* What happens to a row on its way in: norm, weight, bias, Hadamard, a second weight, and then, with the
+ * row laid out as a matrix X, left X right. */
 typedef struct {
     int64_t norm;
     double epsilon;
@@ -92,6 +94,9 @@ typedef struct {
     const float *bias;
     int64_t hadamard;
     const float *late_weight;
+    const float *left;
+    const float *right;
+    int64_t right_size;
 } prologue;
 
 /* What happens to a sum on its way out, in the order of the fields. */
@@ -277,3 +282,38 @@ typedef struct {
     float *partials;
     operand output;
 } attend_step;
+
+/* value = (element - zero_point) * scale + offset. Zero points and offsets may be absent. */
+typedef struct {
+    rounder round;
+    const float *levels; /* if the elements are a table */
+    int64_t level_count;
+    const float *scales;
+    const float *zero_points;
+    const float *offsets;
+} solver_grid;
+
+/* Arrays are dense, as [group][column][row]; the shares are [group][column][column]. */
+typedef struct {
+    solver_grid grid;
+    int64_t groups;
+    int64_t columns;
+    int64_t rows;
+    const float *wanted;
+    const float *start;
+    const float *shares;
+    float *elements;
+    float *errors;
+} round_block_call;
+
+/* The parameters, units and totals are one for each row. */
+typedef struct {
+    solver_grid grid;
+    int64_t rows;
+    int64_t width;
+    int64_t power;
+    const float *values;
+    const float *costs;
+    const float *units;
+    float *totals;
+} rounding_errors_call;
