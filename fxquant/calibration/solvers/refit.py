@@ -43,9 +43,8 @@ class Refit(Solver[RefitConfig]):
 
     def __init__(self, config: RefitConfig) -> None:
         super().__init__(config)
-        self.ideals: dict[fx.Node, Tensor] | None = (
-            None  # by weight, while a block that will be tuned is solved
-        )
+        # While a block that will be tuned is solved: the best of each weight's values, were it alone free.
+        self.ideals: dict[fx.Node, Tensor] | None = None
 
     @property
     def uses_fisher(self) -> bool:
