@@ -70,8 +70,12 @@ class LearnTransforms(Pass):
                 all_factors[first_name(group.layers)] = _apply_factors(program, group.layers, *factors)
             kind = "scales and matrices" if factors else "scales"
             self.record(program, "changed", group.name, f"{kind}, which leave {share:.0%} of the error")
-        add_transforms(program, *([Rescalings(all_scales)] if all_scales else []))
-        add_transforms(program, *([Kroneckers(all_factors)] if all_factors else []))
+        made: list[Rescalings | Kroneckers] = []
+        if all_scales:
+            made.append(Rescalings(all_scales))
+        if all_factors:
+            made.append(Kroneckers(all_factors))
+        add_transforms(program, *made)
 
     def _groups(self, program: Program, context: Context, *, is_online: bool) -> list[ScaleGroup]:
         analysis = find_scale_groups(program)

@@ -47,7 +47,7 @@ class TransformProblem:
 
     def solve(self, steps: int, generator: torch.Generator) -> tuple[Transform, float] | None:
         """The transform, and the share of the held-out error that it leaves. None if it does not help."""
-        fitted, weight = self._unrotated(self.fitted), self._unrotated(self.weight)
+        fitted, held_out, weight = map(self._unrotated, (self.fitted, self.held_out, self.weight))
         some_rows = weight[:: -(-len(weight) // _JUDGED_ROWS)]
         start = Transform(weight.new_ones(self.scale_count), None)
         share = _LEFT_BY_SOLVER * _relative_error(self.weight, self.weight_grid)
@@ -56,7 +56,7 @@ class TransformProblem:
             learned = self._learn(fitted.clone(), weight.clone(), share, steps, generator)
 
         def errors(transform: Transform) -> Tensor:
-            x, (gradient, rows), volume = self._applied(transform, *self._unrotated(self.held_out), some_rows)
+            x, (gradient, rows), volume = self._applied(transform, *held_out, some_rows)
             missed = fake_quantize_dynamic(x, _by_rows(self.input_grid)) - x
             return torch.stack([(missed * gradient).square().sum(), self._weight_noise(rows) * volume])
 
@@ -133,9 +133,8 @@ def _by_rows(grid: Grid) -> Grid:
 def _noise(x: Tensor, grid: Grid) -> Tensor:
     """In proportion to the squared error in each set of values that share a scale. Unlike that, it is smooth."""
     rows = grid.rows(x)
-    if (
-        not grid.format.is_integer
-    ):  # a float's steps follow each value, down to a least one that follows the largest
+    # A float's steps follow each value, down to a least one that follows the largest.
+    if not grid.format.is_integer:
         return rows.abs().amax(dim=1) * torch.linalg.vector_norm(rows, dim=1)
     return (rows.abs().amax(dim=1) if grid.symmetric else rows.amax(dim=1) - rows.amin(dim=1)).square()
 
