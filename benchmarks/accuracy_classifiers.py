@@ -1,4 +1,4 @@
-"""Top-1 agreement with the float model, for ResNet-50 on images and DistilBERT on SST-2.
+"""Top-1 agreement with the float model and KL divergence from it, for ResNet-50 on images and DistilBERT on SST-2.
 
     python benchmarks/accuracy_classifiers.py DATA resnet w8a8 w4:none w4:adaround w4:adaquant
     python benchmarks/accuracy_classifiers.py DATA distilbert w8a8
@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import transformers
 import yardstick
 
@@ -67,8 +68,8 @@ def config_for(run: str) -> fq.Config:
 
 
 @torch.no_grad()
-def answers(model: torch.nn.Module, batches: Batches) -> torch.Tensor:
-    return torch.cat([model(**batch).logits.argmax(dim=-1) for batch in batches])
+def log_probabilities(model: torch.nn.Module, batches: Batches) -> torch.Tensor:
+    return torch.cat([model(**batch).logits.log_softmax(dim=-1) for batch in batches])
 
 
 def main() -> None:
@@ -82,14 +83,17 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     model, calibration, batches, labels = (resnet if args.model == "resnet" else distilbert)(args.data)
-    expected = answers(model, batches)
+    reference = log_probabilities(model, batches)
+    expected = reference.argmax(dim=-1)
     for run in args.runs:
         start = time.process_time()
         quantized = fq.quantize(model, dataclasses.replace(config_for(run), effort=args.effort), calibration)
         seconds = time.process_time() - start
-        got = answers(as_module(decode_weights(quantized.program.copy())), batches)
+        scores = log_probabilities(as_module(decode_weights(quantized.program.copy())), batches)
+        got, kl = scores.argmax(dim=-1), F.kl_div(scores, reference, reduction="batchmean", log_target=True)
         shares = {"agrees": got == expected, "correct": got == labels, "float_correct": expected == labels}
         result = {"model": args.model, "run": run, "effort": args.effort, "cpu_seconds": round(seconds)}
+        result["kl"] = round(kl.item(), 4)
         result["recipe"] = [
             event.detail
             for event in fq.inspect(quantized).events

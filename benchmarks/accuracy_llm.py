@@ -3,7 +3,8 @@
     python benchmarks/accuracy_llm.py DATA w4a16 w4a16:gptq w4a16:none fp8:none:fp8
 
 Each run is SCHEME[:ALGORITHMS[:KV_CACHE]]. ALGORITHMS is "auto" (the default), "none", or names joined by "+".
-It prints one JSON line a run. CPU time is one thread's, for all of `fq.quantize`, capture included.
+It prints one JSON line a run, which also scores the kind of text that was not calibrated on.
+CPU time is one thread's, for all of `fq.quantize`, capture included.
 """
 
 from __future__ import annotations
@@ -70,6 +71,8 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     windows = yardstick.eval_text(tokenizer, args.data, args.text)
+    (other_kind,) = set(yardstick.KINDS) - {args.text}
+    other_windows = yardstick.eval_text(tokenizer, args.data, other_kind)
     reference = functools.cache(lambda window: model(window, use_cache=False).logits)
     data = None
     if args.calibration == "text":
@@ -80,11 +83,13 @@ def main() -> None:
         config, start = config_for(run, args.effort), time.process_time()
         quantized = fq.quantize(model, config, data)
         seconds = time.process_time() - start
-        score = yardstick.score(scorer(quantized), reference, windows)
+        frozen = scorer(quantized)
+        score, other = (yardstick.score(frozen, reference, text) for text in (windows, other_windows))
         result = {
             "run": run,
             "perplexity": round(score.perplexity, 3),
             "kl": round(score.kl, 4),
+            f"kl_on_{other_kind}": round(other.kl, 4),
             "cpu_seconds": round(seconds),
         }
         result["recipe"] = [

@@ -27,6 +27,10 @@ def quantize(
     windows: list[torch.Tensor],
     args: argparse.Namespace,
 ) -> nn.Module:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    floats = {
+        f"{name}.weight": part.weight.detach().clone() for name, part in model.named_modules() if part in ends
+    }
     tuner = AutoRound(
         model,
         tokenizer,
@@ -38,9 +42,11 @@ def quantize(
         nsamples=len(windows),
         seqlen=windows[0].shape[1],
         device_map="cpu",
-        amp=False,  # it would cast the whole model, whose embedding must stay as it is
     )
-    return tuner.quantize()[0].float()
+    tuned = tuner.quantize()[0].float()
+    # On a CPU with bfloat16 instructions it works in that type, and casts the whole model.
+    tuned.load_state_dict(floats, strict=False)
+    return tuned
 
 
 if __name__ == "__main__":

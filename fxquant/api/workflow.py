@@ -264,8 +264,8 @@ def calibrate_on_own_text(
     model, where = prepared.language_model, resolve_device(device, prepared.compute_device)
     if model is None:
         raise InputError("A model on the meta device cannot write text. Load its weights.")
-    count = count or own_text.WINDOWS[prepared.quantization_config.effort]
     length = own_text.window_length(model.config, length)
+    count = count or own_text.window_count(prepared.quantization_config.effort, length)
     prepared.restore()
     world, tokenizer = prepared.run.world(where), prepared.source_tokenizer()
 

@@ -93,7 +93,7 @@ class Engine:
             for event in checkpoints.step(findings_of, self._take_over).events:
                 record(*event)
 
-        step(self._solve_reused)
+        step(self._before_blocks)
         for block in progress(
             find_blocks(self.calls), "Solving blocks" if self.pending else "Calibrating blocks"
         ):
@@ -158,6 +158,11 @@ class Engine:
         self.accept(found)
         for name, state in found.observed:
             self._watcher(name).merge(state)
+
+    def _before_blocks(self) -> None:
+        self._solve_reused()
+        if self.pending and self.task.solver is not None and self.task.solver.uses_fisher:
+            _ = self.fisher  # now, or the time that is left would be reckoned as if each block took so long
 
     def _work_on(self, block: Sequence[fx.Node]) -> None:
         if self.task.solver is None:

@@ -23,7 +23,7 @@ from fxquant.ir.layers import (
 from fxquant.ir.observer import checked_range
 from fxquant.ir.program import Program
 from fxquant.numerics.fitting import fit, fit_range
-from fxquant.numerics.grid import QParams
+from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.observers import MinMaxObserver
 from fxquant.numerics.range_search import Mapper, search_params
 from fxquant.numerics.tensor import QuantizedTensor
@@ -31,8 +31,6 @@ from fxquant.runs.distributed import World
 from fxquant.runs.progress import progress
 from fxquant.runs.resume import ResumeLog
 
-# With nothing known of the inputs, large errors must count for more: large weights tend to be the ones that matter.
-_DATA_FREE_POWER = 3
 # Between two checkpoints, at least this much is rounded, and enough to share among a machine's GPUs.
 _ROUND_BYTES, _LEAST_GROUPS = 128 << 20, 8
 
@@ -77,6 +75,15 @@ def may_search(quantizer: Quantizer) -> bool:
     return is_plain and observer.scale_rule is not ScaleRule.rceil
 
 
+def error_power(grid: Grid, costs: Tensor | None) -> int:
+    """The power of the error that a range search minimizes.
+
+    A large weight tends to meet a large input just when its output matters. Costs are means over tokens, and hide that.
+    In a long row with few bits the square would clip such weights hard, while the cube spares them.
+    """
+    return 3 if costs is None or (grid.scope != "group" and grid.format.bits < 8) else 2
+
+
 def choose_params(
     layers: Sequence[fx.Node],
     weights: Sequence[Tensor],
@@ -105,9 +112,7 @@ def _joint_params(
     joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
     if search and may_search(quantizer) and not joined.is_meta:
         check_weight(joined, name)
-        params = search_params(
-            joined, quantizer.grid, costs, _DATA_FREE_POWER if costs is None else 2, mapper
-        )
+        params = search_params(joined, quantizer.grid, costs, error_power(quantizer.grid, costs), mapper)
     else:
         params = observed_params(joined, quantizer, name)
     if len(weights) == 1:

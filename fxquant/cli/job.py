@@ -121,8 +121,8 @@ class Job:
     def _convert_on_own_text(self, prepared: Calibrating, named: NamedModel) -> nn.Module:
         """What `fq.convert` would do with no data, to the amounts that the options ask for."""
         if workflow.writes_own_text(prepared):
-            count = self.data.samples or own_text.WINDOWS[prepared.quantization_config.effort]
             length = own_text.window_length(named.traits.config, self.data.seq_len)
+            count = self.data.samples or own_text.window_count(prepared.quantization_config.effort, length)
             note_own_text(count, length)
             workflow.calibrate_on_own_text(prepared, count, length)
         return self._convert(prepared)

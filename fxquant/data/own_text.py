@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ from fxquant.runs.progress import progress
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-WINDOWS = {"fast": 32, "default": 32, "max": 128}  # by effort
+_WINDOWS, _WINDOWS_AT_MAX, _TOKENS_AT_FAST = 32, 128, 4096
 _SHORTEST, _LONGEST = 32, 512
 SELF = "self"  # as the data, it asks for such text
 HELD_OUT_SEED = 1_000_003  # keeps the text that a model is scored on apart from what it was calibrated on
@@ -32,7 +33,7 @@ _LEAST_BATCHES = 8  # the recipe holds one out
 def self_written_windows(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    count: int = WINDOWS["default"],
+    count: int = _WINDOWS,
     length: int | None = None,
     seed: int = 0,
 ) -> list[Tensor]:
@@ -66,6 +67,13 @@ def window_length(config: PreTrainedConfig, asked: int | None = None) -> int:
     return within_context(config, asked or min(max(width, _SHORTEST), _LONGEST))
 
 
+def window_count(effort: str, length: int) -> int:
+    """The effort "fast" solves on a few thousand tokens, and writing more would take longer than it does."""
+    if effort == "fast":
+        return min(math.ceil(_TOKENS_AT_FAST / length), _WINDOWS)
+    return _WINDOWS_AT_MAX if effort == "max" else _WINDOWS
+
+
 def in_batches(windows: list[Tensor]) -> list[Tensor]:
     """Short windows go together, since each batch costs a walk through the graph."""
     rows = max(min(_LONGEST // windows[0].shape[1], len(windows) // _LEAST_BATCHES), 1)
@@ -84,7 +92,7 @@ def _sampled_windows(
     options = {"logits_to_keep": 1} if hugging_face.accepts(model, "logits_to_keep") else {}
     cache = cache_argument(model)
     windows: list[Tensor] = []
-    for done in range(0, count, _WRITTEN_TOGETHER):
+    for done in progress(range(0, count, _WRITTEN_TOGETHER), "Writing batches of text"):
         rows = min(_WRITTEN_TOGETHER, count - done)
         first = ordinary[torch.randint(len(ordinary), (rows, 1), generator=generator)]
         ids = torch.cat([torch.tensor([start]).long().expand(rows, -1), first], dim=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fxquant.data.own_text import window_count
 from fxquant.inspection.summary import LayerSummary
 from fxquant.runs.limits import cpu_count
 
@@ -14,12 +15,9 @@ _FORWARD = 1.1e-10  # for each weight and token
 _WRITING = 1.2e-10  # the same, for a model that writes its own text
 _SOLVING = 3.3e-10  # for each matrix, times its size to the power of 1.5
 _SCALING = 0.7  # n threads are n to this power times as fast as one
-_BACKWARD = 8e-11  # for each weight and token that has gradients
-_SHARES = {
-    "fast": (1 / 6, 0.5),
-    "default": (1.0, 1.0),
-    "max": (1.0, 2.0),
-}  # of the forward passes, and of solving
+_BACKWARD = 1.5e-10  # for each weight and token that has gradients
+# Of the forward passes, and of solving.
+_SHARES = {"fast": (1 / 6, 0.5), "default": (1.0, 1.0), "max": (1.0, 2.0)}
 _WINDOW = 512
 TOKENS = 32 * _WINDOW
 
@@ -35,6 +33,9 @@ def seconds_to_quantize(
     sizes = [layer.parameters for layer in layers if layer.weight != "float"]
     solved = [layer.parameters for layer in layers if layer.weight != "float" and layer.kind != "embedding"]
     work, (data_share, solving_share) = _ROUNDING * sum(sizes), _SHARES[effort]
+    if tokens and writes_text:
+        written = window_count(effort, _WINDOW) * _WINDOW
+        work, tokens = work + _WRITING * written * sum(solved), max(tokens, written)
     if tokens:
         work += data_share * _FORWARD * tokens * sum(solved)
         work += solving_share * _SOLVING * sum(min(size, 1 << 28) ** 0.5 * size for size in solved)
@@ -42,8 +43,6 @@ def seconds_to_quantize(
         passes = min(tokens, 40 * _WINDOW) + min(100 * _WINDOW, 3 * tokens)
         passes += min(max(tokens, 128 * _WINDOW), 4 * tokens)
         work += _BACKWARD * passes * sum(solved)
-    if writes_text:
-        work += _WRITING * tokens * sum(solved)
     return _START + work / cpu_count() ** _SCALING
 
 

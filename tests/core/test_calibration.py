@@ -307,3 +307,15 @@ def test_solving_on_a_gpu(scheme):
     assert on_gpu.device.type == "cpu" and zoo.error(on_gpu, model, data[0]) < 1.2 * zoo.error(
         on_cpu, model, data[0]
     )
+
+
+def test_a_classifier_keeps_the_large_weights_that_give_each_class_its_score():
+    """Each class has one rare feature of its own. The least squared error would clip its weight by half."""
+    classes, width = 32, 2048
+    model = nn.Sequential(nn.Linear(width, classes, bias=False))
+    model[0].weight.data = torch.randn(classes, width) + 16 * torch.eye(classes, width)
+    spec = fq.QuantizationSpec(fq.Dtype.int4, qscheme=fq.QSchemeType.per_channel, ch_axis=0)
+    config = fq.Config(fq.QuantizationConfig(weight=spec), algo_config=["refit"])
+    quantized = fq.quantize(model, config, list(torch.randn(4, 32, width)))
+    features = torch.eye(classes, width)
+    assert (quantized(features).diagonal() / model(features).diagonal()).mean() > 0.62

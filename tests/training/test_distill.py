@@ -131,6 +131,14 @@ def test_every_preset_takes_every_effort(scheme):
         assert zoo.error(fq.quantize(model, config, data), model, test) < 1.5 * usual
 
 
+@pytest.mark.parametrize(("length", "count"), [(512, 8), (300, 14), (16, 32)])
+def test_the_least_effort_writes_little_more_text_than_it_takes(length, count):
+    model = zoo.build("llama")
+    model.config.max_position_embeddings = 512
+    quantized = fq.quantize(model, fq.preset("w4a16", effort="fast"), seq_len=length)
+    assert any(f"wrote {count} windows of {length}" in event.detail for event in kit.events(quantized))
+
+
 def test_an_effort_that_would_change_nothing_is_refused():
     with pytest.raises(fq.ConfigError, match="'fast', 'default', 'max'"):
         fq.preset("w4a16", effort="high")

@@ -1,5 +1,7 @@
 """Rounding that knows what the model's output makes of each token and each row."""
 
+import types
+
 import kit
 import pytest
 import torch
@@ -8,9 +10,11 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.calibration import backprop
+from fxquant.calibration.fisher import Fisher
 from fxquant.ir.interpreter import Interpreter
 from fxquant.numerics.fisher import TURNS, OutputFisher, RowFeedback
 from fxquant.numerics.moments import Moments
+from fxquant.runs import progress
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
 
@@ -92,3 +96,14 @@ def test_blocks_that_run_again_give_the_same_gradients(name, monkeypatch):
     monkeypatch.setattr(backprop, "memory_budget", lambda is_paged: 0)
     assert kit.same_codes(kit.quantize(name, config), roomy)
     assert len(runs) > 2.3 * count
+
+
+def test_the_time_left_for_the_blocks_does_not_count_the_gradients(monkeypatch, caplog):
+    hours, measure = [], Fisher._measure
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: 3600.0 * len(hours)))
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(Fisher, "_measure", lambda *args: hours.append(measure(*args)))
+    with caplog.at_level("INFO", logger="fxquant"):
+        kit.quantize("llama", refit("w4a16", fisher=True), zoo.data("llama", 4))
+    lines = [message for message in caplog.messages if message.startswith("Solving blocks")]
+    assert len(hours) == 1 and lines and all(line.endswith("about 00:00 left") for line in lines)
