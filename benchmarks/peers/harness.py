@@ -86,10 +86,13 @@ def _measure(quantize: Quantize, args: argparse.Namespace) -> dict[str, object]:
         }
     windows = yardstick.eval_text(tokenizer, args.data, args.text)
     score = yardstick.score(model.eval(), reference, windows)
+    (other_kind,) = set(yardstick.KINDS) - {args.text}
+    other = yardstick.score(model, reference, yardstick.eval_text(tokenizer, args.data, other_kind))
     return {
         "float_perplexity": round(yardstick.perplexity(reference, windows), 3),
         "perplexity": round(score.perplexity, 3),
         "kl": round(score.kl, 5),
+        f"kl_on_{other_kind}": round(other.kl, 5),
         "cpu_seconds": round(seconds, 1),
     }
 
