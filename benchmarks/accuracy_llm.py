@@ -4,6 +4,7 @@
 
 Each run is SCHEME[:ALGORITHMS[:KV_CACHE]]. ALGORITHMS is "auto" (the default), "none", or names joined by "+".
 It prints one JSON line a run, which also scores the kind of text that was not calibrated on.
+`--calibration both` adds a quarter as many windows that the model writes.
 CPU time is one thread's, for all of `fq.quantize`, capture included.
 """
 
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--model", default=yardstick.LLM)
     parser.add_argument("--text", choices=yardstick.KINDS, default="wikitext")
-    parser.add_argument("--calibration", choices=("text", "self"), default="text")
+    parser.add_argument("--calibration", choices=("text", "self", "both"), default="text")
     parser.add_argument("--effort", choices=("fast", "default", "max"), default="default")
     parser.add_argument("--samples", type=int, default=32, help="windows of the calibration text")
     args = parser.parse_args()
@@ -75,13 +76,17 @@ def main() -> None:
     other_windows = yardstick.eval_text(tokenizer, args.data, other_kind)
     reference = functools.cache(lambda window: model(window, use_cache=False).logits)
     data = None
-    if args.calibration == "text":
+    if args.calibration != "self":
         data = yardstick.calibration_text(tokenizer, args.data, args.text, args.samples)
     common = {name: getattr(args, name) for name in ("model", "text", "calibration", "effort", "samples")}
     common["float_perplexity"] = round(yardstick.perplexity(reference, windows), 3)
     for run in args.runs:
         config, start = config_for(run, args.effort), time.process_time()
-        quantized = fq.quantize(model, config, data)
+        if args.calibration == "both":
+            prepared = fq.calibrate(fq.prepare(model, config), data)
+            quantized = fq.convert(fq.calibrate(prepared, "self", samples=args.samples // 4))
+        else:
+            quantized = fq.quantize(model, config, data)
         seconds = time.process_time() - start
         frozen = scorer(quantized)
         score, other = (yardstick.score(frozen, reference, text) for text in (windows, other_windows))
