@@ -9,6 +9,7 @@ tests/gpu/conftest.py runs these tests in a process of their own.
 import contextlib
 import functools
 import importlib.util
+import re
 import sys
 import weakref
 from collections import Counter
@@ -31,6 +32,8 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ALLOCATIONS = {aten.empty, aten.empty_strided, aten.resize_}
 _INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution}
+_NEED_FLOATS = {*_PRODUCTS, aten.max_pool2d_with_indices}
+_BAD_INDEX = re.compile("index out of range|out of bounds|out of DATA bounds")
 _READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -43,6 +46,9 @@ class Usage:
     bytes_to_device: Counter = field(default_factory=Counter)
     bytes_to_host: Counter = field(default_factory=Counter)
     float64: Counter = field(default_factory=Counter)  # results of that type, which MPS lacks
+    assertions: Counter = field(
+        default_factory=Counter
+    )  # indices out of range, after which a GPU is unusable
     peak_bytes: int = 0
 
 
@@ -162,9 +168,9 @@ class _Kernel:
             aten.masked_fill_,
             aten.index_fill_,
         )
-        self.indexes, self.multiplies, self.allocates = (
+        self.indexes, self.needs_floats, self.allocates = (
             kind in _INDEXING,
-            kind in _PRODUCTS,
+            kind in _NEED_FLOATS,
             kind in _ALLOCATIONS,
         )
         self.source = {aten.copy_: 1, aten._to_copy: 0}.get(kind)  # the argument that it copies
@@ -179,7 +185,12 @@ class _Kernel:
         # A number that PyTorch had wrapped in a tensor arrives bare, and may need another overload.
         is_bare = self.is_pointwise and any(isinstance(value, (int, float)) for value in args[:2])
         run = _histc if self.op is aten.histc.default else self.op.overloadpacket if is_bare else self.op
-        output = run(*host_args, **host_kwargs)
+        try:
+            output = run(*host_args, **host_kwargs)
+        except (IndexError, RuntimeError) as error:
+            if _BAD_INDEX.search(str(error)):
+                _backend.usage.assertions[_site()] += 1
+            raise
         if not self.allocates:
             self.count(args, _tensors([output]), stays)
         originals = dict(zip(map(id, _tensors((*host_args, *host_kwargs.values()))), given, strict=True))
@@ -199,7 +210,7 @@ class _Kernel:
             raise RuntimeError(
                 f"Expected a '{NAME}' device type for generator but found 'cpu', in {self.op}."
             )
-        if self.multiplies and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+        if self.needs_floats and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
             raise NotImplementedError(f"{self.op} is not implemented for {tensors[0].dtype} on {NAME}.")
 
     def count(self, args, results, stays):

@@ -38,6 +38,7 @@ SPLITS = frozenset(
     {aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int}
 )
 MAX_POOLS = frozenset({aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default})
+ON_CODES = frozenset({*LAYOUT_OPS, *MAX_POOLS, aten.clamp_min.default})  # what a frozen graph may do to codes
 AVERAGE_POOLS = frozenset(
     {
         aten.avg_pool1d.default,

@@ -25,6 +25,7 @@ from fxquant.ir.control_flow import (
 )
 from fxquant.ir.dataflow import reach
 from fxquant.ir.ops import REFERENCE, aten
+from fxquant.ir.pooling import max_pool
 from fxquant.ir.program import Program
 from fxquant.numerics import products
 from fxquant.runs.transfers import on_device
@@ -92,11 +93,8 @@ class Interpreter:
             return self.program.modules[node.target](*args)
         if node.target is aten.linear.default:
             return products.linear(*args, **kwargs)
-        if node.target is aten.max_pool2d.default and not args[0].is_floating_point():
-            args = (
-                args[0].contiguous(),
-                *args[1:],
-            )  # with channels last, it counts pixels in the codes' type
+        if node.target is aten.max_pool2d.default:
+            return max_pool(*args, **kwargs)
         return REFERENCE.get(node.target, node.target)(*args, **kwargs)
 
     def value_of(self, node: fx.Node, values: Values, visit: Visit | None = None) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.fx.node import Argument, Target
 
 from fxquant.compat import torch_api
+from fxquant.ir import pooling
 from fxquant.ir.annotations import MODULE, module_of
 from fxquant.ir.control_flow import is_control, nested_module
 from fxquant.ir.metadata import Metadata
@@ -163,14 +164,15 @@ class Program:
         vars(self).update(vars(other))
 
     def to_graph_module(self) -> fx.GraphModule:
-        """A module that runs this very graph, or a nested copy if it has control flow, on these very weights."""
+        """A module on these very weights. It runs this very graph, unless that has control flow or pools codes."""
         self.weights = {
             name: nn.Parameter(w.detach(), requires_grad=False) for name, w in self.weights.items()
         }
         attributes: dict[str, Tensor | nn.Module] = {**self.weights, **self.modules}
-        if any(map(is_control, self.graph.nodes)):
-            return nested_module(self.graph, attributes)
-        return fx.GraphModule(attributes, self.graph)
+        graph = pooling.for_any_device(self.graph)
+        if any(map(is_control, graph.nodes)):
+            return nested_module(graph, attributes)
+        return fx.GraphModule(attributes, graph)
 
     @property
     def placeholders(self) -> list[fx.Node]:

@@ -16,7 +16,7 @@ from fxquant.compat.torch_api import operator_name, quantized_decomposed
 from fxquant.config.dtypes import Dtype, RoundType
 from fxquant.errors import warn
 from fxquant.ir import ops
-from fxquant.ir.dataflow import LAYOUT_OPS, MAX_POOLS, value_users
+from fxquant.ir.dataflow import ON_CODES, value_users
 from fxquant.ir.layers import bias_of, grid_of, params_of, quantized_weight
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument, set_argument
@@ -24,7 +24,6 @@ from fxquant.ir.types import dtype_of
 from fxquant.numerics import packing
 from fxquant.numerics.grid import Grid
 
-_ON_CODES = {*LAYOUT_OPS, *MAX_POOLS, aten.clamp_min.default}
 _WIDE_TYPES = {Dtype.int16: torch.int16, Dtype.uint16: torch.uint16}
 # Their loops follow the data or its length, so a trace would hold for one call only.
 _LOOPS = (ops.delta_rule, ops.selective_scan, ops.lstm, ops.gru)
@@ -78,7 +77,7 @@ def _is_standard(grid: Grid) -> bool:
 def _only_dequantized(codes: fx.Node) -> bool:
     """Not so a cache's, which the caller keeps."""
     users = value_users(codes)
-    return all(u.target is ops.dequantize or (u.target in _ON_CODES and _only_dequantized(u)) for u in users)
+    return all(u.target is ops.dequantize or (u.target in ON_CODES and _only_dequantized(u)) for u in users)
 
 
 def _signed_shift(grid: Grid) -> int:
