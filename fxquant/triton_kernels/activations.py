@@ -26,20 +26,20 @@ def _scale(low: tl.tensor, high: tl.tensor, outer: tl.tensor, S: tl.constexpr) -
         ideal = tl.where(
             ideal < float("inf"), ideal, tl.div_rn(high, S.up + S.down) - tl.div_rn(low, S.up + S.down)
         )
-    if S.type == "pof2":
+    if S.stored == "pof2":
         source = tl.maximum(-low, high) if S.follows_largest else ideal
         exponent = (((source.to(tl.int32, bitcast=True) & 0x7FFFFFFF) + S.carry) >> 23) - S.top_exponent
         scale = tl.maximum(tl.minimum(tl.maximum(exponent, 0), 254) << 23, 1 << 22).to(
             tl.float32, bitcast=True
         )
-    elif S.type == "fp8_e4m3":
+    elif S.stored == "fp8_e4m3":
         inner = tl.clamp(tl.div_rn(ideal, tl.load(outer)), S.least, S.most)
         scale = grids.snap(inner, 1.0, None, None, S.inner) * tl.load(outer)
     else:  # rounded up, since a scale that shrank would clip
         scale = tl.clamp(ideal, S.least, S.most)
-        if S.type == "bfloat16":
+        if S.stored == "bfloat16":
             scale = ((scale.to(tl.int32, bitcast=True) + 0xFFFF) >> 16 << 16).to(tl.float32, bitcast=True)
-        elif S.type == "float16":
+        elif S.stored == "float16":
             half = scale.to(tl.float16)
             bits = half.to(tl.int16, bitcast=True) + (half.to(tl.float32) < scale).to(tl.int16)
             scale = bits.to(tl.float16, bitcast=True).to(tl.float32)

@@ -17,7 +17,7 @@ class Scaling:
     up: float  # how far the grid reaches above and below zero
     down: float
     middle: float  # the zero point of a symmetric grid
-    type: str  # the name of a `ScaleType`
+    stored: str  # the name of a `ScaleType`. In a compiled kernel, `.type` would be Triton's own attribute
     least: float  # of the scale
     most: float
     inner: Elements  # of FP8 scales

@@ -142,7 +142,8 @@ def _rescale_run(
     curvature = tl.sum(own * (tl.load(curvatures + at, inside, 0.0) + damping * own), axis=1)
     new = (old + tl.div_rn(gradient, tl.where(curvature > 0, curvature, float("inf")))[:, None]).to(STORED)
     new = new.to(tl.float32)
-    new = tl.where((tl.abs(new) < float("inf")) & (tl.div_rn(new, old) > 0.5), new, old)
+    is_sound = (curvature > 0)[:, None] & (tl.abs(new) < float("inf")) & (tl.div_rn(new, old) > 0.5)
+    new = tl.where(is_sound, new, old)
     tl.store(scales, new, inside)
     tl.store(errors, error - own * (new - old), inside)
 

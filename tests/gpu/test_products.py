@@ -1,5 +1,6 @@
 """The GPU's layers against the simulation: on a GPU if there is one, and else in Triton's interpreter."""
 
+import dataclasses
 import types
 import warnings
 
@@ -25,6 +26,7 @@ from fxquant.numerics.grid import Grid, QParams
 from fxquant.numerics.tensor import QuantizedTensor
 
 products = pytest.importorskip("fxquant.triton_kernels.products")
+activations = pytest.importorskip("fxquant.triton_kernels.activations")
 HALF = HALVES[-1]
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
@@ -268,6 +270,16 @@ def test_every_kernel_compiles_for_nvidia_and_amd():
     texts = triton_kit.compiled(found)
     assert "mma.sync" in texts["sm_80"][0] and "mma" in texts["sm_90"][0] and "v_mfma" in texts["gfx942"][0]
     assert not any("fma.rn.ftz" in text for text in texts["sm_90"])  # the codes are subnormal
+
+
+def test_each_type_of_scale_compiles_to_a_kernel_of_its_own():
+    """The interpreter reads a constant's fields directly, and the compiler through a wrapper with fields of its own."""
+    x = torch.randn(16, 64, device=DEVICE)
+    scaling = rounder_of(grouped(Dtype.fp4, 32, scale_type=ScaleType.pof2), x)[1].scaling
+    with triton_kit.launches(run=False) as found:
+        for name in ("pof2", "fp8_e4m3", "bfloat16", "float16", "float32"):
+            activations.rounded(x, dataclasses.replace(scaling, stored=name), x[0, 0], None)
+    assert len(set(triton_kit.compiled(found, ["sm_90"])["sm_90"])) == 5
 
 
 @pytest.mark.parametrize(

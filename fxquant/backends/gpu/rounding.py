@@ -20,6 +20,7 @@ from fxquant.numerics.grid import Grid
 from fxquant.triton_kernels.scaling import Scaling
 
 _WIDEST = 32768  # a row is held in registers
+_TRIED_ROWS = 8
 
 
 class Rounder(nn.Module):
@@ -66,7 +67,7 @@ def _scaling(quantizer: FakeQuantizer) -> Scaling:
         up=float(up),
         down=float(down),
         middle=float((grid.highest + 1) // 2 if grid.has_zero_point else 0),
-        type=grid.scale_type.name,
+        stored=grid.scale_type.name,
         least=least,
         most=most,
         inner=Grid(Dtype.fp8_e4m3).elements,
@@ -108,8 +109,10 @@ def rounder_for(program: Program, node: fx.Node) -> tuple[Rounder, fx.Node] | No
     rounder = Rounder(quantizer, width)
 
     def agrees() -> bool:
-        values = trials.noise((*[1] * (rank_of(x) - 1), width), dtype_of(x), program.device)
-        return trials.is_close(rounder(values), quantizer(values))
+        shape = (*[1] * (rank_of(x) - 2), _TRIED_ROWS, width)[-rank_of(x) :]
+        values = trials.noise(shape, dtype_of(x), program.device)
+        # To the last digit, since even a wrong scale gives close values.
+        return torch.allclose(rounder(values), quantizer(values), torch.finfo(values.dtype).eps, 0)
 
     variant = (quantizer.grid, quantizer.is_dynamic, width, dtype_of(x))
     return (
