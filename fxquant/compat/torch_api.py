@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from fxquant.compat.indices import IndexCheck
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
@@ -282,11 +284,9 @@ def is_under_make_fx() -> bool:
 def is_transformed() -> bool:
     """Whether a tracer, fake tensors or a transform of `torch.func` see the operators that run now."""
     return (
-        bool(
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._are_functorch_transforms_active()
-            or is_under_make_fx()
-        )
+        any(not isinstance(mode, IndexCheck) for mode in _get_current_dispatch_mode_stack())
+        or torch._C._are_functorch_transforms_active()
+        or is_under_make_fx()
         or torch.jit.is_tracing()
     )
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor, fx
 
+from fxquant.compat.indices import checked_indices
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, replaced_states
 from fxquant.ir.signature import DecoderInputs
@@ -143,7 +144,8 @@ class SplitDecoder:
     ) -> list[Context] | None:
         """Every step's slices but the first's, or None for a model whose steps cannot be taken together."""
         try:
-            together = self._run(mask, last_position, count)
+            with checked_indices([mask]):
+                together = self._run(mask, last_position, count)
         except (IndexError, RuntimeError):  # a later position may be past the end of a table
             return None
         columns = []

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxquant.compat.indices import checked_indices
 from fxquant.compat.torch_api import tensors_in, tree_leaves
 from fxquant.models import hugging_face, padding_trial
 from fxquant.models.calls import name_arguments, positional_names
@@ -38,7 +39,7 @@ def unpadded_calls(
 
     def run(values: list[Tensor]) -> list[object]:
         args, kwargs = as_call([value.to(hugging_face.device_of(model)) for value in values])
-        with evaluating(model):
+        with evaluating(model), checked_indices(model.parameters()):
             return tree_leaves(model(*args, **kwargs))
 
     marks = [name for name, x in tensors.items() if x.dim() == 2 and not name.startswith("decoder_")]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxquant.compat.indices import checked_indices
 from fxquant.ir.interpreter import run_program
 from fxquant.ir.ops import aten
 from fxquant.ir.program import Program, argument
@@ -110,9 +111,12 @@ def remove_padding(
     program: Program, entries: Sequence[Input], tensors: list[Tensor], given: Collection[str]
 ) -> Unpadded:
     """`given` names the inputs that came from the user, not from a default."""
-    padding = Padding(
-        program, PaddedBatch(tensors, [e.dims for e in entries], lambda x: run_program(program, x))
-    )
+
+    def run(inputs: list[Tensor]) -> Sequence[object]:
+        with checked_indices(program.weights.values()):
+            return run_program(program, inputs)
+
+    padding = Padding(program, PaddedBatch(tensors, [e.dims for e in entries], run))
     masks = [
         i for i, e in enumerate(entries) if e.name in given and _real_tokens(e.name, tensors[i]) is not None
     ]

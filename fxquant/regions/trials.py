@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxquant.compat.indices import checked_indices
 from fxquant.compat.torch_api import tree_map_only
 from fxquant.compat.transformers_api import cache_argument
 from fxquant.frontends.torch import tracing
@@ -34,7 +35,7 @@ class Trial(NamedTuple):
     path: str = ""  # of the module that it is given
 
     def run(self, model: nn.Module) -> object:
-        with evaluating(model), attributes_kept(model):
+        with evaluating(model), attributes_kept(model), checked_indices(model.parameters()):
             return self.action(model.get_submodule(self.path))
 
 

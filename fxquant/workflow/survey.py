@@ -14,6 +14,7 @@ from fxquant import libraries
 from fxquant.analysis.layer_table import cache_name
 from fxquant.analysis.roles import Surroundings, role_of
 from fxquant.compat import torch_api, transformers_api
+from fxquant.compat.indices import checked_indices
 from fxquant.config.dtypes import Role
 from fxquant.config.fields import class_name
 from fxquant.errors import DataError, first_line
@@ -132,7 +133,7 @@ def _run(model: nn.Module, example: object, watcher: FlowWatcher) -> object:
         if isinstance(sample, Tensor):
             watcher.start_trunk(sample)
     try:
-        with evaluating(model), watcher:
+        with evaluating(model), checked_indices(model.parameters()), watcher:
             return model(*args, **kwargs)
     except Exception as error:
         raise DataError(

@@ -21,7 +21,7 @@ def simulated():
 
 @pytest.fixture
 def device(request):
-    """The GPU, or else the simulated device, on which the test must then leave no float64."""
+    """The GPU, or else the simulated device, on which the test must then leave no float64 and give no bad index."""
     if HAS_GPU:
         yield DEVICE
         return
@@ -29,6 +29,7 @@ def device(request):
         yield request.getfixturevalue("simulated")
     sites = sorted(usage.float64.keys() - {"elsewhere"})
     assert not sites, f"float64 at {sites}"
+    assert not usage.assertions
 
 
 def _serve(session, connection):

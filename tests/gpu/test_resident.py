@@ -22,7 +22,7 @@ from device_kit import (
     thorough,
 )
 from torch import nn
-from triton_kit import needs_gpu
+from triton_kit import HAS_GPU, needs_gpu
 
 import fxquant as fq
 
@@ -91,6 +91,17 @@ def test_regions(device):
     check(Gated, "w8a8", ROWS, device, data_on=CPU)
     quantized = check(build_llama, GPTQ, TEXT, device, regions=True)
     assert quantized.generate(zoo.tokens().to(device), **GREEDY).shape == (2, 15)
+
+
+def test_a_table_of_positions_is_never_read_past_its_end(device):
+    """Capture looks for the table's end, and the steps of `generate` are prepared ahead."""
+    model = zoo.build("gpt2").to(device)
+    quantized = fq.quantize(model, kit.plain("w8a16"))
+    ids = zoo.tokens(1, model.config.n_positions - 3).to(device)
+    first = int(quantized.generate(ids, max_new_tokens=1, do_sample=False)[0, -1])
+    fast = fq.lower(quantized) if HAS_GPU else quantized
+    tokens = fast.generate(ids, max_new_tokens=20, do_sample=False, eos_token_id=first)
+    assert tokens[0, ids.shape[1] :].tolist() == [first]
 
 
 def test_padded_batches(device):

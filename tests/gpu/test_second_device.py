@@ -7,6 +7,8 @@ import second_device
 import torch
 from torch import nn
 
+from fxquant.compat.indices import checked_indices
+
 REFUSED = {
     "sum": lambda x: x + torch.ones(4),
     "into a scalar": lambda x: torch.tensor(1.0).add_(x.sum()),
@@ -17,6 +19,7 @@ REFUSED = {
     "numpy": lambda x: x.numpy(),
     "generator": lambda x: torch.randn(4, device=x.device, generator=torch.Generator()),
     "integer product": lambda x: x.int() @ x.int(),
+    "integer pool": lambda x: torch.max_pool2d(x[None].byte(), 2),
 }
 
 
@@ -25,6 +28,36 @@ def test_what_cuda_refuses_is_refused(device, name):
     x = torch.ones(4, 4, device=device)
     with pytest.raises((RuntimeError, TypeError), match=r"device|implemented"):
         REFUSED[name](x)
+
+
+OUT_OF_RANGE = {
+    "index": lambda x, i: x[:, i],
+    "put": lambda x, i: x.index_put_((i,), x[0].clone()),
+    "embedding": lambda x, i: torch.embedding(x, i),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "scatter": lambda x, i: x.scatter_(1, i[None], 1.0),
+    "add": lambda x, i: x.index_add(0, i, x[:2].clone()),
+    "loss": lambda x, i: nn.functional.cross_entropy(x[:2], i),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_a_checked_index_raises_and_leaves_the_device_usable(device, name):
+    call, x, good = OUT_OF_RANGE[name], torch.randn(4, 4), torch.tensor([0, 3])
+    there = x.to(device, copy=True)
+    with checked_indices([there]):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            call(there, (good + 1).to(device))
+        result = call(there, good.to(device))
+    torch.testing.assert_close(result.cpu(), call(x, good))
+
+
+def test_a_bad_index_is_counted(simulated):
+    with second_device.watch() as usage:
+        for call in OUT_OF_RANGE.values():
+            with pytest.raises((IndexError, RuntimeError)):
+                call(torch.ones(4, 4, device=simulated), torch.tensor([0, 4], device=simulated))
+    assert usage.assertions.total() == len(OUT_OF_RANGE)
 
 
 def test_what_cuda_takes_is_taken(device):

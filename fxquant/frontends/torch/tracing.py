@@ -18,6 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fxquant.compat import torch_api
+from fxquant.compat.indices import checked_indices, unchecked_indices
 from fxquant.errors import CaptureError, FxQuantError, first_line
 from fxquant.frontends.torch import blame, branches, budget, lengths, maxima, recurrences, updates
 from fxquant.frontends.torch.functional import TRACED_DTYPE, has_autocast, inline_wrappers, remove_mutations
@@ -80,6 +81,7 @@ def capturing(model: nn.Module) -> Iterator[None]:
         autocast(off),
         evaluating(model),
         attributes_kept(model),
+        checked_indices(model.parameters()),
     ):
         yield
 
@@ -153,6 +155,7 @@ def export(flat: FlatModel, tensors: Sequence[Tensor], dynamic: Sequence[Sequenc
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     try:
         with (
+            unchecked_indices(),
             _showing_progress(flat.model),
             quiet(),
             lean(),
@@ -191,7 +194,7 @@ def to_program(exported: ExportedProgram, model: nn.Module, signature: Signature
     program = None if torch_api.has_opaque_calls(exported.graph) else _convert(exported, model, signature)
     # A second trace also spells out opaque calls, and the casts of an autocast region.
     if program is None or has_autocast(program) or not remove_mutations(program):
-        with quiet():
+        with quiet(), unchecked_indices():
             program = _convert(exported.run_decompositions({}), model, signature)
     program.prune()
     gather_on(program, device_of(model))
