@@ -1,6 +1,6 @@
 """Takes every causal language model type in transformers, and every image-text type, through fxquant.
 
-    python benchmarks/census.py [TYPE ...] [--failed]
+    python benchmarks/census.py [TYPE ...] [--failed] [--device cuda]
     python benchmarks/census.py --page
     python benchmarks/census.py --recipe PRESET [TYPE ...]
 
@@ -48,7 +48,10 @@ class Trial:
     Unless it `is_strict`, the model is quantized as by default, and Python may stand in for a graph or its cache.
     """
 
-    def __init__(self, name: str, report: Callable[[Result], object], *, is_strict: bool = True) -> None:
+    def __init__(
+        self, name: str, report: Callable[[Result], object], *, is_strict: bool = True, device: str = "cpu"
+    ) -> None:
+        self.device = device
         self.name, self.report, self.result, self.is_strict = name, report, Result(), is_strict
 
     @contextlib.contextmanager
@@ -65,7 +68,7 @@ class Trial:
     def run(self) -> None:
         with self.step("build"):
             subject = build(self.name)
-            model, calls, prompts = subject.model, _calls(subject), _prompts(subject)
+            model, calls, prompts = subject.model.to(self.device), _calls(subject), _prompts(subject)
             outputs = [model(**call).logits for call in calls]
             steps = [generate(model, prompt) for prompt in prompts]
             if not all(x.isfinite().all() for x in steps):
@@ -92,13 +95,14 @@ class Trial:
             self.compare_steps(lowered, prompts, steps)
         with self.step("save and load"), tempfile.TemporaryDirectory() as folder:
             fq.save(quantized, folder)
-            self.compare_steps(fq.load(folder), prompts, steps)
+            self.compare_steps(fq.load(folder).to(self.device), prompts, steps)
         self.result.step = HOLDS
 
     def run_recipe(self, preset: str) -> None:
         """Its rewrites, calibration and solvers must end, and leave logits that still resemble the float ones."""
         with self.step("build"):
             subject = build(self.name)
+            subject.model.to(self.device)
             batch = subject.with_picture if subject.picture else functools.partial(subject.text, 4)
             held_out, *data = map(batch, (23, 32, 31))
             expected = subject.model(**held_out).logits[0]
@@ -156,9 +160,10 @@ def _require_graphs(quantized: nn.Module, model: nn.Module) -> None:
             raise AssertionError(f"{type(module).__name__} {reasons.get(path, 'stays Python')}")
 
 
-def result_of(name: str, *, is_strict: bool = True, recipe: str | None = None) -> Result:
+def result_of(name: str, *, is_strict: bool = True, recipe: str | None = None, device: str = "cpu") -> Result:
     run = functools.partial(Trial.run_recipe, preset=recipe) if recipe else Trial.run
-    return in_own_process(functools.partial(Trial, name, is_strict=is_strict), run, Result())
+    make = functools.partial(Trial, name, is_strict=is_strict, device=device)
+    return in_own_process(make, run, Result(), limits_memory=device == "cpu")
 
 
 def read(file: Path) -> dict[str, Result]:
@@ -172,6 +177,7 @@ def main() -> None:
     parser.add_argument("--failed", action="store_true", help="Also run those that did not hold.")
     parser.add_argument("--page", action="store_true", help="Write the page from the results so far.")
     parser.add_argument("--recipe", choices=fq.PRESETS, metavar="PRESET")
+    parser.add_argument("--device", default="cpu", help="Where the model is. Give each its own --results.")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "census.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.types) - set(TYPES):
@@ -184,18 +190,22 @@ def main() -> None:
     names = arguments.types or [name for name in TYPES if name not in done]
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    if len(names) > 1:  # what the first run imports and compiles, the others inherit
+    torch.backends.cudnn.allow_tf32 = False
+    run = functools.partial(result_of, device=arguments.device)
+    if (
+        len(names) > 1 and arguments.device == "cpu"
+    ):  # what the first run imports and compiles, the others inherit
         Trial("llama", lambda _: None).run()
     gc.freeze()
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         if arguments.recipe:
-            result = result_of(name, is_strict=False, recipe=arguments.recipe)
+            result = run(name, is_strict=False, recipe=arguments.recipe)
             print(f"## {name}: {result.step} ({result.seconds} s) {result.reason}", flush=True)
             continue
-        result = result_of(name)
+        result = run(name)
         if result.step not in (HOLDS, "build"):
-            other = result_of(name, is_strict=False)
+            other = run(name, is_strict=False)
             result.by_default = RIGHT if other.step == HOLDS else f"Fails at {other.step}: {other.reason}"
         print(
             f"## {name}: {result.step} ({result.seconds} s) {result.reason} | {result.by_default}", flush=True

@@ -39,6 +39,7 @@ class Subject(NamedTuple):
         """Every row but the first is padded on the left."""
         generator = torch.Generator().manual_seed(length)
         ids = torch.randint(4, min(PLAIN_TOKENS, 200), (batch, length), generator=generator)
+        ids = ids.to(self.model.device)
         mask = torch.ones_like(ids)
         mask[1:, :2] = 0
         call = {"input_ids": ids, "attention_mask": mask}
@@ -50,7 +51,7 @@ class Subject(NamedTuple):
         config, (tensors, count) = self.model.config, self.picture
         ids = self.text(1, length)["input_ids"]
         token = next((getattr(config, name) for name in _PLACEHOLDERS if getattr(config, name, None)), 0)
-        ids = torch.cat([ids[:, :2], torch.full((1, count), token), ids[:, 2:]], 1)
+        ids = torch.cat([ids[:, :2], ids.new_full((1, count), token), ids[:, 2:]], 1)
         is_picture = (ids == token).long()
         marks = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids", "image_embeds_position_mask")
         text = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **dict.fromkeys(marks, is_picture)}
@@ -63,7 +64,7 @@ class Subject(NamedTuple):
         text["bbox"] = torch.rand(*ids.shape, 4, generator=generator)
         if not _takes(self.model, "input_ids"):
             del text["attention_mask"]
-        return {name: x for name, x in (text | pixels).items() if _takes(self.model, name)}
+        return {name: x.to(ids.device) for name, x in (text | pixels).items() if _takes(self.model, name)}
 
 
 def _repainted(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -29,9 +29,12 @@ class Trial(Protocol):
 MakeTrial = Callable[[Callable[[Any], object]], Trial]
 
 
-def _child(make: MakeTrial, run: Callable[[Any], None], report: Callable[[Any], object]) -> None:
+def _child(
+    make: MakeTrial, run: Callable[[Any], None], report: Callable[[Any], object], limits_memory: bool
+) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    if limits_memory:  # CUDA maps far more than it uses
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     trial = make(report)
     try:
         run(trial)
@@ -42,11 +45,13 @@ def _child(make: MakeTrial, run: Callable[[Any], None], report: Callable[[Any], 
     report(trial.result)
 
 
-def in_own_process(make: MakeTrial, run: Callable[[Any], None], result: Any) -> Any:
+def in_own_process(
+    make: MakeTrial, run: Callable[[Any], None], result: Any, *, limits_memory: bool = True
+) -> Any:
     """The last result that was reported, or else `result`. It is forked, and need not import the libraries again."""
     context, before = multiprocessing.get_context("fork"), os.times()
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_child, args=(make, run, sender.send))
+    process = context.Process(target=_child, args=(make, run, sender.send, limits_memory))
     process.start()
     sender.close()
     with contextlib.suppress(EOFError):
