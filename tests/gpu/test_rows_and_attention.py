@@ -101,6 +101,16 @@ def test_a_sum_that_is_read_early():
     assert len(program.modules) == 1 and zoo.distance(as_module(program)(x), frozen(x)) < 1e-5
 
 
+def test_a_model_that_ends_in_a_norm():
+    x, parts = noise(3, 32), {"layer": torch.nn.Linear(32, 32), "norm": torch.nn.LayerNorm(32)}
+    model = kit.Function(lambda self, x: self.norm(x + self.layer(x)), **parts)
+    frozen = kit.graph_of(fq.quantize(model, kit.plain("w8a16"), [x.cpu()])).to(DEVICE)
+    program = lowering.working_copy(frozen.program)
+    with triton_kit.kernels_on():
+        rows.select(program)
+    assert len(program.modules) == 1 and zoo.distance(as_module(program)(x), frozen(x)) < 1e-5
+
+
 def test_a_kernel_that_is_wrong_is_left_out(monkeypatch):
     monkeypatch.setattr(rows.FusedRows, "forward", lambda _, x, other=None: [x, x])
     with triton_kit.kernels_on(), pytest.warns(fq.FxQuantWarning, match="differ"):

@@ -105,6 +105,8 @@ class _Run:
         )
 
     def _takes(self, node: fx.Node, last: fx.Node) -> bool:
+        if node.op == "output":
+            return False
         if uncast(node) is not node:
             return True
         if self.settings.block > 1 or node.kwargs or not holds_floats(node):
