@@ -17,7 +17,7 @@ import fxquant as fq
 
 _WIDTH, _LAYERS = 8192, 8
 _PRESETS = ("w4a16", "w8a16", "w8a8-dynamic", "fp8-dynamic")
-_ROWS = (1, 16, 2048)
+_ROWS = (1, 4, 16, 64, 2048)
 
 
 @torch.no_grad()

@@ -18,7 +18,9 @@ _VALUES = 2048  # for one program, unless a row has more
 
 
 @triton.jit
-def _scale(low: tl.tensor, high: tl.tensor, outer: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _scale(
+    low: tl.tensor, high: tl.tensor, outer: tl.tensor, S: tl.constexpr, INNER: tl.constexpr
+) -> tl.tensor:
     if S.is_symmetric:
         ideal = tl.maximum(tl.div_rn(high, S.up), tl.div_rn(-low, S.down))
     else:
@@ -34,7 +36,7 @@ def _scale(low: tl.tensor, high: tl.tensor, outer: tl.tensor, S: tl.constexpr) -
         )
     elif S.stored == "fp8_e4m3":
         inner = tl.clamp(tl.div_rn(ideal, tl.load(outer)), S.least, S.most)
-        scale = grids.snap(inner, 1.0, None, None, S.inner) * tl.load(outer)
+        scale = grids.snap(inner, 1.0, None, None, INNER) * tl.load(outer)
     else:  # rounded up, since a scale that shrank would clip
         scale = tl.clamp(ideal, S.least, S.most)
         if S.stored == "bfloat16":
@@ -50,7 +52,7 @@ def _scale(low: tl.tensor, high: tl.tensor, outer: tl.tensor, S: tl.constexpr) -
 def _round(
     x: tl.tensor, y: tl.tensor, scales: tl.tensor, zeros: tl.tensor, given_scale: tl.tensor,
     given_zero: tl.tensor, count: tl.tensor, width: tl.tensor, S: tl.constexpr, ELEMENTS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    INNER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -59,7 +61,7 @@ def _round(
     zero = tl.full((ROWS, 1), S.middle, tl.float32)
     if S.is_dynamic:
         low = tl.minimum(tl.min(values, 1, keep_dims=True), 0.0)
-        scale = _scale(low, tl.maximum(tl.max(values, 1, keep_dims=True), 0.0), given_scale, S)
+        scale = _scale(low, tl.maximum(tl.max(values, 1, keep_dims=True), 0.0), given_scale, S, INNER)
         if not S.is_symmetric:
             zero = (ELEMENTS.lowest - tl.div_rn(low, scale) + 1.5 * 2.0**23) - 1.5 * 2.0**23
             zero = tl.clamp(zero, ELEMENTS.lowest, ELEMENTS.highest)
@@ -95,7 +97,7 @@ def _launch(
     block = triton.next_power_of_2(x.shape[1])
     rows = max(_VALUES // block, 1)
     _round[(triton.cdiv(len(x), rows),)](
-        *(x, *outputs, scale, zero, *x.shape, scaling, scaling.elements, rows, block),
+        *(x, *outputs, scale, zero, *x.shape, scaling, scaling.elements, scaling.inner, rows, block),
         num_warps=min(rows * block // 512, 16),
         enable_fp_fusion=False,
     )

@@ -1,8 +1,4 @@
-"""Products of float rows with packed matrices.
-
-No kernel converts an integer to a float, which would take longer than reading the weights does. A code's bits, masked
-in place, already are a subnormal float32, and one product makes that the element.
-"""
+"""Products of float rows with packed matrices."""
 
 from __future__ import annotations
 
@@ -13,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fxquant.triton_kernels.packed import PackedMatrix
+from fxquant.triton_kernels.packed import Layout, PackedMatrix
+from fxquant.triton_kernels.unpacking import UNIT, parameters, raw_codes, weight_values, whole_steps
 
-_UNIT = tl.constexpr(2.0**-23)  # `_raw` times `_factor` is an element times this
 _PROGRAMS = 512  # enough to fill a large GPU
 
 
@@ -26,64 +22,7 @@ class _Tile(NamedTuple):
     stages: int = 3
 
 
-_ROW, _TILE, _DECODED = _Tile(8, 512, stages=1), _Tile(64, 16), _Tile(32, 32)
-
-
-@triton.jit
-def _raw(
-    words: tl.tensor, plane: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """A plane's codes as tiny floats, and their factor. Signed integers are raised to start at zero."""
-    if EXPONENT:
-        fields = (words << (32 - BITS - plane * BITS)) >> (8 - EXPONENT)
-        fields &= -(1 << 31) | (((1 << (BITS - 1)) - 1) << (24 + EXPONENT - BITS))
-        power = 105 - (1 << EXPONENT) // 2
-    else:
-        shift = plane * BITS // 24 * 12  # a float32 is linear in its lowest 24 bits
-        bit = plane * BITS - shift
-        fields = (words >> shift) & (((1 << BITS) - 1) << bit)
-        if SIGNED:
-            fields ^= 1 << (bit + BITS - 1)
-        power = 126 - bit
-    return fields.to(tl.float32, bitcast=True), tl.cast((power + 127) << 23, tl.float32, bitcast=True)
-
-
-@triton.jit
-def _parameters(
-    scales: tl.tensor, zeros: tl.tensor, offsets: tl.tensor, row: tl.tensor, word: tl.tensor, mask: tl.tensor,
-    rows: tl.tensor, BITS: tl.constexpr, SIGNED: tl.constexpr, GROUP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The scale, zero point and offset of each row at each word."""
-    index = row + (word // (GROUP * BITS // 32) * rows if GROUP else word * 0)
-    zero = 2.0 ** (BITS - 1) if SIGNED else 0.0
-    if zeros is not None:
-        zero += tl.load(zeros + index, mask=mask, other=0).to(tl.float32)
-    offset = 0.0 if offsets is None else tl.load(offsets + index, mask=mask, other=0.0).to(tl.float32)
-    return tl.load(scales + index, mask=mask, other=0.0).to(tl.float32), zero, offset
-
-
-@triton.jit
-def _weights(
-    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, offsets: tl.tensor, row: tl.tensor,
-    is_row: tl.tensor, start: tl.tensor, rows: tl.tensor, depth: tl.tensor, length: tl.tensor,
-    BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
-    WORDS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The values in WORDS words of each row, exactly as the simulation has them."""
-    WIDTH: tl.constexpr = row.shape[0]
-    word = start + tl.arange(0, WORDS)[None, :]
-    codes = tl.load(words + row.to(tl.int64) * length + word, mask=is_row & (word < length), other=0)
-    first = start + tl.arange(0, WORDS // SPAN)[None, :] * SPAN
-    mask = is_row & (first * (32 // BITS) < depth)
-    scale, zero, offset = _parameters(scales, zeros, offsets, row, first, mask, rows, BITS, SIGNED, GROUP)
-    planes = tl.arange(0, 32 // BITS)[None, None, :, None]
-    raw, factor = _raw(tl.reshape(codes, (WIDTH, WORDS // SPAN, 1, SPAN)), planes, BITS, EXPONENT, SIGNED)
-    if zeros is not None:
-        zero = zero[:, :, None, None]
-    values = (raw * factor - zero * _UNIT) * (scale * (1 / _UNIT))[:, :, None, None]
-    if offsets is not None:
-        values += offset[:, :, None, None]
-    return tl.reshape(values, (WIDTH, WORDS * 32 // BITS))
+_TILE, _DECODED = _Tile(64, 16), _Tile(8, 64)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -94,7 +33,7 @@ def _row_product(
     GROUP: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One input row times WIDTH rows of weights, in float32. A thread sums RUN words of each before it scales them."""
-    RUN: tl.constexpr = SPAN if GROUP and SPAN < 4 else 4
+    RUN: tl.constexpr = SPAN if SPAN < 4 else 4
     m = tl.program_id(0) % count
     n = tl.program_id(0) // count * WIDTH + tl.arange(0, WIDTH)
     row, is_row = n[:, None], n[:, None] < width
@@ -109,11 +48,14 @@ def _row_product(
     total = tl.zeros((WIDTH, WORDS // RUN), tl.float32)
     for start in range(0, length, WORDS):
         word = start + tl.arange(0, WORDS)[None, :]
+        places = words + word
+        if RUN < 4:  # a wider load would give a thread words whose inputs and scales it does not have
+            places = tl.max_contiguous(places, [1, RUN])
         # What a masked load leaves meets inputs of zero, and any bits make a finite float.
-        codes = tl.load(words + word, mask=is_row & (word < length), eviction_policy="evict_first")
+        codes = tl.load(places, mask=is_row & (word < length), eviction_policy="evict_first")
         first = start + tl.arange(0, WORDS // RUN)[None, :] * RUN
         mask = is_row & (first // SPAN * (SPAN * 32 // BITS) < depth)
-        scale, zero, offset = _parameters(
+        scale, zero, offset = parameters(
             scales, zeros, offsets, row, first, mask, width * experts, BITS, SIGNED, GROUP
         )
         k = word // SPAN * (SPAN * 32 // BITS) + word % SPAN
@@ -127,9 +69,9 @@ def _row_product(
         products = tl.zeros((WIDTH, WORDS), tl.float32)
         for plane in tl.static_range(32 // BITS):
             inputs = tl.load(x + k + plane * SPAN, mask=k + plane * SPAN < depth, other=0.0).to(tl.float32)
-            raw, factor = _raw(codes, plane, BITS, EXPONENT, SIGNED)
+            raw, factor = raw_codes(codes, plane, BITS, EXPONENT, SIGNED)
             products += raw * (inputs * inverse * factor)
-        products *= exponent.to(tl.float32, bitcast=True) * (1 / _UNIT)
+        products *= exponent.to(tl.float32, bitcast=True) * (1 / UNIT)
         product = tl.sum(tl.reshape(products, (WIDTH, WORDS // RUN, RUN)), 2)
         input_sum = tl.sum(tl.reshape(sums, (1, WORDS // RUN, RUN)), 2)
         total += (product - zero * input_sum) * scale
@@ -155,15 +97,32 @@ def _expert_tile(
     return tl.sum(e * is_here), tl.sum((starts + own * ROWS) * is_here), tl.sum(stops * is_here)
 
 
+@triton.jit
+def _fetch(
+    y: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, first: tl.tensor, stop: tl.tensor,
+    rows: tl.tensor,
+) -> None:  # fmt: skip
+    """Brings these groups' parameters into the cache. Triton loads codes ahead of their use, but nothing this small."""
+    for group in range(first, stop, 16):
+        index = row + tl.minimum(group + tl.arange(0, 16)[None, :], stop - 1) * rows
+        seen = tl.load(scales + index).to(tl.float32)
+        if zeros is not None:
+            seen += tl.load(zeros + index).to(tl.float32)
+        tl.store(y + index, seen, mask=(seen == 1e30) & (rows < 0))  # never, but it keeps the loads
+
+
 @triton.jit(do_not_specialize=["count"])
 def _tile_product(
     x: tl.tensor, y: tl.tensor, bias: tl.tensor, ends: tl.tensor, words: tl.tensor, scales: tl.tensor,
     zeros: tl.tensor, offsets: tl.tensor, count: tl.tensor, width: tl.tensor, experts: tl.tensor,
     depth: tl.tensor, length: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr, SIGNED: tl.constexpr,
     GROUP: tl.constexpr, SPAN: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, WORDS: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, SCALES_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROWS input rows times WIDTH rows of weights, on the matrix units. Each split of the depth has its own output."""
+    """ROWS input rows times WIDTH rows of weights, on the matrix units. Each split of the depth has its own output.
+
+    With SCALES_SUMS, each WORDS words share their parameters, and the few sums are scaled in place of the many codes.
+    """
     expert, first, end = 0, tl.program_id(0) * ROWS, count
     if ends is not None:
         expert, first, end = _expert_tile(ends, experts, tl.program_id(0), EXPERTS, ROWS)
@@ -172,14 +131,30 @@ def _tile_product(
     m = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     n = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[:, None]
     total = tl.zeros((WIDTH, ROWS), tl.float32)
-    for step in range(tl.program_id(2), tl.cdiv(length, WORDS), tl.num_programs(2)):
-        weights = _weights(
-            words, scales, zeros, offsets, n + expert * width, n < width, step * WORDS, width * experts, depth, length,
-            BITS, EXPONENT, SIGNED, GROUP, SPAN, WORDS,
-        )  # fmt: skip
-        k = step * (WORDS * 32 // BITS) + tl.arange(0, WORDS * 32 // BITS)[:, None]
+    COLUMNS: tl.constexpr = WORDS * 32 // BITS
+    row, steps = tl.minimum(n, width - 1) + expert * width, tl.cdiv(depth, COLUMNS)
+    share = tl.cdiv(steps, tl.num_programs(2))
+    start = tl.program_id(2) * share
+    stop, rows = tl.minimum(start + share, steps), width * experts
+    if SCALES_SUMS and GROUP:
+        _fetch(y, scales, zeros, row, start * COLUMNS // GROUP, tl.cdiv(stop * COLUMNS, GROUP), rows)
+    for step in range(start, stop):
+        k = step * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         inputs = tl.load(x + m * depth + k, mask=(m < end) & (k < depth), other=0.0)
-        total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+        if SCALES_SUMS:
+            index = row + (step * COLUMNS // GROUP * rows if GROUP else 0)
+            scale = tl.load(scales + index).to(tl.float32)
+            zero = tl.zeros(row.shape, tl.int32) if zeros is None else tl.load(zeros + index).to(tl.int32)
+            word = step * WORDS + tl.arange(0, WORDS)[None, :]
+            # Every row is padded to 16 words.
+            codes = tl.load(words + row.to(tl.int64) * length + word, word < length if WORDS > 16 else None)
+            total += tl.dot(whole_steps(codes, zero, inputs.dtype, BITS, SIGNED, SPAN), inputs) * scale
+        else:
+            weights = weight_values(
+                words, scales, zeros, offsets, n + expert * width, n < width, step * WORDS, rows, depth, length,
+                BITS, EXPONENT, SIGNED, GROUP, SPAN, WORDS,
+            )  # fmt: skip
+            total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + n, mask=n < width)
     tl.store(y + (tl.program_id(2) * count + m) * width + n, total, mask=(m < end) & (n < width))
@@ -193,7 +168,7 @@ def _decode(
 ) -> None:  # fmt: skip
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[:, None]
     start = tl.program_id(1) * WORDS
-    weights = _weights(
+    weights = weight_values(
         words, scales, zeros, offsets, n, n < rows, start, rows, depth, length,
         BITS, EXPONENT, SIGNED, GROUP, SPAN, WORDS,
     )  # fmt: skip
@@ -235,14 +210,34 @@ def _output(x: Tensor, matrix: PackedMatrix, ends: Tensor | None) -> Tensor:
     return x.new_zeros(len(x), len(matrix.words) // len(ends))  # for the rows that go to no expert
 
 
+def _row_tile(layout: Layout) -> _Tile:
+    """Each thread has one run of words that share a scale. With more or fewer, they pass through shared memory."""
+    warps = 8 if layout.span == 1 else 2 if layout.bits == 2 else 4
+    is_wide = layout.bits < 8 and layout.span * layout.planes >= 64
+    return _Tile(16 if is_wide else 8, 32 * warps * min(layout.span, 4), warps, stages=1)
+
+
 def row_product(
     x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, ends: Tensor | None = None
 ) -> Tensor:
     """For very few rows of contiguous `x`. With `ends`, the matrix stacks experts, and e has the rows up to ends[e]."""
-    y, (width, words, warps, stages) = _output(x, matrix, ends), _ROW
+    y, (width, words, warps, stages) = _output(x, matrix, ends), _row_tile(matrix.layout)
     grid = (len(x) * triton.cdiv(y.shape[1], width),)
     _row_product[grid](*_operands(x, y, matrix, bias, ends), width, words, num_warps=warps, num_stages=stages)
     return y
+
+
+def _has_whole_steps(matrix: PackedMatrix) -> bool:
+    """Whether `whole_steps` reads it, and its groups are long enough to be scaled after their product."""
+    layout = matrix.layout
+    if layout.exponent_bits or matrix.offsets is not None or layout.span * layout.planes < 64:
+        return False
+    return layout.bits < 8 or (layout.is_signed and matrix.zeros is None)
+
+
+def _whole_steps_tile(layout: Layout, rows: int) -> _Tile:
+    words = layout.span if layout.group else 4 * max(layout.bits, 4)
+    return _Tile(128 if rows == 64 and layout.bits == 4 and words == 16 else 64, words)
 
 
 def tile_product(
@@ -250,14 +245,17 @@ def tile_product(
 ) -> Tensor:
     """As `row_product`, for more rows. The depth is split where the tiles alone would leave the GPU idle."""
     y, experts = _output(x, matrix, ends), 1 if ends is None else len(ends)
-    width, words, warps, stages = _TILE
+    scales_sums = x.itemsize == 2 and _has_whole_steps(matrix)
     rows = min(max(triton.next_power_of_2(len(x) // experts), 16), 64)
+    width, words, warps, stages = _whole_steps_tile(matrix.layout, rows) if scales_sums else _TILE
     tiles = (triton.cdiv(len(x), rows) + min(experts, len(x)) - 1, triton.cdiv(y.shape[1], width))
     steps = triton.cdiv(matrix.words.shape[1], words)
     splits = 1 if ends is not None else max(min(_PROGRAMS // (tiles[0] * tiles[1]), steps // 4), 1)
     sums = y if splits == 1 else x.new_empty(splits, *y.shape, dtype=torch.float32)
     operands = _operands(x, sums, matrix, bias if splits == 1 else None, ends)
-    _tile_product[(*tiles, splits)](*operands, width, words, rows, num_warps=warps, num_stages=stages)
+    _tile_product[(*tiles, splits)](
+        *operands, width, words, rows, scales_sums, num_warps=warps, num_stages=stages
+    )
     return y if splits == 1 else finish(sums, y.dtype, bias)
 
 

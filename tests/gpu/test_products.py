@@ -50,6 +50,12 @@ WEIGHT_GRIDS = [
     Grid(Dtype.int8, "channel", (0,), symmetric=False),
     Grid(Dtype.fp8_e4m3),
     Grid(Dtype.fp8_e5m2, "channel", (0,)),
+    Grid(Dtype.int8, "channel", (0,)),
+    Grid(Dtype.int4, "channel", (0,), symmetric=False),
+    grouped(Dtype.int8, 32, signed_scale=True),
+    grouped(Dtype.int4, 64),
+    grouped(Dtype.uint3, 192, symmetric=False),
+    grouped(Dtype.int2, 128, symmetric=False),
 ]
 
 
@@ -84,10 +90,18 @@ def test_each_kernel_reads_each_grid(grid):
     values, bias = weight.dequantize(), torch.randn(21, device=DEVICE)
     assert torch.equal(products.decode(held.matrix, torch.float32), values)
     assert torch.equal(held.readers()["w"](), weight.packed)
-    for product, rows, dtype in [(products.row_product, 2, torch.float32), (products.tile_product, 19, HALF)]:
+    tiles = [(products.tile_product, 19, dtype) for dtype in HALVES]
+    for product, rows, dtype in [(products.row_product, 2, torch.float32), *tiles]:
         x = torch.randn(rows, weight.shape[1], device=DEVICE).to(dtype)
         expected = x.double() @ values.double().T + bias.to(dtype)
         assert zoo.distance(product(x, held.matrix, bias.to(dtype)), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("grid", WEIGHT_GRIDS[-6:], ids=str)
+def test_the_tiles_read_each_integer_code_exactly(grid):
+    weight, held = packed(grid, 16, 192)
+    x = torch.eye(192, dtype=HALF, device=DEVICE)
+    assert torch.equal(products.tile_product(x, held.matrix), weight.dequantize().T.to(HALF))
 
 
 @pytest.mark.parametrize("product", ["row_product", "tile_product"])
@@ -111,11 +125,18 @@ def test_extreme_sizes_keep_their_precision(weights, inputs):
 
 
 @pytest.mark.parametrize("product", ["row_product", "tile_product"])
-def test_experts_take_their_own_rows(product):
-    weight, held = packed(grouped(Dtype.uint4, 32, symmetric=False), 5, 12, 96)
-    x, ends = torch.randn(27, 96, device=DEVICE), torch.tensor([0, 19, 19, 20, 24], device=DEVICE)
+@pytest.mark.parametrize(("group", "dtype"), [(32, torch.float32), (64, HALF)])
+def test_experts_take_their_own_rows(product, group, dtype):
+    weight, held = packed(grouped(Dtype.uint4, group, symmetric=False), 5, 12, 3 * group)
+    x, ends = (
+        torch.randn(27, 3 * group, device=DEVICE).to(dtype),
+        torch.tensor([0, 19, 19, 20, 24], device=DEVICE),
+    )
     actual = getattr(products, product)(x, held.matrix, None, ends)
-    assert zoo.distance(actual, ops.expert_linear(x.double(), weight.dequantize().double(), ends)) < 2e-6
+    assert (
+        zoo.distance(actual, ops.expert_linear(x.double(), weight.dequantize().double(), ends))
+        < TOLERANCES[dtype]
+    )
     assert not actual[24:].any()
 
 
@@ -265,6 +286,8 @@ def test_every_kernel_compiles_for_nvidia_and_amd():
         products.tile_product(x, matrix)
         products.tile_product(x, floats, None, torch.tensor([3, 16], device=DEVICE))
         products.row_product(x[:1], matrix)
+        products.row_product(x[:1], floats)
+        products.tile_product(x, packed(Grid(Dtype.int8, "channel", (0,)), 64, 1024)[1].matrix)
         products.decode(matrix, x.dtype)
         rounder_of(ACTIVATION_GRIDS[5], x)[1].encode(x)
     texts = triton_kit.compiled(found)

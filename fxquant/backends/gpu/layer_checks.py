@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxquant import triton_kernels
 from fxquant.backends.gpu import trials
-from fxquant.backends.gpu.kernels import MOST_TILED_ROWS, Embedding, Experts, Layer
+from fxquant.backends.gpu.kernels import FEW_ROWS, MOST_TILED_ROWS, Embedding, Experts, Layer
 from fxquant.backends.gpu.narrow import NarrowLinear
 from fxquant.backends.gpu.rounding import Rounder
 from fxquant.backends.gpu.weights import Weights, layout_of
@@ -54,7 +54,7 @@ def _results(
     if isinstance(layer, Embedding):
         yield layer(torch.arange(_WIDTH, device=values.device)), values
         return
-    for count in (1, MOST_TILED_ROWS, MOST_TILED_ROWS + 1):
+    for count in (1, FEW_ROWS + 1, MOST_TILED_ROWS, MOST_TILED_ROWS + 1):
         x = trials.noise((count, values.shape[-1]), layer.dtype, values.device)
         if isinstance(layer, Experts):
             ends = torch.tensor([count // 3, count], dtype=torch.int32, device=values.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fxquant.backends.gpu.kernels import FEW_ROWS, Linear
+from fxquant.backends.gpu.kernels import FEW_ROWS, MOST_TILED_ROWS, Linear
 from fxquant.backends.gpu.rounding import Rounder
 from fxquant.backends.gpu.weights import Weights
 from fxquant.backends.lowering import hardware
@@ -70,8 +70,8 @@ class Float8Linear(NarrowLinear):
 
     def multiply(self, codes: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None) -> Tensor:
         left, right = codes.view(self.fp8), self.codes.view(self.fp8).T
-        # The only type in which every version of PyTorch scales rows and columns itself.
-        if self.dtype is torch.bfloat16:
+        # The only type in which every version of PyTorch scales rows and columns itself, which is slow for few rows.
+        if self.dtype is torch.bfloat16 and len(codes) > MOST_TILED_ROWS:
             return torch_api.scaled_mm(left, right, scales, self.scales, bias, out_dtype=self.dtype)
         sums = torch_api.scaled_mm(left, right, self.one, self.one, out_dtype=torch.float32)
         return products.finish(sums[None], self.dtype, bias, scales, self.scales)
