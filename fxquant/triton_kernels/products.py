@@ -34,7 +34,8 @@ def _row_product(
 ) -> None:  # fmt: skip
     """One input row times WIDTH rows of weights, in float32. A thread sums RUN words of each before it scales them."""
     RUN: tl.constexpr = SPAN if SPAN < 4 else 4
-    m = tl.program_id(0) % count
+    SCALES_LAST: tl.constexpr = GROUP == 0 and offsets is None
+    m, expert = tl.program_id(0) % count, 0
     n = tl.program_id(0) // count * WIDTH + tl.arange(0, WIDTH)
     row, is_row = n[:, None], n[:, None] < width
     x += m.to(tl.int64) * depth
@@ -74,10 +75,12 @@ def _row_product(
         products *= exponent.to(tl.float32, bitcast=True) * (1 / UNIT)
         product = tl.sum(tl.reshape(products, (WIDTH, WORDS // RUN, RUN)), 2)
         input_sum = tl.sum(tl.reshape(sums, (1, WORDS // RUN, RUN)), 2)
-        total += (product - zero * input_sum) * scale
+        total += (product - zero * input_sum) * (1.0 if SCALES_LAST else scale)
         if offsets is not None:
             total += offset * input_sum
     result = tl.sum(total, 1)
+    if SCALES_LAST:
+        result *= tl.load(scales + expert * width + n, mask=n < width).to(tl.float32)
     if bias is not None:
         result += tl.load(bias + n, mask=n < width)
     tl.store(y + m.to(tl.int64) * width + n, result, mask=n < width)
@@ -212,7 +215,7 @@ def _output(x: Tensor, matrix: PackedMatrix, ends: Tensor | None) -> Tensor:
 
 def _row_tile(layout: Layout) -> _Tile:
     """Each thread has one run of words that share a scale. With more or fewer, they pass through shared memory."""
-    warps = 8 if layout.span == 1 else 2 if layout.bits == 2 else 4
+    warps = 2 if layout.bits == 2 else 4
     is_wide = layout.bits < 8 and layout.span * layout.planes >= 64
     return _Tile(16 if is_wide else 8, 32 * warps * min(layout.span, 4), warps, stages=1)
 

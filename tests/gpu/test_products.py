@@ -125,11 +125,11 @@ def test_extreme_sizes_keep_their_precision(weights, inputs):
 
 
 @pytest.mark.parametrize("product", ["row_product", "tile_product"])
-@pytest.mark.parametrize(("group", "dtype"), [(32, torch.float32), (64, HALF)])
+@pytest.mark.parametrize(("group", "dtype"), [(32, torch.float32), (64, HALF), (256, HALF)])
 def test_experts_take_their_own_rows(product, group, dtype):
-    weight, held = packed(grouped(Dtype.uint4, group, symmetric=False), 5, 12, 3 * group)
+    weight, held = packed(grouped(Dtype.uint4, group, symmetric=False), 5, 12, 192)
     x, ends = (
-        torch.randn(27, 3 * group, device=DEVICE).to(dtype),
+        torch.randn(27, 192, device=DEVICE).to(dtype),
         torch.tensor([0, 19, 19, 20, 24], device=DEVICE),
     )
     actual = getattr(products, product)(x, held.matrix, None, ends)

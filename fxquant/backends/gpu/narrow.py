@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -36,8 +38,15 @@ class NarrowLinear(Linear):
 
     def product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if len(rows) <= FEW_ROWS:
-            return super().product(self.rounder(rows), bias)
+            return self._row_product(self.rounder(rows), bias)
         return self.multiply(*self.rounder.encode(rows), bias)
+
+    def _row_product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        """That kernel is slow on columns in order, so it reads the words as spans, against shuffled inputs."""
+        layout = self.matrix.layout
+        span = math.gcd(layout.group // layout.planes, 4)
+        shuffled = rows.unflatten(1, (-1, span, layout.planes)).mT.flatten(1)
+        return products.row_product(shuffled, self.matrix._replace(layout=layout._replace(span=span)), bias)
 
 
 class Int8Linear(NarrowLinear):
