@@ -280,7 +280,8 @@ def calibrate_on_own_text(
     earlier = prepared.calls
     _show(prepared, [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in batches], where)
     prepared.own_calls += prepared.calls - earlier
-    detail = f"none was given, so the float model wrote {count} windows of {length} tokens"
+    cause = "beside what was given," if prepared.calls > prepared.own_calls else "none was given, so"
+    detail = f"{cause} the float model wrote {count} windows of {length} tokens"
     prepared.notes.append(Event("calibrate", "note", "the data", detail))
 
 

@@ -66,14 +66,20 @@ class DataOptions:
     def count(self, kind: str) -> int:
         return self.amount.of(kind)
 
-    def batches(self, named: NamedModel) -> list[Inputs]:
-        """It reads no weights, and gives none for no sources, or where the model is to write its own."""
-        if self.sources == (own_text.SELF,):
+    @property
+    def asks_for_own_text(self) -> bool:
+        return own_text.SELF in self.sources
+
+    def batches(self, named: NamedModel, *, may_mix: bool = False) -> list[Inputs]:
+        """Those of all sources but the model's own text. It reads no weights."""
+        if self.asks_for_own_text:
             own_text.check_writer(named.traits)
-        if self.sources in ((), (own_text.SELF,)):
+        if not (read := [source for source in self.sources if source != own_text.SELF]):
             return []
+        if self.asks_for_own_text and not may_mix:
+            raise click.UsageError("Only the --calib of `fxquant quantize` takes self beside other sources.")
         reading = Reading(self.column, self.split, self.encoding, self.held_out)
-        return dataloader.read_batches(self.sources, named.preprocessor, self.samples, self.seq_len, reading)
+        return dataloader.read_batches(read, named.preprocessor, self.samples, self.seq_len, reading)
 
     def onnx_batches(self, path: str) -> list[Inputs]:
         return onnx_batches(path, self.sources, self.count("arrays")) if self.sources else []

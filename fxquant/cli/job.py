@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -29,8 +29,7 @@ from fxquant.runs.workspace import Workspace
 from fxquant.workflow.adapted import Adapters
 from fxquant.workflow.calibrating import Calibrating
 
-if TYPE_CHECKING:
-    pass
+_OWN_SHARE = 0.25  # of the user's tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,8 @@ class Job:
     def run(
         self, named: NamedModel, budget: Budget, group_size: int | None, scoring: Scoring | None
     ) -> nn.Module:
-        world, config, batches = self.workspace.world, self.config, self.data.batches(named)
+        world, config, batches = self.workspace.world, self.config, self.data.batches(named, may_mix=True)
+        is_mixed = bool(batches) and self.data.asks_for_own_text
         processor = None if world.rank else self.output.processor_for(named)
         if budget.limits:
             if self.device.type != "cpu":
@@ -60,7 +60,9 @@ class Job:
             config = fq.Config.from_json(world.agree(config.to_json()))
         with lifted_for(batches):
             prepared = self._prepare(named.model, config, tracing_example(named.preprocessor, batches))
-        if batches or not prepared.uses_data:
+        if is_mixed and prepared.uses_data:
+            quantized = self._convert_on_both(prepared, named, batches)
+        elif batches or not prepared.uses_data:
             quantized = self._convert(prepared, answered(named, batches) if prepared.uses_data else [])
         elif named.traits.is_causal_lm:
             quantized = self._convert_on_own_text(prepared, named)
@@ -125,6 +127,17 @@ class Job:
             count = self.data.samples or own_text.window_count(prepared.quantization_config.effort, length)
             note_own_text(count, length)
             workflow.calibrate_on_own_text(prepared, count, length)
+        return self._convert(prepared)
+
+    def _convert_on_both(
+        self, prepared: Calibrating, named: NamedModel, batches: Sequence[Inputs]
+    ) -> nn.Module:
+        fq.calibrate(prepared, batches)
+        length = own_text.window_length(named.traits.config, self.data.seq_len)
+        tokens = sum(next(iter(batch.values())).shape[:2].numel() for batch in batches)
+        count = math.ceil(_OWN_SHARE * tokens / length)
+        options.note(f"The float model adds {count} windows of {length} tokens that it writes.")
+        workflow.calibrate_on_own_text(prepared, count, length)
         return self._convert(prepared)
 
     def _convert_without_data(self, prepared: Calibrating, wanted: str) -> nn.Module:

@@ -5,6 +5,7 @@ import shlex
 from unittest import mock
 
 import export_kit
+import kit
 import pytest
 import torch
 import transformers as hf
@@ -33,6 +34,19 @@ def as_json(*words, code=0):
         raise AssertionError(f"{constant} is no JSON")
 
     return json.loads(invoke(*words, "--json", code=code).stdout, parse_constant=refuse)
+
+
+def test_own_text_beside_the_users(source, tmp_path):
+    (tmp_path / "wind.txt").write_text("".join(f"The wind {index} blows. " for index in range(200)))
+    words = ("--scheme", "w4a16", "--calib", "wind.txt", "--calib", "self", "--samples", 8, "--seq-len", 24)
+    invoke("quantize", source, *words, "-o", "q")
+    prepared = fq.calibrate(fq.prepare(source, "w4a16"), "wind.txt", samples=8, seq_len=24)
+    alone, both = fq.convert(prepared), fq.convert(fq.calibrate(prepared, "self", samples=2, seq_len=24))
+    assert kit.same_codes(fq.load("q"), both) and not kit.same_codes(alone, both)
+    assert any("beside what was given" in event.detail for event in kit.events(both))
+    assert (
+        "beside other sources" in invoke("eval", "q", "--data", "wind.txt", "--data", "self", code=2).output
+    )
 
 
 def test_every_command_prints_one_object(source, tmp_path):
