@@ -192,9 +192,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.backends.cudnn.allow_tf32 = False
     run = functools.partial(result_of, device=arguments.device)
-    if (
-        len(names) > 1 and arguments.device == "cpu"
-    ):  # what the first run imports and compiles, the others inherit
+    # The others inherit what the first run imports and compiles. A fork cannot inherit CUDA.
+    if len(names) > 1 and arguments.device == "cpu":
         Trial("llama", lambda _: None).run()
     gc.freeze()
     arguments.results.parent.mkdir(parents=True, exist_ok=True)

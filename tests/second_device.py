@@ -46,9 +46,7 @@ class Usage:
     bytes_to_device: Counter = field(default_factory=Counter)
     bytes_to_host: Counter = field(default_factory=Counter)
     float64: Counter = field(default_factory=Counter)  # results of that type, which MPS lacks
-    assertions: Counter = field(
-        default_factory=Counter
-    )  # indices out of range, after which a GPU is unusable
+    assertions: Counter = field(default_factory=Counter)  # bad indices, which leave a GPU unusable
     peak_bytes: int = 0
 
 

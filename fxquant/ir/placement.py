@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.ir.program import Program
+from fxquant.runs.memory import is_gpu
 
 
 def name_device(graph: fx.Graph, modules: Iterable[nn.Module], device: torch.device) -> None:
@@ -25,15 +26,11 @@ def name_device(graph: fx.Graph, modules: Iterable[nn.Module], device: torch.dev
 
 def gather_on(program: Program, device: torch.device) -> None:
     """A model on a GPU may keep constants on the host, or make tensors there. Its program does neither."""
-    if _is_gpu(device):
+    if is_gpu(device):
         program.weights = {name: weight.to(device) for name, weight in program.weights.items()}
         name_device(program.graph, program.modules.values(), device)
 
 
 def inputs_on(inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
     """A model on a GPU may take inputs on the host, such as lengths. The copies that it made are not in its graph."""
-    return [x.to(device) for x in inputs] if _is_gpu(device) else inputs
-
-
-def _is_gpu(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
+    return [x.to(device) for x in inputs] if is_gpu(device) else inputs

@@ -239,7 +239,7 @@ def _has_whole_steps(matrix: PackedMatrix) -> bool:
 
 
 def _whole_steps_tile(layout: Layout, rows: int) -> _Tile:
-    words = layout.span if layout.group else 4 * max(layout.bits, 4)
+    words = layout.span if layout.group else 32 if layout.bits == 8 else 16
     return _Tile(128 if rows == 64 and layout.bits == 4 and words == 16 else 64, words)
 
 
